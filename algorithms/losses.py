@@ -1,0 +1,43 @@
+"""Returns and losses, as pure functions. Time is axis 1."""
+
+import torch
+from torch import Tensor
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    mask = mask.expand_as(values)
+    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
+
+def lambda_returns(
+    reward: Tensor, terminated: Tensor, acted: Tensor, next_value: Tensor, gamma: float, lambda_: float
+) -> Tensor:
+    """TD(lambda) targets (Sutton and Barto 2018, eq. 12.18). Less the values, they are GAE's advantages.
+
+        G_t = r_t + gamma * ((1 - lambda) * V_{t+1} + lambda * G_{t+1})
+
+    After a termination G_t = r_t. Where the next row did not act (a truncation, or the end of the data),
+    G_t = r_t + gamma * V_{t+1}. `next_value` is `[B, T, N]`; the others are `[B, T, 1]`.
+    """
+    continues = acted & ~terminated
+    follows = continues & torch.cat([acted[:, 1:], torch.zeros_like(acted[:, :1])], 1)
+    carry = gamma * lambda_ * follows
+    returns = reward.where(acted, 0) + (gamma - carry) * next_value.where(continues, 0)
+    # G_t = returns_t + carry_t * G_{t+1}. Each pass doubles the steps that are folded in.
+    reach = 1
+    while lambda_ and reach < returns.shape[1]:
+        returns[:, :-reach] += carry[:, :-reach] * returns[:, reach:]
+        carry[:, :-reach] = carry[:, :-reach] * carry[:, reach:]
+        reach *= 2
+    return returns
+
+
+def td_loss(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """The mean of (value - target)^2 / 2."""
+    return masked_mean((value - target).where(mask, 0).square(), mask) / 2
+
+
+def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, mask: Tensor, clip: float) -> Tensor:
+    """The mean of -min(ratio * A, clip(ratio, 1 - c, 1 + c) * A) (Schulman et al. 2017, eq. 7)."""
+    ratio, advantage = log_ratio.where(mask, 0).clamp(max=20).exp(), advantage.where(mask, 0)
+    return -masked_mean(torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage), mask)

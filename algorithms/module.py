@@ -1,0 +1,56 @@
+"""A group's RLModule: an actor, and on a learner the objective that trains it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.util import log_once
+from torch import nn
+
+from marl.algorithms.actors import Actor
+from marl.envs.groups import Group
+
+# RLModule's constructor warns of its own use of a deprecated class, once a process. This spends that once.
+log_once("RLModule(config=[RLModuleConfig object])")
+
+
+class GroupModule(TorchRLModule):
+    @staticmethod
+    def spaces(group: Group) -> dict[str, spaces.Space]:
+        """Of the group's padded arrays."""
+        shape = (len(group.agents), group.action_width)
+        return {
+            "observation_space": spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size)),
+            "action_space": spaces.MultiDiscrete(np.full(shape, group.choices)) if group.choices else spaces.Box(-1, 1, shape),
+        }
+
+    def setup(self) -> None:
+        self.group, self.settings = self.model_config["group"], self.model_config["settings"]
+        self.actor = self.build_actor()
+        self.objective = None if self.inference_only else self.build_objective()
+
+    def build_actor(self) -> Actor:
+        raise NotImplementedError
+
+    def build_objective(self) -> nn.Module:
+        raise NotImplementedError
+
+    def get_state(self, *_: Any, inference_only: bool = False, **__: Any) -> dict[str, np.ndarray]:
+        tensors = self.actor.state_dict(prefix="actor.") if inference_only else self.state_dict()
+        return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+
+    def set_state(self, state: dict[str, np.ndarray]) -> None:
+        """Takes a whole state, or an actor's alone."""
+        for name, tensor in self.state_dict().items():
+            if name in state or name.startswith("actor."):
+                tensor.copy_(torch.tensor(state[name]))
+
+    def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
+        """For RLlib's `forward_inference`: unmasked scores `[B, N, K * A]` for `obs` `[B, N, D]`."""
+        obs = batch["obs"]
+        present = batch.get("present", obs.new_ones(obs.shape[:2], dtype=torch.bool))
+        memory = batch.get("state_in", obs.new_zeros(*obs.shape[:2], self.actor.memory_size))
+        scores, memory = self.actor.network.step(obs, present, memory)
+        return {"action_dist_inputs": scores, "state_out": memory}

@@ -1,0 +1,68 @@
+"""PPO and MAPPO: one policy-gradient learner with two critics."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from marl.algorithms.actors import StochasticActor, stochastic_actor
+from marl.algorithms.module import GroupModule
+from marl.algorithms.objectives import PPOObjective
+from marl.algorithms.settings import PPOSettings
+from marl.rllib.algorithm import TeamAlgorithm
+from marl.rllib.config import TeamConfig
+from marl.rllib.learner import TeamLearner
+from marl.rllib.rollout import Stream
+
+
+class PPOLearner(TeamLearner):
+    settings: PPOSettings
+
+    def learn(self, name: str, stream: Stream) -> None:
+        settings, module = self.settings, self.module[name]
+        rows = module.objective.prepare(module.actor, self.tensors(stream))
+        # Windows [W, T] of row numbers. The last row never acted, so it serves as padding.
+        length, last = settings.sequence_length if settings.recurrent else 1, len(stream["acted"]) - 1
+        windows = np.minimum(np.arange(0, last, length)[:, None] + np.arange(length), last)
+        windows = windows[stream["acted"][windows].any(1)]
+        updates = max(1, round(stream["acted"].sum() / (settings.minibatch_size * self.peers)))
+        for _ in range(settings.num_epochs):
+            parts = np.array_split(self.random.permutation(windows), updates * self.peers)
+            for part in parts[self.rank :: self.peers]:
+                index = torch.from_numpy(part).to(self.device)
+                self.descend(name, {key: column[index] for key, column in rows.items()})
+
+
+class PPOModule(GroupModule):
+    central_critic: ClassVar[bool] = False
+
+    def build_actor(self) -> StochasticActor:
+        return stochastic_actor(self.group, self.settings.architecture())
+
+    def build_objective(self) -> PPOObjective:
+        assert isinstance(self.actor, StochasticActor)
+        return PPOObjective(self.actor, self.group, self.central_critic, self.settings)
+
+
+class MAPPOModule(PPOModule):
+    central_critic = True
+
+
+class PPOConfig(TeamConfig):
+    settings_class = PPOSettings
+    module_class, default_learner = PPOModule, PPOLearner
+
+
+class MAPPOConfig(TeamConfig):
+    settings_class = PPOSettings
+    module_class, default_learner = MAPPOModule, PPOLearner
+
+
+class PPO(TeamAlgorithm, name="ppo", config=PPOConfig):
+    """Independent PPO: each agent's critic sees only what that agent sees."""
+
+
+class MAPPO(TeamAlgorithm, name="mappo", config=MAPPOConfig):
+    """PPO whose critic also sees the global state."""
+
+    uses_state = True

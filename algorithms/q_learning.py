@@ -1,0 +1,112 @@
+"""QMIX, VDN and DQN: one Q-learner with three mixers."""
+
+from typing import Any
+
+from marl.algorithms.actors import QActor
+from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
+from marl.algorithms.module import GroupModule
+from marl.algorithms.objectives import QObjective
+from marl.algorithms.replay import Replay
+from marl.algorithms.settings import QMIXSettings, QSettings
+from marl.rllib.algorithm import TeamAlgorithm
+from marl.rllib.config import TeamConfig
+from marl.rllib.learner import TeamLearner
+from marl.rllib.rollout import Stream
+from marl.rllib.values import scheduled
+
+
+class QLearner(TeamLearner):
+    settings: QSettings
+
+    def build(self) -> None:
+        super().build()
+        self._replays = {name: Replay(self.settings.replay_capacity) for name in self.module.keys()}  # noqa: SIM118
+        # In sampled env steps: how far the updates have caught up, and when the targets last moved.
+        self._clocks = {name: {"trained": 0.0, "targets": 0.0} for name in self._replays}
+
+    def learn(self, name: str, stream: Stream) -> None:
+        env_steps = self.env_steps
+        settings, module, replay, clock = self.settings, self.module[name], self._replays[name], self._clocks[name]
+        replay.add(stream)
+        module.objective.observe(module.actor, self.tensors(stream))
+        self.statistics |= {"epsilon": scheduled(settings.epsilon, env_steps), "replay_rows": len(replay)}
+        length = min(settings.sequence_length, settings.train_batch_size_per_learner)
+        if env_steps < settings.num_steps_sampled_before_learning_starts or len(replay) <= length:
+            clock["trained"] = env_steps
+            module.objective.update_targets(module.actor, tau=1)  # they need the normalisers too
+            return
+        count = settings.train_batch_size_per_learner // length
+        steps_per_update = self.peers * count * length / settings.training_intensity
+        while clock["trained"] + steps_per_update <= env_steps:
+            batches = [replay.sample(count, length + 1, self.random) for _ in range(self.peers)]
+            self.descend(name, self.tensors(batches[self.rank]))
+            clock["trained"] += steps_per_update
+            if clock["trained"] - clock["targets"] >= settings.target_network_update_freq:
+                module.objective.update_targets(module.actor, settings.tau)
+                clock["targets"] = clock["trained"]
+
+    def get_state(self, components: Any = None, *, not_components: Any = None, **options: Any) -> dict[str, Any]:
+        state = super().get_state(components, not_components=not_components, **options)
+        if self._check_component("replay", components, not_components):
+            state["replay"] = {name: replay.contents() for name, replay in self._replays.items()}
+            state["clocks"] = {name: dict(clock) for name, clock in self._clocks.items()}
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        for name, contents in state.get("replay", {}).items():
+            self._replays[name] = Replay(self.settings.replay_capacity)
+            if contents:
+                self._replays[name].add(contents)
+            self._clocks[name] = dict(state["clocks"][name])
+
+
+class DQNModule(GroupModule):
+    def build_actor(self) -> QActor:
+        return QActor(self.group, self.settings.architecture(), self.settings.epsilon)
+
+    def build_objective(self) -> QObjective:
+        assert isinstance(self.actor, QActor)
+        return QObjective(self.actor, self.build_mixer(), self.settings)
+
+    def build_mixer(self) -> Mixer:
+        return Mixer()
+
+
+class VDNModule(DQNModule):
+    def build_mixer(self) -> Mixer:
+        return SumMixer()
+
+
+class QMIXModule(DQNModule):
+    def build_mixer(self) -> Mixer:
+        return MonotonicMixer(self.group, self.settings.mixing_embed_dim)
+
+
+class DQNConfig(TeamConfig):
+    settings_class = QSettings
+    module_class, default_learner = DQNModule, QLearner
+
+
+class VDNConfig(TeamConfig):
+    settings_class = QSettings
+    module_class, default_learner = VDNModule, QLearner
+
+
+class QMIXConfig(TeamConfig):
+    settings_class = QMIXSettings
+    module_class, default_learner = QMIXModule, QLearner
+
+
+class DQN(TeamAlgorithm, name="dqn", config=DQNConfig):
+    """Independent Q-learning: each agent fits its own value to the group's reward."""
+
+
+class VDN(TeamAlgorithm, name="vdn", config=VDNConfig):
+    """The group's value is the sum of its agents'."""
+
+
+class QMIX(TeamAlgorithm, name="qmix", config=QMIXConfig):
+    """The group's value is a monotonic mix of its agents', steered by the global state."""
+
+    uses_state = True

@@ -1,0 +1,1 @@
+"""Simulator programs: the bundled one, and (ignored by git) your own builds."""

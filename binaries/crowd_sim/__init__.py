@@ -1,0 +1,1 @@
+"""`marl-crowd-sim`: people walking on open ground, served over UnrealCV."""

@@ -1,0 +1,3 @@
+from marl.binaries.crowd_sim.server import main
+
+main()

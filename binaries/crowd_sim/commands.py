@@ -1,0 +1,171 @@
+"""The UnrealCV commands that the simulator answers."""
+
+import io
+import math
+import re
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from marl.binaries.crowd_sim import crowd
+from marl.binaries.crowd_sim.render import Camera, mask_color, render
+from marl.simulators.images import bmp_header
+
+Reply = str | list[bytes | memoryview]
+MAX_SIDE = 4096
+MAX_CAMERAS = 64
+FIXED_POINT = re.compile(r"[-+]?([0-9]{1,15}\.?[0-9]*|\.[0-9]+)")
+
+
+class CommandError(Exception):
+    pass
+
+
+class Scene:
+    """The crowd and its cameras. It starts paused, so that time moves only by `vset /action/game/step`."""
+
+    def __init__(self, people: int, seed: int) -> None:
+        self.crowd = crowd.Crowd(people, seed)
+        self.cameras = [Camera()]
+        self._clock: float | None = None  # while running: the time that the crowd has reached
+        # Keyed by verb and path, with * for a camera's id or a person's name.
+        self._commands: dict[str, Callable[..., Reply | None]] = {
+            "vget /unrealcv/version": lambda: "v1.0.1",
+            "vget /unrealcv/status": lambda: "Is Listening\nClient Connected",
+            "vget /unrealcv/help": lambda: "\n".join(self._commands),
+            "vget /cameras": lambda: " ".join(f"Camera_{id}" for id in range(len(self.cameras))),
+            "vset /cameras/spawn": self._spawn,
+            "vget /camera/*/location": lambda id: _text(self._camera(id).location),
+            "vget /camera/*/rotation": lambda id: _text(self._camera(id).rotation),
+            "vget /camera/*/fov": lambda id: _text([self._camera(id).fov]),
+            "vget /camera/*/size": lambda id: "{} {}".format(*self._camera(id).size),
+            "vset /camera/*/location": lambda id, x, y, z: self._set(id, "location", _numbers(x, y, z)),
+            "vset /camera/*/rotation": lambda id, p, y, r: self._set(id, "rotation", _numbers(p, y, r)),
+            "vset /camera/*/fov": lambda id, fov: self._set(id, "fov", _within(fov, 1, 170)),
+            "vset /camera/*/size": self._resize,
+            "vget /camera/*/lit": lambda id, format: self._image(id, "lit", format),
+            "vget /camera/*/object_mask": lambda id, format: self._image(id, "object_mask", format),
+            "vget /camera/*/depth": lambda id, format: self._image(id, "depth", format),
+            "vget /objects": lambda: " ".join(f"person_{id}" for id in range(len(self.crowd.people))),
+            "vget /object/*/location": lambda name: _text([*self._state(name)[[crowd.X, crowd.Y]], 0]),
+            "vget /object/*/rotation": self._heading,
+            "vget /object/*/color": lambda name: "(R={},G={},B={},A=255)".format(*mask_color(self._who(name))),
+            "vget /human/*/3d_keypoint": lambda name: _text(self.crowd.joints[self._who(name)].ravel().tolist()),
+            "vget /human/joints": lambda: " ".join(crowd.JOINTS),
+            "vget /action/game/is_paused": lambda: str(self._clock is None).lower(),
+            "vset /action/game/pause": lambda: setattr(self, "_clock", None),
+            "vset /action/game/resume": lambda: setattr(self, "_clock", time.monotonic()),
+            "vset /action/game/step": self._step,
+            "vset /crowd/reset": self._reset,
+        }
+
+    def execute(self, command: str) -> Reply:
+        self._catch_up()
+        verb, _, rest = command.strip().partition(" ")
+        path, *arguments = rest.split() or [""]
+        if verb == "vbatch" and path.isdigit():
+            return "ok"  # commands run in order, and a paused crowd does not move between them
+        parts = path.split("/")
+        if len(parts) == 4 and parts[1] != "action":
+            arguments.insert(0, parts[2])
+            parts[2] = "*"
+        handler = self._commands.get(f"{verb} {'/'.join(parts)}")
+        if handler is None:
+            return f"error Can not find a handler for URI '{command[:200]}'"
+        wanted = handler.__code__.co_argcount - hasattr(handler, "__self__")
+        if len(arguments) != wanted:
+            return f"error Wrong number of arguments in '{command[:200]}'"
+        try:
+            return handler(*arguments) or "ok"
+        except CommandError as error:
+            return f"error {error}"
+
+    def _catch_up(self) -> None:
+        if self._clock is not None:
+            steps = int((time.monotonic() - self._clock) / crowd.STEP_S)
+            self._clock += steps * crowd.STEP_S
+            for _ in range(min(steps, 1000)):
+                self._step()
+
+    def _step(self) -> None:
+        self.crowd.step()
+        self._forget_views()
+
+    def _reset(self, seed: str, people: str) -> None:
+        self.crowd = crowd.Crowd(int(_within(people, 1, crowd.MAX_PEOPLE)), int(_within(seed, 0, 2**48)))
+        self._forget_views()
+
+    def _forget_views(self) -> None:
+        for camera in self.cameras:
+            camera.view = None
+
+    def _spawn(self) -> str:
+        if len(self.cameras) == MAX_CAMERAS:
+            raise CommandError(f"There can be {MAX_CAMERAS} cameras at most")
+        self.cameras.append(Camera())
+        return f"Camera_{len(self.cameras) - 1}"
+
+    def _camera(self, id: str) -> Camera:
+        return self.cameras[_index(id, len(self.cameras), f"Invalid sensor id {id}")]
+
+    def _who(self, name: str) -> int:
+        id = name.removeprefix("person_") if name.startswith("person_") else ""
+        return _index(id, len(self.crowd.people), f"Can not find object {name}")
+
+    def _state(self, name: str) -> np.ndarray:
+        return self.crowd.people[self._who(name)]
+
+    def _heading(self, name: str) -> str:
+        return _text([0, (math.degrees(self._state(name)[crowd.HEADING]) + 180) % 360 - 180, 0])
+
+    def _set(self, id: str, name: str, value: object) -> None:
+        camera = self._camera(id)
+        setattr(camera, name, value)
+        camera.view = None
+
+    def _resize(self, id: str, width: str, height: str) -> None:
+        self._set(id, "size", (int(_within(width, 1, MAX_SIDE)), int(_within(height, 1, MAX_SIDE))))
+
+    def _image(self, id: str, kind: str, format: str) -> Reply:
+        formats = ["npy"] if kind == "depth" else ["bmp", "png"]
+        if format not in formats:
+            raise CommandError(f"{kind} comes as {' or '.join(formats)}, not {format}")
+        camera = self._camera(id)
+        if camera.view is None:
+            camera.view = render(self.crowd, camera)
+        image = getattr(camera.view, kind)
+        if format == "bmp":
+            return [bmp_header(*camera.size), image.data.cast("B")]
+        if format == "npy":
+            file = io.BytesIO()
+            np.save(file, image)
+            return [file.getvalue()]
+
+        import cv2  # slow to load, and not needed on the fast path
+
+        return [cv2.imencode(".png", image.view(np.uint8).reshape(*image.shape, 4))[1].tobytes()]
+
+
+def _numbers(*words: str) -> tuple[float, ...]:
+    for word in words:
+        if not FIXED_POINT.fullmatch(word):  # as strict as Unreal, so that clients tested here work there
+            raise CommandError(f"{word} is not a fixed-point number")
+    return tuple(map(float, words))
+
+
+def _within(word: str, low: float, high: float) -> float:
+    (number,) = _numbers(word)
+    if not low <= number <= high:
+        raise CommandError(f"{word} is not from {low} to {high}")
+    return number
+
+
+def _index(word: str, count: int, complaint: str) -> int:
+    if not (word.isdecimal() and len(word) < 9 and int(word) < count):
+        raise CommandError(complaint)
+    return int(word)
+
+
+def _text(numbers: list[float] | tuple[float, ...]) -> str:
+    return " ".join([f"{number:.3f}" for number in numbers])

@@ -1,0 +1,7 @@
+# QMIX on a toy game with no simulator, to try a set-up in seconds.
+algorithm: qmix
+env: cue-matching
+num_envs_per_env_runner: 8
+stop: {env_steps: 10000}
+final_evaluation_episodes: 16
+seed: 0

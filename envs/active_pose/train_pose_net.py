@@ -1,0 +1,98 @@
+"""Retrains the pose CNN on rendered crops: `python -m marl.envs.active_pose.train_pose_net --out FILE`."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from marl.binaries.crowd_sim.crowd import Crowd
+from marl.binaries.crowd_sim.render import Camera, mask_color, render
+from marl.envs.active_pose import flight
+from marl.envs.active_pose.pose_net import CROP, JOINT_COUNT, PoseNet
+from marl.envs.active_pose.vision import FOV, HEIGHT, WIDTH, cut_crop, find_boxes
+from marl.simulators.geometry import camera_axes, focal_length
+
+BATCH = 64
+
+
+def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Crops and their joints, from the whole flight envelope, so that no place is a blind spot to exploit."""
+    random = np.random.default_rng(seed)
+    crops = np.empty((count, CROP, CROP, 3), np.uint8)
+    joints = np.empty((count, JOINT_COUNT, 2), np.float32)
+    color = np.array([int.from_bytes(mask_color(0))], np.uint32)
+    done = 0
+    while done < count:
+        crowd = Crowd(int(random.integers(2, 16)), int(random.integers(2**40)))
+        for _ in range(8):
+            for _ in range(4):
+                crowd.step()
+            body = crowd.joints[0]
+            distance, bearing = np.exp(random.uniform(np.log(60), np.log(1200))), random.uniform(0, 2 * np.pi)
+            place = body.mean(0) + distance * np.array([np.cos(bearing), np.sin(bearing), 0])
+            place[2] = random.uniform(flight.LOWEST, flight.HIGHEST)
+            pitch, yaw = flight.aim(place, body.mean(0) + random.normal(0, [25, 25, 8]))
+            view = render(crowd, Camera(tuple(place), (pitch, yaw, 0.0), FOV, (WIDTH, HEIGHT)))
+            (box,) = find_boxes(view.object_mask, color)
+            forward, right, up = camera_axes(pitch, yaw) @ (body - place).T
+            if done == count or not box[4] or forward.min() < 5:
+                continue
+            crop, (left, top, side) = cut_crop(view.lit.view(np.uint8).reshape(HEIGHT, WIDTH, 4), box)
+            scale = focal_length(FOV, WIDTH) / forward
+            pixels = np.stack([WIDTH / 2 + scale * right - left, HEIGHT / 2 - scale * up - top], -1)
+            crops[done], joints[done] = crop[..., :3], pixels / side
+            done += 1
+    return torch.from_numpy(crops), torch.from_numpy(joints)
+
+
+def pose_loss(predicted: Tensor, joints: Tensor) -> Tensor:
+    """The distance to each joint, and the Laplace likelihood that teaches the net its own error."""
+    distance = ((predicted[..., :2] - joints).square().sum(-1) + 1e-8).sqrt()
+    error = predicted[..., 2]
+    # The root keeps hopeless joints from drowning out the visible ones.
+    placing = distance / error.detach().clamp(min=0.01).sqrt()
+    return (5 * placing + 0.2 * (distance.detach() / error + error.log())).mean()
+
+
+def train(examples: int, steps: int, seed: int) -> PoseNet:
+    torch.manual_seed(seed)
+    crops, joints = render_examples(examples, seed)
+    net = PoseNet(batch_norm=True)
+    optimizer = torch.optim.AdamW(net.parameters(), weight_decay=0.02, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps, pct_start=0.1)
+    for step in range(steps):
+        rows = torch.randint(examples, (BATCH,))
+        loss = pose_loss(net(crops[rows]), joints[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 2.0)
+        optimizer.step()
+        schedule.step()
+        if step % 1000 == 0:
+            print(f"step {step} of {steps}: loss {loss.item():.3f}", flush=True)
+    return net.fold()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Retrain the pose CNN of the active-pose env.")
+    parser.add_argument("--out", type=Path, required=True, help="a .safetensors file, for env_config.weights")
+    parser.add_argument("--examples", type=int, default=200_000, help="7 KB of memory each")
+    parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.examples < 1 or options.steps < 20:
+        parser.error("--examples must be at least 1, and --steps at least 20")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    net = train(options.examples, options.steps, options.seed)
+    safetensors.torch.save_file({k: v.contiguous() for k, v in net.state_dict().items()}, options.out)
+    crops, joints = render_examples(min(options.examples, 2000), options.seed + 1)
+    with torch.inference_mode():
+        errors = CROP * (net(crops)[..., :2] - joints).norm(dim=-1)
+    print(f"Saved {options.out}. Error on new crops: median {errors.median():.2f} px, mean {errors.mean():.2f}.")
+
+
+if __name__ == "__main__":
+    main()

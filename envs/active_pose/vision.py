@@ -1,0 +1,47 @@
+"""From frames to boxes and crops. Pixel coordinates start at the top left corner of the frame."""
+
+import cv2
+import numpy as np
+from numba import njit
+
+from marl.envs.active_pose.pose_net import CROP
+
+WIDTH, HEIGHT, FOV = 160, 120, 90.0
+MARGIN = 1.2
+
+
+@njit(cache=True)
+def find_boxes(mask: np.ndarray, colors: np.ndarray) -> np.ndarray:
+    """Each person's left, top, right, bottom and pixel count; zeros for those out of sight.
+
+    `mask` is uint32 `[H, W]`, and `colors` are 0xRRGGBB.
+    """
+    boxes = np.zeros((len(colors), 5))
+    last, person = np.uint32(0), -1
+    for row in range(mask.shape[0]):
+        for column in range(mask.shape[1]):
+            color = np.uint32(mask[row, column] & 0xFFFFFF)
+            if color != last:
+                last, person = color, -1
+                for candidate in range(len(colors)):
+                    if colors[candidate] == color:
+                        person = candidate
+            if person >= 0:
+                if boxes[person, 4] == 0:
+                    boxes[person, 0], boxes[person, 1] = column, row
+                boxes[person, 0] = min(boxes[person, 0], column)
+                boxes[person, 2] = max(boxes[person, 2], column + 1)
+                boxes[person, 3] = row + 1
+                boxes[person, 4] += 1
+    return boxes
+
+
+def cut_crop(frame: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float]]:
+    """The square around a box, scaled to the CNN's size, and that square's left, top and side."""
+    left, top, right, bottom = box[:4].tolist()
+    side = MARGIN * max(right - left, bottom - top, 10)
+    x, y, scale = (left + right - side) / 2, (top + bottom - side) / 2, side / CROP
+    # OpenCV counts from the first pixel's centre.
+    to_frame = np.array([[scale, 0, x + (scale - 1) / 2], [0, scale, y + (scale - 1) / 2]])
+    crop = cv2.warpAffine(frame, to_frame, (CROP, CROP), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+    return crop, (x, y, side)

@@ -1,0 +1,52 @@
+"""The batched env protocol. Shapes: E envs, N agents."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import gymnasium
+import numpy as np
+
+
+@dataclass
+class Observation:
+    obs: np.ndarray  # [E, N, ...]
+    state: np.ndarray | None = None  # [E, ...], for the mixer and the critic, never for the actor
+    present: np.ndarray | None = None  # bool [E, N]: who acts now; None means everyone
+    action_mask: np.ndarray | None = None  # bool [E, N, actions], for Discrete actions
+
+
+@dataclass
+class Step:
+    observation: Observation  # where an episode ended, its last observation
+    reward: np.ndarray  # [E, N], or [E] for a reward that all share
+    terminated: np.ndarray  # bool [E]: no more reward can follow
+    truncated: np.ndarray  # bool [E]: cut short, as by a time limit
+    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E]; averaged over an episode
+
+
+class BatchedEnv(ABC):
+    """All the envs of one runner, stepped together as arrays.
+
+    Build `marl.context().num_envs` of them. The runner resets those whose episode has ended.
+    """
+
+    num_envs: int
+    possible_agents: Sequence[Hashable]
+    observation_space: gymnasium.spaces.Box  # of one agent
+    action_space: gymnasium.Space  # of one agent
+
+    @abstractmethod
+    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
+        """Starts new episodes in the envs at `indices`, and returns the rows of those alone."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> Step:
+        """Advances every env. `actions` is `[E, N, *action_space.shape]`; ignore those of absent agents."""
+
+    def baselines(self) -> Mapping[str, Callable[[Observation], np.ndarray]]:
+        """Scripted policies, by name, that `marl eval` plays on the same episodes as the trained one."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Ends simulators and frees whatever else the envs hold."""

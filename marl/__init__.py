@@ -1,0 +1,26 @@
+"""Multi-agent reinforcement learning on simulators, on Ray RLlib."""
+
+from typing import TYPE_CHECKING
+
+from marl.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from marl.devices.context import context
+    from marl.envs.registry import register_env
+    from marl.experiments.policy import load_policy
+    from marl.perception.model import load_model
+    from marl.simulators.process import Simulator
+
+__version__ = "0.1.0"
+__all__ = ["Simulator", "context", "load_model", "load_policy", "register_env"]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "devices.context": ["context"],
+        "envs.registry": ["register_env"],
+        "experiments.policy": ["load_policy"],
+        "perception.model": ["load_model"],
+        "simulators.process": ["Simulator"],
+    },
+)

@@ -1,0 +1,24 @@
+"""The `marl` command. Each command imports what it needs only when it runs, so that --help is quick."""
+
+import typer
+
+from marl.cli.eval import evaluate
+from marl.cli.list import list_presets
+from marl.cli.plan import plan
+from marl.cli.train import train
+
+app = typer.Typer(
+    help="Multi-agent reinforcement learning on simulators.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(train)
+app.command("plan")(plan)
+app.command("eval")(evaluate)
+app.command("list")(list_presets)
+
+
+def main() -> None:
+    app(prog_name="marl")

@@ -1,0 +1,26 @@
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from marl.cli.arguments import AsJson, Local, Overrides
+from marl.cli.display import scores_text
+from marl.cli.exits import exit_status, own_stdout
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one checkpoint's folder.")],
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(min=1, help="For the policy, and again for each baseline.")] = 16,
+    as_json: AsJson = False,
+    local: Local = False,
+) -> None:
+    """Score a run's policy on unseen episodes, beside the env's baselines and random play."""
+    from marl.experiments.run_folder import to_json
+    from marl.experiments.scoring import score_run
+
+    with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:
+        scores = score_run(run, [*(overrides or []), *["local=true"] * local], episodes)
+        print(to_json(scores, indent=1) if as_json else scores_text(scores), file=output)

@@ -1,0 +1,49 @@
+"""How a command ends: one message, and an exit status that scripts can rely on."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+import typer
+
+from marl.errors import ConfigError, MarlError
+
+FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+
+
+@contextmanager
+def exit_status(unwrapped: bool = False) -> Iterator[None]:
+    """With `unwrapped`, a failure goes on to Python itself, which prints its whole traceback."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
+    try:
+        yield
+    except ConfigError as error:
+        print(f"Error: {summary(error)}", file=sys.stderr)
+        raise typer.Exit(REFUSED) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as error:
+        if unwrapped:
+            raise
+        print(f"Failed: {summary(error)}", file=sys.stderr)
+        raise typer.Exit(FAILED) from None
+
+
+def summary(error: BaseException) -> str:
+    if isinstance(error, MarlError):
+        return "\n".join([str(error), *getattr(error, "__notes__", [])])
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+@contextmanager
+def own_stdout() -> Iterator[TextIO]:
+    """Sends all other output to standard error for good, since Ray relays runners' prints until exit."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as private:
+        os.dup2(2, 1)
+        yield private

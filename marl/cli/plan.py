@@ -1,0 +1,18 @@
+from marl.cli.arguments import AsJson, Local, Overrides, Source
+from marl.cli.display import placement_text
+from marl.cli.exits import exit_status
+
+
+def plan(experiment: Source, overrides: Overrides = None, as_json: AsJson = False, local: Local = False) -> None:
+    """Show where each process would run, without starting any."""
+    from marl.experiments.experiment import load_experiment
+    from marl.experiments.planning import plan_experiment
+    from marl.experiments.run_folder import to_json
+
+    with exit_status():
+        checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
+        placement = plan_experiment(checked).to_json()
+    if as_json:
+        print(to_json(placement, indent=1))
+    else:
+        print(f"{placement_text(placement)}\nIn all, {placement['envs']} envs, each with any simulator that it starts.")

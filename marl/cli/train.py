@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from marl.cli.arguments import Local, Overrides, Source
+from marl.cli.display import Progress, scores_text
+from marl.cli.exits import exit_status, summary
+from marl.errors import ConfigError
+
+
+def train(
+    experiment: Source,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run folder. Default: a new one in runs/.")] = None,
+    local: Local = False,
+) -> None:
+    """Train an experiment, and write a run folder."""
+    from marl.experiments import training
+    from marl.experiments.experiment import load_experiment
+    from marl.experiments.planning import plan_experiment
+    from marl.experiments.run_folder import RunFolder
+
+    with exit_status():
+        checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
+        plan_experiment(checked)
+        folder, progress = RunFolder.create(checked, out), Progress()
+    endless = "" if any(checked.run.stop.to_json().values()) else ", until Ctrl-C (there is no `stop`)"
+    with exit_status(unwrapped=checked.settings.local):
+        progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
+        try:
+            scores = training.train(checked, folder, progress)
+        except KeyboardInterrupt:
+            folder.log_event("interrupted", "The run was interrupted.")
+            raise
+        except Exception as error:
+            if isinstance(error, ConfigError) and not folder.has_results:
+                folder.discard()
+            else:
+                folder.log_event("failed", summary(error))
+                error.add_note(f"The traceback is in {folder.log_error(error)}.")
+            raise
+        progress.say(f"Done. The run is in {folder.path}")
+        if scores:
+            progress.say(scores_text(scores))

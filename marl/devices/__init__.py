@@ -1,0 +1,1 @@
+"""Taking stock of GPUs, planning who gets which, and resolving a process's device."""

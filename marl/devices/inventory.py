@@ -1,0 +1,126 @@
+"""The CPUs and GPUs of this machine, found without starting CUDA."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pynvml
+
+from marl.errors import PlacementError
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Card:
+    id: str  # what CUDA_VISIBLE_DEVICES calls it
+    index: int  # in PCI order, as nvidia-smi shows it
+    uuid: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    cards: tuple[Card, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inventory:
+    nodes: tuple[Node, ...]
+    source: str  # where the GPU count came from, for messages
+
+    @property
+    def cpus(self) -> float:
+        return sum(node.cpus for node in self.nodes)
+
+    @property
+    def cards(self) -> list[Card]:
+        return [card for node in self.nodes for card in node.cards]
+
+
+def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
+    """This machine, as a process sees it whose CUDA_VISIBLE_DEVICES is `visible`."""
+    source = quote_visible(visible)
+    if simulated_gpus:
+        cards = _pretend_cards(visible, simulated_gpus)
+        source = f"simulated_gpus={simulated_gpus}; {source}"
+    else:
+        cards = select_cards(visible, installed_cards())
+    return Inventory((Node(usable_cpus(), tuple(cards)),), source)
+
+
+def quote_visible(visible: str | None) -> str:
+    return f"{VISIBLE} is unset" if visible is None else f"{VISIBLE}={visible!r}"
+
+
+def visible_entries(visible: str) -> list[str]:
+    """The entries that CUDA accepts: an invalid one ends the list, and a repeat voids it."""
+    entries: list[str] = []
+    for entry in map(str.strip, visible.split(",")):
+        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", entry):
+            break
+        if entry in entries:
+            return []
+        entries.append(entry)
+    return entries
+
+
+def select_cards(visible: str | None, installed: list[Card]) -> list[Card]:
+    if visible is None:
+        return installed
+    cards = []
+    for entry in visible_entries(visible):
+        if entry.startswith("MIG-"):
+            matches = [Card(entry, 0, name="MIG slice")] if installed else []
+        elif entry.startswith("GPU-"):
+            matches = [card for card in installed if card.uuid.startswith(entry)]
+        else:
+            matches = [card for card in installed if card.index == int(entry)]
+        if len(matches) != 1:
+            break
+        cards.append(replace(matches[0], id=entry))
+    return cards
+
+
+def named_cards(ids: list[str]) -> list[Card]:
+    """Cards known by their ids alone."""
+    return [Card(id, int(id) if id.isdigit() else position) for position, id in enumerate(ids)]
+
+
+def installed_cards() -> list[Card]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # no driver
+        return []
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [
+            Card(str(index), index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
+            for index, handle in enumerate(handles)
+        ]
+    except pynvml.NVMLError as error:
+        raise PlacementError(f"The NVIDIA driver cannot list its GPUs: {error}. See nvidia-smi.") from error
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def usable_cpus() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cpus = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, max(1, int(quota) // int(period)))
+    return cpus
+
+
+def _pretend_cards(visible: str | None, count: int) -> list[Card]:
+    ids = visible_entries(visible or "") or [str(index) for index in range(count)]
+    if len(ids) < count:
+        raise PlacementError(
+            f"simulated_gpus={count}, but {quote_visible(visible)} names only {len(ids)}. "
+            f"Unset it, or set simulated_gpus={len(ids)}."
+        )
+    return [replace(card, name="simulated") for card in named_cards(ids[:count])]

@@ -1,0 +1,46 @@
+"""Fitting shares onto cards, as Ray does."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from marl.devices.inventory import Card, Inventory
+
+WHOLE = 10_000  # Ray counts in ten-thousandths
+
+
+@dataclass(frozen=True)
+class Demand:
+    role: str  # trainer, runner, evaluation runner or learner
+    index: int
+    cpus: float
+    gpus: float
+    envs: int = 0
+    learns: bool = False
+    pin: int | None = None  # the position of its first card among the visible ones
+
+
+Spot = tuple[int, tuple[Card, ...]]  # a node's number, and the cards held there
+
+
+def pack(demands: Sequence[Demand], inventory: Inventory) -> list[Spot] | None:
+    """A spot for each demand, or None. A share never spans cards, and one card fills before the next."""
+    free_cpus = [round(node.cpus * WHOLE) for node in inventory.nodes]
+    free_cards = [[WHOLE] * len(node.cards) for node in inventory.nodes]
+    spots: dict[int, Spot] = {}
+    for number, demand in sorted(enumerate(demands), key=lambda item: item[1].pin is None):
+        cpus, per_card = round(demand.cpus * WHOLE), min(round(demand.gpus * WHOLE), WHOLE)
+        count = math.ceil(demand.gpus)
+        for at, (node, free) in enumerate(zip(inventory.nodes, free_cards, strict=True)):
+            fitting = sorted((i for i in range(len(free)) if free[i] >= per_card), key=free.__getitem__)
+            if demand.pin is not None:
+                fitting = [i for i in range(demand.pin, demand.pin + count) if i in fitting]
+            if cpus <= free_cpus[at] and len(fitting) >= count:
+                free_cpus[at] -= cpus
+                for card in fitting[:count]:
+                    free[card] -= per_card
+                spots[number] = at, tuple(node.cards[card] for card in fitting[:count])
+                break
+        else:
+            return None
+    return [spots[number] for number in range(len(demands))]

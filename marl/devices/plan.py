@@ -1,0 +1,147 @@
+"""The placement plan: worked out before launch, the same for every algorithm."""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from marl.devices.inventory import Card, Inventory
+from marl.devices.packing import WHOLE, Demand, pack
+from marl.devices.request import LEARNER_GPUS, RUNNER_GPUS, Request
+from marl.errors import PlacementError
+
+
+@dataclass(frozen=True)
+class Process:
+    demand: Demand
+    node: int
+    cards: tuple[Card, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request  # with "auto" settled
+    inventory: Inventory
+    processes: list[Process]  # the trainer first
+
+    @property
+    def pinned(self) -> bool:
+        return any(process.demand.pin is not None for process in self.processes)
+
+    def find(self, role: str, index: int) -> Process:
+        return next(each for each in self.processes if (each.demand.role, each.demand.index) == (role, index))
+
+    def to_json(self) -> dict[str, Any]:
+        processes = []
+        for process in self.processes:
+            demand, share = process.demand, process.demand.gpus
+            wanted = {"perception": self.request.perception, "policy": self.request.policy} if demand.envs else {}
+            if demand.learns:
+                wanted["learner"] = "auto" if self.request.shares[LEARNER_GPUS] else "cpu"
+            on_gpu = bool(share) and not self.request.simulated
+            processes.append(
+                {
+                    "role": demand.role,
+                    "index": demand.index,
+                    "node": process.node,
+                    "cpus": demand.cpus,
+                    "gpu_share": share,
+                    "cuda_visible_devices": ",".join(card.id for card in process.cards),
+                    "devices": {use: name.replace("auto", "cuda:0") if on_gpu else "cpu" for use, name in wanted.items()},
+                    "envs": demand.envs,
+                }
+            )
+        return {
+            "simulated_gpus": len(self.inventory.cards) if self.request.simulated else 0,
+            "local": self.request.local,
+            "available": {"cpus": self.inventory.cpus, "gpus": len(self.inventory.cards)},
+            "envs": sum(process.demand.envs for process in self.processes),
+            "processes": processes,
+        }
+
+
+def make_plan(request: Request, inventory: Inventory) -> Plan:
+    """Raises PlacementError, with a setting that would fit, for what cannot be placed."""
+    _check_pins(request, inventory)
+    if request.auto:
+        free = request.without_cpus()
+        share = _largest(lambda share: free.with_shares({RUNNER_GPUS: share}).fits(inventory), 1)
+        # Where the learners use up the GPUs, "auto" must be refused, not quietly mean none.
+        request = request.with_shares({RUNNER_GPUS: share or min(len(inventory.cards), 1)})
+    if not request.fits(inventory):
+        raise PlacementError(_refusal(request, inventory))
+    demands = list(request.demands())
+    for use, name in (("perception", request.perception), ("policy", request.policy)):
+        for demand in demands:
+            if demand.envs and name.startswith("cuda:") and int(name[5:]) >= math.ceil(demand.gpus):
+                raise PlacementError(
+                    f"devices.{use} is {name}, but {demand.role} {demand.index} holds "
+                    f"{math.ceil(demand.gpus)} GPUs ({inventory.source}). The number counts a process's own "
+                    "GPUs: give it some with num_gpus_per_env_runner, and choose cards with devices.runners."
+                )
+    spots = pack(demands, inventory) or []
+    return Plan(request, inventory, [Process(each, *spot) for each, spot in zip(demands, spots, strict=True)])
+
+
+def _check_pins(request: Request, inventory: Inventory) -> None:
+    if request.pins is None:
+        return
+    pins, wanted, cards = list(request.pins), max(request.runners, 1), inventory.cards
+    if len(inventory.nodes) > 1:
+        raise PlacementError(
+            f"devices.runners pins cards of one machine, but this cluster has {len(inventory.nodes)} nodes, "
+            "so Ray must choose. Remove devices.runners."
+        )
+    if len(pins) != wanted:
+        raise PlacementError(f"devices.runners is {pins}, but it needs one card for each of {wanted} runners.")
+    if not (request.auto or request.shares[RUNNER_GPUS]):
+        raise PlacementError("devices.runners pins runners that hold no GPU. Set num_gpus_per_env_runner.")
+    if max(pins) >= len(cards):
+        raise PlacementError(
+            f"devices.runners is {pins}, but {len(cards)} GPUs are visible ({inventory.source}). "
+            "A pin counts the visible cards from 0."
+        )
+
+
+def _refusal(request: Request, inventory: Inventory) -> str:
+    short_of_gpus = not request.without_cpus().fits(inventory)
+    unit, have = ("GPUs", len(inventory.cards)) if short_of_gpus else ("CPUs", inventory.cpus)
+    shares = [(demand.role, demand.gpus if short_of_gpus else demand.cpus) for demand in request.demands()]
+    parts = [f"{count} x {share:g} for {role}s" for (role, share), count in Counter(shares).items() if share]
+    total = sum(share for _, share in shares)
+    text = f"Cannot place this experiment. Wanted: {total:g} {unit} ({', '.join(parts)}). Available: {have:g}"
+    text += f" ({inventory.source})." if short_of_gpus else "."
+    if short_of_gpus and total <= have:
+        text += " A share cannot span cards."
+        text += f" The pins are {list(request.pins)}." if request.pins else ""
+    if short_of_gpus and not have:
+        text += " To rehearse without GPUs, set simulated_gpus."
+    return f"{text.replace('for trainers', 'for the trainer')} This would fit: {_suggestion(request, inventory)}"
+
+
+def _suggestion(request: Request, inventory: Inventory) -> str:
+    """Caps the shares of a kind at the highest level that fits."""
+
+    def capped(kind: str, cap: float) -> Request:
+        return request.with_shares({key: min(n, cap) for key, n in request.shares.items() if kind in key})
+
+    asked = request.shares
+    for kind, trial in [
+        ("gpus", lambda cap: capped("gpus", cap).without_cpus().fits(inventory)),
+        ("cpus", lambda cap: capped("cpus", cap).fits(inventory)),
+    ]:
+        most = max(share for key, share in asked.items() if kind in key)
+        if not trial(most):
+            cap = _largest(trial, most)
+            request = capped(kind, math.floor(round(cap * 100, 6)) / 100 or cap)
+    return " ".join(f"{key}={share:g}" for key, share in request.shares.items() if share != asked[key])
+
+
+def _largest(fits: Callable[[float], bool], most: float) -> float:
+    """The largest share that Ray allows, up to `most`, that fits; or 0."""
+    shares = [count / WHOLE for count in range(1, min(round(most * WHOLE), WHOLE) + 1)]
+    shares += range(2, min(int(most), WHOLE) + 1)
+    count = bisect.bisect_left(shares, True, key=lambda share: not fits(share))
+    return shares[count - 1] if count else 0

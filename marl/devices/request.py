@@ -1,0 +1,70 @@
+"""What an experiment asks for, and the processes that follow from it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from marl.devices.inventory import Inventory
+from marl.devices.packing import Demand, pack
+
+RUNNER_GPUS = "num_gpus_per_env_runner"
+RUNNER_CPUS = "num_cpus_per_env_runner"
+EVALUATOR_GPUS = f"evaluation_config.{RUNNER_GPUS}"
+EVALUATOR_CPUS = f"evaluation_config.{RUNNER_CPUS}"
+LEARNER_GPUS = "num_gpus_per_learner"
+LEARNER_CPUS = "num_cpus_per_learner"
+TRAINER_CPUS = "num_cpus_for_main_process"
+
+
+@dataclass(frozen=True)
+class Request:
+    shares: dict[str, float]  # by setting; evaluators without their own have the runners'
+    auto: bool  # the runners' GPU share is still to be chosen
+    runners: int
+    envs: int
+    evaluators: int  # with none, evaluation envs live on the training runners
+    evaluation_envs: int
+    learners: int
+    perception: str
+    policy: str
+    pins: tuple[int, ...] | None
+    local: bool
+    simulated: bool
+
+    def with_shares(self, changes: dict[str, float]) -> Self:
+        return replace(self, shares=self.shares | changes)
+
+    def without_cpus(self) -> Self:
+        return self.with_shares({key: 0 for key in self.shares if "cpus" in key})
+
+    def fits(self, inventory: Inventory) -> bool:
+        # Ray keeps its own books and knows nothing of pins, so the shares must fit both ways.
+        ways = [self, replace(self, pins=None)] if self.pins else [self]
+        return all(pack(list(way.demands()), inventory) is not None for way in ways)
+
+    def demands(self) -> Iterator[Demand]:
+        """In the order of launch, which decides how Ray packs them."""
+        shares, local = self.shares, self.local
+        cpus, gpus = shares[RUNNER_CPUS], shares[RUNNER_GPUS]
+        envs = self.envs + (0 if self.evaluators else self.evaluation_envs)
+        samples, learns = local or not self.runners, local or not self.learners
+        held = round(samples * gpus + learns * shares[LEARNER_GPUS], 4)
+        yield Demand(
+            "trainer",
+            0,
+            0 if local else max(shares[TRAINER_CPUS], samples * cpus, learns * shares[LEARNER_CPUS]),
+            math.ceil(held) if held > 1 else held,
+            samples * max(self.runners, 1) * envs + local * self.evaluators * self.evaluation_envs,
+            learns,
+            self.pins[0] if self.pins and samples else None,
+        )
+        if local:
+            return
+        for index in range(self.runners):
+            yield Demand("runner", index + 1, cpus, gpus, envs, pin=self.pins[index] if self.pins else None)
+        cpus, gpus = shares.get(EVALUATOR_CPUS, cpus), shares.get(EVALUATOR_GPUS, gpus)
+        for index in range(self.evaluators):
+            yield Demand("evaluation runner", index + 1, cpus, gpus, self.evaluation_envs)
+        for index in range(self.learners):
+            yield Demand("learner", index, shares[LEARNER_CPUS], shares[LEARNER_GPUS], learns=True)

@@ -1,0 +1,53 @@
+"""The errors that marl raises on purpose. Each says what was wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = [
+    "ConfigError",
+    "EnvError",
+    "MarlError",
+    "PlacementError",
+    "SimulatorError",
+    "UnrealCVError",
+    "UnrealCVTimeout",
+    "WeightsError",
+]
+
+
+class MarlError(Exception):
+    """The base of them all."""
+
+
+class ConfigError(MarlError, ValueError):
+    """An experiment, a run folder or a checkpoint is refused before training starts."""
+
+
+class PlacementError(ConfigError):
+    """The processes do not fit the CPUs and GPUs that there are."""
+
+
+class EnvError(MarlError, RuntimeError):
+    """An env broke its contract."""
+
+
+class WeightsError(MarlError, ValueError):
+    """A weights file is missing, unreadable or made for another model."""
+
+
+class SimulatorError(MarlError, RuntimeError):
+    """A simulator did not start."""
+
+
+class UnrealCVError(SimulatorError):
+    """An UnrealCV request failed."""
+
+
+class UnrealCVTimeout(UnrealCVError, TimeoutError):
+    """An UnrealCV reply missed its deadline."""
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that offers the closest known name, or nothing."""
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

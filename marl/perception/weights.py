@@ -1,0 +1,106 @@
+"""Reading weights as people really save them, without running code from the file."""
+
+import argparse
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+
+from marl.errors import WeightsError
+
+WRAPPER_PREFIXES = re.compile(r"^((module|_orig_mod|model)\.)")  # DataParallel, torch.compile, Lightning
+# Plain data that training scripts save beside the weights: a best score, their arguments.
+HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?bBhHiIlLefd"},
+    *(
+        (function, f"numpy.{core}.multiarray.{function.__name__}")
+        for function in (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
+        for core in ("core", "_core")  # NumPy 1 and 2
+        if callable(function)
+    ),
+]
+
+
+def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> None:
+    """Fills every parameter and buffer of `module` from the file, or says why not."""
+    wanted = set(module.state_dict())
+    candidates = [
+        variant for found in _state_dicts(_read(path, trust_pickle)) for variant in _without_prefixes(found)
+    ]
+    if not candidates:
+        raise WeightsError(f"{path} holds no state dict: nothing in it maps names to tensors.")
+    best = min(candidates, key=lambda candidate: len(wanted ^ set(candidate)))
+    try:
+        module.load_state_dict(best)
+    except RuntimeError as error:
+        raise WeightsError(f"{path} does not fit {type(module).__name__}. {str(error)[:1500]}") from None
+
+
+def _read(path: Path, trust_pickle: bool) -> Any:
+    if not path.is_file():
+        raise WeightsError(f"There is no weights file at {path}.")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise WeightsError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    try:
+        if start[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        if _is_torchscript(path):
+            raise WeightsError(
+                f"{path} is a TorchScript program, not a state dict. If you trust it, load it with "
+                "marl.load_model(lambda: torch.jit.load(path, map_location='cpu'))."
+            )
+        with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, map_location="cpu", weights_only=not trust_pickle)
+    except WeightsError:
+        raise
+    except Exception as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and culprit:
+            raise WeightsError(
+                f"{path} holds a pickled Python object ({culprit[1]}), and opening it would run code from "
+                "the file. Save model.state_dict() instead, or, if you trust the file, pass "
+                "trust_pickle=True to marl.load_model."
+            ) from None
+        raise WeightsError(
+            f"{path} is damaged, or is neither safetensors nor a torch checkpoint ({type(error).__name__})."
+        ) from error
+
+
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _state_dicts(saved: Any) -> Iterator[Mapping[str, Any]]:
+    """Every mapping of names to tensors in a checkpoint, the conventional keys first."""
+    if isinstance(saved, nn.Module):
+        yield saved.state_dict()
+    elif isinstance(saved, Mapping):
+        tensors = {k: v for k, v in saved.items() if isinstance(k, str) and isinstance(v, torch.Tensor)}
+        if tensors:
+            yield tensors
+        for key in sorted(saved, key=lambda key: key not in ("state_dict", "model", "model_state_dict")):
+            yield from _state_dicts(saved[key])
+
+
+def _without_prefixes(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The state as it is (a model may have its own `module`), then with one wrapper less at a time."""
+    yield state
+    if any(map(WRAPPER_PREFIXES.match, state)):
+        yield from _without_prefixes({WRAPPER_PREFIXES.sub("", key): value for key, value in state.items()})

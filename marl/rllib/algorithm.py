@@ -1,0 +1,221 @@
+"""The base algorithm: place the processes, then sample and learn in turn."""
+
+import json
+import logging
+import tempfile
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import ray
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.utils import force_list
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.tune import PlacementGroupFactory
+
+from marl.devices.plan import make_plan
+from marl.envs.groups import Team
+from marl.errors import ConfigError, PlacementError
+from marl.rllib import checkpoint, cluster, creators, evaluation
+from marl.rllib.config import TeamConfig
+from marl.rllib.deployment import Deployment, plan_bundles
+from marl.rllib.rollout import Episode, Rollout, summarise
+
+logger = logging.getLogger("marl")
+STEPS = "num_env_steps_sampled_lifetime"
+
+
+class TeamAlgorithm(Algorithm):
+    name: ClassVar[str]  # in experiment files and checkpoints
+    config_class: ClassVar[type[TeamConfig]]
+    uses_state: ClassVar[bool] = False
+
+    def __init_subclass__(cls, name: str = "", config: type[TeamConfig] | None = None) -> None:
+        super().__init_subclass__()
+        if config is not None:
+            cls.name, cls.config_class, config.algorithm = name, config, cls
+
+    @classmethod
+    def get_default_config(cls) -> TeamConfig:
+        return cls.config_class(cls)
+
+    @classmethod
+    def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
+        """One bundle for each process of the plan. Tune calls this in the driver, before a trial starts."""
+        if isinstance(config, dict):
+            config = cls.get_default_config().update_from_dict(config)
+        config.validate()
+        settings = config.settings()
+        if settings.devices.runners is not None:
+            raise PlacementError(cluster.PINS_UNDER_TUNE)
+        if ray.is_initialized():
+            creators.publish(settings.env)
+        plan = make_plan(settings.request(), cluster.take_cluster_stock(settings.simulated_gpus))
+        return PlacementGroupFactory(plan_bundles(plan), strategy=config.placement_strategy)
+
+    def setup(self, config: TeamConfig) -> None:
+        """In place of RLlib's, which builds envs in this process and needs a cluster."""
+        self._settings = settings = config.settings()
+        self._counts = {STEPS: 0, "num_episodes_lifetime": 0}
+        self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
+        self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
+        self.evaluation_config = config.get_evaluation_config_object()
+        self._undo = ExitStack()
+        self._deployment = deployment = self._undo.enter_context(Deployment.start(config, Path(self.logdir)))
+        try:
+            self.env_runner_group, self.eval_env_runner_group = deployment.runners, deployment.evaluators
+            self.learner_group = deployment.learners
+            self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
+            if self.uses_state and not self.team.state_size:
+                logger.warning("The env has no state(), so %s uses the joined observations.", self.name.upper())
+            self._set_up_metrics()
+            self._share_weights()
+            self._call_back("on_algorithm_init", metrics_logger=self.metrics)
+        except BaseException:
+            self._undo.close()
+            raise
+
+    @property
+    def team(self) -> Team:
+        return self._deployment.team
+
+    @property
+    def env_steps(self) -> int:
+        return self._counts[STEPS]
+
+    def placement(self) -> dict[str, Any]:
+        """Each process's role, node, GPU share and devices, as it reports them itself."""
+        return self._deployment.report()
+
+    def training_step(self) -> None:
+        request = {"weights": self._acting_weights(), "env_steps": self._counts[STEPS]}
+        with self.metrics.log_time(("timers", "env_runner_sampling_timer")):
+            answers = self.env_runner_group.foreach_env_runner("collect", kwargs=request)
+        rollout = Rollout.join([rollout for rollout, _ in answers])
+        self.metrics.aggregate([metrics for _, metrics in answers], key="env_runners")
+        self._recent.extend(rollout.episodes)
+        self._count({STEPS: rollout.steps, "num_episodes_lifetime": len(rollout.episodes)})
+        self.metrics.log_value(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
+        self.metrics.log_value(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
+        with self.metrics.log_time(("timers", "learner_update_timer")):
+            batches = [Rollout(rollout.streams, [], rollout.steps)] * max(len(self.learner_group), 1)
+            results = self.learner_group.update(batches=batches, timesteps={STEPS: self._counts[STEPS]})
+        self.metrics.log_dict(results[0], key="learners", window=1)
+
+    def step(self) -> dict[str, Any]:
+        results = super().step()
+        results["env_runners"] |= summarise(self._recent) | self._counts
+        results[STEPS] = self._counts[STEPS]
+        if self._settings.simulated_gpus:
+            results["simulated_gpus"] = self._settings.simulated_gpus
+        return results
+
+    def evaluate(self, parallel_train_future: None = None) -> dict[str, Any]:
+        """In place of RLlib's, which without evaluation runners would use an env in this process."""
+        settings, runners = self._settings, self.eval_env_runner_group or self.env_runner_group
+        self._share_weights()
+        self._call_back("on_evaluate_start", metrics_logger=self.metrics)
+        if self.config.custom_evaluation_function:
+            results, _, _ = self.config.custom_evaluation_function(self, runners)
+        else:
+            episodes = settings.evaluation_duration * (settings.evaluation_duration_unit == "episodes")
+            seeds = evaluation.unseen_seeds(settings.seed, episodes)
+            summary, logged = evaluation.evaluate(runners, seeds, settings.evaluation_duration - episodes)
+            custom = MetricsLogger(root=True)
+            custom.aggregate(logged)
+            results = {"env_runners": custom.compile() | summary}
+        self._call_back("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=results)
+        return results
+
+    def get_module(self, module_id: str | None = None) -> Any:
+        """A copy of a group's acting RLModule. With one group, the name may be left out."""
+        module = self.config.module_spec(self.team, inference_only=True).build()
+        module.set_state(self._acting_weights())
+        return module.get(self.team.groups[0].name if module_id is None else module_id)
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        self.learner_group.set_state({"learner": {"rl_module": weights}})
+        self._share_weights()
+
+    def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
+        progress = self._counts | {"training_iteration": self._iteration, "time_total_s": self._time_total}
+        return {"learner_group": self.learner_group.get_state(), "progress": progress}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.learner_group.set_state(state["learner_group"])
+        if progress := state.get("progress"):
+            self._iteration, self._time_total = progress["training_iteration"], progress["time_total_s"]
+            self._counts = {key: progress[key] for key in self._counts}
+            self._recent.clear()
+        self._share_weights()
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self.save_to_path(checkpoint_dir)
+
+    def load_checkpoint(self, checkpoint_dir: str) -> None:
+        self.restore_from_path(checkpoint_dir)
+        self._call_back("on_checkpoint_loaded")
+
+    def save_to_path(self, path: str | Path | None = None) -> str:
+        folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
+        manifest = {
+            "algorithm": self.name,
+            "team": self.team.to_json(),
+            "network": self._settings.architecture(),
+            "settings": checkpoint.plain(self._settings.to_json()),
+        }
+        checkpoint.write(folder, manifest, policy=self._acting_weights(), training=self.get_state())
+        return str(folder)
+
+    def restore_from_path(self, path: str | Path) -> None:
+        saved = checkpoint.Checkpoint(path)
+        saved.check_fits(self.name, self.team, self._settings.architecture())
+        self.set_state(saved.read("training"))
+
+    @classmethod
+    def from_checkpoint(cls, path: Any, **settings: Any) -> Self:
+        """Builds the saved algorithm again, with any `settings` changed. Callbacks are code, and not saved."""
+        saved = checkpoint.Checkpoint(path)
+        if saved.manifest["algorithm"] != cls.name:
+            raise ConfigError(f"{saved.folder} holds {saved.manifest['algorithm']}, not {cls.name}.")
+        values = saved.manifest["settings"] | settings
+        for key, value in values.items():
+            if checkpoint.UNSAVED in json.dumps(checkpoint.plain(value)) and key not in settings:
+                raise ConfigError(f"The checkpoint could not hold {key}; pass it: from_checkpoint(path, {key}=...).")
+        algorithm = cls.get_default_config().update_from_dict(values).build_algo()
+        try:
+            algorithm.load_checkpoint(str(saved.folder))
+        except BaseException:
+            algorithm.stop()
+            raise
+        return algorithm
+
+    def cleanup(self) -> None:
+        self._undo.close()
+
+    def _setup_logdir(self) -> None:
+        if self.config._log_dir:
+            self._logdir = self.config._log_dir
+        else:
+            super()._setup_logdir()
+
+    def _acting_weights(self) -> dict[str, Any]:
+        state = self.learner_group.get_state(components="learner/rl_module", inference_only=True)
+        return state["learner"]["rl_module"]
+
+    def _share_weights(self) -> None:
+        state = {"rl_module": self._acting_weights(), STEPS: self._counts[STEPS]}
+        for runners in filter(None, [self.env_runner_group, self.eval_env_runner_group]):
+            runners.foreach_env_runner("set_state", kwargs={"state": state})
+
+    def _count(self, increments: dict[str, int]) -> None:
+        for key, count in increments.items():
+            self._counts[key] += count
+        # RLlib reads this to tell when an iteration has sampled enough.
+        self.metrics.log_value(("env_runners", STEPS), increments[STEPS], reduce="lifetime_sum")
+
+    def _call_back(self, event: str, **keywords: Any) -> None:
+        functions = getattr(self.config, f"callbacks_{event}")
+        make_callback(event, self.callbacks, functions, kwargs={"algorithm": self, **keywords})

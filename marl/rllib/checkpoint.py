@@ -1,0 +1,106 @@
+"""The checkpoint format: JSON and safetensors, so that opening one runs no code. See docs/runs.md."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+import marl
+from marl.envs.groups import Team
+from marl.errors import ConfigError
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
+
+
+def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any]) -> None:
+    """Each part is a nested dict. Its arrays go to `<part>.safetensors`, and the rest into the manifest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    skeletons = {}
+    for name, part in parts.items():
+        arrays: dict[str, np.ndarray] = {}
+        skeletons[name] = _split(part, "", arrays)
+        safetensors.numpy.save_file(arrays, folder / f"{name}.safetensors.part")
+    document = {"format": FORMAT, "marl": marl.__version__, **manifest, "parts": skeletons}
+    (folder / f"{MANIFEST}.part").write_text(json.dumps(document, indent=1))
+    # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
+    for name in [*(f"{name}.safetensors" for name in parts), MANIFEST]:
+        os.replace(folder / f"{name}.part", folder / name)
+
+
+class Checkpoint:
+    def __init__(self, path: Any) -> None:
+        """`path` is a checkpoint, a run folder or a Tune trial's folder, or Tune's Checkpoint object."""
+        self.folder = _locate(Path(getattr(getattr(path, "checkpoint", path), "path", path)).expanduser())
+        try:
+            self.manifest: dict[str, Any] = json.loads((self.folder / MANIFEST).read_bytes())
+            if self.manifest["format"] > FORMAT:
+                raise ConfigError(
+                    f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
+                    f"up to {FORMAT}. Upgrade marl."
+                )
+            self.team = Team.from_json(self.manifest["team"])
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise ConfigError(f"{self.folder / MANIFEST} is damaged: {error!r}.") from error
+
+    def read(self, part: str) -> dict[str, Any]:
+        file = self.folder / f"{part}.safetensors"
+        try:
+            return _join(self.manifest["parts"][part], safetensors.numpy.load_file(file))
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise ConfigError(f"{file} is missing or damaged: {error}.") from error
+
+    def check_fits(self, algorithm: str, team: Team, network: Mapping[str, Any]) -> None:
+        saved = self.manifest
+        for what, then, now, same in [
+            ("algorithm", saved["algorithm"], algorithm, saved["algorithm"] == algorithm),
+            ("team", self.team.describe(), team.describe(), self.team == team),
+            ("network", saved["network"], network, saved["network"] == network),
+        ]:
+            if not same:
+                raise ConfigError(f"{self.folder} was saved with another {what}.\n  Saved: {then}\n  Now:   {now}")
+
+
+def plain(value: Any) -> Any:
+    """Settings as JSON can hold them."""
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, int) else str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if isinstance(value, str | int | float | None) else {UNSAVED: repr(value)}
+
+
+def _locate(path: Path) -> Path:
+    found = [path / MANIFEST] if (path / MANIFEST).is_file() else []
+    found = found or sorted([*path.glob(f"checkpoints/step_*/{MANIFEST}"), *path.glob(f"checkpoint*/{MANIFEST}")])
+    if not found:
+        problem = "holds no marl checkpoint" if path.exists() else "does not exist"
+        raise ConfigError(f"{path} {problem}. Give a run folder or a checkpoint's folder.")
+    return found[-1].parent
+
+
+def _split(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, np.ndarray):
+        arrays[path] = np.require(value, requirements="C")
+        return {"__array__": path}
+    if isinstance(value, Mapping):
+        return {key: _split(item, f"{path}/{key}".lstrip("/"), arrays) for key, item in value.items()}
+    return value
+
+
+def _join(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    if not isinstance(skeleton, dict):
+        return skeleton
+    if "__array__" in skeleton:
+        return arrays[skeleton["__array__"]]
+    return {key: _join(item, arrays) for key, item in skeleton.items()}

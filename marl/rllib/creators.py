@@ -1,0 +1,40 @@
+"""Getting an env's creator from the process that registered it to the runners."""
+
+from ray import cloudpickle, tune
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from marl.envs import registry
+from marl.envs.registry import Creator
+
+
+def publish(env: object) -> None:
+    """Tune's registry reaches trials; ours is only in this process."""
+    if isinstance(env, str) and env in registry.registered:
+        tune.register_env(env, registry.registered[env])
+
+
+def pack(env: str | type, folders: list[str]) -> bytes | None:
+    """A registered creator, pickled, so that its imports wait until the runner holds its GPU.
+
+    None for a name that runners resolve themselves. Refuses a name that none could.
+    """
+    if isinstance(env, type):
+        return cloudpickle.dumps(registry.class_creator(env))
+    if creator := _registered(env):
+        return cloudpickle.dumps(creator)
+    if spec := registry.gymnasium_spec(env):  # perhaps registered by the user's script
+        return cloudpickle.dumps(registry.gymnasium_creator(spec))
+    registry.check_name(env, folders)
+    return None
+
+
+def unpack(env: str | type, packed: bytes | None) -> Creator:
+    if packed is not None:
+        return cloudpickle.loads(packed)
+    return registry.class_creator(env) if isinstance(env, type) else registry.find_creator(env, _registered)
+
+
+def _registered(name: str) -> Creator | None:
+    if name in registry.registered:
+        return registry.registered[name]
+    return _global_registry.get(ENV_CREATOR, name) if _global_registry.contains(ENV_CREATOR, name) else None

@@ -1,0 +1,236 @@
+"""The env runner: a batch of envs and the acting policy, in a process that holds their resources."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils import force_list
+
+from marl.devices.context import Context
+from marl.devices.holding import Holding
+from marl.devices.plan import Plan
+from marl.envs.groups import Team
+from marl.envs.launch import open_envs
+from marl.perception.model import loaded_models
+from marl.rllib import creators
+from marl.rllib.deadline import step_deadline
+from marl.rllib.failure import Failure
+from marl.rllib.rollout import Episode, Rollout, summarise
+from marl.rllib.sampler import Sampler, TeamActor
+from marl.rllib.site import take_place
+from marl.simulators.process import simulators_of
+
+if TYPE_CHECKING:
+    from marl.rllib.config import TeamConfig
+
+EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a runner needs beyond its config. It travels as EnvRunnerGroup's `env_creator`."""
+
+    plan: Plan
+    role: str
+    creator: bytes | None
+    log_dir: Path
+    holding: Holding | None = None  # the trainer's, for a runner in that process
+
+
+class ArrayEnvRunner(EnvRunner):
+    def __init__(self, *, config: "TeamConfig", env_creator: Briefing, worker_index: int, **_: Any) -> None:
+        self._briefing, self._place = env_creator, ExitStack()
+        # First of all: CUDA reads its variable once, and seeding may start it.
+        self.holding = env_creator.holding or self._place.enter_context(
+            take_place(config, env_creator.plan, env_creator.role, worker_index)
+        )
+        super().__init__(config=config, worker_index=worker_index)
+        self.module: Any = None
+        self._settings = config.settings()
+        self._callbacks = [kind() for kind in force_list(config.callbacks_class)]
+        self._open: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
+
+    def make_env(self) -> list[Team]:
+        """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
+        self.stop_envs()
+        self.env = self._sampler(self.config.in_evaluation).envs
+        if self._settings.evaluation_interval and not self._settings.evaluation_num_env_runners:
+            self._sampler(evaluation=True)
+        return [sampler.envs.team for sampler, _ in self._open.values()]
+
+    @property
+    def team(self) -> Team:
+        return self.env.team
+
+    def collect(self, weights: dict[str, Any], env_steps: int) -> tuple[Rollout, dict[str, Any]]:
+        """A fragment, and the callbacks' metrics. Weights come with the request, so they are never stale."""
+        self.set_state({"rl_module": weights, "num_env_steps_sampled_lifetime": env_steps})
+        (rollout,) = self.sample()
+        return rollout, self.get_metrics()
+
+    def sample(
+        self,
+        *,
+        num_timesteps: int | None = None,
+        num_episodes: int | None = None,
+        explore: bool | None = None,
+        force_reset: bool = False,
+        **_: Any,
+    ) -> list[Any]:
+        """As RLlib calls it: a list of Episodes for `num_episodes`, else a list of one Rollout."""
+        sampler, settings = self._sampler(self.config.in_evaluation), self._settings
+        if explore is None:
+            explore = settings.evaluation_config.explore or not self.config.in_evaluation
+        samples: list[Any]
+        with self._explaining():
+            if num_episodes is not None:
+                explore_at = self.num_env_steps_sampled_lifetime if explore else None
+                samples = sampler.play(sampler.draw_seeds(num_episodes), explore_at=explore_at)
+                for name, value in summarise(samples).items():
+                    if samples and not isinstance(value, dict):
+                        self.metrics.log_value(name, value, window=1)
+            else:
+                if force_reset:
+                    sampler.restart()
+                steps = -(-num_timesteps // sampler.envs.num_envs) if num_timesteps else settings.fragment_length
+                samples = [sampler.collect(steps, self.num_env_steps_sampled_lifetime, explore)]
+        self._call_back("on_sample_end", samples=samples)
+        return samples
+
+    def evaluate(self, seeds: Sequence[int], timesteps: int = 0) -> tuple[list[Episode], int]:
+        """The episodes that ended and the steps taken, on evaluation envs: one episode a seed, or `timesteps`."""
+        planned, explore = True in self._open, self._settings.evaluation_config.explore
+        sampler, env_steps = self._sampler(evaluation=True), self.num_env_steps_sampled_lifetime
+        try:
+            with self._explaining():
+                if timesteps:
+                    sampler.restart()
+                    rollout = sampler.collect(-(-timesteps // sampler.envs.num_envs), env_steps, explore)
+                    return rollout.episodes, rollout.steps
+                episodes = sampler.play(seeds, explore_at=env_steps if explore else None)
+                return episodes, sum(map(len, episodes))
+        finally:
+            if not planned:
+                self._open.pop(True)[1].close()
+
+    def play(self, seeds: Sequence[int], baseline: str | None) -> list[Episode]:
+        """Greedy or baseline episodes on this runner's main envs, whose own episodes are dropped."""
+        with self._explaining():
+            return self._sampler(self.config.in_evaluation).play(seeds, baseline)
+
+    def report(self) -> dict[str, Any]:
+        """What this runner really got."""
+        batches = [sampler.envs for sampler, _ in self._open.values()]
+        simulators = simulators_of([host.context for batch in batches for host in batch.hosts])
+        return self.holding.report() | {
+            "envs": sum(batch.num_envs for batch in batches),
+            "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
+            "models": [{"class": type(model.module).__name__, "device": model.device} for model in loaded_models()],
+        }
+
+    def get_spaces(self) -> dict[str, Any]:
+        specs = self.config.module_spec(self.team, inference_only=True).rl_module_specs
+        return {name: (spec.observation_space, spec.action_space) for name, spec in specs.items()}
+
+    def get_metrics(self) -> dict[str, Any]:
+        return self.metrics.reduce()
+
+    def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return {"rl_module": self.module.get_state(), "num_env_steps_sampled_lifetime": self.num_env_steps_sampled_lifetime}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if "rl_module" in state:
+            self.module.set_state(state["rl_module"])
+        self.num_env_steps_sampled_lifetime: int = state.get(
+            "num_env_steps_sampled_lifetime", self.num_env_steps_sampled_lifetime
+        )
+
+    def assert_healthy(self) -> None:
+        assert self._open, "this runner has no envs"
+
+    def apply(self, func: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """RLlib's own would end the process on an exception, and the trainer would never see it."""
+        try:
+            return func(self, *arguments, **keywords)
+        except Exception as error:
+            return Failure(error)
+
+    def stop_envs(self) -> None:
+        while self._open:
+            self._open.popitem()[1][1].close()
+
+    def stop(self) -> None:
+        self.stop_envs()
+        self._place.close()
+
+    def _sampler(self, evaluation: bool) -> Sampler:
+        if evaluation not in self._open:
+            with ExitStack() as stack, self._explaining():
+                self._open[evaluation] = self._build(evaluation, stack), stack.pop_all()
+        return self._open[evaluation][0]
+
+    def _build(self, evaluation: bool, stack: ExitStack) -> Sampler:
+        settings = self._settings
+        create = creators.unpack(settings.env, self._briefing.creator)
+        env_config = settings.env_config | (settings.evaluation_config.env_config if evaluation else {})
+
+        def env_context(here: Context) -> EnvContext:
+            return EnvContext(copy.deepcopy(env_config), here.runner_index, here.env_index, num_workers=self.num_workers)
+
+        timeout_s = None if settings.local else settings.step_timeout_s
+        threaded = settings.env_stepping == "threads"
+        contexts = self._contexts(evaluation)
+        envs = stack.enter_context(
+            open_envs(lambda here: create(env_context(here)), contexts, settings.groups, threaded, not settings.local)
+        )
+        if self.module is None:
+            self.module = self.config.module_spec(envs.team, inference_only=True).build()
+            for module in self.module.values():
+                module.to(self.holding.assign("policy", settings.devices.policy))
+        for host in envs.hosts:
+            self._call_back("on_environment_created", env=host.env, env_context=env_context(host.context))
+
+        def tell(event: str, episode: Episode, env_index: int) -> None:
+            env = envs.hosts[min(env_index, len(envs.hosts) - 1)].env
+            self._call_back(event, episode=episode, env=env, env_index=env_index, rl_module=self.module)
+
+        listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
+        actor = TeamActor(envs.team, {name: module.actor for name, module in self.module.items()})
+        return Sampler(envs, actor, settings.team_reward, listeners, partial(step_deadline, timeout_s, self.worker_index))
+
+    def _contexts(self, evaluation: bool) -> list[Context]:
+        settings = self._settings
+        count = settings.evaluation_envs if evaluation else settings.num_envs_per_env_runner
+        entropy = None if settings.seed is None else [settings.seed, self.worker_index, evaluation]
+        seed = int(np.random.default_rng(entropy).integers(2**30 - count))
+        device = self.holding.assign("perception", settings.devices.perception)
+        render_gpu = self.holding.render_gpu(settings.devices.render)
+        return [
+            Context(device, self.worker_index, env, count, seed + env, evaluation, render_gpu, self._briefing.log_dir)
+            for env in range(count)
+        ]
+
+    def _listens(self, event: str) -> bool:
+        overridden = (getattr(type(each), event) is not getattr(RLlibCallback, event) for each in self._callbacks)
+        return bool(getattr(self.config, f"callbacks_{event}")) or any(overridden)
+
+    def _call_back(self, event: str, **keywords: Any) -> None:
+        keywords |= {"env_runner": self, "metrics_logger": self.metrics}
+        make_callback(event, self._callbacks, getattr(self.config, f"callbacks_{event}"), kwargs=keywords)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.holding.explain(error)
+            raise

@@ -1,0 +1,208 @@
+"""The settings that every algorithm has, with their defaults. Checking them needs neither Ray nor torch."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from marl.devices import request as keys
+from marl.errors import ConfigError, nearest
+from marl.rllib import values as kinds
+
+ALIASES = {
+    "num_workers": "num_env_runners",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "num_gpus_per_worker": "num_gpus_per_env_runner",
+    "num_cpus_per_worker": "num_cpus_per_env_runner",
+    "evaluation_num_workers": "evaluation_num_env_runners",
+    "lambda": "lambda_",
+}
+# RLlib settings whose counterpart here is not the nearest by spelling.
+COUNTERPARTS = {
+    "num_gpus": "num_gpus_per_learner",
+    "train_batch_size": "train_batch_size_per_learner",
+    "learning_rate": "lr",
+    "model": "model_config",
+    "use_lstm": "recurrent",
+    "policies": "groups",
+    "policy_mapping_fn": "groups",
+    "exploration_config": "epsilon",
+    "replay_buffer_config": "replay_capacity",
+    "num_sgd_iter": "num_epochs",
+    "local_mode": "local",
+}
+
+
+def setting(default: Any, description: str, **options: Any) -> Any:
+    return Field(default, description=description, **options)
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def fields(cls) -> dict[str, pydantic.fields.FieldInfo]:
+        """By the names that users write."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def check(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(canonical(values))
+        except pydantic.ValidationError as error:
+            problems = dict.fromkeys(cls._explain(problem) for problem in error.errors())
+            raise ConfigError("\n".join(problems)) from None
+
+    @classmethod
+    def refusal(cls, key: str, prefix: str = "") -> str:
+        hint = f" Use {COUNTERPARTS[key]!r}." if key in COUNTERPARTS else nearest(key, cls.fields(), cutoff=0)
+        return f"{prefix + key!r} is not a setting that marl honours here.{hint}"
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        *outer, key = map(str, problem["loc"] or ["the settings"])
+        prefix = "".join(f"{name}." for name in outer)
+        if problem["type"] == "extra_forbidden":
+            section = cls
+            for name in outer:
+                kind: Any = section.fields()[name].annotation
+                section = (get_args(kind) or [kind])[0]
+            return section.refusal(key, prefix)
+        if problem["type"] == "missing":
+            return f"{prefix}{key} is required."
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] == "model_type":
+            reason = "it should be a mapping of keys to values"
+        return f"{prefix}{key} cannot be {problem['input']!r}: {reason}." if problem["loc"] else f"{reason}."
+
+
+def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With RLlib's older names replaced."""
+    for old, new in ALIASES.items():
+        if old in values and new in values:
+            raise ConfigError(f"{old} and {new} are one setting; give it once.")
+    return {ALIASES.get(key, key): value for key, value in values.items()}
+
+
+def _numbered(value: Any) -> Any:
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else value
+
+
+class Devices(Section):
+    perception: kinds.Device = setting("auto", "For vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs.")
+    policy: kinds.Device = setting("cpu", "For the acting policy, likewise.")
+    runners: list[kinds.Count] | None = setting(None, "Pins each runner to one of the visible cards, counted from 0.")
+    render: Annotated[dict[kinds.Count, kinds.Count] | None, BeforeValidator(_numbered)] = setting(
+        None, "The renderer's number for each card, in `nvidia-smi` order, where the two differ."
+    )
+
+
+class Network(Section):
+    fcnet_hiddens: list[kinds.PositiveCount] = setting([64, 64], "The widths of the hidden layers.", min_length=1)
+    fcnet_activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Their activation.")
+
+
+class Evaluation(Section):
+    env_config: dict[str, Any] = setting({}, "Laid over `env_config` for evaluation envs.")
+    explore: bool = setting(False, "Whether evaluation explores as training does.")
+    num_envs_per_env_runner: kinds.PositiveCount | None = setting(None, "As in training unless given.")
+    num_cpus_per_env_runner: kinds.Amount | None = setting(None, "For evaluation runners; as in training unless given.")
+    num_gpus_per_env_runner: kinds.Share | None = setting(None, "Likewise.")
+
+
+class Settings(Section):
+    env: Any = setting(None, "A registered name, `module:callable`, or a Gymnasium id.")
+    env_config: dict[str, Any] = setting({}, "Passed to the env's creator.")
+    groups: dict[Any, list[Any]] | None = setting(None, "The agents that share a policy, by group name. Default: the env's own groups, or one for all.")
+    team_reward: Literal["mean", "sum"] = setting("mean", "How a group's rewards become one: `mean` or `sum`.")
+    seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(None, "Makes a run repeat.")
+
+    num_env_runners: kinds.Count = setting(0, "Remote runners. With 0, the trainer samples and holds the runner's share.", le=10_000)
+    num_envs_per_env_runner: kinds.PositiveCount = setting(1, "Envs on each runner.")
+    num_cpus_per_env_runner: kinds.PositiveAmount = setting(1, "CPUs reserved for a runner and its simulators.", ge=0.0001)
+    num_gpus_per_env_runner: kinds.ShareOrAuto = setting(0, "A runner's GPU share, or `auto` to split the GPUs there are, if any.")
+    env_stepping: Literal["serial", "threads"] = setting("serial", "`threads` builds and steps each env on a thread of its own.")
+    step_timeout_s: kinds.PositiveAmount | None = setting(600, "The longest wait for one step or reset. Off in local mode.")
+    perception_sharing: Literal["runner"] = setting("runner", "One copy of each model per runner.")
+
+    num_learners: kinds.Count = setting(0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000)
+    num_cpus_per_learner: Annotated[kinds.Amount, BeforeValidator(lambda value: 0 if value == "auto" else value)] = setting(0, "CPUs reserved for a learner, and its torch threads. With 0 it uses the cores of the waiting runners.")
+    num_gpus_per_learner: kinds.Share = setting(0, "A learner's GPU share.")
+    num_cpus_for_main_process: kinds.Amount = setting(0, "CPUs reserved for the trainer.")
+    devices: Devices = setting({}, "", validate_default=True)
+    simulated_gpus: kinds.Count = setting(0, "Rehearses placement on this many pretend GPUs.", le=1024)
+    local: bool = setting(False, "Runs every runner and the learner in this process, with no Ray cluster.")
+    address: str | None = setting(None, "A Ray cluster to join, such as `auto`.")
+
+    network: Network = setting({}, "", alias="model_config", validate_default=True)
+    recurrent: bool = setting(False, "Gives the policy a GRU.")
+    sequence_length: kinds.PositiveCount = setting(8, "The steps that a GRU, or a Q-learning target, is unrolled over.")
+    gamma: kinds.Fraction = setting(0.99, "The discount.")
+    lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
+    grad_clip: kinds.PositiveAmount | None = setting(10, "The largest gradient norm.")
+    rollout_fragment_length: Annotated[kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
+    min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
+    min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
+    metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(100, "How many of the latest episodes the training metrics cover.")
+
+    evaluation_interval: kinds.Count | None = setting(None, "Iterations between evaluations.")
+    evaluation_duration: kinds.PositiveCount = setting(10, "The length of an evaluation.")
+    evaluation_duration_unit: Literal["episodes", "timesteps"] = setting("episodes", "`episodes` or `timesteps`.")
+    evaluation_num_env_runners: kinds.Count = setting(0, "Runners for evaluation alone. With 0, each training runner builds evaluation envs too.", le=10_000)
+    evaluation_config: Annotated[Evaluation, BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {})] = setting({}, "", validate_default=True)
+
+    @property
+    def total_envs(self) -> int:
+        return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
+
+    @property
+    def evaluation_envs(self) -> int:
+        return self.evaluation_config.num_envs_per_env_runner or self.num_envs_per_env_runner
+
+    @property
+    def steps_per_round(self) -> int:
+        """The env steps, over all envs, to sample between weight updates."""
+        raise NotImplementedError
+
+    @property
+    def fragment_length(self) -> int:
+        return self.rollout_fragment_length or -(-self.steps_per_round // self.total_envs)
+
+    @property
+    def needs_cluster(self) -> bool:
+        return not self.local and bool(self.num_env_runners or self.evaluation_num_env_runners or self.num_learners)
+
+    def architecture(self) -> dict[str, Any]:
+        """What saved weights depend on, besides the team."""
+        return {**self.network.to_json(), "recurrent": self.recurrent}
+
+    def request(self) -> keys.Request:
+        auto, evaluation = self.num_gpus_per_env_runner == "auto", self.evaluation_config
+        shares = {
+            keys.RUNNER_GPUS: 0 if auto else self.num_gpus_per_env_runner,
+            keys.RUNNER_CPUS: self.num_cpus_per_env_runner,
+            keys.EVALUATOR_GPUS: evaluation.num_gpus_per_env_runner,
+            keys.EVALUATOR_CPUS: evaluation.num_cpus_per_env_runner,
+            keys.LEARNER_GPUS: self.num_gpus_per_learner,
+            keys.LEARNER_CPUS: self.num_cpus_per_learner,
+            keys.TRAINER_CPUS: self.num_cpus_for_main_process,
+        }
+        evaluates = self.evaluation_interval or self.evaluation_num_env_runners
+        return keys.Request(
+            shares={key: share for key, share in shares.items() if share is not None},
+            auto=auto,
+            runners=self.num_env_runners,
+            envs=self.num_envs_per_env_runner,
+            evaluators=self.evaluation_num_env_runners,
+            evaluation_envs=self.evaluation_envs if evaluates else 0,
+            learners=self.num_learners,
+            perception=self.devices.perception,
+            policy=self.devices.policy,
+            pins=None if self.devices.runners is None else tuple(self.devices.runners),
+            local=self.local,
+            simulated=bool(self.simulated_gpus),
+        )

@@ -1,0 +1,73 @@
+"""Setting a process up for its role: its cards, threads, working folder and import path."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+import ray
+import torch
+
+from marl.devices.holding import Holding
+from marl.devices.plan import Plan
+from marl.errors import PlacementError
+from marl.rllib.cluster import in_worker
+
+if TYPE_CHECKING:
+    from marl.rllib.config import TeamConfig
+
+SCHEDULING_TIMEOUT_S = 180  # a cold worker can take a minute to import RLlib
+
+
+@contextmanager
+def take_place(config: "TeamConfig", plan: Plan, role: str, index: int) -> Iterator[Holding]:
+    process = plan.find(role, index)
+    demand, ids = process.demand, [card.id for card in process.cards]
+    with ExitStack() as undo:
+        if in_worker():
+            if not plan.pinned:
+                ids = ray.get_gpu_ids() if demand.gpus else []
+            if demand.gpus and not ids:
+                raise PlacementError(
+                    f"This Ray worker was given no GPU, but needs a share of {demand.gpus:g}. Pass the "
+                    "algorithm's class to tune.Tuner, which then reserves what the plan needs."
+                )
+            os.chdir(config._working_dir if os.path.isdir(config._working_dir) else os.curdir)
+        elif demand.gpus and len(plan.processes) > 1:
+            reserved = undo.enter_context(_reserved(demand.gpus))
+            ids = ids if plan.pinned else reserved
+        holding = Holding(role, index, demand.gpus, ids, plan.request.simulated)
+        undo.callback(holding.release)
+        # More threads than its share would fight the simulators and the other runners for cores.
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(max(1, int(demand.cpus)))
+        sys.path[:0] = [folder for folder in import_folders(config) if folder not in sys.path]
+        yield holding
+
+
+def import_folders(config: "TeamConfig") -> list[str]:
+    return list(dict.fromkeys([*config._import_folders, config._working_dir]))
+
+
+class _Placeholder:
+    def cards(self) -> list[str]:
+        return ray.get_gpu_ids()
+
+
+@contextmanager
+def _reserved(share: float) -> Iterator[list[str]]:
+    """Ray keeps no books for a driver, and would give its card away. An idle actor holds the share for it."""
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+        ray.get_runtime_context().get_node_id(), soft=False
+    )
+    actor = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=here)(_Placeholder).remote()
+    try:
+        try:
+            ids = ray.get(actor.cards.remote(), timeout=SCHEDULING_TIMEOUT_S)
+        except ray.exceptions.RayError as error:
+            raise PlacementError(f"The trainer's own node has no GPU share of {share:g} free.") from error
+        yield ids
+    finally:
+        if ray.is_initialized():
+            ray.kill(actor)

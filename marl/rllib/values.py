@@ -1,0 +1,71 @@
+"""The kinds of value that settings take."""
+
+import itertools
+import math
+import re
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PlainValidator
+
+
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _share(value: Any) -> float:
+    if not _is_number(value) or value < 0:
+        raise ValueError("a share is a number, 0 or more")
+    if value > 1 and value != int(value):
+        raise ValueError(f"a share above 1 must be whole, as it cannot span cards; use {int(value)} or {int(value) + 1}")
+    if 0 < value < 0.0001:
+        raise ValueError("the smallest share is 0.0001")
+    return math.floor(round(value * 10_000, 6)) / 10_000  # down, so that three thirds fit
+
+
+def _device(value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", value)):
+        raise ValueError("a device is auto, cpu or cuda:N")
+    return "cuda:0" if value == "cuda" else value
+
+
+def _schedule(value: Any) -> float | list[list[float]]:
+    points = value if isinstance(value, list | tuple) else [[0, value]]
+    pairs = all(isinstance(p, list | tuple) and len(p) == 2 and all(map(_is_number, p)) for p in points)
+    if not (points and pairs and all(level >= 0 for _, level in points)):
+        raise ValueError("it is a number, 0 or more, or a schedule such as [[0, 1.0], [50000, 0.05]]")
+    if any(first[0] >= second[0] for first, second in itertools.pairwise(points)):
+        raise ValueError("a schedule's env steps must rise")
+    return [[int(step), float(level)] for step, level in points] if points is value else float(value)
+
+
+def _chance_schedule(value: Any) -> float | list[list[float]]:
+    schedule = _schedule(value)
+    if max(level for _, level in (schedule if isinstance(schedule, list) else [[0, schedule]])) > 1:
+        raise ValueError("a probability is at most 1")
+    return schedule
+
+
+def scheduled(schedule: float | list[list[float]], env_steps: int) -> float:
+    """Linear between a schedule's points, and level beyond them."""
+    if not isinstance(schedule, list):
+        return schedule
+    return float(np.interp(env_steps, [step for step, _ in schedule], [level for _, level in schedule]))
+
+
+Count = Annotated[int, BeforeValidator(_no_flag), Field(ge=0)]
+PositiveCount = Annotated[Count, Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, allow_inf_nan=False)]
+PositiveAmount = Annotated[Amount, Field(gt=0)]
+Fraction = Annotated[Amount, Field(le=1)]
+Share = Annotated[Any, PlainValidator(_share)]
+ShareOrAuto = Annotated[Any, PlainValidator(lambda value: value if value == "auto" else _share(value))]
+Device = Annotated[str, PlainValidator(_device)]
+Schedule = Annotated[Any, PlainValidator(_schedule)]
+ChanceSchedule = Annotated[Any, PlainValidator(_chance_schedule)]

@@ -1,0 +1,7 @@
+"""Starting and ending simulator programs, and talking UnrealCV to them."""
+
+from marl.simulators.client import UnrealCVClient
+from marl.simulators.images import decode_image
+from marl.simulators.process import Simulator
+
+__all__ = ["Simulator", "UnrealCVClient", "decode_image"]

@@ -1,0 +1,37 @@
+"""The image formats of UnrealCV replies."""
+
+import io
+import struct
+
+import numpy as np
+
+from marl.errors import UnrealCVError
+
+BMP_HEADER = struct.Struct("<2sI4xIIiiHHII16x")  # 54 bytes
+
+
+def bmp_header(width: int, height: int) -> bytes:
+    """For 32-bit pixels, top row first."""
+    size = 4 * width * height
+    start = BMP_HEADER.size
+    return BMP_HEADER.pack(b"BM", start + size, start, 40, width, -height, 1, 32, 0, size)
+
+
+def decode_image(reply: bytes) -> np.ndarray:
+    """A `bmp` or `png` reply as uint8 `[height, width, 4]` in BGRA order, or an `npy` reply as it is.
+
+    UnrealCV's BMP is not copied, so that array is read-only.
+    """
+    if reply.startswith(b"\x93NUMPY"):
+        return np.load(io.BytesIO(reply), allow_pickle=False)
+    if reply.startswith(b"BM") and len(reply) >= BMP_HEADER.size:
+        _, _, start, _, width, height, _, bits, _, _ = BMP_HEADER.unpack_from(reply)
+        if bits == 32 and width > 0 > height and len(reply) == start - 4 * width * height:
+            return np.frombuffer(reply, np.uint8, offset=start).reshape(-height, width, 4)
+
+    import cv2  # slow to load, and not needed on the fast path
+
+    image = cv2.imdecode(np.frombuffer(reply, np.uint8), cv2.IMREAD_COLOR) if reply else None
+    if image is None:
+        raise UnrealCVError(f"A reply of {len(reply)} bytes is not a whole image; it starts {reply[:16]!r}.")
+    return cv2.cvtColor(image, cv2.COLOR_BGR2BGRA)
