@@ -44,11 +44,18 @@ class Actor(nn.Module):
     def forward(self, rows: dict[str, Tensor]) -> Tensor:
         """Scores `[B, T, N, K, A]`. An absent agent may take action 0 alone."""
         first = torch.arange(self.shape[1], device=self.real.device) == 0
-        legal = torch.where(rows["present"][..., None, None], rows["action_mask"].unsqueeze(-2) & self.real, first)
+        legal = torch.where(
+            rows["present"][..., None, None], rows["action_mask"].unsqueeze(-2) & self.real, first
+        )
         return self.network(rows).unflatten(-1, self.shape).masked_fill(~legal, FORBIDDEN)
 
     def act(
-        self, obs: np.ndarray, present: np.ndarray, mask: np.ndarray, memory: np.ndarray, explore: Exploration | None
+        self,
+        obs: np.ndarray,
+        present: np.ndarray,
+        mask: np.ndarray,
+        memory: np.ndarray,
+        explore: Exploration | None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         with torch.inference_mode():
             tensors = (torch.from_numpy(array).to(self.real.device) for array in (obs, present, memory))
@@ -57,7 +64,9 @@ class Actor(nn.Module):
         actions, log_probs = self._choose(scores, mask, explore)
         return actions * present[..., None], log_probs, remembered.cpu().numpy()
 
-    def _choose(self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None) -> tuple[np.ndarray, np.ndarray]:
+    def _choose(
+        self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         scores = np.where(mask[:, :, None] & self._real, scores, FORBIDDEN)
         if explore is None:
             return scores.argmax(-1), np.zeros(scores.shape[:2])
@@ -127,7 +136,9 @@ class GaussianActor(StochasticActor):
         real = self.real[..., 0]
         return (normal.log_prob(taken_actions(rows)) * real).sum(-1), (normal.entropy() * real).sum(-1)
 
-    def _choose(self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None) -> tuple[np.ndarray, np.ndarray]:
+    def _choose(
+        self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         means = scores[..., 0]
         if explore is None or explore.uniform:
             return explore.random.uniform(-1, 1, means.shape) if explore else means, np.zeros(means.shape[:2])

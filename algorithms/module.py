@@ -23,7 +23,9 @@ class GroupModule(TorchRLModule):
         shape = (len(group.agents), group.action_width)
         return {
             "observation_space": spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size)),
-            "action_space": spaces.MultiDiscrete(np.full(shape, group.choices)) if group.choices else spaces.Box(-1, 1, shape),
+            "action_space": spaces.MultiDiscrete(np.full(shape, group.choices))
+            if group.choices
+            else spaces.Box(-1, 1, shape),
         }
 
     def setup(self) -> None:

@@ -77,7 +77,9 @@ class PPOObjective(nn.Module):
             self.state_normalizer.update(global_state(stream, self._state_size), stream["acted"])
         value = self.return_normalizer.undo(self._value(actor, stream))  # [R, N]
         gamma, lambda_ = self._settings.gamma, self._settings.lambda_
-        returns = lambda_returns(reward[None], terminated[None], acted[None], value.roll(-1, 0)[None], gamma, lambda_)[0]
+        returns = lambda_returns(
+            reward[None], terminated[None], acted[None], value.roll(-1, 0)[None], gamma, lambda_
+        )[0]
         self.return_normalizer.update(returns, acted.expand_as(returns))
         advantage = returns - value
         advantage = advantage - masked_mean(advantage, acting)

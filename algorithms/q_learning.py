@@ -26,7 +26,12 @@ class QLearner(TeamLearner):
 
     def learn(self, name: str, stream: Stream) -> None:
         env_steps = self.env_steps
-        settings, module, replay, clock = self.settings, self.module[name], self._replays[name], self._clocks[name]
+        settings, module, replay, clock = (
+            self.settings,
+            self.module[name],
+            self._replays[name],
+            self._clocks[name],
+        )
         replay.add(stream)
         module.objective.observe(module.actor, self.tensors(stream))
         self.statistics |= {"epsilon": scheduled(settings.epsilon, env_steps), "replay_rows": len(replay)}
@@ -45,7 +50,9 @@ class QLearner(TeamLearner):
                 module.objective.update_targets(module.actor, settings.tau)
                 clock["targets"] = clock["trained"]
 
-    def get_state(self, components: Any = None, *, not_components: Any = None, **options: Any) -> dict[str, Any]:
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **options: Any
+    ) -> dict[str, Any]:
         state = super().get_state(components, not_components=not_components, **options)
         if self._check_component("replay", components, not_components):
             state["replay"] = {name: replay.contents() for name, replay in self._replays.items()}

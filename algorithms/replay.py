@@ -42,7 +42,8 @@ class Replay:
         row_bytes, memory = sum(rows[:1].nbytes for rows in stream.values()), psutil.virtual_memory().total
         if row_bytes * self._capacity > memory / 2:  # a checkpoint needs room for a copy
             raise ConfigError(
-                f"replay_capacity={self._capacity} needs {row_bytes * self._capacity / 1e9:.1f} GB, more than "
+                f"replay_capacity={self._capacity} needs "
+                f"{row_bytes * self._capacity / 1e9:.1f} GB, more than "
                 f"half of this machine's {memory / 1e9:.0f} GB. This would fit: "
                 f"replay_capacity={memory // 4 // row_bytes}"
             )

@@ -108,7 +108,7 @@ class PettingZooAdapter(Adapter):
 
 
 class RLlibAdapter(Adapter):
-    """Also for older envs: one space for all agents, no list of agents, no `seed`, and four results a step."""
+    """Also for older envs: one space for all, no list of agents, no `seed`, and four results a step."""
 
     wrapper: Any = None  # from `with_agent_groups`, which may be where the spaces are
 
@@ -214,8 +214,8 @@ class GymnasiumAdapter(Adapter):
         rewards = reward if isinstance(reward, list | tuple) else np.broadcast_to(reward, len(self._agents))
         over = np.logical_or(terminated, truncated).all()
         terminated = bool(np.all(terminated))
-        rewards = dict(zip(self._agents, rewards, strict=True))
-        return Outcome(*self._by_agent(observation, info), rewards, terminated, over and not terminated)
+        paid = dict(zip(self._agents, rewards, strict=True))
+        return Outcome(*self._by_agent(observation, info), paid, terminated, over and not terminated)
 
     def _by_agent(self, observation: Any, info: dict[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
         if not self._team:

@@ -95,7 +95,9 @@ class NativeBatch(EnvBatch):
         terminated = _checked("terminated", step.terminated, (envs,), bool)
         truncated = _checked("truncated", step.truncated, (envs,), bool) & ~terminated
         metrics = {name: _checked(name, value, (envs,), float) for name, value in step.metrics.items()}
-        return Transition(self._sight(step.observation, terminated | truncated), reward, terminated, truncated, metrics)
+        return Transition(
+            self._sight(step.observation, terminated | truncated), reward, terminated, truncated, metrics
+        )
 
     def _sight(self, seen: Observation, over: np.ndarray) -> Sight:
         shape = (len(over), len(self.team.agents))
@@ -121,7 +123,7 @@ class NativeBatch(EnvBatch):
 
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value, dtype)
+    array: np.ndarray = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value, dtype)
     if array.shape != shape:
         raise EnvError(f"The BatchedEnv returned `{name}` with shape {array.shape}; it must be {shape}.")
     return array

@@ -58,7 +58,9 @@ class Encoder:
         self.slots = _Slots(team)
         self._writers = [writer_of(agent.observation) for agent in team.agents]
         self._decoders = [agent.actions.single_decoder() for agent in team.agents]
-        self._choices = [agent.actions.choices[0] if agent.actions.is_discrete else 0 for agent in team.agents]
+        self._choices = [
+            agent.actions.choices[0] if agent.actions.is_discrete else 0 for agent in team.agents
+        ]
 
     def write(
         self, sight: Sight, env: int, observations: Mapping[Any, Any], infos: Mapping[Any, Any], over: bool

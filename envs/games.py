@@ -65,7 +65,7 @@ class TwoStep(_Game):
     PAYOFFS = np.array([[[7, 7], [7, 7]], [[0, 1], [1, 8]]])
 
     def __init__(self) -> None:
-        self.state_space = spaces.Discrete(3)
+        self.state_space: spaces.Space = spaces.Discrete(3)
         super().__init__(2, self.state_space, spaces.Discrete(2))
 
     def state(self) -> int:

@@ -26,7 +26,9 @@ registered: dict[str, Creator] = {}
 def register_env(name: str, creator: Creator) -> None:
     """Makes `name` usable as `env`. `creator` gets one argument, the `env_config` as an EnvContext."""
     if not isinstance(name, str) or not callable(creator):
-        raise TypeError('register_env takes a name and a function: register_env("scene", lambda config: ...).')
+        raise TypeError(
+            'register_env takes a name and a function: register_env("scene", lambda config: ...).'
+        )
     registered[name] = creator
 
 
@@ -38,7 +40,9 @@ def check_name(env: str, folders: list[str]) -> None:
     if colon:
         top = module.partition(".")[0]
         if not top or module.endswith(".py") or "/" in module:
-            raise ConfigError(f"env: {env!r} must be a module's name and a callable, as in my_scene:make_env.")
+            raise ConfigError(
+                f"env: {env!r} must be a module's name and a callable, as in my_scene:make_env."
+            )
         found = importlib.machinery.PathFinder.find_spec(top, folders)
         if not (found or top in sys.modules or importlib.util.find_spec(top)):
             raise ConfigError(f"env: there is no module {top!r}, installed or in {' or '.join(folders)}.")
@@ -98,7 +102,8 @@ def call_with_keywords(target: Callable[..., Any], config: Mapping[str, Any]) ->
     except TypeError as error:
         unknown = next((key for key in config if key not in signature.parameters), "")
         raise ConfigError(
-            f"env_config does not fit {getattr(target, '__name__', target)}({', '.join(signature.parameters)}): "
+            "env_config does not fit "
+            f"{getattr(target, '__name__', target)}({', '.join(signature.parameters)}): "
             f"{error}.{nearest(unknown, signature.parameters)}"
         ) from None
     return target(**config)

@@ -106,8 +106,9 @@ class Actions:
     @classmethod
     def of(cls, space: spaces.Space) -> "Actions":
         low: Any
+        high: Any
         if isinstance(space, spaces.Discrete):
-            low, high = space.start, space.start + space.n - 1
+            low, high = int(space.start), int(space.start) + int(space.n) - 1
         elif isinstance(space, spaces.MultiDiscrete):
             low, high = space.start, space.start + space.nvec - 1
         elif isinstance(space, spaces.MultiBinary):

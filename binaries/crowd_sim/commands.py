@@ -50,8 +50,12 @@ class Scene:
             "vget /objects": lambda: " ".join(f"person_{id}" for id in range(len(self.crowd.people))),
             "vget /object/*/location": lambda name: _text([*self._state(name)[[crowd.X, crowd.Y]], 0]),
             "vget /object/*/rotation": self._heading,
-            "vget /object/*/color": lambda name: "(R={},G={},B={},A=255)".format(*mask_color(self._who(name))),
-            "vget /human/*/3d_keypoint": lambda name: _text(self.crowd.joints[self._who(name)].ravel().tolist()),
+            "vget /object/*/color": lambda name: "(R={},G={},B={},A=255)".format(
+                *mask_color(self._who(name))
+            ),
+            "vget /human/*/3d_keypoint": lambda name: _text(
+                self.crowd.joints[self._who(name)].ravel().tolist()
+            ),
             "vget /human/joints": lambda: " ".join(crowd.JOINTS),
             "vget /action/game/is_paused": lambda: str(self._clock is None).lower(),
             "vset /action/game/pause": lambda: setattr(self, "_clock", None),

@@ -87,7 +87,11 @@ def _pose(people: np.ndarray, joints: np.ndarray) -> None:
         cos, sin = math.cos(person[HEADING]), math.sin(person[HEADING])
         for j in range(14):
             forward, right, up = body[j] * person[SIZE]
-            joints[i, j] = person[X] + cos * forward - sin * right, person[Y] + sin * forward + cos * right, up
+            joints[i, j] = (
+                person[X] + cos * forward - sin * right,
+                person[Y] + sin * forward + cos * right,
+                up,
+            )
 
 
 @njit(cache=True)

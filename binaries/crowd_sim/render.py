@@ -43,7 +43,9 @@ def mask_color(person: int) -> tuple[int, int, int]:
     return 255 - 6 * person, (40 + 97 * person) % 256, (80 + 151 * person) % 256
 
 
-_MASK_PIXELS = np.array([OPAQUE | r << 16 | g << 8 | b for r, g, b in map(mask_color, range(MAX_PEOPLE))], np.uint32)
+_MASK_PIXELS = np.array(
+    [OPAQUE | r << 16 | g << 8 | b for r, g, b in map(mask_color, range(MAX_PEOPLE))], np.uint32
+)
 
 
 def render(crowd: Crowd, camera: Camera) -> View:
@@ -58,7 +60,9 @@ def render(crowd: Crowd, camera: Camera) -> View:
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")
-def _draw_floor(origin: np.ndarray, axes: np.ndarray, focal: float, lit: np.ndarray, depth: np.ndarray) -> None:
+def _draw_floor(
+    origin: np.ndarray, axes: np.ndarray, focal: float, lit: np.ndarray, depth: np.ndarray
+) -> None:
     height, width = lit.shape
     x0, y0, z0 = origin[0], origin[1], origin[2]
     right_x, right_y, right_z = axes[1, 0] / focal, axes[1, 1] / focal, axes[1, 2] / focal
@@ -122,7 +126,9 @@ def _draw_people(
 
 
 @njit(cache=True, inline="always")
-def _extent(ax: float, a: float, bx: float, b: float, radius: float, focal: float, size: int) -> tuple[int, int]:
+def _extent(
+    ax: float, a: float, bx: float, b: float, radius: float, focal: float, size: int
+) -> tuple[int, int]:
     """The pixels along one image axis that a capsule can cover."""
     low, high = np.inf, -np.inf
     for x, offset in ((ax, a), (bx, b)):

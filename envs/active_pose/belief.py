@@ -57,7 +57,9 @@ class Belief:
         """Turns each camera to where the target should be next."""
         self.angles = flight.aim(self.positions, (self.places + self.velocities)[:, :1])
 
-    def update(self, frames: list[list[np.ndarray]], boxes: np.ndarray, model: Callable[..., np.ndarray]) -> None:
+    def update(
+        self, frames: list[list[np.ndarray]], boxes: np.ndarray, model: Callable[..., np.ndarray]
+    ) -> None:
         self.boxes = boxes
         axes = np.array([[camera_axes(*angles) for angles in env] for env in self.angles.tolist()])
         places = self._locate_people(axes)
@@ -80,18 +82,28 @@ class Belief:
         return places
 
     def _locate_joints(
-        self, frames: list[list[np.ndarray]], axes: np.ndarray, place: np.ndarray, model: Callable[..., np.ndarray]
+        self,
+        frames: list[list[np.ndarray]],
+        axes: np.ndarray,
+        place: np.ndarray,
+        model: Callable[..., np.ndarray],
     ) -> np.ndarray:
         seen = self.boxes[:, :, 0, 4] > 0
         crops, squares = np.zeros((*seen.shape, CROP, CROP, 4), np.uint8), np.zeros((*seen.shape, 1, 3))
         for env, camera in np.argwhere(seen).tolist():
-            crops[env, camera], squares[env, camera] = cut_crop(frames[env][camera], self.boxes[env, camera, 0])
+            crops[env, camera], squares[env, camera] = cut_crop(
+                frames[env][camera], self.boxes[env, camera, 0]
+            )
         # One batch for every camera of every env; a fixed size lets the backend keep its plan.
-        found = model(crops.reshape(-1, CROP, CROP, 4)).reshape(*seen.shape, JOINT_COUNT, 3) * squares[..., 2:]
+        found = (
+            model(crops.reshape(-1, CROP, CROP, 4)).reshape(*seen.shape, JOINT_COUNT, 3) * squares[..., 2:]
+        )
         distance = np.linalg.norm(self.positions - place[:, None], axis=-1, keepdims=True)
         error_cm = np.maximum(found[..., 2] * distance / FOCAL, 0.3)
         self.confidence = seen[..., None] / (1 + (error_cm / HALF_CONFIDENCE_CM) ** 2)
         weights = (self.confidence > MIN_CONFIDENCE) / error_cm**2
         # A joint that no one sees keeps its place on the body.
         prior = self.joints + (place - self.joints.mean(1))[:, None]
-        return triangulate(self.positions, rays(squares[..., :2] + found[..., :2], axes), weights, prior, PRIOR_WEIGHT)
+        return triangulate(
+            self.positions, rays(squares[..., :2] + found[..., :2], axes), weights, prior, PRIOR_WEIGHT
+        )

@@ -28,10 +28,14 @@ def observe(belief: Belief, others: int) -> np.ndarray:
     sizes = corners[..., 2:] - corners[..., :2]
     seen = belief.boxes[..., 4:] > 0
     middles = seen * ((corners[..., :2] + sizes / 2) / [WIDTH, HEIGHT] - 0.5)
-    shared = np.minimum(corners[..., 2:], corners[..., :1, 2:]) - np.maximum(corners[..., :2], corners[..., :1, :2])
+    shared = np.minimum(corners[..., 2:], corners[..., :1, 2:]) - np.maximum(
+        corners[..., :2], corners[..., :1, :2]
+    )
     overlap = shared.clip(0).prod(-1, keepdims=True) / (sizes[..., :1, :].prod(-1, keepdims=True) + 1)
     people = np.concatenate([headings, middles, sizes / [WIDTH, HEIGHT], seen, overlap, places], -1)
-    off_line = np.hypot(places[..., 1:, 0] - places[..., 1:, 0].clip(-team[:, :, :1, 2], 0), places[..., 1:, 1])
+    off_line = np.hypot(
+        places[..., 1:, 0] - places[..., 1:, 0].clip(-team[:, :, :1, 2], 0), places[..., 1:, 1]
+    )
     nearest = np.take_along_axis(people[:, :, 1:], off_line.argsort(-1)[..., :others, None], 2)
 
     centre = (-belief.positions[:, :, None] @ to_own)[..., :2]  # tells where the walls are

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-CROP = 48
+CROP = 64
 JOINT_COUNT = 14
 WEIGHTS = Path(__file__).with_name("pose_net.safetensors")
 
 
 class PoseNet(nn.Module):
-    """uint8 crops `[B, CROP, CROP, BGR(A)]` to `[B, joints, 3]`: x, y and their expected error, in crop widths.
+    """uint8 crops `[B, CROP, CROP, BGRA]` to `[B, joints, 3]`: x, y and expected error, in crop widths.
 
     A joint is the mean of its heatmap. `batch_norm` is for training; `fold` then merges it into the
     convolutions, where it costs nothing.
@@ -27,10 +27,10 @@ class PoseNet(nn.Module):
             norm = nn.BatchNorm2d(outputs) if batch_norm else nn.Identity()
             return nn.Sequential(convolution, norm, nn.ReLU(inplace=True))
 
-        self.fine = nn.Sequential(block(3, 16, stride=2), block(16, 32, stride=2))  # 12 x 12
-        self.coarse = nn.Sequential(block(32, 48, stride=2), block(48, 48))  # 6 x 6
+        self.fine = nn.Sequential(block(3, 16, stride=2), block(16, 32, stride=2))  # 16 x 16
+        self.coarse = nn.Sequential(block(32, 48, stride=2), block(48, 48))  # 8 x 8
         # Sees the whole body, to place joints that are hidden and to tell the target from a passer-by.
-        self.body = nn.Sequential(block(48, 32, stride=2), nn.Flatten(), nn.Linear(32 * 9, 128), nn.ReLU())
+        self.body = nn.Sequential(block(48, 32, stride=2), nn.Flatten(), nn.Linear(32 * 16, 128), nn.ReLU())
         self.hint = nn.Linear(128, 48)
         self.rise = nn.Sequential(block(48, 32), nn.Upsample(scale_factor=2))
         self.heatmaps = nn.Sequential(block(32, 32), nn.Conv2d(32, JOINT_COUNT, 1))

@@ -34,7 +34,9 @@ class Stage:
         replies = self._client.request_batch([f"vget /object/person_{id}/color" for id in range(people)])
         colors = [bytes(map(int, re.findall(r"\d+", reply)[:3])) for reply in replies]
         self._colors = np.array([int.from_bytes(color) for color in colors], np.uint32)
-        self._reads = [f"vget /camera/{id}/{kind} bmp" for kind in ("lit", "object_mask") for id in range(cameras)]
+        self._reads = [
+            f"vget /camera/{id}/{kind} bmp" for kind in ("lit", "object_mask") for id in range(cameras)
+        ]
         self._reads.append("vget /human/person_0/3d_keypoint")
 
     def restart(self, seed: int) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -15,7 +16,7 @@ from marl.envs.active_pose.pose_net import CROP, JOINT_COUNT, PoseNet
 from marl.envs.active_pose.vision import FOV, HEIGHT, WIDTH, cut_crop, find_boxes
 from marl.simulators.geometry import camera_axes, focal_length
 
-BATCH = 64
+BATCH = 32
 
 
 def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -26,12 +27,12 @@ def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
     color = np.array([int.from_bytes(mask_color(0))], np.uint32)
     done = 0
     while done < count:
-        crowd = Crowd(int(random.integers(2, 16)), int(random.integers(2**40)))
+        crowd = Crowd(int(random.integers(1, 13)), int(random.integers(2**40)))
         for _ in range(8):
             for _ in range(4):
                 crowd.step()
             body = crowd.joints[0]
-            distance, bearing = np.exp(random.uniform(np.log(60), np.log(1200))), random.uniform(0, 2 * np.pi)
+            distance, bearing = random.lognormal(np.log(300), 0.65), random.uniform(0, 2 * np.pi)
             place = body.mean(0) + distance * np.array([np.cos(bearing), np.sin(bearing), 0])
             place[2] = random.uniform(flight.LOWEST, flight.HIGHEST)
             pitch, yaw = flight.aim(place, body.mean(0) + random.normal(0, [25, 25, 8]))
@@ -52,35 +53,48 @@ def pose_loss(predicted: Tensor, joints: Tensor) -> Tensor:
     """The distance to each joint, and the Laplace likelihood that teaches the net its own error."""
     distance = ((predicted[..., :2] - joints).square().sum(-1) + 1e-8).sqrt()
     error = predicted[..., 2]
-    # The root keeps hopeless joints from drowning out the visible ones.
-    placing = distance / error.detach().clamp(min=0.01).sqrt()
-    return (5 * placing + 0.2 * (distance.detach() / error + error.log())).mean()
+    # The weight keeps hopeless joints from drowning out the visible ones, which decide a triangulation.
+    placing = distance / error.detach().clamp(min=0.005) ** 0.7
+    return (2 * placing + 0.2 * (distance.detach() / error + error.log())).mean()
 
 
 def train(examples: int, steps: int, seed: int) -> PoseNet:
     torch.manual_seed(seed)
     crops, joints = render_examples(examples, seed)
     net = PoseNet(batch_norm=True)
-    optimizer = torch.optim.AdamW(net.parameters(), weight_decay=0.02, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps, pct_start=0.1)
+    # Muon takes only matrices, so it gets flat views of the inner convolutions' kernels.
+    kernels = [
+        each for each in net.parameters() if each.ndim == 4 and each.shape[1] > 3 and each.shape[2] > 1
+    ]
+    views = [_as_matrix(kernel.detach()) for kernel in kernels]
+    others = [each for each in net.parameters() if all(each is not kernel for kernel in kernels)]
+    optimizers = [torch.optim.Muon(views, weight_decay=0.02), torch.optim.AdamW(others, fused=True)]
     for step in range(steps):
         rows = torch.randint(examples, (BATCH,))
         loss = pose_loss(net(crops[rows]), joints[rows])
-        optimizer.zero_grad()
+        net.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), 2.0)
-        optimizer.step()
-        schedule.step()
+        for view, kernel in zip(views, kernels, strict=True):
+            view.grad = _as_matrix(kernel.grad)
+        for optimizer, peak in zip(optimizers, (0.008, 0.002), strict=True):
+            optimizer.param_groups[0]["lr"] = peak * min((step + 1) / 100, 1 - step / steps)
+            optimizer.step()
         if step % 1000 == 0:
             print(f"step {step} of {steps}: loss {loss.item():.3f}", flush=True)
     return net.fold()
 
 
+def _as_matrix(kernel: Any) -> Tensor:
+    """Shares memory with a channels-last kernel."""
+    return kernel.permute(0, 2, 3, 1).flatten(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Retrain the pose CNN of the active-pose env.")
     parser.add_argument("--out", type=Path, required=True, help="a .safetensors file, for env_config.weights")
-    parser.add_argument("--examples", type=int, default=200_000, help="7 KB of memory each")
-    parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--examples", type=int, default=200_000, help="12 KB of memory each")
+    parser.add_argument("--steps", type=int, default=32_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.examples < 1 or options.steps < 20:
@@ -91,7 +105,9 @@ def main() -> None:
     crops, joints = render_examples(min(options.examples, 2000), options.seed + 1)
     with torch.inference_mode():
         errors = CROP * (net(crops)[..., :2] - joints).norm(dim=-1)
-    print(f"Saved {options.out}. Error on new crops: median {errors.median():.2f} px, mean {errors.mean():.2f}.")
+    print(
+        f"Saved {options.out}. Error on new crops: median {errors.median():.2f} px, mean {errors.mean():.2f}."
+    )
 
 
 if __name__ == "__main__":

@@ -11,14 +11,18 @@ FOCAL = focal_length(FOV, WIDTH)
 def rays(pixels: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """Unit directions `[..., P, 3]` through `pixels` `[..., P, 2]` of cameras with `axes` `[..., 3, 3]`."""
     local = np.empty((*pixels.shape[:-1], 3))
-    local[..., 0], local[..., 1], local[..., 2] = FOCAL, pixels[..., 0] - WIDTH / 2, HEIGHT / 2 - pixels[..., 1]
+    local[..., 0], local[..., 1], local[..., 2] = (
+        FOCAL,
+        pixels[..., 0] - WIDTH / 2,
+        HEIGHT / 2 - pixels[..., 1],
+    )
     return (local / np.sqrt((local * local).sum(-1, keepdims=True))) @ axes
 
 
 def triangulate(
     origins: np.ndarray, directions: np.ndarray, weights: np.ndarray, prior: np.ndarray, prior_weight: float
 ) -> np.ndarray:
-    """The points that minimise `sum_c weight_c * distance(point, ray_c)^2 + prior_weight * |point - prior|^2`.
+    """Minimises `sum_c weight_c * distance(point, ray_c)^2 + prior_weight * |point - prior|^2`.
 
     Shapes: origins `[E, C, 3]`, directions `[E, C, P, 3]`, weights `[E, C, P]`, prior and result `[E, P, 3]`.
     A weak prior settles only what the views leave open: depth with one view, everything with none.

@@ -7,7 +7,7 @@ from numba import njit
 from marl.envs.active_pose.pose_net import CROP
 
 WIDTH, HEIGHT, FOV = 160, 120, 90.0
-MARGIN = 1.2
+MARGIN = 1.1
 
 
 @njit(cache=True)

@@ -6,7 +6,10 @@ import typer
 
 Source = Annotated[str, typer.Argument(metavar="EXPERIMENT", help="A preset's name, or a YAML file.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, as in env_config.cameras=4.")
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, as in env_config.cameras=4."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Local = Annotated[bool, typer.Option("--local", help="Run in one process with no Ray cluster, for debugging.")]
+Local = Annotated[
+    bool, typer.Option("--local", help="Run in one process with no Ray cluster, for debugging.")
+]

@@ -10,7 +10,9 @@ PROGRESS_EVERY_S = 5
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    lines = (
+        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows
+    )
     return "\n".join(f"  {line}".rstrip() for line in lines)
 
 
@@ -67,7 +69,8 @@ class Progress:
         figures = {"return": row["episode_return"], **row["metrics"]}
         if "evaluation" in row:
             figures["evaluation return"] = row["evaluation"]["episode_return"]
-        pace = f"{row['seconds']:6.0f} s  {row['env_steps']:>10,} steps  {row['env_steps'] / row['seconds']:>6,.0f}/s"
+        steps, seconds = row["env_steps"], row["seconds"]
+        pace = f"{seconds:6.0f} s  {steps:>10,} steps  {steps / seconds:>6,.0f}/s"
         print(pace, *(f"{name} {_number(value)}" for name, value in figures.items()), sep="  ", flush=True)
 
 

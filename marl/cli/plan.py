@@ -3,7 +3,9 @@ from marl.cli.display import placement_text
 from marl.cli.exits import exit_status
 
 
-def plan(experiment: Source, overrides: Overrides = None, as_json: AsJson = False, local: Local = False) -> None:
+def plan(
+    experiment: Source, overrides: Overrides = None, as_json: AsJson = False, local: Local = False
+) -> None:
     """Show where each process would run, without starting any."""
     from marl.experiments.experiment import load_experiment
     from marl.experiments.planning import plan_experiment
@@ -15,4 +17,7 @@ def plan(experiment: Source, overrides: Overrides = None, as_json: AsJson = Fals
     if as_json:
         print(to_json(placement, indent=1))
     else:
-        print(f"{placement_text(placement)}\nIn all, {placement['envs']} envs, each with any simulator that it starts.")
+        print(
+            f"{placement_text(placement)}\nIn all, {placement['envs']} envs, each with any "
+            "simulator that it starts."
+        )

@@ -12,7 +12,9 @@ from marl.errors import ConfigError
 def train(
     experiment: Source,
     overrides: Overrides = None,
-    out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run folder. Default: a new one in runs/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run folder. Default: a new one in runs/.")
+    ] = None,
     local: Local = False,
 ) -> None:
     """Train an experiment, and write a run folder."""

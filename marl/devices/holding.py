@@ -84,7 +84,8 @@ class Holding:
             reason = "it holds no GPU share, so it sees no GPU; num_gpus_per_env_runner gives it one"
         error.add_note(
             f"This env asked for a CUDA device that {self} does not have: {reason} "
-            f"({quote_visible(os.environ.get(VISIBLE))}). Load the model with marl.load_model(Net, weights=path), "
+            f"({quote_visible(os.environ.get(VISIBLE))}). Load the model with "
+            "marl.load_model(Net, weights=path), "
             "or call torch.load(path, map_location=marl.context().device) and move the model to that device."
         )
 

@@ -37,7 +37,9 @@ class Plan:
         processes = []
         for process in self.processes:
             demand, share = process.demand, process.demand.gpus
-            wanted = {"perception": self.request.perception, "policy": self.request.policy} if demand.envs else {}
+            wanted = (
+                {"perception": self.request.perception, "policy": self.request.policy} if demand.envs else {}
+            )
             if demand.learns:
                 wanted["learner"] = "auto" if self.request.shares[LEARNER_GPUS] else "cpu"
             on_gpu = bool(share) and not self.request.simulated
@@ -49,7 +51,10 @@ class Plan:
                     "cpus": demand.cpus,
                     "gpu_share": share,
                     "cuda_visible_devices": ",".join(card.id for card in process.cards),
-                    "devices": {use: name.replace("auto", "cuda:0") if on_gpu else "cpu" for use, name in wanted.items()},
+                    "devices": {
+                        use: name.replace("auto", "cuda:0") if on_gpu else "cpu"
+                        for use, name in wanted.items()
+                    },
                     "envs": demand.envs,
                 }
             )
@@ -95,7 +100,9 @@ def _check_pins(request: Request, inventory: Inventory) -> None:
             "so Ray must choose. Remove devices.runners."
         )
     if len(pins) != wanted:
-        raise PlacementError(f"devices.runners is {pins}, but it needs one card for each of {wanted} runners.")
+        raise PlacementError(
+            f"devices.runners is {pins}, but it needs one card for each of {wanted} runners."
+        )
     if not (request.auto or request.shares[RUNNER_GPUS]):
         raise PlacementError("devices.runners pins runners that hold no GPU. Set num_gpus_per_env_runner.")
     if max(pins) >= len(cards):
@@ -118,7 +125,9 @@ def _refusal(request: Request, inventory: Inventory) -> str:
         text += f" The pins are {list(request.pins)}." if request.pins else ""
     if short_of_gpus and not have:
         text += " To rehearse without GPUs, set simulated_gpus."
-    return f"{text.replace('for trainers', 'for the trainer')} This would fit: {_suggestion(request, inventory)}"
+    return (
+        f"{text.replace('for trainers', 'for the trainer')} This would fit: {_suggestion(request, inventory)}"
+    )
 
 
 def _suggestion(request: Request, inventory: Inventory) -> str:

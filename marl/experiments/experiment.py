@@ -23,7 +23,9 @@ REPLACED_WHOLE = ("groups",)
 
 
 class Stop(Section):
-    env_steps: kinds.PositiveCount | None = setting(None, "Ends the run after the iteration that reaches this.")
+    env_steps: kinds.PositiveCount | None = setting(
+        None, "Ends the run after the iteration that reaches this."
+    )
     seconds: kinds.PositiveAmount | None = setting(None, "Likewise, for the time spent training.")
 
 
@@ -32,8 +34,12 @@ class RunSettings(Section):
 
     stop: Stop = setting({}, "", validate_default=True)
     checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
-    final_evaluation_episodes: kinds.Count = setting(0, "Unseen episodes that end a run, beside the env's baselines.")
-    import_folders: list[str] = setting([], "Where modules are found. The file's own folder and the working folder are added.")
+    final_evaluation_episodes: kinds.Count = setting(
+        0, "Unseen episodes that end a run, beside the env's baselines."
+    )
+    import_folders: list[str] = setting(
+        [], "Where modules are found. The file's own folder and the working folder are added."
+    )
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,9 @@ def check_experiment(name: str, values: Mapping[str, Any], overrides: Sequence[s
             raise ConfigError(f"{key!r} is not a setting.{hint}")
     settings = SETTINGS[algorithm].check(values)
     if not (isinstance(settings.env, str) and settings.env):
-        raise ConfigError("The experiment needs an `env`: a registered name, module:callable or a Gymnasium id.")
+        raise ConfigError(
+            "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id."
+        )
     folders = list(dict.fromkeys([*map(os.path.abspath, run.import_folders), os.getcwd()]))
     check_name(settings.env, folders)
     return Experiment(name, algorithm, settings, run.model_copy(update={"import_folders": folders}))
@@ -106,7 +114,9 @@ def _read(path: Path, chain: list[Path]) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, such as `algorithm: qmix`.")
     values = canonical({str(key): value for key, value in values.items()})
-    base = _read(_find(str(values.pop("extends")), path.parent), [*chain, path]) if "extends" in values else {}
+    base = (
+        _read(_find(str(values.pop("extends")), path.parent), [*chain, path]) if "extends" in values else {}
+    )
     own = values.get("import_folders", [])
     if path.parent != PRESETS and isinstance(own, list):
         folders = [str(path.parent / str(folder)) for folder in [*own, "."]]

@@ -19,8 +19,12 @@ class Policy:
         by_value = issubclass(SETTINGS[saved.manifest["algorithm"]], QSettings)
         actors: dict[str, Actor] = {}
         for group in self._team.groups:
-            actors[group.name] = actor = (QActor if by_value else stochastic_actor)(group, saved.manifest["network"])
-            actor.load_state_dict({k.removeprefix("actor."): torch.tensor(v) for k, v in weights[group.name].items()})
+            actors[group.name] = actor = (QActor if by_value else stochastic_actor)(
+                group, saved.manifest["network"]
+            )
+            actor.load_state_dict(
+                {k.removeprefix("actor."): torch.tensor(v) for k, v in weights[group.name].items()}
+            )
         self._actor, self._encoder = TeamActor(self._team, actors), Encoder(self._team)
         self.reset()
 
@@ -28,8 +32,10 @@ class Policy:
         """Call at each episode's start: a recurrent policy forgets the last one."""
         self._memory = self._actor.blank_memory(1)
 
-    def act(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> dict[Hashable, Any]:
-        """The greedy action of each agent in `observations`. `infos` is needed only for masks that it holds."""
+    def act(
+        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None
+    ) -> dict[Hashable, Any]:
+        """The greedy action of each agent in `observations`. `infos` matters only if it holds masks."""
         if not isinstance(observations, Mapping):
             names = ", ".join(agent.name for agent in self._team.agents)
             raise TypeError(f"act() takes a dict from agent to observation. The agents are: {names}.")

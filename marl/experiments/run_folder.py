@@ -35,7 +35,9 @@ class RunFolder:
             with (path / "run.json").open("x") as file:  # exclusive, should two runs race
                 json.dump({"format": FORMAT, "marl": marl.__version__}, file)
         except FileExistsError:
-            raise ConfigError(f"{path} is in use already, and a run is never overwritten. Choose another --out.") from None
+            raise ConfigError(
+                f"{path} is in use already, and a run is never overwritten. Choose another --out."
+            ) from None
         except OSError as error:
             raise ConfigError(f"Cannot make the run folder {path}: {error.strerror}.") from None
         (path / "config.yaml").write_text(yaml_files.dump(experiment.to_json()), encoding="utf-8")

@@ -13,12 +13,20 @@ from marl.experiments.training import running
 from marl.rllib.checkpoint import Checkpoint
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
-NO_TRAINING = {"num_learners": 0, "num_gpus_per_learner": 0, "evaluation_interval": None, "evaluation_num_env_runners": 0}
+NO_TRAINING = {
+    "num_learners": 0,
+    "num_gpus_per_learner": 0,
+    "evaluation_interval": None,
+    "evaluation_num_env_runners": 0,
+}
 
 
 def score_run(run: Path, overrides: Sequence[str], episodes: int) -> dict[str, Any]:
     saved = Checkpoint(run)
-    weights, values = saved.read("policy"), {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
+    weights, values = (
+        saved.read("policy"),
+        {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]},
+    )
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
             values = yaml_files.parse(file.read_bytes(), str(file))

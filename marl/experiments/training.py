@@ -103,7 +103,10 @@ def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
 def _uninterrupted() -> Iterator[None]:
     """A second Ctrl-C must not cut short a checkpoint, or the closing of simulators."""
     received: list[int] = []
-    handlers = {each: signal.signal(each, lambda number, _: received.append(number)) for each in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {
+        each: signal.signal(each, lambda number, _: received.append(number))
+        for each in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield
     finally:

@@ -17,7 +17,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if (key.tag, key.value) in seen:  # PyYAML would keep the last in silence
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                    )
                 seen.add((key.tag, key.value))
         return super().construct_mapping(node, deep)
 
@@ -42,7 +44,9 @@ def parse(text: bytes | str, source: str) -> Any:
         cure = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise ConfigError(f"{source}{line}: {error.problem}.{cure}") from None
     except yaml.reader.ReaderError as error:
-        raise ConfigError(f"{source} is not UTF-8 text ({error.reason}, at {error.position}). Save it as UTF-8.") from None
+        raise ConfigError(
+            f"{source} is not UTF-8 text ({error.reason}, at {error.position}). Save it as UTF-8."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{source} cannot be read: {error}.") from None
 

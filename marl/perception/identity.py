@@ -10,7 +10,7 @@ from typing import Any
 MAX_DEPTH = 6
 
 
-def factory_key(value: Any, names: tuple[str, ...] = (), depth: int = 0) -> Hashable:
+def factory_key(value: Any, names: tuple[str, ...] = (), depth: int = 0) -> Any:
     """Equal for factories that run the same code on the same values.
 
     Each env makes its own `lambda: Net(self.joints)`, so the function's identity would give each a copy.

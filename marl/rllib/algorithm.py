@@ -69,7 +69,9 @@ class TeamAlgorithm(Algorithm):
             self.learner_group = deployment.learners
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
             if self.uses_state and not self.team.state_size:
-                logger.warning("The env has no state(), so %s uses the joined observations.", self.name.upper())
+                logger.warning(
+                    "The env has no state(), so %s uses the joined observations.", self.name.upper()
+                )
             self._set_up_metrics()
             self._share_weights()
             self._call_back("on_algorithm_init", metrics_logger=self.metrics)
@@ -176,14 +178,16 @@ class TeamAlgorithm(Algorithm):
 
     @classmethod
     def from_checkpoint(cls, path: Any, **settings: Any) -> Self:
-        """Builds the saved algorithm again, with any `settings` changed. Callbacks are code, and not saved."""
+        """Builds the saved algorithm again, with any `settings` changed. Callbacks are not saved."""
         saved = checkpoint.Checkpoint(path)
         if saved.manifest["algorithm"] != cls.name:
             raise ConfigError(f"{saved.folder} holds {saved.manifest['algorithm']}, not {cls.name}.")
         values = saved.manifest["settings"] | settings
         for key, value in values.items():
             if checkpoint.UNSAVED in json.dumps(checkpoint.plain(value)) and key not in settings:
-                raise ConfigError(f"The checkpoint could not hold {key}; pass it: from_checkpoint(path, {key}=...).")
+                raise ConfigError(
+                    f"The checkpoint could not hold {key}; pass it: from_checkpoint(path, {key}=...)."
+                )
         algorithm = cls.get_default_config().update_from_dict(values).build_algo()
         try:
             algorithm.load_checkpoint(str(saved.folder))

@@ -64,7 +64,9 @@ class Checkpoint:
             ("network", saved["network"], network, saved["network"] == network),
         ]:
             if not same:
-                raise ConfigError(f"{self.folder} was saved with another {what}.\n  Saved: {then}\n  Now:   {now}")
+                raise ConfigError(
+                    f"{self.folder} was saved with another {what}.\n  Saved: {then}\n  Now:   {now}"
+                )
 
 
 def plain(value: Any) -> Any:
@@ -82,7 +84,9 @@ def plain(value: Any) -> Any:
 
 def _locate(path: Path) -> Path:
     found = [path / MANIFEST] if (path / MANIFEST).is_file() else []
-    found = found or sorted([*path.glob(f"checkpoints/step_*/{MANIFEST}"), *path.glob(f"checkpoint*/{MANIFEST}")])
+    found = found or sorted(
+        [*path.glob(f"checkpoints/step_*/{MANIFEST}"), *path.glob(f"checkpoint*/{MANIFEST}")]
+    )
     if not found:
         problem = "holds no marl checkpoint" if path.exists() else "does not exist"
         raise ConfigError(f"{path} {problem}. Give a run folder or a checkpoint's folder.")

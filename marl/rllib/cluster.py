@@ -121,7 +121,10 @@ def _is_ours() -> bool:
 def _wait_until_free(plan: Plan) -> None:
     """Ray would wait forever for shares that another job holds."""
     demands = [process.demand for process in plan.processes]
-    wanted = {"CPU": sum(demand.cpus for demand in demands[1:]), "GPU": sum(demand.gpus for demand in demands)}
+    wanted = {
+        "CPU": sum(demand.cpus for demand in demands[1:]),
+        "GPU": sum(demand.gpus for demand in demands),
+    }
     deadline = time.monotonic() + BUSY_WAIT_S
     while True:
         free = ray.available_resources()
@@ -142,5 +145,8 @@ def _wait_until_free(plan: Plan) -> None:
 def _loopback_only() -> Iterator[None]:
     """Ray's processes read these variables; this one read the first when it imported Ray."""
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with mock.patch.dict(os.environ, variables), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
         yield

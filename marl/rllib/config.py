@@ -54,7 +54,10 @@ def _taking(name: str) -> Callable[..., Any]:
             self._set(key, value)
         return self
 
-    setter.__name__, setter.__doc__ = name, f"As in RLlib; see docs/settings.md for the keys that `{name}` adds."
+    setter.__name__, setter.__doc__ = (
+        name,
+        f"As in RLlib; see docs/settings.md for the keys that `{name}` adds.",
+    )
     return setter
 
 
@@ -87,7 +90,11 @@ class TeamConfig(AlgorithmConfig):
         self._dont_auto_sync_env_runner_states = True  # weights travel with each request
         # Tune changes the working folder, and relative paths must keep their meaning.
         self._working_dir = os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd()
-        self._import_folders: list[str] = [os.path.abspath(sys.path[0])]
+        self._import_folders: list[str] = [
+            os.path.abspath(folder)
+            for folder in sys.path
+            if not folder.startswith((sys.prefix, sys.base_prefix))
+        ]
         self._log_dir: str | None = None
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
@@ -111,7 +118,9 @@ class TeamConfig(AlgorithmConfig):
 
     def get_state(self) -> dict[str, Any]:
         # RLlib drops any value of -1, its mark for "deprecated", so a share of -1 would pass as the default.
-        return super().get_state() | {k: v for k, v in vars(self).items() if k in self.settings_class.fields()}
+        return super().get_state() | {
+            k: v for k, v in vars(self).items() if k in self.settings_class.fields()
+        }
 
     def settings(self) -> Settings:
         """The checked values."""
@@ -153,7 +162,9 @@ class TeamConfig(AlgorithmConfig):
     def _set(self, key: str, value: Any) -> None:
         if key == "model_config" and dataclasses.is_dataclass(value) and not isinstance(value, type):
             stock = dataclasses.asdict(type(value)())  # RLlib's DefaultModelConfig
-            value = {k: v for k, v in dataclasses.asdict(value).items() if v != stock[k] or k in Network.fields()}
+            value = {
+                k: v for k, v in dataclasses.asdict(value).items() if v != stock[k] or k in Network.fields()
+            }
         if key in (*MERGED, "env_config") and isinstance(value, dict) and "grid_search" not in value:
             value = {**getattr(self, key), **value}
         setattr(self, "_model_config" if key == "model_config" else key, value)

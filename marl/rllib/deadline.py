@@ -20,7 +20,9 @@ def step_deadline(seconds: float | None, runner_index: int) -> Iterator[Callable
         return
 
     def expire(number: int, frame: object) -> None:
-        raise EnvError(f"An env of runner {runner_index} took more than step_timeout_s={seconds:g} to answer.")
+        raise EnvError(
+            f"An env of runner {runner_index} took more than step_timeout_s={seconds:g} to answer."
+        )
 
     handler = signal.signal(signal.SIGALRM, expire)
     earlier = signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -53,7 +53,9 @@ class Deployment:
 
             def launch(config: TeamConfig, role: str, count: int, first_bundle: int) -> RunnerGroup:
                 here = settings.local or not count
-                briefing = replace(remote, creator=None, holding=holding) if here else replace(remote, role=role)
+                briefing = (
+                    replace(remote, creator=None, holding=holding) if here else replace(remote, role=role)
+                )
                 group = RunnerGroup(config, briefing, count, first_bundle)
                 undo.callback(group.stop)
                 group.wait_until_scheduled()
@@ -63,7 +65,9 @@ class Deployment:
             if count := settings.evaluation_num_env_runners:
                 judging = config.copy(copy_frozen=False)
                 judging.in_evaluation = True
-                evaluators = launch(judging, "evaluation runner", count, first_bundle + settings.num_env_runners)
+                evaluators = launch(
+                    judging, "evaluation runner", count, first_bundle + settings.num_env_runners
+                )
             team = _build_envs([runners, evaluators] if evaluators else [runners])
             learners = start_learners(config, plan, team)
             undo.callback(lambda: (learners.is_local or ray.is_initialized()) and learners.shutdown())
@@ -80,7 +84,9 @@ class Deployment:
         for report in reports:  # the trainer may be runners and a learner too
             blank: dict[str, Any] = {**report, "envs": 0, "simulators": [], "models": []}
             known = processes.setdefault((report["role"], report["index"]), blank)
-            known |= report | {key: known[key] + report[key] for key in ("envs", "simulators") if key in report}
+            known |= report | {
+                key: known[key] + report[key] for key in ("envs", "simulators") if key in report
+            }
         return self.plan.to_json() | {"processes": list(processes.values())}
 
 

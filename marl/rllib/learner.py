@@ -40,9 +40,13 @@ class TeamLearner(TorchLearner):
         self.holding: Holding = holding or self._place.enter_context(
             take_place(self.config, plan, "learner", self._learner_index)
         )
-        self._device = torch.device(self.holding.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu"))
+        self._device = torch.device(
+            self.holding.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu")
+        )
         self.rank, self.peers = self._learner_index, max(self.config.num_learners, 1)
-        self.random = np.random.default_rng(self.config.learner_config_dict["seed"])  # the same on every learner
+        self.random = np.random.default_rng(
+            self.config.learner_config_dict["seed"]
+        )  # the same on every learner
         torch.manual_seed(int(self.random.integers(2**31)))
         Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
 
@@ -69,7 +73,7 @@ class TeamLearner(TorchLearner):
         raise NotImplementedError
 
     def compute_loss_for_module(self, *, module_id: str, batch: dict[str, Tensor], **_: Any) -> Tensor:
-        """RLlib's hook for a subclass to change the loss, or to stop in it. `batch` is windows of a stream."""
+        """RLlib's hook to change the loss, or to stop in it. `batch` is windows of a stream."""
         module = self.module[module_id]
         loss, statistics = module.objective.loss(module.actor, batch, self.env_steps)
         self.statistics |= statistics
@@ -77,7 +81,10 @@ class TeamLearner(TorchLearner):
 
     def tensors(self, arrays: Stream) -> dict[str, Tensor]:
         # Arrays from Ray's object store are read-only.
-        return {key: torch.from_numpy(np.require(a, requirements="W")).to(self._device) for key, a in arrays.items()}
+        return {
+            key: torch.from_numpy(np.require(a, requirements="W")).to(self._device)
+            for key, a in arrays.items()
+        }
 
     def descend(self, name: str, batch: dict[str, Tensor]) -> None:
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
@@ -89,13 +96,17 @@ class TeamLearner(TorchLearner):
         if self.peers > 1:
             total = torch.cat([each.grad.flatten() for each in parameters])
             distributed.all_reduce(total)
-            for each, part in zip(parameters, total.split([each.numel() for each in parameters]), strict=True):
+            for each, part in zip(
+                parameters, total.split([each.numel() for each in parameters]), strict=True
+            ):
                 each.grad.copy_(part.view_as(each) / self.peers)
         if self.settings.grad_clip is not None:
             torch.nn.utils.clip_grad_norm_(parameters, self.settings.grad_clip, foreach=True)
         optimizer.step()
 
-    def get_state(self, components: Any = None, *, not_components: Any = None, **options: Any) -> dict[str, Any]:
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **options: Any
+    ) -> dict[str, Any]:
         state = {}
         if self._check_component("rl_module", components, not_components):
             inner = self._get_subcomponents("rl_module", components)
@@ -116,7 +127,9 @@ class TeamLearner(TorchLearner):
         self.module.set_state(state.get("rl_module", {}))
         for name, saved in state.get("optimizer", {}).items():
             optimizer = self.get_optimizer(name)
-            moments = {int(i): {key: torch.tensor(a) for key, a in entry.items()} for i, entry in saved.items()}
+            moments = {
+                int(i): {key: torch.tensor(a) for key, a in entry.items()} for i, entry in saved.items()
+            }
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
         if "random" in state:
             self.random.bit_generator.state = state["random"]
@@ -136,7 +149,11 @@ class TeamLearner(TorchLearner):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         # Gloo, because NCCL refuses two learners on one card.
         distributed.init_process_group(
-            "gloo", store=distributed.TCPStore(host, port), rank=self.rank, world_size=self.peers, timeout=timedelta(minutes=5)
+            "gloo",
+            store=distributed.TCPStore(host, port),
+            rank=self.rank,
+            world_size=self.peers,
+            timeout=timedelta(minutes=5),
         )
 
 
@@ -154,7 +171,9 @@ def start_learners(config: "TeamConfig", plan: Plan, team: Team) -> learner_grou
     return learners
 
 
-def on_learners(learners: learner_group.LearnerGroup, function: Callable[[Any], Any], **options: Any) -> list[Any]:
+def on_learners(
+    learners: learner_group.LearnerGroup, function: Callable[[Any], Any], **options: Any
+) -> list[Any]:
     results = [result.get() for result in learners.foreach_learner(function, **options)]
     for result in results:
         if isinstance(result, Exception):

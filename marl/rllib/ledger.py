@@ -65,7 +65,9 @@ class Ledger:
         episode.length, episode.agent_length = int(self._lengths[env]), int(self._agent_lengths[env])
         episode.is_terminated, episode.is_truncated = bool(step.terminated[env]), bool(step.truncated[env])
         episode.metrics = {
-            name: float(sums[env] / counts[env]) for name, (sums, counts) in self._metrics.items() if counts[env]
+            name: float(sums[env] / counts[env])
+            for name, (sums, counts) in self._metrics.items()
+            if counts[env]
         }
 
     def _tell(self, event: str, env: int) -> None:

@@ -78,9 +78,12 @@ class Rollout:
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Statistics under RLlib's names; NaN before any episode has ended."""
     summary: dict[str, Any] = {}
-    for name, values in (("return", [each.team_return for each in episodes]), ("len", list(map(len, episodes)))):
+    for name, values in (
+        ("return", [each.team_return for each in episodes]),
+        ("len", list(map(len, episodes))),
+    ):
         for statistic, function in (("mean", np.mean), ("min", np.min), ("max", np.max)):
-            summary[f"episode_{name}_{statistic}"] = float(function(values)) if values else float("nan")  # type: ignore[operator]
+            summary[f"episode_{name}_{statistic}"] = float(function(values)) if values else float("nan")
     summary["module_episode_returns_mean"] = _means(episode.group_returns for episode in episodes)
     summary["metrics"] = _means(episode.metrics for episode in episodes)
     return summary

@@ -101,13 +101,15 @@ class ArrayEnvRunner(EnvRunner):
             else:
                 if force_reset:
                     sampler.restart()
-                steps = -(-num_timesteps // sampler.envs.num_envs) if num_timesteps else settings.fragment_length
+                steps = (
+                    -(-num_timesteps // sampler.envs.num_envs) if num_timesteps else settings.fragment_length
+                )
                 samples = [sampler.collect(steps, self.num_env_steps_sampled_lifetime, explore)]
         self._call_back("on_sample_end", samples=samples)
         return samples
 
     def evaluate(self, seeds: Sequence[int], timesteps: int = 0) -> tuple[list[Episode], int]:
-        """The episodes that ended and the steps taken, on evaluation envs: one episode a seed, or `timesteps`."""
+        """Plays one episode a seed, or `timesteps`, on evaluation envs. Returns episodes and steps."""
         planned, explore = True in self._open, self._settings.evaluation_config.explore
         sampler, env_steps = self._sampler(evaluation=True), self.num_env_steps_sampled_lifetime
         try:
@@ -134,7 +136,9 @@ class ArrayEnvRunner(EnvRunner):
         return self.holding.report() | {
             "envs": sum(batch.num_envs for batch in batches),
             "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
-            "models": [{"class": type(model.module).__name__, "device": model.device} for model in loaded_models()],
+            "models": [
+                {"class": type(model.module).__name__, "device": model.device} for model in loaded_models()
+            ],
         }
 
     def get_spaces(self) -> dict[str, Any]:
@@ -145,7 +149,10 @@ class ArrayEnvRunner(EnvRunner):
         return self.metrics.reduce()
 
     def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
-        return {"rl_module": self.module.get_state(), "num_env_steps_sampled_lifetime": self.num_env_steps_sampled_lifetime}
+        return {
+            "rl_module": self.module.get_state(),
+            "num_env_steps_sampled_lifetime": self.num_env_steps_sampled_lifetime,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         if "rl_module" in state:
@@ -184,13 +191,21 @@ class ArrayEnvRunner(EnvRunner):
         env_config = settings.env_config | (settings.evaluation_config.env_config if evaluation else {})
 
         def env_context(here: Context) -> EnvContext:
-            return EnvContext(copy.deepcopy(env_config), here.runner_index, here.env_index, num_workers=self.num_workers)
+            return EnvContext(
+                copy.deepcopy(env_config), here.runner_index, here.env_index, num_workers=self.num_workers
+            )
 
         timeout_s = None if settings.local else settings.step_timeout_s
         threaded = settings.env_stepping == "threads"
         contexts = self._contexts(evaluation)
         envs = stack.enter_context(
-            open_envs(lambda here: create(env_context(here)), contexts, settings.groups, threaded, not settings.local)
+            open_envs(
+                lambda here: create(env_context(here)),
+                contexts,
+                settings.groups,
+                threaded,
+                not settings.local,
+            )
         )
         if self.module is None:
             self.module = self.config.module_spec(envs.team, inference_only=True).build()
@@ -205,7 +220,9 @@ class ArrayEnvRunner(EnvRunner):
 
         listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
         actor = TeamActor(envs.team, {name: module.actor for name, module in self.module.items()})
-        return Sampler(envs, actor, settings.team_reward, listeners, partial(step_deadline, timeout_s, self.worker_index))
+        return Sampler(
+            envs, actor, settings.team_reward, listeners, partial(step_deadline, timeout_s, self.worker_index)
+        )
 
     def _contexts(self, evaluation: bool) -> list[Context]:
         settings = self._settings
@@ -215,12 +232,23 @@ class ArrayEnvRunner(EnvRunner):
         device = self.holding.assign("perception", settings.devices.perception)
         render_gpu = self.holding.render_gpu(settings.devices.render)
         return [
-            Context(device, self.worker_index, env, count, seed + env, evaluation, render_gpu, self._briefing.log_dir)
+            Context(
+                device,
+                self.worker_index,
+                env,
+                count,
+                seed + env,
+                evaluation,
+                render_gpu,
+                self._briefing.log_dir,
+            )
             for env in range(count)
         ]
 
     def _listens(self, event: str) -> bool:
-        overridden = (getattr(type(each), event) is not getattr(RLlibCallback, event) for each in self._callbacks)
+        overridden = (
+            getattr(type(each), event) is not getattr(RLlibCallback, event) for each in self._callbacks
+        )
         return bool(getattr(self.config, f"callbacks_{event}")) or any(overridden)
 
     def _call_back(self, event: str, **keywords: Any) -> None:

@@ -48,17 +48,22 @@ class RunnerGroup(EnvRunnerGroup):
 
     @property
     def indices(self) -> list[int]:
-        return [runner.worker_index for runner in self._here] or list(range(1, self.num_remote_env_runners() + 1))
+        return [runner.worker_index for runner in self._here] or list(
+            range(1, self.num_remote_env_runners() + 1)
+        )
 
     def wait_until_scheduled(self) -> None:
         answers = self.foreach_env_runner(lambda runner: None, timeout_seconds=SCHEDULING_TIMEOUT_S)
         if missing := len(self.indices) - len(answers):
             raise PlacementError(
-                f"Ray did not start {missing} of the runners in {SCHEDULING_TIMEOUT_S} s. Others in the cluster "
+                f"Ray did not start {missing} of the runners in {SCHEDULING_TIMEOUT_S} s. "
+                "Others in the cluster "
                 f"may hold parts of the cards. Free: {ray.available_resources()}."
             )
 
-    def foreach_env_runner(self, func: Callable[..., Any] | str, *, kwargs: Any = None, **options: Any) -> list[Any]:
+    def foreach_env_runner(
+        self, func: Callable[..., Any] | str, *, kwargs: Any = None, **options: Any
+    ) -> list[Any]:
         """A runner's exception is raised here as itself, and a dead runner is an error, never skipped."""
         if isinstance(func, str):
             name = func

@@ -26,7 +26,12 @@ class Acting(Protocol):
     memory_size: int
 
     def act(
-        self, obs: np.ndarray, present: np.ndarray, mask: np.ndarray, memory: np.ndarray, explore: Exploration | None
+        self,
+        obs: np.ndarray,
+        present: np.ndarray,
+        mask: np.ndarray,
+        memory: np.ndarray,
+        explore: Exploration | None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Actions `[E, N, K]`, their log-probabilities `[E, N]`, and the next memory `[E, N, H]`."""
 
@@ -58,6 +63,9 @@ class TeamActor:
 
 
 class Sampler:
+    _sight: Sight
+    _memory: np.ndarray
+
     def __init__(
         self,
         envs: EnvBatch,
@@ -91,8 +99,15 @@ class Sampler:
                 action, log_prob, self._memory = self._actor.act(sight, memory, exploration)
                 step = self.envs.step(action)
                 reward = self._ledger.add(sight.present, step)
-                outcome = {"action": action, "log_prob": log_prob, "reward": reward, "terminated": step.terminated}
-                blocks.append({"env": self._everyone, **vars(sight), "memory": memory, "fresh": fresh, **outcome})
+                outcome = {
+                    "action": action,
+                    "log_prob": log_prob,
+                    "reward": reward,
+                    "terminated": step.terminated,
+                }
+                blocks.append(
+                    {"env": self._everyone, **vars(sight), "memory": memory, "fresh": fresh, **outcome}
+                )
                 self._sight, fresh = step.sight, step.terminated | step.truncated
                 if fresh.any():
                     if len(cut := np.flatnonzero(step.truncated)):
@@ -105,7 +120,9 @@ class Sampler:
         self._interrupted = False
         return Rollout(self._streams(blocks), episodes, steps * self.envs.num_envs)
 
-    def play(self, seeds: Sequence[int], baseline: str | None = None, explore_at: int | None = None) -> list[Episode]:
+    def play(
+        self, seeds: Sequence[int], baseline: str | None = None, explore_at: int | None = None
+    ) -> list[Episode]:
         """One whole episode for each seed, so that long episodes count as much as short ones."""
         self._interrupted, count = True, self.envs.num_envs
         if not seeds:
@@ -172,9 +189,13 @@ class Sampler:
                 for block in blocks
             ]
             rows[name] = np.concatenate(parts)[order]
-        rows["acted"] = np.repeat(["action" in block for block in blocks], [len(b["env"]) for b in blocks])[order]
+        rows["acted"] = np.repeat(["action" in block for block in blocks], [len(b["env"]) for b in blocks])[
+            order
+        ]
         self._check_finite(rows)
-        return {group.name: _own_part(rows, group, column) for column, group in enumerate(self.envs.team.groups)}
+        return {
+            group.name: _own_part(rows, group, column) for column, group in enumerate(self.envs.team.groups)
+        }
 
     def _check_finite(self, rows: Stream) -> None:
         """One NaN would poison the normalisers and every later gradient."""

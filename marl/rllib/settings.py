@@ -93,16 +93,22 @@ def _numbered(value: Any) -> Any:
 
 
 class Devices(Section):
-    perception: kinds.Device = setting("auto", "For vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs.")
+    perception: kinds.Device = setting(
+        "auto", "For vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs."
+    )
     policy: kinds.Device = setting("cpu", "For the acting policy, likewise.")
-    runners: list[kinds.Count] | None = setting(None, "Pins each runner to one of the visible cards, counted from 0.")
+    runners: list[kinds.Count] | None = setting(
+        None, "Pins each runner to one of the visible cards, counted from 0."
+    )
     render: Annotated[dict[kinds.Count, kinds.Count] | None, BeforeValidator(_numbered)] = setting(
         None, "The renderer's number for each card, in `nvidia-smi` order, where the two differ."
     )
 
 
 class Network(Section):
-    fcnet_hiddens: list[kinds.PositiveCount] = setting([64, 64], "The widths of the hidden layers.", min_length=1)
+    fcnet_hiddens: list[kinds.PositiveCount] = setting(
+        [64, 64], "The widths of the hidden layers.", min_length=1
+    )
     fcnet_activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Their activation.")
 
 
@@ -110,27 +116,51 @@ class Evaluation(Section):
     env_config: dict[str, Any] = setting({}, "Laid over `env_config` for evaluation envs.")
     explore: bool = setting(False, "Whether evaluation explores as training does.")
     num_envs_per_env_runner: kinds.PositiveCount | None = setting(None, "As in training unless given.")
-    num_cpus_per_env_runner: kinds.Amount | None = setting(None, "For evaluation runners; as in training unless given.")
+    num_cpus_per_env_runner: kinds.Amount | None = setting(
+        None, "For evaluation runners; as in training unless given."
+    )
     num_gpus_per_env_runner: kinds.Share | None = setting(None, "Likewise.")
 
 
 class Settings(Section):
     env: Any = setting(None, "A registered name, `module:callable`, or a Gymnasium id.")
     env_config: dict[str, Any] = setting({}, "Passed to the env's creator.")
-    groups: dict[Any, list[Any]] | None = setting(None, "The agents that share a policy, by group name. Default: the env's own groups, or one for all.")
-    team_reward: Literal["mean", "sum"] = setting("mean", "How a group's rewards become one: `mean` or `sum`.")
+    groups: dict[Any, list[Any]] | None = setting(
+        None, "The agents that share a policy, by group name. Default: the env's own groups, or one for all."
+    )
+    team_reward: Literal["mean", "sum"] = setting(
+        "mean", "How a group's rewards become one: `mean` or `sum`."
+    )
     seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(None, "Makes a run repeat.")
 
-    num_env_runners: kinds.Count = setting(0, "Remote runners. With 0, the trainer samples and holds the runner's share.", le=10_000)
+    num_env_runners: kinds.Count = setting(
+        0, "Remote runners. With 0, the trainer samples and holds the runner's share.", le=10_000
+    )
     num_envs_per_env_runner: kinds.PositiveCount = setting(1, "Envs on each runner.")
-    num_cpus_per_env_runner: kinds.PositiveAmount = setting(1, "CPUs reserved for a runner and its simulators.", ge=0.0001)
-    num_gpus_per_env_runner: kinds.ShareOrAuto = setting(0, "A runner's GPU share, or `auto` to split the GPUs there are, if any.")
-    env_stepping: Literal["serial", "threads"] = setting("serial", "`threads` builds and steps each env on a thread of its own.")
-    step_timeout_s: kinds.PositiveAmount | None = setting(600, "The longest wait for one step or reset. Off in local mode.")
+    num_cpus_per_env_runner: kinds.PositiveAmount = setting(
+        1, "CPUs reserved for a runner and its simulators.", ge=0.0001
+    )
+    num_gpus_per_env_runner: kinds.ShareOrAuto = setting(
+        0, "A runner's GPU share, or `auto` to split the GPUs there are, if any."
+    )
+    env_stepping: Literal["serial", "threads"] = setting(
+        "serial", "`threads` builds and steps each env on a thread of its own."
+    )
+    step_timeout_s: kinds.PositiveAmount | None = setting(
+        600, "The longest wait for one step or reset. Off in local mode."
+    )
     perception_sharing: Literal["runner"] = setting("runner", "One copy of each model per runner.")
 
-    num_learners: kinds.Count = setting(0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000)
-    num_cpus_per_learner: Annotated[kinds.Amount, BeforeValidator(lambda value: 0 if value == "auto" else value)] = setting(0, "CPUs reserved for a learner, and its torch threads. With 0 it uses the cores of the waiting runners.")
+    num_learners: kinds.Count = setting(
+        0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000
+    )
+    num_cpus_per_learner: Annotated[
+        kinds.Amount, BeforeValidator(lambda value: 0 if value == "auto" else value)
+    ] = setting(
+        0,
+        "CPUs reserved for a learner, and its torch threads. With 0 it uses the cores of the "
+        "waiting runners.",
+    )
     num_gpus_per_learner: kinds.Share = setting(0, "A learner's GPU share.")
     num_cpus_for_main_process: kinds.Amount = setting(0, "CPUs reserved for the trainer.")
     devices: Devices = setting({}, "", validate_default=True)
@@ -140,20 +170,33 @@ class Settings(Section):
 
     network: Network = setting({}, "", alias="model_config", validate_default=True)
     recurrent: bool = setting(False, "Gives the policy a GRU.")
-    sequence_length: kinds.PositiveCount = setting(8, "The steps that a GRU, or a Q-learning target, is unrolled over.")
+    sequence_length: kinds.PositiveCount = setting(
+        8, "The steps that a GRU, or a Q-learning target, is unrolled over."
+    )
     gamma: kinds.Fraction = setting(0.99, "The discount.")
     lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
     grad_clip: kinds.PositiveAmount | None = setting(10, "The largest gradient norm.")
-    rollout_fragment_length: Annotated[kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
+    rollout_fragment_length: Annotated[
+        kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)
+    ] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
     min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
     min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
-    metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(100, "How many of the latest episodes the training metrics cover.")
+    metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(
+        100, "How many of the latest episodes the training metrics cover."
+    )
 
     evaluation_interval: kinds.Count | None = setting(None, "Iterations between evaluations.")
     evaluation_duration: kinds.PositiveCount = setting(10, "The length of an evaluation.")
-    evaluation_duration_unit: Literal["episodes", "timesteps"] = setting("episodes", "`episodes` or `timesteps`.")
-    evaluation_num_env_runners: kinds.Count = setting(0, "Runners for evaluation alone. With 0, each training runner builds evaluation envs too.", le=10_000)
-    evaluation_config: Annotated[Evaluation, BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {})] = setting({}, "", validate_default=True)
+    evaluation_duration_unit: Literal["episodes", "timesteps"] = setting(
+        "episodes", "`episodes` or `timesteps`."
+    )
+    evaluation_num_env_runners: kinds.Count = setting(
+        0, "Runners for evaluation alone. With 0, each training runner builds evaluation envs too.", le=10_000
+    )
+    evaluation_config: Annotated[
+        Evaluation,
+        BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {}),
+    ] = setting({}, "", validate_default=True)
 
     @property
     def total_envs(self) -> int:
@@ -174,7 +217,9 @@ class Settings(Section):
 
     @property
     def needs_cluster(self) -> bool:
-        return not self.local and bool(self.num_env_runners or self.evaluation_num_env_runners or self.num_learners)
+        return not self.local and bool(
+            self.num_env_runners or self.evaluation_num_env_runners or self.num_learners
+        )
 
     def architecture(self) -> dict[str, Any]:
         """What saved weights depend on, besides the team."""

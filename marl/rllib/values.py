@@ -23,7 +23,9 @@ def _share(value: Any) -> float:
     if not _is_number(value) or value < 0:
         raise ValueError("a share is a number, 0 or more")
     if value > 1 and value != int(value):
-        raise ValueError(f"a share above 1 must be whole, as it cannot span cards; use {int(value)} or {int(value) + 1}")
+        raise ValueError(
+            f"a share above 1 must be whole, as it cannot span cards; use {int(value)} or {int(value) + 1}"
+        )
     if 0 < value < 0.0001:
         raise ValueError("the smallest share is 0.0001")
     return math.floor(round(value * 10_000, 6)) / 10_000  # down, so that three thirds fit

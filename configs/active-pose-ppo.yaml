@@ -1,0 +1,3 @@
+# x
+extends: active-pose
+algorithm: ppo

@@ -1,0 +1,28 @@
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    if "ray.tune.trainable.trainable" in sys.modules:  # keeps algorithms' log folders out of the home folder
+        monkeypatch.setattr(
+            "ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results")
+        )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_ray_left_running():
+    yield
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA card")

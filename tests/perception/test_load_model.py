@@ -1,0 +1,130 @@
+import argparse
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from fakes import save_on_cuda
+from torch import nn
+
+import marl
+from marl.devices.context import Context, entered
+from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
+from marl.errors import WeightsError
+
+
+def net():
+    return nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Dropout(0.5))
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+SAVERS = {
+    "zip on cuda:3": save_on_cuda,
+    "old format on cuda:3": functools.partial(save_on_cuda, _use_new_zipfile_serialization=False),
+    "safetensors": safetensors.torch.save_file,
+    "DataParallel": lambda state, path: save_on_cuda(prefixed("module.", state), path),
+    "compiled DDP": lambda state, path: torch.save(prefixed("_orig_mod.module.", state), path),
+    "Lightning": lambda state, path: torch.save({"state_dict": prefixed("model.", state)}, path),
+    "training script": lambda state, path: save_on_cuda(
+        {
+            "ema": net().state_dict(),
+            "model": prefixed("module.", state),
+            "optimizer": torch.optim.Adam(net().parameters()).state_dict(),
+            "best": np.float64(0.5),
+            "history": np.arange(3),
+            "args": argparse.Namespace(lr=0.1),
+        },
+        path,
+    ),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_weights_load_as_people_save_them(saver):
+    original, batch = net().eval(), np.random.default_rng(0).random((4, 3))
+    SAVERS[saver](original.state_dict(), "weights.bin")
+    model = marl.load_model(net, weights="weights.bin")
+    assert model.device == "cpu"
+    np.testing.assert_allclose(model(batch), original(torch.tensor(batch).float()).detach(), rtol=1e-6)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 3, reason="has that card")
+def test_the_cuda_files_here_really_break_a_bare_load():
+    with pytest.raises(RuntimeError, match="CUDA"):
+        torch.load(save_on_cuda(net().state_dict(), "weights.pth"))
+
+
+class Planted:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_pickled_objects_need_the_opt_in():
+    original = net()
+    torch.save(original, "whole.pth")
+    torch.save({"state_dict": original.state_dict(), "extra": Planted()}, "planted.pth")
+    for name in ("whole.pth", "planted.pth"):
+        with pytest.raises(WeightsError, match=r"run code.*trust_pickle=True"):
+            marl.load_model(net, name)
+    assert not Path("ran").exists()
+    assert marl.load_model(net, "whole.pth", trust_pickle=True).module[0].weight.equal(original[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "no weights file"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: path.write_text("<html>Not found</html>"), "damaged"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (lambda path: torch.save({"epoch": 3}, path), "no state dict"),
+        (lambda path: torch.save(nn.Sequential(nn.Linear(3, 2)).state_dict(), path), "Missing key"),
+    ],
+)
+def test_bad_files_are_named(write, message):
+    write(Path("bad.pth"))
+    with pytest.raises(WeightsError, match=f"(?s){message}"):
+        marl.load_model(net, "bad.pth")
+
+
+def test_envs_share_a_model_only_when_it_is_the_same_model():
+    class Env:
+        def __init__(self, width):
+            self.width, self.unrelated = width, object()
+            self.models = [
+                marl.load_model(lambda: nn.Linear(self.width, 1)),
+                marl.load_model(lambda: nn.Linear(width, 1)),
+                marl.load_model(functools.partial(nn.Linear, width, 1)),
+                marl.load_model(self.build),
+            ]
+
+        def build(self):
+            return nn.Linear(self.width, 1)
+
+    for first, same, other in zip(Env(2).models, Env(2).models, Env(3).models, strict=True):
+        assert first is same
+        assert other.module.in_features == 3
+
+
+def test_outputs_keep_their_structure_and_inputs_may_be_views():
+    class Heads(nn.Module):
+        def forward(self, frames, scale):
+            assert torch.is_inference_mode_enabled() and frames.dtype == torch.uint8
+            return {"sum": frames.sum(1) * scale, "both": (frames, None)}
+
+    frames = np.frombuffer(bytes(range(6)), np.uint8).reshape(2, 3)[:, ::-1]
+    result = marl.load_model(Heads)(frames, scale=2)
+    assert result["sum"].tolist() == [6, 24] and result["both"][0].tolist() == frames.tolist()
+
+
+def test_the_pose_net_runs_wholly_on_the_assigned_device():
+    with entered(Context(device="meta")):
+        model = marl.load_model(PoseNet, WEIGHTS)
+    joints = model._forward(np.zeros((2, CROP, CROP, 4), np.uint8))
+    assert (model.device, joints.device.type, joints.shape) == ("meta", "meta", (2, 14, 3))

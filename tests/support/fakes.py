@@ -1,0 +1,201 @@
+"""Envs, models and files that the tests share. Runners import this module too."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+import marl
+from marl.envs.games import CueMatching
+from marl.simulators import UnrealCVClient
+
+ECHO_SERVER = [sys.executable, "-S", str(Path(__file__).with_name("echo_server.py")), "{port}"]
+
+
+def save_on_cuda(state, path, card=3, **options):
+    """A file just as torch.save writes it for tensors on that card."""
+    with mock.patch("torch.serialization.location_tag", lambda storage: f"cuda:{card}"):
+        torch.save(state, path, **options)
+    return path
+
+
+def note(folder, kind, **facts):
+    """Leaves a record that any process can read."""
+    facts |= {"kind": kind, "pid": os.getpid(), "visible": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    with open(Path(folder, "notes.jsonl"), "a") as file:
+        file.write(json.dumps(facts) + "\n")
+
+
+def notes(folder, kind):
+    file = Path(folder, "notes.jsonl")
+    rows = map(json.loads, file.read_text().splitlines() if file.exists() else [])
+    return [row for row in rows if row["kind"] == kind]
+
+
+class CueReader(torch.nn.Linear):
+    """Only its saved weights pass the cue on; as built, it shows nothing."""
+
+    def __init__(self, folder="."):
+        super().__init__(5, 5, bias=False)
+        torch.nn.init.zeros_(self.weight)
+        note(folder, "model")
+
+
+class Recorded(CueMatching):
+    def __init__(self, folder=".", **options):
+        super().__init__(**options)
+        here, self.folder = marl.context(), folder
+        facts = {
+            key: getattr(here, key) for key in ("runner_index", "env_index", "seed", "evaluation", "device")
+        }
+        note(folder, "env", cwd=os.getcwd(), **facts)
+
+    def close(self):
+        note(self.folder, "close")
+
+
+class Founding(Recorded):
+    """Cues travel through a simulator, and then through a model."""
+
+    def __init__(self, folder=".", weights="reader.pth"):
+        super().__init__(folder)
+        self.simulator = marl.Simulator(ECHO_SERVER)
+        self.client = UnrealCVClient(self.simulator.port)
+        self.reader = marl.load_model(lambda: CueReader(self.folder), weights=weights)
+        note(
+            folder,
+            "simulator",
+            child=self.simulator.pid,
+            port=self.simulator.port,
+            seen=self.client.request("gpu"),
+        )
+        assert int(self.client.request("pid")) == self.simulator.pid
+
+    def _deal(self):
+        frames = json.loads(
+            self.client.request(json.dumps([row.tolist() for row in super()._deal().values()]))
+        )
+        return dict(zip(self.agents, self.reader(np.array(frames)), strict=True))
+
+    def close(self):
+        super().close()
+        self.client.close()
+        self.simulator.close()
+
+
+class Careless(CueMatching):
+    def __init__(self, weights):
+        super().__init__()
+        torch.load(weights, weights_only=True)
+
+
+class Faulty(Recorded):
+    """Runs `fault`, a Python statement, at its `at`th step."""
+
+    def __init__(self, fault, at=3, folder="."):
+        super().__init__(folder)
+        self.simulator = marl.Simulator(ECHO_SERVER)  # and never closes it
+        note(folder, "simulator", child=self.simulator.pid)
+        self._fault, self._left = fault, at
+
+    def step(self, actions):
+        results = super().step(actions)
+        self._left -= 1
+        if self._left == 0:
+            exec(self._fault)
+        return results
+
+
+class Scripted(ParallelEnv):
+    """Replays `script`: for the reset and each step, {agent: (obs, reward, terminated, truncated, info)}."""
+
+    def __init__(self, script, observed=None, acted=None, possible=("a", "b", "c")):
+        self.script, self.possible_agents, self.received = script, list(possible), []
+        self._observed, self._acted = observed or {}, acted or {}
+
+    def observation_space(self, agent):
+        return self._observed.get(agent, spaces.Box(-9, 9, (1,)))
+
+    def action_space(self, agent):
+        return self._acted.get(agent, spaces.Discrete(2))
+
+    def reset(self, seed=None, options=None):
+        self._time = -1
+        observations, *_, infos = self.step(None)
+        return observations, infos
+
+    def step(self, actions):
+        self.received += [actions] if actions is not None else []
+        self._time += 1
+        rows = {
+            agent: (*row, *(0, False, False, {})[len(row) - 1 :])
+            for agent, row in self.script[self._time].items()
+        }
+        self.agents = [agent for agent, row in rows.items() if not (row[2] or row[3])]
+        return tuple({agent: row[column] for agent, row in rows.items()} for column in range(5))
+
+
+class Masked(CueMatching):
+    """One wrong answer is illegal, and raises."""
+
+    def _deal(self):
+        seen = super()._deal()
+        self._illegal = {agent: (cue + 1) % 4 for agent, cue in zip(self.agents, self._cues, strict=True)}
+        return {a: {"observation": seen[a], "action_mask": np.arange(4) != self._illegal[a]} for a in seen}
+
+    def observation_space(self, agent):
+        return spaces.Dict(observation=self._observed, action_mask=spaces.MultiBinary(4))
+
+    def step(self, actions):
+        assert all(actions[agent] != illegal for agent, illegal in self._illegal.items())
+        return super().step(actions)
+
+
+class Recall(CueMatching):
+    """The cue shows at the first step alone. Without memory the best return is 1.75 of 4."""
+
+    def __init__(self):
+        super().__init__(agents=2, steps=4)
+
+    def _deal(self):
+        if self._time == 0:
+            return super()._deal()
+        return dict.fromkeys(self.agents, np.array([0, 0, 0, 0, self._time / 4], np.float32))
+
+
+class Pointing(CueMatching):
+    """Continuous actions from 10 to 20, whose four quarters are the answers."""
+
+    def action_space(self, agent):
+        return spaces.Box(10, 20, (1,))
+
+    def step(self, actions):
+        assert all(self.action_space(agent).contains(action) for agent, action in actions.items())
+        return super().step({agent: min(int((action[0] - 10) / 2.5), 3) for agent, action in actions.items()})
+
+
+class Endless(CueMatching):
+    """Reward 1 a step, cut after 5; with `both`, that step also terminates."""
+
+    def __init__(self, both=False):
+        super().__init__(agents=1, steps=5)
+        self._both = both
+
+    def _deal(self):
+        return {agent: np.zeros(5, np.float32) for agent in super()._deal()}
+
+    def step(self, actions):
+        observations, rewards, over, _, infos = super().step(actions)
+        return (
+            observations,
+            dict.fromkeys(rewards, 1.0),
+            {a: over[a] and self._both for a in over},
+            over,
+            infos,
+        )

@@ -1,0 +1,120 @@
+"""Ways to drive marl from a test."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import marl.algorithms
+from marl.devices.context import Context
+from marl.envs.groups import Agent, form_team
+from marl.envs.launch import open_envs
+from marl.envs.spaces import Actions
+
+ROOT = Path(__file__).parents[2]
+MARL = [sys.executable, "-m", "marl"]
+
+
+def environment(**changes):
+    return os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | changes
+
+
+def run(*command, status=0, input="", **variables):
+    words = list(map(str, command))
+    done = subprocess.run(
+        words, input=input, capture_output=True, text=True, env=environment(**variables), timeout=380
+    )
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-5000:]
+    return done
+
+
+def command(*arguments, **options):
+    return run(*MARL, *arguments, **options)
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def config_for(algorithm, env="cue-matching", **settings):
+    config = getattr(marl.algorithms, f"{algorithm.upper()}Config")()
+    return config.update_from_dict({"env": env, "seed": 0, **settings})
+
+
+@contextmanager
+def built(config):
+    algorithm = config.build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+def greedy_return(algorithm):
+    return algorithm.evaluate()["env_runners"]["episode_return_mean"]
+
+
+def learn(algorithm, goal, within):
+    """Trains until greedy play reaches `goal`, and fails if `within` env steps do not get it there."""
+    while algorithm.train()["num_env_steps_sampled_lifetime"] <= within:
+        if (score := greedy_return(algorithm)) >= goal:
+            return
+    raise AssertionError(f"reached {score}, not {goal}")
+
+
+def batch_of(make, count=1, **options):
+    return open_envs(
+        lambda here: make(), [Context(env_index=i, num_envs=count) for i in range(count)], **options
+    )
+
+
+def survivors(pids, patience_s=10):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + patience_s
+    while (left := list(filter(alive, pids))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return left
+
+
+def processes_marked(mark):
+    """Those that inherited the variable MARK."""
+    return [p.pid for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark]
+
+
+def group_of(action_space, agents=3, obs_size=4, state_size=5):
+    members = [Agent(str(i), {"shape": [obs_size]}, Actions.of(action_space)) for i in range(agents)]
+    return form_team(members, None, state_size).groups[0]
+
+
+def random_stream(group, rows=40, memory_size=0, seed=0):
+    random, shape = np.random.default_rng(seed), (rows, len(group.agents))
+
+    def normal(*size):
+        return random.normal(size=size).astype(np.float32)
+
+    acted = (random.random(rows) < 0.8) & (np.arange(rows) < rows - 1)
+    width = (*shape, group.action_width)
+    return {
+        "obs": normal(*shape, group.obs_size),
+        "state": normal(rows, group.state_size),
+        "present": random.random(shape) < 0.8,
+        "action_mask": np.ones((*shape, group.choices), bool),
+        "action": random.integers(2, size=width) if group.choices else normal(*width),
+        "log_prob": -np.abs(normal(*shape)),
+        "memory": normal(*shape, memory_size),
+        "reward": normal(rows),
+        "terminated": acted & (random.random(rows) < 0.2),
+        "acted": acted,
+        "fresh": random.random(rows) < 0.2,
+    }

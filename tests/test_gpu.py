@@ -1,0 +1,74 @@
+"""Real CUDA, without Ray: `pytest tests/test_gpu.py`."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+from harness import run
+from losses import KINDS, loss_on
+
+import marl
+from marl.devices.context import Context, entered
+from marl.devices.holding import Holding, visible_at_launch
+from marl.devices.inventory import take_stock
+from marl.rllib.sampler import Exploration
+
+pytestmark = pytest.mark.gpu
+
+
+def layers():
+    return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+
+
+def test_the_inventory_agrees_with_torch():
+    assert len(take_stock(visible_at_launch()).cards) == torch.cuda.device_count()
+
+
+def test_a_held_card_is_the_one_that_torch_uses():
+    card = take_stock(visible_at_launch()).cards[-1]
+    holding = Holding("runner", 1, 0.5, [card.id], simulated=False)
+    try:
+        device = holding.assign("perception", "cuda:0")
+        assert card.uuid.endswith(str(torch.cuda.get_device_properties(device).uuid)) or not card.uuid
+    finally:
+        holding.release()
+
+
+def test_a_process_with_no_share_sees_no_gpu():
+    script = "from marl.devices.holding import Holding; import torch; Holding('runner', 1, 0, [], False)"
+    assert run(sys.executable, "-c", f"{script}; print(torch.cuda.is_available())").stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cpu"])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_weights_saved_on_cuda_load_anywhere(device, zipped):
+    original, batch = layers().cuda(), np.random.default_rng(0).random((4, 3), np.float32)
+    torch.save({"model": original.state_dict()}, "weights.pth", _use_new_zipfile_serialization=zipped)
+    with entered(Context(device=device)):
+        model = marl.load_model(layers, "weights.pth")
+    assert str(next(model.module.parameters()).device) == model.device == device
+    np.testing.assert_allclose(model(batch), original(torch.tensor(batch).cuda()).detach().cpu(), atol=1e-4)
+
+
+def test_the_pose_net_agrees_with_the_cpu():
+    from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
+
+    crops, found = np.random.default_rng(0).integers(256, size=(4, CROP, CROP, 4), dtype=np.uint8), []
+    for device in ("cpu", "cuda:0"):
+        with entered(Context(device=device)):
+            found.append(marl.load_model(PoseNet, WEIGHTS)(crops))
+    np.testing.assert_allclose(*found, atol=0.02)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_losses_and_acting_agree_with_the_cpu(kind, recurrent):
+    results = []
+    for device in ("cpu", "cuda:0"):
+        loss, actor = loss_on(device, kind, recurrent)
+        arrays = np.ones((2, 3, 4), np.float32), np.ones((2, 3), bool), np.ones((2, 3, 3), bool)
+        memory = np.zeros((2, 3, actor.memory_size), np.float32)
+        actions, _, _ = actor.act(*arrays, memory, Exploration(np.random.default_rng(0), 0))
+        results.append([loss.item(), *actions.ravel()])
+    np.testing.assert_allclose(*results, rtol=1e-2, atol=1e-3)
