@@ -112,7 +112,10 @@ def _find_state(
         return lambda _, outcome: next(iter(outcome.observations.values()))["state"], observed[0]["state"]
     try:
         state = adapter.inner.state() if callable(getattr(adapter.inner, "state", None)) else None
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError) as error:
+        # PettingZoo's stub reads `metadata` to word its refusal, and many envs have none.
+        if getattr(error, "name", "metadata") != "metadata":
+            raise
         state = None
     if state is None:
         return None, spaces.Tuple([])

@@ -16,8 +16,11 @@ FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 
 @contextmanager
-def exit_status(unwrapped: bool = False) -> Iterator[None]:
-    """With `unwrapped`, a failure goes on to Python itself, which prints its whole traceback."""
+def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]:
+    """With `unwrapped`, a failure goes on to Python itself, which prints its whole traceback.
+
+    `logged` says that the command keeps the traceback in a file, so the screen needs only the message.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
         yield
@@ -30,6 +33,8 @@ def exit_status(unwrapped: bool = False) -> Iterator[None]:
     except Exception as error:
         if unwrapped:
             raise
+        if not isinstance(error, MarlError) and not logged:
+            traceback.print_exception(error)
         print(f"Failed: {summary(error)}", file=sys.stderr)
         raise typer.Exit(FAILED) from None
 

@@ -28,7 +28,7 @@ def train(
         plan_experiment(checked)
         folder, progress = RunFolder.create(checked, out), Progress()
     endless = "" if any(checked.run.stop.to_json().values()) else ", until Ctrl-C (there is no `stop`)"
-    with exit_status(unwrapped=checked.settings.local):
+    with exit_status(unwrapped=checked.settings.local, logged=True):
         progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
         try:
             scores = training.train(checked, folder, progress)

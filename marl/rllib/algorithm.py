@@ -35,7 +35,7 @@ class TeamAlgorithm(Algorithm):
     def __init_subclass__(cls, name: str = "", config: type[TeamConfig] | None = None) -> None:
         super().__init_subclass__()
         if config is not None:
-            cls.name, cls.config_class, config.algorithm = name, config, cls
+            cls.name, cls.config_class, config.algorithms = name, config, [cls]
 
     @classmethod
     def get_default_config(cls) -> TeamConfig:
@@ -61,7 +61,7 @@ class TeamAlgorithm(Algorithm):
         self._counts = {STEPS: 0, "num_episodes_lifetime": 0}
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
-        self.evaluation_config = config.get_evaluation_config_object()
+        self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         self._undo = ExitStack()
         self._deployment = deployment = self._undo.enter_context(Deployment.start(config, Path(self.logdir)))
         try:

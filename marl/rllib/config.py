@@ -67,7 +67,9 @@ class TeamConfig(AlgorithmConfig):
     settings_class: ClassVar[type[Settings]]
     module_class: ClassVar[Any]
     default_learner: ClassVar[type]
-    algorithm: ClassVar[type]  # set by the algorithm that names this config
+    # Set by the algorithm that names this config. Not the class itself: Ray walks class attributes
+    # without guarding against a cycle.
+    algorithms: ClassVar[list[type]]
 
     environment = _taking("environment")
     env_runners = _taking("env_runners")
@@ -78,7 +80,7 @@ class TeamConfig(AlgorithmConfig):
     multi_agent = _taking("multi_agent")
 
     def __init__(self, algo_class: type | None = None) -> None:
-        super().__init__(algo_class=algo_class or self.algorithm)
+        super().__init__(algo_class=algo_class or self.algorithms[0])
         self.devices: dict[str, Any] = {}
         for key, field in self.settings_class.fields().items():
             if key not in (*MERGED, "env_config", "evaluation_config"):

@@ -43,6 +43,8 @@ def take_place(config: "TeamConfig", plan: Plan, role: str, index: int) -> Itera
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(max(1, int(demand.cpus)))
         sys.path[:0] = [folder for folder in import_folders(config) if folder not in sys.path]
+        if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
+            del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
         yield holding
 
 

@@ -50,9 +50,14 @@ def test_only_qmix_can_represent_the_two_step_game(algorithm, expected):
 # With a termination at step 5, one value serves all five steps: V = 1 + 0.9 x 0.8 x V.
 @pytest.mark.parametrize(("both", "value"), [(False, 10), (True, 1 / 0.28)])
 def test_a_truncation_is_bootstrapped_and_a_termination_wins(both, value):
-    settings = {"gamma": 0.9, "target_network_update_freq": 50, "lr": 0.003, "env_config": {"both": both}}
+    settings = {
+        "gamma": 0.9,
+        "target_network_update_freq": 50,
+        "lr": [[0, 0.003], [4000, 1e-4]],
+        "env_config": {"both": both},
+    }
     with built(config_for("dqn", "fakes:Endless", **settings)) as trained:
-        for _ in range(4):
+        for _ in range(5):
             trained.train()
         scores = trained.get_module().forward_inference({"obs": torch.zeros(1, 1, 5)})["action_dist_inputs"]
     assert scores.max().item() == pytest.approx(value, abs=0.4)
