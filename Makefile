@@ -25,6 +25,6 @@ install: .venv/installed
 
 # The official UnrealCV client, an outside check on the simulator, would bring a second OpenCV.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev,envs]'
 	$(INSTALL) --no-deps unrealcv
 	touch $@

@@ -17,10 +17,9 @@ def lambda_returns(
         G_t = r_t + gamma * ((1 - lambda) * V_{t+1} + lambda * G_{t+1})
 
     After a termination G_t = r_t. Where the next row did not act (a truncation, or the end of the data),
-    G_t = r_t + gamma * V_{t+1}. `next_value` is `[B, T, N]`; the others are `[B, T, 1]`.
+    G_t = r_t + gamma * V_{t+1}. `next_value` is `[B, T, N]`; the others are that or `[B, T, 1]`.
     """
-    continues = acted & ~terminated
-    follows = continues & torch.cat([acted[:, 1:], torch.zeros_like(acted[:, :1])], 1)
+    continues, follows = _links(terminated, acted)
     carry = gamma * lambda_ * follows
     returns = reward.where(acted, 0) + (gamma - carry) * next_value.where(continues, 0)
     # G_t = returns_t + carry_t * G_{t+1}. Each pass doubles the steps that are folded in.
@@ -30,6 +29,27 @@ def lambda_returns(
         carry[:, :-reach] = carry[:, :-reach] * carry[:, reach:]
         reach *= 2
     return returns
+
+
+def n_step_returns(
+    reward: Tensor, terminated: Tensor, acted: Tensor, next_value: Tensor, gamma: float, steps: int
+) -> Tensor:
+    """G_t = r_t + ... + gamma^(n-1) * r_{t+n-1} + gamma^n * V_{t+n} (Sutton and Barto 2018, eq. 7.1).
+
+    The sum stops early where an episode or the data ends. Shapes are as for `lambda_returns`.
+    """
+    continues, follows = _links(terminated, acted)
+    reward = reward.where(acted, 0)
+    returns = one_step = reward + gamma * next_value.where(continues, 0)
+    for _ in range(steps - 1):
+        returns = torch.where(follows, reward + gamma * returns.roll(-1, 1), one_step)
+    return returns
+
+
+def _links(terminated: Tensor, acted: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a step has a future, and whether the next row is a step of it."""
+    continues = acted & ~terminated
+    return continues, continues & torch.cat([acted[:, 1:], torch.zeros_like(acted[:, :1])], 1)
 
 
 def td_loss(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:

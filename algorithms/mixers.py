@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.networks import Normalizer, global_state
+from marl.algorithms.encoders import Architecture, Rows, StateEncoder
 from marl.envs.groups import Group
 
 
@@ -13,41 +13,41 @@ class Mixer(nn.Module):
     An absent agent's value stays in, and learns what its team goes on to earn.
     """
 
-    def forward(self, values: Tensor, rows: dict[str, Tensor]) -> Tensor:
+    def forward(self, values: Tensor, rows: Rows) -> Tensor:
         return values
 
-    def observe(self, stream: dict[str, Tensor]) -> None:
+    def observe(self, stream: Rows) -> None:
         """Takes note of newly sampled rows."""
 
 
 class SumMixer(Mixer):
     """VDN (Sunehag et al. 2018): the sum over the agents present, `[B, T, 1]`."""
 
-    def forward(self, values: Tensor, rows: dict[str, Tensor]) -> Tensor:
+    def forward(self, values: Tensor, rows: Rows) -> Tensor:
         return values.where(rows["present"], 0).sum(-1, keepdim=True)
 
 
 class MonotonicMixer(Mixer):
     """QMIX (Rashid et al. 2018): a network whose non-negative weights come from the state, `[B, T, 1]`."""
 
-    def __init__(self, group: Group, width: int) -> None:
+    def __init__(self, group: Group, architecture: Architecture) -> None:
         super().__init__()
-        agents, self._state_size = len(group.agents), group.state_size
-        inputs = group.state_size or agents * group.obs_size
+        agents, width = len(group.agents), architecture["mixing_embed_dim"]
+        self.state = StateEncoder(group, width, architecture)
+        inputs = self.state.size
 
         def hypernetwork(outputs: int) -> nn.Module:
             return nn.Sequential(nn.Linear(inputs, 2 * width), nn.ReLU(), nn.Linear(2 * width, outputs))
 
-        self.normalizer = Normalizer(inputs)
         self.first_weights, self.first_bias = hypernetwork(agents * width), nn.Linear(inputs, width)
         self.last_weights, self.last_bias = hypernetwork(width), hypernetwork(1)
 
-    def forward(self, values: Tensor, rows: dict[str, Tensor]) -> Tensor:
-        state = self.normalizer(global_state(rows, self._state_size))
+    def forward(self, values: Tensor, rows: Rows) -> Tensor:
+        state = self.state(rows)
         values = values.where(rows["present"], 0).unsqueeze(-1)  # [B, T, N, 1]
         weights = self.first_weights(state).abs().unflatten(-1, (values.shape[-2], -1))  # [B, T, N, width]
         hidden = nn.functional.elu((values * weights).sum(-2) + self.first_bias(state))
         return torch.sum(hidden * self.last_weights(state).abs(), -1, keepdim=True) + self.last_bias(state)
 
-    def observe(self, stream: dict[str, Tensor]) -> None:
-        self.normalizer.update(global_state(stream, self._state_size), stream["acted"])
+    def observe(self, stream: Rows) -> None:
+        self.state.observe(stream)

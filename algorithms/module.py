@@ -9,7 +9,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.util import log_once
 from torch import nn
 
-from marl.algorithms.actors import Actor
+from marl.algorithms.actors import Actor, QActor, restore_actor
 from marl.envs.groups import Group
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This spends that once.
@@ -17,6 +17,8 @@ log_once("RLModule(config=[RLModuleConfig object])")
 
 
 class GroupModule(TorchRLModule):
+    restore_actor = staticmethod(restore_actor)  # for runners, which may not import the algorithms
+
     @staticmethod
     def spaces(group: Group) -> dict[str, spaces.Space]:
         """Of the group's padded arrays."""
@@ -50,9 +52,19 @@ class GroupModule(TorchRLModule):
                 tensor.copy_(torch.tensor(state[name]))
 
     def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
-        """For RLlib's `forward_inference`: unmasked scores `[B, N, K * A]` for `obs` `[B, N, D]`."""
-        obs = batch["obs"]
-        present = batch.get("present", obs.new_ones(obs.shape[:2], dtype=torch.bool))
-        memory = batch.get("state_in", obs.new_zeros(*obs.shape[:2], self.actor.memory_size))
-        scores, memory = self.actor.network.step(obs, present, memory)
-        return {"action_dist_inputs": scores, "state_out": memory}
+        """For RLlib's `forward_inference`: scores `[B, N, K * A]` for `obs` `[B, N, D]`.
+
+        `batch` may also hold a stream's other fields. Action values are in the env's own units of reward.
+        """
+        group, obs = self.group, batch["obs"]
+        shape = obs.shape[:2]
+        rows = {
+            "pixels": obs.new_zeros(*shape, group.image_bytes, dtype=torch.uint8),
+            "present": obs.new_ones(shape, dtype=torch.bool),
+            "action_mask": torch.tensor(group.real_actions, device=obs.device),
+            "memory": batch.get("state_in", obs.new_zeros(*shape, self.actor.memory_size)),
+        } | batch
+        outputs, memory = self.actor.network.step(rows)
+        scores = self.actor.scores(outputs, rows).flatten(2)
+        unit = self.actor.reward_scale.size if isinstance(self.actor, QActor) else 1
+        return {"action_dist_inputs": scores * unit, "state_out": memory}

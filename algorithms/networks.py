@@ -1,108 +1,119 @@
-"""Networks that a group's agents share. Shapes: `[B, T, N, ...]` for batch, time and agents."""
+"""The networks of a group's agents. Shapes: `[B, T, N, ...]` for batch, time and agents."""
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.encoders import Architecture, Encoder, OwnEncoder, Rows
+from marl.envs.groups import Group
+from marl.envs.spaces import Layout
+
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
-class Normalizer(nn.Module):
-    """Standardises by the mean and variance of all that `update` has seen."""
+class SharedNetwork(nn.Module):
+    """From each agent's own observations, and with `recurrent` its history, to `outputs` numbers.
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    scale: Tensor
-
-    def __init__(self, *shape: int, limit: float = 10.0) -> None:
-        super().__init__()
-        self._limit = limit
-        self.register_buffer("count", torch.zeros(()))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
-        self.register_buffer("scale", torch.ones(shape))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean).mul_(self.scale).clamp_(-self._limit, self._limit)
-
-    def undo(self, values: Tensor) -> Tensor:
-        return values / self.scale + self.mean
-
-    @torch.no_grad()
-    def update(self, values: Tensor, counted: Tensor) -> None:
-        """`counted` covers the leading axes of `values`. The merge is Chan's, for parallel variances."""
-        counted = counted.reshape(-1, *[1] * self.mean.ndim)
-        values = values.reshape(len(counted), *self.mean.shape)
-        count = counted.sum()
-        mean = values.where(counted, 0).sum(0) / count.clamp(min=1)
-        variance = (values - mean).where(counted, 0).square().sum(0) / count.clamp(min=1)
-        self.count += count
-        share, shift = count / self.count.clamp(min=1), mean - self.mean
-        self.mean += share * shift
-        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
-        # What has not varied yet is left unscaled, or its first change would look enormous.
-        constant = self.variance <= 1e-12 + 1e-10 * self.mean.square()
-        self.scale.copy_(self.variance.rsqrt().masked_fill(constant, 1))
-
-
-class AgentLayers(nn.Module):
-    """Hidden layers over `[..., N, inputs]`. Each agent's own first bias equals a one-hot id as input."""
-
-    def __init__(self, agents: int, inputs: int, hiddens: Sequence[int], activation: str) -> None:
-        super().__init__()
-        self.first = nn.Linear(inputs, hiddens[0])
-        self.identity = nn.Parameter(torch.empty(agents, hiddens[0]).uniform_(-0.1, 0.1))
-        layers: list[nn.Module] = [ACTIVATIONS[activation]()]
-        for before, after in itertools.pairwise(hiddens):
-            layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
-        self.rest = nn.Sequential(*layers)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.rest(self.first(inputs) + self.identity)
-
-
-class AgentNetwork(nn.Module):
-    """From each agent's own observations, and with `recurrent` its history, to `outputs` numbers."""
+    With `extra`, that many more inputs are read from `rows["extra"]`.
+    """
 
     def __init__(
-        self, agents: int, inputs: int, outputs: int, hiddens: Sequence[int], activation: str, recurrent: bool
+        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int
     ) -> None:
         super().__init__()
-        self.memory_size = hiddens[-1] if recurrent else 0
-        self.normalizer = Normalizer(inputs)
-        self.layers = AgentLayers(agents, inputs, hiddens, activation)
-        self.gru = nn.GRUCell(hiddens[-1], hiddens[-1]) if recurrent else None
+        hiddens, activation = architecture["fcnet_hiddens"], ACTIVATIONS[architecture["fcnet_activation"]]
+        self._extra, self.memory_size = extra, hiddens[-1] * architecture["recurrent"]
+        self.encoder = (
+            OwnEncoder(layouts, architecture)
+            if architecture["encoder"]
+            else Encoder(layouts, hiddens[0], architecture)
+        )
+        self.first = nn.Linear(self.encoder.size + extra, hiddens[0])
+        # Each agent's own first bias is the same as a one-hot id among the inputs.
+        self.identity = nn.Parameter(torch.empty(len(layouts), hiddens[0]).uniform_(-0.1, 0.1))
+        layers: list[nn.Module] = [activation()]
+        for before, after in itertools.pairwise(hiddens):
+            layers += [nn.Linear(before, after), activation()]
+        self.rest = nn.Sequential(*layers)
+        self.gru = nn.GRUCell(hiddens[-1], hiddens[-1]) if self.memory_size else None
         self.head = nn.Linear(hiddens[-1], outputs)
 
-    def inputs(self, obs: Tensor, present: Tensor) -> Tensor:
-        return self.normalizer(obs).masked_fill_(~present.unsqueeze(-1), 0)
+    def observe(self, stream: Rows) -> None:
+        """Updates the normalisers from newly sampled rows."""
+        self.encoder.observe(stream["obs"], stream["pixels"], stream["present"] & stream["acted"])
 
-    def step(self, obs: Tensor, present: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """One step of `[B, N, ...]`: the outputs and the next memory."""
-        features = self.layers(self.inputs(obs, present))
+        features, memory = self._features(rows), rows["memory"]
         if self.gru is None:
             return self.head(features), memory
-        memory = self.gru(features.flatten(0, 1), memory.flatten(0, 1)).view_as(memory)
+        memory = self._remember(features, memory, rows["present"])
         return self.head(features + memory), memory
 
-    def forward(self, rows: dict[str, Tensor]) -> Tensor:
+    def forward(self, rows: Rows) -> Tensor:
         """The outputs `[B, T, N, outputs]` for windows of a stream."""
-        features = self.layers(self.inputs(rows["obs"], rows["present"]))
+        features = self._features(rows)
         if self.gru is None:
             return self.head(features)
         memory, memories = rows["memory"][:, 0], []
         for time, now in enumerate(features.unbind(1)):
             memory = torch.where(rows["fresh"][:, time, None, None], rows["memory"][:, time], memory)
-            memory = self.gru(now.flatten(0, 1), memory.flatten(0, 1)).view_as(memory)
+            memory = self._remember(now, memory, rows["present"][:, time])
             memories.append(memory)
         return self.head(features + torch.stack(memories, 1))
 
+    def _features(self, rows: Rows) -> Tensor:
+        inputs = self.encoder(rows["obs"], rows["pixels"], rows["present"])
+        if self._extra:
+            inputs = torch.cat([inputs, rows["extra"]], -1)
+        return self.rest(self.first(inputs) + self.identity)
 
-def global_state(rows: dict[str, Tensor], state_size: int) -> Tensor:
-    """The env's state, or where it has none the group's joined observations."""
-    if state_size:
-        return rows["state"]
-    return rows["obs"].masked_fill(~rows["present"].unsqueeze(-1), 0).flatten(-2)
+    def _remember(self, features: Tensor, memory: Tensor, present: Tensor) -> Tensor:
+        """An absent agent's memory waits for it."""
+        assert self.gru is not None
+        updated = self.gru(features.flatten(0, 1), memory.flatten(0, 1)).view(memory.shape)
+        return updated.where(present.unsqueeze(-1), memory)
+
+
+class SeparateNetworks(nn.Module):
+    """A network for each agent, behind SharedNetwork's interface."""
+
+    def __init__(
+        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int
+    ) -> None:
+        super().__init__()
+        self.members: Any = nn.ModuleList(
+            SharedNetwork([each], outputs, architecture, extra) for each in layouts
+        )
+        self.memory_size = architecture["fcnet_hiddens"][-1] * architecture["recurrent"]
+
+    def observe(self, stream: Rows) -> None:
+        stream = stream | {"acted": stream["acted"].expand_as(stream["present"])}
+        for member, own in self._split(stream, "acted"):
+            member.observe(own)
+
+    def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        outputs, memories = zip(*(member.step(own) for member, own in self._split(rows)), strict=True)
+        return torch.cat(outputs, -2), torch.cat(memories, -2)
+
+    def forward(self, rows: Rows) -> Tensor:
+        return torch.cat([member(own) for member, own in self._split(rows)], -2)
+
+    def _split(self, rows: Rows, *also: str) -> list[tuple[SharedNetwork, Rows]]:
+        axis = rows["present"].ndim - 1
+        names = {"obs", "pixels", "present", "memory", "extra", *also} & rows.keys()
+        columns = {name: rows[name].split(1, axis) for name in names}
+        return [
+            (member, rows | {name: parts[slot] for name, parts in columns.items()})
+            for slot, member in enumerate(self.members)
+        ]
+
+
+def agent_network(
+    group: Group, outputs: int, architecture: Architecture, extra: int = 0
+) -> SharedNetwork | SeparateNetworks:
+    kind = SharedNetwork if architecture["share_weights"] else SeparateNetworks
+    return kind([agent.observation for agent in group.agents], outputs, architecture, extra)

@@ -24,8 +24,12 @@ class PPOLearner(TeamLearner):
         # Windows [W, T] of row numbers. The last row never acted, so it serves as padding.
         length, last = settings.sequence_length if settings.recurrent else 1, len(stream["acted"]) - 1
         windows = np.minimum(np.arange(0, last, length)[:, None] + np.arange(length), last)
-        windows = windows[stream["acted"][windows].any(1)]
-        updates = max(1, round(stream["acted"].sum() / (settings.minibatch_size * self.peers)))
+        acted = stream["acted"].max(1)
+        windows = windows[acted[windows].any(1)]
+        if len(windows) < self.peers:
+            return
+        updates = max(1, round(acted.sum() / (settings.minibatch_size * self.peers)))
+        updates = min(updates, len(windows) // self.peers)
         for _ in range(settings.num_epochs):
             parts = np.array_split(self.random.permutation(windows), updates * self.peers)
             for part in parts[self.rank :: self.peers]:

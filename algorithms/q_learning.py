@@ -7,7 +7,7 @@ from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.module import GroupModule
 from marl.algorithms.objectives import QObjective
 from marl.algorithms.replay import Replay
-from marl.algorithms.settings import QMIXSettings, QSettings
+from marl.algorithms.settings import DQNSettings, QMIXSettings, QSettings
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import TeamLearner
@@ -20,30 +20,25 @@ class QLearner(TeamLearner):
 
     def build(self) -> None:
         super().build()
-        self._replays = {name: Replay(self.settings.replay_capacity) for name in self.module.keys()}  # noqa: SIM118
+        self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
         # In sampled env steps: how far the updates have caught up, and when the targets last moved.
         self._clocks = {name: {"trained": 0.0, "targets": 0.0} for name in self._replays}
 
     def learn(self, name: str, stream: Stream) -> None:
-        env_steps = self.env_steps
-        settings, module, replay, clock = (
-            self.settings,
-            self.module[name],
-            self._replays[name],
-            self._clocks[name],
-        )
+        settings, env_steps = self.settings, self.env_steps
+        module, replay, clock = self.module[name], self._replays[name], self._clocks[name]
         replay.add(stream)
         module.objective.observe(module.actor, self.tensors(stream))
         self.statistics |= {"epsilon": scheduled(settings.epsilon, env_steps), "replay_rows": len(replay)}
-        length = min(settings.sequence_length, settings.train_batch_size_per_learner)
-        if env_steps < settings.num_steps_sampled_before_learning_starts or len(replay) <= length:
+        length = settings.window - settings.n_step
+        if env_steps < settings.num_steps_sampled_before_learning_starts or len(replay) < settings.window:
             clock["trained"] = env_steps
             module.objective.update_targets(module.actor, tau=1)  # they need the normalisers too
             return
         count = settings.train_batch_size_per_learner // length
         steps_per_update = self.peers * count * length / settings.training_intensity
         while clock["trained"] + steps_per_update <= env_steps:
-            batches = [replay.sample(count, length + 1, self.random) for _ in range(self.peers)]
+            batches = [replay.sample(count, settings.window, self.random) for _ in range(self.peers)]
             self.descend(name, self.tensors(batches[self.rank]))
             clock["trained"] += steps_per_update
             if clock["trained"] - clock["targets"] >= settings.target_network_update_freq:
@@ -61,11 +56,15 @@ class QLearner(TeamLearner):
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        for name, contents in state.get("replay", {}).items():
-            self._replays[name] = Replay(self.settings.replay_capacity)
+        for name, contents in self._own(state, "replay").items():
+            self._replays[name] = self._new_replay()
             if contents:
                 self._replays[name].add(contents)
             self._clocks[name] = dict(state["clocks"][name])
+
+    def _new_replay(self) -> Replay:
+        settings = self.settings
+        return Replay(settings.replay_capacity, settings.replay_memory_mb, least=settings.window)
 
 
 class DQNModule(GroupModule):
@@ -87,11 +86,11 @@ class VDNModule(DQNModule):
 
 class QMIXModule(DQNModule):
     def build_mixer(self) -> Mixer:
-        return MonotonicMixer(self.group, self.settings.mixing_embed_dim)
+        return MonotonicMixer(self.group, self.settings.architecture())
 
 
 class DQNConfig(TeamConfig):
-    settings_class = QSettings
+    settings_class = DQNSettings
     module_class, default_learner = DQNModule, QLearner
 
 

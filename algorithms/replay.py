@@ -1,15 +1,21 @@
 """Sequence replay: a ring of a stream's rows, in flat arrays."""
 
+import logging
+
 import numpy as np
 import psutil
 
 from marl.errors import ConfigError
 from marl.rllib.rollout import Stream
 
+logger = logging.getLogger("marl")
+
 
 class Replay:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    """Holds `capacity` rows, or as many as fit in `megabytes`; fewer than `least` are refused."""
+
+    def __init__(self, capacity: int, megabytes: float, least: int = 1) -> None:
+        self._capacity, self._megabytes, self._least = capacity, megabytes, least
         self._arrays: Stream = {}
         self._written = 0
 
@@ -17,9 +23,10 @@ class Replay:
         return min(self._written, self._capacity)
 
     def add(self, stream: Stream) -> None:
-        stream = {name: rows[-self._capacity :] for name, rows in stream.items() if name != "log_prob"}
+        stream = {name: rows for name, rows in stream.items() if name != "log_prob"}
         if not self._arrays:
             self._allocate(stream)
+        stream = {name: rows[-self._capacity :] for name, rows in stream.items()}
         places = (self._written + np.arange(len(stream["acted"]))) % self._capacity
         for name, rows in stream.items():
             self._arrays[name][places] = rows
@@ -39,12 +46,22 @@ class Replay:
         return {name: array.take(places, 0) for name, array in self._arrays.items()}
 
     def _allocate(self, stream: Stream) -> None:
-        row_bytes, memory = sum(rows[:1].nbytes for rows in stream.values()), psutil.virtual_memory().total
+        row_bytes = sum(rows[:1].nbytes for rows in stream.values())
+        wanted, memory = self._capacity, psutil.virtual_memory().total
+        self._capacity = min(wanted, int(self._megabytes * 2**20 // row_bytes))
+        if self._capacity < self._least:
+            raise ConfigError(
+                f"replay_memory_mb={self._megabytes:g} cannot hold one sequence of {self._least} steps, at "
+                f"{row_bytes:,} bytes a step."
+            )
         if row_bytes * self._capacity > memory / 2:  # a checkpoint needs room for a copy
             raise ConfigError(
-                f"replay_capacity={self._capacity} needs "
-                f"{row_bytes * self._capacity / 1e9:.1f} GB, more than "
-                f"half of this machine's {memory / 1e9:.0f} GB. This would fit: "
-                f"replay_capacity={memory // 4 // row_bytes}"
+                f"Replay would take {row_bytes * self._capacity / 1e9:.1f} GB, more than half of this "
+                f"machine's {memory / 1e9:.0f} GB. This would fit: replay_memory_mb={memory // 2**22}"
+            )
+        if self._capacity < wanted:
+            logger.warning(
+                f"Replay holds {self._capacity:,} env steps, not {wanted:,}: each takes {row_bytes:,} bytes, "
+                f"and replay_memory_mb is {self._megabytes:g}."
             )
         self._arrays = {name: np.zeros((self._capacity, *a.shape[1:]), a.dtype) for name, a in stream.items()}

@@ -8,31 +8,63 @@ from marl.rllib import values as kinds
 from marl.rllib.settings import Settings, setting
 
 
+class _OwnRewards(Settings):
+    """For algorithms that fit a value to each agent."""
+
+    individual_rewards: bool = setting(False, "Each agent learns from its own reward, not from its group's.")
+
+    @property
+    def pays_agents(self) -> bool:
+        return self.individual_rewards
+
+
 class QSettings(Settings):
     train_batch_size_per_learner: kinds.PositiveCount = setting(128, "Replayed env steps in one update.")
     training_intensity: kinds.PositiveAmount = setting(16, "Env steps replayed for each one sampled.")
     epsilon: kinds.ChanceSchedule = setting(
         [[0, 1.0], [10_000, 0.05]], "Each agent's chance of a random action, or a schedule."
     )
-    replay_capacity: kinds.PositiveCount = setting(100_000, "The env steps that replay holds.")
+    normalize_rewards: bool = setting(
+        True, "As above, but on: Q-learning has no other guard against their scale."
+    )
+    replay_capacity: kinds.PositiveCount = setting(100_000, "The most env steps that a group's replay holds.")
+    replay_memory_mb: kinds.PositiveAmount = setting(
+        2048, "The most memory that it takes. If this is the tighter limit, a warning says so."
+    )
     num_steps_sampled_before_learning_starts: kinds.Count = setting(500, "Env steps before the first update.")
     target_network_update_freq: kinds.Count = setting(200, "Sampled env steps between target updates.")
     tau: Annotated[kinds.Fraction, Field(gt=0)] = setting(1.0, "How far a target update moves the targets.")
     double_q: bool = setting(True, "The online network chooses the next action, and the target values it.")
+    dueling: bool = setting(False, "Splits each value into the observation's and the action's advantage.")
+    n_step: kinds.PositiveCount = setting(1, "The rewards that a target sums before it bootstraps.")
     td_lambda: kinds.Fraction = setting(
-        0.0, "0 gives one-step targets; more looks further along the sequence."
+        0.0, "Above 0, targets are TD(lambda) returns to the end of the sequence, in place of `n_step`."
     )
 
     @model_validator(mode="after")
-    def _replay_holds_a_sequence(self) -> Self:
-        if self.replay_capacity <= self.sequence_length:
-            raise ValueError(f"replay_capacity must be above sequence_length ({self.sequence_length})")
+    def _targets_fit(self) -> Self:
+        if self.n_step > 1 and self.td_lambda:
+            raise ValueError("n_step and td_lambda are two kinds of target; set n_step=1 or td_lambda=0")
+        if self.replay_capacity < self.window:
+            raise ValueError(f"replay_capacity must be at least sequence_length + n_step ({self.window})")
         return self
+
+    @property
+    def window(self) -> int:
+        """The rows of one replayed sequence: those that are fitted, and those that their targets look at."""
+        return min(self.sequence_length, self.train_batch_size_per_learner) + self.n_step
+
+    def architecture(self) -> dict[str, Any]:
+        return super().architecture() | {"dueling": self.dueling}
 
     @property
     def steps_per_round(self) -> int:
         # At least 16 steps an env, since each fragment stores one extra row.
         return max(128, 16 * self.total_envs)
+
+
+class DQNSettings(QSettings, _OwnRewards):
+    pass
 
 
 class QMIXSettings(QSettings):
@@ -42,7 +74,7 @@ class QMIXSettings(QSettings):
         return super().architecture() | {"mixing_embed_dim": self.mixing_embed_dim}
 
 
-class PPOSettings(Settings):
+class PPOSettings(_OwnRewards):
     train_batch_size_per_learner: kinds.PositiveCount = setting(
         1024, "Env steps sampled for one round of updates."
     )
@@ -52,6 +84,10 @@ class PPOSettings(Settings):
     clip_param: kinds.PositiveAmount = setting(0.2, "How far the probability ratio may move.")
     entropy_coeff: kinds.Schedule = setting(0.01, "The entropy bonus, or a schedule.")
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
+    normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
+
+    def architecture(self) -> dict[str, Any]:
+        return super().architecture() | {"normalize_values": self.normalize_values}
 
     @property
     def steps_per_round(self) -> int:
@@ -61,7 +97,7 @@ class PPOSettings(Settings):
 SETTINGS: dict[str, type[Settings]] = {
     "qmix": QMIXSettings,
     "vdn": QSettings,
-    "dqn": QSettings,
+    "dqn": DQNSettings,
     "ppo": PPOSettings,
     "mappo": PPOSettings,
 }

@@ -1,3 +1,3 @@
-# x
-extends: active-pose
+# The camera team with independent DQN.
+extends: active-pose-qmix
 algorithm: dqn

@@ -1,3 +1,9 @@
-# x
+# The camera team with QMIX.
 extends: active-pose
 algorithm: qmix
+env_config: {factored_actions: false}  # Q-learning needs one choice a step
+gamma: 0.8
+td_lambda: 0.5
+epsilon: [[0, 1.0], [15000, 0.05]]
+lr: [[0, 1.5e-3], [30000, 3.0e-4]]
+stop: {env_steps: 30000}

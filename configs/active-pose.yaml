@@ -8,9 +8,9 @@ num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
 gamma: 0.9
 lambda: 0.8
-lr: [[0, 2.0e-3], [120000, 2.0e-4]]
+lr: [[0, 2.0e-3], [50000, 2.0e-4]]
 entropy_coeff: 0.005
 metrics_num_episodes_for_smoothing: 8
-stop: {env_steps: 120000, seconds: 420}
+stop: {env_steps: 50000, seconds: 420}
 final_evaluation_episodes: 16
 seed: 0

@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     rewards: Mapping[Any, Any] = {}
     terminated: bool = False
     truncated: bool = False
+    cut: Mapping[Any, Any] = {}  # the last observations of agents truncated while the others go on
 
 
 class Adapter(ABC):
@@ -99,11 +100,12 @@ class PettingZooAdapter(Adapter):
         observations, rewards, terminated, truncated, infos = _unpack(self.env.step(actions), 5, "step")
         living = getattr(self.env, "agents", actions)
         # Some envs never empty `agents`, so the flags count too.
+        cut = []
         if any(terminated.values()) or any(truncated.values()):
             living = [agent for agent in living if not (terminated.get(agent) or truncated.get(agent))]
+            cut = _cut(actions, terminated, truncated)
         if living:
-            return Outcome(_only(observations, living), infos, rewards)
-        cut = [agent for agent in actions if truncated.get(agent) and not terminated.get(agent)]
+            return Outcome(_only(observations, living), infos, rewards, cut=_last(observations, cut))
         return Outcome(_last(observations, cut), infos, rewards, not cut, bool(cut))
 
 
@@ -168,8 +170,10 @@ class RLlibAdapter(Adapter):
         if not (terminated.get("__all__") or truncated.get("__all__")) and not (
             all_done and "__all__" not in terminated
         ):
-            return Outcome(_only(observations, living), infos, rewards)
-        cut = [agent for agent in before if not terminated.get(agent)]
+            last = _last(observations, _cut(before, terminated, truncated))
+            return Outcome(_only(observations, living), infos, rewards, cut=last)
+        # An env may leave out the last observations, so those who acted count too.
+        cut = [agent for agent in {**dict.fromkeys(before), **actions} if not terminated.get(agent)]
         if terminated.get("__all__"):
             # Many envs set it for any end, and tell a time limit only agent by agent.
             cut = [] if truncated.get("__all__") else [agent for agent in cut if truncated.get(agent)]
@@ -240,6 +244,10 @@ def _only(observations: Mapping[Any, Any], agents: Any) -> dict[Any, Any]:
         return {agent: observations[agent] for agent in agents}
     except KeyError as error:
         raise EnvError(f"The agent {error} is alive, but has no observation.") from None
+
+
+def _cut(agents: Any, terminated: Mapping[Any, Any], truncated: Mapping[Any, Any]) -> list[Any]:
+    return [agent for agent in agents if truncated.get(agent) and not terminated.get(agent)]
 
 
 def _last(observations: Mapping[Any, Any], agents: list[Any]) -> dict[Any, Any]:

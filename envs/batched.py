@@ -13,7 +13,7 @@ class Observation:
     obs: np.ndarray  # [E, N, ...]
     state: np.ndarray | None = None  # [E, ...], for the mixer and the critic, never for the actor
     present: np.ndarray | None = None  # bool [E, N]: who acts now; None means everyone
-    action_mask: np.ndarray | None = None  # bool [E, N, actions], for Discrete actions
+    action_mask: np.ndarray | None = None  # bool [E, N, actions]; for MultiDiscrete [E, N, choices, actions]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class BatchedEnv(ABC):
 
     num_envs: int
     possible_agents: Sequence[Hashable]
-    observation_space: gymnasium.spaces.Box  # of one agent
+    observation_space: gymnasium.spaces.Box  # of one agent; a uint8 image goes through a CNN
     action_space: gymnasium.Space  # of one agent
 
     @abstractmethod

@@ -1,13 +1,13 @@
 """Between one env's dicts and the rows of the team's arrays."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from marl.envs.groups import Team, agent_name
-from marl.envs.spaces import find_mask, writer_of
+from marl.envs.groups import Group, Team, agent_name, is_nameless
+from marl.envs.spaces import find_mask, plain_array, writer_of
 from marl.errors import EnvError
 
 NOT_AGENTS = ("__all__", "__common__")
@@ -15,21 +15,27 @@ NOT_AGENTS = ("__all__", "__common__")
 
 @dataclass
 class Sight:
-    """What E envs show, flat and padded. An absent agent's row is zero."""
+    """What E envs show, flat and padded."""
 
     obs: np.ndarray  # float32 [E, N, D]
-    state: np.ndarray  # float32 [E, S]; S may be 0
-    present: np.ndarray  # bool [E, N]
-    action_mask: np.ndarray  # bool [E, N, A]; the networks mask padded actions themselves
+    pixels: np.ndarray  # uint8 [E, N, P]: the images in the observations
+    state: np.ndarray  # float32 [E, S]
+    state_pixels: np.ndarray  # uint8 [E, Q]
+    present: np.ndarray  # bool [E, N]: who acts
+    cut: np.ndarray  # bool [E, N]: who was just truncated while others go on; `obs` holds their last
+    action_mask: np.ndarray  # bool [E, N, K, A]; padded actions are illegal
 
     @classmethod
     def empty(cls, team: Team, count: int) -> "Sight":
-        shape = (count, len(team.agents))
+        everyone, shape = team.everyone, (count, len(team.agents))
         return cls(
-            np.zeros((*shape, team.everyone.obs_size), np.float32),
-            np.zeros((count, team.state_size), np.float32),
+            np.zeros((*shape, everyone.obs_size), np.float32),
+            np.zeros((*shape, everyone.image_bytes), np.uint8),
+            np.zeros((count, team.state_sizes[0]), np.float32),
+            np.zeros((count, team.state_sizes[1]), np.uint8),
             np.zeros(shape, bool),
-            np.ones((*shape, team.everyone.choices), bool),
+            np.zeros(shape, bool),
+            everyone.real_actions[None].repeat(count, 0),
         )
 
     def rows(self, indices: np.ndarray) -> "Sight":
@@ -39,52 +45,87 @@ class Sight:
         for name, array in vars(self).items():
             array[indices] = getattr(rows, name)
 
+    def of(self, group: Group) -> dict[str, np.ndarray]:
+        """What one group's actor may know, without the other groups' padding."""
+        own = group.index
+        return {
+            "obs": self.obs[:, own, : group.obs_size],
+            "pixels": self.pixels[:, own, : group.image_bytes],
+            "present": self.present[:, own],
+            "action_mask": self.action_mask[:, own, : group.action_width, : group.choices],
+        }
 
-class _Slots(dict[Hashable, int]):
+
+def random_actions(mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """`[..., K]`, uniform over what a mask `[..., K, A]` allows. With no options, they are continuous."""
+    if not mask.shape[-1]:
+        return random.uniform(-1, 1, mask.shape[:-1])
+    return np.where(mask, random.random(mask.shape), -1).argmax(-1)
+
+
+class Slots(dict[Hashable, int]):
     """Agent ids to slots. A team knows only names, since it may come from a checkpoint."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Team, ids: Sequence[Hashable] = ()) -> None:
+        super().__init__({id: slot for slot, id in enumerate(ids)})
         self._by_name = {agent.name: slot for slot, agent in enumerate(team.agents)}
 
     def __missing__(self, id: Hashable) -> int:
-        if agent_name(id) not in self._by_name:
+        if is_nameless(id):  # these take the free slots in the order in which they appear
+            found = [s for name, s in self._by_name.items() if name[0] == "#" and s not in self.values()]
+        else:
+            found = [slot for name, slot in self._by_name.items() if name == agent_name(id)]
+        if not found:
             raise EnvError(f"There is no agent {id!r}. The possible agents are: {', '.join(self._by_name)}.")
-        self[id] = self._by_name[agent_name(id)]
-        return self[id]
+        self[id] = found[0]
+        return found[0]
 
 
 class Encoder:
     def __init__(self, team: Team) -> None:
-        self.slots = _Slots(team)
         self._writers = [writer_of(agent.observation) for agent in team.agents]
         self._decoders = [agent.actions.single_decoder() for agent in team.agents]
-        self._choices = [
-            agent.actions.choices[0] if agent.actions.is_discrete else 0 for agent in team.agents
-        ]
+        self._choices = [agent.actions.choices for agent in team.agents]
 
     def write(
-        self, sight: Sight, env: int, observations: Mapping[Any, Any], infos: Mapping[Any, Any], over: bool
+        self,
+        sight: Sight,
+        env: int,
+        slots: Slots,
+        observations: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        over: bool = False,
     ) -> None:
-        obs, present = sight.obs[env], sight.present[env]
+        """`over` says that these agents will not act, so an empty mask is no fault."""
+        obs, pixels, present = sight.obs[env], sight.pixels[env], sight.present[env]
         for agent, observation in observations.items():
-            slot = self.slots[agent]
+            slot = slots[agent]
             try:
-                self._writers[slot](observation, obs[slot])
+                self._writers[slot](observation, obs[slot], pixels[slot])
             except (ValueError, KeyError, IndexError, TypeError) as error:
                 problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
                 raise EnvError(f"The observation of {agent!r} does not fit its space: {problem}.") from error
             present[slot] = True
             if (mask := find_mask(observation, infos.get(agent))) is not None:
-                choices, mask = self._choices[slot], np.asarray(mask)
-                if mask.shape != (choices,):
-                    wanted = f"shape ({choices},)" if choices else "a Discrete action space"
-                    raise EnvError(f"The action mask of {agent!r} has shape {mask.shape}; it needs {wanted}.")
-                if mask.any():
-                    sight.action_mask[env, slot, :choices] = mask
-                elif not over:
-                    raise EnvError(f"The action mask of {agent!r} allows no action, yet that agent must act.")
+                _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
 
-    def actions(self, agents: Any, rows: list[list[Any]]) -> dict[Any, Any]:
+    def actions(self, slots: Slots, agents: Any, rows: list[list[Any]]) -> dict[Any, Any]:
         """The env's own actions for `agents`, from the team's `[N][width]` rows."""
-        slots, decoders = self.slots, self._decoders
+        decoders = self._decoders
         return {agent: decoders[slots[agent]](rows[slots[agent]]) for agent in agents}
+
+
+def _write_mask(agent: Any, mask: Any, choices: list[int], rows: np.ndarray, over: bool) -> None:
+    """A MultiDiscrete space's mask is one array a choice, as in Gymnasium, or those joined, as in RLlib."""
+    nested = isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0])
+    flat = np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
+    if len(flat) != sum(choices):
+        wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
+        raise EnvError(f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}.")
+    start = 0
+    for row, count in zip(rows, choices, strict=False):
+        allowed, start = flat[start : start + count], start + count
+        if allowed.any():
+            row[:count] = allowed
+        elif not over:
+            raise EnvError(f"The action mask of {agent!r} allows no action, yet that agent must act.")

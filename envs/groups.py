@@ -1,14 +1,15 @@
 """A team: its agents in fixed slots, and the groups that share a policy."""
 
+import enum
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from marl.envs.spaces import Actions, Layout, size_of
+from marl.envs.spaces import NOTHING, Actions, Layout, bytes_of, images_of, size_of
 from marl.errors import ConfigError
 
 DEFAULT_GROUP = "default_policy"  # RLlib's name for a lone module, which get_module() assumes
@@ -18,7 +19,21 @@ def agent_name(id: Hashable) -> str:
     """An agent's id as text that is the same in every process."""
     if isinstance(id, tuple | list):  # YAML and JSON turn a tuple into a list
         return f"({', '.join(map(agent_name, id))})"
+    if isinstance(id, frozenset):  # its order differs between processes
+        return f"{{{', '.join(sorted(map(agent_name, id)))}}}"
+    if isinstance(id, enum.Enum):  # a file can give its value
+        return agent_name(id.value)
     return repr(id.item() if isinstance(id, np.generic) else id)
+
+
+def is_nameless(id: Hashable) -> bool:
+    """Whether an id shows nothing but its address, which means nothing in another process."""
+    return not isinstance(id, str) and " at 0x" in agent_name(id)
+
+
+def agent_names(ids: Sequence[Hashable]) -> list[str]:
+    """A nameless agent is called by its place in the list."""
+    return [f"#{slot}" if is_nameless(id) else agent_name(id) for slot, id in enumerate(ids)]
 
 
 @dataclass(frozen=True)
@@ -33,11 +48,15 @@ class Group:
     name: str
     slots: list[int]  # places on the team's agent axis
     agents: list[Agent]
-    state_size: int  # 0 when the env has no global state
+    state: Layout  # NOTHING when the env has no global state
 
     @cached_property
     def obs_size(self) -> int:
         return max(size_of(agent.observation) for agent in self.agents)
+
+    @cached_property
+    def image_bytes(self) -> int:
+        return max(bytes_of(agent.observation) for agent in self.agents)
 
     @cached_property
     def action_width(self) -> int:
@@ -49,29 +68,61 @@ class Group:
         return max(max(agent.actions.choices, default=0) for agent in self.agents)
 
     @cached_property
+    def real_actions(self) -> np.ndarray:
+        """`[N, K, A]`: the options that are not padding. A padded choice keeps one, of probability 1."""
+        real = np.zeros((len(self.agents), self.action_width, self.choices), bool)
+        real[..., :1] = True
+        for slot, agent in enumerate(self.agents):
+            for entry, count in enumerate(agent.actions.choices):
+                real[slot, entry, :count] = True
+        return real
+
+    @cached_property
     def index(self) -> slice | list[int]:
         """Selects the group on the agent axis, without a copy where it can."""
         span = range(self.slots[0], self.slots[0] + len(self.slots))
         return slice(span.start, span.stop) if self.slots == list(span) else self.slots
+
+    def cancelling(self, rewards: np.ndarray) -> str | None:
+        """A warning, if the members' `rewards` `[steps, N]` leave the team nothing to learn from."""
+        if np.abs(rewards.sum(1)).max() >= 1e-5 * np.abs(rewards).max():
+            return None
+        return (
+            f"The rewards in the group {self.name!r} cancel out, so its team reward is 0. If its agents "
+            "compete, part them with `groups`, or set individual_rewards=true with dqn, ppo or mappo."
+        )
+
+    def describe(self) -> str:
+        shapes = dict.fromkeys(shape for agent in self.agents for shape in images_of(agent.observation))
+        seen = [f"{self.obs_size} observed values", *(f"{'x'.join(map(str, s))} image" for s in shapes)]
+        actions = f"{self.choices} actions" if self.choices else "continuous actions"
+        return (
+            f"{self.name} = {', '.join(agent.name for agent in self.agents)} ({', '.join([*seen, actions])})"
+        )
 
 
 @dataclass(frozen=True)
 class Team:
     agents: list[Agent]
     members: dict[str, list[int]]  # each group's slots
-    state_size: int
+    state: Layout
+
+    @cached_property
+    def state_sizes(self) -> tuple[int, int]:
+        """In floats and in bytes."""
+        return size_of(self.state), bytes_of(self.state)
 
     @cached_property
     def groups(self) -> list[Group]:
         return [
-            Group(name, slots, [self.agents[slot] for slot in slots], self.state_size)
+            Group(name, slots, [self.agents[slot] for slot in slots], self.state)
             for name, slots in self.members.items()
         ]
 
     @cached_property
     def everyone(self) -> Group:
         """Has the padded sizes of the env's arrays."""
-        return Group("", list(range(len(self.agents))), self.agents, self.state_size)
+        return Group("", list(range(len(self.agents))), self.agents, self.state)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -79,18 +130,20 @@ class Team:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Team":
         agents = [Agent(a["name"], a["observation"], Actions(**a["actions"])) for a in data["agents"]]
-        return cls(agents, dict(data["members"]), data["state_size"])
+        return cls(agents, dict(data["members"]), data["state"])
 
     def describe(self) -> str:
-        parts = []
+        state = [f"a state of {sum(self.state_sizes)} values"] * (self.state != NOTHING)
+        return "; ".join([*(group.describe() for group in self.groups), *state])
+
+    def group(self, name: object) -> Group:
         for group in self.groups:
-            names = ", ".join(agent.name for agent in group.agents)
-            actions = f"{group.choices} actions" if group.choices else "continuous actions"
-            parts.append(f"{group.name} = {names} ({group.obs_size} observed values, {actions})")
-        return "; ".join(parts) + (f"; a state of {self.state_size} values" if self.state_size else "")
+            if group.name == module_id(name):
+                return group
+        raise ConfigError(f"There is no group {name!r}. The groups are: {', '.join(self.members)}.")
 
 
-def form_team(agents: list[Agent], groups: Mapping[str, Sequence[Any]] | None, state_size: int) -> Team:
+def form_team(agents: list[Agent], groups: Mapping[str, Sequence[Any]] | None, state: Layout) -> Team:
     """With no `groups`, all agents form one. An agent that `groups` leaves out gets a group of its own."""
     slots = {agent.name: slot for slot, agent in enumerate(agents)}
     real = f"The env's agents are: {', '.join(slots)}."
@@ -109,11 +162,11 @@ def form_team(agents: list[Agent], groups: Mapping[str, Sequence[Any]] | None, s
                 if name in taken:
                     raise ConfigError(f"The agent {name} is in `groups` twice. {real}")
                 taken.add(name)
-            members[_module_id(group, members)] = [slots[agent_name(id)] for id in ids]
+            members[module_id(group, members)] = [slots[agent_name(id)] for id in ids]
         for name, slot in slots.items():
             if name not in taken:
-                members[_module_id(name, members)] = [slot]
-    team = Team(agents, members, state_size)
+                members[module_id(name, members)] = [slot]
+    team = Team(agents, members, state)
     for formed in team.groups:
         if len({agent.actions.continuous for agent in formed.agents}) > 1:
             raise ConfigError(
@@ -122,7 +175,7 @@ def form_team(agents: list[Agent], groups: Mapping[str, Sequence[Any]] | None, s
     return team
 
 
-def _module_id(name: object, taken: Mapping[str, Any]) -> str:
+def module_id(name: object, taken: Container[str] = ()) -> str:
     """RLlib's module ids may not hold path characters."""
     id = re.sub(r"[^\w-]+", "_", str(name)).strip("_") or "group"
     while id in taken:

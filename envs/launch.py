@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from marl.devices.context import Context, process_default
-from marl.envs.batch import EnvBatch, Groups, NativeBatch
+from marl.envs.batch import EnvBatch, Groups
 from marl.envs.batched import BatchedEnv
 from marl.envs.host import Host
+from marl.envs.native import NativeBatch
 from marl.envs.stack import StackedBatch
 from marl.simulators.process import simulators_of
 

@@ -20,6 +20,7 @@ BUNDLED = {
     "cue-matching": "marl.envs.games:CueMatching",
     "two-step": "marl.envs.games:TwoStep",
 }
+OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # that presets use
 registered: dict[str, Creator] = {}
 
 
@@ -45,7 +46,10 @@ def check_name(env: str, folders: list[str]) -> None:
             )
         found = importlib.machinery.PathFinder.find_spec(top, folders)
         if not (found or top in sys.modules or importlib.util.find_spec(top)):
-            raise ConfigError(f"env: there is no module {top!r}, installed or in {' or '.join(folders)}.")
+            cure = f" Run: pip install {top}" if top in OUTSIDE_PACKAGES else ""
+            raise ConfigError(
+                f"env: there is no module {top!r}, installed or in {' or '.join(folders)}.{cure}"
+            )
         return
 
     if not gymnasium_spec(env):
@@ -62,11 +66,9 @@ def find_creator(env: str, elsewhere: Callable[[str], Creator | None] = lambda n
     module_name, _, name = BUNDLED.get(env, env).rpartition(":")
     attributes: list[str] = []
     if module_name:
-        target: Any = _import(module_name)
-        attributes = dir(target)
-        for part in name.split("."):
-            target = getattr(target, part, None)
-        if callable(target):
+        module = _import(module_name)
+        attributes = dir(module)
+        if callable(target := _attribute(module, name)):
             return lambda config: call_with_keywords(target, config)
         if creator := registered.get(name) or elsewhere(name):
             return creator
@@ -109,10 +111,27 @@ def call_with_keywords(target: Callable[..., Any], config: Mapping[str, Any]) ->
     return target(**config)
 
 
-def _import(name: str) -> Any:
+def find_callable(source: Any, key: str) -> Any:
+    """What a setting names as `module:callable`, or in Python holds itself."""
+    if callable(source):
+        return source
+    module_name, _, name = source.partition(":")
+    module = _import(module_name, key)
+    if not callable(target := _attribute(module, name)):
+        raise ConfigError(f"{key}: {module_name} has no callable {name!r}.{nearest(name, dir(module))}")
+    return target
+
+
+def _attribute(target: Any, dotted: str) -> Any:
+    for part in dotted.split("."):
+        target = getattr(target, part, None)
+    return target
+
+
+def _import(name: str, key: str = "env") -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
-        raise ConfigError(f"env: there is no module {name!r}.") from None
+        raise ConfigError(f"{key}: there is no module {name!r}.") from None

@@ -9,10 +9,10 @@ from gymnasium import spaces
 
 from marl.envs.adapters import Adapter, Outcome, adapt
 from marl.envs.batch import EnvBatch, Groups, Transition
-from marl.envs.encoding import Encoder, Sight
-from marl.envs.groups import Agent, agent_name, form_team
+from marl.envs.encoding import Encoder, Sight, Slots
+from marl.envs.groups import Agent, agent_names, form_team, is_nameless
 from marl.envs.host import Host
-from marl.envs.spaces import Actions, carries_state, layout_of, size_of, writer_of
+from marl.envs.spaces import Actions, carries_state, layout_of, space_like, writer_of
 from marl.errors import EnvError
 
 StateReader = Callable[[Adapter, Outcome], Any]
@@ -24,7 +24,7 @@ class StackedBatch(EnvBatch):
     def __init__(self, hosts: list[Host], groups: Groups, together: bool) -> None:
         self.hosts, self.num_envs, self._together = hosts, len(hosts), together
         self._adapters = [adapt(host.env) for host in hosts]
-        self._acting: list[Iterable[Any]] = [()] * len(hosts)
+        self._latest = [Outcome({}, {})] * len(hosts)
         hosts[0].call("the first reset", self._survey, self._adapters[0], hosts[0].context.seed, groups)
 
     def _survey(self, adapter: Adapter, seed: int, groups: Groups) -> None:
@@ -33,34 +33,47 @@ class StackedBatch(EnvBatch):
         ids = adapter.agents(first)
         pairs = [adapter.spaces_of(id) for id in ids]
         agents = [
-            Agent(agent_name(id), layout_of(observed), Actions.of(acted))
-            for id, (observed, acted) in zip(ids, pairs, strict=True)
+            Agent(name, layout_of(observed), Actions.of(acted))
+            for name, (observed, acted) in zip(agent_names(ids), pairs, strict=True)
         ]
-        self._read_state, state_space = _find_state(adapter, first, [observed for observed, _ in pairs])
+        self.observation_spaces = [observed for observed, _ in pairs]
+        self._read_state, state_space = _find_state(adapter, first, self.observation_spaces)
         state_layout = layout_of(state_space)
         self._write_state = writer_of(state_layout)
-        self.team = form_team(agents, groups or adapter.groups, size_of(state_layout))
+        self.team = form_team(agents, groups or adapter.groups, state_layout)
         self._encoder = Encoder(self.team)
-        self._slots = {id: slot for slot, id in enumerate(ids)}
+        self._slots = [Slots(self.team, ids)] * self.num_envs
+        self._own_ids = any(map(is_nameless, ids))  # objects, which each env makes for itself
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight:
         sight = Sight.empty(self.team, len(indices))
 
         def reset_one(env: int, row: int) -> None:
-            self._record(sight, row, env, self._adapters[env].reset(seeds[row]))
+            outcome = self._adapters[env].reset(seeds[row])
+            if self._own_ids:
+                self._slots[env] = Slots(self.team, self._adapters[env].agents(outcome))
+            self._record(sight, row, env, outcome)
+            for script in self.scripts:
+                script.reset(env)
 
         self._each("reset", reset_one, indices.tolist())
         return sight
 
     def step(self, actions: np.ndarray) -> Transition:
-        count, rows, slots = self.num_envs, actions.tolist(), self._slots
+        count, rows = self.num_envs, actions.tolist()
         sight = Sight.empty(self.team, count)
         reward = np.zeros(sight.present.shape, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         metrics: dict[str, np.ndarray] = {}
 
         def step_one(env: int, row: int) -> None:
-            outcome = self._adapters[env].step(self._encoder.actions(self._acting[env], rows[env]))
+            before, slots = self._latest[env], self._slots[env]
+            chosen = self._encoder.actions(slots, before.observations, rows[env])
+            for script in self.scripts:
+                chosen.update(script.act(env, slots, before.observations, before.infos))
+            outcome = self._adapters[env].step(chosen)
+            if outcome.truncated and not outcome.observations:  # the nearest there is to bootstrap from
+                outcome = outcome._replace(observations=before.observations)
             self._record(sight, env, env, outcome)
             for agent, value in outcome.rewards.items():
                 if agent in slots:  # dicts may hold keys that are not agents
@@ -77,6 +90,9 @@ class StackedBatch(EnvBatch):
         self._each("step", step_one, range(count))
         return Transition(sight, reward, terminated, truncated, metrics)
 
+    def observed(self, env: int) -> dict[int, Any]:
+        return {self._slots[env][agent]: seen for agent, seen in self._latest[env].observations.items()}
+
     def _each(self, activity: str, function: Callable[[int, int], None], envs: Iterable[int]) -> None:
         if self._together:
             for wait in [self.hosts[env].start(activity, function, env, row) for row, env in enumerate(envs)]:
@@ -86,14 +102,17 @@ class StackedBatch(EnvBatch):
                 self.hosts[env].call(activity, function, env, row)
 
     def _record(self, sight: Sight, row: int, env: int, outcome: Outcome) -> None:
-        self._acting[env] = outcome.observations.keys()
+        self._latest[env], slots = outcome, self._slots[env]
+        if outcome.cut:
+            self._encoder.write(sight, row, slots, outcome.cut, outcome.infos, over=True)
+            sight.cut[row], sight.present[row] = sight.present[row], False
         over = outcome.terminated or outcome.truncated
-        self._encoder.write(sight, row, outcome.observations, outcome.infos, over)
+        self._encoder.write(sight, row, slots, outcome.observations, outcome.infos, over)
         # Nothing is learned from the state after a termination, and some envs have none then.
         if self._read_state is not None and outcome.observations and not outcome.terminated:
             state = self._read_state(self._adapters[env], outcome)
             try:
-                self._write_state(state, sight.state[row])
+                self._write_state(state, sight.state[row], sight.state_pixels[row])
             except (ValueError, KeyError, IndexError, TypeError) as error:
                 raise EnvError(f"The global state does not fit its space: {error}.") from error
 
@@ -120,13 +139,5 @@ def _find_state(
     if state is None:
         return None, spaces.Tuple([])
     declared = getattr(adapter.inner, "state_space", None)
-    space = declared if isinstance(declared, spaces.Space) else _space_like(state)
+    space = declared if isinstance(declared, spaces.Space) else space_like(state)
     return lambda adapter, _: adapter.inner.state(), space
-
-
-def _space_like(value: Any) -> spaces.Space:
-    if isinstance(value, dict):
-        return spaces.Dict({key: _space_like(item) for key, item in value.items()})
-    if isinstance(value, tuple):
-        return spaces.Tuple(map(_space_like, value))
-    return spaces.Box(-np.inf, np.inf, tuple(np.shape(value)))

@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from marl.envs.registry import register_env
     from marl.experiments.policy import load_policy
     from marl.perception.model import load_model
+    from marl.rllib.stock import stock_config
     from marl.simulators.process import Simulator
 
 __version__ = "0.1.0"
-__all__ = ["Simulator", "context", "load_model", "load_policy", "register_env"]
+__all__ = ["Simulator", "context", "load_model", "load_policy", "register_env", "stock_config"]
 
 __getattr__ = lazy_exports(
     __name__,
@@ -21,6 +22,7 @@ __getattr__ = lazy_exports(
         "envs.registry": ["register_env"],
         "experiments.policy": ["load_policy"],
         "perception.model": ["load_model"],
+        "rllib.stock": ["stock_config"],
         "simulators.process": ["Simulator"],
     },
 )

@@ -12,7 +12,7 @@ import marl
 from marl.devices.context import Context, entered
 from marl.devices.holding import Holding, visible_at_launch
 from marl.devices.inventory import take_stock
-from marl.rllib.sampler import Exploration
+from marl.rllib.acting import Exploration
 
 pytestmark = pytest.mark.gpu
 
@@ -66,9 +66,8 @@ def test_the_pose_net_agrees_with_the_cpu():
 def test_losses_and_acting_agree_with_the_cpu(kind, recurrent):
     results = []
     for device in ("cpu", "cuda:0"):
-        loss, actor = loss_on(device, kind, recurrent)
-        arrays = np.ones((2, 3, 4), np.float32), np.ones((2, 3), bool), np.ones((2, 3, 3), bool)
-        memory = np.zeros((2, 3, actor.memory_size), np.float32)
-        actions, _, _ = actor.act(*arrays, memory, Exploration(np.random.default_rng(0), 0))
+        loss, actor, stream = loss_on(device, kind, recurrent)
+        first = {name: rows[:2] for name, rows in stream.items()}
+        actions, _, _ = actor.act(first, first["memory"], Exploration(np.random.default_rng(0), 0))
         results.append([loss.item(), *actions.ravel()])
     np.testing.assert_allclose(*results, rtol=1e-2, atol=1e-3)

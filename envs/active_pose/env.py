@@ -30,7 +30,7 @@ class ActivePose(BatchedEnv):
         episode_steps: int = 500,
         observed_people: int = 3,
         factored_actions: bool = False,
-        ring_radius: float = 400.0,
+        ring_radius: float = 350.0,
         ring_height: float = 300.0,
         weights: str | os.PathLike[str] = WEIGHTS,
     ) -> None:

@@ -2,6 +2,7 @@
 
 import typer
 
+from marl.cli.check import check
 from marl.cli.eval import evaluate
 from marl.cli.list import list_presets
 from marl.cli.plan import plan
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("plan")(plan)
+app.command("check")(check)
 app.command("eval")(evaluate)
 app.command("list")(list_presets)
 

@@ -35,10 +35,10 @@ def placement_text(placement: Mapping[str, Any]) -> str:
 
 def scores_text(scores: Mapping[str, Any]) -> str:
     players = {"policy": scores, **scores["baselines"]}
-    names = list(scores["metrics"])
+    names = list(_figures(scores))
     rows: list[list[object]] = [["", "episode_return", *names]]
     for player, score in players.items():
-        values = [score["episode_return"], *(score["metrics"].get(name) for name in names)]
+        values = [score["episode_return"], *(_figures(score).get(name) for name in names)]
         rows.append([player, *map(_number, values)])
     note = " (simulated GPUs)" if scores.get("simulated_gpus") else ""
     return f"Means over {scores['episodes']} unseen episodes{note}:\n{table(rows)}"
@@ -66,12 +66,20 @@ class Progress:
         if row is None:
             return
         self._shown_at = time.monotonic()
-        figures = {"return": row["episode_return"], **row["metrics"]}
+        figures = {"return": row["episode_return"], **_figures(row)}
+        if not row["episodes"]:
+            figures["reward per step"] = row["reward_per_step"]
         if "evaluation" in row:
             figures["evaluation return"] = row["evaluation"]["episode_return"]
         steps, seconds = row["env_steps"], row["seconds"]
         pace = f"{seconds:6.0f} s  {steps:>10,} steps  {steps / seconds:>6,.0f}/s"
         print(pace, *(f"{name} {_number(value)}" for name, value in figures.items()), sep="  ", flush=True)
+
+
+def _figures(score: Mapping[str, Any]) -> dict[str, float]:
+    """The env's metrics, and each group's return where there are several."""
+    groups = score["group_returns"]
+    return {**(groups if len(groups) > 1 else {}), **score["metrics"]}
 
 
 def _number(value: float | None) -> str:

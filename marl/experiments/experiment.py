@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
 
 PRESETS = Path(marl.configs.__file__).parent
-REPLACED_WHOLE = ("groups",)
+REPLACED_WHOLE = ("groups", "fixed_groups")
 
 
 class Stop(Section):

@@ -1,7 +1,5 @@
 """Scoring a saved policy beside the env's baselines."""
 
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from marl.experiments import yaml_files
 from marl.experiments.experiment import check_experiment
 from marl.experiments.planning import plan_experiment
-from marl.experiments.training import running
+from marl.experiments.training import running_briefly
 from marl.rllib.checkpoint import Checkpoint
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
@@ -23,27 +21,23 @@ NO_TRAINING = {
 
 def score_run(run: Path, overrides: Sequence[str], episodes: int) -> dict[str, Any]:
     saved = Checkpoint(run)
-    weights, values = (
-        saved.read("policy"),
-        {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]},
-    )
+    saved.read("policy")  # a damaged one is refused before any simulator starts
+    values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
             values = yaml_files.parse(file.read_bytes(), str(file))
             break
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})
-    experiment = check_experiment(run.name, values | NO_TRAINING, overrides)
+    experiment = check_experiment(run.name, saved.with_own_opponents(values) | NO_TRAINING, overrides)
     plan_experiment(experiment)
 
     from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
 
     config = experiment.config()
-    config.in_evaluation, config._log_dir = True, tempfile.mkdtemp(prefix="marl-eval-")
-    with running(config) as algorithm:
-        saved.check_fits(experiment.algorithm, algorithm.team, experiment.settings.architecture())
-        algorithm.set_weights(weights)
+    config.in_evaluation = True
+    with running_briefly(config) as algorithm:
+        algorithm.restore_policy(saved.folder)
         seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
         scores = evaluation.compare(algorithm.env_runner_group, seeds, with_random=True)
-    shutil.rmtree(config._log_dir)  # kept after a failure, whose message points into it
     return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}

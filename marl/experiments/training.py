@@ -2,7 +2,9 @@
 
 import logging
 import math
+import shutil
 import signal
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -53,6 +55,15 @@ def running(config: Any) -> Iterator["TeamAlgorithm"]:
             algorithm.stop()
 
 
+@contextmanager
+def running_briefly(config: Any) -> Iterator["TeamAlgorithm"]:
+    """With no run folder. Its logs are kept only after a failure, whose message points into them."""
+    config._log_dir = tempfile.mkdtemp(prefix="marl-")
+    with running(config) as algorithm:
+        yield algorithm
+    shutil.rmtree(config._log_dir)
+
+
 def _iterate(algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display) -> None:
     stop, start = experiment.run.stop, time.monotonic()
     saved_at, seconds = 0.0, 0.0
@@ -89,6 +100,7 @@ def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         "seconds": round(seconds, 3),
         "episodes": sampled["num_episodes_lifetime"],
         "episode_return": sampled["episode_return_mean"],
+        "reward_per_step": sampled["reward_per_step"],
         "episode_length": sampled["episode_len_mean"],
         "group_returns": sampled["module_episode_returns_mean"],
         "metrics": sampled["metrics"],

@@ -8,19 +8,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.tune import PlacementGroupFactory
 
-from marl.devices.plan import make_plan
 from marl.envs.groups import Team
-from marl.errors import ConfigError, PlacementError
-from marl.rllib import checkpoint, cluster, creators, evaluation
+from marl.envs.spaces import NOTHING
+from marl.errors import ConfigError
+from marl.rllib import checkpoint, evaluation
 from marl.rllib.config import TeamConfig
-from marl.rllib.deployment import Deployment, plan_bundles
+from marl.rllib.deployment import Deployment, trial_bundles
 from marl.rllib.rollout import Episode, Rollout, summarise
 
 logger = logging.getLogger("marl")
@@ -43,22 +42,15 @@ class TeamAlgorithm(Algorithm):
 
     @classmethod
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
-        """One bundle for each process of the plan. Tune calls this in the driver, before a trial starts."""
         if isinstance(config, dict):
             config = cls.get_default_config().update_from_dict(config)
         config.validate()
-        settings = config.settings()
-        if settings.devices.runners is not None:
-            raise PlacementError(cluster.PINS_UNDER_TUNE)
-        if ray.is_initialized():
-            creators.publish(settings.env)
-        plan = make_plan(settings.request(), cluster.take_cluster_stock(settings.simulated_gpus))
-        return PlacementGroupFactory(plan_bundles(plan), strategy=config.placement_strategy)
+        return trial_bundles(config.settings(), config.placement_strategy)
 
     def setup(self, config: TeamConfig) -> None:
         """In place of RLlib's, which builds envs in this process and needs a cluster."""
         self._settings = settings = config.settings()
-        self._counts = {STEPS: 0, "num_episodes_lifetime": 0}
+        self._counts, self._earned = {STEPS: 0, "num_episodes_lifetime": 0}, 0.0
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
@@ -68,7 +60,7 @@ class TeamAlgorithm(Algorithm):
             self.env_runner_group, self.eval_env_runner_group = deployment.runners, deployment.evaluators
             self.learner_group = deployment.learners
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
-            if self.uses_state and not self.team.state_size:
+            if self.uses_state and self.team.state == NOTHING:
                 logger.warning(
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
@@ -98,6 +90,7 @@ class TeamAlgorithm(Algorithm):
         rollout = Rollout.join([rollout for rollout, _ in answers])
         self.metrics.aggregate([metrics for _, metrics in answers], key="env_runners")
         self._recent.extend(rollout.episodes)
+        self._earned += rollout.reward
         self._count({STEPS: rollout.steps, "num_episodes_lifetime": len(rollout.episodes)})
         self.metrics.log_value(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
         self.metrics.log_value(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
@@ -107,8 +100,10 @@ class TeamAlgorithm(Algorithm):
         self.metrics.log_dict(results[0], key="learners", window=1)
 
     def step(self) -> dict[str, Any]:
+        self._earned, before = 0.0, self.env_steps
         results = super().step()
-        results["env_runners"] |= summarise(self._recent) | self._counts
+        pace = {"reward_per_step": self._earned / max(self.env_steps - before, 1)}  # for endless episodes
+        results["env_runners"] |= summarise(self._recent) | self._counts | pace
         results[STEPS] = self._counts[STEPS]
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
@@ -135,7 +130,7 @@ class TeamAlgorithm(Algorithm):
         """A copy of a group's acting RLModule. With one group, the name may be left out."""
         module = self.config.module_spec(self.team, inference_only=True).build()
         module.set_state(self._acting_weights())
-        return module.get(self.team.groups[0].name if module_id is None else module_id)
+        return module.get(next(iter(module.keys())) if module_id is None else module_id)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
         self.learner_group.set_state({"learner": {"rl_module": weights}})
@@ -162,19 +157,27 @@ class TeamAlgorithm(Algorithm):
 
     def save_to_path(self, path: str | Path | None = None) -> str:
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
+        fixed = self._deployment.policies
         manifest = {
             "algorithm": self.name,
             "team": self.team.to_json(),
-            "network": self._settings.architecture(),
+            "network": checkpoint.plain(self._settings.architecture()),
+            "fixed": {
+                name: {"algorithm": each.algorithm, "network": each.network} for name, each in fixed.items()
+            },
             "settings": checkpoint.plain(self._settings.to_json()),
         }
-        checkpoint.write(folder, manifest, policy=self._acting_weights(), training=self.get_state())
+        policy = self._acting_weights() | {name: each.weights for name, each in fixed.items()}
+        checkpoint.write(folder, manifest, policy=policy, training=self.get_state())
         return str(folder)
 
     def restore_from_path(self, path: str | Path) -> None:
-        saved = checkpoint.Checkpoint(path)
-        saved.check_fits(self.name, self.team, self._settings.architecture())
-        self.set_state(saved.read("training"))
+        self.set_state(self._open(path).read("training"))
+
+    def restore_policy(self, path: str | Path) -> None:
+        """Takes a checkpoint's acting weights alone."""
+        weights = self._open(path).read("policy")
+        self.set_weights({name: weights[name] for name in self.spaces})
 
     @classmethod
     def from_checkpoint(cls, path: Any, **settings: Any) -> Self:
@@ -182,7 +185,7 @@ class TeamAlgorithm(Algorithm):
         saved = checkpoint.Checkpoint(path)
         if saved.manifest["algorithm"] != cls.name:
             raise ConfigError(f"{saved.folder} holds {saved.manifest['algorithm']}, not {cls.name}.")
-        values = saved.manifest["settings"] | settings
+        values = saved.with_own_opponents(saved.manifest["settings"]) | settings
         for key, value in values.items():
             if checkpoint.UNSAVED in json.dumps(checkpoint.plain(value)) and key not in settings:
                 raise ConfigError(
@@ -204,6 +207,11 @@ class TeamAlgorithm(Algorithm):
             self._logdir = self.config._log_dir
         else:
             super()._setup_logdir()
+
+    def _open(self, path: str | Path) -> checkpoint.Checkpoint:
+        saved = checkpoint.Checkpoint(path)
+        saved.check_fits(self.name, self.team, self._settings.architecture(), list(self.spaces))
+        return saved
 
     def _acting_weights(self) -> dict[str, Any]:
         state = self.learner_group.get_state(components="learner/rl_module", inference_only=True)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 import marl
-from marl.envs.groups import Team
+from marl.envs.groups import Group, Team, module_id
 from marl.errors import ConfigError
 
 FORMAT = 1
@@ -32,6 +33,14 @@ def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any])
     # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
     for name in [*(f"{name}.safetensors" for name in parts), MANIFEST]:
         os.replace(folder / f"{name}.part", folder / name)
+
+
+@dataclass(frozen=True)
+class SavedActor:
+    group: Group
+    algorithm: str
+    network: dict[str, Any]
+    weights: dict[str, np.ndarray]
 
 
 class Checkpoint:
@@ -56,12 +65,34 @@ class Checkpoint:
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise ConfigError(f"{file} is missing or damaged: {error}.") from error
 
-    def check_fits(self, algorithm: str, team: Team, network: Mapping[str, Any]) -> None:
-        saved = self.manifest
+    def actors(self) -> dict[str, SavedActor]:
+        """Those that learned, and those that saved policies played."""
+        actors = {}
+        for name, weights in self.read("policy").items():
+            maker = self.manifest["fixed"].get(name, self.manifest)
+            actors[name] = SavedActor(self.team.group(name), maker["algorithm"], maker["network"], weights)
+        return actors
+
+    def with_own_opponents(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings whose saved policies come from here, since the runs that made them may be gone."""
+        fixed = {
+            name: {"policy": str(self.folder)} if module_id(name) in self.manifest["fixed"] else player
+            for name, player in values["fixed_groups"].items()
+        }
+        return {**values, "fixed_groups": fixed}
+
+    def check_fits(self, algorithm: str, team: Team, network: Mapping[str, Any], learning: list[str]) -> None:
+        saved, network = self.manifest, plain(network)
+        if network["encoder"] and saved["network"]["encoder"]:  # code may move; its weights must still fit
+            network["encoder"] = saved["network"]["encoder"]
+        differing = [key for key in network if saved["network"].get(key) != network[key]]
+        networks = [{key: each.get(key) for key in differing} for each in (saved["network"], network)]
+        trained = [name for name in saved["parts"]["policy"] if name not in saved["fixed"]]
         for what, then, now, same in [
             ("algorithm", saved["algorithm"], algorithm, saved["algorithm"] == algorithm),
             ("team", self.team.describe(), team.describe(), self.team == team),
-            ("network", saved["network"], network, saved["network"] == network),
+            ("network", *networks, not differing),
+            ("set of groups that learn", trained, learning, set(learning) <= set(trained)),
         ]:
             if not same:
                 raise ConfigError(
@@ -79,6 +110,8 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if hasattr(value, "__qualname__"):
+        return {UNSAVED: f"{value.__module__}:{value.__qualname__}"}
     return value if isinstance(value, str | int | float | None) else {UNSAVED: repr(value)}
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,6 +62,15 @@ def connect(address: str | None, simulated_gpus: int) -> None:
             logging_level=logging.ERROR,
         )
     _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
+
+
+def connect_if_tune_asks(address: str | None, simulated_gpus: int) -> None:
+    """For a config's `to_dict`, which Tune calls just before a bare ray.init(). There is no other hook.
+
+    That Ray would listen on the network, join any cluster that it finds, and know nothing of simulated GPUs.
+    """
+    if sys._getframe(2).f_globals.get("__name__") in TUNE_ENTRY_POINTS:
+        connect(address, simulated_gpus)
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """RLlib's AlgorithmConfig, held to the settings that marl honours."""
 
 import dataclasses
-import os
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -13,8 +11,10 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from marl.envs.groups import Team
 from marl.errors import ConfigError
 from marl.rllib import cluster
+from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
 from marl.rllib.settings import Network, Settings, canonical
+from marl.rllib.site import launch_folders
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
 PYTHON_ONLY = {
@@ -90,13 +90,7 @@ class TeamConfig(AlgorithmConfig):
         self.validate_env_runners_after_construction = False
         self.log_sys_usage = False
         self._dont_auto_sync_env_runner_states = True  # weights travel with each request
-        # Tune changes the working folder, and relative paths must keep their meaning.
-        self._working_dir = os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd()
-        self._import_folders: list[str] = [
-            os.path.abspath(folder)
-            for folder in sys.path
-            if not folder.startswith((sys.prefix, sys.base_prefix))
-        ]
+        self._working_dir, self._import_folders = launch_folders()
         self._log_dir: str | None = None
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
@@ -111,11 +105,9 @@ class TeamConfig(AlgorithmConfig):
         return super().update_from_dict(stock)
 
     def to_dict(self) -> dict[str, Any]:
-        # Tune calls this just before a bare ray.init(), which would listen on the network, join any
-        # cluster that it finds and know nothing of simulated GPUs. There is no other hook before that.
-        if sys._getframe(1).f_globals.get("__name__") in cluster.TUNE_ENTRY_POINTS:
-            simulated = self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0
-            cluster.connect(self.address, simulated)
+        cluster.connect_if_tune_asks(
+            self.address, self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0
+        )
         return super().to_dict()
 
     def get_state(self) -> dict[str, Any]:
@@ -148,7 +140,7 @@ class TeamConfig(AlgorithmConfig):
         return RLModuleSpec(module_class=self.module_class)
 
     def module_spec(self, team: Team, inference_only: bool) -> MultiRLModuleSpec:
-        """One RLModule for each group."""
+        """One RLModule for each group that learns."""
         module_class, settings = self.module_class, self.settings()
         specs = {
             group.name: RLModuleSpec(
@@ -157,7 +149,7 @@ class TeamConfig(AlgorithmConfig):
                 model_config={"group": group, "settings": settings},
                 **module_class.spaces(group),
             )
-            for group in team.groups
+            for group in learning_groups(team, settings)
         }
         return MultiRLModuleSpec(rl_module_specs=specs)
 

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.tune import PlacementGroupFactory
 
 from marl.devices.holding import Holding
-from marl.devices.plan import Plan
+from marl.devices.plan import Plan, make_plan
 from marl.envs.groups import Team
-from marl.errors import ConfigError
-from marl.rllib import cluster, creators
+from marl.errors import ConfigError, PlacementError
+from marl.rllib import cluster, creators, opponents
+from marl.rllib.checkpoint import SavedActor
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import on_learners, start_learners
-from marl.rllib.runner import Briefing
+from marl.rllib.runner_envs import Briefing, placement_report
 from marl.rllib.runner_group import RunnerGroup
+from marl.rllib.settings import Settings
 from marl.rllib.site import import_folders, take_place
 
 
@@ -29,6 +32,16 @@ def plan_bundles(plan: Plan) -> list[dict[str, float]]:
     return bundles[:1] + [bundle for bundle in bundles[1:] if any(bundle.values())]
 
 
+def trial_bundles(settings: Settings, strategy: str) -> PlacementGroupFactory:
+    """One bundle for each process of the plan. Tune asks for them in the driver, before a trial starts."""
+    if settings.devices.runners is not None:
+        raise PlacementError(cluster.PINS_UNDER_TUNE)
+    if ray.is_initialized():
+        creators.publish(settings.env)
+    plan = make_plan(settings.request(), cluster.take_cluster_stock(settings.simulated_gpus))
+    return PlacementGroupFactory(plan_bundles(plan), strategy=strategy)
+
+
 @dataclass
 class Deployment:
     plan: Plan
@@ -37,6 +50,7 @@ class Deployment:
     runners: RunnerGroup
     evaluators: RunnerGroup | None
     learners: Any
+    policies: dict[str, SavedActor]  # of fixed groups
 
     @classmethod
     @contextmanager
@@ -48,7 +62,8 @@ class Deployment:
         with ExitStack() as undo:
             plan = undo.enter_context(cluster.planned(settings))
             holding = undo.enter_context(take_place(config, plan, "trainer", 0))
-            remote = Briefing(plan, "runner", packed, folder / "logs")
+            policies = opponents.read_policies(settings)
+            remote = Briefing(plan, "runner", packed, folder / "logs", policies)
             first_bundle = int(any(plan_bundles(plan)[0].values()))
 
             def launch(config: TeamConfig, role: str, count: int, first_bundle: int) -> RunnerGroup:
@@ -71,7 +86,7 @@ class Deployment:
             team = _build_envs([runners, evaluators] if evaluators else [runners])
             learners = start_learners(config, plan, team)
             undo.callback(lambda: (learners.is_local or ray.is_initialized()) and learners.shutdown())
-            deployment = cls(plan, holding, team, runners, evaluators, learners)
+            deployment = cls(plan, holding, team, runners, evaluators, learners, policies)
             (folder / "placement.json").write_text(json.dumps(deployment.report(), indent=1))
             yield deployment
 
@@ -80,14 +95,7 @@ class Deployment:
         for runners in filter(None, [self.runners, self.evaluators]):
             reports += runners.foreach_env_runner("report")
         reports += on_learners(self.learners, lambda learner: learner.holding.report())
-        processes: dict[tuple[str, int], dict[str, Any]] = {}
-        for report in reports:  # the trainer may be runners and a learner too
-            blank: dict[str, Any] = {**report, "envs": 0, "simulators": [], "models": []}
-            known = processes.setdefault((report["role"], report["index"]), blank)
-            known |= report | {
-                key: known[key] + report[key] for key in ("envs", "simulators") if key in report
-            }
-        return self.plan.to_json() | {"processes": list(processes.values())}
+        return placement_report(self.plan, reports)
 
 
 def _build_envs(groups: list[RunnerGroup]) -> Team:

@@ -36,7 +36,11 @@ def compare(runners: RunnerGroup, seeds: Sequence[int], with_random: bool) -> di
             lambda runner: runner.play(shares[runner.worker_index], baseline)
         )
         summary = summarise([episode for share in played for episode in share])
-        return {"episode_return": summary["episode_return_mean"], "metrics": summary["metrics"]}
+        return {
+            "episode_return": summary["episode_return_mean"],
+            "group_returns": summary["module_episode_returns_mean"],
+            "metrics": summary["metrics"],
+        }
 
     names = runners.foreach_env_runner(lambda runner: list(runner.env.baselines))[0] + [RANDOM] * with_random
     return {"episodes": len(seeds), **score(None), "baselines": {name: score(name) for name in names}}

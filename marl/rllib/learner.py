@@ -124,8 +124,8 @@ class TeamLearner(TorchLearner):
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Unlike RLlib's, this also goes back to older weights."""
-        self.module.set_state(state.get("rl_module", {}))
-        for name, saved in state.get("optimizer", {}).items():
+        self.module.set_state(self._own(state, "rl_module"))
+        for name, saved in self._own(state, "optimizer").items():
             optimizer = self.get_optimizer(name)
             moments = {
                 int(i): {key: torch.tensor(a) for key, a in entry.items()} for i, entry in saved.items()
@@ -133,6 +133,10 @@ class TeamLearner(TorchLearner):
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
         if "random" in state:
             self.random.bit_generator.state = state["random"]
+
+    def _own(self, state: dict[str, Any], part: str) -> dict[str, Any]:
+        """A group that learned then may be fixed now."""
+        return {name: saved for name, saved in state.get(part, {}).items() if name in self.module}
 
     def open_meeting(self) -> tuple[str, int]:
         """Listens for the other learners, on this node's Ray address alone."""

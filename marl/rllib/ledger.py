@@ -1,6 +1,6 @@
 """The running totals of a batch of episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -12,20 +12,23 @@ Listeners = dict[str, Callable[[Episode, int], None]]  # by callback name; only 
 
 
 class Ledger:
-    def __init__(self, team: Team, envs: int, team_reward: str, listeners: Listeners) -> None:
+    def __init__(
+        self, team: Team, learning: Container[str], envs: int, team_reward: str, listeners: Listeners
+    ) -> None:
         self._names = [group.name for group in team.groups]
-        # A column for each group, and a last one for the whole team.
+        # A column for each group, and a last one for all that learn.
         self._members = np.zeros((len(team.agents), len(team.groups) + 1), np.float32)
-        for column, group in enumerate([*team.groups, team.everyone]):
+        for column, group in enumerate(team.groups):
             self._members[group.slots, column] = 1
+            self._members[group.slots, -1] = group.name in learning
         self._mean, self._listeners = team_reward == "mean", listeners
         self._returns = np.zeros((envs, len(team.groups) + 1))
-        self._lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
+        self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
         self._metrics: dict[str, np.ndarray] = {}  # [2, E]: sums and counts
         self._episodes: dict[int, Episode] = {}
 
     def begin(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
-        for totals in (self._returns, self._lengths, self._agent_lengths):
+        for totals in (self._returns, self.lengths, self._agent_lengths):
             totals[indices] = 0
         for totals in self._metrics.values():
             totals[:, indices] = 0
@@ -35,12 +38,12 @@ class Ledger:
             self._tell("on_episode_start", env)
 
     def add(self, acted: np.ndarray, step: Transition) -> np.ndarray:
-        """Books a step, and returns each group's reward `[E, groups]`."""
+        """Books a step, and returns the rewards `[E, groups + 1]`."""
         rewards = step.reward @ self._members
         if self._mean:  # over those who acted or were paid, so that a shared reward counts once
             rewards /= np.maximum((acted | (step.reward != 0)) @ self._members, 1)
         self._returns += rewards
-        self._lengths += 1
+        self.lengths += 1
         self._agent_lengths += acted.sum(1)
         for name, values in step.metrics.items():
             totals = self._metrics.setdefault(name, np.zeros((2, len(values))))
@@ -51,7 +54,7 @@ class Ledger:
             for env in self._episodes:
                 self._settle(env, step)
                 self._tell("on_episode_step", env)
-        return rewards[:, :-1]
+        return rewards
 
     def finish(self, env: int, step: Transition) -> Episode:
         self._settle(env, step)
@@ -62,7 +65,7 @@ class Ledger:
         episode = self._episodes[env]
         *by_group, episode.team_return = self._returns[env].tolist()
         episode.group_returns = dict(zip(self._names, by_group, strict=True))
-        episode.length, episode.agent_length = int(self._lengths[env]), int(self._agent_lengths[env])
+        episode.length, episode.agent_length = int(self.lengths[env]), int(self._agent_lengths[env])
         episode.is_terminated, episode.is_truncated = bool(step.terminated[env]), bool(step.truncated[env])
         episode.metrics = {
             name: float(sums[env] / counts[env])

@@ -4,8 +4,9 @@ A stream maps field names to arrays `[R, ...]`; N is the group's agents. Each en
 so the row after one that `acted` holds its next observation. A row that did not act only supplies that, after
 a truncation and at the end of a fragment. Losses take windows of a stream, shaped `[B, T, N, ...]`.
 
-    obs [R, N, D]   state [R, S]   present [R, N]   action_mask [R, N, A]
-    action [R, N, K]   log_prob [R, N]   reward [R]   terminated [R]   acted [R]
+    obs [R, N, D]   pixels [R, N, P]   state [R, S]   state_pixels [R, Q]   (the pixels are uint8)
+    present [R, N]   action_mask [R, N, K, A]   action [R, N, K]   log_prob [R, N]
+    reward, terminated, acted [R, 1]; with individual rewards [R, N]
     memory [R, N, H]: the GRU's state before the row; H is 0 without one
     fresh [R]: the row does not follow the one before, so a GRU starts from `memory`
 """
@@ -56,12 +57,13 @@ class Rollout:
     streams: dict[str, Stream]  # by group
     episodes: list[Episode]  # those that ended
     steps: int
+    reward: float = 0.0  # the team's, over all the steps
 
     def env_steps(self) -> int:
         return self.steps
 
     def agent_steps(self) -> int:
-        return sum(int(stream["present"][stream["acted"]].sum()) for stream in self.streams.values())
+        return sum(int((stream["present"] & stream["acted"]).sum()) for stream in self.streams.values())
 
     @classmethod
     def join(cls, parts: Sequence["Rollout"]) -> "Rollout":
@@ -72,7 +74,7 @@ class Rollout:
             for group, stream in parts[0].streams.items()
         }
         episodes = [episode for part in parts for episode in part.episodes]
-        return cls(streams, episodes, sum(part.steps for part in parts))
+        return cls(streams, episodes, sum(part.steps for part in parts), sum(part.reward for part in parts))
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:

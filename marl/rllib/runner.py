@@ -1,33 +1,26 @@
 """The env runner: a batch of envs and the acting policy, in a process that holds their resources."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
 
-from marl.devices.context import Context
-from marl.devices.holding import Holding
-from marl.devices.plan import Plan
+from marl.envs.checker import Findings, examine
 from marl.envs.groups import Team
 from marl.envs.launch import open_envs
-from marl.perception.model import loaded_models
-from marl.rllib import creators
+from marl.rllib import creators, opponents
+from marl.rllib.acting import TeamActor
 from marl.rllib.deadline import step_deadline
 from marl.rllib.failure import Failure
 from marl.rllib.rollout import Episode, Rollout, summarise
-from marl.rllib.sampler import Sampler, TeamActor
+from marl.rllib.runner_envs import Briefing, creator_argument, env_contexts, runner_report
+from marl.rllib.sampler import Sampler
 from marl.rllib.site import take_place
-from marl.simulators.process import simulators_of
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -35,19 +28,9 @@ if TYPE_CHECKING:
 EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 
 
-@dataclass(frozen=True)
-class Briefing:
-    """What a runner needs beyond its config. It travels as EnvRunnerGroup's `env_creator`."""
-
-    plan: Plan
-    role: str
-    creator: bytes | None
-    log_dir: Path
-    holding: Holding | None = None  # the trainer's, for a runner in that process
-
-
 class ArrayEnvRunner(EnvRunner):
     def __init__(self, *, config: "TeamConfig", env_creator: Briefing, worker_index: int, **_: Any) -> None:
+        """The briefing travels as EnvRunnerGroup's `env_creator`."""
         self._briefing, self._place = env_creator, ExitStack()
         # First of all: CUDA reads its variable once, and seeding may start it.
         self.holding = env_creator.holding or self._place.enter_context(
@@ -131,15 +114,13 @@ class ArrayEnvRunner(EnvRunner):
 
     def report(self) -> dict[str, Any]:
         """What this runner really got."""
-        batches = [sampler.envs for sampler, _ in self._open.values()]
-        simulators = simulators_of([host.context for batch in batches for host in batch.hosts])
-        return self.holding.report() | {
-            "envs": sum(batch.num_envs for batch in batches),
-            "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
-            "models": [
-                {"class": type(model.module).__name__, "device": model.device} for model in loaded_models()
-            ],
-        }
+        return runner_report(self.holding, [sampler.envs for sampler, _ in self._open.values()])
+
+    def examine(self) -> Findings:
+        """For `marl check`."""
+        settings = self._settings
+        with self._explaining(), self._deadline() as wind:
+            return examine(self.env, settings.pays_agents, settings.env_stepping == "threads", wind)
 
     def get_spaces(self) -> dict[str, Any]:
         specs = self.config.module_spec(self.team, inference_only=True).rl_module_specs
@@ -188,16 +169,9 @@ class ArrayEnvRunner(EnvRunner):
     def _build(self, evaluation: bool, stack: ExitStack) -> Sampler:
         settings = self._settings
         create = creators.unpack(settings.env, self._briefing.creator)
-        env_config = settings.env_config | (settings.evaluation_config.env_config if evaluation else {})
-
-        def env_context(here: Context) -> EnvContext:
-            return EnvContext(
-                copy.deepcopy(env_config), here.runner_index, here.env_index, num_workers=self.num_workers
-            )
-
-        timeout_s = None if settings.local else settings.step_timeout_s
+        env_context = partial(creator_argument, settings)
         threaded = settings.env_stepping == "threads"
-        contexts = self._contexts(evaluation)
+        contexts = env_contexts(settings, self.holding, self.worker_index, evaluation, self._briefing.log_dir)
         envs = stack.enter_context(
             open_envs(
                 lambda here: create(env_context(here)),
@@ -219,31 +193,23 @@ class ArrayEnvRunner(EnvRunner):
             self._call_back(event, episode=episode, env=env, env_index=env_index, rl_module=self.module)
 
         listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
-        actor = TeamActor(envs.team, {name: module.actor for name, module in self.module.items()})
-        return Sampler(
-            envs, actor, settings.team_reward, listeners, partial(step_deadline, timeout_s, self.worker_index)
-        )
+        envs.scripts = opponents.scripts_for(envs, settings)
+        actor = self._team_actor(envs.team, contexts[0].seed)
+        return Sampler(envs, actor, settings, listeners, self._deadline)
 
-    def _contexts(self, evaluation: bool) -> list[Context]:
-        settings = self._settings
-        count = settings.evaluation_envs if evaluation else settings.num_envs_per_env_runner
-        entropy = None if settings.seed is None else [settings.seed, self.worker_index, evaluation]
-        seed = int(np.random.default_rng(entropy).integers(2**30 - count))
-        device = self.holding.assign("perception", settings.devices.perception)
-        render_gpu = self.holding.render_gpu(settings.devices.render)
-        return [
-            Context(
-                device,
-                self.worker_index,
-                env,
-                count,
-                seed + env,
-                evaluation,
-                render_gpu,
-                self._briefing.log_dir,
+    def _team_actor(self, team: Team, seed: int) -> TeamActor:
+        device, fixed = self.holding.assign("policy", self._settings.devices.policy), {}
+        for name, saved in self._briefing.policies.items():
+            opponents.check_fits(saved, team.group(name))
+            fixed[name] = self.config.module_class.restore_actor(saved, self._settings.network.encoder).to(
+                device
             )
-            for env in range(count)
-        ]
+        return TeamActor(team, {name: module.actor for name, module in self.module.items()}, fixed, seed)
+
+    def _deadline(self) -> AbstractContextManager[Callable[[], object]]:
+        return step_deadline(
+            None if self._settings.local else self._settings.step_timeout_s, self.worker_index
+        )
 
     def _listens(self, event: str) -> bool:
         overridden = (

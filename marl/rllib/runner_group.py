@@ -11,7 +11,8 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from marl.errors import EnvError, PlacementError
 from marl.rllib.failure import unwrap
-from marl.rllib.runner import ArrayEnvRunner, Briefing
+from marl.rllib.runner import ArrayEnvRunner
+from marl.rllib.runner_envs import Briefing
 from marl.rllib.site import SCHEDULING_TIMEOUT_S
 
 if TYPE_CHECKING:

@@ -1,65 +1,21 @@
 """The sampling loop: policy, groups and a batch of envs, all as arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from marl.envs.batch import EnvBatch, Transition
 from marl.envs.encoding import Sight
-from marl.envs.groups import Group, Team
-from marl.errors import EnvError
+from marl.rllib import streams
+from marl.rllib.acting import Exploration, TeamActor
 from marl.rllib.ledger import Ledger, Listeners
 from marl.rllib.rollout import Episode, Rollout, Stream
+from marl.rllib.settings import Settings
 
+logger = logging.getLogger("marl")
 RANDOM = "random"  # the baseline that every env has
-
-
-class Exploration(NamedTuple):
-    random: np.random.Generator
-    env_steps: int  # of the whole run, for schedules
-    uniform: bool = False  # ignore the policy altogether
-
-
-class Acting(Protocol):
-    memory_size: int
-
-    def act(
-        self,
-        obs: np.ndarray,
-        present: np.ndarray,
-        mask: np.ndarray,
-        memory: np.ndarray,
-        explore: Exploration | None,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Actions `[E, N, K]`, their log-probabilities `[E, N]`, and the next memory `[E, N, H]`."""
-
-
-class TeamActor:
-    """Each group's actor, behind the team's arrays."""
-
-    def __init__(self, team: Team, actors: Mapping[str, Acting]) -> None:
-        self._team, self._actors = team, actors
-        self._dtype = np.int64 if all(group.choices for group in team.groups) else np.float32
-
-    def blank_memory(self, envs: int) -> np.ndarray:
-        size = next(iter(self._actors.values())).memory_size
-        return np.zeros((envs, len(self._team.agents), size), np.float32)
-
-    def act(
-        self, sight: Sight, memory: np.ndarray, explore: Exploration | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        shape = sight.present.shape
-        actions = np.zeros((*shape, self._team.everyone.action_width), self._dtype)
-        log_probs, remembered = np.zeros(shape, np.float32), np.empty_like(memory)
-        for group in self._team.groups:
-            own = group.index
-            obs, mask = sight.obs[:, own, : group.obs_size], sight.action_mask[:, own, : group.choices]
-            actions[:, own, : group.action_width], log_probs[:, own], remembered[:, own] = self._actors[
-                group.name
-            ].act(obs, sight.present[:, own], mask, memory[:, own], explore)
-        return actions, log_probs, remembered
 
 
 class Sampler:
@@ -70,16 +26,19 @@ class Sampler:
         self,
         envs: EnvBatch,
         actor: TeamActor,
-        team_reward: str,
+        settings: Settings,
         listeners: Listeners,
         deadline: Callable[[], AbstractContextManager[Callable[[], object]]],
     ) -> None:
-        self.envs, self._actor, self._deadline = envs, actor, deadline
-        self._new_ledger = lambda: Ledger(envs.team, envs.num_envs, team_reward, listeners)
+        self.envs, self._actor, self._settings, self._deadline = envs, actor, settings, deadline
+        self._new_ledger = lambda: Ledger(
+            envs.team, actor.learning, envs.num_envs, settings.team_reward, listeners
+        )
         first = envs.hosts[0].context
         self._random = np.random.default_rng([first.seed, 1])
         self._first_seeds = [first.seed + env for env in range(envs.num_envs)]
         self._everyone = np.arange(envs.num_envs)
+        self._unpaid = [group for group in envs.team.groups if group.name in actor.learning]
         self._interrupted = True  # no episodes are under way for `collect` to go on with
 
     def collect(self, steps: int, env_steps: int, explore: bool = True) -> Rollout:
@@ -97,13 +56,14 @@ class Sampler:
                 wind()
                 sight, memory = self._sight, self._memory
                 action, log_prob, self._memory = self._actor.act(sight, memory, exploration)
-                step = self.envs.step(action)
-                reward = self._ledger.add(sight.present, step)
+                step = self._limited(self.envs.step(action), self._settings.max_episode_steps)
                 outcome = {
                     "action": action,
                     "log_prob": log_prob,
-                    "reward": reward,
+                    "reward": step.reward,
+                    "team_rewards": self._ledger.add(sight.present, step),
                     "terminated": step.terminated,
+                    "truncated": step.truncated,
                 }
                 blocks.append(
                     {"env": self._everyone, **vars(sight), "memory": memory, "fresh": fresh, **outcome}
@@ -118,7 +78,9 @@ class Sampler:
                     self._reset(ended, self.draw_seeds(len(ended)))
         blocks.append({"env": self._everyone, **vars(self._sight), "memory": self._memory, "fresh": fresh})
         self._interrupted = False
-        return Rollout(self._streams(blocks), episodes, steps * self.envs.num_envs)
+        rows = streams.sort_by_env(blocks)
+        earned = float(rows["team_rewards"][:, -1].sum())
+        return Rollout(self._streams(rows), episodes, steps * self.envs.num_envs, earned)
 
     def play(
         self, seeds: Sequence[int], baseline: str | None = None, explore_at: int | None = None
@@ -129,13 +91,15 @@ class Sampler:
             return []
         exploration = None if explore_at is None else Exploration(self._random, explore_at)
         if baseline == RANDOM:
-            exploration = Exploration(np.random.default_rng(list(seeds)), 0, uniform=True)
+            exploration = Exploration(self._random, 0, uniform=True)
+        longest = self._settings.evaluation_config.max_episode_steps
+        most = min(longest, self._settings.max_episode_steps or longest)
         waiting, counted, episodes = list(seeds[count:]), set(range(min(count, len(seeds)))), []
         with self._deadline() as wind:
             self._start([*seeds[:count], *self.draw_seeds(count - len(counted))])
             while counted:
                 wind()
-                step = self._step(baseline, exploration)
+                step = self._step(baseline, exploration, most)
                 ended = np.flatnonzero(step.terminated | step.truncated)
                 next_seeds = self.draw_seeds(len(ended))  # for envs with nothing left to play
                 for row, env in enumerate(ended.tolist()):
@@ -148,6 +112,8 @@ class Sampler:
                 if len(ended) and counted:
                     wind()
                     self._reset(ended, next_seeds)
+        if most != self._settings.max_episode_steps and any(len(each) == most for each in episodes):
+            logger.warning("Episodes were cut short by evaluation_config.max_episode_steps=%d.", most)
         return episodes
 
     def restart(self) -> None:
@@ -157,12 +123,13 @@ class Sampler:
     def draw_seeds(self, count: int) -> list[int]:
         return self._random.integers(2**30, size=count).tolist()
 
-    def _step(self, baseline: str | None, exploration: Exploration | None) -> Transition:
+    def _step(self, baseline: str | None, exploration: Exploration | None, most: int) -> Transition:
         if baseline in (None, RANDOM):
             action, _, self._memory = self._actor.act(self._sight, self._memory, exploration)
             step = self.envs.step(action)
         else:
             step = self.envs.step_baseline(str(baseline), self._sight)
+        step = self._limited(step, most)
         self._ledger.add(self._sight.present, step)
         self._sight = step.sight
         return step
@@ -178,45 +145,25 @@ class Sampler:
         self._memory[indices] = 0
         self._ledger.begin(indices, seeds)
 
-    def _streams(self, blocks: list[dict[str, np.ndarray]]) -> dict[str, Stream]:
-        """Sorts blocks, which are in order of time, by env. What a block lacks is zero."""
-        envs = np.concatenate([block["env"] for block in blocks])
-        order = np.argsort(envs, kind="stable")
-        rows = {}
-        for name, like in blocks[0].items():
-            parts: list[Any] = [
-                block[name] if name in block else np.zeros((len(block["env"]), *like.shape[1:]), like.dtype)
-                for block in blocks
-            ]
-            rows[name] = np.concatenate(parts)[order]
-        rows["acted"] = np.repeat(["action" in block for block in blocks], [len(b["env"]) for b in blocks])[
-            order
-        ]
-        self._check_finite(rows)
+    def _limited(self, step: Transition, most: int | None) -> Transition:
+        """Truncates the episodes that this step brings to `most` steps."""
+        if most is None:
+            return step
+        return step._replace(
+            truncated=step.truncated | ((self._ledger.lengths + 1 >= most) & ~step.terminated)
+        )
+
+    def _streams(self, rows: Stream) -> dict[str, Stream]:
+        team, paid_apart = self.envs.team, self._settings.pays_agents
+        self.envs.check_finite(rows)
+        for group in [each for each in self._unpaid if rows["reward"][:, each.index].any()]:
+            self._unpaid.remove(group)
+            if not paid_apart and (doubt := group.cancelling(rows["reward"][:, group.index])):
+                logger.warning(doubt)
         return {
-            group.name: _own_part(rows, group, column) for column, group in enumerate(self.envs.team.groups)
+            group.name: streams.group_stream(
+                rows, group, None if paid_apart else rows["team_rewards"][:, column], actor.memory_size
+            )
+            for column, group in enumerate(team.groups)
+            if (actor := self._actor.learning.get(group.name)) is not None
         }
-
-    def _check_finite(self, rows: Stream) -> None:
-        """One NaN would poison the normalisers and every later gradient."""
-        for name in ("obs", "state", "reward"):
-            if not np.isfinite(rows[name]).all():
-                row, *rest = np.argwhere(~np.isfinite(rows[name]))[0]
-                whose = f" of {self.envs.team.agents[rest[0]].name}" if name == "obs" else ""
-                raise EnvError(
-                    f"The {name.replace('obs', 'observation')}{whose} holds a NaN or an infinity, in env "
-                    f"{rows['env'][row]} of runner {self.envs.hosts[0].context.runner_index}."
-                )
-
-
-def _own_part(rows: Stream, group: Group, column: int) -> Stream:
-    own = group.index
-    action = rows["action"][:, own, : group.action_width]
-    return {
-        "obs": rows["obs"][:, own, : group.obs_size],
-        "action_mask": rows["action_mask"][:, own, : group.choices],
-        "action": action.astype(np.int64, copy=False) if group.choices else action,
-        "reward": rows["reward"][:, column],
-        **{name: rows[name][:, own] for name in ("present", "log_prob", "memory")},
-        **{name: rows[name] for name in ("state", "terminated", "acted", "fresh")},
-    }

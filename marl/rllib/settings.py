@@ -31,6 +31,11 @@ COUNTERPARTS = {
     "replay_buffer_config": "replay_capacity",
     "num_sgd_iter": "num_epochs",
     "local_mode": "local",
+    "policies_to_train": "fixed_groups",
+    "horizon": "max_episode_steps",
+    "custom_model": "encoder",
+    "rl_module_spec": "model_config.encoder",
+    "observation_filter": "normalize_observations",
 }
 
 
@@ -110,10 +115,21 @@ class Network(Section):
         [64, 64], "The widths of the hidden layers.", min_length=1
     )
     fcnet_activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Their activation.")
+    conv_filters: list[Annotated[list[kinds.PositiveCount], Field(min_length=3, max_length=3)]] | None = (
+        setting(
+            None,
+            "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
+        )
+    )
+    encoder: kinds.Code | None = setting(None, "Your own network for observations, as `module:callable`.")
+    encoder_config: dict[str, Any] = setting({}, "Its keyword arguments.")
 
 
 class Evaluation(Section):
     env_config: dict[str, Any] = setting({}, "Laid over `env_config` for evaluation envs.")
+    max_episode_steps: kinds.PositiveCount = setting(
+        10_000, "Cuts an evaluation episode short, with a warning, since an env may never end one."
+    )
     explore: bool = setting(False, "Whether evaluation explores as training does.")
     num_envs_per_env_runner: kinds.PositiveCount | None = setting(None, "As in training unless given.")
     num_cpus_per_env_runner: kinds.Amount | None = setting(
@@ -131,6 +147,10 @@ class Settings(Section):
     team_reward: Literal["mean", "sum"] = setting(
         "mean", "How a group's rewards become one: `mean` or `sum`."
     )
+    fixed_groups: dict[Any, kinds.Player] = setting(
+        {}, "Groups that do not learn, each `random`, `{script: module:callable}` or `{policy: RUN}`."
+    )
+    max_episode_steps: kinds.PositiveCount | None = setting(None, "Truncates every episode at this length.")
     seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(None, "Makes a run repeat.")
 
     num_env_runners: kinds.Count = setting(
@@ -170,6 +190,15 @@ class Settings(Section):
 
     network: Network = setting({}, "", alias="model_config", validate_default=True)
     recurrent: bool = setting(False, "Gives the policy a GRU.")
+    share_weights: bool = setting(
+        True, "A group's agents share one network, told apart by their ids. Otherwise each has its own."
+    )
+    normalize_observations: bool = setting(
+        True, "Standardises observations and the state by running statistics."
+    )
+    normalize_rewards: bool = setting(
+        False, "Divides rewards by the running root mean square of those that are not 0."
+    )
     sequence_length: kinds.PositiveCount = setting(
         8, "The steps that a GRU, or a Q-learning target, is unrolled over."
     )
@@ -212,6 +241,11 @@ class Settings(Section):
         raise NotImplementedError
 
     @property
+    def pays_agents(self) -> bool:
+        """Whether each agent learns from its own reward, and not its group's."""
+        return False
+
+    @property
     def fragment_length(self) -> int:
         return self.rollout_fragment_length or -(-self.steps_per_round // self.total_envs)
 
@@ -223,7 +257,8 @@ class Settings(Section):
 
     def architecture(self) -> dict[str, Any]:
         """What saved weights depend on, besides the team."""
-        return {**self.network.to_json(), "recurrent": self.recurrent}
+        keys = ("recurrent", "share_weights", "normalize_observations")
+        return self.network.to_json() | {key: getattr(self, key) for key in keys}
 
     def request(self) -> keys.Request:
         auto, evaluation = self.num_gpus_per_env_runner == "auto", self.evaluation_config

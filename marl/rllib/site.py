@@ -48,6 +48,14 @@ def take_place(config: "TeamConfig", plan: Plan, role: str, index: int) -> Itera
         yield holding
 
 
+def launch_folders() -> tuple[str, list[str]]:
+    """The working folder, which Tune changes, and the user's own part of the import path."""
+    own = [
+        os.path.abspath(folder) for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))
+    ]
+    return os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd(), own
+
+
 def import_folders(config: "TeamConfig") -> list[str]:
     return list(dict.fromkeys([*config._import_folders, config._working_dir]))
 

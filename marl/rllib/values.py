@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -54,6 +55,22 @@ def _chance_schedule(value: Any) -> float | list[list[float]]:
     return schedule
 
 
+def _code(value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value))):
+        raise ValueError("code is named as module:callable")
+    return value
+
+
+def _player(value: Any) -> Any:
+    if value == "random":
+        return value
+    if isinstance(value, Mapping) and value.keys() == {"script"}:
+        return {"script": _code(value["script"])}
+    if isinstance(value, Mapping) and {"policy"} <= value.keys() <= {"policy", "group"}:
+        return {key: str(item) for key, item in value.items()}
+    raise ValueError("it is random, {script: module:callable}, {policy: RUN} or {policy: RUN, group: NAME}")
+
+
 def scheduled(schedule: float | list[list[float]], env_steps: int) -> float:
     """Linear between a schedule's points, and level beyond them."""
     if not isinstance(schedule, list):
@@ -69,5 +86,7 @@ Fraction = Annotated[Amount, Field(le=1)]
 Share = Annotated[Any, PlainValidator(_share)]
 ShareOrAuto = Annotated[Any, PlainValidator(lambda value: value if value == "auto" else _share(value))]
 Device = Annotated[str, PlainValidator(_device)]
+Code = Annotated[Any, PlainValidator(_code)]
+Player = Annotated[Any, PlainValidator(_player)]
 Schedule = Annotated[Any, PlainValidator(_schedule)]
 ChanceSchedule = Annotated[Any, PlainValidator(_chance_schedule)]

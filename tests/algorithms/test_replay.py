@@ -1,21 +1,39 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from marl.algorithms.replay import Replay
 from marl.errors import ConfigError
 
+FRAMES = {"pixels": np.zeros((1, 84, 84, 3), np.uint8), "acted": np.ones(1, bool)}
 
-def test_windows_are_consecutive_and_cover_just_the_newest_rows():
-    replay, random, written = Replay(20), np.random.default_rng(0), 0
-    for count in (7, 9, 11, 45, 3):
+
+@given(st.integers(4, 20), st.integers(1, 4), st.lists(st.integers(4, 50), min_size=1, max_size=6))
+def test_windows_are_consecutive_and_cover_just_the_newest_rows(capacity, length, counts):
+    replay, random, written = Replay(capacity, megabytes=1), np.random.default_rng(0), 0
+    for count in counts:
         replay.add({"time": np.arange(written, written + count), "acted": np.ones(count, bool)})
         written += count
-        windows = replay.sample(500, 4, random)["time"]
-        assert (np.diff(windows) == 1).all()
-        assert set(windows.ravel()) == set(range(max(0, written - 20), written))
-        assert replay.contents()["time"].tolist() == list(range(max(0, written - 20), written))
+        windows, newest = (
+            replay.sample(500, length, random)["time"],
+            range(max(0, written - capacity), written),
+        )
+        assert (np.diff(windows) == 1).all() and set(windows.ravel()) == set(newest)
+        assert replay.contents()["time"].tolist() == list(newest)
 
 
-def test_replay_too_large_for_the_machine_is_refused():
-    with pytest.raises(ConfigError, match="This would fit: replay_capacity="):
-        Replay(10**9).add({"obs": np.zeros((1, 84, 84, 3), np.float32), "acted": np.ones(1, bool)})
+def test_replay_is_capped_in_bytes_and_says_so(caplog):
+    replay = Replay(10**7, megabytes=1)  # 212 GB uncapped
+    for _ in range(60):
+        replay.add(FRAMES)
+    assert len(replay) == 49 and replay.contents()["pixels"].dtype == np.uint8
+    assert "holds 49 env steps" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "message"), [(1e9, "would fit: replay_memory_mb="), (0.1, "one sequence")]
+)
+def test_replay_too_large_or_too_small_is_refused(megabytes, message):
+    with pytest.raises(ConfigError, match=message):
+        Replay(10**9, megabytes, least=9).add(FRAMES)

@@ -59,7 +59,7 @@ def test_nested_and_unequal_spaces_are_flattened_and_padded():
 def test_masks_come_from_the_info_too():
     env = Scripted([{"a": ([0], 0, False, False, {"action_mask": [0, 1]})}], possible=["a"])
     with batch_of(lambda: env) as batch:
-        assert play(batch, 0)[0].action_mask.tolist() == [[[False, True]]]
+        assert play(batch, 0)[0].action_mask.tolist() == [[[[False, True]]]]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from pettingzoo import ParallelEnv
 
 import marl
 from marl.envs.games import CueMatching
+from marl.envs.spaces import image_axes
 from marl.simulators import UnrealCVClient
 
 ECHO_SERVER = [sys.executable, "-S", str(Path(__file__).with_name("echo_server.py")), "{port}"]
@@ -167,6 +168,76 @@ class Recall(CueMatching):
         if self._time == 0:
             return super()._deal()
         return dict.fromkeys(self.agents, np.array([0, 0, 0, 0, self._time / 4], np.float32))
+
+
+class Pictured(CueMatching):
+    """The cue is a bright square in one corner of a noisy image, beside the time and a decoy."""
+
+    def __init__(self, shape=(12, 12, 3)):
+        super().__init__(agents=2)
+        self._shape, self._axes = tuple(shape), image_axes(shape)
+
+    def observation_space(self, agent):
+        rest = spaces.Tuple([spaces.Box(0, 1, (1,)), spaces.Discrete(2)])
+        return spaces.Dict(camera=spaces.Box(0, 255, self._shape, np.uint8), rest=rest)
+
+    def _deal(self):
+        seen = super()._deal()
+        for agent, cue in zip(self.agents, self._cues, strict=True):
+            image = self._random.integers(100, size=self._shape, dtype=np.uint8)
+            top, left = (6 * corner + self._random.integers(3) for corner in divmod(cue, 2))
+            np.moveaxis(image, self._axes, (0, 1))[top : top + 4, left : left + 4] += 150
+            seen[agent] = {"camera": image, "rest": (seen[agent][-1:], self._random.integers(2))}
+        return seen
+
+
+class Glance(torch.nn.Module):
+    """A user's own network, for Pictured."""
+
+    def __init__(self, space, cells=2):
+        super().__init__()
+        assert space["camera"].shape == (12, 12, 3) and space["rest"][1].shape == (2,)
+        self.pool, self.norm = torch.nn.AdaptiveAvgPool2d(cells), torch.nn.BatchNorm2d(3)
+
+    def forward(self, seen):
+        assert seen["camera"].min() >= 0 and seen["camera"].max() <= 1
+        pooled = self.norm(self.pool(seen["camera"].permute(0, 3, 1, 2))).flatten(1)
+        return torch.cat([10 * (pooled - 0.25), seen["rest"][0]], 1)
+
+
+class Scaled(CueMatching):
+    """Observations and rewards far from size 1."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self._scale = scale
+
+    def _deal(self):
+        return {agent: (obs + 5) * self._scale for agent, obs in super()._deal().items()}
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, {agent: reward * self._scale for agent, reward in rewards.items()}, *rest
+
+
+class Duel(CueMatching):
+    """Zero-sum: agent_0 wins 1 by naming agent_1's action, and loses 1 otherwise. Each sees agent_0's cue."""
+
+    def __init__(self):
+        super().__init__(agents=2)
+
+    def _deal(self):
+        return dict.fromkeys(self.agents, super()._deal()["agent_0"])
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        won = 1.0 if actions["agent_0"] == actions["agent_1"] else -1.0
+        return observations, {"agent_0": won, "agent_1": -won}, *rest
+
+
+def next_cue(observations, infos):
+    """A script for Duel."""
+    return {agent: (int(seen[:4].argmax()) + 1) % 4 for agent, seen in observations.items()}
 
 
 class Pointing(CueMatching):

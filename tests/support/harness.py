@@ -15,7 +15,7 @@ import marl.algorithms
 from marl.devices.context import Context
 from marl.envs.groups import Agent, form_team
 from marl.envs.launch import open_envs
-from marl.envs.spaces import Actions
+from marl.envs.spaces import NOTHING, Actions
 
 ROOT = Path(__file__).parents[2]
 MARL = [sys.executable, "-m", "marl"]
@@ -92,29 +92,33 @@ def processes_marked(mark):
     return [p.pid for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark]
 
 
-def group_of(action_space, agents=3, obs_size=4, state_size=5):
-    members = [Agent(str(i), {"shape": [obs_size]}, Actions.of(action_space)) for i in range(agents)]
-    return form_team(members, None, state_size).groups[0]
+def group_of(action_space, agents=3, obs_size=4, state_size=5, image=()):
+    seen = {"entries": [[0, {"shape": [obs_size]}], *[[1, {"image": list(image)}]] * bool(image)]}
+    members = [Agent(str(i), seen, Actions.of(action_space)) for i in range(agents)]
+    return form_team(members, None, {"shape": [state_size]} if state_size else NOTHING).groups[0]
 
 
-def random_stream(group, rows=40, memory_size=0, seed=0):
+def random_stream(group, rows=40, memory_size=0, seed=0, individual=False):
     random, shape = np.random.default_rng(seed), (rows, len(group.agents))
 
     def normal(*size):
         return random.normal(size=size).astype(np.float32)
 
-    acted = (random.random(rows) < 0.8) & (np.arange(rows) < rows - 1)
+    paid = shape if individual else (rows, 1)
+    acted = (random.random(paid) < 0.8) & (np.arange(rows) < rows - 1)[:, None]
     width = (*shape, group.action_width)
     return {
         "obs": normal(*shape, group.obs_size),
-        "state": normal(rows, group.state_size),
+        "pixels": random.integers(256, size=(*shape, group.image_bytes), dtype=np.uint8),
+        "state": normal(rows, *group.state.get("shape", [0])),
+        "state_pixels": np.zeros((rows, 0), np.uint8),
         "present": random.random(shape) < 0.8,
-        "action_mask": np.ones((*shape, group.choices), bool),
+        "action_mask": np.ones((*width, group.choices), bool),
         "action": random.integers(2, size=width) if group.choices else normal(*width),
         "log_prob": -np.abs(normal(*shape)),
         "memory": normal(*shape, memory_size),
-        "reward": normal(rows),
-        "terminated": acted & (random.random(rows) < 0.2),
+        "reward": normal(*paid),
+        "terminated": acted & (random.random(paid) < 0.2),
         "acted": acted,
         "fresh": random.random(rows) < 0.2,
     }

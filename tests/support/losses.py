@@ -7,34 +7,46 @@ from harness import group_of, random_stream
 from marl.algorithms.actors import QActor, stochastic_actor
 from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.objectives import PPOObjective, QObjective
-from marl.algorithms.settings import PPOSettings, QSettings
+from marl.algorithms.settings import SETTINGS
 
-KINDS = ["qmix", "vdn", "dqn", "ppo", "mappo", "mappo-continuous"]
+# An algorithm, its settings, and what differs about its group.
+KINDS = {
+    "qmix": ("qmix", {"td_lambda": 0.5}, {}),
+    "qmix-images": ("qmix", {"dueling": True}, {"image": (8, 8, 3), "state_size": 0}),
+    "vdn": ("vdn", {"n_step": 3, "share_weights": False}, {}),
+    "dqn": ("dqn", {"td_lambda": 0.5}, {}),
+    "dqn-individual": ("dqn", {"n_step": 2, "individual_rewards": True}, {}),
+    "ppo": ("ppo", {"normalize_rewards": True}, {}),
+    "ppo-individual": ("ppo", {"individual_rewards": True, "share_weights": False}, {}),
+    "mappo": ("mappo", {}, {}),
+    "mappo-images": ("mappo", {}, {"image": (8, 8, 3), "state_size": 0}),
+    "mappo-continuous": ("mappo", {}, {"action_space": spaces.Box(-1, 1, (2,))}),
+}
 
 
 def loss_on(device, kind, recurrent, spoil=lambda stream: None):
-    """The loss of a seeded random stream, and the actor after a backward pass."""
+    """The loss of a seeded random stream, the actor after a backward pass, and the stream."""
     torch.manual_seed(0)
-    group = group_of(spaces.Box(-1, 1, (2,)) if "continuous" in kind else spaces.Discrete(3))
-    if "ppo" in kind:
-        settings = PPOSettings(recurrent=recurrent)
-        actor = stochastic_actor(group, settings.architecture())
-        objective = PPOObjective(actor, group, "mappo" in kind, settings)
+    algorithm, values, differences = KINDS[kind]
+    group = group_of(**{"action_space": spaces.Discrete(3)} | differences)
+    settings = SETTINGS[algorithm](recurrent=recurrent, **values)
+    architecture = settings.architecture()
+    if "ppo" in algorithm:
+        actor = stochastic_actor(group, architecture)
+        objective = PPOObjective(actor, group, algorithm == "mappo", settings)
     else:
-        settings = QSettings(recurrent=recurrent, td_lambda=0.5)
-        actor = QActor(group, settings.architecture())
-        objective = QObjective(
-            actor, {"qmix": MonotonicMixer(group, 8), "vdn": SumMixer(), "dqn": Mixer()}[kind], settings
-        )
+        actor = QActor(group, architecture)
+        mixer = MonotonicMixer(group, architecture) if algorithm == "qmix" else None
+        objective = QObjective(actor, mixer or {"vdn": SumMixer, "dqn": Mixer}[algorithm](), settings)
     actor.to(device), objective.to(device)
-    stream = random_stream(group, memory_size=actor.memory_size)
+    stream = random_stream(group, memory_size=actor.memory_size, individual=settings.pays_agents)
     spoil(stream)
     rows = {name: torch.from_numpy(array).to(device) for name, array in stream.items()}
-    if "ppo" in kind:
+    if "ppo" in algorithm:
         rows = objective.prepare(actor, rows)
     else:
         objective.observe(actor, rows)
         objective.update_targets(actor, 0.5)
     loss, _ = objective.loss(actor, {name: column.unflatten(0, (5, 8)) for name, column in rows.items()})
     loss.backward()
-    return loss, actor
+    return loss, actor, stream

@@ -1,0 +1,192 @@
+"""From flat rows of floats and bytes to features: normalisers, CNNs, or the user's own network."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from marl.algorithms.normalizers import Normalizer
+from marl.envs.groups import Group
+from marl.envs.registry import find_callable
+from marl.envs.spaces import NOTHING, Layout, bytes_of, image_axes, images_of, size_of
+from marl.errors import ConfigError
+
+Rows = dict[str, Tensor]
+Architecture = Mapping[str, Any]
+SAMPLED_IMAGES = 16  # of each stream: a few are plenty for a mean over all their pixels
+
+
+class ImageEncoder(nn.Module):
+    """A CNN from bytes `[B, size]` to `[B, width]`."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, architecture: Architecture) -> None:
+        super().__init__()
+        self.size, self._shape = math.prod(shape), shape
+        self._axes = [1 + axis for axis in image_axes(shape)]
+        sides = [shape[axis - 1] for axis in self._axes]
+        channels = self.size // math.prod(sides)
+        self.normalizer = Normalizer(channels, active=architecture["normalize_observations"], scale=1 / 255)
+        layers: list[nn.Module] = []
+        for outputs, kernel, stride in architecture["conv_filters"] or _filters(sides):
+            padding = max(kernel - stride + 1, 0) // 2
+            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU()]
+            channels, sides = outputs, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+            if min(sides) < 1:
+                raise ConfigError(f"model_config.conv_filters shrinks an image of shape {shape} to nothing.")
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.layers(self.normalizer(self._channels_last(pixels)).permute(0, 3, 1, 2))
+
+    def observe(self, pixels: Tensor, counted: Tensor) -> None:
+        every = -(-len(pixels) // SAMPLED_IMAGES) | 1  # odd, so as not to keep meeting the same agent of two
+        self.normalizer.update(self._channels_last(pixels[::every]), counted[::every, None, None, None])
+
+    def _channels_last(self, pixels: Tensor) -> Tensor:
+        images = pixels.unflatten(1, self._shape).movedim(self._axes, [1, 2])
+        return images.reshape(*images.shape[:3], -1)
+
+
+def _filters(sides: Sequence[int]) -> list[list[int]]:
+    """Halves an image until it is about 6 pixels wide. A large one is quartered first, to stay quick."""
+    long, short = max(sides), min(sides)
+    filters: list[list[int]] = []
+    while long > 6 and short >= 4:
+        stride = 4 if short >= 32 and not filters else 2
+        filters.append([32 if filters else 16, 2 * stride, stride])
+        long, short = long // stride, short // stride
+    return filters or [[16, 3, 1]]
+
+
+class Encoder(nn.Module):
+    """Features `[..., N, size]` for N layouts: standardised numbers, then the sum of the images' codes."""
+
+    def __init__(self, layouts: Sequence[Layout], width: int, architecture: Architecture) -> None:
+        super().__init__()
+        self._floats, self._width = max(map(size_of, layouts)), width
+        # Where spaces differ, a column means something else to each agent.
+        apart = [len(layouts)] * any(layout != layouts[0] for layout in layouts)
+        self.normalizer = Normalizer(*apart, self._floats, active=architecture["normalize_observations"])
+        # Agents share a CNN for images that have the same shape and the same place in their rows.
+        self._images: dict[tuple[int, tuple[int, ...]], list[int]] = {}
+        for slot, layout in enumerate(layouts):
+            start = 0
+            for shape in images_of(layout):
+                self._images.setdefault((start, shape), []).append(slot)
+                start += math.prod(shape)
+        self.cnns = nn.ModuleList(ImageEncoder(shape, width, architecture) for _, shape in self._images)
+        self.size = self._floats + width * bool(self._images)
+
+    def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        features = self.normalizer(obs[..., : self._floats])
+        if self._images:
+            codes = features.new_zeros(*present.shape, self._width)
+            for cnn, slots, images in self._each_image(pixels):
+                codes[..., slots, :] += cnn(images).view(*present.shape[:-1], len(slots), -1)
+            features = torch.cat([features, codes.relu()], -1)
+        return features.masked_fill_(~present.unsqueeze(-1), 0)
+
+    def observe(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        self.normalizer.update(obs[..., : self._floats], counted.unsqueeze(-1))
+        for cnn, slots, images in self._each_image(pixels):
+            cnn.observe(images, counted[..., slots].flatten())
+
+    def _each_image(self, pixels: Tensor) -> list[tuple[Any, list[int], Tensor]]:
+        return [
+            (cnn, slots, pixels[..., slots, start : start + math.prod(shape)].flatten(0, -2))
+            for cnn, ((start, shape), slots) in zip(self.cnns, self._images.items(), strict=True)
+        ]
+
+
+class OwnEncoder(nn.Module):
+    """The user's module, in Encoder's place. It sees observations in their own structure."""
+
+    def __init__(self, layouts: Sequence[Layout], architecture: Architecture) -> None:
+        super().__init__()
+        self._layout = layout = layouts[0]
+        if any(other != layout for other in layouts):
+            raise ConfigError(
+                "model_config.encoder needs one observation space for the agents that share it. Part them "
+                "with `groups`, or set share_weights=false."
+            )
+        self._floats, self._bytes = size_of(layout), bytes_of(layout)
+        self.normalizer = Normalizer(self._floats, active=architecture["normalize_observations"])
+        build = find_callable(architecture["encoder"], "model_config.encoder")
+        self.module = build(_space_of(layout), **architecture["encoder_config"])
+        if not isinstance(self.module, nn.Module):
+            raise ConfigError(
+                f"model_config.encoder built a {type(self.module).__name__}, not a torch module."
+            )
+        # Dropout or batch statistics would make the learner's policy differ from the one that acted.
+        self.module.eval()
+        with torch.no_grad():
+            trial = self.module(_unflatten(layout, torch.zeros(2, self._floats), torch.zeros(2, self._bytes)))
+        if not (isinstance(trial, Tensor) and trial.ndim == 2 and len(trial) == 2):
+            found = list(trial.shape) if isinstance(trial, Tensor) else f"a {type(trial).__name__}"
+            raise ConfigError(
+                f"model_config.encoder must return [batch, features], but for 2 it gave {found}."
+            )
+        self.size = trial.shape[1]
+
+    def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        absent = ~present.unsqueeze(-1)
+        values = self.normalizer(obs[..., : self._floats]).masked_fill_(absent, 0).flatten(0, -2)
+        features = self.module(_unflatten(self._layout, values, pixels[..., : self._bytes].flatten(0, -2)))
+        return features.unflatten(0, present.shape).masked_fill(absent, 0)
+
+    def observe(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        self.normalizer.update(obs[..., : self._floats], counted.unsqueeze(-1))
+
+
+def _keyed(layout: Layout, parts: list[Any], as_dict: Any, as_tuple: Any) -> Any:
+    keys = [key for key, _ in layout["entries"]]
+    return as_tuple(parts) if keys == list(range(len(keys))) else as_dict(list(zip(keys, parts, strict=True)))
+
+
+def _space_of(layout: Layout) -> spaces.Space:
+    if "entries" in layout:
+        return _keyed(layout, [_space_of(inner) for _, inner in layout["entries"]], spaces.Dict, spaces.Tuple)
+    if "image" in layout:
+        return spaces.Box(0, 1, tuple(layout["image"]))
+    return spaces.Box(-np.inf, np.inf, tuple(layout.get("shape", [size_of(layout)])))
+
+
+def _unflatten(layout: Layout, values: Tensor, pixels: Tensor) -> Any:
+    if "entries" in layout:
+        inner = [each for _, each in layout["entries"]]
+        floats, images = (
+            values.split(list(map(size_of, inner)), 1),
+            pixels.split(list(map(bytes_of, inner)), 1),
+        )
+        return _keyed(layout, list(map(_unflatten, inner, floats, images)), dict, tuple)
+    if "image" in layout:
+        return pixels.unflatten(1, layout["image"]) / 255
+    return values.reshape(len(values), *layout.get("shape", [-1]))
+
+
+class StateEncoder(nn.Module):
+    """Features `[..., size]` of the env's state, or where it has none of the group's joined observations."""
+
+    def __init__(self, group: Group, width: int, architecture: Architecture) -> None:
+        super().__init__()
+        self._joined = group.state == NOTHING
+        layouts = [agent.observation for agent in group.agents] if self._joined else [group.state]
+        self.encoder = Encoder(layouts, width, architecture)
+        self.size = len(layouts) * self.encoder.size
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.encoder(*self._inputs(rows)).flatten(-2)
+
+    def observe(self, stream: Rows) -> None:
+        values, pixels, known = self._inputs(stream)
+        self.encoder.observe(values, pixels, known & stream["acted"].any(-1, keepdim=True))
+
+    def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        if self._joined:
+            return rows["obs"], rows["pixels"], rows["present"]
+        always = torch.ones_like(rows["present"][..., :1])
+        return rows["state"].unsqueeze(-2), rows["state_pixels"].unsqueeze(-2), always

@@ -1,0 +1,71 @@
+"""Running statistics. They are buffers, so they travel and are saved with the weights."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Normalizer(nn.Module):
+    """Standardises by the statistics of all that `update` has seen; unless `active`, it only scales."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+
+    def __init__(self, *shape: int, active: bool = True, limit: float = 10.0, scale: float = 1.0) -> None:
+        super().__init__()
+        self._active, self._limit = active, limit if active else float("inf")
+        self.register_buffer("count", torch.zeros(shape))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("scale", torch.full(shape, scale))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean).mul_(self.scale).clamp_(-self._limit, self._limit)
+
+    def undo(self, values: Tensor) -> Tensor:
+        return values / self.scale + self.mean
+
+    @torch.no_grad()
+    def update(self, values: Tensor, counted: Tensor) -> None:
+        """`counted` broadcasts to `values`. The merge is Chan's, for parallel variances."""
+        if not (self._active and self.mean.numel()):
+            return
+        counted = counted.expand_as(values).reshape(-1, *self.mean.shape)
+        values = values.reshape(counted.shape).float()
+        count = counted.sum(0)
+        mean = values.where(counted, 0).sum(0) / count.clamp(min=1)
+        variance = (values - mean).where(counted, 0).square().sum(0) / count.clamp(min=1)
+        self.count += count
+        share, shift = count / self.count.clamp(min=1), mean - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
+        # What has not varied yet is left unscaled, or its first change would look enormous.
+        constant = self.variance <= 1e-12 + 1e-10 * self.mean.square()
+        self.scale.copy_(self.variance.rsqrt().masked_fill(constant, 1))
+
+
+class RewardScale(nn.Module):
+    """Brings a typical reward to size 1.
+
+    Zeros are not counted, or a rare reward would look enormous. The mean stays in: moving it would make
+    ending an episode better or worse than the env meant.
+    """
+
+    count: Tensor
+    size: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("size", torch.ones(()))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        return rewards / self.size
+
+    @torch.no_grad()
+    def update(self, rewards: Tensor, counted: Tensor) -> None:
+        squares = rewards.where(counted, 0).square()
+        total = self.count * self.size.square() + squares.sum()
+        self.count += (squares > 0).sum()
+        self.size.copy_((total / self.count).sqrt().where(self.count > 0, 1))

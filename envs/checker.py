@@ -1,0 +1,215 @@
+"""Plays envs at random, and finds what would make training wrong or slow. A broken contract raises."""
+
+import resource
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.envs.batch import EnvBatch, Transition
+from marl.envs.encoding import Sight, random_actions
+from marl.envs.native import NativeBatch
+from marl.envs.spaces import MASK_KEY, is_image_shape, plain_array
+
+STEPS, SECONDS = 3000, 15  # whichever comes first
+REPEATED_STEPS = 10
+
+
+@dataclass
+class Clock:
+    calls: int = 0
+    seconds: float = 0.0
+    busy: float = 0.0  # on this process's CPU
+    sleeps: int = 0
+
+    @contextmanager
+    def timing(self, calls: int) -> Iterator[None]:
+        start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
+        yield
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        self.calls += calls
+        self.seconds += time.perf_counter() - start
+        self.busy += after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        self.sleeps += after.ru_nvcsw - before.ru_nvcsw
+
+    @property
+    def milliseconds(self) -> float:
+        return 1000 * self.seconds / max(self.calls, 1)
+
+    @property
+    def waiting(self) -> float:
+        """The share of time spent off the CPU. Without sleeps, that was only a busy machine."""
+        return 1 - self.busy / self.seconds if self.sleeps >= self.calls / 4 and self.seconds else 0.0
+
+
+@dataclass
+class Findings:
+    steps: Clock = field(default_factory=Clock)
+    resets: Clock = field(default_factory=Clock)
+    episodes: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by length, and whether terminated
+    warnings: list[str] = field(default_factory=list)
+
+
+def examine(envs: EnvBatch, pays_agents: bool, threaded: bool, wind: Callable[[], object]) -> Findings:
+    """`wind` is called before each step or reset, for a deadline."""
+    trial = _Trial(envs, wind)
+    trial.play()
+    warnings = [*trial.strays.values(), *trial.doubts(), *trial.reward_doubts(pays_agents)]
+    trial.found.warnings = warnings + list(_slowness(trial.found, isinstance(envs, NativeBatch), threaded))
+    return trial.found
+
+
+class _Trial:
+    def __init__(self, envs: EnvBatch, wind: Callable[[], object]) -> None:
+        self._envs, self._wind, self._all = envs, wind, np.arange(envs.num_envs)
+        self.found = Findings()
+        self.strays: dict[int, str] = {}  # by slot: the first observation outside its space
+        self._rewards: list[np.ndarray] = []
+        self._sights: dict[int, set[int]] = {}  # by slot: hashes of what it saw
+
+    def play(self) -> None:
+        random, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
+        sight, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
+        while self.found.steps.calls < STEPS and time.monotonic() < deadline:
+            with self.found.steps.timing(len(self._all)):
+                step = self._step(sight, random)
+            sight, lengths = step.sight, lengths + 1
+            self._rewards.append(step.reward)
+            self._inspect(sight, self._all, step.reward)
+            if len(ended := np.flatnonzero(step.terminated | step.truncated)):
+                self.found.episodes.update(
+                    zip(lengths[ended].tolist(), step.terminated[ended].tolist(), strict=True)
+                )
+                lengths[ended] = 0
+                sight.put(ended, self._reset(ended, random.integers(2**30, size=len(ended)).tolist()))
+
+    def doubts(self) -> Iterator[str]:
+        team, episodes = self._envs.team, self.found.episodes
+        length, terminated = max(episodes, default=(0, False))
+        if not episodes:
+            yield (
+                f"No episode ended in {len(self._rewards)} steps. If none ever does, training still works, "
+                "but set max_episode_steps to get returns."
+            )
+        elif terminated and length > 5 and episodes[length, True] >= max(3, episodes.total() / 2):
+            yield (
+                f"Most episodes terminate at step {length}, which looks like a time limit. Unless the "
+                "observations tell the time, report it as a truncation, so that values are bootstrapped."
+            )
+        if not np.array_equal(self._opening(), self._opening()):
+            yield "The same seed and actions gave different episodes. See that reset() uses its `seed` alone."
+        for slot, agent in enumerate(team.agents):
+            if slot not in self._sights:
+                yield f"The agent {agent.name} never acted."
+            elif len(self._sights[slot]) == 1:
+                yield f"The observation of {agent.name} never changed."
+        for key, box in dict(
+            leaf for space in self._envs.observation_spaces for leaf in _boxes(space)
+        ).items():
+            if box.dtype != np.uint8 and len(box.shape) > 2 and is_image_shape(box.shape):
+                yield (
+                    f"The observation{key} is {box.dtype} {box.shape}, and will be flattened. If it is an "
+                    "image, make it uint8: it then goes through a CNN, and takes less memory."
+                )
+
+    def reward_doubts(self, pays_agents: bool) -> Iterator[str]:
+        rewards = np.concatenate(self._rewards)
+        for group in self._envs.team.groups:
+            own = rewards[:, group.index]
+            if not own.any():
+                yield (
+                    f"Random play earned the group {group.name!r} no reward. If rewards are not that rare, "
+                    "see that they are keyed by the agents' ids."
+                )
+            elif not pays_agents and (doubt := group.cancelling(own)):
+                yield doubt
+
+    def _opening(self) -> np.ndarray:
+        """Everything seen and earned in a few steps from fixed seeds."""
+        random, sight = np.random.default_rng(1), self._reset(self._all, self._all.tolist())
+        seen = [sight.obs, sight.pixels]
+        for _ in range(REPEATED_STEPS):
+            step = self._step(sight, random)
+            sight = step.sight
+            seen += [sight.obs, sight.pixels, step.reward]
+            if (step.terminated | step.truncated).any():
+                break
+        return np.frombuffer(b"".join(array.tobytes() for array in seen), np.uint8)
+
+    def _step(self, sight: Sight, random: np.random.Generator) -> Transition:
+        team = self._envs.team
+        actions = np.zeros((*sight.present.shape, team.everyone.action_width))
+        for group in team.groups:
+            actions[:, group.index, : group.action_width] = random_actions(
+                sight.of(group)["action_mask"], random
+            )
+        self._wind()
+        return self._envs.step(actions)
+
+    def _reset(self, indices: np.ndarray, seeds: list[int]) -> Sight:
+        self._wind()
+        with self.found.resets.timing(len(indices)):
+            sight = self._envs.reset(indices, seeds)
+        self._inspect(sight, indices, np.zeros(0))
+        return sight
+
+    def _inspect(self, sight: Sight, indices: np.ndarray, reward: np.ndarray) -> None:
+        envs = self._envs
+        envs.check_finite({"env": indices, "obs": sight.obs, "state": sight.state, "reward": reward})
+        for row, env in enumerate(indices.tolist()):
+            for slot, value in envs.observed(env).items():
+                seen = sight.obs[row, slot].tobytes() + sight.pixels[row, slot].tobytes()
+                self._sights.setdefault(slot, set()).add(hash(seen))
+                if slot not in self.strays and (
+                    stray := next(_strays(envs.observation_spaces[slot], value), "")
+                ):
+                    self.strays[slot] = f"The observation of {envs.team.agents[slot].name}{stray}."
+
+
+def _parts(space: spaces.Space) -> list[tuple[Any, spaces.Space]]:
+    if isinstance(space, spaces.Dict):
+        return [(key, inner) for key, inner in space.items() if key != MASK_KEY]
+    return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
+
+
+def _boxes(space: spaces.Space, path: str = "") -> Iterator[tuple[str, spaces.Box]]:
+    if isinstance(space, spaces.Box):
+        yield path, space
+    for key, inner in _parts(space):
+        yield from _boxes(inner, f"{path}[{key!r}]")
+
+
+def _strays(space: spaces.Space, value: Any, path: str = "") -> Iterator[str]:
+    """Gymnasium's `contains` would also object to a float64, which does no harm."""
+    if isinstance(space, spaces.Box):
+        array = plain_array(value)
+        if array.squeeze().shape != space.low.squeeze().shape:
+            yield f"{path} has shape {array.shape}, but its space has {space.shape}"
+            return
+        array = array.reshape(space.shape).astype(space.dtype)
+        if (outside := (array < space.low) | (array > space.high)).any():
+            low, high = space.low[outside][0], space.high[outside][0]
+            yield f"{path} holds {array[outside][0]:g}, outside its space's bounds, {low:g} to {high:g}"
+    for key, inner in _parts(space):
+        yield from _strays(inner, value[key], f"{path}[{key!r}]")
+
+
+def _slowness(found: Findings, batched: bool, threaded: bool) -> Iterator[str]:
+    steps, resets = found.steps, found.resets
+    if steps.waiting > 0.5 and steps.milliseconds > 0.5 and not (threaded or batched):
+        yield (
+            f"Steps spend {steps.waiting:.0%} of their time waiting. Set `env_stepping: threads`, with "
+            "several envs on each runner, so that they wait together."
+        )
+    elif steps.waiting <= 0.5 and steps.milliseconds > 2:
+        yield f"A step computes for {steps.milliseconds:.1f} ms. Raise num_env_runners to use more cores."
+    if found.episodes and resets.seconds > steps.seconds and resets.milliseconds > 10:
+        yield (
+            f"Resets take longer in all than steps do, at {resets.milliseconds:.0f} ms each. Start "
+            "simulators and load models in the constructor, not in reset()."
+        )

@@ -1,0 +1,142 @@
+"""A BatchedEnv, checked and flattened."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.envs.batch import EnvBatch, Groups, Transition
+from marl.envs.batched import BatchedEnv, Observation
+from marl.envs.encoding import Sight, Slots
+from marl.envs.groups import Agent, agent_names, form_team
+from marl.envs.host import Host
+from marl.envs.spaces import NOTHING, Actions, layout_of, plain_array, space_like
+from marl.errors import ConfigError, EnvError
+
+
+class NativeBatch(EnvBatch):
+    def __init__(self, host: Host, groups: Groups) -> None:
+        self.hosts, self._host = [host], host
+        self._env: BatchedEnv = host.env
+        env, name = self._env, type(host.env).__name__
+        for attribute in ("num_envs", "possible_agents", "observation_space", "action_space"):
+            if not hasattr(env, attribute):
+                raise ConfigError(f"{name} is a BatchedEnv, so it must set `{attribute}`.")
+        self.num_envs = env.num_envs
+        if env.num_envs != host.context.num_envs:
+            raise ConfigError(
+                f"{name} holds {env.num_envs} envs, but num_envs_per_env_runner is {host.context.num_envs}. "
+                "Size it by marl.context().num_envs."
+            )
+        if not isinstance(env.observation_space, spaces.Box):
+            raise ConfigError(f"A BatchedEnv observes through a Box, but {name} has {env.observation_space}.")
+        self._layout, actions = layout_of(env.observation_space), Actions.of(env.action_space)
+        first = host.call("reset", env.reset, np.array([0]), [host.context.seed])
+        state = NOTHING if first.state is None else layout_of(space_like(plain_array(first.state)[0]))
+        self._ids = list(env.possible_agents)
+        self.team = form_team(
+            [Agent(id, self._layout, actions) for id in agent_names(self._ids)], groups, state
+        )
+        self.observation_spaces = [env.observation_space] * len(self._ids)
+        self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
+        self._baselines: Mapping[str, Callable[[Observation], np.ndarray]] = env.baselines()
+        self.baselines = list(self._baselines)
+        self._latest = Sight.empty(self.team, self.num_envs)
+
+    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight:
+        observation = self._host.call("reset", self._env.reset, indices, seeds)
+        sight = self._sight(observation, np.zeros(len(indices), bool))
+        self._latest.put(indices, sight)
+        for script in self.scripts:
+            for env in indices.tolist():
+                script.reset(env)
+        return sight
+
+    def step(self, actions: np.ndarray) -> Transition:
+        return self._advance(self._decode(actions))
+
+    def observed(self, env: int) -> dict[int, Any]:
+        obs = self._shown()[env]
+        return {slot: obs[slot] for slot in np.flatnonzero(self._latest.present[env]).tolist()}
+
+    def step_baseline(self, name: str, sight: Sight) -> Transition:
+        # No state: a baseline knows what the policy knows.
+        seen = Observation(self._shown(), None, sight.present, self._own_mask(sight.action_mask))
+        return self._advance(self._host.call(f"the baseline {name}", self._baselines[name], seen))
+
+    def _shown(self) -> np.ndarray:
+        rows = self._latest.pixels if "image" in self._layout else self._latest.obs
+        return rows.reshape(*rows.shape[:2], *self._env.observation_space.shape)
+
+    def _own_mask(self, mask: np.ndarray) -> np.ndarray:
+        """A view in the env's shape."""
+        return mask[:, :, 0] if self.team.agents[0].actions.is_discrete else mask
+
+    def _run_scripts(self, actions: np.ndarray) -> np.ndarray:
+        actions, masks = np.array(actions), self._own_mask(self._latest.action_mask)
+        for env in range(self.num_envs):
+            seen = {self._ids[slot]: obs for slot, obs in self.observed(env).items()}
+            infos = {id: {"action_mask": masks[env, self._slots[id]]} for id in seen}
+            for script in self.scripts:
+                for id, action in script.act(env, self._slots, seen, infos).items():
+                    actions[env, self._slots[id]] = action
+        return actions
+
+    def _advance(self, actions: np.ndarray) -> Transition:
+        if self.scripts:
+            actions = self._host.call("a group's script", self._run_scripts, actions)
+        step, acted = self._host.call("step", self._env.step, actions), self._latest.present
+        envs, agents = self.num_envs, len(self.team.agents)
+        if np.ndim(step.reward) == 1:
+            reward = np.repeat(_checked("reward", step.reward, (envs,), np.float32)[:, None], agents, 1)
+        else:
+            reward = _checked("reward", step.reward, (envs, agents), np.float32)
+        terminated = _checked("terminated", step.terminated, (envs,), bool)
+        truncated = _checked("truncated", step.truncated, (envs,), bool) & ~terminated
+        metrics = {name: _checked(name, value, (envs,), float) for name, value in step.metrics.items()}
+        self._latest = sight = self._sight(step.observation, terminated | truncated)
+        if step.observation.present is not None:
+            # Some envs show no one once an episode is over, but a truncation needs agents to bootstrap from.
+            empty = truncated & ~sight.present.any(1)
+            sight.present[empty] = acted[empty]
+        return Transition(sight, reward, terminated, truncated, metrics)
+
+    def _sight(self, seen: Observation, over: np.ndarray) -> Sight:
+        count, state = len(over), self.team.state
+        shape, sight = (count, len(self.team.agents)), Sight.empty(self.team, count)
+        whole = (*shape, *self._env.observation_space.shape)
+        if "image" in self._layout:
+            sight.pixels = _checked("obs", seen.obs, whole, np.uint8).reshape(*shape, -1)
+        else:
+            sight.obs = _checked("obs", seen.obs, whole, np.float32).reshape(*shape, -1)
+        if "image" in state:
+            pixels = _checked("state", seen.state, (count, *state["image"]), np.uint8)
+            sight.state_pixels = pixels.reshape(count, -1)
+        elif "shape" in state:
+            sight.state = _checked("state", seen.state, (count, *state["shape"]), np.float32).reshape(
+                count, -1
+            )
+        if seen.present is None:
+            sight.present[:] = True
+        else:
+            sight.present = _checked("present", seen.present, shape, bool)
+            sight.obs[~sight.present & (sight.present.any(1, keepdims=True) | ~over[:, None])] = 0
+        if seen.action_mask is not None:
+            mask = self._own_mask(sight.action_mask)
+            mask &= _checked("action_mask", seen.action_mask, mask.shape, bool)
+            empty = ~sight.action_mask.max(-1)
+            for env, slot in np.argwhere(empty.any(-1) & sight.present & ~over[:, None]):
+                name = self.team.agents[slot].name
+                raise EnvError(f"The action mask of {name} in env {env} allows no action, yet it must act.")
+            sight.action_mask |= empty[..., None] & self.team.everyone.real_actions
+        return sight
+
+
+def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    array = plain_array(value)
+    if array.shape != shape:
+        raise EnvError(f"The BatchedEnv returned `{name}` with shape {array.shape}; it must be {shape}.")
+    if dtype is np.uint8 and array.dtype.kind == "f":
+        raise EnvError(f"The BatchedEnv returned `{name}` as {array.dtype}; it must be uint8.")
+    return array.astype(dtype)

@@ -1,0 +1,87 @@
+"""A BatchedEnv of one, as a PettingZoo ParallelEnv, for other libraries and for playing by hand."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marl.devices.context import context, entered
+from marl.envs.batched import BatchedEnv, Observation
+
+
+def parallel_env(create: Callable[..., BatchedEnv], /, **config: Any) -> ParallelEnv:
+    """Builds `create(**config)` as a batch of one. Masks and the env's metrics are in the infos."""
+    with entered(replace(context(), num_envs=1)):
+        return _ParallelView(create(**config))
+
+
+class _ParallelView(ParallelEnv):
+    render_mode = None
+
+    def __init__(self, env: BatchedEnv) -> None:
+        self._env, self.metadata = env, {"name": type(env).__name__}
+        self.possible_agents = list(env.possible_agents)
+        self.agents: list[Any] = []
+        self._random = np.random.default_rng()
+
+    def observation_space(self, agent: Any) -> spaces.Space:
+        return self._env.observation_space
+
+    def action_space(self, agent: Any) -> spaces.Space:
+        return self._env.action_space
+
+    def state(self) -> np.ndarray:
+        if self._seen.state is None:
+            raise NotImplementedError(f"{self.metadata['name']} has no global state.")
+        return np.array(self._seen.state[0])
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[Any, Any], ...]:
+        if seed is not None:
+            self._random = np.random.default_rng(seed)
+        self._take(
+            self._env.reset(np.array([0]), [int(self._random.integers(2**30)) if seed is None else seed])
+        )
+        return self._shown(self.agents, {})
+
+    def step(self, actions: dict[Any, Any]) -> tuple[dict[Any, Any], ...]:
+        space, before = self._env.action_space, self.agents
+        rows = np.zeros((1, len(self.possible_agents), *(space.shape or ())), space.dtype)
+        for agent, action in actions.items():
+            rows[0, self.possible_agents.index(agent)] = action
+        step = self._env.step(rows)
+        self._take(step.observation)
+        agents = list(dict.fromkeys([*before, *self.agents]))
+        observations, infos = self._shown(
+            agents, {name: float(each[0]) for name, each in step.metrics.items()}
+        )
+        paid = np.broadcast_to(step.reward[0], len(self.possible_agents)).tolist()
+        over = step.terminated[0] or step.truncated[0]
+        terminated = {
+            agent: bool(step.terminated[0] or not (over or agent in self.agents)) for agent in agents
+        }
+        truncated = {agent: bool(over and not terminated[agent]) for agent in agents}
+        self.agents = [] if over else self.agents
+        rewards = {agent: paid[self.possible_agents.index(agent)] for agent in agents}
+        return observations, rewards, terminated, truncated, infos
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _take(self, seen: Observation) -> None:
+        self._seen = seen
+        slots = enumerate(self.possible_agents)
+        self.agents = [agent for slot, agent in slots if seen.present is None or seen.present[0, slot]]
+
+    def _shown(self, agents: list[Any], metrics: dict[str, float]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        observations, infos = {}, {}
+        for agent in agents:
+            slot, masks = self.possible_agents.index(agent), self._seen.action_mask
+            observations[agent] = np.array(self._seen.obs[0, slot], self._env.observation_space.dtype)
+            info: dict[str, Any] = {"metrics": metrics} if metrics else {}
+            infos[agent] = (
+                info if masks is None else info | {"action_mask": np.array(masks[0, slot], np.int8)}
+            )
+        return observations, infos

@@ -1,0 +1,21 @@
+"""Trying an experiment's env on one runner, without training."""
+
+from marl.envs.checker import Findings
+from marl.experiments.experiment import Experiment, check_experiment
+from marl.experiments.planning import plan_experiment
+from marl.experiments.scoring import NO_TRAINING
+from marl.experiments.training import running_briefly
+
+
+def check_env(experiment: Experiment) -> tuple[str, Findings]:
+    """The team, and what random play found. The algorithm is built too, since it may refuse a space."""
+    plan_experiment(experiment)
+    values = experiment.to_json()
+    values.update(NO_TRAINING)
+    values["num_env_runners"] = min(
+        values["num_env_runners"], bool(values["address"])
+    )  # no Ray unless it must
+    values["devices"]["runners"] = values["devices"]["runners"] and values["devices"]["runners"][:1]
+    with running_briefly(check_experiment(experiment.name, values).config()) as algorithm:
+        (findings,) = algorithm.env_runner_group.foreach_env_runner("examine")
+        return algorithm.team.describe(), findings

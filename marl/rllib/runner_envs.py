@@ -1,0 +1,77 @@
+"""What any runner, ours or RLlib's, gives its envs and reports of them."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray.rllib.env.env_context import EnvContext
+
+from marl.devices.context import Context
+from marl.devices.holding import Holding
+from marl.devices.plan import Plan
+from marl.envs.batch import EnvBatch
+from marl.perception.model import loaded_models
+from marl.rllib.checkpoint import SavedActor
+from marl.rllib.settings import Settings
+from marl.simulators.process import simulators_of
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a runner needs beyond its config."""
+
+    plan: Plan
+    role: str
+    creator: bytes | None
+    log_dir: Path
+    policies: dict[str, SavedActor]  # of fixed groups
+    holding: Holding | None = None  # the trainer's, for a runner in that process
+
+
+def env_contexts(
+    settings: Settings, holding: Holding, runner_index: int, evaluation: bool, log_dir: Path
+) -> list[Context]:
+    count = settings.evaluation_envs if evaluation else settings.num_envs_per_env_runner
+    entropy = None if settings.seed is None else [settings.seed, runner_index, evaluation]
+    seed = int(np.random.default_rng(entropy).integers(2**30 - count))
+    device = holding.assign("perception", settings.devices.perception)
+    render_gpu = holding.render_gpu(settings.devices.render)
+    return [
+        Context(device, runner_index, env, count, seed + env, evaluation, render_gpu, log_dir)
+        for env in range(count)
+    ]
+
+
+def creator_argument(settings: Settings, here: Context) -> EnvContext:
+    values = settings.env_config | (settings.evaluation_config.env_config if here.evaluation else {})
+    runners = here.evaluation and settings.evaluation_num_env_runners
+    return EnvContext(
+        copy.deepcopy(values),
+        here.runner_index,
+        here.env_index,
+        num_workers=runners or settings.num_env_runners,
+    )
+
+
+def runner_report(holding: Holding, batches: Sequence[EnvBatch]) -> dict[str, Any]:
+    """What a runner really got."""
+    simulators = simulators_of([host.context for batch in batches for host in batch.hosts])
+    return holding.report() | {
+        "envs": sum(batch.num_envs for batch in batches),
+        "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
+        "models": [
+            {"class": type(model.module).__name__, "device": model.device} for model in loaded_models()
+        ],
+    }
+
+
+def placement_report(plan: Plan, reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    processes: dict[tuple[str, int], dict[str, Any]] = {}
+    for report in reports:  # the trainer may be runners and a learner too
+        blank: dict[str, Any] = {**report, "envs": 0, "simulators": [], "models": []}
+        known = processes.setdefault((report["role"], report["index"]), blank)
+        known |= report | {key: known[key] + report[key] for key in ("envs", "simulators") if key in report}
+    return plan.to_json() | {"processes": list(processes.values())}

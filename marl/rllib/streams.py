@@ -1,0 +1,51 @@
+"""From the blocks that sampling leaves, one a step, to each group's stream. rollout.py gives the fields."""
+
+from typing import Any
+
+import numpy as np
+
+from marl.envs.encoding import Sight
+from marl.envs.groups import Group
+from marl.rllib.rollout import Stream
+
+
+def sort_by_env(blocks: list[dict[str, np.ndarray]]) -> Stream:
+    """Blocks are in order of time. What one lacks is zero."""
+    order = np.argsort(np.concatenate([block["env"] for block in blocks]), kind="stable")
+    rows = {}
+    for name, like in blocks[0].items():
+        if not like.size:
+            rows[name] = np.zeros((len(order), *like.shape[1:]), like.dtype)
+            continue
+        parts: list[Any] = [
+            block[name] if name in block else np.zeros((len(block["env"]), *like.shape[1:]), like.dtype)
+            for block in blocks
+        ]
+        rows[name] = np.concatenate(parts)[order]
+    rows["acted"] = np.repeat(["action" in each for each in blocks], [len(b["env"]) for b in blocks])[order]
+    return rows
+
+
+def group_stream(rows: Stream, group: Group, team_reward: np.ndarray | None, memory_size: int) -> Stream:
+    """Without the group's `team_reward` `[R]`, each agent has its own, and its own ends of episodes."""
+    own = group.index
+    seen = Sight(**{name: rows[name] for name in Sight.__dataclass_fields__}).of(group)
+    cut: Any = rows["cut"][:, own]
+    if team_reward is not None:  # a team goes on while any member does
+        cut = cut & ~seen["present"].any(1, keepdims=True)
+    present = seen["present"] | cut
+    remains: Any = np.roll(present, -1, 0)
+    if team_reward is not None:
+        cut, remains = cut.any(1, keepdims=True), remains.any(1, keepdims=True)
+    action = rows["action"][:, own, : group.action_width]
+    return seen | {
+        "present": present,
+        "acted": rows["acted"][:, None] & ~cut,
+        # Whoever is gone when an episode is truncated has nothing to bootstrap from.
+        "terminated": rows["terminated"][:, None] | (rows["truncated"][:, None] & ~remains),
+        "reward": rows["reward"][:, own] if team_reward is None else team_reward[:, None],
+        "action": action.astype(np.int64, copy=False) if group.choices else action,
+        "log_prob": rows["log_prob"][:, own],
+        "memory": rows["memory"][:, own, :memory_size],
+        **{name: rows[name] for name in ("state", "state_pixels", "fresh")},
+    }
