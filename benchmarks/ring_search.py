@@ -1,4 +1,4 @@
-"""Finds the best ring for active-pose's fixed cameras, on training seeds: `python benchmarks/ring_search.py`."""
+"""Finds the best ring for active-pose's fixed cameras, on training seeds."""
 
 import argparse
 import itertools

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from marl.algorithms.settings import PPOSettings, QMIXSettings, QSettings
+from marl.algorithms.settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
 from marl.experiments.experiment import RunSettings
 from marl.rllib.settings import Section, Settings
 
@@ -16,6 +16,7 @@ TABLES = {
     "common": (Settings, Section),
     "q": (QSettings, Settings),
     "qmix": (QMIXSettings, QSettings),
+    "dqn": (DQNSettings, QSettings),
     "ppo": (PPOSettings, Settings),
 }
 

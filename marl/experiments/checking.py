@@ -13,7 +13,7 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
     values = experiment.to_json()
     values.update(NO_TRAINING)
     values["num_env_runners"] = min(
-        values["num_env_runners"], bool(values["address"])
+        values["num_env_runners"], 1 if values["address"] else 0
     )  # no Ray unless it must
     values["devices"]["runners"] = values["devices"]["runners"] and values["devices"]["runners"][:1]
     with running_briefly(check_experiment(experiment.name, values).config()) as algorithm:

@@ -20,6 +20,7 @@ from marl.rllib.site import import_folders, launch_folders, take_place
 from marl.rllib.stock_env import StockRunner, stock_id
 
 logger = logging.getLogger("marl")
+LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent
 OURS = ("groups", "team_reward", "devices", "simulated_gpus", "address")
 THEIRS = (
     *("env", "env_config", "seed", "num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
@@ -128,12 +129,14 @@ class Placed:
 
 
 def _share_policies(config: Any, settings: Settings) -> set[str]:
-    """Gives each group a policy, and returns their names."""
+    """Gives each group a policy, and returns the groups' names."""
     policies = {
         stock_id(agent_name(id)): module_id(group)
         for group, ids in (settings.groups or {}).items()
         for id in ids
     }
-    names = set(policies.values()) or {DEFAULT_GROUP}
-    config.multi_agent(policies=names, policy_mapping_fn=lambda id, *_, **__: policies.get(id, DEFAULT_GROUP))
-    return names
+    names = set(policies.values())
+    config.multi_agent(
+        policies=names or {LONE}, policy_mapping_fn=lambda id, *_, **__: policies.get(id, LONE)
+    )
+    return names or {DEFAULT_GROUP}
