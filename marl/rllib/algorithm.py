@@ -21,6 +21,7 @@ from marl.rllib import checkpoint, evaluation
 from marl.rllib.config import TeamConfig
 from marl.rllib.deployment import Deployment, trial_bundles
 from marl.rllib.rollout import Episode, Rollout, summarise
+from marl.rllib.site import results_folder
 
 logger = logging.getLogger("marl")
 STEPS = "num_env_steps_sampled_lifetime"
@@ -55,7 +56,9 @@ class TeamAlgorithm(Algorithm):
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         self._undo = ExitStack()
-        self._deployment = deployment = self._undo.enter_context(Deployment.start(config, Path(self.logdir)))
+        self._deployment = deployment = self._undo.enter_context(
+            Deployment.start(config, results_folder(self))
+        )
         try:
             self.env_runner_group, self.eval_env_runner_group = deployment.runners, deployment.evaluators
             self.learner_group = deployment.learners

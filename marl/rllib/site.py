@@ -4,7 +4,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import ray
 import torch
@@ -54,6 +55,14 @@ def launch_folders() -> tuple[str, list[str]]:
         os.path.abspath(folder) for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))
     ]
     return os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd(), own
+
+
+def results_folder(trainable: Any) -> Path:
+    """Under Tune, `logdir` is a scratch folder. The trial's own serves if it is local."""
+    storage = trainable._storage
+    if storage and storage.storage_filesystem.type_name == "local" and os.path.isdir(storage.trial_fs_path):
+        return Path(storage.trial_fs_path)
+    return Path(trainable.logdir)
 
 
 def import_folders(config: "TeamConfig") -> list[str]:

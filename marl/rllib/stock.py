@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, ClassVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -16,7 +15,7 @@ from marl.rllib import cluster, creators
 from marl.rllib.deployment import trial_bundles
 from marl.rllib.runner_envs import Briefing, placement_report
 from marl.rllib.settings import Evaluation, Settings
-from marl.rllib.site import import_folders, launch_folders, take_place
+from marl.rllib.site import import_folders, launch_folders, results_folder, take_place
 from marl.rllib.stock_env import StockRunner, stock_id
 
 logger = logging.getLogger("marl")
@@ -84,7 +83,7 @@ class Placed:
             if settings.evaluation_num_env_runners != self.config.evaluation_num_env_runners:
                 logger.warning("Evaluation gets a runner of its own, so that no env is built in the trainer.")
             attributes = {
-                "briefing": Briefing(plan, "runner", packed, Path(self.logdir, "logs"), {}),
+                "briefing": Briefing(plan, "runner", packed, results_folder(self) / "logs", {}),
                 "settings": settings,
                 "expected_groups": None if config.is_multi_agent else _share_policies(config, settings),
             }
@@ -93,7 +92,7 @@ class Placed:
             self.config = config
             undo.callback(super().cleanup)  # type: ignore[misc]
             super().setup(config)  # type: ignore[misc]
-            Path(self.logdir, "placement.json").write_text(json.dumps(self.placement(), indent=1))
+            (results_folder(self) / "placement.json").write_text(json.dumps(self.placement(), indent=1))
             self._undo = undo.pop_all()
 
     def placement(self: Any) -> dict[str, Any]:
