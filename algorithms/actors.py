@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.encoders import Architecture, Rows
-from marl.algorithms.networks import SharedNetwork, agent_network
+from marl.algorithms.networks import SharedNetwork, agent_network, start_near_zero
 from marl.algorithms.normalizers import RewardScale
 from marl.algorithms.settings import SETTINGS, QSettings
 from marl.envs.encoding import random_actions
@@ -30,6 +30,9 @@ class Actor(nn.Module):
         self.network = agent_network(group, math.prod(self.shape) + more_outputs, architecture)
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
+        for network in self.network.modules():
+            if isinstance(network, SharedNetwork):
+                start_near_zero(network.head)
 
     def observe(self, stream: Rows, rewards_too: bool) -> None:
         """Updates the normalisers from newly sampled rows."""
@@ -97,14 +100,6 @@ class QActor(Actor):
 
 
 class StochasticActor(Actor):
-    def __init__(self, group: Group, architecture: Architecture) -> None:
-        super().__init__(group, architecture)
-        with torch.no_grad():  # starts close to uniform
-            for network in self.network.modules():
-                if isinstance(network, SharedNetwork):
-                    network.head.weight *= 0.01
-                    network.head.bias.zero_()
-
     def likelihood(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The log-probability of each agent's action, and its entropy: `[B, T, N]`."""
         raise NotImplementedError

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.encoders import Architecture, Rows, StateEncoder
+from marl.algorithms.networks import start_near_zero
 from marl.envs.groups import Group
 
 
@@ -36,11 +37,13 @@ class MonotonicMixer(Mixer):
         self.state = StateEncoder(group, width, architecture)
         inputs = self.state.size
 
-        def hypernetwork(outputs: int) -> nn.Module:
+        def hypernetwork(outputs: int) -> nn.Sequential:
             return nn.Sequential(nn.Linear(inputs, 2 * width), nn.ReLU(), nn.Linear(2 * width, outputs))
 
         self.first_weights, self.first_bias = hypernetwork(agents * width), nn.Linear(inputs, width)
         self.last_weights, self.last_bias = hypernetwork(width), hypernetwork(1)
+        start_near_zero(self.first_bias)
+        start_near_zero(self.last_bias[-1])
 
     def forward(self, values: Tensor, rows: Rows) -> Tensor:
         state = self.state(rows)

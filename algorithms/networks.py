@@ -112,6 +112,13 @@ class SeparateNetworks(nn.Module):
         ]
 
 
+@torch.no_grad()
+def start_near_zero(layer: Any) -> None:
+    """Random first outputs would be a policy's prejudice, or values that drown rare rewards for a long time."""
+    layer.weight *= 0.01
+    layer.bias.zero_()
+
+
 def agent_network(
     group: Group, outputs: int, architecture: Architecture, extra: int = 0
 ) -> SharedNetwork | SeparateNetworks:
