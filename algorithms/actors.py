@@ -69,9 +69,11 @@ class Actor(nn.Module):
 
 
 class QActor(Actor):
-    """Epsilon-greedy on action values."""
+    """Epsilon-greedy on action values, or on a softmax of them."""
 
-    def __init__(self, group: Group, architecture: Architecture, epsilon: Any = 0.0) -> None:
+    def __init__(
+        self, group: Group, architecture: Architecture, epsilon: Any = 0.0, temperature: Any = 0.0
+    ) -> None:
         for agent in group.agents:
             if agent.actions.continuous or agent.actions.width > 1:
                 kind = "continuous actions" if agent.actions.continuous else "several choices a step"
@@ -79,7 +81,7 @@ class QActor(Actor):
                     f"QMIX, VDN and DQN need Discrete actions, but {agent.name} has {kind}. Use ppo or mappo."
                 )
         super().__init__(group, architecture, more_outputs=int(architecture["dueling"]))
-        self._epsilon, self._dueling = epsilon, architecture["dueling"]
+        self._epsilon, self._temperature, self._dueling = epsilon, temperature, architecture["dueling"]
 
     def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
         """With a dueling head (Wang et al. 2016), Q = V + A - mean(A), the mean being over legal actions."""
@@ -92,6 +94,8 @@ class QActor(Actor):
     def _choose(
         self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None
     ) -> tuple[np.ndarray, np.ndarray]:
+        if explore is not None and (temperature := scheduled(self._temperature, explore.env_steps)):
+            scores = scores + temperature * explore.random.gumbel(size=scores.shape)
         actions = np.where(mask, scores, -np.inf).argmax(-1)
         if explore is not None:
             wander = explore.random.random(actions.shape) < scheduled(self._epsilon, explore.env_steps)

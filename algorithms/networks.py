@@ -114,7 +114,7 @@ class SeparateNetworks(nn.Module):
 
 @torch.no_grad()
 def start_near_zero(layer: Any) -> None:
-    """Random first outputs would be a policy's prejudice, or values that drown rare rewards for a long time."""
+    """Random first outputs would be a policy's prejudice, or values that long drown rare rewards."""
     layer.weight *= 0.01
     layer.bias.zero_()
 

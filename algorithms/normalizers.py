@@ -36,6 +36,9 @@ class Normalizer(nn.Module):
         count = counted.sum(0)
         mean = values.where(counted, 0).sum(0) / count.clamp(min=1)
         variance = (values - mean).where(counted, 0).square().sum(0) / count.clamp(min=1)
+        # Values so large that their squares overflow would ruin the statistics for good.
+        sound = (variance + (mean - self.mean).square()).isfinite()
+        count, mean, variance = count * sound, mean.where(sound, self.mean), variance.where(sound, 0)
         self.count += count
         share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.mean += share * shift
@@ -65,7 +68,7 @@ class RewardScale(nn.Module):
 
     @torch.no_grad()
     def update(self, rewards: Tensor, counted: Tensor) -> None:
-        squares = rewards.where(counted, 0).square()
+        squares = rewards.where(counted & (rewards.abs() < 1e14), 0).square()  # larger ones could overflow
         total = self.count * self.size.square() + squares.sum()
         self.count += (squares > 0).sum()
         self.size.copy_((total / self.count).sqrt().where(self.count > 0, 1))

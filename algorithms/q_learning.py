@@ -8,6 +8,7 @@ from marl.algorithms.module import GroupModule
 from marl.algorithms.objectives import QObjective
 from marl.algorithms.replay import Replay
 from marl.algorithms.settings import DQNSettings, QMIXSettings, QSettings
+from marl.faults.signals import uninterrupted
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import TeamLearner
@@ -17,21 +18,28 @@ from marl.rllib.values import scheduled
 
 class QLearner(TeamLearner):
     settings: QSettings
+    adam_epsilon = 1e-8  # where rewards are rare, gradients are too small for the usual one
 
     def build(self) -> None:
         super().build()
         self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
-        # In sampled env steps: how far the updates have caught up, and when the targets last moved.
-        self._clocks = {name: {"trained": 0.0, "targets": 0.0} for name in self._replays}
+        # In sampled env steps: when replay began, how far updates have caught up, when targets last moved.
+        self._clocks = {name: {"began": 0.0, "trained": 0.0, "targets": 0.0} for name in self._replays}
 
     def learn(self, name: str, stream: Stream) -> None:
         settings, env_steps = self.settings, self.env_steps
         module, replay, clock = self.module[name], self._replays[name], self._clocks[name]
-        replay.add(stream)
-        module.objective.observe(module.actor, self.tensors(stream))
+        if not len(replay):  # at the start, and for a learner that was lost
+            clock["began"] = clock["trained"] = max(0, env_steps - int(stream["acted"].any(1).sum()))
+        with uninterrupted():  # the checkpoint that follows a Ctrl-C must not hold half a row
+            replay.add(stream)
+            module.objective.observe(module.actor, self.tensors(stream))
         self.statistics |= {"epsilon": scheduled(settings.epsilon, env_steps), "replay_rows": len(replay)}
         length = settings.window - settings.n_step
-        if env_steps < settings.num_steps_sampled_before_learning_starts or len(replay) < settings.window:
+        if (
+            env_steps - clock["began"] < settings.num_steps_sampled_before_learning_starts
+            or len(replay) < settings.window
+        ):
             clock["trained"] = env_steps
             module.objective.update_targets(module.actor, tau=1)  # they need the normalisers too
             return
@@ -69,7 +77,9 @@ class QLearner(TeamLearner):
 
 class DQNModule(GroupModule):
     def build_actor(self) -> QActor:
-        return QActor(self.group, self.settings.architecture(), self.settings.epsilon)
+        return QActor(
+            self.group, self.settings.architecture(), self.settings.epsilon, self.settings.temperature
+        )
 
     def build_objective(self) -> QObjective:
         assert isinstance(self.actor, QActor)

@@ -24,6 +24,9 @@ class QSettings(Settings):
     epsilon: kinds.ChanceSchedule = setting(
         [[0, 1.0], [10_000, 0.05]], "Each agent's chance of a random action, or a schedule."
     )
+    temperature: kinds.Schedule = setting(
+        0.0, "Above 0, the other exploring actions are drawn from a softmax of the values. Or a schedule."
+    )
     normalize_rewards: bool = setting(
         True, "As above, but on: Q-learning has no other guard against their scale."
     )

@@ -12,7 +12,8 @@ from gymnasium import spaces
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from marl.envs.encoding import NOT_AGENTS
-from marl.errors import ConfigError, EnvError
+from marl.envs.spaces import sample_of
+from marl.errors import BadSample, ConfigError, EnvError
 
 
 class Outcome(NamedTuple):
@@ -99,6 +100,11 @@ class PettingZooAdapter(Adapter):
     def step(self, actions: dict[Any, Any]) -> Outcome:
         observations, rewards, terminated, truncated, infos = _unpack(self.env.step(actions), 5, "step")
         living = getattr(self.env, "agents", actions)
+        if not actions.keys() <= rewards.keys() and (
+            unpaid := [a for a in living if a in actions.keys() - rewards]
+        ):
+            message = f"The agent {unpaid[0]!r} acted and is alive, but has no reward."
+            raise BadSample(message, sample_of(dict(rewards), "reward"))
         # Some envs never empty `agents`, so the flags count too.
         cut = []
         if any(terminated.values()) or any(truncated.values()):
@@ -243,7 +249,8 @@ def _only(observations: Mapping[Any, Any], agents: Any) -> dict[Any, Any]:
     try:
         return {agent: observations[agent] for agent in agents}
     except KeyError as error:
-        raise EnvError(f"The agent {error} is alive, but has no observation.") from None
+        sample = sample_of(dict(observations), "observation")
+        raise BadSample(f"The agent {error} is alive, but has no observation.", sample) from None
 
 
 def _cut(agents: Any, terminated: Mapping[Any, Any], truncated: Mapping[Any, Any]) -> list[Any]:

@@ -1,17 +1,18 @@
 """A runner's envs behind one array interface, whatever their kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
 
 import gymnasium
 import numpy as np
 
 from marl.envs.encoding import Sight
 from marl.envs.groups import Team
-from marl.envs.host import Host
+from marl.envs.host import START_UP, Host
 from marl.envs.scripts import Script
-from marl.errors import ConfigError, EnvError
+from marl.errors import BadSample, ConfigError
 
 Groups = Mapping[str, Sequence[Any]] | None
 
@@ -23,16 +24,35 @@ class Transition(NamedTuple):
     truncated: np.ndarray
     metrics: Mapping[str, np.ndarray]  # each [E]; NaN where an env gave none
 
+    @classmethod
+    def blank(cls, team: Team, count: int) -> "Transition":
+        reward = np.zeros((count, len(team.agents)), np.float32)
+        return cls(Sight.empty(team, count), reward, np.zeros(count, bool), np.zeros(count, bool), {})
+
+
+class Fault(NamedTuple):
+    envs: list[int]
+    error: Exception
+
+
+def _raise(fault: Fault) -> None:
+    raise fault.error
+
 
 class EnvBatch(ABC):
     """The arrays that it returns are new, and the caller's to keep."""
 
     team: Team
-    num_envs: int
-    hosts: list[Host]
     observation_spaces: list[gymnasium.Space]  # the env's own, by slot
+    steps_apart: bool  # whether it can step while some envs are idle
     baselines: Sequence[str] = ()
     scripts: Sequence[Script] = ()  # their actions replace those given to `step`
+
+    def __init__(self, hosts: list[Host], num_envs: int) -> None:
+        self.hosts, self.num_envs = hosts, num_envs
+        self.idle: set[int] = set()  # `step` passes these over
+        self.on_fault: Callable[[Fault], None] = _raise  # if it returns, those envs' rows mean nothing
+        self.on_rebuilt: Callable[[Host], None] = lambda host: None
 
     @abstractmethod
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight: ...
@@ -45,16 +65,48 @@ class EnvBatch(ABC):
     def observed(self, env: int) -> dict[int, Any]:
         """The latest observations as the env gave them, by slot."""
 
-    def check_finite(self, rows: Mapping[str, np.ndarray]) -> None:
-        """One NaN would poison the normalisers and every later gradient. `rows["env"]` says whose each is."""
-        for name, noun in (("obs", "observation"), ("state", "state"), ("reward", "reward")):
-            if not np.isfinite(rows[name]).all():
-                row, *rest = np.argwhere(~np.isfinite(rows[name]))[0]
-                whose = "" if name == "state" else f" of {self.team.agents[rest[0]].name}"
-                raise EnvError(
-                    f"The {noun}{whose} holds a NaN or an infinity, in env {rows['env'][row]} of runner "
-                    f"{self.hosts[0].context.runner_index}."
-                )
+    @abstractmethod
+    def take(self, index: int) -> None:
+        """Begins to use the object that `hosts[index]` has built."""
+
+    def unsupervised(self) -> Self:
+        self.on_fault, self.idle = _raise, set()
+        return self
+
+    def host_of(self, env: int) -> Host:
+        return self.hosts[min(env, len(self.hosts) - 1)]
+
+    def restarted_with(self, envs: list[int]) -> list[int]:
+        """All that must restart if these do."""
+        return envs
+
+    def relaunch(self, envs: list[int]) -> Future[None]:
+        """Closes these envs' object, and builds another."""
+        index = min(envs[0], len(self.hosts) - 1)
+        old = self.hosts[index]
+        self.hosts[index] = new = old.successor()
+
+        def rebuild() -> None:
+            old.close(failed=True)
+            new.build()
+            self.take(index)
+            self.on_rebuilt(new)
+
+        return new.start(START_UP, rebuild)
+
+    def non_finite(self, sight: Sight, indices: np.ndarray, reward: np.ndarray) -> list[Fault]:
+        """One NaN would poison the normalisers and every later gradient."""
+        faults: dict[int, Fault] = {}
+        for noun, values in (("observation", sight.obs), ("state", sight.state), ("reward", reward)):
+            if values.size and not np.isfinite(values).all():
+                for row, slot in np.argwhere(~np.isfinite(values))[:, :2].tolist():
+                    if row not in faults:
+                        whose = "" if noun == "state" else f" of {self.team.agents[slot].name}"
+                        sample = {name: array[row].copy() for name, array in vars(sight).items()}
+                        message = f"The {noun}{whose} holds a NaN or an infinity."
+                        error = BadSample(message, sample | {"reward": reward[row].copy()})
+                        faults[row] = Fault([int(indices[row])], error)
+        return list(faults.values())
 
     def step_baseline(self, name: str, sight: Sight) -> Transition:
         raise ConfigError(f"The env has no baseline {name!r}.")

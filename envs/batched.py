@@ -14,6 +14,8 @@ class Observation:
     state: np.ndarray | None = None  # [E, ...], for the mixer and the critic, never for the actor
     present: np.ndarray | None = None  # bool [E, N]: who acts now; None means everyone
     action_mask: np.ndarray | None = None  # bool [E, N, actions]; for MultiDiscrete [E, N, choices, actions]
+    # By env index: what went wrong in those whose rows mean nothing. The runner restarts them.
+    failed: Mapping[int, Exception] = field(default_factory=dict)
 
 
 @dataclass
@@ -47,6 +49,10 @@ class BatchedEnv(ABC):
     def baselines(self) -> Mapping[str, Callable[[Observation], np.ndarray]]:
         """Scripted policies, by name, that `marl eval` plays on the same episodes as the trained one."""
         return {}
+
+    def restart(self, index: int) -> None:
+        """Relaunches one env that `failed`, before its next reset. Without this, all are rebuilt."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Ends simulators and frees whatever else the envs hold."""

@@ -3,7 +3,7 @@
 import resource
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,9 +55,8 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
 
 
-def examine(envs: EnvBatch, pays_agents: bool, threaded: bool, wind: Callable[[], object]) -> Findings:
-    """`wind` is called before each step or reset, for a deadline."""
-    trial = _Trial(envs, wind)
+def examine(envs: EnvBatch, pays_agents: bool, threaded: bool) -> Findings:
+    trial = _Trial(envs)
     trial.play()
     warnings = [*trial.strays.values(), *trial.doubts(), *trial.reward_doubts(pays_agents)]
     trial.found.warnings = warnings + list(_slowness(trial.found, isinstance(envs, NativeBatch), threaded))
@@ -65,8 +64,8 @@ def examine(envs: EnvBatch, pays_agents: bool, threaded: bool, wind: Callable[[]
 
 
 class _Trial:
-    def __init__(self, envs: EnvBatch, wind: Callable[[], object]) -> None:
-        self._envs, self._wind, self._all = envs, wind, np.arange(envs.num_envs)
+    def __init__(self, envs: EnvBatch) -> None:
+        self._envs, self._all = envs, np.arange(envs.num_envs)
         self.found = Findings()
         self.strays: dict[int, str] = {}  # by slot: the first observation outside its space
         self._rewards: list[np.ndarray] = []
@@ -148,11 +147,9 @@ class _Trial:
             actions[:, group.index, : group.action_width] = random_actions(
                 sight.of(group)["action_mask"], random
             )
-        self._wind()
         return self._envs.step(actions)
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> Sight:
-        self._wind()
         with self.found.resets.timing(len(indices)):
             sight = self._envs.reset(indices, seeds)
         self._inspect(sight, indices, np.zeros(0))
@@ -160,7 +157,8 @@ class _Trial:
 
     def _inspect(self, sight: Sight, indices: np.ndarray, reward: np.ndarray) -> None:
         envs = self._envs
-        envs.check_finite({"env": indices, "obs": sight.obs, "state": sight.state, "reward": reward})
+        for fault in envs.non_finite(sight, indices, reward):
+            raise fault.error
         for row, env in enumerate(indices.tolist()):
             for slot, value in envs.observed(env).items():
                 seen = sight.obs[row, slot].tobytes() + sight.pixels[row, slot].tobytes()

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from marl.envs.groups import Group, Team, agent_name, is_nameless
-from marl.envs.spaces import find_mask, plain_array, writer_of
-from marl.errors import EnvError
+from marl.envs.spaces import find_mask, plain_array, sample_of, writer_of
+from marl.errors import BadSample, EnvError
 
 NOT_AGENTS = ("__all__", "__common__")
 
@@ -104,7 +104,8 @@ class Encoder:
                 self._writers[slot](observation, obs[slot], pixels[slot])
             except (ValueError, KeyError, IndexError, TypeError) as error:
                 problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
-                raise EnvError(f"The observation of {agent!r} does not fit its space: {problem}.") from error
+                message = f"The observation of {agent!r} does not fit its space: {problem}."
+                raise BadSample(message, sample_of(observation, "observation")) from error
             present[slot] = True
             if (mask := find_mask(observation, infos.get(agent))) is not None:
                 _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
@@ -121,11 +122,15 @@ def _write_mask(agent: Any, mask: Any, choices: list[int], rows: np.ndarray, ove
     flat = np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
     if len(flat) != sum(choices):
         wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
-        raise EnvError(f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}.")
+        raise BadSample(
+            f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}.",
+            sample_of(flat, "mask"),
+        )
     start = 0
     for row, count in zip(rows, choices, strict=False):
         allowed, start = flat[start : start + count], start + count
         if allowed.any():
             row[:count] = allowed
         elif not over:
-            raise EnvError(f"The action mask of {agent!r} allows no action, yet that agent must act.")
+            message = f"The action mask of {agent!r} allows no action, yet that agent must act."
+            raise BadSample(message, sample_of(flat, "mask"))

@@ -1,57 +1,152 @@
-"""Where one env object lives: its context, and perhaps a thread of its own."""
+"""Where one env object lives: its context, its deadline, and perhaps a thread of its own."""
 
+import queue
+import signal
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from marl.devices.context import Context, current
+from marl.faults.custody import Custody
+from marl.faults.watchdog import Overdue, Stuck, Watchdog
+from marl.simulators.process import Simulator, simulators_of
+
+START_UP = "start-up"
+CLOSE_TIMEOUT_S = 20.0
+
+
+@dataclass
+class Lodging:
+    """What all the hosts of a batch have in common."""
+
+    create: Callable[[Context], Any]
+    threaded: bool = False
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    custody: Custody = field(default_factory=Custody)
+    also_owned: list[Context] = field(default_factory=list)  # by a lone host: its own threads' context
 
 
 class Host:
-    def __init__(self, context: Context, threaded: bool) -> None:
-        self.context = context
+    def __init__(self, context: Context, lodging: Lodging) -> None:
+        self.context, self._lodging = context, lodging
         self.env: Any = None
-        self._thread = ThreadPoolExecutor(1, f"env-{context.env_index}") if threaded else None
+        self.abandoned = False  # its thread missed a deadline, and must touch nothing more
+        self.name = f"{'evaluation env' if context.evaluation else 'env'} {context.env_index}"
+        self._watchdog = lodging.watchdog
+        self._timer = self._watchdog.timer(
+            self.name.capitalize(), self._abandon if lodging.threaded else None
+        )
+        self._calls: queue.SimpleQueue[Any] | None = None
+        self._unanswered: list[Future[Any]] = []
+        if lodging.threaded:
+            self._calls = queue.SimpleQueue()
+            # A daemon, so that one which is stuck cannot keep the process from ending.
+            threading.Thread(target=self._serve, args=[self._calls], name=self.name, daemon=True).start()
 
-    def build(self, creator: Callable[[Context], Any]) -> None:
-        self.env = creator(self.context)
+    def successor(self) -> "Host":
+        """With an equal context, but one of its own: a context tells whose a simulator is."""
+        return Host(replace(self.context), self._lodging)
 
-    def start(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-        """Begins a call, and returns a function that waits for its result."""
-        if self._thread is not None:
-            return self._thread.submit(self._run, activity, function, arguments).result
-        result = self._run(activity, function, arguments)
-        return lambda: result
+    def simulators(self) -> list[Simulator]:
+        return simulators_of([self.context, *self._lodging.also_owned])
+
+    def build(self) -> None:
+        with self._watchdog.patient(), self._lodging.custody.marking():
+            self.env = self._lodging.create(self.context)
+        self._lodging.custody.adopt()
+
+    def start(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Begins a call. Without a thread it has ended when this returns."""
+        future: Future[Any] = Future()
+        if self._calls is not None:
+            self._unanswered = [*(each for each in self._unanswered if not each.done()), future]
+            self._calls.put((future, activity, function, arguments))
+            return future
+        try:
+            future.set_result(self._run(activity, function, arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def call(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._thread is None:
+        if self._calls is None:
             return self._run(activity, function, arguments)
-        return self.start(activity, function, *arguments)()
+        return self.start(activity, function, *arguments).result()
 
-    def close(self, timeout_s: float = 20) -> None:
-        def close_env() -> None:
-            env, self.env = self.env, None
-            # RLlib's group wrapper never closes the env inside it.
-            env = env.env if type(env).__name__ == "GroupAgentsWrapper" else env
-            if hasattr(env, "close"):
-                env.close()
+    def close(self, failed: bool = False) -> None:
+        """A `failed` env loses its simulators first, so that its `close` cannot wait for a frozen one."""
+        if failed:
+            self._end_simulators(gently=False)
+        try:
+            if self._calls is None:
+                self._run("close", self._close_env, ())
+            else:
+                closing = self.start("close", self._close_env)
+                self._calls.put(None)
+                closing.result(1 if self.abandoned else CLOSE_TIMEOUT_S)  # the thread may be stuck in a step
+        except Exception:
+            if not failed:
+                raise
+        finally:
+            if self._calls is None:
+                self._watchdog.discard(self._timer)
+            self._end_simulators(gently=True)  # those that the env forgot, or that it left half built
 
-        if self._thread is None:
-            self._run("close", close_env, ())
-            return
-        closing = self._thread.submit(self._run, "close", close_env, ())
-        self._thread.shutdown(wait=False)
-        closing.result(timeout_s)  # the thread may be stuck in a step
+    def _close_env(self) -> None:
+        env, self.env = self.env, None
+        # RLlib's group wrapper never closes the env inside it.
+        env = env.env if type(env).__name__ == "GroupAgentsWrapper" else env
+        if hasattr(env, "close"):
+            env.close()
+
+    def _end_simulators(self, gently: bool) -> None:
+        for simulator in self.simulators():
+            simulator.close() if gently else simulator.kill()
+
+    def _abandon(self, error: Overdue) -> None:
+        """A thread cannot be interrupted, but it is usually waiting for its simulator."""
+        self.abandoned = True
+        for future in self._unanswered:
+            with suppress(InvalidStateError):
+                future.set_exception(error)
+        self._end_simulators(gently=False)
+
+    def _serve(self, calls: queue.SimpleQueue[Any]) -> None:
+        with self._lodging.custody.taking():
+            for future, *call in iter(calls.get, None):
+                with suppress(InvalidStateError):
+                    try:
+                        future.set_result(self._run(*call))
+                    except BaseException as error:
+                        future.set_exception(error)
+        self._watchdog.discard(self._timer)
 
     def _run(self, activity: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        here = self.context
+        here, timer, watchdog = self.context, self._timer, self._watchdog
         token = current.set(here)
+        if activity == START_UP:
+            timer.start(activity, watchdog.start_s, "start_timeout_s")
+        elif activity == "close":
+            timer.start(activity, min(watchdog.step_s, watchdog.start_s, CLOSE_TIMEOUT_S * 3))
+        else:
+            timer.start(activity, watchdog.step_s)
         try:
-            return function(*arguments)
+            try:
+                return function(*arguments)
+            except Stuck as stuck:
+                raise Overdue(str(stuck)) from stuck
+            except SystemExit as error:  # many simulator wrappers leave this way when they lose their binary
+                # Ray's handler of SIGTERM leaves this way too.
+                if watchdog.step_s == watchdog.start_s == float("inf") or error.code == signal.SIGTERM:
+                    raise
+                raise RuntimeError(f"the env called sys.exit({error.code!r})") from error
         except Exception as error:
             # A note, so that the exception keeps its type and its traceback.
-            kind = "evaluation env" if here.evaluation else "env"
-            error.add_note(f"In {kind} {here.env_index} of runner {here.runner_index}, during {activity}.")
+            error.add_note(f"In {self.name} of runner {here.runner_index}, during {activity}.")
             raise
         finally:
+            timer.stop()
             current.reset(token)

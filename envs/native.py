@@ -1,29 +1,32 @@
 """A BatchedEnv, checked and flattened."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.batch import EnvBatch, Groups, Transition
+from marl.envs.batch import EnvBatch, Fault, Groups, Transition
 from marl.envs.batched import BatchedEnv, Observation
 from marl.envs.encoding import Sight, Slots
 from marl.envs.groups import Agent, agent_names, form_team
-from marl.envs.host import Host
-from marl.envs.spaces import NOTHING, Actions, layout_of, plain_array, space_like
-from marl.errors import ConfigError, EnvError
+from marl.envs.host import START_UP, Host
+from marl.envs.spaces import NOTHING, Actions, layout_of, plain_array, sample_of, space_like
+from marl.errors import BadSample, ConfigError
 
 
 class NativeBatch(EnvBatch):
-    def __init__(self, host: Host, groups: Groups) -> None:
-        self.hosts, self._host = [host], host
+    steps_apart = False
+
+    def __init__(self, hosts: list[Host], groups: Groups) -> None:
+        (host,) = hosts
+        super().__init__(hosts, host.context.num_envs)
         self._env: BatchedEnv = host.env
         env, name = self._env, type(host.env).__name__
         for attribute in ("num_envs", "possible_agents", "observation_space", "action_space"):
             if not hasattr(env, attribute):
                 raise ConfigError(f"{name} is a BatchedEnv, so it must set `{attribute}`.")
-        self.num_envs = env.num_envs
         if env.num_envs != host.context.num_envs:
             raise ConfigError(
                 f"{name} holds {env.num_envs} envs, but num_envs_per_env_runner is {host.context.num_envs}. "
@@ -33,6 +36,8 @@ class NativeBatch(EnvBatch):
             raise ConfigError(f"A BatchedEnv observes through a Box, but {name} has {env.observation_space}.")
         self._layout, actions = layout_of(env.observation_space), Actions.of(env.action_space)
         first = host.call("reset", env.reset, np.array([0]), [host.context.seed])
+        for error in first.failed.values():
+            raise error
         state = NOTHING if first.state is None else layout_of(space_like(plain_array(first.state)[0]))
         self._ids = list(env.possible_agents)
         self.team = form_team(
@@ -40,13 +45,35 @@ class NativeBatch(EnvBatch):
         )
         self.observation_spaces = [env.observation_space] * len(self._ids)
         self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
-        self._baselines: Mapping[str, Callable[[Observation], np.ndarray]] = env.baselines()
+        self.take(0)
         self.baselines = list(self._baselines)
         self._latest = Sight.empty(self.team, self.num_envs)
 
+    @property
+    def _host(self) -> Host:
+        return self.hosts[0]
+
+    def take(self, index: int) -> None:
+        self._env = self._host.env
+        self._baselines: Mapping[str, Callable[[Observation], np.ndarray]] = self._env.baselines()
+
+    def restarted_with(self, envs: list[int]) -> list[int]:
+        alone = len(envs) == 1 and type(self._env).restart is not BatchedEnv.restart
+        return envs if alone and not self._host.abandoned else list(range(self.num_envs))
+
+    def relaunch(self, envs: list[int]) -> Future[None]:
+        if len(envs) == self.num_envs:
+            return super().relaunch(envs)
+        return self._host.start(START_UP, self._env.restart, *envs)
+
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight:
-        observation = self._host.call("reset", self._env.reset, indices, seeds)
-        sight = self._sight(observation, np.zeros(len(indices), bool))
+        try:
+            observation = self._host.call("reset", self._env.reset, indices, seeds)
+            sight = self._sight(observation, indices, np.zeros(len(indices), bool))
+        except Exception as error:
+            touched = indices.tolist() if isinstance(error, BadSample) else list(range(self.num_envs))
+            self.on_fault(Fault(touched, error))
+            return Sight.empty(self.team, len(indices))
         self._latest.put(indices, sight)
         for script in self.scripts:
             for env in indices.tolist():
@@ -84,6 +111,15 @@ class NativeBatch(EnvBatch):
         return actions
 
     def _advance(self, actions: np.ndarray) -> Transition:
+        try:
+            return self._step(actions)
+        except Exception as error:
+            self.on_fault(Fault(list(range(self.num_envs)), error))
+            blank = Transition.blank(self.team, self.num_envs)
+            self._latest = blank.sight  # a reset writes into it, and the caller keeps the one before
+            return blank
+
+    def _step(self, actions: np.ndarray) -> Transition:
         if self.scripts:
             actions = self._host.call("a group's script", self._run_scripts, actions)
         step, acted = self._host.call("step", self._env.step, actions), self._latest.present
@@ -95,14 +131,16 @@ class NativeBatch(EnvBatch):
         terminated = _checked("terminated", step.terminated, (envs,), bool)
         truncated = _checked("truncated", step.truncated, (envs,), bool) & ~terminated
         metrics = {name: _checked(name, value, (envs,), float) for name, value in step.metrics.items()}
-        self._latest = sight = self._sight(step.observation, terminated | truncated)
+        self._latest = sight = self._sight(step.observation, np.arange(envs), terminated | truncated)
         if step.observation.present is not None:
             # Some envs show no one once an episode is over, but a truncation needs agents to bootstrap from.
             empty = truncated & ~sight.present.any(1)
             sight.present[empty] = acted[empty]
         return Transition(sight, reward, terminated, truncated, metrics)
 
-    def _sight(self, seen: Observation, over: np.ndarray) -> Sight:
+    def _sight(self, seen: Observation, indices: np.ndarray, over: np.ndarray) -> Sight:
+        for env, error in seen.failed.items():
+            self.on_fault(Fault([int(env)], error))
         count, state = len(over), self.team.state
         shape, sight = (count, len(self.team.agents)), Sight.empty(self.team, count)
         whole = (*shape, *self._env.observation_space.shape)
@@ -126,9 +164,10 @@ class NativeBatch(EnvBatch):
             mask = self._own_mask(sight.action_mask)
             mask &= _checked("action_mask", seen.action_mask, mask.shape, bool)
             empty = ~sight.action_mask.max(-1)
-            for env, slot in np.argwhere(empty.any(-1) & sight.present & ~over[:, None]):
-                name = self.team.agents[slot].name
-                raise EnvError(f"The action mask of {name} in env {env} allows no action, yet it must act.")
+            for row, slot in np.argwhere(empty.any(-1) & sight.present & ~over[:, None]):
+                name, env = self.team.agents[slot].name, int(indices[row])
+                message = f"The action mask of {name} in env {env} allows no action, yet it must act."
+                self.on_fault(Fault([env], BadSample(message, sample_of(mask[row], "mask"))))
             sight.action_mask |= empty[..., None] & self.team.everyone.real_actions
         return sight
 
@@ -136,7 +175,9 @@ class NativeBatch(EnvBatch):
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: type) -> np.ndarray:
     array = plain_array(value)
     if array.shape != shape:
-        raise EnvError(f"The BatchedEnv returned `{name}` with shape {array.shape}; it must be {shape}.")
+        message = f"The BatchedEnv returned `{name}` with shape {array.shape}; it must be {shape}."
+        raise BadSample(message, sample_of(array, name))
     if dtype is np.uint8 and array.dtype.kind == "f":
-        raise EnvError(f"The BatchedEnv returned `{name}` as {array.dtype}; it must be uint8.")
+        message = f"The BatchedEnv returned `{name}` as {array.dtype}; it must be uint8."
+        raise BadSample(message, sample_of(array, name))
     return array.astype(dtype)

@@ -71,6 +71,8 @@ class _ParallelView(ParallelEnv):
         self._env.close()
 
     def _take(self, seen: Observation) -> None:
+        for error in seen.failed.values():
+            raise error
         self._seen = seen
         slots = enumerate(self.possible_agents)
         self.agents = [agent for slot, agent in slots if seen.present is None or seen.present[0, slot]]

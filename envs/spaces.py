@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,6 +131,16 @@ def writer_of(layout: Layout, offset: int = 0, byte_offset: int = 0) -> Writer:
             write(value[key], row, pixels)
 
     return write_entries
+
+
+def sample_of(value: Any, name: str) -> dict[str, np.ndarray]:
+    """Any value as named arrays that NumPy can save without a pickle."""
+    if isinstance(value, dict):
+        return {k: a for key, item in value.items() for k, a in sample_of(item, f"{name}.{key}").items()}
+    with suppress(ValueError, TypeError, RuntimeError):
+        if (array := np.array(plain_array(value))).dtype.kind in "biuf":
+            return {name: array}
+    return {name: np.array(repr(value)[:10_000])}
 
 
 def find_mask(observation: Any, info: Any) -> Any:

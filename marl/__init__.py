@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from marl.devices.context import context
     from marl.envs.registry import register_env
     from marl.experiments.policy import load_policy
-    from marl.perception.model import load_model
+    from marl.perception.loading import load_model
     from marl.rllib.stock import stock_config
     from marl.simulators.process import Simulator
 
@@ -21,7 +21,7 @@ __getattr__ = lazy_exports(
         "devices.context": ["context"],
         "envs.registry": ["register_env"],
         "experiments.policy": ["load_policy"],
-        "perception.model": ["load_model"],
+        "perception.loading": ["load_model"],
         "rllib.stock": ["stock_config"],
         "simulators.process": ["Simulator"],
     },

@@ -1,7 +1,8 @@
 """The errors that marl raises on purpose. Each says what was wrong, where, and what to do."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 __all__ = [
     "ConfigError",
@@ -31,6 +32,18 @@ class EnvError(MarlError, RuntimeError):
     """An env broke its contract."""
 
 
+class GaveUp(EnvError):
+    """Restarts did not help."""
+
+
+class BadSample(EnvError):
+    """Data that must not be learned from, though the env may go on. `sample` holds arrays to inspect."""
+
+    def __init__(self, message: str, sample: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.sample = sample or {}
+
+
 class WeightsError(MarlError, ValueError):
     """A weights file is missing, unreadable or made for another model."""
 
@@ -45,6 +58,9 @@ class UnrealCVError(SimulatorError):
 
 class UnrealCVTimeout(UnrealCVError, TimeoutError):
     """An UnrealCV reply missed its deadline."""
+
+
+INCURABLE = (ConfigError, WeightsError)  # no restart would help
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

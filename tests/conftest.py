@@ -24,6 +24,11 @@ def _no_ray_left_running():
         sys.modules["ray"].shutdown()
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start Ray go first, so that the two workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cli", "faults", "rllib", "tests"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

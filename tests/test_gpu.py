@@ -12,6 +12,7 @@ import marl
 from marl.devices.context import Context, entered
 from marl.devices.holding import Holding, visible_at_launch
 from marl.devices.inventory import take_stock
+from marl.faults import events
 from marl.rllib.acting import Exploration
 
 pytestmark = pytest.mark.gpu
@@ -71,3 +72,19 @@ def test_losses_and_acting_agree_with_the_cpu(kind, recurrent):
         actions, _, _ = actor.act(first, first["memory"], Exploration(np.random.default_rng(0), 0))
         results.append([loss.item(), *actions.ravel()])
     np.testing.assert_allclose(*results, rtol=1e-2, atol=1e-3)
+
+
+def test_a_capped_share_runs_out_of_memory_and_the_call_is_split():
+    class Greedy(torch.nn.Module):
+        def forward(self, rows):  # a hundredth of the card for each row
+            size = torch.cuda.get_device_properties(rows.device).total_memory // 100
+            return rows + torch.zeros(len(rows), size, dtype=torch.uint8, device=rows.device)[:, 0]
+
+    holding = Holding("runner", 1, 0.05, [take_stock(visible_at_launch()).cards[0].id], False, capped=True)
+    try:
+        with entered(Context(device=holding.assign("perception", "cuda:0"))):
+            events.drain()
+            np.testing.assert_equal(marl.load_model(Greedy)(np.arange(12)), np.arange(12))
+            assert {event.kind for event in events.drain()} == {"out_of_memory"}
+    finally:
+        holding.release()

@@ -1,7 +1,8 @@
 """The active-pose env: one simulator per env, and one pose CNN for them all."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from gymnasium import spaces
@@ -11,10 +12,11 @@ from marl.envs.active_pose import flight
 from marl.envs.active_pose.belief import Belief
 from marl.envs.active_pose.features import observe, true_state
 from marl.envs.active_pose.pose_net import WEIGHTS, PoseNet
-from marl.envs.active_pose.stage import Stage
+from marl.envs.active_pose.stage import Shot, Stage
+from marl.envs.active_pose.vision import compile_now
 from marl.envs.batched import BatchedEnv, Observation, Step
-from marl.errors import ConfigError
-from marl.perception.model import load_model
+from marl.errors import ConfigError, MarlError
+from marl.perception.loading import load_model
 
 
 class ActivePose(BatchedEnv):
@@ -55,32 +57,35 @@ class ActivePose(BatchedEnv):
         self.observation_space = spaces.Box(-np.inf, np.inf, observe(self._belief, self._others).shape[2:])
         self.action_space = spaces.MultiDiscrete([3, 3, 3]) if factored_actions else spaces.Discrete(27)
         self._model = load_model(PoseNet, weights)
+        compile_now()
         self._stages = [Stage(cameras, people) for _ in range(self.num_envs)]
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
-        stages = [self._stages[index] for index in indices]
-        for stage, seed in zip(stages, seeds, strict=True):
-            stage.restart(seed)
-        belief = Belief.initial(len(stages), self._ring, self._people)
+        failed: dict[int, Exception] = {}
+        for index, seed in zip(indices.tolist(), seeds, strict=True):
+            with _noting(failed, index):
+                self._stages[index].reset(seed)
+        belief = Belief.initial(len(indices), self._ring, self._people)
         for _ in range(2):  # find the target, then look at it
-            joints = self._look(stages, belief, advance=False)
+            joints = self._look(indices.tolist(), belief, failed, advance=False)
             belief.velocities[:] = 0
             belief.aim()
         self._belief.put(indices, belief)
         self._time[indices] = 0
-        return Observation(observe(belief, self._others), true_state(belief, joints))
+        return Observation(observe(belief, self._others), true_state(belief, joints), failed=failed)
 
     def step(self, actions: np.ndarray) -> Step:
         belief = self._belief
         moves = flight.MOVES[actions @ [9, 3, 1] if self.action_space.shape else actions]
         belief.positions = flight.fly(belief.positions, belief.angles[..., 1], moves)
         belief.aim()
-        joints = self._look(self._stages, belief, advance=True)
+        failed: dict[int, Exception] = {}
+        joints = self._look(range(self.num_envs), belief, failed, advance=True)
         belief.aim()
         self._time += 1
         errors = np.linalg.norm(belief.joints - joints, axis=-1)  # [E, J], in cm
         return Step(
-            Observation(observe(belief, self._others), true_state(belief, joints)),
+            Observation(observe(belief, self._others), true_state(belief, joints), failed=failed),
             reward=(1 - 2 * errors**2 / (errors**2 + 100)).mean(1),
             terminated=np.zeros(self.num_envs, bool),
             truncated=self._time >= self._episode_steps,
@@ -91,14 +96,33 @@ class ActivePose(BatchedEnv):
         stay = np.zeros((self.num_envs, len(self.possible_agents), *(self.action_space.shape or ())), int)
         return {"fixed": lambda observation: stay}
 
+    def restart(self, index: int) -> None:
+        self._stages[index].close()
+        self._stages[index] = Stage(len(self.possible_agents), self._people)
+
     def close(self) -> None:
         for stage in self._stages:
             stage.close()
 
-    def _look(self, stages: list[Stage], belief: Belief, advance: bool) -> np.ndarray:
-        """Updates `belief` from new frames, and returns the true joints."""
-        views = zip(stages, belief.positions, belief.angles, strict=True)
-        waits = [stage.shoot(positions, angles, advance) for stage, positions, angles in views]
-        shots = [wait() for wait in waits]
+    def _look(
+        self, indices: Sequence[int], belief: Belief, failed: dict[int, Exception], advance: bool
+    ) -> np.ndarray:
+        """Updates `belief` from new frames, and returns the true joints. An env in `failed` sees nothing."""
+        waits, shots = {}, [Shot([], np.zeros_like(belief.boxes[0]), belief.joints[0])] * len(indices)
+        for row, index in enumerate(indices):
+            if index not in failed:
+                with _noting(failed, index):
+                    waits[row] = self._stages[index].shoot(belief.positions[row], belief.angles[row], advance)
+        for row, wait in waits.items():
+            with _noting(failed, indices[row]):
+                shots[row] = wait()
         belief.update([shot.frames for shot in shots], np.array([shot.boxes for shot in shots]), self._model)
         return np.array([shot.joints for shot in shots])
+
+
+@contextmanager
+def _noting(failed: dict[int, Exception], index: int) -> Iterator[None]:
+    try:
+        yield
+    except MarlError as error:  # a lost simulator, or a missed deadline
+        failed[index] = error

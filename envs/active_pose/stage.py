@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl.envs.active_pose.vision import FOV, HEIGHT, WIDTH, find_boxes
-from marl.errors import UnrealCVError
+from marl.errors import MarlError
 from marl.simulators import Simulator, UnrealCVClient, decode_image
 
 COMMAND = [sys.executable, "-m", "marl.binaries.crowd_sim", "-cvport", "{port}"]
@@ -25,12 +25,19 @@ class Stage:
     def __init__(self, cameras: int, people: int) -> None:
         self._people = people
         self._simulator = Simulator(COMMAND)
-        self._client = UnrealCVClient(self._simulator.port)
+        try:
+            self._client = UnrealCVClient(self._simulator.port)
+            self._furnish(cameras, people)
+        except BaseException:
+            self._simulator.close()
+            raise
+
+    def _furnish(self, cameras: int, people: int) -> None:
         setup = ["vset /cameras/spawn"] * (cameras - 1)
         for id in range(cameras):
             setup += [f"vset /camera/{id}/size {WIDTH} {HEIGHT}", f"vset /camera/{id}/fov {FOV}"]
         self._client.request_batch(setup)
-        self.restart(0)
+        self.reset(0)
         replies = self._client.request_batch([f"vget /object/person_{id}/color" for id in range(people)])
         colors = [bytes(map(int, re.findall(r"\d+", reply)[:3])) for reply in replies]
         self._colors = np.array([int.from_bytes(color) for color in colors], np.uint32)
@@ -39,7 +46,7 @@ class Stage:
         ]
         self._reads.append("vget /human/person_0/3d_keypoint")
 
-    def restart(self, seed: int) -> None:
+    def reset(self, seed: int) -> None:
         with self._explaining():
             self._client.request(f"vset /crowd/reset {seed} {self._people}")
 
@@ -70,6 +77,6 @@ class Stage:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except UnrealCVError as error:
+        except MarlError as error:
             error.add_note(self._simulator.describe())
             raise

@@ -36,6 +36,13 @@ def find_boxes(mask: np.ndarray, colors: np.ndarray) -> np.ndarray:
     return boxes
 
 
+def compile_now() -> None:
+    """Or the first reset would spend seconds of its deadline on it."""
+    find_boxes(
+        np.frombuffer(bytes(16), np.uint8).reshape(2, 2, 4).view(np.uint32)[..., 0], np.ones(1, np.uint32)
+    )
+
+
 def cut_crop(frame: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float]]:
     """The square around a box, scaled to the CNN's size, and that square's left, top and side."""
     left, top, right, bottom = box[:4].tolist()

@@ -6,6 +6,8 @@ from marl.cli.check import check
 from marl.cli.eval import evaluate
 from marl.cli.list import list_presets
 from marl.cli.plan import plan
+from marl.cli.push import push
+from marl.cli.resume import resume
 from marl.cli.train import train
 
 app = typer.Typer(
@@ -16,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("train")(train)
+app.command("resume")(resume)
+app.command("push")(push)
 app.command("plan")(plan)
 app.command("check")(check)
 app.command("eval")(evaluate)

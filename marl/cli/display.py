@@ -28,7 +28,8 @@ def placement_text(placement: Mapping[str, Any]) -> str:
         cards += "".join(f" ({gpu['name']})" for gpu in process.get("gpus", [])[:1] if gpu["name"])
         devices = ", ".join(f"{use} {device}" for use, device in process["devices"].items()) or "-"
         counts = [process["envs"], *(len(process[key]) for key in reported)]
-        rows.append([name, f"{process['gpu_share']:g}", cards, devices, *counts])
+        share = f"{process['gpu_share']:g}" + " (its runners')" * (process["role"] == "model server")
+        rows.append([name, share, cards, devices, *counts])
     mode = ", in local mode" if placement["local"] else ""
     return f"Placement{mode}, on {available['cpus']:g} CPUs and {available['gpus']} {gpus}:\n{table(rows)}"
 
@@ -72,7 +73,7 @@ class Progress:
         if "evaluation" in row:
             figures["evaluation return"] = row["evaluation"]["episode_return"]
         steps, seconds = row["env_steps"], row["seconds"]
-        pace = f"{seconds:6.0f} s  {steps:>10,} steps  {steps / seconds:>6,.0f}/s"
+        pace = f"{seconds:6.0f} s  {steps:>10,} steps  {steps / max(seconds, 1e-3):>6,.0f}/s"
         print(pace, *(f"{name} {_number(value)}" for name, value in figures.items()), sep="  ", flush=True)
 
 

@@ -18,7 +18,7 @@ def evaluate(
     local: Local = False,
 ) -> None:
     """Score a run's policy on unseen episodes, beside the env's baselines and random play."""
-    from marl.experiments.run_folder import to_json
+    from marl.experiments.metrics_log import to_json
     from marl.experiments.scoring import score_run
 
     with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:

@@ -21,7 +21,9 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
 
     `logged` says that the command keeps the traceback in a file, so the screen needs only the message.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
+    # A scheduler's stop is a Ctrl-C. A shell starts background jobs deaf to SIGINT, and so to `kill -INT`.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         yield
     except ConfigError as error:

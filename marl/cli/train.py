@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -7,6 +7,11 @@ from marl.cli.arguments import Local, Overrides, Source
 from marl.cli.display import Progress, scores_text
 from marl.cli.exits import exit_status, summary
 from marl.errors import ConfigError
+
+if TYPE_CHECKING:
+    from marl.experiments.experiment import Experiment
+    from marl.experiments.resuming import Resumption
+    from marl.experiments.run_folder import RunFolder
 
 
 def train(
@@ -18,7 +23,6 @@ def train(
     local: Local = False,
 ) -> None:
     """Train an experiment, and write a run folder."""
-    from marl.experiments import training
     from marl.experiments.experiment import load_experiment
     from marl.experiments.planning import plan_experiment
     from marl.experiments.run_folder import RunFolder
@@ -26,16 +30,25 @@ def train(
     with exit_status():
         checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
         plan_experiment(checked)
-        folder, progress = RunFolder.create(checked, out), Progress()
+        folder = RunFolder.create(checked, out)
+    train_into(folder, checked)
+
+
+def train_into(folder: "RunFolder", checked: "Experiment", resumption: "Resumption | None" = None) -> None:
+    from marl.experiments import training
+
+    progress = Progress()
     endless = "" if any(checked.run.stop.to_json().values()) else ", until Ctrl-C (there is no `stop`)"
     with exit_status(unwrapped=checked.settings.local, logged=True):
         progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
         try:
-            scores = training.train(checked, folder, progress)
+            scores = training.train(checked, folder, progress, resumption)
         except KeyboardInterrupt:
             folder.log_event("interrupted", "The run was interrupted.")
             raise
         except Exception as error:
+            if isinstance(error, ConfigError) and resumption:
+                raise
             if isinstance(error, ConfigError) and not folder.has_results:
                 folder.discard()
             else:

@@ -24,8 +24,18 @@ _at_launch: str | None = None
 class Holding:
     """Hides every other card from this process and its children, until `release`."""
 
-    def __init__(self, role: str, index: int, share: float, ids: Sequence[object], simulated: bool) -> None:
+    def __init__(
+        self,
+        role: str,
+        index: int,
+        share: float,
+        ids: Sequence[object],
+        simulated: bool,
+        capped: bool = False,
+    ) -> None:
+        """`capped` holds torch's allocator to the share."""
         global _at_launch
+        self._capped = capped
         self.role, self.index, self.share, self.simulated = role, index, share, simulated
         self.visible = ",".join(map(str, ids))
         self.cards = [] if simulated or not ids else select_cards(self.visible, installed_cards())
@@ -41,6 +51,8 @@ class Holding:
     def release(self) -> None:
         if self in _open:
             _open.remove(self)
+            for device in self.devices.values():
+                self._cap(device, 1)
             _show(_open[-1].visible if _open else _at_launch)
 
     def assign(self, use: str, wanted: str) -> str:
@@ -48,6 +60,7 @@ class Holding:
         if use not in self.devices:
             on_cpu = wanted == "cpu" or self.simulated or not self.cards
             self.devices[use] = "cpu" if on_cpu else self._cuda_device(use, wanted)
+            self._cap(self.devices[use], self.share)
         return self.devices[use]
 
     def render_gpu(self, override: Mapping[int, int] | None) -> int | None:
@@ -91,6 +104,12 @@ class Holding:
 
     def __str__(self) -> str:
         return "the trainer" if self.role == "trainer" else f"{self.role} {self.index}"
+
+    def _cap(self, device: str, share: float) -> None:
+        if self._capped and device.startswith("cuda"):
+            import torch
+
+            torch.cuda.set_per_process_memory_fraction(float(min(share, 1)), device)
 
     def _cuda_device(self, use: str, wanted: str) -> str:
         import torch

@@ -58,6 +58,8 @@ class Plan:
                     "envs": demand.envs,
                 }
             )
+        if self.request.served:
+            processes += _model_servers(processes)
         return {
             "simulated_gpus": len(self.inventory.cards) if self.request.simulated else 0,
             "local": self.request.local,
@@ -65,6 +67,27 @@ class Plan:
             "envs": sum(process.demand.envs for process in self.processes),
             "processes": processes,
         }
+
+
+def _model_servers(processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A server reserves nothing itself: it works within the shares of the runners that it serves."""
+    clients: dict[tuple[int, str], list[dict[str, Any]]] = {}
+    for process in processes:
+        if process["role"].endswith("runner"):
+            clients.setdefault((process["node"], process["cuda_visible_devices"]), []).append(process)
+    return [
+        served[0]
+        | {
+            "role": "model server",
+            "index": index,
+            "cpus": 0,
+            "gpu_share": round(sum(each["gpu_share"] for each in served), 4),
+            "devices": {"perception": served[0]["devices"]["perception"]},
+            "envs": 0,
+            "serves": [f"{each['role']} {each['index']}" for each in served],
+        }
+        for index, served in enumerate(clients.values(), 1)
+    ]
 
 
 def make_plan(request: Request, inventory: Inventory) -> Plan:

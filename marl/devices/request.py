@@ -31,6 +31,7 @@ class Request:
     pins: tuple[int, ...] | None
     local: bool
     simulated: bool
+    served: bool = False  # remote runners leave their models to a server on each card
 
     def with_shares(self, changes: dict[str, float]) -> Self:
         return replace(self, shares=self.shares | changes)

@@ -1,5 +1,6 @@
 """An experiment: a preset or a file, with overrides, checked before anything starts."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,12 +29,16 @@ class Stop(Section):
     )
     seconds: kinds.PositiveAmount | None = setting(None, "Likewise, for the time spent training.")
 
+    def reached(self, env_steps: int, seconds: float) -> bool:
+        return env_steps >= (self.env_steps or math.inf) or seconds >= (self.seconds or math.inf)
+
 
 class RunSettings(Section):
     """The keys that govern a run, not its algorithm."""
 
     stop: Stop = setting({}, "", validate_default=True)
     checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
+    keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
     final_evaluation_episodes: kinds.Count = setting(
         0, "Unseen episodes that end a run, beside the env's baselines."
     )

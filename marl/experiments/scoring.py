@@ -7,6 +7,7 @@ from typing import Any
 from marl.experiments import yaml_files
 from marl.experiments.experiment import check_experiment
 from marl.experiments.planning import plan_experiment
+from marl.experiments.run_folder import enter_working_folder
 from marl.experiments.training import running_briefly
 from marl.rllib.checkpoint import Checkpoint
 
@@ -20,12 +21,12 @@ NO_TRAINING = {
 
 
 def score_run(run: Path, overrides: Sequence[str], episodes: int) -> dict[str, Any]:
-    saved = Checkpoint(run)
-    saved.read("policy")  # a damaged one is refused before any simulator starts
+    saved = Checkpoint(run := run.expanduser().resolve())
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
             values = yaml_files.parse(file.read_bytes(), str(file))
+            enter_working_folder(file.parent)
             break
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})

@@ -3,15 +3,19 @@
 import logging
 import math
 import shutil
-import signal
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from marl.errors import MarlError
 from marl.experiments.experiment import Experiment
+from marl.experiments.pushing import serve_pushes
+from marl.experiments.resuming import Resumption
 from marl.experiments.run_folder import RunFolder
+from marl.faults.signals import uninterrupted
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
@@ -25,20 +29,23 @@ class Display(Protocol):
     def say(self, text: str) -> None: ...
 
 
-def train(experiment: Experiment, folder: RunFolder, display: Display) -> dict[str, Any] | None:
+def train(
+    experiment: Experiment, folder: RunFolder, display: Display, resumption: Resumption | None = None
+) -> dict[str, Any] | None:
     """Returns the final evaluation, if there is one. An interrupt or a failure still leaves a checkpoint."""
     from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
 
     config = experiment.config()
     config._log_dir = str(folder.path)
-    with closing(folder), running(config) as algorithm:
+    with closing(folder.metrics), running(config) as algorithm:
         display.started(algorithm.placement(), algorithm.team.describe())
-        _iterate(algorithm, experiment, folder, display)
+        if resumption:
+            display.say(resumption.apply(algorithm, folder))
+        _iterate(algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0)
         folder.write_json("placement.json", algorithm.placement())  # envs may have loaded models since
         if not (episodes := experiment.run.final_evaluation_episodes):
             return None
         display.say(f"Playing {episodes} unseen episodes with the policy and with each baseline.")
-        algorithm.env_runner_group.sync_weights(from_worker_or_learner_group=algorithm.learner_group)
         seeds = evaluation.unseen_seeds(experiment.settings.seed, episodes)
         scores = evaluation.compare(algorithm.env_runner_group, seeds, with_random=False)
         folder.write_json("evaluation.json", scores)
@@ -51,7 +58,7 @@ def running(config: Any) -> Iterator["TeamAlgorithm"]:
     try:
         yield algorithm
     finally:
-        with _uninterrupted():
+        with uninterrupted():  # a second Ctrl-C must not cut short the closing of simulators
             algorithm.stop()
 
 
@@ -64,32 +71,51 @@ def running_briefly(config: Any) -> Iterator["TeamAlgorithm"]:
     shutil.rmtree(config._log_dir)
 
 
-def _iterate(algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display) -> None:
-    stop, start = experiment.run.stop, time.monotonic()
-    saved_at, seconds = 0.0, 0.0
+def _iterate(
+    algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display, seconds: float
+) -> None:
+    run, start, saved_at = experiment.run, time.monotonic() - seconds, seconds
+    score: float | None = None  # decides which checkpoint is the best
 
     def save() -> None:
-        with _uninterrupted():
-            folder.add_checkpoint(algorithm.env_steps, algorithm.save_to_path)
+        facts = {"env_steps": algorithm.env_steps, "seconds": seconds, "score": score}
+        with uninterrupted():
+            folder.add_checkpoint(
+                algorithm.env_steps, partial(algorithm.save_to_path, _run=facts), run.keep_checkpoints
+            )
 
     try:
-        while algorithm.env_steps < (stop.env_steps or math.inf) and seconds < (stop.seconds or math.inf):
+        while not run.stop.reached(algorithm.env_steps, seconds):
             result = algorithm.train()
             seconds = time.monotonic() - start
             row = _row(result, seconds)
-            folder.log_metrics(row)
+            folder.metrics.append(row)
             display.progressed(row)
-            if seconds - saved_at >= experiment.run.checkpoint_every_s:
-                save()
+            judged = row.get("evaluation") if experiment.settings.evaluation_interval else row
+            if judged and math.isfinite(judged["episode_return"]):
+                score = judged["episode_return"]
+            serve_pushes(folder.path, algorithm)
+            if seconds - saved_at >= run.checkpoint_every_s:
                 saved_at = seconds
+                try:
+                    save()
+                    score = None  # a later checkpoint must earn its own
+                except OSError as error:
+                    message = (
+                        f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
+                    )
+                    algorithm.journal.note("checkpoint_failed", message)
     except BaseException:
-        if algorithm.env_steps:
+        if algorithm.env_steps or not folder.checkpoints:
             try:
                 save()
             except Exception as second:  # must not hide the first
                 logger.warning("No last checkpoint could be saved: %s", second)
         raise
-    save()
+    try:
+        save()
+    except OSError as error:
+        raise MarlError(f"The final checkpoint could not be saved; earlier ones stand. {error}") from error
 
 
 def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
@@ -104,25 +130,11 @@ def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         "episode_length": sampled["episode_len_mean"],
         "group_returns": sampled["module_episode_returns_mean"],
         "metrics": sampled["metrics"],
+        "weights_version": sampled["weights_version"],
+        "weights_lag": sampled["weights_lag"],
+        "events": result["events"],
         "learners": result["learners"],
     }
     if judged := result.get("evaluation", {}).get("env_runners"):
         row["evaluation"] = {"episode_return": judged["episode_return_mean"], "metrics": judged["metrics"]}
     return row | {key: result[key] for key in ["simulated_gpus"] if key in result}
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut short a checkpoint, or the closing of simulators."""
-    received: list[int] = []
-    handlers = {
-        each: signal.signal(each, lambda number, _: received.append(number))
-        for each in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if received:
-        raise KeyboardInterrupt

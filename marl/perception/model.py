@@ -1,8 +1,8 @@
-"""A vision model that all the envs of a process share."""
+"""A vision model behind a call that takes arrays and returns NumPy."""
 
-import os
-import threading
-from collections.abc import Callable, Hashable, Mapping
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +10,119 @@ import numpy as np
 import torch
 from torch import nn
 
-from marl.devices.context import context
-from marl.errors import PlacementError, WeightsError
-from marl.perception.identity import factory_key
-from marl.perception.weights import load_weights
+from marl.devices.context import current
+from marl.errors import BadSample, PlacementError, WeightsError
+from marl.faults import events
+from marl.perception import batches
+from marl.perception.weights import fitting_state, load_weights
 
-_lock = threading.RLock()
-_models: dict[Hashable, "Model"] = {}
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and named inputs
 
 
-class Model:
+class Model(ABC):
     """Call it with a batch as arrays; the module's outputs come back as NumPy, in the same structure."""
 
-    def __init__(self, module: nn.Module, device: str) -> None:
-        self.device = device
-        self.module = module.to(device).eval()
-        for parameter in module.parameters():
-            parameter.requires_grad_(False)
+    device: str
+    name: str  # its class, and the name of its weights file
+    check_finite = True
+    in_use = False  # by this run, and not only by an earlier one in this process
 
     def __call__(self, *inputs: Any, **named_inputs: Any) -> Any:
-        return _map(_to_numpy, self._forward(*inputs, **named_inputs))
+        outputs = self.infer((inputs, named_inputs))
+        if self.check_finite and current.get() is not None:  # an env could turn a NaN into plausible nonsense
+            for output in batches.leaves(outputs):
+                if (
+                    isinstance(output, np.ndarray)
+                    and output.dtype.kind == "f"
+                    and not np.isfinite(output).all()
+                ):
+                    given = [
+                        leaf for leaf in batches.leaves([inputs, named_inputs]) if type(leaf) is np.ndarray
+                    ]
+                    raise BadSample(
+                        f"The output of {self.name} holds a NaN or an infinity.\nIf it is meant to, pass "
+                        "check_finite=False to marl.load_model.",
+                        {"output": output, **{f"input{i}": array.copy() for i, array in enumerate(given)}},
+                    )
+        return outputs
+
+    @abstractmethod
+    def infer(self, call: Call) -> Any: ...
+
+    @abstractmethod
+    def offer(self, weights: bytes, take: bool) -> None:
+        """Raises WeightsError, and changes nothing, unless the content of this weights file fits."""
+
+
+class LocalModel(Model):
+    def __init__(
+        self, factory: Callable[[], nn.Module], weights: Path | None, trust_pickle: bool, device: str
+    ) -> None:
+        if device.startswith("cuda") and not torch.cuda.is_available():
+            raise PlacementError(
+                f"This process has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA "
+                "build of torch, or set CUDA_VISIBLE_DEVICES='' to stay on the CPU."
+            )
+        module = factory()
+        if not isinstance(module, nn.Module):
+            raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")
+        if weights is not None:
+            load_weights(module, weights, trust_pickle)
+        self.name = type(module).__name__ + (f"({weights.name})" if weights else "")
+        self.device, self.module = device, module.to(device).eval()
+        for parameter in module.parameters():
+            parameter.requires_grad_(False)
+        self._most_rows: int | None = None  # once a batch has run out of memory
+
+    def infer(self, call: Call) -> Any:
+        while True:
+            size = self._most_rows and batches.batch_size(call)
+            try:
+                if not size or size <= (most := self._most_rows or size):
+                    return self._whole(call)
+                return self._in_pieces(call, size, most)
+            except RuntimeError as error:
+                size = min(batches.batch_size(call) or 1, self._most_rows or 2**62)
+                if size < 2 or not (
+                    isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+                ):
+                    raise
+            # Outside the handler, whose traceback still holds the tensors.
+            self._most_rows = (size + 1) // 2
+            torch.cuda.empty_cache()
+            message = f"{self.name} ran out of GPU memory on {size} rows; it now takes {self._most_rows}."
+            events.report("out_of_memory", message)
+
+    def offer(self, weights: bytes, take: bool) -> None:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(weights)
+            file.flush()
+            try:
+                state = fitting_state(self.module, Path(file.name))
+            except WeightsError as error:
+                raise WeightsError(str(error).replace(file.name, "The file")) from None
+            if not all(tensor.isfinite().all() for tensor in state.values() if tensor.is_floating_point()):
+                raise WeightsError("The file holds a NaN or an infinity.")
+            if take:
+                self.module.load_state_dict(state)
+
+    def _in_pieces(self, call: Call, size: int, most: int) -> Any:
+        pieces = [self._whole(batches.rows(call, start, start + most)) for start in range(0, size, most)]
+        if batches.batch_size(pieces[0]) != most:
+            self._most_rows = None
+            raise MemoryError(
+                f"{self.name} ran out of GPU memory, and cannot run in smaller batches: not all of its "
+                "outputs have a row for each input."
+            )
+        return batches.join(pieces)
+
+    def _whole(self, call: Call) -> Any:
+        return batches.map_leaves(_to_numpy, self._forward(*call[0], **call[1]))
 
     def _forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        inputs, named_inputs = batches.map_leaves(self._to_tensor, (inputs, named_inputs))
         with torch.inference_mode():
-            return self.module(*_map(self._to_tensor, inputs), **_map(self._to_tensor, named_inputs))
+            return self.module(*inputs, **named_inputs)
 
     def _to_tensor(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -44,55 +133,6 @@ class Model:
         if not isinstance(value, torch.Tensor):
             return value
         return value.to(self.device, torch.float32 if value.dtype == torch.float64 else value.dtype)
-
-
-def load_model(
-    factory: Callable[[], nn.Module],
-    weights: str | os.PathLike[str] | None = None,
-    *,
-    trust_pickle: bool = False,
-) -> Model:
-    """The module that `factory` builds, in inference mode, on `marl.context().device`.
-
-    It is built once per process, however many envs ask. `weights` is a safetensors file or a torch state
-    dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them.
-    """
-    if isinstance(factory, nn.Module) or not callable(factory):
-        raise TypeError(
-            f"load_model wants a class or function that builds the module, not a {type(factory).__name__}: "
-            "write load_model(Net) or load_model(lambda: Net(14)), so that envs can share one copy."
-        )
-    device = context().device
-    path = None if weights is None else Path(weights).expanduser().resolve()
-    # The time tells a retrained file from the one loaded earlier in a long-lived process.
-    key = (factory_key(factory), path, path and path.exists() and path.stat().st_mtime_ns, device)
-    with _lock:
-        if key not in _models:
-            if device.startswith("cuda") and not torch.cuda.is_available():
-                raise PlacementError(
-                    f"This process has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA "
-                    "build of torch, or set CUDA_VISIBLE_DEVICES='' to stay on the CPU."
-                )
-            module = factory()
-            if not isinstance(module, nn.Module):
-                raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")
-            if path is not None:
-                load_weights(module, path, trust_pickle)
-            _models[key] = Model(module, device)
-        return _models[key]
-
-
-def loaded_models() -> list[Model]:
-    return list(_models.values())
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _map(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_map(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return function(value)
 
 
 def _to_numpy(value: Any) -> Any:

@@ -34,17 +34,39 @@ HARMLESS: list[Any] = [
 
 def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> None:
     """Fills every parameter and buffer of `module` from the file, or says why not."""
-    wanted = set(module.state_dict())
+    state = fitting_state(module, path, trust_pickle, strict=False)  # a module's own hooks may convert it
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise WeightsError(f"{path} does not fit {type(module).__name__}. {str(error)[:1500]}") from None
+
+
+def fitting_state(
+    module: nn.Module, path: Path, trust_pickle: bool = False, strict: bool = True
+) -> Mapping[str, Any]:
+    """`strict` checks beforehand, since torch leaves a module half loaded when it finds a misfit."""
+    wanted = module.state_dict()
     candidates = [
         variant for found in _state_dicts(_read(path, trust_pickle)) for variant in _without_prefixes(found)
     ]
     if not candidates:
         raise WeightsError(f"{path} holds no state dict: nothing in it maps names to tensors.")
-    best = min(candidates, key=lambda candidate: len(wanted ^ set(candidate)))
-    try:
-        module.load_state_dict(best)
-    except RuntimeError as error:
-        raise WeightsError(f"{path} does not fit {type(module).__name__}. {str(error)[:1500]}") from None
+    best = min(candidates, key=lambda candidate: len(wanted.keys() ^ set(candidate)))
+    if strict and (misfits := _misfits(wanted, best)):
+        raise WeightsError(f"{path} does not fit {type(module).__name__}: {', '.join(misfits[:5])}.")
+    return best
+
+
+def _misfits(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
+    return [
+        *(f"{key} is missing" for key in wanted if key not in found and "num_batches_tracked" not in key),
+        *(f"{key} is unexpected" for key in found if key not in wanted),
+        *(
+            f"{key} has shape {list(tensor.shape)}, not {list(wanted[key].shape)}"
+            for key, tensor in found.items()
+            if key in wanted and tensor.shape != wanted[key].shape
+        ),
+    ]
 
 
 def _read(path: Path, trust_pickle: bool) -> Any:

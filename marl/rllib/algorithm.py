@@ -5,9 +5,11 @@ import logging
 import tempfile
 from collections import deque
 from contextlib import ExitStack
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.utils import force_list
@@ -16,7 +18,9 @@ from ray.tune import PlacementGroupFactory
 
 from marl.envs.groups import Team
 from marl.envs.spaces import NOTHING
-from marl.errors import ConfigError
+from marl.errors import ConfigError, WeightsError
+from marl.faults.journal import Journal
+from marl.perception import loading
 from marl.rllib import checkpoint, evaluation
 from marl.rllib.config import TeamConfig
 from marl.rllib.deployment import Deployment, trial_bundles
@@ -25,6 +29,7 @@ from marl.rllib.site import results_folder
 
 logger = logging.getLogger("marl")
 STEPS = "num_env_steps_sampled_lifetime"
+VERSION = "weights_version"  # the rounds of learning behind the weights
 
 
 class TeamAlgorithm(Algorithm):
@@ -51,7 +56,9 @@ class TeamAlgorithm(Algorithm):
     def setup(self, config: TeamConfig) -> None:
         """In place of RLlib's, which builds envs in this process and needs a cluster."""
         self._settings = settings = config.settings()
-        self._counts, self._earned = {STEPS: 0, "num_episodes_lifetime": 0}, 0.0
+        self._counts, self._earned = {STEPS: 0, "num_episodes_lifetime": 0, VERSION: 0}, 0.0
+        self._random: dict[str, Any] = {}  # each runner's, after its latest rollout
+        self._pushed: dict[str, bytes] = {}
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
@@ -61,7 +68,6 @@ class TeamAlgorithm(Algorithm):
         )
         try:
             self.env_runner_group, self.eval_env_runner_group = deployment.runners, deployment.evaluators
-            self.learner_group = deployment.learners
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
             if self.uses_state and self.team.state == NOTHING:
                 logger.warning(
@@ -79,6 +85,18 @@ class TeamAlgorithm(Algorithm):
         return self._deployment.team
 
     @property
+    def learner_group(self) -> Any:
+        return self._deployment.learners.group if hasattr(self, "_deployment") else None
+
+    @learner_group.setter
+    def learner_group(self, _: None) -> None:
+        """RLlib's constructor clears it."""
+
+    @property
+    def journal(self) -> Journal:
+        return self._deployment.journal
+
+    @property
     def env_steps(self) -> int:
         return self._counts[STEPS]
 
@@ -86,36 +104,76 @@ class TeamAlgorithm(Algorithm):
         """Each process's role, node, GPU share and devices, as it reports them itself."""
         return self._deployment.report()
 
+    def push_perception_weights(self, path: str | Path, model: str | None = None) -> str:
+        """Gives the envs' vision model new weights, in every process and from now on. Returns its name.
+
+        `model` is part of its class's or its first weights file's name, and is needed only if several fit.
+        """
+        try:
+            weights = Path(path).expanduser().read_bytes()
+        except OSError as error:
+            raise WeightsError(f"Cannot read {path}: {error.strerror}.") from None
+        name = self.env_runner_group.foreach_env_runner(lambda _: loading.model_for(weights, model))[0]
+        self._share_perception({name: weights})
+        self.journal.note("perception_pushed", f"{name} has new weights, from {Path(path).name}.")
+        return name
+
     def training_step(self) -> None:
-        request = {"weights": self._acting_weights(), "env_steps": self._counts[STEPS]}
         with self.metrics.log_time(("timers", "env_runner_sampling_timer")):
-            answers = self.env_runner_group.foreach_env_runner("collect", kwargs=request)
-        rollout = Rollout.join([rollout for rollout, _ in answers])
-        self.metrics.aggregate([metrics for _, metrics in answers], key="env_runners")
+            rollout = self._sample()
         self._recent.extend(rollout.episodes)
         self._earned += rollout.reward
         self._count({STEPS: rollout.steps, "num_episodes_lifetime": len(rollout.episodes)})
         self.metrics.log_value(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
         self.metrics.log_value(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
+        self.metrics.log_value(
+            ("env_runners", "weights_lag"), self._counts[VERSION] - rollout.version, reduce="max"
+        )
         with self.metrics.log_time(("timers", "learner_update_timer")):
-            batches = [Rollout(rollout.streams, [], rollout.steps)] * max(len(self.learner_group), 1)
-            results = self.learner_group.update(batches=batches, timesteps={STEPS: self._counts[STEPS]})
-        self.metrics.log_dict(results[0], key="learners", window=1)
+            batch = Rollout(rollout.streams, [], rollout.steps)
+            results = self._deployment.learners.update(batch, {STEPS: self._counts[STEPS]})
+        self._counts[VERSION] += 1
+        self._share_weights()
+        for name, statistics in results.items():
+            skipped = int(statistics.pop("skipped_updates"))
+            self.metrics.log_value(("learners", name, "skipped_updates"), skipped, reduce="sum")
+            if skipped:
+                message = (
+                    f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient was not finite."
+                )
+                self.journal.note("update_skipped", message, group=name, count=skipped)
+        self.metrics.log_dict(results, key="learners", window=1)
+        self._deployment.write_report()
+
+    def _sample(self) -> Rollout:
+        """From the runners that are up. They make up for any that is not, so that a batch keeps its size."""
+        runners, settings = self.env_runner_group, self._settings
+        answers: dict[int, Any] = {}
+        while not answers:
+            ready = runners.ready(patient=False)
+            length = settings.rollout_fragment_length or -(
+                -settings.fragment_length * runners.size // len(ready)
+            )
+            answers = runners.call(dict.fromkeys(ready, methodcaller("collect", length)))
+        self._random |= {str(index): random for index, (_, _, random) in answers.items()}
+        self.metrics.aggregate([metrics for _, metrics, _ in answers.values()], key="env_runners")
+        return Rollout.join([rollout for rollout, _, _ in answers.values()])
 
     def step(self) -> dict[str, Any]:
         self._earned, before = 0.0, self.env_steps
         results = super().step()
         pace = {"reward_per_step": self._earned / max(self.env_steps - before, 1)}  # for endless episodes
         results["env_runners"] |= summarise(self._recent) | self._counts | pace
-        results[STEPS] = self._counts[STEPS]
+        results[STEPS], results["events"] = self._counts[STEPS], dict(self.journal.counts)
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
         return results
 
     def evaluate(self, parallel_train_future: None = None) -> dict[str, Any]:
         """In place of RLlib's, which without evaluation runners would use an env in this process."""
-        settings, runners = self._settings, self.eval_env_runner_group or self.env_runner_group
-        self._share_weights()
+        settings, runners = self._settings, self.eval_env_runner_group
+        if runners is None or runners.is_stranded():
+            runners = self.env_runner_group
         self._call_back("on_evaluate_start", metrics_logger=self.metrics)
         if self.config.custom_evaluation_function:
             results, _, _ = self.config.custom_evaluation_function(self, runners)
@@ -136,15 +194,23 @@ class TeamAlgorithm(Algorithm):
         return module.get(next(iter(module.keys())) if module_id is None else module_id)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
-        self.learner_group.set_state({"learner": {"rl_module": weights}})
+        self._deployment.learners.set_state({"rl_module": weights})
         self._share_weights()
 
     def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
         progress = self._counts | {"training_iteration": self._iteration, "time_total_s": self._time_total}
-        return {"learner_group": self.learner_group.get_state(), "progress": progress}
+        learner = self._deployment.learners.get_state()
+        return {
+            "learner_group": {"learner": learner},
+            "progress": progress,
+            "runner_random": dict(self._random),
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.learner_group.set_state(state["learner_group"])
+        self._deployment.learners.set_state(state["learner_group"]["learner"])
+        self._random = saved = dict(state.get("runner_random", {}))
+        ready = [index for index in self.env_runner_group.ready() if str(index) in saved]
+        self.env_runner_group.call({index: methodcaller("set_random", saved[str(index)]) for index in ready})
         if progress := state.get("progress"):
             self._iteration, self._time_total = progress["training_iteration"], progress["time_total_s"]
             self._counts = {key: progress[key] for key in self._counts}
@@ -158,7 +224,7 @@ class TeamAlgorithm(Algorithm):
         self.restore_from_path(checkpoint_dir)
         self._call_back("on_checkpoint_loaded")
 
-    def save_to_path(self, path: str | Path | None = None) -> str:
+    def save_to_path(self, path: str | Path | None = None, _run: dict[str, Any] | None = None) -> str:
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
         fixed = self._deployment.policies
         manifest = {
@@ -169,23 +235,30 @@ class TeamAlgorithm(Algorithm):
                 name: {"algorithm": each.algorithm, "network": each.network} for name, each in fixed.items()
             },
             "settings": checkpoint.plain(self._settings.to_json()),
+            "run": _run or {},
         }
         policy = self._acting_weights() | {name: each.weights for name, each in fixed.items()}
-        checkpoint.write(folder, manifest, policy=policy, training=self.get_state())
+        pushed = {name: np.frombuffer(weights, np.uint8) for name, weights in self._pushed.items()}
+        parts = {"policy": policy, "training": self.get_state()} | ({"perception": pushed} if pushed else {})
+        checkpoint.write(folder, manifest, **parts)
         return str(folder)
 
     def restore_from_path(self, path: str | Path) -> None:
-        self.set_state(self._open(path).read("training"))
+        saved = self._open(path, "training")
+        self.set_state(saved.read("training"))
+        self._share_perception(saved.pushed())
 
     def restore_policy(self, path: str | Path) -> None:
         """Takes a checkpoint's acting weights alone."""
-        weights = self._open(path).read("policy")
+        saved = self._open(path)
+        weights = saved.read("policy")
         self.set_weights({name: weights[name] for name in self.spaces})
+        self._share_perception(saved.pushed())
 
     @classmethod
     def from_checkpoint(cls, path: Any, **settings: Any) -> Self:
         """Builds the saved algorithm again, with any `settings` changed. Callbacks are not saved."""
-        saved = checkpoint.Checkpoint(path)
+        saved = checkpoint.Checkpoint(path, "training")
         if saved.manifest["algorithm"] != cls.name:
             raise ConfigError(f"{saved.folder} holds {saved.manifest['algorithm']}, not {cls.name}.")
         values = saved.with_own_opponents(saved.manifest["settings"]) | settings
@@ -211,19 +284,23 @@ class TeamAlgorithm(Algorithm):
         else:
             super()._setup_logdir()
 
-    def _open(self, path: str | Path) -> checkpoint.Checkpoint:
-        saved = checkpoint.Checkpoint(path)
+    def _open(self, path: str | Path, *needed: str) -> checkpoint.Checkpoint:
+        saved = checkpoint.Checkpoint(path, *needed)
         saved.check_fits(self.name, self.team, self._settings.architecture(), list(self.spaces))
         return saved
 
     def _acting_weights(self) -> dict[str, Any]:
-        state = self.learner_group.get_state(components="learner/rl_module", inference_only=True)
-        return state["learner"]["rl_module"]
+        return self._deployment.learners.get_state(components="rl_module", inference_only=True)["rl_module"]
 
     def _share_weights(self) -> None:
-        state = {"rl_module": self._acting_weights(), STEPS: self._counts[STEPS]}
-        for runners in filter(None, [self.env_runner_group, self.eval_env_runner_group]):
-            runners.foreach_env_runner("set_state", kwargs={"state": state})
+        state = {"rl_module": self._acting_weights(), "version": self._counts[VERSION], STEPS: self.env_steps}
+        for runners in self._deployment.groups:
+            runners.share(weights=state)
+
+    def _share_perception(self, weights: dict[str, bytes]) -> None:
+        self._pushed |= weights
+        for runners in self._deployment.groups if weights else []:
+            runners.share(perception=dict(self._pushed))
 
     def _count(self, increments: dict[str, int]) -> None:
         for key, count in increments.items():

@@ -1,7 +1,9 @@
 """The checkpoint format: JSON and safetensors, so that opening one runs no code. See docs/runs.md."""
 
 import json
+import logging
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,9 @@ import safetensors.numpy
 import marl
 from marl.envs.groups import Group, Team, module_id
 from marl.errors import ConfigError
+from marl.faults.files import flush
 
+logger = logging.getLogger("marl")
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
@@ -23,16 +27,38 @@ UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any]) -> None:
     """Each part is a nested dict. Its arrays go to `<part>.safetensors`, and the rest into the manifest."""
     folder.mkdir(parents=True, exist_ok=True)
-    skeletons = {}
-    for name, part in parts.items():
-        arrays: dict[str, np.ndarray] = {}
-        skeletons[name] = _split(part, "", arrays)
-        safetensors.numpy.save_file(arrays, folder / f"{name}.safetensors.part")
-    document = {"format": FORMAT, "marl": marl.__version__, **manifest, "parts": skeletons}
-    (folder / f"{MANIFEST}.part").write_text(json.dumps(document, indent=1))
-    # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
-    for name in [*(f"{name}.safetensors" for name in parts), MANIFEST]:
-        os.replace(folder / f"{name}.part", folder / name)
+    skeletons, checksums = {}, {}
+    names = [*(f"{name}.safetensors" for name in parts), MANIFEST]
+    try:
+        for name, part in parts.items():
+            arrays: dict[str, np.ndarray] = {}
+            skeletons[name], file = _split(part, "", arrays), folder / f"{name}.safetensors.part"
+            try:
+                safetensors.numpy.save_file(arrays, file)
+            except safetensors.SafetensorError as error:
+                raise OSError(f"Cannot write {file.stem}: {error}") from error
+            checksums[name] = _checksum(file)
+        document = {
+            "format": FORMAT,
+            "marl": marl.__version__,
+            **manifest,
+            "parts": skeletons,
+            "crc32": checksums,
+        }
+        (folder / f"{MANIFEST}.part").write_text(json.dumps(document, indent=1))
+        for name in names:
+            flush(folder / f"{name}.part")
+        # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
+        for name in names:
+            os.replace(folder / f"{name}.part", folder / name)
+        flush(folder)
+    finally:
+        for name in names:
+            (folder / f"{name}.part").unlink(missing_ok=True)
+
+
+class Damaged(ConfigError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -44,26 +70,58 @@ class SavedActor:
 
 
 class Checkpoint:
-    def __init__(self, path: Any) -> None:
-        """`path` is a checkpoint, a run folder or a Tune trial's folder, or Tune's Checkpoint object."""
-        self.folder = _locate(Path(getattr(getattr(path, "checkpoint", path), "path", path)).expanduser())
-        try:
-            self.manifest: dict[str, Any] = json.loads((self.folder / MANIFEST).read_bytes())
-            if self.manifest["format"] > FORMAT:
-                raise ConfigError(
-                    f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
-                    f"up to {FORMAT}. Upgrade marl."
-                )
-            self.team = Team.from_json(self.manifest["team"])
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise ConfigError(f"{self.folder / MANIFEST} is damaged: {error!r}.") from error
+    def __init__(self, path: Any, *needed: str) -> None:
+        """`path` is a checkpoint, a run folder or a Tune trial's folder, or Tune's Checkpoint object.
+
+        Of several, it is the latest whose policy and `needed` parts are whole. `damaged` has the others.
+        """
+        self.damaged: dict[Path, str] = {}
+        for self.folder in _locate(
+            Path(getattr(getattr(path, "checkpoint", path), "path", path)).expanduser()
+        ):
+            try:
+                self._open({"policy", "perception", *needed})
+                break
+            except Damaged as error:
+                self.damaged[self.folder] = str(error)
+        else:
+            raise Damaged(" ".join(self.damaged.values()))
+        if self.damaged:
+            logger.warning(self.excuse())
+
+    def excuse(self) -> str:
+        return f"{' '.join(self.damaged.values())} Falling back to {self.folder.name}."
 
     def read(self, part: str) -> dict[str, Any]:
         file = self.folder / f"{part}.safetensors"
         try:
             return _join(self.manifest["parts"][part], safetensors.numpy.load_file(file))
         except (OSError, KeyError, safetensors.SafetensorError) as error:
-            raise ConfigError(f"{file} is missing or damaged: {error}.") from error
+            raise Damaged(f"{file} is missing or damaged: {error}.") from error
+
+    def pushed(self) -> dict[str, bytes]:
+        """The content of each weights file that was pushed to a vision model, by the model's name."""
+        files = self.read("perception") if "perception" in self.manifest["parts"] else {}
+        return {name: content.tobytes() for name, content in files.items()}
+
+    def _open(self, needed: set[str]) -> None:
+        file = self.folder / MANIFEST
+        try:
+            self.manifest: dict[str, Any] = json.loads(file.read_bytes())
+            if self.manifest["format"] > FORMAT:
+                raise ConfigError(
+                    f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
+                    f"up to {FORMAT}. Upgrade marl."
+                )
+            self.team = Team.from_json(self.manifest["team"])
+            for part in sorted(needed & self.manifest["parts"].keys()):
+                expected, file = self.manifest["crc32"][part], self.folder / f"{part}.safetensors"
+                if _checksum(file) != expected:
+                    raise Damaged(f"{file} is damaged: its checksum is wrong.")
+        except OSError as error:
+            raise Damaged(f"{file} is missing or damaged: {error.strerror}.") from error
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise Damaged(f"{self.folder / MANIFEST} is damaged: {error!r}.") from error
 
     def actors(self) -> dict[str, SavedActor]:
         """Those that learned, and those that saved policies played."""
@@ -115,15 +173,26 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else {UNSAVED: repr(value)}
 
 
-def _locate(path: Path) -> Path:
-    found = [path / MANIFEST] if (path / MANIFEST).is_file() else []
-    found = found or sorted(
-        [*path.glob(f"checkpoints/step_*/{MANIFEST}"), *path.glob(f"checkpoint*/{MANIFEST}")]
-    )
+def _locate(path: Path) -> list[Path]:
+    """The latest first."""
+    if (path / MANIFEST).is_file():
+        return [path]
+    found = [
+        *path.glob("checkpoints/step_*/"),
+        *(each.parent for each in path.glob(f"checkpoint*/{MANIFEST}")),
+    ]
     if not found:
         problem = "holds no marl checkpoint" if path.exists() else "does not exist"
         raise ConfigError(f"{path} {problem}. Give a run folder or a checkpoint's folder.")
-    return found[-1].parent
+    return sorted(found, reverse=True)
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _split(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:

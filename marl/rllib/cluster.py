@@ -2,23 +2,33 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 from unittest import mock
 
 import ray
+from ray._common.utils import get_system_memory
 from ray._private import ray_constants
+from ray._private.utils import get_used_memory
+from ray._private.worker import print_to_stdstream
+from ray.job_config import JobConfig
 
 from marl.devices.holding import showing, visible_at_launch
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import PlacementError
 from marl.rllib.settings import Settings
+from marl.rllib.shipping import Folders
 
 TUNE_ENTRY_POINTS = ("ray.tune.impl.tuner_internal", "ray.tune.tune")
+DEATHS = ("A worker died or was killed", "has been marked dead")
+MEMORY_MARGIN = 0.07
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
 PINS_UNDER_TUNE = (
     "devices.runners pins cards, but under Tune Ray must choose them, since trials run side by side. "
@@ -38,43 +48,45 @@ def in_worker() -> bool:
     return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
-def connect(address: str | None, simulated_gpus: int) -> None:
+def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback."""
     if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
         ray.shutdown()  # an earlier algorithm's, with other GPUs
     if ray.is_initialized():
         return
+    ray._private.worker.print_to_stdstream = _print_unless_reported
     if address:
         try:
-            with showing(visible_at_launch()):
-                ray.init(address=address, logging_level=logging.ERROR)
+            with showing(visible_at_launch()), folders.packed() as code, _own_sigterm():
+                ray.init(address=address, logging_level=logging.ERROR, runtime_env={"working_dir": code})
         except ConnectionError as error:
             raise PlacementError(f"address: found no Ray cluster at {address!r}. {error}") from None
         return
     machine = _machine(simulated_gpus)
     # Ray misreads values such as -1, so it gets the list as CUDA understands it.
-    with showing(",".join(card.id for card in machine.cards)), _loopback_only():
+    with showing(",".join(card.id for card in machine.cards)), _loopback_only(), _own_sigterm():
         ray.init(
             address="local",
             num_cpus=int(machine.cpus),
             num_gpus=len(machine.cards),
             include_dashboard=False,
+            job_config=JobConfig(_py_driver_sys_path=folders.all),  # callbacks are unpickled before set-up
             logging_level=logging.ERROR,
         )
     _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
 
 
-def connect_if_tune_asks(address: str | None, simulated_gpus: int) -> None:
+def connect_if_tune_asks(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     """For a config's `to_dict`, which Tune calls just before a bare ray.init(). There is no other hook.
 
     That Ray would listen on the network, join any cluster that it finds, and know nothing of simulated GPUs.
     """
     if sys._getframe(2).f_globals.get("__name__") in TUNE_ENTRY_POINTS:
-        connect(address, simulated_gpus)
+        connect(address, simulated_gpus, folders)
 
 
 @contextmanager
-def planned(settings: Settings) -> Iterator[Plan]:
+def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
     """The plan, with Ray running if it needs Ray. What cannot fit is refused before Ray starts."""
     request = settings.request()
     if in_worker():  # a Tune trial, whose resources are reserved already
@@ -86,7 +98,7 @@ def planned(settings: Settings) -> Iterator[Plan]:
     else:
         if not ray.is_initialized() and not settings.address:
             make_plan(request, _machine(settings.simulated_gpus))
-        connect(settings.address, settings.simulated_gpus)
+        connect(settings.address, settings.simulated_gpus, folders)
         plan = make_plan(request, take_cluster_stock(settings.simulated_gpus))
         _wait_until_free(plan)
         _Ours.users += 1
@@ -120,6 +132,12 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
     return Inventory(tuple(nodes), source)
 
 
+def _print_unless_reported(data: dict[str, Any], ignore_prefix: bool) -> None:
+    """Ray prints a page for each death, and the journal has said it in a line."""
+    if not (data.get("pid") == "raylet" and any(text in line for text in DEATHS for line in data["lines"])):
+        print_to_stdstream(data, ignore_prefix)
+
+
 def _machine(simulated_gpus: int) -> Inventory:
     return take_stock(visible_at_launch(), simulated_gpus)
 
@@ -149,6 +167,23 @@ def _wait_until_free(plan: Plan) -> None:
                 f"earlier algorithms, or lower num_{kind.lower()}s_per_env_runner."
             )
         time.sleep(0.2)
+
+
+def node_is_full() -> bool:
+    """True a little before Ray's memory monitor would kill a worker."""
+    threshold = float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112 (Ray's own name)
+    return get_used_memory() > (threshold - MEMORY_MARGIN) * get_system_memory()
+
+
+@contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """`ray.init` would replace a handler that the program has set."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

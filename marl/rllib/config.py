@@ -14,7 +14,7 @@ from marl.rllib import cluster
 from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
 from marl.rllib.settings import Network, Settings, canonical
-from marl.rllib.site import launch_folders
+from marl.rllib.site import folders_of, launch_folders
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
 PYTHON_ONLY = {
@@ -106,7 +106,7 @@ class TeamConfig(AlgorithmConfig):
 
     def to_dict(self) -> dict[str, Any]:
         cluster.connect_if_tune_asks(
-            self.address, self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0
+            self.address, self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0, folders_of(self)
         )
         return super().to_dict()
 

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from marl.devices.holding import Holding
 from marl.devices.plan import Plan, make_plan
 from marl.envs.groups import Team
 from marl.errors import ConfigError, PlacementError
+from marl.faults.files import replace_file
+from marl.faults.journal import Journal
 from marl.rllib import cluster, creators, opponents
 from marl.rllib.checkpoint import SavedActor
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import on_learners, start_learners
+from marl.rllib.learner_group import Learners
+from marl.rllib.model_server import ModelServers
 from marl.rllib.runner_envs import Briefing, placement_report
 from marl.rllib.runner_group import RunnerGroup
 from marl.rllib.settings import Settings
-from marl.rllib.site import import_folders, take_place
+from marl.rllib.site import folders_of, take_place
 
 
 def plan_bundles(plan: Plan) -> list[dict[str, float]]:
@@ -49,21 +53,27 @@ class Deployment:
     team: Team
     runners: RunnerGroup
     evaluators: RunnerGroup | None
-    learners: Any
+    learners: Learners
+    servers: ModelServers
+    journal: Journal
+    folder: Path
     policies: dict[str, SavedActor]  # of fixed groups
+    _changes: int = -1
 
     @classmethod
     @contextmanager
     def start(cls, config: TeamConfig, folder: Path) -> Iterator["Deployment"]:
-        """Simulators' logs and `placement.json` go into `folder`."""
-        settings = config.settings()
+        """Simulators' logs, events and `placement.json` go into `folder`."""
+        settings, folders, journal = config.settings(), folders_of(config), Journal(folder)
         # Before Ray starts or restarts: Tune's registry lives in it.
-        packed = creators.pack(settings.env, import_folders(config)) if settings.needs_cluster else None
+        packed = creators.pack(settings.env, folders.all) if settings.needs_cluster else None
         with ExitStack() as undo:
-            plan = undo.enter_context(cluster.planned(settings))
+            plan = undo.enter_context(cluster.planned(settings, folders))
             holding = undo.enter_context(take_place(config, plan, "trainer", 0))
             policies = opponents.read_policies(settings)
             remote = Briefing(plan, "runner", packed, folder / "logs", policies)
+            servers = ModelServers(settings, plan, folders, folder / "logs")
+            undo.callback(servers.stop)
             first_bundle = int(any(plan_bundles(plan)[0].values()))
 
             def launch(config: TeamConfig, role: str, count: int, first_bundle: int) -> RunnerGroup:
@@ -71,7 +81,7 @@ class Deployment:
                 briefing = (
                     replace(remote, creator=None, holding=holding) if here else replace(remote, role=role)
                 )
-                group = RunnerGroup(config, briefing, count, first_bundle)
+                group = RunnerGroup(config, briefing, count, first_bundle, servers, journal)
                 undo.callback(group.stop)
                 group.wait_until_scheduled()
                 return group
@@ -84,24 +94,40 @@ class Deployment:
                     judging, "evaluation runner", count, first_bundle + settings.num_env_runners
                 )
             team = _build_envs([runners, evaluators] if evaluators else [runners])
-            learners = start_learners(config, plan, team)
-            undo.callback(lambda: (learners.is_local or ray.is_initialized()) and learners.shutdown())
-            deployment = cls(plan, holding, team, runners, evaluators, learners, policies)
-            (folder / "placement.json").write_text(json.dumps(deployment.report(), indent=1))
+            learners = Learners(config, plan, team, journal)
+            undo.callback(learners.stop)
+            deployment = cls(
+                plan, holding, team, runners, evaluators, learners, servers, journal, folder, policies
+            )
+            deployment.write_report()
             yield deployment
 
-    def report(self) -> dict[str, Any]:
+    @property
+    def groups(self) -> list[RunnerGroup]:
+        return [self.runners, self.evaluators] if self.evaluators else [self.runners]
+
+    def report(self, patient: bool = True) -> dict[str, Any]:
+        """Unless `patient`, without the processes that are being replaced."""
         reports = [self.holding.report()]
-        for runners in filter(None, [self.runners, self.evaluators]):
-            reports += runners.foreach_env_runner("report")
-        reports += on_learners(self.learners, lambda learner: learner.holding.report())
-        return placement_report(self.plan, reports)
+        for runners in self.groups:
+            ready = runners.ready() if patient and not runners.is_stranded() else runners.up
+            reports += runners.call(dict.fromkeys(ready, methodcaller("report"))).values()
+        reports += self.learners.each(lambda learner: learner.holding.report())
+        return placement_report(self.plan, reports + self.servers.reports(60 if patient else 1))
+
+    def write_report(self) -> None:
+        """Only when processes have changed since the last time."""
+        changes = sum(count for kind, count in self.journal.counts.items() if kind != "quarantine")
+        changes += sum(runners.arrivals for runners in self.groups)
+        if changes != self._changes:
+            text = json.dumps(self.report(patient=self._changes < 0), indent=1)
+            self._changes = changes
+            with suppress(OSError):
+                replace_file(self.folder / "placement.json", text)
 
 
 def _build_envs(groups: list[RunnerGroup]) -> Team:
-    teams = []
-    for runners in groups:
-        teams += [team for each in runners.foreach_env_runner("make_env") for team in each]
+    teams = [team for runners in groups for team in runners.build_envs()]
     for team in teams:
         if team != teams[0]:
             raise ConfigError(

@@ -18,10 +18,12 @@ def unseen_seeds(seed: int | None, count: int) -> list[int]:
 
 def evaluate(runners: RunnerGroup, seeds: Sequence[int], timesteps: int) -> tuple[dict[str, Any], list[Any]]:
     """RLlib's evaluation results, and the metrics of each runner's callbacks."""
-    shares, steps_each = _deal(runners, seeds), -(-timesteps // len(runners.indices))
-    answers = runners.foreach_env_runner(
-        lambda runner: (*runner.evaluate(shares[runner.worker_index], steps_each), runner.get_metrics())
-    )
+
+    def judge(runner: Any, share: Sequence[int] = ()) -> tuple[list[Episode], int, Any]:
+        return *runner.evaluate(share, steps_each), runner.get_metrics()
+
+    steps_each = -(-timesteps // len(runners.ready()))
+    answers = runners.foreach_env_runner(judge) if timesteps else runners.deal(judge, seeds)
     episodes = [episode for played, _, _ in answers for episode in played]
     counts = {"num_episodes": len(episodes), "num_env_steps_sampled": sum(steps for _, steps, _ in answers)}
     return summarise(episodes) | counts, [metrics for _, _, metrics in answers]
@@ -29,12 +31,9 @@ def evaluate(runners: RunnerGroup, seeds: Sequence[int], timesteps: int) -> tupl
 
 def compare(runners: RunnerGroup, seeds: Sequence[int], with_random: bool) -> dict[str, Any]:
     """The greedy policy and each baseline, on the same episodes."""
-    shares = _deal(runners, seeds)
 
     def score(baseline: str | None) -> dict[str, Any]:
-        played: list[list[Episode]] = runners.foreach_env_runner(
-            lambda runner: runner.play(shares[runner.worker_index], baseline)
-        )
+        played: list[list[Episode]] = runners.deal(lambda runner, share: runner.play(share, baseline), seeds)
         summary = summarise([episode for share in played for episode in share])
         return {
             "episode_return": summary["episode_return_mean"],
@@ -44,8 +43,3 @@ def compare(runners: RunnerGroup, seeds: Sequence[int], with_random: bool) -> di
 
     names = runners.foreach_env_runner(lambda runner: list(runner.env.baselines))[0] + [RANDOM] * with_random
     return {"episodes": len(seeds), **score(None), "baselines": {name: score(name) for name in names}}
-
-
-def _deal(runners: RunnerGroup, seeds: Sequence[int]) -> dict[int, list[int]]:
-    indices = runners.indices
-    return {index: list(seeds[place :: len(indices)]) for place, index in enumerate(indices)}

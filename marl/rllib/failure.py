@@ -1,12 +1,14 @@
 """Carrying an exception from a remote process to the trainer, with its type and its traceback."""
 
 import pickle
+import re
 import traceback
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ray import cloudpickle
 
-from marl.errors import EnvError
+from marl.errors import EnvError, GaveUp
 
 
 class RemoteTraceback(Exception):
@@ -18,7 +20,9 @@ class Failure:
 
     def __init__(self, error: Exception) -> None:
         self._text = "".join(traceback.format_exception(error))
-        self._summary = "".join(traceback.format_exception_only(error)).strip()
+        self.summary = "".join(traceback.format_exception_only(error)).strip()
+        self.summary = re.sub(r"^marl\.[\w.]+: ", "", self.summary)
+        self.gave_up = isinstance(error, GaveUp)
         try:
             self._pickled = cloudpickle.dumps(error)
         except Exception:
@@ -28,8 +32,21 @@ class Failure:
         try:
             error = pickle.loads(self._pickled)
         except Exception:  # many exception classes do not survive pickling
-            error = EnvError(self._summary)
-        raise error from RemoteTraceback(f"\n{self._text}")
+            error = EnvError(self.summary)
+        raise error from self.origin()
+
+    def origin(self) -> RemoteTraceback:
+        return RemoteTraceback(f"\n{self._text}")
+
+
+def last_words(note: Path) -> str:
+    """Why a watchdog ended its process, if it did and this node can see the note."""
+    try:
+        text = note.read_text()
+        note.unlink()
+    except OSError:
+        return ""
+    return text
 
 
 def unwrap(results: list[Any]) -> list[Any]:

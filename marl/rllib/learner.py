@@ -2,35 +2,36 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import ray
 import torch
 import torch.distributed as distributed
-from ray.rllib.core.learner import learner_group
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.train.backend import BackendConfig
 from torch import Tensor
 
 from marl.devices.holding import Holding, current_holding
 from marl.devices.plan import Plan
-from marl.envs.groups import Team
-from marl.rllib.rollout import Stream
+from marl.errors import MarlError
+from marl.faults.watchdog import Watchdog
+from marl.rllib.rollout import Rollout, Stream
 from marl.rllib.site import take_place
 from marl.rllib.values import scheduled
 
-if TYPE_CHECKING:
-    from marl.rllib.config import TeamConfig
+MOST_SKIPPED = 200  # updates in a row
 
 
 class TeamLearner(TorchLearner):
     """Every learner gets the whole rollout, so their normalisers agree, and trains on its own part of it."""
+
+    adam_epsilon = 1e-5
 
     def build(self) -> None:
         self.settings = settings = self.config.settings()
@@ -48,21 +49,26 @@ class TeamLearner(TorchLearner):
             self.config.learner_config_dict["seed"]
         )  # the same on every learner
         torch.manual_seed(int(self.random.integers(2**31)))
+        self._skipped_in_a_row: Counter[str] = Counter()
+        if self.config.num_learners:  # only to be ended if it is stopped; an update may take any time
+            Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
         Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         module = self.module[module_id].to(self._device)
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.Adam(parameters, eps=1e-5, fused=True)
+        optimizer = torch.optim.Adam(parameters, eps=self.adam_epsilon, fused=True)
         self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
 
     def update(self, *, training_data: Any, timesteps: dict[str, int], **_: Any) -> dict[str, Any]:
-        rollout = training_data.batch or training_data.batches[0]
+        return self.learn_from(training_data.batch or training_data.batches[0], timesteps)
+
+    def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> dict[str, Any]:
         self.env_steps = timesteps["num_env_steps_sampled_lifetime"]
         lr, results = scheduled(self.settings.lr, self.env_steps), {}
         for name, stream in rollout.streams.items():
             self.get_optimizer(name).param_groups[0]["lr"] = lr
-            self.statistics: dict[str, Any] = {"lr": lr}
+            self.statistics: dict[str, Any] = {"lr": lr, "skipped_updates": 0}
             self.learn(name, stream)
             results[name] = {key: float(value) for key, value in self.statistics.items()}
         self._weights_seq_no += 1
@@ -88,11 +94,12 @@ class TeamLearner(TorchLearner):
 
     def descend(self, name: str, batch: dict[str, Tensor]) -> None:
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
-        self.statistics["total_loss"] = loss.detach()
         optimizer = self.get_optimizer(name)
         optimizer.zero_grad()
         loss.backward()
         parameters = [each for each in optimizer.param_groups[0]["params"] if each.grad is not None]
+        if not loss.isfinite():  # through the gradient, every learner comes to know
+            parameters[0].grad.fill_(float("nan"))
         if self.peers > 1:
             total = torch.cat([each.grad.flatten() for each in parameters])
             distributed.all_reduce(total)
@@ -100,9 +107,18 @@ class TeamLearner(TorchLearner):
                 parameters, total.split([each.numel() for each in parameters]), strict=True
             ):
                 each.grad.copy_(part.view_as(each) / self.peers)
-        if self.settings.grad_clip is not None:
-            torch.nn.utils.clip_grad_norm_(parameters, self.settings.grad_clip, foreach=True)
-        optimizer.step()
+        limit = self.settings.grad_clip or float("inf")
+        if torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True).isfinite():
+            optimizer.step()
+            self.statistics["total_loss"], self._skipped_in_a_row[name] = loss.detach(), 0
+            return
+        self.statistics["skipped_updates"] += 1
+        self._skipped_in_a_row[name] += 1
+        if self._skipped_in_a_row[name] >= MOST_SKIPPED:
+            raise MarlError(
+                f"The loss of the group {name!r}, or its gradient, was not finite in {MOST_SKIPPED} updates "
+                "in a row. Check the size of the rewards and observations, `lr`, and any network of your own."
+            )
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **options: Any
@@ -149,8 +165,11 @@ class TeamLearner(TorchLearner):
         return host, port
 
     def join_meeting(self, host: str, port: int) -> None:
-        if host.startswith("127."):
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        # Left to itself, Gloo takes the address of the host's name, which peers often cannot reach.
+        mine = "127.0.0.1" if host.startswith("127.") else ray.util.get_node_ip_address()
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == mine for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # Gloo, because NCCL refuses two learners on one card.
         distributed.init_process_group(
             "gloo",
@@ -159,27 +178,3 @@ class TeamLearner(TorchLearner):
             world_size=self.peers,
             timeout=timedelta(minutes=5),
         )
-
-
-def start_learners(config: "TeamConfig", plan: Plan, team: Team) -> learner_group.LearnerGroup:
-    config, settings = config.copy(copy_frozen=False), config.settings()
-    config.learner_config_dict = {"plan": plan, "seed": np.random.SeedSequence(settings.seed).entropy}
-    config.num_learners = 0 if settings.local else settings.num_learners
-    config.num_cpus_per_learner = settings.num_cpus_per_learner
-    # Ray Train's process group listens on every interface, and needs real GPUs where there is a share.
-    with mock.patch.object(learner_group, "_get_backend_config", lambda _: BackendConfig()):
-        learners = config.build_learner_group(rl_module_spec=config.module_spec(team, inference_only=False))
-    if config.num_learners > 1:
-        (meeting,) = on_learners(learners, TeamLearner.open_meeting, remote_actor_ids=[0])
-        on_learners(learners, lambda learner: learner.join_meeting(*meeting))
-    return learners
-
-
-def on_learners(
-    learners: learner_group.LearnerGroup, function: Callable[[Any], Any], **options: Any
-) -> list[Any]:
-    results = [result.get() for result in learners.foreach_learner(function, **options)]
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results

@@ -1,6 +1,6 @@
 """The running totals of a batch of episodes."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import numpy as np
 
@@ -55,6 +55,11 @@ class Ledger:
                 self._settle(env, step)
                 self._tell("on_episode_step", env)
         return rewards
+
+    def drop(self, envs: Iterable[int]) -> None:
+        """Their episodes were cut by a fault, and count for nothing."""
+        for env in envs:
+            self._episodes.pop(env, None)
 
     def finish(self, env: int, step: Transition) -> Episode:
         self._settle(env, step)

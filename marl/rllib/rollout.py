@@ -2,7 +2,7 @@
 
 A stream maps field names to arrays `[R, ...]`; N is the group's agents. Each env's steps follow one another,
 so the row after one that `acted` holds its next observation. A row that did not act only supplies that, after
-a truncation and at the end of a fragment. Losses take windows of a stream, shaped `[B, T, N, ...]`.
+a truncation, before a fault and at the end of a fragment. Losses take windows of a stream, `[B, T, N, ...]`.
 
     obs [R, N, D]   pixels [R, N, P]   state [R, S]   state_pixels [R, Q]   (the pixels are uint8)
     present [R, N]   action_mask [R, N, K, A]   action [R, N, K]   log_prob [R, N]
@@ -58,6 +58,7 @@ class Rollout:
     episodes: list[Episode]  # those that ended
     steps: int
     reward: float = 0.0  # the team's, over all the steps
+    version: int = 0  # of the weights that acted; the oldest, once joined
 
     def env_steps(self) -> int:
         return self.steps
@@ -74,7 +75,8 @@ class Rollout:
             for group, stream in parts[0].streams.items()
         }
         episodes = [episode for part in parts for episode in part.episodes]
-        return cls(streams, episodes, sum(part.steps for part in parts), sum(part.reward for part in parts))
+        steps, reward = sum(part.steps for part in parts), sum(part.reward for part in parts)
+        return cls(streams, episodes, steps, reward, min(part.version for part in parts))
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:

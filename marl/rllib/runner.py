@@ -1,10 +1,11 @@
 """The env runner: a batch of envs and the acting policy, in a process that holds their resources."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import ray
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_runner import EnvRunner
@@ -12,13 +13,17 @@ from ray.rllib.utils import force_list
 
 from marl.envs.checker import Findings, examine
 from marl.envs.groups import Team
+from marl.envs.host import Host, Lodging
 from marl.envs.launch import open_envs
+from marl.faults import events
+from marl.perception import loading
+from marl.perception.served import Ask
 from marl.rllib import creators, opponents
 from marl.rllib.acting import TeamActor
-from marl.rllib.deadline import step_deadline
+from marl.rllib.care import Care
 from marl.rllib.failure import Failure
 from marl.rllib.rollout import Episode, Rollout, summarise
-from marl.rllib.runner_envs import Briefing, creator_argument, env_contexts, runner_report
+from marl.rllib.runner_envs import Answer, Briefing, creator_argument, env_contexts, runner_report
 from marl.rllib.sampler import Sampler
 from marl.rllib.site import take_place
 
@@ -26,6 +31,7 @@ if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
 
 EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
+LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong than unlucky
 
 
 class ArrayEnvRunner(EnvRunner):
@@ -41,24 +47,59 @@ class ArrayEnvRunner(EnvRunner):
         self._settings = config.settings()
         self._callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self._open: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
+        self._salt: Sequence[int] = ()
+        self._version = self._steps = self._episodes = 0
+        self._care = Care(self._settings, env_creator, worker_index)
+        self._place.callback(self._care.close)
+        self._place.callback(loading.end_run)
 
-    def make_env(self) -> list[Team]:
+    def whereabouts(self) -> tuple[str, str]:
+        return ray.get_runtime_context().get_node_id(), self.holding.visible
+
+    def make_env(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
         """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
         self.stop_envs()
+        loading.use_server(server)
+        self._salt = salt
         self.env = self._sampler(self.config.in_evaluation).envs
         if self._settings.evaluation_interval and not self._settings.evaluation_num_env_runners:
             self._sampler(evaluation=True)
+        self._care.settle(str(self.holding))
         return [sampler.envs.team for sampler, _ in self._open.values()]
 
     @property
     def team(self) -> Team:
         return self.env.team
 
-    def collect(self, weights: dict[str, Any], env_steps: int) -> tuple[Rollout, dict[str, Any]]:
-        """A fragment, and the callbacks' metrics. Weights come with the request, so they are never stale."""
-        self.set_state({"rl_module": weights, "num_env_steps_sampled_lifetime": env_steps})
-        (rollout,) = self.sample()
-        return rollout, self.get_metrics()
+    def answer(self, function: Callable[[Any], Any], shared: dict[str, Any]) -> Answer:
+        """How the trainer calls a remote runner. An exception is returned, so that it keeps its type."""
+        self._steps = self._episodes = 0
+        try:
+            self.take_shared(shared)
+            value = function(self)
+        except Exception as error:
+            value = Failure(error)
+        return Answer(
+            value, events.drain(), self._steps, self._episodes, self._care.worn if self._steps else ""
+        )
+
+    def take_shared(self, shared: dict[str, Any]) -> None:
+        loading.push(shared.get("perception", {}))
+        self.set_state(shared.get("weights", {}))
+
+    def collect(self, length: int) -> tuple[Rollout, dict[str, Any], Any]:
+        """A fragment of `length` steps an env, the callbacks' metrics, and the random state after it."""
+        (rollout,) = self.sample(num_timesteps=length * self.env.num_envs)
+        random = self._sampler(False).random.bit_generator.state
+        if self._care.worn and not self._care.replaceable:
+            events.report(
+                "runner_recycled", f"The trainer's envs are built again. {self._care.worn}", runner=0
+            )
+            self.make_env(salt=[self._version])
+        return rollout, self.get_metrics(), random
+
+    def set_random(self, state: dict[str, Any]) -> None:
+        self._sampler(self.config.in_evaluation).set_random(state)
 
     def sample(
         self,
@@ -87,7 +128,7 @@ class ArrayEnvRunner(EnvRunner):
                 steps = (
                     -(-num_timesteps // sampler.envs.num_envs) if num_timesteps else settings.fragment_length
                 )
-                samples = [sampler.collect(steps, self.num_env_steps_sampled_lifetime, explore)]
+                samples = [self._collect(sampler, steps, explore)]
         self._call_back("on_sample_end", samples=samples)
         return samples
 
@@ -99,9 +140,9 @@ class ArrayEnvRunner(EnvRunner):
             with self._explaining():
                 if timesteps:
                     sampler.restart()
-                    rollout = sampler.collect(-(-timesteps // sampler.envs.num_envs), env_steps, explore)
+                    rollout = self._collect(sampler, -(-timesteps // sampler.envs.num_envs), explore)
                     return rollout.episodes, rollout.steps
-                episodes = sampler.play(seeds, explore_at=env_steps if explore else None)
+                episodes = self._counted(sampler.play(seeds, explore_at=env_steps if explore else None))
                 return episodes, sum(map(len, episodes))
         finally:
             if not planned:
@@ -110,7 +151,7 @@ class ArrayEnvRunner(EnvRunner):
     def play(self, seeds: Sequence[int], baseline: str | None) -> list[Episode]:
         """Greedy or baseline episodes on this runner's main envs, whose own episodes are dropped."""
         with self._explaining():
-            return self._sampler(self.config.in_evaluation).play(seeds, baseline)
+            return self._counted(self._sampler(self.config.in_evaluation).play(seeds, baseline))
 
     def report(self) -> dict[str, Any]:
         """What this runner really got."""
@@ -119,8 +160,8 @@ class ArrayEnvRunner(EnvRunner):
     def examine(self) -> Findings:
         """For `marl check`."""
         settings = self._settings
-        with self._explaining(), self._deadline() as wind:
-            return examine(self.env, settings.pays_agents, settings.env_stepping == "threads", wind)
+        with self._explaining():
+            return examine(self.env.unsupervised(), settings.pays_agents, settings.env_stepping == "threads")
 
     def get_spaces(self) -> dict[str, Any]:
         specs = self.config.module_spec(self.team, inference_only=True).rl_module_specs
@@ -138,6 +179,7 @@ class ArrayEnvRunner(EnvRunner):
     def set_state(self, state: dict[str, Any]) -> None:
         if "rl_module" in state:
             self.module.set_state(state["rl_module"])
+        self._version = state.get("version", self._version)
         self.num_env_steps_sampled_lifetime: int = state.get(
             "num_env_steps_sampled_lifetime", self.num_env_steps_sampled_lifetime
         )
@@ -153,16 +195,30 @@ class ArrayEnvRunner(EnvRunner):
             return Failure(error)
 
     def stop_envs(self) -> None:
-        while self._open:
-            self._open.popitem()[1][1].close()
+        with self._care.attending():
+            while self._open:
+                self._open.popitem()[1][1].close()
+        self._care.custody.end()
 
     def stop(self) -> None:
         self.stop_envs()
         self._place.close()
 
+    def _collect(self, sampler: Sampler, steps: int, explore: bool) -> Rollout:
+        rollout = sampler.collect(
+            steps, self.num_env_steps_sampled_lifetime, explore, lambda: self._care.worn
+        )
+        rollout.version = self._version
+        self._steps, self._episodes = self._steps + rollout.steps, self._episodes + len(rollout.episodes)
+        return rollout
+
+    def _counted(self, episodes: list[Episode]) -> list[Episode]:
+        self._steps, self._episodes = self._steps + sum(map(len, episodes)), self._episodes + len(episodes)
+        return episodes
+
     def _sampler(self, evaluation: bool) -> Sampler:
         if evaluation not in self._open:
-            with ExitStack() as stack, self._explaining():
+            with self._explaining(), ExitStack() as stack, self._care.watchdog.patient():
                 self._open[evaluation] = self._build(evaluation, stack), stack.pop_all()
         return self._open[evaluation][0]
 
@@ -171,31 +227,35 @@ class ArrayEnvRunner(EnvRunner):
         create = creators.unpack(settings.env, self._briefing.creator)
         env_context = partial(creator_argument, settings)
         threaded = settings.env_stepping == "threads"
-        contexts = env_contexts(settings, self.holding, self.worker_index, evaluation, self._briefing.log_dir)
-        envs = stack.enter_context(
-            open_envs(
-                lambda here: create(env_context(here)),
-                contexts,
-                settings.groups,
-                threaded,
-                not settings.local,
-            )
+        contexts = env_contexts(
+            settings, self.holding, self.worker_index, evaluation, self._briefing.log_dir, self._salt
         )
+        lodging = Lodging(
+            lambda here: create(env_context(here)), threaded, self._care.watchdog, self._care.custody
+        )
+        retries = 0 if settings.local else min(settings.max_restarts, LAUNCH_RETRIES)
+        envs = stack.enter_context(open_envs(lodging, contexts, settings.groups, not settings.local, retries))
         if self.module is None:
             self.module = self.config.module_spec(envs.team, inference_only=True).build()
             for module in self.module.values():
                 module.to(self.holding.assign("policy", settings.devices.policy))
-        for host in envs.hosts:
+
+        def announce(host: Host) -> None:
             self._call_back("on_environment_created", env=host.env, env_context=env_context(host.context))
 
+        envs.on_rebuilt = announce
+        for host in envs.hosts:
+            announce(host)
+
         def tell(event: str, episode: Episode, env_index: int) -> None:
-            env = envs.hosts[min(env_index, len(envs.hosts) - 1)].env
+            env = envs.host_of(env_index).env
             self._call_back(event, episode=episode, env=env, env_index=env_index, rl_module=self.module)
 
         listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
         envs.scripts = opponents.scripts_for(envs, settings)
         actor = self._team_actor(envs.team, contexts[0].seed)
-        return Sampler(envs, actor, settings, listeners, self._deadline)
+        actor.act = self._care.timed("the policy", actor.act)  # type: ignore[method-assign]
+        return Sampler(envs, actor, settings, listeners)
 
     def _team_actor(self, team: Team, seed: int) -> TeamActor:
         device, fixed = self.holding.assign("policy", self._settings.devices.policy), {}
@@ -206,11 +266,6 @@ class ArrayEnvRunner(EnvRunner):
             )
         return TeamActor(team, {name: module.actor for name, module in self.module.items()}, fixed, seed)
 
-    def _deadline(self) -> AbstractContextManager[Callable[[], object]]:
-        return step_deadline(
-            None if self._settings.local else self._settings.step_timeout_s, self.worker_index
-        )
-
     def _listens(self, event: str) -> bool:
         overridden = (
             getattr(type(each), event) is not getattr(RLlibCallback, event) for each in self._callbacks
@@ -219,12 +274,14 @@ class ArrayEnvRunner(EnvRunner):
 
     def _call_back(self, event: str, **keywords: Any) -> None:
         keywords |= {"env_runner": self, "metrics_logger": self.metrics}
-        make_callback(event, self._callbacks, getattr(self.config, f"callbacks_{event}"), kwargs=keywords)
+        functions = getattr(self.config, f"callbacks_{event}")
+        self._care.timed(event, make_callback)(event, self._callbacks, functions, kwargs=keywords)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
-            yield
+            with self._care.attending():
+                yield
         except Exception as error:
             self.holding.explain(error)
             raise

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ray.rllib.env.env_context import EnvContext
@@ -13,7 +13,8 @@ from marl.devices.context import Context
 from marl.devices.holding import Holding
 from marl.devices.plan import Plan
 from marl.envs.batch import EnvBatch
-from marl.perception.model import loaded_models
+from marl.faults.events import Event
+from marl.perception.loading import loaded_models
 from marl.rllib.checkpoint import SavedActor
 from marl.rllib.settings import Settings
 from marl.simulators.process import simulators_of
@@ -30,12 +31,30 @@ class Briefing:
     policies: dict[str, SavedActor]  # of fixed groups
     holding: Holding | None = None  # the trainer's, for a runner in that process
 
+    def last_words(self, index: int) -> Path:
+        return self.log_dir / f"{self.role.replace(' ', '-')}{index}.last-words"
+
+
+class Answer(NamedTuple):
+    """What a remote runner returns from any call."""
+
+    value: Any  # or a Failure
+    events: list[Event]
+    steps: int  # taken during this call
+    episodes: int
+    worn: str  # why it should be recycled, if it should
+
 
 def env_contexts(
-    settings: Settings, holding: Holding, runner_index: int, evaluation: bool, log_dir: Path
+    settings: Settings,
+    holding: Holding,
+    runner_index: int,
+    evaluation: bool,
+    log_dir: Path,
+    salt: Sequence[int] = (),
 ) -> list[Context]:
     count = settings.evaluation_envs if evaluation else settings.num_envs_per_env_runner
-    entropy = None if settings.seed is None else [settings.seed, runner_index, evaluation]
+    entropy = None if settings.seed is None else [settings.seed, runner_index, evaluation, *salt]
     seed = int(np.random.default_rng(entropy).integers(2**30 - count))
     device = holding.assign("perception", settings.devices.perception)
     render_gpu = holding.render_gpu(settings.devices.render)

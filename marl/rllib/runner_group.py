@@ -1,32 +1,42 @@
 """RLlib's EnvRunnerGroup, for remote runners and for runners in this process alike."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import ray
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-from marl.errors import EnvError, PlacementError
-from marl.rllib.failure import unwrap
+from marl.envs.groups import Team
+from marl.faults import events
+from marl.faults.journal import Journal
+from marl.rllib.fleet import Fleet
+from marl.rllib.model_server import ModelServers
 from marl.rllib.runner import ArrayEnvRunner
 from marl.rllib.runner_envs import Briefing
-from marl.rllib.site import SCHEDULING_TIMEOUT_S
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
-
-logger = logging.getLogger("marl")
-STOP_TIMEOUT_S = 30
 
 
 class RunnerGroup(EnvRunnerGroup):
     """With a `briefing.holding` the runners live in this process, and nothing touches a Ray cluster."""
 
-    def __init__(self, config: "TeamConfig", briefing: Briefing, count: int, first_bundle: int) -> None:
-        self._here: list[ArrayEnvRunner] = []
+    def __init__(
+        self,
+        config: "TeamConfig",
+        briefing: Briefing,
+        count: int,
+        first_bundle: int,
+        servers: ModelServers,
+        journal: Journal,
+    ) -> None:
+        self._here: dict[int, ArrayEnvRunner] = {}
+        self._fleet: Fleet | None = None
+        self._journal, self.size = journal, max(count, 1)
         config = config.copy(copy_frozen=False)
         if briefing.holding is None:
             demand = briefing.plan.find(briefing.role, 1).demand
@@ -36,65 +46,117 @@ class RunnerGroup(EnvRunnerGroup):
             super().__init__(env_creator=briefing, config=config, pg_offset=first_bundle - 1, _setup=False)
         self._ds_shards = None
         if briefing.holding is None:
-            self.add_workers(count)
+            self._fleet = Fleet(count, self._launch, briefing, servers, journal, config.max_restarts)
         else:  # numbered as they would be remotely, so that a seed gives the same run
-            self._here = [
-                self.env_runner_cls(config=config, env_creator=briefing, worker_index=index)
-                for index in range(min(count, 1), count + 1)
-            ]
+            for index in range(min(count, 1), count + 1):
+                self._here[index] = self.env_runner_cls(
+                    config=config, env_creator=briefing, worker_index=index
+                )
 
     @property
     def local_env_runner(self) -> ArrayEnvRunner | None:
-        return self._here[0] if self._here else None
+        return next(iter(self._here.values()), None)
 
     @property
-    def indices(self) -> list[int]:
-        return [runner.worker_index for runner in self._here] or list(
-            range(1, self.num_remote_env_runners() + 1)
-        )
+    def arrivals(self) -> int:
+        """Grows whenever a runner joins."""
+        return self._fleet.arrivals if self._fleet else 0
 
     def wait_until_scheduled(self) -> None:
-        answers = self.foreach_env_runner(lambda runner: None, timeout_seconds=SCHEDULING_TIMEOUT_S)
-        if missing := len(self.indices) - len(answers):
-            raise PlacementError(
-                f"Ray did not start {missing} of the runners in {SCHEDULING_TIMEOUT_S} s. "
-                "Others in the cluster "
-                f"may hold parts of the cards. Free: {ray.available_resources()}."
-            )
+        if self._fleet:
+            self._fleet.wait_until("building", "up")
+
+    def build_envs(self) -> list[Team]:
+        if not self._fleet:
+            return [team for teams in self.foreach_env_runner("make_env") for team in teams]
+        self._fleet.wait_until("up")
+        return [team for seat in self._fleet.seats for team in seat.teams]
+
+    def share(self, **state: Any) -> None:
+        """`weights`, or pushed `perception` weights. Every runner has them before it next does anything."""
+        if self._fleet:
+            self._fleet.share(state)
+        for runner in self._here.values():
+            runner.take_shared(state)
+
+    @property
+    def up(self) -> list[int]:
+        return [seat.index for seat in self._fleet.up] if self._fleet else list(self._here)
+
+    def is_stranded(self) -> bool:
+        return self._fleet is not None and self._fleet.is_stranded()
+
+    def ready(self, patient: bool = True) -> list[int]:
+        """The indices of the runners that can be called. `patient` waits for replacements."""
+        return self._fleet.ready(patient) if self._fleet else list(self._here)
+
+    def call(
+        self, calls: Mapping[int, Callable[[Any], Any]], timeout_s: float | None = None
+    ) -> dict[int, Any]:
+        """By runner. An exception is raised here as itself; a runner that is lost is left out."""
+        if self._fleet:
+            return self._fleet.call(calls, timeout_s)
+        try:
+            return {index: function(self._here[index]) for index, function in calls.items()}
+        finally:
+            self._journal.record(events.drain())
+
+    def deal(self, work: Callable[[Any, list[int]], Any], seeds: Sequence[int]) -> list[Any]:
+        """Shares the seeds out, and again those of a runner that is lost."""
+        results: list[Any] = []
+        while seeds:
+            ready = self.ready()
+            shares = {index: list(seeds[place :: len(ready)]) for place, index in enumerate(ready)}
+            answers = self.call({index: partial(_work_on, work, share) for index, share in shares.items()})
+            results += answers.values()
+            seeds = [seed for index, share in shares.items() if index not in answers for seed in share]
+        return results
 
     def foreach_env_runner(
-        self, func: Callable[..., Any] | str, *, kwargs: Any = None, **options: Any
+        self,
+        func: Callable[..., Any] | str,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        remote_worker_ids: Sequence[int] | None = None,
+        timeout_seconds: float | None = None,
+        **_: Any,
     ) -> list[Any]:
-        """A runner's exception is raised here as itself, and a dead runner is an error, never skipped."""
-        if isinstance(func, str):
-            name = func
-
-            def func(runner: ArrayEnvRunner, **keywords: Any) -> Any:
-                return getattr(runner, name)(**keywords)
-
-        if self._here:
-            return [func(runner, **(kwargs or {})) for runner in self._here]
-        options |= {"healthy_only": False, "local_env_runner": False}
-        try:
-            return unwrap(super().foreach_env_runner(func, kwargs=kwargs, **options))
-        except ray.exceptions.RayActorError as error:
-            raise EnvError(
-                "A runner's process died. Native code in an env or a model may have crashed, or the machine "
-                f"ran out of memory. Ray says: {str(error).strip().splitlines()[-1][:400]}"
-            ) from error
+        kwargs = kwargs or {}
+        function = methodcaller(func, **kwargs) if isinstance(func, str) else partial(func, **kwargs)
+        while True:
+            chosen = [
+                index for index in self.ready() if remote_worker_ids is None or index in remote_worker_ids
+            ]
+            answers = self.call(dict.fromkeys(chosen, function), timeout_seconds)
+            if answers or timeout_seconds or not chosen:
+                return list(answers.values())
 
     def sync_weights(self, *, from_worker_or_learner_group: Any, **_: Any) -> None:
-        """Waits for the runners: RLlib's own drops an update while another is in flight."""
+        """RLlib's own drops an update while another is in flight."""
         state = from_worker_or_learner_group.get_state(components="learner/rl_module", inference_only=True)
-        self.foreach_env_runner("set_state", kwargs={"state": state["learner"]})
+        self.share(weights=state["learner"])
 
     def stop(self) -> None:
-        try:
-            if self._here or ray.is_initialized():
-                self.foreach_env_runner("stop", timeout_seconds=STOP_TIMEOUT_S)
-        except EnvError:  # a dead runner's simulators are the reaper's
-            logger.debug("A runner was dead already.", exc_info=True)
-        finally:
-            self._here = []
-            if ray.is_initialized():
-                self._worker_manager.clear()
+        if self._fleet:
+            self._fleet.stop()
+            self._worker_manager.actors().clear()
+        while self._here:
+            self._here.popitem()[1].stop()
+
+    def _launch(self, index: int) -> Any:
+        actor = self._make_worker(
+            env_creator=self._env_creator,
+            validate_env=None,
+            worker_index=index,
+            num_workers=self.size,
+            config=self._remote_config_obj_ref,
+        )
+        if index in (actors := self._worker_manager.actors()):  # RLlib's own books, for its other methods
+            actors[index] = actor
+        else:
+            self._worker_manager.add_actors([actor])
+        return actor
+
+
+def _work_on(work: Callable[[Any, list[int]], Any], seeds: list[int], runner: ArrayEnvRunner) -> Any:
+    return work(runner, seeds)

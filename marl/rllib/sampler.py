@@ -1,13 +1,16 @@
 """The sampling loop: policy, groups and a batch of envs, all as arrays."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from marl.envs.batch import EnvBatch, Transition
 from marl.envs.encoding import Sight
+from marl.envs.supervisor import Supervisor
+from marl.faults import events
 from marl.rllib import streams
 from marl.rllib.acting import Exploration, TeamActor
 from marl.rllib.ledger import Ledger, Listeners
@@ -16,102 +19,103 @@ from marl.rllib.settings import Settings
 
 logger = logging.getLogger("marl")
 RANDOM = "random"  # the baseline that every env has
+EVALUATION_TRIES = 3
 
 
 class Sampler:
-    _sight: Sight
-    _memory: np.ndarray
-
-    def __init__(
-        self,
-        envs: EnvBatch,
-        actor: TeamActor,
-        settings: Settings,
-        listeners: Listeners,
-        deadline: Callable[[], AbstractContextManager[Callable[[], object]]],
-    ) -> None:
-        self.envs, self._actor, self._settings, self._deadline = envs, actor, settings, deadline
-        self._new_ledger = lambda: Ledger(
-            envs.team, actor.learning, envs.num_envs, settings.team_reward, listeners
-        )
+    def __init__(self, envs: EnvBatch, actor: TeamActor, settings: Settings, listeners: Listeners) -> None:
+        self.envs, self._actor, self._settings = envs, actor, settings
+        self._ledger = Ledger(envs.team, actor.learning, envs.num_envs, settings.team_reward, listeners)
+        self._supervisor = Supervisor(envs, None if settings.local else settings.max_restarts)
         first = envs.hosts[0].context
-        self._random = np.random.default_rng([first.seed, 1])
+        self.random = np.random.default_rng([first.seed, 1])
         self._first_seeds = [first.seed + env for env in range(envs.num_envs)]
         self._everyone = np.arange(envs.num_envs)
         self._unpaid = [group for group in envs.team.groups if group.name in actor.learning]
-        self._interrupted = True  # no episodes are under way for `collect` to go on with
+        self._sight, self._memory = Sight.empty(envs.team, envs.num_envs), actor.blank_memory(envs.num_envs)
+        self._interrupted = False  # by an exception, which leaves the envs out of step
 
-    def collect(self, steps: int, env_steps: int, explore: bool = True) -> Rollout:
-        """`steps` steps of every env, going on from the last call."""
-        exploration = Exploration(self._random, env_steps) if explore else None
+    def collect(
+        self, steps: int, env_steps: int, explore: bool = True, enough: Callable[[], object] = bool
+    ) -> Rollout:
+        """`steps` steps of every env that works, going on from the last call. `enough` may end it sooner."""
+        exploration = Exploration(self.random, env_steps) if explore else None
         blocks: list[dict[str, np.ndarray]] = []
         episodes: list[Episode] = []
-        fresh = np.ones(self.envs.num_envs, bool)
-        with self._deadline() as wind:
-            if self._interrupted:
-                self._start(self._first_seeds or self.draw_seeds(self.envs.num_envs))
-                self._first_seeds = []
-            self._interrupted = True  # until this call returns: an exception leaves the envs out of step
-            for _ in range(steps):
-                wind()
-                sight, memory = self._sight, self._memory
-                action, log_prob, self._memory = self._actor.act(sight, memory, exploration)
-                step = self._limited(self.envs.step(action), self._settings.max_episode_steps)
-                outcome = {
-                    "action": action,
-                    "log_prob": log_prob,
-                    "reward": step.reward,
-                    "team_rewards": self._ledger.add(sight.present, step),
-                    "terminated": step.terminated,
-                    "truncated": step.truncated,
-                }
-                blocks.append(
-                    {"env": self._everyone, **vars(sight), "memory": memory, "fresh": fresh, **outcome}
-                )
-                self._sight, fresh = step.sight, step.terminated | step.truncated
-                if fresh.any():
-                    if len(cut := np.flatnonzero(step.truncated)):
-                        blocks.append({"env": cut, **vars(step.sight.rows(cut)), "memory": self._memory[cut]})
-                    ended = np.flatnonzero(fresh)
-                    episodes += [self._ledger.finish(env, step) for env in ended.tolist()]
-                    wind()
-                    self._reset(ended, self.draw_seeds(len(ended)))
+        supervisor, count = self._supervisor, self.envs.num_envs
+        fresh = np.ones(count, bool)
+        owed = np.zeros(count, bool)  # the env's last row needs one after it, to bootstrap from
+        if self._interrupted:
+            supervisor.drop_episodes()
+        self._interrupted, taken = True, 0
+        while taken < steps and not (taken and enough()):
+            if supervisor.idle:
+                idle = np.array(sorted(supervisor.idle))
+                if len(cut := idle[owed[idle]]):
+                    blocks.append({"env": cut, **vars(self._sight.rows(cut)), "memory": self._memory[cut]})
+                owed[idle], fresh = False, fresh.copy()
+                fresh[idle] = True
+                if not self._begin_episodes(self._training_seeds):
+                    continue
+            sight, memory, waiting = self._sight, self._memory, list(supervisor.idle)
+            action, log_prob, self._memory = self._actor.act(sight, memory, exploration)
+            step = self._screened(self.envs.step(action), self._settings.max_episode_steps)
+            acted = np.ones(count, bool)
+            acted[list(supervisor.idle)] = False
+            block = {
+                "env": self._everyone,
+                **vars(sight),
+                "memory": memory,
+                "fresh": fresh,
+                "acted": acted,
+                "action": action,
+                "log_prob": log_prob,
+                "reward": step.reward,
+                "team_rewards": self._ledger.add(sight.present, step),
+                "terminated": step.terminated,
+                "truncated": step.truncated,
+            }
+            blocks.append({key: np.delete(a, waiting, 0) for key, a in block.items()} if waiting else block)
+            self._sight, fresh, owed = step.sight, np.zeros(count, bool), acted & ~step.terminated
+            taken += len(supervisor.idle) < count
+            episodes += self._finish_episodes(step).values()
         blocks.append({"env": self._everyone, **vars(self._sight), "memory": self._memory, "fresh": fresh})
         self._interrupted = False
         rows = streams.sort_by_env(blocks)
         earned = float(rows["team_rewards"][:, -1].sum())
-        return Rollout(self._streams(rows), episodes, steps * self.envs.num_envs, earned)
+        return Rollout(self._streams(rows), episodes, int(rows["acted"].sum()), earned)
 
     def play(
         self, seeds: Sequence[int], baseline: str | None = None, explore_at: int | None = None
     ) -> list[Episode]:
         """One whole episode for each seed, so that long episodes count as much as short ones."""
-        self._interrupted, count = True, self.envs.num_envs
-        if not seeds:
-            return []
-        exploration = None if explore_at is None else Exploration(self._random, explore_at)
+        exploration = None if explore_at is None else Exploration(self.random, explore_at)
         if baseline == RANDOM:
-            exploration = Exploration(self._random, 0, uniform=True)
+            exploration = Exploration(self.random, 0, uniform=True)
         longest = self._settings.evaluation_config.max_episode_steps
         most = min(longest, self._settings.max_episode_steps or longest)
-        waiting, counted, episodes = list(seeds[count:]), set(range(min(count, len(seeds)))), []
-        with self._deadline() as wind:
-            self._start([*seeds[:count], *self.draw_seeds(count - len(counted))])
-            while counted:
-                wind()
-                step = self._step(baseline, exploration, most)
-                ended = np.flatnonzero(step.terminated | step.truncated)
-                next_seeds = self.draw_seeds(len(ended))  # for envs with nothing left to play
-                for row, env in enumerate(ended.tolist()):
-                    if env in counted:
-                        episodes.append(self._ledger.finish(env, step))
-                        if waiting:
-                            next_seeds[row] = waiting.pop(0)
-                        else:
-                            counted.remove(env)
-                if len(ended) and counted:
-                    wind()
-                    self._reset(ended, next_seeds)
+        waiting, episodes = [(seed, 1) for seed in seeds], []
+        counted: dict[int, tuple[int, int]] = {}  # by env: its seed, and the number of this try
+
+        def deal(ready: np.ndarray) -> list[int]:
+            counted.update((env, waiting.pop(0)) for env in ready.tolist()[: len(waiting)])
+            spare = self.draw_seeds(len(ready))  # for envs with nothing left to play
+            return [counted.get(env, [seed])[0] for env, seed in zip(ready.tolist(), spare, strict=True)]
+
+        self.restart()
+        self._supervisor.drop_episodes()
+        while counted or waiting:
+            if not self._supervisor.idle or self._begin_episodes(deal):
+                for env, episode in self._finish_episodes(self._step(baseline, exploration, most)).items():
+                    episodes += [episode] * (counted.pop(env, None) is not None)
+            for seed, tries in [counted.pop(env) for env in sorted(self._supervisor.idle & counted.keys())]:
+                if tries < EVALUATION_TRIES:
+                    waiting.append((seed, tries + 1))
+                else:
+                    message = (
+                        f"The episode of seed {seed} failed {tries} times, and is left out of the scores."
+                    )
+                    events.report("episode_skipped", message)
         if most != self._settings.max_episode_steps and any(len(each) == most for each in episodes):
             logger.warning("Episodes were cut short by evaluation_config.max_episode_steps=%d.", most)
         return episodes
@@ -120,8 +124,16 @@ class Sampler:
         """The next `collect` begins with new episodes."""
         self._interrupted = True
 
+    def set_random(self, state: dict[str, Any]) -> None:
+        self.random.bit_generator.state, self._first_seeds = state, []
+        self.restart()
+
     def draw_seeds(self, count: int) -> list[int]:
-        return self._random.integers(2**30, size=count).tolist()
+        return self.random.integers(2**30, size=count).tolist()
+
+    def _training_seeds(self, ready: np.ndarray) -> list[int]:
+        first, self._first_seeds = self._first_seeds[: len(ready)], []
+        return first or self.draw_seeds(len(ready))
 
     def _step(self, baseline: str | None, exploration: Exploration | None, most: int) -> Transition:
         if baseline in (None, RANDOM):
@@ -129,21 +141,32 @@ class Sampler:
             step = self.envs.step(action)
         else:
             step = self.envs.step_baseline(str(baseline), self._sight)
-        step = self._limited(step, most)
+        step = self._screened(step, most)
         self._ledger.add(self._sight.present, step)
         self._sight = step.sight
         return step
 
-    def _start(self, seeds: Sequence[int]) -> None:
-        self._ledger = self._new_ledger()
-        self._sight = Sight.empty(self.envs.team, len(seeds))
-        self._memory = self._actor.blank_memory(len(seeds))
-        self._reset(self._everyone, seeds)
+    def _begin_episodes(self, seeds_for: Callable[[np.ndarray], list[int]]) -> bool:
+        """Resets the envs that are ready. Returns whether the batch can step, after a short wait if not."""
+        if len(ready := self._supervisor.ready()):
+            seeds = seeds_for(ready)
+            self._sight.put(ready, self._supervisor.reset(ready, seeds))
+            self._memory[ready] = 0
+            self._ledger.begin(ready, seeds)
+        elif not self._supervisor.can_step:
+            time.sleep(0.01)
+        return self._supervisor.can_step
 
-    def _reset(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
-        self._sight.put(indices, self.envs.reset(indices, seeds))
-        self._memory[indices] = 0
-        self._ledger.begin(indices, seeds)
+    def _finish_episodes(self, step: Transition) -> dict[int, Episode]:
+        if not len(ended := np.flatnonzero(step.terminated | step.truncated)):
+            return {}
+        self._supervisor.finish(ended)
+        return {env: self._ledger.finish(env, step) for env in ended.tolist()}
+
+    def _screened(self, step: Transition, most: int | None) -> Transition:
+        step = self._supervisor.screen(self._limited(step, most))
+        self._ledger.drop(self._supervisor.idle)
+        return step
 
     def _limited(self, step: Transition, most: int | None) -> Transition:
         """Truncates the episodes that this step brings to `most` steps."""
@@ -155,7 +178,6 @@ class Sampler:
 
     def _streams(self, rows: Stream) -> dict[str, Stream]:
         team, paid_apart = self.envs.team, self._settings.pays_agents
-        self.envs.check_finite(rows)
         for group in [each for each in self._unpaid if rows["reward"][:, each.index].any()]:
             self._unpaid.remove(group)
             if not paid_apart and (doubt := group.cancelling(rows["reward"][:, group.index])):

@@ -35,6 +35,10 @@ COUNTERPARTS = {
     "horizon": "max_episode_steps",
     "custom_model": "encoder",
     "rl_module_spec": "model_config.encoder",
+    "restart_failed_env_runners": "max_restarts",
+    "restart_failed_sub_environments": "max_restarts",
+    "max_num_env_runner_restarts": "max_restarts",
+    "sample_timeout_s": "step_timeout_s",
     "observation_filter": "normalize_observations",
 }
 
@@ -169,7 +173,19 @@ class Settings(Section):
     step_timeout_s: kinds.PositiveAmount | None = setting(
         600, "The longest wait for one step or reset. Off in local mode."
     )
-    perception_sharing: Literal["runner"] = setting("runner", "One copy of each model per runner.")
+    start_timeout_s: kinds.PositiveAmount | None = setting(
+        900, "Likewise, for building one env or loading a model on a server."
+    )
+    max_restarts: kinds.Count = setting(
+        6, "Restarts in a row, with no progress between them, before the run ends. Off in local mode."
+    )
+    runner_memory_limit_mb: kinds.PositiveAmount | None = setting(
+        None, "A runner, with its simulators, is recycled above this. Default: when it has filled its node."
+    )
+    limit_gpu_memory: bool = setting(False, "Caps torch's GPU memory in each process at its share.")
+    perception_sharing: Literal["runner", "gpu"] = setting(
+        "runner", "One copy of each model per `runner`, or per `gpu` on a server that batches their calls."
+    )
 
     num_learners: kinds.Count = setting(
         0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000
@@ -285,4 +301,5 @@ class Settings(Section):
             pins=None if self.devices.runners is None else tuple(self.devices.runners),
             local=self.local,
             simulated=bool(self.simulated_gpus),
+            served=self.perception_sharing == "gpu",
         )

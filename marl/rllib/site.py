@@ -14,6 +14,7 @@ from marl.devices.holding import Holding
 from marl.devices.plan import Plan
 from marl.errors import PlacementError
 from marl.rllib.cluster import in_worker
+from marl.rllib.shipping import Folders
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -34,16 +35,17 @@ def take_place(config: "TeamConfig", plan: Plan, role: str, index: int) -> Itera
                     f"This Ray worker was given no GPU, but needs a share of {demand.gpus:g}. Pass the "
                     "algorithm's class to tune.Tuner, which then reserves what the plan needs."
                 )
-            os.chdir(config._working_dir if os.path.isdir(config._working_dir) else os.curdir)
         elif demand.gpus and len(plan.processes) > 1:
             reserved = undo.enter_context(_reserved(demand.gpus))
             ids = ids if plan.pinned else reserved
-        holding = Holding(role, index, demand.gpus, ids, plan.request.simulated)
+        holding = Holding(
+            role, index, demand.gpus, ids, plan.request.simulated, getattr(config, "limit_gpu_memory", False)
+        )
         undo.callback(holding.release)
         # More threads than its share would fight the simulators and the other runners for cores.
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(max(1, int(demand.cpus)))
-        sys.path[:0] = [folder for folder in import_folders(config) if folder not in sys.path]
+        folders_of(config).enter(move=in_worker())
         if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
             del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
         yield holding
@@ -65,8 +67,8 @@ def results_folder(trainable: Any) -> Path:
     return Path(trainable.logdir)
 
 
-def import_folders(config: "TeamConfig") -> list[str]:
-    return list(dict.fromkeys([*config._import_folders, config._working_dir]))
+def folders_of(config: "TeamConfig") -> Folders:
+    return Folders(config._working_dir, config._import_folders)
 
 
 class _Placeholder:

@@ -15,7 +15,8 @@ from marl.rllib import cluster, creators
 from marl.rllib.deployment import trial_bundles
 from marl.rllib.runner_envs import Briefing, placement_report
 from marl.rllib.settings import Evaluation, Settings
-from marl.rllib.site import import_folders, launch_folders, results_folder, take_place
+from marl.rllib.shipping import Folders
+from marl.rllib.site import launch_folders, results_folder, take_place
 from marl.rllib.stock_env import StockRunner, stock_id
 
 logger = logging.getLogger("marl")
@@ -40,15 +41,15 @@ def stock_config(config: AlgorithmConfig, **settings: Any) -> AlgorithmConfig:
     for key in settings.keys() - OURS:
         cure = " Set it on the config." if hasattr(config, key) else nearest(key, OURS)
         raise ConfigError(f"stock_config takes {', '.join(OURS)}; not {key!r}.{cure}")
-    checked = Settings.check(settings)
+    checked, folders = Settings.check(settings), Folders(*launch_folders())
     config, stock = config.copy(copy_frozen=False), type(config)
 
     def to_dict(self: Any) -> dict[str, Any]:
-        cluster.connect_if_tune_asks(checked.address, checked.simulated_gpus)
+        cluster.connect_if_tune_asks(checked.address, checked.simulated_gpus, folders)
         return stock.to_dict(self)
 
     config.__class__ = type(stock.__name__, (stock,), {"to_dict": to_dict})
-    base, attributes = config.algo_class, {"marl_settings": settings, "folders": launch_folders()}
+    base, attributes = config.algo_class, {"marl_settings": settings, "folders": folders}
     config.algo_class = type(base.__name__, (Placed, base), attributes)
     return config
 
@@ -57,7 +58,7 @@ class Placed:
     """Mixed into one of RLlib's Algorithms."""
 
     marl_settings: ClassVar[Mapping[str, Any]]
-    folders: ClassVar[tuple[str, list[str]]]
+    folders: ClassVar[Folders]
     config: Any
 
     @classmethod
@@ -70,11 +71,12 @@ class Placed:
     def setup(self: Any, config: Any) -> None:
         config = config.copy(copy_frozen=False)
         settings = self._settings_of(config, trainer_cpus=0)
-        config._working_dir, config._import_folders = self.folders
-        packed = creators.pack(settings.env, import_folders(config)) if settings.needs_cluster else None
+        config._working_dir, config._import_folders = self.folders.working, self.folders.imports
+        packed = creators.pack(settings.env, self.folders.all) if settings.needs_cluster else None
         with ExitStack() as undo:
-            self._plan = plan = undo.enter_context(cluster.planned(settings))
-            cluster.connect(settings.address, settings.simulated_gpus)  # RLlib needs Ray even with no runners
+            self._plan = plan = undo.enter_context(cluster.planned(settings, self.folders))
+            # RLlib needs Ray even with no runners.
+            cluster.connect(settings.address, settings.simulated_gpus, self.folders)
             self._holding = undo.enter_context(take_place(config, plan, "trainer", 0))
             if self._holding.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu") == "cpu":
                 config.num_gpus_per_learner = 0

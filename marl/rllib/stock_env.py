@@ -16,8 +16,10 @@ from marl.devices.holding import current_holding
 from marl.envs.batch import EnvBatch
 from marl.envs.encoding import Sight, random_actions
 from marl.envs.groups import Group
+from marl.envs.host import Lodging
 from marl.envs.launch import open_envs
 from marl.errors import ConfigError
+from marl.faults.custody import Custody
 from marl.rllib import creators
 from marl.rllib.ledger import Ledger
 from marl.rllib.runner_envs import Briefing, creator_argument, env_contexts, runner_report
@@ -119,6 +121,8 @@ class StockRunner(MultiAgentEnvRunner):
         self.holding = holding or self._place.enter_context(
             take_place(config, self.briefing.plan, role, index)
         )
+        self._custody = Custody(everything=bool(index))
+        self._place.callback(self._custody.release)
         config = config.copy(copy_frozen=False)
         config.num_gpus_per_env_runner = 0  # or RLlib would move the policy to the env's GPU
         super().__init__(config=config, **options)
@@ -130,7 +134,7 @@ class StockRunner(MultiAgentEnvRunner):
             settings, self.holding, index, self.config.in_evaluation, self.briefing.log_dir
         )
         self._device = self.holding.assign("policy", settings.devices.policy)
-        with ExitStack() as stack:
+        with ExitStack() as stack, self._custody.taking():
             try:
                 envs = [self._open(replace(here, num_envs=1), stack) for here in contexts]
             except Exception as error:
@@ -154,9 +158,8 @@ class StockRunner(MultiAgentEnvRunner):
     def _open(self, context: Context, stack: ExitStack) -> StockEnv:
         settings = self.settings
         create = creators.unpack(settings.env, self.briefing.creator if self.worker_index else None)
-        envs = stack.enter_context(
-            open_envs(lambda here: create(creator_argument(settings, here)), [context], settings.groups)
-        )
+        lodging = Lodging(lambda here: create(creator_argument(settings, here)), custody=self._custody)
+        envs = stack.enter_context(open_envs(lodging, [context], settings.groups))
         if self.expected_groups not in (None, set(envs.team.members)):
             raise ConfigError(
                 "RLlib must know its policies before any env exists, so `groups` must name every group: "

@@ -13,7 +13,7 @@ def sort_by_env(blocks: list[dict[str, np.ndarray]]) -> Stream:
     """Blocks are in order of time. What one lacks is zero."""
     order = np.argsort(np.concatenate([block["env"] for block in blocks]), kind="stable")
     rows = {}
-    for name, like in blocks[0].items():
+    for name, like in max(blocks, key=len).items():
         if not like.size:
             rows[name] = np.zeros((len(order), *like.shape[1:]), like.dtype)
             continue
@@ -22,7 +22,6 @@ def sort_by_env(blocks: list[dict[str, np.ndarray]]) -> Stream:
             for block in blocks
         ]
         rows[name] = np.concatenate(parts)[order]
-    rows["acted"] = np.repeat(["action" in each for each in blocks], [len(b["env"]) for b in blocks])[order]
     return rows
 
 

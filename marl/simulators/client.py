@@ -90,7 +90,8 @@ class UnrealCVClient:
         deadline = time.monotonic() + self.timeout_s
         wanted = dict(zip(ids, commands, strict=True))
         bodies: dict[int, bytes] = {}
-        with self._explaining(f"waiting for the reply to {' / '.join(map(repr, commands[:3]))}"):
+        more = f" and {len(commands) - 1} more" if len(commands) > 1 else ""
+        with self._explaining(f"waiting for the reply to {commands[0]!r}{more}"):
             while len(bodies) < len(wanted):
                 payload = self._reader.read(deadline)
                 digits, colon, _ = bytes(payload[:12]).partition(b":")

@@ -23,7 +23,10 @@ def decode_image(reply: bytes) -> np.ndarray:
     UnrealCV's BMP is not copied, so that array is read-only.
     """
     if reply.startswith(b"\x93NUMPY"):
-        return np.load(io.BytesIO(reply), allow_pickle=False)
+        try:
+            return np.load(io.BytesIO(reply), allow_pickle=False)
+        except Exception as error:  # NumPy's parser raises many kinds
+            raise UnrealCVError(f"A reply of {len(reply)} bytes is not a whole array: {error}.") from None
     if reply.startswith(b"BM") and len(reply) >= BMP_HEADER.size:
         _, _, start, _, width, height, _, bits, _, _ = BMP_HEADER.unpack_from(reply)
         if bits == 32 and width > 0 > height and len(reply) == start - 4 * width * height:
@@ -31,7 +34,10 @@ def decode_image(reply: bytes) -> np.ndarray:
 
     import cv2  # slow to load, and not needed on the fast path
 
-    image = cv2.imdecode(np.frombuffer(reply, np.uint8), cv2.IMREAD_COLOR) if reply else None
+    try:
+        image = cv2.imdecode(np.frombuffer(reply, np.uint8), cv2.IMREAD_COLOR)
+    except cv2.error:
+        image = None
     if image is None:
         raise UnrealCVError(f"A reply of {len(reply)} bytes is not a whole image; it starts {reply[:16]!r}.")
     return cv2.cvtColor(image, cv2.COLOR_BGR2BGRA)

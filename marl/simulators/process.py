@@ -10,18 +10,17 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
-import psutil
-
 from marl.devices.context import Context, context
 from marl.errors import SimulatorError
-from marl.simulators import reaper
+from marl.faults import guard, watchdog
+from marl.faults.brood import Brood
+from marl.simulators.ini import port_in
 from marl.simulators.ports import PortLease, is_listening
 
-GRACE_S = 3.0  # between SIGTERM and SIGKILL
 _running: list["Simulator"] = []
 
 
@@ -30,7 +29,7 @@ class Simulator:
 
     In `command` and in the values of `env`, `{port}` becomes a free port and `{gpu}` the renderer's number
     for this runner's card. The program inherits the runner's CUDA_VISIBLE_DEVICES. Its output goes to
-    `log_path`.
+    `log_path`. For a build that reads its port from a file, `ini` is that `unrealcv.ini`.
     """
 
     def __init__(
@@ -39,75 +38,69 @@ class Simulator:
         *,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
+        ini: str | os.PathLike[str] | None = None,
         start_timeout_s: float = 300.0,
     ) -> None:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
         env = env or {}
-        if not words or not any("{port}" in text for text in [*words, *env.values()]):
+        if not words or not (ini or any("{port}" in text for text in [*words, *env.values()])):
             raise SimulatorError(
                 f"The simulator command {words} has no {{port}}, so the program cannot know where to listen. "
-                'Add it, as in ["City.sh", "-cvport", "{port}"].'
+                'Add it, as in ["City.sh", "-cvport", "{port}"], or pass ini="unrealcv.ini".'
             )
         self._context = here = context()
         program = _find_program(words[0])
-        self._lease = PortLease()
-        self.port = self._lease.port
+        self._lease, self._brood, self._killed = PortLease(), Brood(), False
+        self.port, self._owner = self._lease.port, os.getpid()
         try:
             self._command = [program, *(_fill(word, self.port, here) for word in words[1:])]
             variables = {name: _fill(value, self.port, here) for name, value in env.items()}
-            self.log_path = _new_log(here, self.port)
-            with self.log_path.open("ab") as log:
-                # A session of its own: one signal ends its whole tree, and Ctrl-C reaches only us.
-                self._process = subprocess.Popen(
-                    self._command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    env={**os.environ, **variables},
-                    cwd=cwd,
-                    start_new_session=True,
-                )
-        except OSError as error:
-            self._lease.release()
-            raise SimulatorError(f"Cannot start the simulator {program}: {error}.") from error
-        self.pid = self._process.pid
-        self._owner = os.getpid()
-        _running.append(self)
-        try:
-            reaper.watch(self.pid)
-            self._wait_until_listening(start_timeout_s)
-        except BaseException:
+            with port_in(Path(ini).expanduser(), self.port) if ini else nullcontext():
+                self._launch(variables, cwd)
+                self._wait_until_listening(start_timeout_s)
+        except BaseException as error:
             self.close()
+            self._lease.release()
+            guard.forget(self._brood)
+            if isinstance(error, OSError | UnicodeError):
+                raise SimulatorError(f"Cannot start the simulator {program}: {error}.") from error
             raise
 
     def close(self) -> None:
         """Ends the program and all that it started. Safe to call again."""
         if self not in _running or os.getpid() != self._owner:
             return
-        tree = self._tree()
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            for process in tree:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
-            deadline = time.monotonic() + GRACE_S
-            while any(map(_is_alive, tree)) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            tree = [*filter(_is_alive, tree), *self._tree()]
+        self._brood.end()
         self._process.poll()
-        reaper.forget(self.pid)
+        guard.forget(self._brood)
         self._lease.release()
-        _running.remove(self)
+        with suppress(ValueError):  # another thread was first
+            _running.remove(self)
+
+    def kill(self) -> None:
+        """At once, as for one that has frozen."""
+        self._killed = self._process.poll() is None
+        self._brood.end(gently=False)
+
+    def ended(self) -> bool:
+        """Whether the program has gone, and not by `kill`."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.05)  # its sockets close a moment before it can be seen to have ended
+        status = self._process.returncode
+        # A launcher script may exit 0 and leave the real program running.
+        return status is not None and not self._killed and (status != 0 or not self._brood.members())
+
+    def status(self, name: str = "The simulator") -> str:
+        status = self._process.poll()
+        if status is None or self._killed:
+            return f"{name} was still running."
+        if status < 0:
+            return f"{name} was killed by signal {-status} ({signal.strsignal(-status)})."
+        return f"{name} exited with status {status}."
 
     def describe(self) -> str:
         """The program's state and last output, for an error message."""
-        status = self._process.poll()
-        if status is None:
-            state = "is running"
-        elif status < 0:
-            state = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        else:
-            state = f"exited with status {status}"
-        return f"The simulator `{shlex.join(self._command)}` {state}. {self._log_tail()}"
+        return f"{self.status(f'The simulator `{shlex.join(self._command)}`')} {self._log_tail()}"
 
     def __enter__(self) -> Self:
         return self
@@ -115,12 +108,29 @@ class Simulator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _launch(self, variables: Mapping[str, str], cwd: str | os.PathLike[str] | None) -> None:
+        self.log_path = _new_log(self._context, self.port)
+        guard.watch(self._brood)
+        with self.log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **variables, self._brood.mark: "1"},
+                cwd=cwd,
+                start_new_session=True,  # so that Ctrl-C reaches only us
+            )
+        self.pid = self._process.pid
+        _running.append(self)
+        self._brood.adopt(self.pid)
+        guard.watch(self._brood)
+
     def _wait_until_listening(self, timeout_s: float) -> None:
         start = time.monotonic()
         while not is_listening(self.port):
-            status = self._process.poll()
-            # A launcher script may exit 0 and leave the real program starting.
-            if status is not None and (status != 0 or not self._tree()):
+            watchdog.progress()  # for an env that relaunches in `reset`
+            if self._killed or (self._process.poll() is not None and self.ended()):
                 raise SimulatorError(f"Port {self.port} never opened. {self.describe()}")
             waited = time.monotonic() - start
             if waited > timeout_s:
@@ -129,16 +139,6 @@ class Simulator:
                     f"program is just slow. {self.describe()}"
                 )
             time.sleep(min(0.03 + waited / 20, 0.5))
-
-    def _tree(self) -> list[psutil.Process]:
-        """The living members of the program's session, and their descendants outside it."""
-        tree: set[psutil.Process] = set()
-        for pid in psutil.pids():
-            with suppress(OSError, psutil.Error):
-                if os.getsid(pid) == self.pid:
-                    member = psutil.Process(pid)
-                    tree.update([member, *member.children(recursive=True)])
-        return list(filter(_is_alive, tree))
 
     def _log_tail(self) -> str:
         try:
@@ -152,20 +152,13 @@ class Simulator:
 
 def simulators_of(contexts: Sequence[Context]) -> list[Simulator]:
     """The open simulators that were started under these very contexts."""
-    return [each for each in _running if any(each._context is owner for owner in contexts)]
+    return [each for each in list(_running) if any(each._context is owner for owner in contexts)]
 
 
 @atexit.register
 def _close_all() -> None:
     for simulator in list(_running):
         simulator.close()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def _find_program(name: str) -> str:
@@ -189,10 +182,13 @@ def _fill(text: str, port: int, here: Context) -> str:
 
 
 def _new_log(here: Context, port: int) -> Path:
-    if here.log_dir is None:
-        handle, name = tempfile.mkstemp(prefix=f"marl-simulator-{port}-", suffix=".log")
-        os.close(handle)
-        return Path(name)
-    here.log_dir.mkdir(parents=True, exist_ok=True)
-    role = "evaluation" if here.evaluation else "runner"
-    return here.log_dir / f"simulator-{role}{here.runner_index}-env{here.env_index}-{port}.log"
+    if here.log_dir is not None:
+        role = "evaluation" if here.evaluation else "runner"
+        path = here.log_dir / f"simulator-{role}{here.runner_index}-env{here.env_index}-{port}.log"
+        with suppress(OSError):  # a full disk, or a node that does not have the run folder
+            here.log_dir.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            return path
+    handle, name = tempfile.mkstemp(prefix=f"marl-simulator-{port}-", suffix=".log")
+    os.close(handle)
+    return Path(name)

@@ -176,7 +176,8 @@ class Stateless(Blind):
 @pytest.mark.parametrize("env", [Blind, Stateless])
 def test_the_state_reaches_the_mixer_and_the_critic_and_a_fallback_is_announced(algorithm, env, caplog):
     unmoved = {"epsilon": 1.0} if algorithm == "qmix" else {"entropy_coeff": 10}
-    with eight_envs(algorithm, env, min_sample_timesteps_per_iteration=5000, **unmoved) as trained:
+    unmoved["lr"] = [[0, 1e-3], [5000, 1e-3], [8000, 1e-5]]  # so that the values settle
+    with eight_envs(algorithm, env, min_sample_timesteps_per_iteration=8000, **unmoved) as trained:
         trained.train()
         (module,) = trained.learner_group.foreach_learner(lambda learner: learner.module["default_policy"])
         actor, objective = module.get().actor, module.get().objective

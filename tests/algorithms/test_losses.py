@@ -239,3 +239,13 @@ def test_rare_rewards_are_scaled_by_their_own_size():
     for reward in (0, 1, -7):
         scale.update(torch.tensor([reward, *[0.0] * 98, 99]), counted)
     assert scale(torch.tensor(10.0)).item() == pytest.approx(2)
+
+
+def test_a_temperature_draws_legal_actions_from_a_softmax():
+    architecture = QSettings.check({}).architecture()
+    actor = QActor(group_of(spaces.Discrete(3)), architecture, epsilon=0.0, temperature=0.5)
+    scores = np.tile([0, np.log(3) / 2, 99], (4000, 1, 1, 1))
+    mask = np.tile([True, True, False], (4000, 1, 1, 1))
+    explored, _ = actor._choose(scores, mask, Exploration(np.random.default_rng(0), 0))
+    assert np.bincount(explored.ravel(), minlength=3) / 4000 == pytest.approx([0.25, 0.75, 0], abs=0.03)
+    assert (actor._choose(scores, mask, None)[0] == 1).all()

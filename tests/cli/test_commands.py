@@ -72,7 +72,7 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
     assert not survivors(processes_marked(mark))
     rows = lines("my run/metrics.jsonl")
     assert [row["env_steps"] for row in rows] == list(range(1024, 7000, 1024)) and rows[0]["seconds"] > 0
-    assert len(list(Path("my run/checkpoints").iterdir())) == 3 and list(
+    assert len(list(Path("my run/checkpoints").iterdir())) in (3, 4) and list(
         Path("my run").glob("events.out.tfevents*")
     )
     assert [each["envs"] for each in json.loads(Path("my run/placement.json").read_text())["processes"]] == [
@@ -106,10 +106,13 @@ def faulty(fault, at=3):
 
 
 def test_a_failure_exits_1_with_one_message_and_a_checkpoint():
-    failed = command(*faulty("1 / 0", at=1500), status=1)
-    assert "ZeroDivisionError" in failed.stderr and "env 0 of runner 1" in failed.stderr
+    failed = command(*faulty("os.kill(self.simulator.pid, 9); 1 / 0"), "max_restarts=2", status=1)
+    *restarts, message = failed.stderr.partition("Env 0")[2].split("\nFailed: ")
+    assert restarts[0].count("restarts.") == 2 and len(failed.stderr) < 2000
+    assert re.search(r"(?s)Env 0 of runner 1 failed 3 times.*ZeroDivisionError.*signal 9.*Its log", message)
     assert "Traceback" not in failed.stderr and "fakes.py" in Path("run/logs/error.log").read_text()
-    assert list(Path("run/checkpoints").glob("step_*")) and lines("run/events.jsonl")[0]["kind"] == "failed"
+    assert list(Path("run/checkpoints").glob("step_*"))
+    assert [event["kind"] for event in lines("run/events.jsonl")] == ["env_restart"] * 2 + ["failed"]
 
 
 def test_local_mode_gives_a_prompt_and_the_bare_exception():

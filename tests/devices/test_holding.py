@@ -26,3 +26,14 @@ def test_a_card_that_torch_cannot_use_is_announced_or_refused(monkeypatch, caplo
             holding.assign("policy", "cuda:0")
     finally:
         holding.release()
+
+
+def test_gpu_memory_is_capped_at_the_share_until_released(monkeypatch):
+    caps = []
+    monkeypatch.setattr(Holding, "_cuda_device", lambda *_: "cuda:0")
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda *cap: caps.append(cap))
+    for capped in (False, True):
+        holding = Holding("runner", 1, 0.25, [0], simulated=False, capped=capped)
+        holding.assign("perception", "auto")
+        holding.release()
+    assert caps == [(0.25, "cuda:0"), (1.0, "cuda:0")] and type(caps[1][0]) is float

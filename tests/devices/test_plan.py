@@ -31,6 +31,18 @@ def test_learners_and_evaluation_count():
         plan(**shares, num_learners=2, evaluation_num_env_runners=1)
 
 
+def test_each_card_gets_a_model_server_within_its_runners_shares():
+    def servers(**settings):
+        processes = plan(num_env_runners=3, perception_sharing="gpu", **settings).to_json()["processes"]
+        return [
+            (each["cuda_visible_devices"], each["gpu_share"], len(each["serves"])) for each in processes[4:]
+        ]
+
+    assert servers(num_gpus_per_env_runner=0.5) == [("0", 1, 2), ("1", 0.5, 1)]
+    assert servers(gpus=0, cpus=2, nodes=2) == [("", 0, 2), ("", 0, 1)]
+    assert servers(local=True) == []
+
+
 def test_every_algorithm_is_placed_alike():
     plans = [plan(algorithm=name, num_gpus_per_env_runner=0.5).to_json() for name in SETTINGS]
     assert all(each == plans[0] for each in plans)

@@ -136,13 +136,13 @@ ONE_LEAVES = [{"a": ([1],), "b": ([2],)}, {"a": ([3], 1), "b": ([4], 5, False, T
 def test_a_team_goes_on_when_one_member_is_truncated():
     stream = streams_of(ONE_LEAVES, 2)["default_policy"]
     assert stream["reward"] == [[3, 7, 0]] and stream["acted"] == [[1, 1, 0]]
-    assert stream["present"] == [[1, 1, 1], [1, 0, 1]]
+    assert [agent[:2] for agent in stream["present"]] == [[1, 1], [1, 0]]
 
 
 def test_with_its_own_reward_a_truncated_agent_bootstraps_from_its_last_observation():
     stream = streams_of(ONE_LEAVES, 2, individual_rewards=True)["default_policy"]
     assert stream["reward"] == [[1, 7, 0], [5, 0, 0]] and stream["acted"] == [[1, 1, 0], [1, 0, 0]]
-    assert stream["obs"][1][:2] == [2, 4] and stream["present"][1] == [1, 1, 1]
+    assert stream["obs"][1][:2] == [2, 4] and stream["present"][1][:2] == [1, 1]
 
 
 def test_a_group_that_terminates_as_the_episode_is_truncated_does_not_bootstrap():

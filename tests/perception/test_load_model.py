@@ -13,7 +13,8 @@ from torch import nn
 import marl
 from marl.devices.context import Context, entered
 from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
-from marl.errors import WeightsError
+from marl.errors import EnvError, WeightsError
+from marl.faults import events
 
 
 def net():
@@ -128,3 +129,35 @@ def test_the_pose_net_runs_wholly_on_the_assigned_device():
         model = marl.load_model(PoseNet, WEIGHTS)
     joints = model._forward(np.zeros((2, CROP, CROP, 4), np.uint8))
     assert (model.device, joints.device.type, joints.shape) == ("meta", "meta", (2, 14, 3))
+
+
+class Cramped(nn.Module):
+    """Runs out of GPU memory above 3 rows."""
+
+    def __init__(self, pooled=False):
+        super().__init__()
+        self.sizes, self.pooled = [], pooled
+
+    def forward(self, rows, shift):
+        self.sizes.append(len(rows))
+        if len(rows) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return {"sum": rows.sum() if self.pooled else rows.sum(1) + shift, "label": "fine"}
+
+
+def test_running_out_of_memory_is_retried_in_smaller_batches():
+    model, rows = marl.load_model(Cramped), np.arange(20.0).reshape(10, 2)
+    events.drain()
+    for _ in range(2):
+        np.testing.assert_equal(model(rows, shift=1), {"sum": rows.sum(1) + 1, "label": "fine"})
+    assert model.module.sizes == [10, 5, 3, 3, 3, 1, 3, 3, 3, 1]
+    assert [event.kind for event in events.drain()] == ["out_of_memory"] * 2
+    with pytest.raises(MemoryError, match="a row for each input"):
+        marl.load_model(lambda: Cramped(pooled=True))(rows, 0)
+
+
+def test_a_model_may_be_allowed_its_infinities():
+    with entered(Context()):
+        with pytest.raises(EnvError, match="check_finite=False"):
+            marl.load_model(nn.Identity)(np.array([-np.inf]))
+        assert marl.load_model(nn.Identity, check_finite=False)(np.array([-np.inf])) == -np.inf

@@ -9,7 +9,7 @@ import pytest
 import ray
 from fakes import Scripted, notes
 from gymnasium import spaces
-from harness import built, config_for, greedy_return, learn, survivors
+from harness import built, config_for, greedy_return, learn
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -19,7 +19,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 import marl
 from marl.algorithms import PPO, QMIX, PPOConfig, QMIXConfig
 from marl.envs.games import CueMatching
-from marl.errors import ConfigError, EnvError
+from marl.errors import ConfigError
 
 
 def same(first, second):
@@ -200,20 +200,6 @@ def test_a_checkpoint_that_does_not_fit_is_named():
         marl.load_policy("saved")
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("import time; time.sleep(60)", "step_timeout_s=1"),
-        ("results[0]['agent_1'][0] = float('nan')", "observation of 'agent_1' holds a NaN"),
-    ],
-)
-def test_a_hang_or_a_nan_is_an_error_and_leaves_no_simulator(fault, message):
-    config = config_for("ppo", "fakes:Faulty", env_config={"fault": fault}, step_timeout_s=1)
-    with pytest.raises(EnvError, match=message), built(config) as trained:
-        trained.train()
-    assert not survivors([notes(".", "simulator")[0]["child"]], patience_s=0)
-
-
 def test_local_mode_is_the_same_run_without_a_cluster():
     def run(**settings):
         config = config_for(
@@ -233,12 +219,3 @@ def test_local_mode_is_the_same_run_without_a_cluster():
     assert same(run(), local)
     seeds = [env["seed"] for env in notes(".", "env")]
     assert len(set(seeds)) == 4 and sorted(seeds[:4]) == sorted(seeds[4:])
-
-
-def test_a_dead_runner_is_an_error_not_a_hang():
-    config = config_for(
-        "ppo", "fakes:Faulty", env_config={"fault": "os.kill(os.getpid(), 9)"}, num_env_runners=1
-    )
-    with pytest.raises(EnvError, match="process died"), built(config) as trained:
-        trained.train()
-    assert not survivors([notes(".", "simulator")[0]["child"]])

@@ -53,7 +53,7 @@ def test_the_founding_case(algorithm):
     assert not survivors([each["child"] for each in simulators] + [runner["pid"] for runner in runners])
 
 
-@pytest.mark.parametrize(("evaluators", "total"), [(0, 16), (1, 12)])
+@pytest.mark.parametrize(("evaluators", "total"), [(0, 16), pytest.param(1, 12, marks=pytest.mark.slow)])
 def test_evaluation_stays_on_runners_and_the_plan_counts_its_simulators(evaluators, total):
     settings = SHARES | {"num_gpus_per_env_runner": 0.25, "num_cpus_per_env_runner": 0.5}
     config = config_for("ppo", "fakes:Founding", **settings)

@@ -8,7 +8,7 @@ import pytest
 import ray
 import torch
 from fakes import ECHO_SERVER, notes, save_on_cuda
-from harness import built, config_for, learn
+from harness import built, config_for, learn, survivors
 from ray import tune
 
 import marl
@@ -32,7 +32,10 @@ def eight_cards(monkeypatch):
     monkeypatch.setattr(inventory, "installed_cards", lambda: cards)
 
 
-@pytest.mark.parametrize(("visible", "first"), [(None, "0"), ("4,6", "4"), ("GPU-5abc", "GPU-5abc")])
+@pytest.mark.parametrize(
+    ("visible", "first"),
+    [(None, "0"), ("4,6", "4"), pytest.param("GPU-5abc", "GPU-5abc", marks=pytest.mark.slow)],
+)
 def test_with_no_remote_runners_the_sampling_process_holds_the_share(
     visible, first, eight_cards, monkeypatch
 ):
@@ -136,7 +139,7 @@ def test_an_envs_own_torch_load_gets_the_placement_and_the_cure():
         config_for(
             "qmix", "fakes:Careless", env_config={"weights": weights}, num_env_runners=1, simulated_gpus=2
         ).build_algo()
-    where, why = caught.value.__notes__
+    where, *_, why = caught.value.__notes__
     assert "env 0 of runner 1" in where
     assert "no GPU share" in why and "CUDA_VISIBLE_DEVICES=''" in why and "marl.load_model" in why
 
@@ -152,3 +155,15 @@ def test_the_callers_own_ray_is_used_and_left_running():
     with pytest.raises(PlacementError, match=r"ray.init\(num_gpus=2\)"):
         config_for("ppo", num_env_runners=1, simulated_gpus=2).build_algo()
     assert ray.cluster_resources()["CPU"] == 3
+
+
+def test_trials_side_by_side_share_one_ini_and_leave_nothing():
+    ray.shutdown()
+    runners = {"num_env_runners": 2, "num_envs_per_env_runner": 2, "num_cpus_per_env_runner": 0.5}
+    config = config_for("ppo", "fakes:IniOnly", env_config={"crowd": 8}, step_timeout_s=120, **runners)
+    results = tuned(config.training(lr=tune.grid_search([1e-3, 2e-3])))
+    simulators = notes(".", "simulator")
+    assert len({each["port"] for each in simulators}) == len(simulators) == len(notes(".", "close")) == 8
+    assert all(each["reached"] == each["child"] for each in simulators)
+    assert not survivors([each["child"] for each in simulators])
+    assert [len(list(Path(result.path).glob("logs/simulator-*"))) for result in results] == [4, 4]

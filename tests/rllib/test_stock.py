@@ -72,6 +72,7 @@ def test_they_train_on_active_pose(stock):
     assert not survivors([trainer["simulators"][0]["pid"]])
 
 
+@pytest.mark.slow
 def test_groups_masks_and_evaluation_under_tune(tmp_path):
     config = ppo().environment("fakes:Masked").evaluation(evaluation_interval=1, evaluation_duration=2)
     config.env_runners(num_env_runners=1, num_cpus_per_env_runner=0.5, num_gpus_per_env_runner="auto")

@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -11,8 +12,13 @@ from fakes import ECHO_SERVER
 from harness import environment, survivors
 
 import marl
+from marl.devices.context import Context
+from marl.envs.host import Host, Lodging
 from marl.errors import SimulatorError
-from marl.simulators import UnrealCVClient, ports, process
+from marl.faults import brood
+from marl.faults.watchdog import Watchdog
+from marl.simulators import UnrealCVClient, ports
+from marl.simulators.ini import port_in
 
 SERVE = shlex.join(ECHO_SERVER)
 
@@ -24,6 +30,16 @@ def test_readiness_leaves_the_only_connection_unused():
         assert "warming up" in simulator.log_path.read_text()
     simulator.close()
     assert not psutil.pid_exists(simulator.pid)
+
+
+def test_a_slow_start_is_waited_for_also_inside_a_timed_step():
+    watchdog = Watchdog(step_s=1)
+    watchdog.start()
+    host = Host(Context(), Lodging(print, watchdog=watchdog))
+    with closing(watchdog), watchdog.armed():
+        simulator = host.call("reset", marl.Simulator, ["sh", "-c", f"sleep 15; exec {SERVE}"])
+    with simulator, UnrealCVClient(simulator.port) as client:
+        assert client.request("pid") == str(simulator.pid)
 
 
 def test_a_program_that_exits_fails_at_once_with_its_log():
@@ -47,7 +63,7 @@ def test_a_launcher_may_leave_the_program_in_the_background():
 
 
 def test_close_ends_the_whole_tree(monkeypatch):
-    monkeypatch.setattr(process, "GRACE_S", 0.5)
+    monkeypatch.setattr(brood, "GRACE_S", 0.5)
     with marl.Simulator(
         ["sh", "-c", f"trap '' TERM; setsid sleep 60 & sleep 60 & {SERVE}; sleep 60"]
     ) as simulator:
@@ -88,3 +104,22 @@ def test_bad_commands_are_explained(command, message, monkeypatch):
     Path("plain.sh").touch()
     with pytest.raises(SimulatorError, match=message):
         marl.Simulator(command)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (None, "[UnrealCV.Core]\nPort=N\n"),
+        ("[Net]\nPort=1", "[Net]\nPort=1\n[UnrealCV.Core]\nPort=N\n"),
+        (
+            "[UnrealCV.Core]\nFOV=90\nport = 9\n[Net]\nPort=1",
+            "[UnrealCV.Core]\nFOV=90\nPort=N\n[Net]\nPort=1",
+        ),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_only_the_port_changes_in_an_ini(before, after, encoding):
+    if before:
+        Path("unrealcv.ini").write_text(before, encoding)
+    with port_in(Path("unrealcv.ini"), 20001):
+        assert Path("unrealcv.ini").read_text() == after.replace("=N", "=20001")

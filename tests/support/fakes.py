@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -270,3 +272,21 @@ class Endless(CueMatching):
             over,
             infos,
         )
+
+
+class IniOnly(Recorded):
+    """Its simulator reads the port from a shared file, slowly. Steps wait for `crowd` simulators."""
+
+    def __init__(self, crowd):
+        super().__init__()
+        script = f"sleep 0.2; exec {shlex.join(ECHO_SERVER[:-1])} $(sed -n s/^Port=//p unrealcv.ini)"
+        self.simulator, self._crowd = marl.Simulator(["sh", "-c", script], ini="unrealcv.ini"), crowd
+        self.client = UnrealCVClient(self.simulator.port)
+        reached = int(self.client.request("pid"))
+        note(".", "simulator", child=self.simulator.pid, port=self.simulator.port, reached=reached)
+
+    def step(self, actions):
+        while self._crowd and len(notes(".", "simulator")) < self._crowd:
+            time.sleep(0.1)
+        self._crowd = 0
+        return super().step(actions)

@@ -14,6 +14,7 @@ import psutil
 import marl.algorithms
 from marl.devices.context import Context
 from marl.envs.groups import Agent, form_team
+from marl.envs.host import Lodging
 from marl.envs.launch import open_envs
 from marl.envs.spaces import NOTHING, Actions
 
@@ -22,7 +23,7 @@ MARL = [sys.executable, "-m", "marl"]
 
 
 def environment(**changes):
-    return os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | changes
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), str(ROOT)])} | changes
 
 
 def run(*command, status=0, input="", **variables):
@@ -68,9 +69,11 @@ def learn(algorithm, goal, within):
     raise AssertionError(f"reached {score}, not {goal}")
 
 
-def batch_of(make, count=1, **options):
+def batch_of(make, count=1, threaded=False, **options):
     return open_envs(
-        lambda here: make(), [Context(env_index=i, num_envs=count) for i in range(count)], **options
+        Lodging(lambda here: make(), threaded),
+        [Context(env_index=i, num_envs=count) for i in range(count)],
+        **options,
     )
 
 
@@ -122,3 +125,23 @@ def random_stream(group, rows=40, memory_size=0, seed=0, individual=False):
         "acted": acted,
         "fresh": random.random(rows) < 0.2,
     }
+
+
+def troubled(*faults, algorithm="ppo", env_config=None, **settings):
+    env_config = {"faults": faults, **(env_config or {})}
+    config = config_for(algorithm, "troubles:Troubled", env_config=env_config, num_envs_per_env_runner=3)
+    config._log_dir = os.getcwd()
+    return built(config.update_from_dict({"step_timeout_s": 1, **settings}))
+
+
+def events(kind=None):
+    found = lines("events.jsonl") if Path("events.jsonl").exists() else []
+    return [event for event in found if kind in (None, event["kind"])]
+
+
+def until(condition, patience_s=120):
+    deadline = time.monotonic() + patience_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return found

@@ -1,0 +1,115 @@
+"""Trains active-pose while killing or freezing one of its processes at intervals, then again undisturbed.
+
+    python benchmarks/chaos.py [--minutes 30] [--every 30]
+
+The second run takes as many env steps as the first did. Exits 1 if a requirement is missed.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from learning import MARL, memory_of
+
+# The default timeout suits a real Unreal binary; a step here takes some 20 ms.
+SETTINGS = ["perception_sharing=gpu", "step_timeout_s=2", "stop.seconds=null"]
+MARK = "MARL_CHAOS"
+
+
+def marked(mark: str) -> list[psutil.Process]:
+    return [
+        each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(MARK) == mark
+    ]
+
+
+def victims(run: Path, trainer: psutil.Process) -> dict[str, list[psutil.Process]]:
+    """Only descendants of our own trainer, whatever the file says."""
+    ours = {each.pid: each for each in trainer.children(recursive=True)}
+    pids: dict[str, list[int]] = {"simulator": [], "runner": [], "model server": []}
+    for process in json.loads((run / "placement.json").read_text())["processes"]:
+        pids.get(process["role"], []).append(process["pid"])
+        pids["simulator"] += [each["pid"] for each in process["simulators"]]
+    found = {role: [ours[pid] for pid in listed if pid in ours] for role, listed in pids.items()}
+    return {role: processes for role, processes in found.items() if processes}
+
+
+def rows_of(file: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
+
+
+def train(run: Path, stop: list[str], every_s: float, until_s: float = 0) -> dict[str, Any]:
+    mark, dice, blows, memory = str(uuid.uuid4()), random.Random(0), Counter[str](), []
+    command = [*MARL, "train", "active-pose", *SETTINGS, *stop, "--out", run]
+    seen: set[psutil.Process] = set()
+    with run.with_suffix(".log").open("w") as log:
+        trainer = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | {MARK: mark})
+    while not rows_of(run / "metrics.jsonl") and trainer.poll() is None:
+        time.sleep(0.5)
+    start = time.monotonic()
+    while True:
+        with suppress(psutil.TimeoutExpired):
+            trainer.wait(every_s - (time.monotonic() - start) % every_s)
+        if trainer.poll() is not None:
+            break
+        seen.update(trainer.children(recursive=True))
+        memory.append(memory_of(trainer) / 1e9)  # just before a blow, when it has recovered from the last
+        if time.monotonic() - start < until_s:
+            role, processes = dice.choice(sorted(victims(run, trainer).items()))
+            number = dice.choice([signal.SIGKILL, signal.SIGSTOP])
+            with suppress(psutil.Error):
+                dice.choice(processes).send_signal(number)
+                blows[f"{role} {'killed' if number == signal.SIGKILL else 'frozen'}"] += 1
+    if trainer.returncode:
+        sys.exit(f"The run failed; see {run.with_suffix('.log')}")
+    _, alive = psutil.wait_procs([*seen, *marked(mark)], timeout=30)
+    last = rows_of(run / "metrics.jsonl")[-1]
+    # Medians of the second fifth, when all is warm, and of the last.
+    fifth = max(len(memory) // 5, 1)
+    early, late = statistics.median(memory[fifth : 2 * fifth]), statistics.median(memory[-fifth:])
+    return {
+        "env_steps": last["env_steps"],
+        "steps_per_s": last["env_steps"] / last["seconds"],
+        "mpjpe_mm": json.loads((run / "evaluation.json").read_text())["metrics"]["mpjpe_mm"],
+        "gigabytes": [early, late],
+        "left": sum(each.status() != psutil.STATUS_ZOMBIE for each in alive),
+        "blows": dict(blows),
+        "events": dict(Counter(event["kind"] for event in rows_of(run / "events.jsonl"))),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--every", type=float, default=30, metavar="SECONDS")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    seconds = 60 * options.minutes
+    chaos = train(
+        options.out / "chaos", ["stop.env_steps=null", f"stop.seconds={seconds}"], options.every, seconds - 5
+    )
+    print("chaos", json.dumps(chaos), flush=True)
+    calm = train(options.out / "calm", [f"stop.env_steps={chaos['env_steps']}"], options.every)
+    print("calm", json.dumps(calm))
+    error, growth = (
+        chaos["mpjpe_mm"] / calm["mpjpe_mm"] - 1,
+        chaos["gigabytes"][1] / chaos["gigabytes"][0] - 1,
+    )
+    kept = chaos["steps_per_s"] / calm["steps_per_s"]
+    print(f"Error {error:+.1%}, memory {growth:+.1%}, {chaos['left']} processes left, throughput {kept:.0%}")
+    sys.exit(error > 0.1 or growth >= 0.05 or chaos["left"] > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from marl.cli.arguments import Run
+from marl.cli.exits import exit_status
+
+
+def push(
+    run: Run,
+    weights: Annotated[Path, typer.Argument(metavar="WEIGHTS", help="A safetensors file or a state dict.")],
+    model: Annotated[
+        str | None, typer.Option(help="Part of the model's class or first file name, if several fit.")
+    ] = None,
+) -> None:
+    """Give a running job's vision model new weights."""
+    from marl.experiments.pushing import request_push
+
+    with exit_status():
+        print(f"{request_push(run.expanduser(), weights.expanduser(), model)} has the new weights.")

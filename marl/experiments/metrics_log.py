@@ -1,0 +1,83 @@
+"""A run's metrics: `metrics.jsonl`, and the same numbers for TensorBoard."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from marl.faults.files import LineFile, replace_file
+
+
+class MetricsLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._file = folder, folder / "metrics.jsonl"
+        self._lines = LineFile(self._file)
+        self._board: Any = None
+        self._first_step = 0
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        # Slow to load. Its SummaryWriter has a thread, whose death on a full disk would block the run.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        self._lines.append(to_json(row))
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in _numbers(row)]
+        with suppress(OSError):
+            if self._board is None:
+                self._board = EventsWriter(str(self._folder / "events"))
+                start = SessionLog(status=SessionLog.START)  # hides what an earlier life logged past here
+                self._board.write_event(
+                    Event(wall_time=time.time(), step=self._first_step, session_log=start)
+                )
+            self._board.write_event(
+                Event(wall_time=time.time(), step=row["env_steps"], summary=Summary(value=values))
+            )
+            self._board.flush()
+
+    def rewind(self, env_steps: int) -> None:
+        """Lines past a checkpoint describe training that is lost. They move to `logs/`."""
+        kept: list[str] = []
+        lost: list[str] = []
+        for line in self._file.read_text("utf-8", "replace").splitlines() if self._file.exists() else []:
+            try:
+                (kept if json.loads(line)["env_steps"] <= env_steps else lost).append(line)
+            except (ValueError, KeyError, TypeError):  # torn by the crash
+                lost.append(line)
+        abandoned = LineFile(self._folder / "logs/abandoned-metrics.jsonl")
+        for line in lost:
+            abandoned.append(line)
+        replace_file(self._file, "".join(f"{line}\n" for line in kept))
+        self._first_step = env_steps + 1
+
+    def close(self) -> None:
+        board, self._board = self._board, None
+        if board is not None:
+            with suppress(OSError):
+                board.close()
+
+
+def to_json(document: Any, indent: int | None = None) -> str:
+    """Strict JSON: a NaN becomes null."""
+
+    def strict(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(key): strict(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(strict, value))
+        if hasattr(value, "tolist"):
+            return strict(value.tolist())
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(strict(document), indent=indent, default=repr)
+
+
+def _numbers(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in row.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield f"{prefix}{key}", value

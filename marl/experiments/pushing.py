@@ -1,0 +1,50 @@
+"""`marl push`: a request waits in a running job's folder, and the trainer answers between iterations."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from marl.errors import ConfigError, MarlError, WeightsError
+from marl.experiments.run_folder import is_running, read_run
+from marl.faults.files import replace_file
+
+if TYPE_CHECKING:
+    from marl.rllib.algorithm import TeamAlgorithm
+
+
+def request_push(run: Path, weights: Path, model: str | None) -> str:
+    """Returns the name of the model that took the weights."""
+    read_run(run)
+    if not weights.is_file():
+        raise ConfigError(f"There is no weights file at {weights}.")
+    if not is_running(run):
+        raise ConfigError(f"{run} is not running. Start it with `marl resume`, then push.")
+    request = run / f"push-{time.time_ns()}.request"
+    answer = request.with_suffix(".answer")
+    try:
+        replace_file(request, json.dumps({"weights": str(weights.absolute()), "model": model}))
+        while is_running(run) and not answer.exists():
+            time.sleep(0.1)
+        if not answer.exists():
+            raise MarlError(f"{run} ended before it took the weights.")
+        reply = json.loads(answer.read_text())
+    finally:
+        request.unlink(missing_ok=True)
+        answer.unlink(missing_ok=True)
+    if "error" in reply:
+        raise ConfigError(f"The run keeps its weights, and refuses {weights}. {reply['error']}")
+    return reply["model"]
+
+
+def serve_pushes(run: Path, algorithm: "TeamAlgorithm") -> None:
+    for request in sorted(run.glob("push-*.request")):
+        with suppress(OSError):  # it was withdrawn
+            wanted = json.loads(request.read_text())
+            request.unlink()
+            try:
+                reply = {"model": algorithm.push_perception_weights(wanted["weights"], wanted["model"])}
+            except WeightsError as error:
+                reply = {"error": str(error)}
+            replace_file(request.with_suffix(".answer"), json.dumps(reply))

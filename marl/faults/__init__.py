@@ -1,0 +1,1 @@
+"""Noticing faults, reporting them, and ending the processes that they leave."""

@@ -1,0 +1,50 @@
+"""Events wait in the process where they happened, until its next answer carries them to the trainer."""
+
+import time
+import traceback
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from marl.errors import MarlError
+
+LONGEST_CAUSE = 300
+
+
+@dataclass
+class Event:
+    kind: str
+    message: str
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    traceback: str = ""
+    sample: Mapping[str, Any] = field(default_factory=dict)  # arrays, for the quarantine folder
+    time: float = field(default_factory=time.time)
+
+
+_outbox: deque[Event] = deque(maxlen=1000)
+
+
+def report(kind: str, message: str, error: BaseException | None = None, **facts: Any) -> None:
+    trace = "".join(traceback.format_exception(error)) if error else ""
+    _outbox.append(Event(kind, message, facts, trace, getattr(error, "sample", {})))
+
+
+def drain() -> list[Event]:
+    drained = []
+    with suppress(IndexError):  # other threads drain too
+        while True:
+            drained.append(_outbox.popleft())
+    return drained
+
+
+def forward(happened: list[Event]) -> None:
+    _outbox.extend(happened)
+
+
+def cause_of(error: BaseException) -> str:
+    """In one short sentence."""
+    text = str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"
+    line = text.strip().split("\n")[0].rstrip(":. ")
+    return f"{line[:LONGEST_CAUSE]}{'...' if len(line) > LONGEST_CAUSE else '.'}"

@@ -1,0 +1,47 @@
+"""Files that neither a full disk nor a crash can tear."""
+
+import errno
+import os
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+
+def replace_file(path: Path, text: str) -> None:
+    partial = path.with_name(f"{path.name}.part")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """A file or a folder, to the disk. After a power cut a rename may otherwise outlive the data."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot
+            raise
+    finally:
+        os.close(handle)
+
+
+class LineFile:
+    """Lines that find no room wait in memory, and go out with a later one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._waiting: deque[bytes] = deque(maxlen=100_000)
+
+    def append(self, line: str) -> None:
+        self._waiting.append(f"{line}\n".encode())
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            while self._waiting:
+                end = file.seek(0, os.SEEK_END)
+                if file.write(self._waiting[0]) < len(self._waiting[0]):
+                    file.truncate(end)
+                    return
+                self._waiting.popleft()

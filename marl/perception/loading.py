@@ -1,0 +1,114 @@
+"""The models of this process: one of each, however many envs ask."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from marl.devices.context import context, current
+from marl.errors import WeightsError
+from marl.perception.identity import factory_key
+from marl.perception.model import LocalModel, Model
+from marl.perception.served import Ask, ServedModel
+
+_lock = threading.RLock()
+_models: dict[Hashable, Model] = {}
+_pushed: dict[str, bytes] = {}  # by model name
+_first_seen: dict[Path | None, Any] = {}
+_server: Ask | None = None
+
+
+def load_model(
+    factory: Callable[[], nn.Module],
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    trust_pickle: bool = False,
+    check_finite: bool = True,
+) -> Model:
+    """The module that `factory` builds, in inference mode, on `marl.context().device`.
+
+    It is built once per process, however many envs ask. `weights` is a safetensors file or a torch state
+    dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them. With
+    `check_finite`, a NaN or an infinity in its output costs the env its episode.
+    """
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise TypeError(
+            f"load_model wants a class or function that builds the module, not a {type(factory).__name__}: "
+            "write load_model(Net) or load_model(lambda: Net(14)), so that envs can share one copy."
+        )
+    device = context().device
+    path = None if weights is None else Path(weights).expanduser().resolve()
+    # The time tells a retrained file from the one loaded earlier in a long-lived process. Within a run it is
+    # left out, since an env that restarts must see as the others do.
+    written = path and path.exists() and path.stat().st_mtime_ns
+    if current.get() is not None and context().log_dir is not None:
+        written = _first_seen[path] = _first_seen.get(path) or written
+    key = (factory_key(factory), path, written, device)
+    with _lock:
+        if key not in _models:
+            model = (
+                ServedModel(_server, factory, path, trust_pickle)
+                if _server
+                else LocalModel(factory, path, trust_pickle, device)
+            )
+            _models[key] = model
+        if not _models[key].in_use and _models[key].name in _pushed:
+            _models[key].offer(_pushed[_models[key].name], take=True)
+        _models[key].check_finite &= check_finite
+        _models[key].in_use = True
+        return _models[key]
+
+
+def loaded_models() -> list[LocalModel]:
+    return [model for model in _models.values() if isinstance(model, LocalModel)]
+
+
+def use_server(ask: Ask | None) -> None:
+    global _server
+    _server = ask
+
+
+def model_for(weights: bytes, wanted: str | None) -> str:
+    """The name of the one model that the content of this weights file fits."""
+    used = [model for model in _models.values() if model.in_use]
+    names, fitting, problems = sorted({model.name for model in used}), set(), []
+    for model in [model for model in used if (wanted or "") in model.name]:
+        try:
+            model.offer(weights, take=False)
+            fitting.add(model.name)
+        except WeightsError as error:
+            problems.append(str(error))
+    if len(fitting) > 1:
+        raise WeightsError(f"The weights fit several models. Name one: {', '.join(sorted(fitting))}.")
+    if not fitting:
+        loaded = f"The envs have loaded: {', '.join(names) or 'none'}."
+        raise WeightsError(
+            " ".join(problems) or f"No model {f'is named {wanted!r}' if wanted else 'is there'}. {loaded}"
+        )
+    (name,) = fitting
+    if sum(model.name == name for model in used) > 1:
+        raise WeightsError(f"Several models are named {name}. Give their weights files different names.")
+    return name
+
+
+def push(weights: Mapping[str, bytes]) -> None:
+    """By model name. They also hold for models that are loaded later."""
+    with _lock:
+        for model in _models.values():
+            if model.in_use and weights.get(model.name) not in (None, _pushed.get(model.name)):
+                model.offer(weights[model.name], take=True)
+        _pushed.update(weights)
+
+
+def end_run() -> None:
+    """The next run in this process starts from the files again."""
+    with _lock:
+        for key in [key for key, model in _models.items() if model.name in _pushed]:
+            del _models[key]
+        for model in _models.values():
+            model.in_use = False
+        _pushed.clear()
+        _first_seen.clear()

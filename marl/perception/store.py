@@ -1,0 +1,126 @@
+"""A model server's work: its models, and one thread that runs the calls of all runners in joint batches."""
+
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from marl.faults.watchdog import Watchdog
+from marl.perception import batches
+from marl.perception.model import Call, LocalModel
+from marl.perception.served import Recipe, UnknownModel
+
+LONGEST_WAIT_S = 0.005  # for other runners' calls; never more than half of what a call takes
+RECENT_S = 1.0
+
+
+@dataclass
+class _Job:
+    caller: Hashable
+    method: str
+    arguments: tuple[Any, ...]
+    answer: Future[Any] = field(default_factory=Future)
+
+
+class ModelStore:
+    def __init__(self, device: str, watchdog: Watchdog) -> None:
+        self.models: dict[str, LocalModel] = {}
+        self.calls = self.batches = 0
+        self._device, self._watchdog = device, watchdog
+        self._timer = watchdog.timer("A model", on_expiry=lambda error: None)  # it cannot be interrupted
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._callers: dict[Hashable, float] = {}
+        self._unjoinable: set[Hashable] = set()
+        self._last_s = 0.0
+        threading.Thread(target=self._work, name="marl-models", daemon=True).start()
+
+    def ask(self, caller: Hashable, method: str, *arguments: Any) -> Any:
+        """From any thread: `load`, `offer` or `infer`."""
+        job = _Job(caller, method, arguments)
+        self._jobs.put(job)
+        return job.answer.result()
+
+    def _work(self) -> None:
+        while True:
+            alike: dict[Hashable, list[_Job]] = {}
+            for job in self._gather():
+                if job.method == "infer":
+                    alike.setdefault((job.arguments[0], batches.signature(job.arguments[1])), []).append(job)
+                else:
+                    with self._watchdog.patient():
+                        self._timer.start("loading", self._watchdog.start_s, "start_timeout_s")
+                        _settle(job, getattr(self, f"_{job.method}"))
+            for kind, jobs in alike.items():
+                start = time.monotonic()
+                self.calls += len(jobs)
+                if len(jobs) == 1 or kind in self._unjoinable or not self._infer_together(kind, jobs):
+                    for job in jobs:
+                        _settle(job, self._infer)
+                self._last_s = time.monotonic() - start
+            self._timer.stop()
+
+    def _gather(self) -> list[_Job]:
+        jobs, now = [self._jobs.get()], time.monotonic()
+        self._callers = {caller: last for caller, last in self._callers.items() if now - last < RECENT_S}
+        deadline = now + min(self._last_s / 2, LONGEST_WAIT_S)
+        with suppress(queue.Empty):
+            while True:
+                awaited = self._callers.keys() - {job.caller for job in jobs}
+                jobs.append(self._jobs.get(timeout=max(deadline - time.monotonic(), 0) if awaited else 0))
+        self._callers.update((job.caller, now) for job in jobs)
+        return jobs
+
+    def _infer_together(self, kind: Hashable, jobs: list[_Job]) -> bool:
+        calls = [job.arguments[1] for job in jobs]
+        sizes = [batches.batch_size(call) or 0 for call in calls]
+        if not all(sizes):
+            return False
+        try:
+            outputs = self._infer(jobs[0].arguments[0], batches.join(calls))
+        except Exception:  # one runner's bad call must not fail the others'
+            return False
+        if batches.batch_size(outputs) != sum(sizes):
+            self._unjoinable.add(kind)
+            return False
+        start = 0
+        for job, size in zip(jobs, sizes, strict=True):
+            job.answer.set_result(batches.rows(outputs, start, start + size))
+            start += size
+        return True
+
+    def _infer(self, key: str, call: Call) -> Any:
+        self._timer.start("its call", self._watchdog.step_s)
+        self.batches += 1
+        return self._model(key).infer(call)
+
+    def _offer(self, key: str, weights: bytes, take: bool) -> None:
+        self._model(key).offer(weights, take)
+
+    def _load(self, recipe: Recipe) -> tuple[str, str]:
+        if recipe.key not in self.models:
+            model = LocalModel(
+                pickle.loads(recipe.factory), recipe.weights, recipe.trust_pickle, self._device
+            )
+            if recipe.pushed:
+                model.offer(recipe.pushed, take=True)
+            self.models[recipe.key] = model
+        elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
+            self.models[recipe.key].offer(recipe.pushed, take=True)
+        return self.models[recipe.key].name, self._device
+
+    def _model(self, key: str) -> LocalModel:
+        if key not in self.models:
+            raise UnknownModel(key)
+        return self.models[key]
+
+
+def _settle(job: _Job, function: Callable[..., Any]) -> None:
+    try:
+        job.answer.set_result(function(*job.arguments))
+    except Exception as error:
+        job.answer.set_exception(error)

@@ -1,0 +1,47 @@
+"""The port in `unrealcv.ini`, for builds that take no flag. All their instances share that one file."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from marl.faults import watchdog
+from marl.faults.files import replace_file
+
+SECTION = "[UnrealCV.Core]"
+
+
+@contextmanager
+def port_in(ini: Path, port: int) -> Iterator[None]:
+    """No other launch changes the file until this block ends, so stay in it until the program listens."""
+    lock = FileLock(f"{ini}.lock")
+    while not lock.is_locked:
+        watchdog.progress()  # the launch ahead has a deadline of its own
+        try:
+            lock.acquire(timeout=0.2)
+        except Timeout:
+            continue
+    try:
+        replace_file(ini, _with_port(_read(ini), port))
+        yield
+    finally:
+        lock.release()
+
+
+def _read(ini: Path) -> str:
+    content = ini.read_bytes() if ini.exists() else b""
+    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # Unreal saves UTF-16 at times, and reads either
+    return content.decode("utf-16" if wide else "utf-8-sig")
+
+
+def _with_port(text: str, port: int) -> str:
+    before, _, rest = text.partition(SECTION)
+    own, bracket, after = rest.partition("\n[")
+    own, found = re.subn(r"(?mi)^[ \t]*Port[ \t]*=[^\r\n]*", f"Port={port}", own)
+    if not found:
+        own = f"\nPort={port}" + (own or "\n")
+    if before and not before.endswith("\n"):
+        before += "\n"
+    return before + SECTION + own + bracket + after
