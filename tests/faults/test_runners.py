@@ -82,6 +82,7 @@ def test_a_runner_that_always_dies_ends_the_run():
     assert not survivors(children())
 
 
+@pytest.mark.slow
 def test_a_runner_that_leaks_is_recycled_with_its_envs_closed():
     leak = ["step == 3", "HOARD.append(np.ones(900 * 2**17)); time.sleep(3)"]
     with troubled(leak, num_env_runners=1, runner_memory_limit_mb=1100, step_timeout_s=60) as trained:
@@ -134,6 +135,7 @@ def test_a_model_server_batches_comes_back_and_takes_new_weights():
     assert marl.load_policy(saved)
 
 
+@pytest.mark.slow
 def test_lost_learners_come_back_with_their_state():
     def state():
         return trained.get_state()["learner_group"]["learner"]

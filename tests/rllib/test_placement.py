@@ -157,6 +157,7 @@ def test_the_callers_own_ray_is_used_and_left_running():
     assert ray.cluster_resources()["CPU"] == 3
 
 
+@pytest.mark.slow
 def test_trials_side_by_side_share_one_ini_and_leave_nothing():
     ray.shutdown()
     runners = {"num_env_runners": 2, "num_envs_per_env_runner": 2, "num_cpus_per_env_runner": 0.5}
