@@ -47,6 +47,7 @@ def test_a_runner_that_is_killed_frozen_or_stuck_is_replaced_and_leaves_nothing(
             0,
         )  # 512, then a whole batch
         assert len(children(first)) == 8 and not survivors(children(first), patience_s=30)
+        until(lambda: len(pids(trained)) == 2)
         assert pids(trained)[1] == second and survivors(children(second), 0) == children(second)
 
         os.kill(pids(trained)[0], signal.SIGSTOP)
@@ -61,11 +62,12 @@ def test_a_runner_that_is_killed_frozen_or_stuck_is_replaced_and_leaves_nothing(
             and "troubles.py" in frozen_and_stuck[1]["message"]
         )
 
-        pids(trained)
+        until(lambda: len(pids(trained)) == 2)  # on a busy machine, a call does not wait for a late one
         open("native", "w").close()
         trained.train()
         assert [event["runner"] for event in events()[3:]] == [2]  # it held the GIL, so the reaper ended it
 
+        until(lambda: len(pids(trained)) == 2)
         acting = trained.env_runner_group.foreach_env_runner(lambda runner: runner.module.get_state())
         np.testing.assert_equal(acting, [{"default_policy": trained.get_module().get_state()}] * 2)
         assert trained.train()["env_runners"]["weights_lag"] == 0
