@@ -26,6 +26,7 @@ class Lodging:
     threaded: bool = False
     watchdog: Watchdog = field(default_factory=Watchdog)
     custody: Custody = field(default_factory=Custody)
+    supervised: bool = False  # if not, an env's `sys.exit` ends the process, as its author meant
     also_owned: list[Context] = field(default_factory=list)  # by a lone host: its own threads' context
 
 
@@ -140,7 +141,7 @@ class Host:
                 raise Overdue(str(stuck)) from stuck
             except SystemExit as error:  # many simulator wrappers leave this way when they lose their binary
                 # Ray's handler of SIGTERM leaves this way too.
-                if watchdog.step_s == watchdog.start_s == float("inf") or error.code == signal.SIGTERM:
+                if not self._lodging.supervised or error.code == signal.SIGTERM:
                     raise
                 raise RuntimeError(f"the env called sys.exit({error.code!r})") from error
         except Exception as error:

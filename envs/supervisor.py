@@ -135,11 +135,7 @@ class Supervisor:
         events.report(kind, message, fault.error, runner=self._envs.hosts[0].context.runner_index, env=env)
 
     def _account(self, fault: Fault, what: str) -> str:
-        error = fault.error
-        cause = (
-            str(error) if type(error).__module__.startswith("marl.") else f"{type(error).__name__}: {error}"
-        )
-        lines = [f"{self._subject(fault)} {what}.", cause[:4000], *getattr(error, "__notes__", [])]
+        lines = [f"{self._subject(fault)} {what}.", events.text_of(fault.error)]
         if not any("The simulator `" in line for line in lines):
             simulators = self._simulators(fault)
             lines += [each.describe() for each in ([s for s in simulators if s.ended()] or simulators)[:1]]

@@ -40,7 +40,7 @@ class Resumption:
         """The folder changes only once the checkpoint has been found to fit. Returns what happened."""
         message = "The run has no checkpoint, so it starts again from step 0."
         if self.saved:
-            algorithm.load_checkpoint(str(self.saved.folder))
+            algorithm.load_checkpoint(self.saved)
             message = f"Resumed at {algorithm.env_steps:,} env steps, from {self.saved.folder.name}."
             if self.saved.damaged:
                 folder.log_event("checkpoint_damaged", self.saved.excuse())

@@ -10,7 +10,7 @@ from typing import Any
 
 from marl.errors import MarlError
 
-LONGEST_CAUSE = 300
+LONGEST_CAUSE, LONGEST_TEXT = 300, 8000
 
 
 @dataclass
@@ -43,8 +43,13 @@ def forward(happened: list[Event]) -> None:
     _outbox.extend(happened)
 
 
+def text_of(error: BaseException) -> str:
+    """With its notes. Our own errors are sentences, and need no class name."""
+    text = str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"
+    return "\n".join([text[:LONGEST_TEXT], *getattr(error, "__notes__", [])]).strip()
+
+
 def cause_of(error: BaseException) -> str:
     """In one short sentence."""
-    text = str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"
-    line = text.strip().split("\n")[0].rstrip(":. ")
+    line = text_of(error).split("\n")[0].rstrip(":. ")
     return f"{line[:LONGEST_CAUSE]}{'...' if len(line) > LONGEST_CAUSE else '.'}"

@@ -220,7 +220,7 @@ class TeamAlgorithm(Algorithm):
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self.save_to_path(checkpoint_dir)
 
-    def load_checkpoint(self, checkpoint_dir: str) -> None:
+    def load_checkpoint(self, checkpoint_dir: str | checkpoint.Checkpoint) -> None:
         self.restore_from_path(checkpoint_dir)
         self._call_back("on_checkpoint_loaded")
 
@@ -243,7 +243,7 @@ class TeamAlgorithm(Algorithm):
         checkpoint.write(folder, manifest, **parts)
         return str(folder)
 
-    def restore_from_path(self, path: str | Path) -> None:
+    def restore_from_path(self, path: str | Path | checkpoint.Checkpoint) -> None:
         saved = self._open(path, "training")
         self.set_state(saved.read("training"))
         self._share_perception(saved.pushed())
@@ -269,7 +269,7 @@ class TeamAlgorithm(Algorithm):
                 )
         algorithm = cls.get_default_config().update_from_dict(values).build_algo()
         try:
-            algorithm.load_checkpoint(str(saved.folder))
+            algorithm.load_checkpoint(saved)
         except BaseException:
             algorithm.stop()
             raise
@@ -284,8 +284,8 @@ class TeamAlgorithm(Algorithm):
         else:
             super()._setup_logdir()
 
-    def _open(self, path: str | Path, *needed: str) -> checkpoint.Checkpoint:
-        saved = checkpoint.Checkpoint(path, *needed)
+    def _open(self, path: str | Path | checkpoint.Checkpoint, *needed: str) -> checkpoint.Checkpoint:
+        saved = path if isinstance(path, checkpoint.Checkpoint) else checkpoint.Checkpoint(path, *needed)
         saved.check_fits(self.name, self.team, self._settings.architecture(), list(self.spaces))
         return saved
 

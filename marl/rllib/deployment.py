@@ -27,6 +27,8 @@ from marl.rllib.runner_group import RunnerGroup
 from marl.rllib.settings import Settings
 from marl.rllib.site import folders_of, take_place
 
+NEW_PROCESSES = ("_restart", "_recycled")  # how the kinds of such events end
+
 
 def plan_bundles(plan: Plan) -> list[dict[str, float]]:
     """For Tune. The trainer's comes first, and may be empty."""
@@ -117,7 +119,7 @@ class Deployment:
 
     def write_report(self) -> None:
         """Only when processes have changed since the last time."""
-        changes = sum(count for kind, count in self.journal.counts.items() if kind != "quarantine")
+        changes = sum(count for kind, count in self.journal.counts.items() if kind.endswith(NEW_PROCESSES))
         changes += sum(runners.arrivals for runners in self.groups)
         if changes != self._changes:
             text = json.dumps(self.report(patient=self._changes < 0), indent=1)

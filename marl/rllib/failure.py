@@ -1,14 +1,15 @@
 """Carrying an exception from a remote process to the trainer, with its type and its traceback."""
 
 import pickle
-import re
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ray import cloudpickle
 
 from marl.errors import EnvError, GaveUp
+from marl.faults.events import text_of
 
 
 class RemoteTraceback(Exception):
@@ -20,8 +21,7 @@ class Failure:
 
     def __init__(self, error: Exception) -> None:
         self._text = "".join(traceback.format_exception(error))
-        self.summary = "".join(traceback.format_exception_only(error)).strip()
-        self.summary = re.sub(r"^marl\.[\w.]+: ", "", self.summary)
+        self.summary = text_of(error)
         self.gave_up = isinstance(error, GaveUp)
         try:
             self._pickled = cloudpickle.dumps(error)
@@ -37,6 +37,14 @@ class Failure:
 
     def origin(self) -> RemoteTraceback:
         return RemoteTraceback(f"\n{self._text}")
+
+
+def attempt(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """The function's result, or its Failure."""
+    try:
+        return function(*arguments, **keywords)
+    except Exception as error:
+        return Failure(error)
 
 
 def last_words(note: Path) -> str:

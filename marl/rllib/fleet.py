@@ -26,6 +26,7 @@ class Seat:
     """One runner's place, through all the processes that fill it."""
 
     index: int
+    name: str
     stage: Literal["vacant", "starting", "building", "up", "stopping"] = "vacant"
     actor: Any = None
     pending: Any = None  # the call that ends this stage
@@ -48,7 +49,7 @@ class Fleet:
         journal: Journal,
         max_restarts: int,
     ) -> None:
-        self.seats = [Seat(index) for index in range(1, count + 1)]
+        self.seats = [Seat(index, f"{briefing.role.capitalize()} {index}") for index in range(1, count + 1)]
         self._launch, self._briefing, self._servers, self._journal = launch, briefing, servers, journal
         self._max_restarts, self._running = max_restarts, False
         self._shared: dict[str, tuple[int, Any]] = {}
@@ -68,7 +69,7 @@ class Fleet:
         """At launch, for all of them."""
         while any(seat.stage not in stages for seat in self.seats):
             self._wait([])
-            self._check_scheduled(self.seats)
+            self._check_scheduled()
         self._running = stages == ("up",)
 
     def is_stranded(self) -> bool:
@@ -84,7 +85,7 @@ class Fleet:
         while not self.up or (patient and any(map(_is_expected, self.seats))):
             self._wait([])
             if not self.up and all(seat.stage == "starting" for seat in self.seats):
-                self._check_scheduled(self.seats)
+                self._check_scheduled()
         return [seat.index for seat in self.up]
 
     def call(
@@ -132,7 +133,7 @@ class Fleet:
         except ray.exceptions.RayError as error:
             if getattr(error, "actor_init_failed", False) and not self._running:
                 cause = str(error).strip().splitlines()[-1]
-                raise EnvError(f"Runner {seat.index} could not be set up. {cause}") from error
+                raise EnvError(f"{seat.name} could not be set up. {cause}") from error
             self._lose(seat, last_words(self._briefing.last_words(seat.index)) or _cause_of_death(error))
             return None
         self._journal.record(answer.events)
@@ -143,8 +144,7 @@ class Fleet:
         if answer.episodes or seat.steps > PROGRESS_STEPS * self._briefing.plan.request.envs:
             seat.failures, seat.proven = 0, True
         if answer.worn:
-            name = f"{self._briefing.role.capitalize()} {seat.index}"
-            self._journal.note("runner_recycled", f"{name} is recycled. {answer.worn}", runner=seat.index)
+            self._journal.note("runner_recycled", f"{seat.name} is recycled. {answer.worn}", runner=seat.index)
             self._enter(seat, "stopping", seat.actor.stop.remote())
 
     def _wait(self, others: list[Any]) -> list[Any]:
@@ -182,7 +182,7 @@ class Fleet:
             seat.failures = max(seat.failures, self._max_restarts - 1)  # it has had several tries already
             self._lose(seat, f"Its envs did not start. {value.summary}", value)
         elif seat.stage == "starting":
-            line = self._servers.line_for(f"{self._briefing.role} {seat.index}", *value)
+            line = self._servers.line_for(seat.name.lower(), *value)
             # A new life must not play the last one's episodes again.
             salt = [seat.lives, self._shared.get("weights", (0, None))[0]] if self._running else []
             early = {key: self._shared[key] for key in self._shared.keys() & {"perception"}}
@@ -192,15 +192,14 @@ class Fleet:
             self._enter(seat, "up", None)
 
     def _lose(self, seat: Seat, cause: str, failure: Failure | None = None) -> None:
-        name = f"{self._briefing.role.capitalize()} {seat.index}"
         seat.failures += 1
         given_up = seat.failures > (self._max_restarts if self._running else min(self._max_restarts, 2))
         self._vacate(seat, pause_after(seat.failures))
         if given_up:
             often = "again and again with no progress" if seat.failures > 1 else "once"
-            error = EnvError(f"{name} was lost {often} (max_restarts={self._max_restarts}). {cause}")
+            error = EnvError(f"{seat.name} was lost {often} (max_restarts={self._max_restarts}). {cause}")
             raise error from (failure.origin() if failure else None)
-        message = f"{name} is replaced. {events.cause_of(EnvError(cause))}"
+        message = f"{seat.name} is replaced. {events.cause_of(EnvError(cause))}"
         self._journal.note("runner_restart", message, runner=seat.index)
 
     def _vacate(self, seat: Seat, pause_s: float) -> None:
@@ -212,9 +211,9 @@ class Fleet:
     def _enter(self, seat: Seat, stage: Any, pending: Any) -> None:
         seat.stage, seat.pending, seat.since = stage, pending, time.monotonic()
 
-    def _check_scheduled(self, seats: list[Seat]) -> None:
+    def _check_scheduled(self) -> None:
         now = time.monotonic()
-        if late := [s for s in seats if s.stage == "starting" and now - s.since > SCHEDULING_TIMEOUT_S]:
+        if late := [s for s in self.seats if s.stage == "starting" and now - s.since > SCHEDULING_TIMEOUT_S]:
             raise (EnvError if self._running else PlacementError)(
                 f"Ray did not start {len(late)} of the runners in {SCHEDULING_TIMEOUT_S} s. A node may "
                 f"be lost, or others may hold parts of the cards. Free: {ray.available_resources()}."

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any, TypeVar
 from unittest import mock
@@ -17,7 +18,7 @@ from marl.envs.groups import Team
 from marl.errors import EnvError
 from marl.faults.journal import Journal
 from marl.rllib.cluster import in_worker
-from marl.rllib.failure import Failure, unwrap
+from marl.rllib.failure import attempt, unwrap
 from marl.rllib.learner import TeamLearner
 from marl.rllib.rollout import Rollout
 
@@ -122,26 +123,17 @@ class Learners:
         while not in_worker():  # a Tune trial's are reserved
             free = ray.available_resources()
             fitting = [int(free.get(kind, 0) / share + 1e-6) for kind, share in shares.items() if share]
-            if (count := min([settings.num_learners, *fitting])) < settings.num_learners:
-                if time.monotonic() > deadline:
-                    return count
-                time.sleep(0.2)
-            else:
-                break
+            count = min([settings.num_learners, *fitting])
+            if count == settings.num_learners or time.monotonic() > deadline:
+                return count
+            time.sleep(0.2)
         return settings.num_learners
 
 
 def _ask(actors: list[Any], function: Callable[[Any], Any]) -> list[Any]:
     """Each one's result, its Failure, or Ray's error if it is lost."""
-
-    def guarded(learner: Any) -> Any:
-        try:
-            return function(learner)
-        except Exception as error:
-            return Failure(error)
-
     answers = []
-    for pending in [actor.apply.remote(guarded) for actor in actors]:
+    for pending in [actor.apply.remote(partial(attempt, function)) for actor in actors]:
         try:
             answers.append(ray.get(pending))
         except ray.exceptions.RayError as error:

@@ -21,7 +21,7 @@ from marl.perception.served import Ask
 from marl.rllib import creators, opponents
 from marl.rllib.acting import TeamActor
 from marl.rllib.care import Care
-from marl.rllib.failure import Failure
+from marl.rllib.failure import attempt
 from marl.rllib.rollout import Episode, Rollout, summarise
 from marl.rllib.runner_envs import Answer, Briefing, creator_argument, env_contexts, runner_report
 from marl.rllib.sampler import Sampler
@@ -74,11 +74,7 @@ class ArrayEnvRunner(EnvRunner):
     def answer(self, function: Callable[[Any], Any], shared: dict[str, Any]) -> Answer:
         """How the trainer calls a remote runner. An exception is returned, so that it keeps its type."""
         self._steps = self._episodes = 0
-        try:
-            self.take_shared(shared)
-            value = function(self)
-        except Exception as error:
-            value = Failure(error)
+        value = attempt(self.take_shared, shared) or attempt(function, self)
         return Answer(
             value, events.drain(), self._steps, self._episodes, self._care.worn if self._steps else ""
         )
@@ -189,10 +185,7 @@ class ArrayEnvRunner(EnvRunner):
 
     def apply(self, func: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """RLlib's own would end the process on an exception, and the trainer would never see it."""
-        try:
-            return func(self, *arguments, **keywords)
-        except Exception as error:
-            return Failure(error)
+        return attempt(func, self, *arguments, **keywords)
 
     def stop_envs(self) -> None:
         with self._care.attending():
@@ -230,8 +223,9 @@ class ArrayEnvRunner(EnvRunner):
         contexts = env_contexts(
             settings, self.holding, self.worker_index, evaluation, self._briefing.log_dir, self._salt
         )
+        care = self._care
         lodging = Lodging(
-            lambda here: create(env_context(here)), threaded, self._care.watchdog, self._care.custody
+            lambda here: create(env_context(here)), threaded, care.watchdog, care.custody, not settings.local
         )
         retries = 0 if settings.local else min(settings.max_restarts, LAUNCH_RETRIES)
         envs = stack.enter_context(open_envs(lodging, contexts, settings.groups, not settings.local, retries))

@@ -66,6 +66,12 @@ def test_that_env_alone_restarts(stepping, when, statement, cause, caplog):
     assert not survivors([each["child"] for each in notes(".", "simulator")], patience_s=0)
 
 
+def test_an_exit_is_a_fault_even_with_no_timeouts():
+    with troubled(["step == 5", "raise SystemExit(3)"], step_timeout_s=None, start_timeout_s=None) as trained:
+        check_stream(sample(trained))
+    assert "sys.exit(3)" in events("env_restart")[0]["message"]
+
+
 def test_the_others_go_on_during_a_back_off():
     with troubled(["env == 1 and step == 2", "1 / 0"], env_config={"always": True}) as trained:
         rollout = sample(trained, 30)
