@@ -88,3 +88,23 @@ def test_a_capped_share_runs_out_of_memory_and_the_call_is_split():
             assert {event.kind for event in events.drain()} == {"out_of_memory"}
     finally:
         holding.release()
+
+
+@pytest.mark.parametrize(("half", "compile"), [(False, False), (True, False), (False, True), (True, True)])
+def test_each_speed_up_agrees_with_full_precision(half, compile, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+    def net():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 4, 3))
+
+    with entered(Context(device="cuda:0")):
+        model = marl.load_model(net, half=half, compile=compile)
+    # One buffer, written again at once: a staged copy that ran late would show.
+    random, frames = np.random.default_rng(0), np.zeros((24, 3, 64, 64), np.float32)
+    for size in (24, 24, 7, 24):
+        frames[:] = random.random(frames.shape)
+        plain = net()(torch.tensor(frames[:size])).detach()
+        np.testing.assert_allclose(model(frames[:size]), plain, atol=5e-3 if half else 1e-4)
+    assert model.engine.in_use == (half, compile)
+    assert model.module[0].weight.is_contiguous(memory_format=torch.channels_last)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and named inputs
+
 
 def map_leaves(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     if isinstance(value, Mapping):
@@ -52,6 +54,24 @@ def signature(value: Any) -> Hashable:
         return leaf if isinstance(leaf, str | int | float | None) else id(leaf)
 
     return repr(map_leaves(kind, value))
+
+
+def agree(value: Any, reference: Any, tolerance: float) -> bool:
+    """Whether each array is within `tolerance` of the reference's largest value, and all else is equal."""
+
+    def close(leaf: Any, wanted: Any) -> bool:
+        if not _is_array(wanted):
+            return bool(leaf == wanted)
+        leaf, wanted = (each.cpu().numpy() if torch.is_tensor(each) else each for each in (leaf, wanted))
+        if leaf.shape != wanted.shape or wanted.dtype.kind != "f":
+            return np.array_equal(leaf, wanted)
+        largest = np.abs(wanted).max(initial=0, where=np.isfinite(wanted))
+        return np.allclose(leaf, wanted, 0, tolerance * largest, equal_nan=True)
+
+    try:
+        return all(leaves(map_leaves(close, value, reference)))
+    except (ValueError, KeyError, TypeError, AttributeError):  # another structure
+        return False
 
 
 def _is_array(leaf: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from marl.devices.context import context, current
 from marl.errors import WeightsError
+from marl.perception.engine import SpeedUps
 from marl.perception.identity import factory_key
 from marl.perception.model import LocalModel, Model
 from marl.perception.served import Ask, ServedModel
@@ -27,12 +28,16 @@ def load_model(
     *,
     trust_pickle: bool = False,
     check_finite: bool = True,
+    half: bool = False,
+    compile: bool = False,
 ) -> Model:
     """The module that `factory` builds, in inference mode, on `marl.context().device`.
 
     It is built once per process, however many envs ask. `weights` is a safetensors file or a torch state
     dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them. With
-    `check_finite`, a NaN or an infinity in its output costs the env its episode.
+    `check_finite`, a NaN or an infinity in its output costs the env its episode. `half` runs it in half
+    precision on CUDA, and `compile` through `torch.compile`; each is dropped, with a warning, if it changes
+    the first call's outputs.
     """
     if isinstance(factory, nn.Module) or not callable(factory):
         raise TypeError(
@@ -46,13 +51,14 @@ def load_model(
     written = path and path.exists() and path.stat().st_mtime_ns
     if current.get() is not None and context().log_dir is not None:
         written = _first_seen[path] = _first_seen.get(path) or written
-    key = (factory_key(factory), path, written, device)
+    wanted = SpeedUps(half, compile)
+    key = (factory_key(factory), path, written, device, wanted)
     with _lock:
         if key not in _models:
             model = (
-                ServedModel(_server, factory, path, trust_pickle)
+                ServedModel(_server, factory, path, trust_pickle, wanted)
                 if _server
-                else LocalModel(factory, path, trust_pickle, device)
+                else LocalModel(factory, path, trust_pickle, device, wanted)
             )
             _models[key] = model
         if not _models[key].in_use and _models[key].name in _pushed:

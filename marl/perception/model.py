@@ -13,10 +13,13 @@ from torch import nn
 from marl.devices.context import current
 from marl.errors import BadSample, PlacementError, WeightsError
 from marl.faults import events
-from marl.perception import batches
+from marl.perception import batches, crew
+from marl.perception.batches import Call
+from marl.perception.clock import in_models
+from marl.perception.engine import Engine, SpeedUps
+from marl.perception.joining import Joiner
+from marl.perception.meeting import Meeting
 from marl.perception.weights import fitting_state, load_weights
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and named inputs
 
 
 class Model(ABC):
@@ -28,7 +31,7 @@ class Model(ABC):
     in_use = False  # by this run, and not only by an earlier one in this process
 
     def __call__(self, *inputs: Any, **named_inputs: Any) -> Any:
-        outputs = self.infer((inputs, named_inputs))
+        outputs = self._answer((inputs, named_inputs))
         if self.check_finite and current.get() is not None:  # an env could turn a NaN into plausible nonsense
             for output in batches.leaves(outputs):
                 if (
@@ -46,6 +49,13 @@ class Model(ABC):
                     )
         return outputs
 
+    def _answer(self, call: Call) -> Any:
+        return self._timed(call)
+
+    def _timed(self, call: Call) -> Any:
+        with in_models:
+            return self.infer(call)
+
     @abstractmethod
     def infer(self, call: Call) -> Any: ...
 
@@ -56,7 +66,12 @@ class Model(ABC):
 
 class LocalModel(Model):
     def __init__(
-        self, factory: Callable[[], nn.Module], weights: Path | None, trust_pickle: bool, device: str
+        self,
+        factory: Callable[[], nn.Module],
+        weights: Path | None,
+        trust_pickle: bool,
+        device: str,
+        wanted: SpeedUps,
     ) -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise PlacementError(
@@ -73,13 +88,21 @@ class LocalModel(Model):
         for parameter in module.parameters():
             parameter.requires_grad_(False)
         self._most_rows: int | None = None  # once a batch has run out of memory
+        # Half precision is no faster on a CPU.
+        wanted = wanted._replace(half=wanted.half and device.startswith("cuda"))
+        self.engine = Engine(self.name, self.module, device, wanted)
+        self._meeting = Meeting(self._timed, Joiner(self.name, self._timed, self.engine.tolerance))
+
+    def _answer(self, call: Call) -> Any:
+        member = crew.current.get()
+        return self._meeting.attend(member, call) if member and member in crew.members else self._timed(call)
 
     def infer(self, call: Call) -> Any:
         while True:
             size = self._most_rows and batches.batch_size(call)
             try:
                 if not size or size <= (most := self._most_rows or size):
-                    return self._whole(call)
+                    return self.engine(call)
                 return self._in_pieces(call, size, most)
             except RuntimeError as error:
                 size = min(batches.batch_size(call) or 1, self._most_rows or 2**62)
@@ -107,7 +130,7 @@ class LocalModel(Model):
                 self.module.load_state_dict(state)
 
     def _in_pieces(self, call: Call, size: int, most: int) -> Any:
-        pieces = [self._whole(batches.rows(call, start, start + most)) for start in range(0, size, most)]
+        pieces = [self.engine(batches.rows(call, start, start + most)) for start in range(0, size, most)]
         if batches.batch_size(pieces[0]) != most:
             self._most_rows = None
             raise MemoryError(
@@ -115,27 +138,3 @@ class LocalModel(Model):
                 "outputs have a row for each input."
             )
         return batches.join(pieces)
-
-    def _whole(self, call: Call) -> Any:
-        return batches.map_leaves(_to_numpy, self._forward(*call[0], **call[1]))
-
-    def _forward(self, *inputs: Any, **named_inputs: Any) -> Any:
-        inputs, named_inputs = batches.map_leaves(self._to_tensor, (inputs, named_inputs))
-        with torch.inference_mode():
-            return self.module(*inputs, **named_inputs)
-
-    def _to_tensor(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            # torch refuses negative strides (`frame[..., ::-1]`), and warns of read-only memory.
-            if not value.flags.writeable or min(value.strides, default=0) < 0:
-                value = value.copy()
-            value = torch.from_numpy(value)
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.to(self.device, torch.float32 if value.dtype == torch.float64 else value.dtype)
-
-
-def _to_numpy(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()

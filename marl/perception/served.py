@@ -13,7 +13,9 @@ import cloudpickle
 from torch import nn
 
 from marl.errors import WeightsError
-from marl.perception.model import Call, Model
+from marl.perception.batches import Call
+from marl.perception.engine import SpeedUps
+from marl.perception.model import Model
 from marl.perception.weights import load_weights
 
 Ask = Callable[..., Any]  # a ModelStore's method by name, then its arguments
@@ -29,12 +31,18 @@ class Recipe:
     factory: bytes
     weights: Path | None
     trust_pickle: bool
+    wanted: SpeedUps
     pushed: bytes | None = None
 
 
 class ServedModel(Model):
     def __init__(
-        self, ask: Ask, factory: Callable[[], nn.Module], weights: Path | None, trust_pickle: bool
+        self,
+        ask: Ask,
+        factory: Callable[[], nn.Module],
+        weights: Path | None,
+        trust_pickle: bool,
+        wanted: SpeedUps,
     ) -> None:
         try:
             packed = identity = cloudpickle.dumps(_without_envs(factory))
@@ -45,8 +53,8 @@ class ServedModel(Model):
             packed = _pack_module(module)
             tensors = (tensor.flatten().tolist()[:64] for tensor in module.state_dict().values())
             identity = repr([module, *tensors]).encode()
-        key = hashlib.sha256(identity + str(weights).encode()).hexdigest()
-        self._ask, self._recipe = ask, Recipe(key, packed, weights, trust_pickle)
+        key = hashlib.sha256(identity + f"{weights} {wanted}".encode()).hexdigest()
+        self._ask, self._recipe = ask, Recipe(key, packed, weights, trust_pickle, wanted)
         self.name, self.device = ask("load", self._recipe)
 
     @property

@@ -8,11 +8,14 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from marl.faults.watchdog import Watchdog
 from marl.perception import batches
-from marl.perception.model import Call, LocalModel
+from marl.perception.batches import Call
+from marl.perception.joining import Joiner
+from marl.perception.model import LocalModel
 from marl.perception.served import Recipe, UnknownModel
 
 LONGEST_WAIT_S = 0.005  # for other runners' calls; never more than half of what a call takes
@@ -35,7 +38,7 @@ class ModelStore:
         self._timer = watchdog.timer("A model", on_expiry=lambda error: None)  # it cannot be interrupted
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._callers: dict[Hashable, float] = {}
-        self._unjoinable: set[Hashable] = set()
+        self._joiners: dict[str, Joiner] = {}
         self._last_s = 0.0
         threading.Thread(target=self._work, name="marl-models", daemon=True).start()
 
@@ -47,7 +50,7 @@ class ModelStore:
 
     def _work(self) -> None:
         while True:
-            alike: dict[Hashable, list[_Job]] = {}
+            alike: dict[tuple[str, Hashable], list[_Job]] = {}
             for job in self._gather():
                 if job.method == "infer":
                     alike.setdefault((job.arguments[0], batches.signature(job.arguments[1])), []).append(job)
@@ -55,10 +58,14 @@ class ModelStore:
                     with self._watchdog.patient():
                         self._timer.start("loading", self._watchdog.start_s, "start_timeout_s")
                         _settle(job, getattr(self, f"_{job.method}"))
-            for kind, jobs in alike.items():
+            for (key, kind), jobs in alike.items():
                 start = time.monotonic()
                 self.calls += len(jobs)
-                if len(jobs) == 1 or kind in self._unjoinable or not self._infer_together(kind, jobs):
+                joiner, calls = self._joiners.get(key), [job.arguments[1] for job in jobs]
+                if joiner and (answers := joiner.join(kind, calls)):
+                    for job, outputs in zip(jobs, answers, strict=True):
+                        job.answer.set_result(outputs)
+                else:
                     for job in jobs:
                         _settle(job, self._infer)
                 self._last_s = time.monotonic() - start
@@ -75,24 +82,6 @@ class ModelStore:
         self._callers.update((job.caller, now) for job in jobs)
         return jobs
 
-    def _infer_together(self, kind: Hashable, jobs: list[_Job]) -> bool:
-        calls = [job.arguments[1] for job in jobs]
-        sizes = [batches.batch_size(call) or 0 for call in calls]
-        if not all(sizes):
-            return False
-        try:
-            outputs = self._infer(jobs[0].arguments[0], batches.join(calls))
-        except Exception:  # one runner's bad call must not fail the others'
-            return False
-        if batches.batch_size(outputs) != sum(sizes):
-            self._unjoinable.add(kind)
-            return False
-        start = 0
-        for job, size in zip(jobs, sizes, strict=True):
-            job.answer.set_result(batches.rows(outputs, start, start + size))
-            start += size
-        return True
-
     def _infer(self, key: str, call: Call) -> Any:
         self._timer.start("its call", self._watchdog.step_s)
         self.batches += 1
@@ -104,11 +93,13 @@ class ModelStore:
     def _load(self, recipe: Recipe) -> tuple[str, str]:
         if recipe.key not in self.models:
             model = LocalModel(
-                pickle.loads(recipe.factory), recipe.weights, recipe.trust_pickle, self._device
+                pickle.loads(recipe.factory), recipe.weights, recipe.trust_pickle, self._device, recipe.wanted
             )
             if recipe.pushed:
                 model.offer(recipe.pushed, take=True)
             self.models[recipe.key] = model
+            infer = partial(self._infer, recipe.key)
+            self._joiners[recipe.key] = Joiner(model.name, infer, model.engine.tolerance)
         elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
             self.models[recipe.key].offer(recipe.pushed, take=True)
         return self.models[recipe.key].name, self._device

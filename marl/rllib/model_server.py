@@ -5,8 +5,10 @@ It imports no RLlib, so that it comes back quickly.
 
 import os
 import sys
+import threading
 import time
 import warnings
+from collections.abc import Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +59,7 @@ class ModelServer:
         guard.start()
         self._store = ModelStore(device, guard)
 
-    def ask(self, caller: int, method: str, *arguments: Any) -> tuple[Any, list[events.Event]]:
+    def ask(self, caller: Hashable, method: str, *arguments: Any) -> tuple[Any, list[events.Event]]:
         try:
             return self._store.ask(caller, method, *arguments), events.drain()
         except Exception as error:
@@ -87,7 +89,9 @@ class Line:
         deaths, patience_s = 0, self.settings.start_timeout_s or sys.float_info.max
         deadline, pending = time.monotonic() + patience_s, None
         while deaths <= min(self.settings.max_restarts, 2) and time.monotonic() < deadline:
-            pending = pending or self.server.ask.remote(os.getpid(), method, *arguments)
+            pending = pending or self.server.ask.remote(
+                (os.getpid(), threading.get_ident()), method, *arguments
+            )
             try:
                 answer, happened = ray.get(pending, timeout=POLL_S)
             except ray.exceptions.GetTimeoutError:

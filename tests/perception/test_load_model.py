@@ -127,7 +127,7 @@ def test_outputs_keep_their_structure_and_inputs_may_be_views():
 def test_the_pose_net_runs_wholly_on_the_assigned_device():
     with entered(Context(device="meta")):
         model = marl.load_model(PoseNet, WEIGHTS)
-    joints = model._forward(np.zeros((2, CROP, CROP, 4), np.uint8))
+    joints = model.engine.forward(((np.zeros((2, CROP, CROP, 4), np.uint8),), {}), model.engine.in_use)
     assert (model.device, joints.device.type, joints.shape) == ("meta", "meta", (2, 14, 3))
 
 

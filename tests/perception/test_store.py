@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from marl.faults.watchdog import Watchdog
+from marl.perception.engine import SpeedUps
 from marl.perception.served import ServedModel
 from marl.perception.store import ModelStore
 
@@ -28,7 +29,7 @@ class Slow(nn.Module):
 
 
 def served(store, factory, caller=0):
-    return ServedModel(partial(store.ask, caller), factory, None, False)
+    return ServedModel(partial(store.ask, caller), factory, None, False, SpeedUps())
 
 
 def at_once(store, factory, calls):
