@@ -45,7 +45,7 @@ class Actor(nn.Module):
         return self.scores(self.network(rows), rows)
 
     def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
-        return outputs.unflatten(-1, self.shape).masked_fill(~legal_actions(rows), FORBIDDEN)
+        return outputs.unflatten(-1, self.shape).where(legal_actions(rows), FORBIDDEN)
 
     def act(
         self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None
@@ -84,12 +84,18 @@ class QActor(Actor):
         self._epsilon, self._temperature, self._dueling = epsilon, temperature, architecture["dueling"]
 
     def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
-        """With a dueling head (Wang et al. 2016), Q = V + A - mean(A), the mean being over legal actions."""
+        return super().scores(self.values(outputs, rows), rows)
+
+    def values(self, outputs: Tensor, rows: Rows) -> Tensor:
+        """`[..., N, A]`, of illegal actions too.
+
+        With a dueling head (Wang et al. 2016), Q = V + A - mean(A), the mean being over legal actions.
+        """
         if self._dueling:
             advantage, value, legal = outputs[..., :-1], outputs[..., -1:], legal_actions(rows).squeeze(-2)
             mean = advantage.where(legal, 0).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True).clamp(min=1)
             outputs = value + advantage - mean
-        return super().scores(outputs, rows)
+        return outputs
 
     def _choose(
         self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None
@@ -121,10 +127,11 @@ class CategoricalActor(StochasticActor):
         scores = np.where(mask, scores, FORBIDDEN)
         if explore is None:
             return scores.argmax(-1), np.zeros(scores.shape[:2])
-        scores = scores - scores.max(-1, keepdims=True)
         actions = (scores + explore.random.gumbel(size=scores.shape)).argmax(-1)
-        chosen = np.take_along_axis(scores, actions[..., None], -1)[..., 0]
-        return actions, (chosen - np.log(np.exp(scores).sum(-1))).sum(-1)
+        options = scores.reshape(actions.size, -1).T.copy()  # NumPy is slow along a short last axis
+        options -= options.max(0)
+        chosen = options[actions.ravel(), np.arange(actions.size)] - np.log(np.exp(options).sum(0))
+        return actions, chosen.reshape(actions.shape).sum(-1)
 
 
 class GaussianActor(StochasticActor):
@@ -190,4 +197,4 @@ def legal_actions(rows: Rows) -> Tensor:
 
 def taken_actions(rows: Rows) -> Tensor:
     """`[B, T, N, K]`, and 0 wherever no action was taken."""
-    return rows["action"].masked_fill(~(rows["present"] & rows["acted"]).unsqueeze(-1), 0)
+    return rows["action"].where((rows["present"] & rows["acted"]).unsqueeze(-1), 0)

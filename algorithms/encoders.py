@@ -88,7 +88,7 @@ class Encoder(nn.Module):
             for cnn, slots, images in self._each_image(pixels):
                 codes[..., slots, :] += cnn(images).view(*present.shape[:-1], len(slots), -1)
             features = torch.cat([features, codes.relu()], -1)
-        return features.masked_fill_(~present.unsqueeze(-1), 0)
+        return features.where(present.unsqueeze(-1), 0)
 
     def observe(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
         self.normalizer.update(obs[..., : self._floats], counted.unsqueeze(-1))

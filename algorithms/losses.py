@@ -1,12 +1,15 @@
 """Returns and losses, as pure functions. Time is axis 1."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    mask = mask.expand_as(values)
-    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+    return values.where(mask, 0).sum() / _count(mask, values)
+
+
+def _count(mask: Tensor, values: Tensor) -> Tensor:
+    return mask.expand_as(values).sum(dtype=values.dtype).clamp_(min=1)
 
 
 def lambda_returns(
@@ -54,10 +57,13 @@ def _links(terminated: Tensor, acted: Tensor) -> tuple[Tensor, Tensor]:
 
 def td_loss(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     """The mean of (value - target)^2 / 2."""
-    return masked_mean((value - target).where(mask, 0).square(), mask) / 2
+    return nn.functional.mse_loss(value.where(mask, 0), target.where(mask, 0), reduction="sum") / (
+        2 * _count(mask, value)
+    )
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, mask: Tensor, clip: float) -> Tensor:
     """The mean of -min(ratio * A, clip(ratio, 1 - c, 1 + c) * A) (Schulman et al. 2017, eq. 7)."""
     ratio, advantage = log_ratio.where(mask, 0).clamp(max=20).exp(), advantage.where(mask, 0)
-    return -masked_mean(torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage), mask)
+    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return gain.sum() / -_count(mask, gain)

@@ -35,22 +35,22 @@ class MonotonicMixer(Mixer):
         super().__init__()
         agents, width = len(group.agents), architecture["mixing_embed_dim"]
         self.state = StateEncoder(group, width, architecture)
-        inputs = self.state.size
-
-        def hypernetwork(outputs: int) -> nn.Sequential:
-            return nn.Sequential(nn.Linear(inputs, 2 * width), nn.ReLU(), nn.Linear(2 * width, outputs))
-
-        self.first_weights, self.first_bias = hypernetwork(agents * width), nn.Linear(inputs, width)
-        self.last_weights, self.last_bias = hypernetwork(width), hypernetwork(1)
-        start_near_zero(self.first_bias)
-        start_near_zero(self.last_bias[-1])
+        # The first layers of the four hypernetworks, side by side.
+        self._sizes = [width, 2 * width, 2 * width, 2 * width]
+        self.from_state = nn.Linear(self.state.size, sum(self._sizes))
+        self.first_weights = nn.Linear(2 * width, agents * width)
+        self.last_weights, self.last_bias = nn.Linear(2 * width, width), nn.Linear(2 * width, 1)
+        start_near_zero(self.from_state, outputs=width)
+        start_near_zero(self.last_bias)
 
     def forward(self, values: Tensor, rows: Rows) -> Tensor:
-        state = self.state(rows)
-        values = values.where(rows["present"], 0).unsqueeze(-1)  # [B, T, N, 1]
-        weights = self.first_weights(state).abs().unflatten(-1, (values.shape[-2], -1))  # [B, T, N, width]
-        hidden = nn.functional.elu((values * weights).sum(-2) + self.first_bias(state))
-        return torch.sum(hidden * self.last_weights(state).abs(), -1, keepdim=True) + self.last_bias(state)
+        first_bias, *codes = self.from_state(self.state(rows).flatten(0, -2)).split(self._sizes, 1)
+        first, last, bias = map(torch.relu, codes)
+        own = values.where(rows["present"], 0).reshape(-1, values.shape[-1], 1)  # [B * T, N, 1]
+        weights = self.first_weights(first).abs().view(*own.shape[:2], -1)  # [B * T, N, width]
+        hidden = nn.functional.elu((own * weights).sum(1) + first_bias)
+        total = torch.sum(hidden * self.last_weights(last).abs(), 1, keepdim=True) + self.last_bias(bias)
+        return total.view(*values.shape[:-1], 1)
 
     def observe(self, stream: Rows) -> None:
         self.state.observe(stream)

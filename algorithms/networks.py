@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.encoders import Architecture, Encoder, OwnEncoder, Rows
+from marl.algorithms.recurrence import unroll
 from marl.envs.groups import Group
 from marl.envs.spaces import Layout
 
@@ -17,28 +18,30 @@ ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 class SharedNetwork(nn.Module):
     """From each agent's own observations, and with `recurrent` its history, to `outputs` numbers.
 
-    With `extra`, that many more inputs are read from `rows["extra"]`.
+    It reads `extra` more inputs from `rows["extra"]`, and `common` from `rows["common"]`, which has no agent
+    axis.
     """
 
     def __init__(
-        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int
+        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int, common: int
     ) -> None:
         super().__init__()
         hiddens, activation = architecture["fcnet_hiddens"], ACTIVATIONS[architecture["fcnet_activation"]]
-        self._extra, self.memory_size = extra, hiddens[-1] * architecture["recurrent"]
+        self._extra, self._common = extra, common
+        self.memory_size = hiddens[-1] * architecture["recurrent"]
         self.encoder = (
             OwnEncoder(layouts, architecture)
             if architecture["encoder"]
             else Encoder(layouts, hiddens[0], architecture)
         )
-        self.first = nn.Linear(self.encoder.size + extra, hiddens[0])
+        self.first = nn.Linear(self.encoder.size + extra + common, hiddens[0])
         # Each agent's own first bias is the same as a one-hot id among the inputs.
         self.identity = nn.Parameter(torch.empty(len(layouts), hiddens[0]).uniform_(-0.1, 0.1))
         layers: list[nn.Module] = [activation()]
         for before, after in itertools.pairwise(hiddens):
             layers += [nn.Linear(before, after), activation()]
         self.rest = nn.Sequential(*layers)
-        self.gru = nn.GRUCell(hiddens[-1], hiddens[-1]) if self.memory_size else None
+        self.gru = nn.GRU(hiddens[-1], hiddens[-1]) if self.memory_size else None
         self.head = nn.Linear(hiddens[-1], outputs)
 
     def observe(self, stream: Rows) -> None:
@@ -47,46 +50,43 @@ class SharedNetwork(nn.Module):
 
     def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """One step of `[B, N, ...]`: the outputs and the next memory."""
-        features, memory = self._features(rows), rows["memory"]
-        if self.gru is None:
-            return self.head(features), memory
-        memory = self._remember(features, memory, rows["present"])
-        return self.head(features + memory), memory
+        features, memory, present = self._features(rows), rows["memory"], rows["present"]
+        if self.gru is not None:
+            updated = self.gru(features[None], memory.flatten(0, 1)[None].contiguous())[1].view(memory.shape)
+            memory = updated.where(present.unsqueeze(-1), memory)  # an absent agent's waits for it
+            features = features + memory.flatten(0, 1)
+        return self.head(features).view(*present.shape, -1), memory
 
     def forward(self, rows: Rows) -> Tensor:
         """The outputs `[B, T, N, outputs]` for windows of a stream."""
-        features = self._features(rows)
-        if self.gru is None:
-            return self.head(features)
-        memory, memories = rows["memory"][:, 0], []
-        for time, now in enumerate(features.unbind(1)):
-            memory = torch.where(rows["fresh"][:, time, None, None], rows["memory"][:, time], memory)
-            memory = self._remember(now, memory, rows["present"][:, time])
-            memories.append(memory)
-        return self.head(features + torch.stack(memories, 1))
+        features, present = self._features(rows), rows["present"]
+        if self.gru is not None:
+            inputs = features.view(*present.shape, -1)
+            memories = unroll(self.gru, inputs, rows["memory"], rows["fresh"], present)
+            features = features + memories.view_as(features)
+        return self.head(features).view(*present.shape, -1)
 
     def _features(self, rows: Rows) -> Tensor:
+        """One row for each agent in each step."""
         inputs = self.encoder(rows["obs"], rows["pixels"], rows["present"])
         if self._extra:
             inputs = torch.cat([inputs, rows["extra"]], -1)
-        return self.rest(self.first(inputs) + self.identity)
-
-    def _remember(self, features: Tensor, memory: Tensor, present: Tensor) -> Tensor:
-        """An absent agent's memory waits for it."""
-        assert self.gru is not None
-        updated = self.gru(features.flatten(0, 1), memory.flatten(0, 1)).view(memory.shape)
-        return updated.where(present.unsqueeze(-1), memory)
+        weight, bias = self.first.weight, self.first.bias + self.identity
+        if self._common:  # once for all agents, or a state that grows with them would cost their square
+            weight, shared = weight.split([inputs.shape[-1], self._common], 1)
+            bias = bias + nn.functional.linear(rows["common"], shared).unsqueeze(-2)
+        return self.rest((nn.functional.linear(inputs, weight) + bias).flatten(0, -2))
 
 
 class SeparateNetworks(nn.Module):
     """A network for each agent, behind SharedNetwork's interface."""
 
     def __init__(
-        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int
+        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int, common: int
     ) -> None:
         super().__init__()
         self.members: Any = nn.ModuleList(
-            SharedNetwork([each], outputs, architecture, extra) for each in layouts
+            SharedNetwork([each], outputs, architecture, extra, common) for each in layouts
         )
         self.memory_size = architecture["fcnet_hiddens"][-1] * architecture["recurrent"]
 
@@ -113,14 +113,14 @@ class SeparateNetworks(nn.Module):
 
 
 @torch.no_grad()
-def start_near_zero(layer: Any) -> None:
+def start_near_zero(layer: Any, outputs: int | None = None) -> None:
     """Random first outputs would be a policy's prejudice, or values that long drown rare rewards."""
-    layer.weight *= 0.01
-    layer.bias.zero_()
+    layer.weight[:outputs] *= 0.01
+    layer.bias[:outputs] = 0
 
 
 def agent_network(
-    group: Group, outputs: int, architecture: Architecture, extra: int = 0
+    group: Group, outputs: int, architecture: Architecture, extra: int = 0, common: int = 0
 ) -> SharedNetwork | SeparateNetworks:
     kind = SharedNetwork if architecture["share_weights"] else SeparateNetworks
-    return kind([agent.observation for agent in group.agents], outputs, architecture, extra)
+    return kind([agent.observation for agent in group.agents], outputs, architecture, extra, common)

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.actors import QActor, StochasticActor, taken_actions
+from marl.algorithms.actors import FORBIDDEN, QActor, StochasticActor, legal_actions, taken_actions
 from marl.algorithms.encoders import Rows, StateEncoder
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, masked_mean, n_step_returns, td_loss
 from marl.algorithms.mixers import Mixer
@@ -15,6 +15,8 @@ from marl.algorithms.settings import PPOSettings, QSettings
 from marl.envs.groups import Group
 from marl.rllib.values import scheduled
 
+HEAVIEST = 2.0  # importance weight
+
 
 class QObjective(nn.Module):
     def __init__(self, actor: QActor, mixer: Mixer, settings: QSettings) -> None:
@@ -23,6 +25,8 @@ class QObjective(nn.Module):
         self.mixer = mixer
         self.target_actor = copy.deepcopy(actor).requires_grad_(False)
         self.target_mixer = copy.deepcopy(mixer).requires_grad_(False)
+        self._leaders: list[Tensor] = []
+        self._followers: list[Tensor] = []
 
     def observe(self, actor: QActor, stream: Rows) -> None:
         actor.observe(stream, self._settings.normalize_rewards)
@@ -31,30 +35,33 @@ class QObjective(nn.Module):
     def loss(self, actor: QActor, rows: Rows, env_steps: int = 0) -> tuple[Tensor, Rows]:
         """On windows of T + n rows, for n-step targets; the first T are fitted."""
         settings, length = self._settings, rows["acted"].shape[1] - self._settings.n_step
-        now = {name: column[:, :length] for name, column in rows.items()}
-        later = {name: column[:, 1:] for name, column in rows.items()}
-
-        scores = actor(rows).squeeze(-2)  # [B, T + n, N, A]
-        chosen = scores[:, :length].gather(-1, taken_actions(now)).squeeze(-1)
-        value = self.mixer(chosen.where(now["acted"], 0), now)
+        values, acted = actor.values(actor.network(rows), rows), rows["acted"]  # [B, T + n, N, A]
+        chosen = values.gather(-1, taken_actions(rows)).squeeze(-1)
+        value, fitted = self.mixer(chosen.where(acted, 0), rows)[:, :length], acted[:, :length]
         with torch.no_grad():
-            target_scores = self.target_actor(rows).squeeze(-2)[:, 1:]
-            best = (scores[:, 1:] if settings.double_q else target_scores).argmax(-1, keepdim=True)
-            next_value = self.target_mixer(target_scores.gather(-1, best).squeeze(-1), later)
+            target_values = self.target_actor.values(self.target_actor.network(rows), rows)
+            judge = (values if settings.double_q else target_values).where(
+                legal_actions(rows)[..., 0, :], FORBIDDEN
+            )
+            best = judge.max(-1, keepdim=True).indices  # several times quicker than argmax on a CPU
+            next_value = self.target_mixer(target_values.gather(-1, best).squeeze(-1), rows)[:, 1:]
             reward, terminated, acted = (rows[name][:, :-1] for name in ("reward", "terminated", "acted"))
             steps = (actor.reward_scale(reward), terminated, acted, next_value, settings.gamma)
             if settings.td_lambda:
                 target = lambda_returns(*steps, settings.td_lambda)
             else:
                 target = n_step_returns(*steps, settings.n_step)[:, :length]
-            q_mean = masked_mean(value, now["acted"]) * actor.reward_scale.size
-        return td_loss(value, target, now["acted"]), {"q_mean": q_mean}
+            q_mean = masked_mean(value, fitted) * actor.reward_scale.size
+        return td_loss(value, target, fitted), {"q_mean": q_mean}
 
     @torch.no_grad()
     def update_targets(self, actor: QActor, tau: float) -> None:
-        for online, target in ((actor, self.target_actor), (self.mixer, self.target_mixer)):
-            for new, old in zip(online.state_dict().values(), target.state_dict().values(), strict=True):
-                old.lerp_(new, tau) if old.is_floating_point() else old.copy_(new)
+        if not self._followers:  # not in the constructor: moving to a device replaces the buffers
+            for online, target in ((actor, self.target_actor), (self.mixer, self.target_mixer)):
+                self._leaders += online.state_dict(keep_vars=True).values()
+                self._followers += target.state_dict(keep_vars=True).values()
+        for new, old in zip(self._leaders, self._followers, strict=True):
+            old.lerp_(new, tau) if old.is_floating_point() else old.copy_(new)
 
 
 class PPOObjective(nn.Module):
@@ -66,13 +73,18 @@ class PPOObjective(nn.Module):
         architecture = settings.architecture()
         architecture["recurrent"] = False  # the critic reads the actor's memory instead
         self.state = StateEncoder(group, architecture["fcnet_hiddens"][0], architecture) if central else None
-        extra = actor.memory_size + (self.state.size if self.state else 0)
-        self.critic = agent_network(group, 1, architecture, extra)
+        self.critic = agent_network(
+            group, 1, architecture, actor.memory_size, self.state.size if self.state else 0
+        )
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
 
     @torch.no_grad()
-    def prepare(self, actor: StochasticActor, stream: Rows) -> Rows:
-        """Adds advantages and the critic's targets to a stream `[R, ...]`, and updates the normalisers."""
+    def prepare(self, actor: StochasticActor, stream: Rows, stale: bool = False) -> Rows:
+        """Adds advantages and the critic's targets to a stream `[R, ...]`, and updates the normalisers.
+
+        If older weights sampled it, the clip is centred on the present ones, and advantages are weighted by
+        importance (the decoupled objective of Hilton et al. 2022).
+        """
         settings, acted = self._settings, stream["acted"]
         actor.observe(stream, settings.normalize_rewards)
         self.critic.observe(stream)
@@ -80,7 +92,7 @@ class PPOObjective(nn.Module):
             self.state.observe(stream)
         # In pieces, so that a batch of images needs no more memory than an update does.
         starts, size = range(0, len(acted), 4 * settings.minibatch_size), 4 * settings.minibatch_size
-        pieces = ({name: rows[start : start + size] for name, rows in stream.items()} for start in starts)
+        pieces = [{name: rows[start : start + size] for name, rows in stream.items()} for start in starts]
         value = self.return_normalizer.undo(torch.cat(list(map(self._value, pieces))))  # [R, N]
         steps = (actor.reward_scale(stream["reward"]), stream["terminated"], acted, value.roll(-1, 0))
         reward, terminated, acted, next_value = (column[None] for column in steps)
@@ -89,6 +101,11 @@ class PPOObjective(nn.Module):
         advantage, acting = returns - value, stream["acted"] & stream["present"]
         advantage = advantage - masked_mean(advantage, acting)
         advantage = advantage / (masked_mean(advantage.square(), acting).sqrt() + 1e-8)
+        if stale:
+            windows = ({name: rows[:, None] for name, rows in piece.items()} for piece in pieces)
+            log_prob = torch.cat([actor.likelihood(rows)[0][:, 0] for rows in windows])
+            advantage = advantage * (log_prob - stream["log_prob"]).exp().clamp(max=HEAVIEST)
+            stream = stream | {"log_prob": log_prob}
         return stream | {"advantage": advantage, "target": self.return_normalizer(returns)}
 
     def loss(self, actor: StochasticActor, rows: Rows, env_steps: int = 0) -> tuple[Tensor, Rows]:
@@ -105,7 +122,5 @@ class PPOObjective(nn.Module):
         return loss, {name: part.detach() for name, part in parts.items()}
 
     def _value(self, rows: Rows) -> Tensor:
-        extra = rows["memory"]
-        if self.state is not None:
-            extra = torch.cat([extra, self.state(rows).unsqueeze(-2).expand(*rows["present"].shape, -1)], -1)
-        return self.critic(rows | {"extra": extra}).squeeze(-1)
+        common = {} if self.state is None else {"common": self.state(rows)}
+        return self.critic(rows | {"extra": rows["memory"]} | common).squeeze(-1)

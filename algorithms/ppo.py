@@ -11,7 +11,7 @@ from marl.algorithms.objectives import PPOObjective
 from marl.algorithms.settings import PPOSettings
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import TeamLearner
+from marl.rllib.learner import TeamLearner, split
 from marl.rllib.rollout import Stream
 
 
@@ -20,7 +20,7 @@ class PPOLearner(TeamLearner):
 
     def learn(self, name: str, stream: Stream) -> None:
         settings, module = self.settings, self.module[name]
-        rows = module.objective.prepare(module.actor, self.tensors(stream))
+        rows = module.objective.prepare(module.actor, self.tensors(stream), stale=self.lag > 0)
         # Windows [W, T] of row numbers. The last row never acted, so it serves as padding.
         length, last = settings.sequence_length if settings.recurrent else 1, len(stream["acted"]) - 1
         windows = np.minimum(np.arange(0, last, length)[:, None] + np.arange(length), last)
@@ -31,10 +31,15 @@ class PPOLearner(TeamLearner):
         updates = max(1, round(acted.sum() / (settings.minibatch_size * self.peers)))
         updates = min(updates, len(windows) // self.peers)
         for _ in range(settings.num_epochs):
-            parts = np.array_split(self.random.permutation(windows), updates * self.peers)
-            for part in parts[self.rank :: self.peers]:
-                index = torch.from_numpy(part).to(self.device)
-                self.descend(name, {key: column[index] for key, column in rows.items()})
+            order = self.random.permutation(len(windows))
+            parts = np.array_split(windows[order], updates * self.peers)[self.rank :: self.peers]
+            index = torch.from_numpy(np.concatenate(parts).ravel()).to(self.device)
+            shuffled = {
+                key: column.index_select(0, index).unflatten(0, (len(index) // length, length))
+                for key, column in rows.items()
+            }
+            for batch in split(shuffled, list(map(len, parts))):
+                self.descend(name, batch)
 
 
 class PPOModule(GroupModule):

@@ -1,6 +1,9 @@
 """QMIX, VDN and DQN: one Q-learner with three mixers."""
 
+from collections.abc import Iterator
 from typing import Any
+
+from torch import Tensor
 
 from marl.algorithms.actors import QActor
 from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
@@ -11,9 +14,11 @@ from marl.algorithms.settings import DQNSettings, QMIXSettings, QSettings
 from marl.faults.signals import uninterrupted
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import TeamLearner
+from marl.rllib.learner import TeamLearner, split
 from marl.rllib.rollout import Stream
 from marl.rllib.values import scheduled
+
+GATHERED_BYTES = 2**21  # of replay at a time: little enough to stay in the cache
 
 
 class QLearner(TeamLearner):
@@ -45,9 +50,10 @@ class QLearner(TeamLearner):
             return
         count = settings.train_batch_size_per_learner // length
         steps_per_update = self.peers * count * length / settings.training_intensity
-        while clock["trained"] + steps_per_update <= env_steps:
-            batches = [replay.sample(count, settings.window, self.random) for _ in range(self.peers)]
-            self.descend(name, self.tensors(batches[self.rank]))
+        for batch in self._batches(
+            replay, count, int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
+        ):
+            self.descend(name, batch)
             clock["trained"] += steps_per_update
             if clock["trained"] - clock["targets"] >= settings.target_network_update_freq:
                 module.objective.update_targets(module.actor, settings.tau)
@@ -69,6 +75,13 @@ class QLearner(TeamLearner):
             if contents:
                 self._replays[name].add(contents)
             self._clocks[name] = dict(state["clocks"][name])
+
+    def _batches(self, replay: Replay, count: int, updates: int) -> Iterator[dict[str, Tensor]]:
+        window = self.settings.window
+        most = max(1, GATHERED_BYTES // (self.peers * count * window * replay.row_bytes))
+        for done in range(0, updates, most):
+            rows = replay.sample(self.peers * count * min(most, updates - done), window, self.random)
+            yield from split(self.tensors(rows), count)[self.rank :: self.peers]
 
     def _new_replay(self) -> Replay:
         settings = self.settings

@@ -17,7 +17,7 @@ class Replay:
     def __init__(self, capacity: int, megabytes: float, least: int = 1) -> None:
         self._capacity, self._megabytes, self._least = capacity, megabytes, least
         self._arrays: Stream = {}
-        self._written = 0
+        self._written = self.row_bytes = 0
 
     def __len__(self) -> int:
         return min(self._written, self._capacity)
@@ -46,7 +46,7 @@ class Replay:
         return {name: array.take(places, 0) for name, array in self._arrays.items()}
 
     def _allocate(self, stream: Stream) -> None:
-        row_bytes = sum(rows[:1].nbytes for rows in stream.values())
+        self.row_bytes = row_bytes = sum(rows[:1].nbytes for rows in stream.values())
         wanted, memory = self._capacity, psutil.virtual_memory().total
         self._capacity = min(wanted, int(self._megabytes * 2**20 // row_bytes))
         if self._capacity < self._least:

@@ -61,6 +61,11 @@ class QSettings(Settings):
         return super().architecture() | {"dueling": self.dueling}
 
     @property
+    def overlaps(self) -> bool:
+        # Replay is older than one round anyway.
+        return bool(self.num_env_runners if self.max_weights_lag is None else self.max_weights_lag)
+
+    @property
     def steps_per_round(self) -> int:
         # At least 16 steps an env, since each fragment stores one extra row.
         return max(128, 16 * self.total_envs)

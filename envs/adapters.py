@@ -106,10 +106,10 @@ class PettingZooAdapter(Adapter):
             message = f"The agent {unpaid[0]!r} acted and is alive, but has no reward."
             raise BadSample(message, sample_of(dict(rewards), "reward"))
         # Some envs never empty `agents`, so the flags count too.
-        cut = []
-        if any(terminated.values()) or any(truncated.values()):
-            living = [agent for agent in living if not (terminated.get(agent) or truncated.get(agent))]
-            cut = _cut(actions, terminated, truncated)
+        if living and not (any(terminated.values()) or any(truncated.values())):
+            return Outcome(_only(observations, living), infos, rewards)
+        living = [agent for agent in living if not (terminated.get(agent) or truncated.get(agent))]
+        cut = _cut(actions, terminated, truncated)
         if living:
             return Outcome(_only(observations, living), infos, rewards, cut=_last(observations, cut))
         return Outcome(_last(observations, cut), infos, rewards, not cut, bool(cut))
@@ -168,6 +168,9 @@ class RLlibAdapter(Adapter):
         if len(result) == 4:
             result = (*result[:3], {}, result[3])
         observations, rewards, terminated, truncated, infos = _unpack(result, 5, "step")
+        eventless = not (self._finished or any(terminated.values()) or any(truncated.values()))
+        if eventless and observations.keys().isdisjoint(NOT_AGENTS):
+            return Outcome(dict(observations), infos, rewards)
         before = [agent for agent in _without_common(observations) if agent not in self._finished]
         for flags in (terminated, truncated):
             self._finished.update(agent for agent, flag in flags.items() if flag)
@@ -238,7 +241,7 @@ class GymnasiumAdapter(Adapter):
 
 
 def _unpack(result: Any, count: int, method: str) -> Sequence[Any]:
-    if not isinstance(result, tuple | list) or len(result) != count:
+    if not isinstance(result, (tuple, list)) or len(result) != count:
         wanted = "observation, info" if count == 2 else "observation, reward, terminated, truncated, info"
         found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
         raise EnvError(f"{method}() must return ({wanted}), not {found}.")

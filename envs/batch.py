@@ -22,7 +22,7 @@ class Transition(NamedTuple):
     reward: np.ndarray  # float32 [E, N]
     terminated: np.ndarray  # bool [E]
     truncated: np.ndarray
-    metrics: Mapping[str, np.ndarray]  # each [E]; NaN where an env gave none
+    metrics: dict[str, np.ndarray]  # each [E]; NaN where an env gave none
 
     @classmethod
     def blank(cls, team: Team, count: int) -> "Transition":
@@ -45,6 +45,7 @@ class EnvBatch(ABC):
     team: Team
     observation_spaces: list[gymnasium.Space]  # the env's own, by slot
     steps_apart: bool  # whether it can step while some envs are idle
+    together = False  # whether its envs run side by side, on their threads
     baselines: Sequence[str] = ()
     scripts: Sequence[Script] = ()  # their actions replace those given to `step`
 
@@ -73,6 +74,10 @@ class EnvBatch(ABC):
         self.on_fault, self.idle = _raise, set()
         return self
 
+    def begin_resets(self, indices: np.ndarray, seeds: Sequence[int]) -> list[Future[Sight]]:
+        """One row each. Only for envs that run `together`."""
+        raise NotImplementedError
+
     def host_of(self, env: int) -> Host:
         return self.hosts[min(env, len(self.hosts) - 1)]
 
@@ -82,8 +87,7 @@ class EnvBatch(ABC):
 
     def relaunch(self, envs: list[int]) -> Future[None]:
         """Closes these envs' object, and builds another."""
-        index = min(envs[0], len(self.hosts) - 1)
-        old = self.hosts[index]
+        index = self.hosts.index(old := self.host_of(envs[0]))
         self.hosts[index] = new = old.successor()
 
         def rebuild() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from marl.envs.groups import Group, Team, agent_name, is_nameless
-from marl.envs.spaces import find_mask, plain_array, sample_of, writer_of
+from marl.envs.spaces import MASK_KEY, find_mask, plain_array, sample_of, writer_of
 from marl.errors import BadSample, EnvError
 
 NOT_AGENTS = ("__all__", "__common__")
@@ -41,7 +41,7 @@ class Sight:
     def rows(self, indices: np.ndarray) -> "Sight":
         return Sight(*(array[indices] for array in vars(self).values()))
 
-    def put(self, indices: np.ndarray, rows: "Sight") -> None:
+    def put(self, indices: np.ndarray | slice, rows: "Sight") -> None:
         for name, array in vars(self).items():
             array[indices] = getattr(rows, name)
 
@@ -68,6 +68,7 @@ class Slots(dict[Hashable, int]):
 
     def __init__(self, team: Team, ids: Sequence[Hashable] = ()) -> None:
         super().__init__({id: slot for slot, id in enumerate(ids)})
+        self.ids = list(ids) or None
         self._by_name = {agent.name: slot for slot, agent in enumerate(team.agents)}
 
     def __missing__(self, id: Hashable) -> int:
@@ -84,7 +85,13 @@ class Slots(dict[Hashable, int]):
 class Encoder:
     def __init__(self, team: Team) -> None:
         self._writers = [writer_of(agent.observation) for agent in team.agents]
-        self._decoders = [agent.actions.single_decoder() for agent in team.agents]
+        kinds: dict[str, list[int]] = {}
+        for slot, agent in enumerate(team.agents):
+            kinds.setdefault(repr(agent.actions), []).append(slot)
+        self._decoders = [(slots, team.agents[slots[0]].actions.decoder()) for slots in kinds.values()]
+        first = team.agents[0].observation
+        alike = "shape" in first and all(agent.observation == first for agent in team.agents)
+        self._stacked = (len(team.agents), *first["shape"]) if alike else None
         self._choices = [agent.actions.choices for agent in team.agents]
 
     def write(
@@ -97,6 +104,12 @@ class Encoder:
         over: bool = False,
     ) -> None:
         """`over` says that these agents will not act, so an empty mask is no fault."""
+        if self._stacked and list(observations) == slots.ids and self._write_all(sight, env, observations):
+            for agent, info in infos.items():
+                if isinstance(info, dict) and (mask := info.get(MASK_KEY)) is not None and agent in slots:
+                    slot = slots[agent]
+                    _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
+            return
         obs, pixels, present = sight.obs[env], sight.pixels[env], sight.present[env]
         for agent, observation in observations.items():
             slot = slots[agent]
@@ -110,10 +123,28 @@ class Encoder:
             if (mask := find_mask(observation, infos.get(agent))) is not None:
                 _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
 
-    def actions(self, slots: Slots, agents: Any, rows: list[list[Any]]) -> dict[Any, Any]:
-        """The env's own actions for `agents`, from the team's `[N][width]` rows."""
-        decoders = self._decoders
-        return {agent: decoders[slots[agent]](rows[slots[agent]]) for agent in agents}
+    def decode(self, actions: np.ndarray) -> Sequence[Sequence[Any]]:
+        """The envs' own actions, by env and slot, from the team's `[E, N, width]`."""
+        columns: list[Any] = [None] * actions.shape[1]
+        for slots, decode in self._decoders:
+            decoded = decode(actions[:, slots]).swapaxes(0, 1)
+            if decoded.ndim == 2 and decoded.dtype.kind != "f":
+                decoded = decoded.tolist()  # Discrete: Python's own ints
+            for slot, column in zip(slots, decoded, strict=True):
+                columns[slot] = column
+        return list(zip(*columns, strict=True))
+
+    def _write_all(self, sight: Sight, env: int, observations: Mapping[Any, Any]) -> bool:
+        """The usual case, in one copy. Anything odd is left to the agents' own writers to explain."""
+        values = list(observations.values())
+        try:
+            if type(values[0]) is not np.ndarray or (rows := np.array(values)).shape != self._stacked:
+                return False
+            sight.obs[env] = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
+        except (ValueError, TypeError, RuntimeError):
+            return False
+        sight.present[env] = True
+        return True
 
 
 def _write_mask(agent: Any, mask: Any, choices: list[int], rows: np.ndarray, over: bool) -> None:

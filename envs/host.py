@@ -3,15 +3,18 @@
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from marl.devices.context import Context, current
 from marl.faults.custody import Custody
 from marl.faults.watchdog import Overdue, Stuck, Watchdog
+from marl.perception import crew
 from marl.simulators.process import Simulator, simulators_of
 
 START_UP = "start-up"
@@ -42,6 +45,8 @@ class Host:
         )
         self._calls: queue.SimpleQueue[Any] | None = None
         self._unanswered: list[Future[Any]] = []
+        self._member = crew.Member(context.env_index)
+        self.build_s = 0.0
         if lodging.threaded:
             self._calls = queue.SimpleQueue()
             # A daemon, so that one which is stuck cannot keep the process from ending.
@@ -49,15 +54,27 @@ class Host:
 
     def successor(self) -> "Host":
         """With an equal context, but one of its own: a context tells whose a simulator is."""
-        return Host(replace(self.context), self._lodging)
+        host = Host(replace(self.context), self._lodging)
+        host.build_s = self.build_s
+        return host
+
+    @property
+    def threaded(self) -> bool:
+        return self._lodging.threaded
 
     def simulators(self) -> list[Simulator]:
         return simulators_of([self.context, *self._lodging.also_owned])
 
     def build(self) -> None:
+        start = time.monotonic()
         with self._watchdog.patient(), self._lodging.custody.marking():
             self.env = self._lodging.create(self.context)
+        self.build_s = time.monotonic() - start
         self._lodging.custody.adopt()
+
+    def expect(self, activity: str) -> None:
+        """Its next call runs beside other envs', so their calls to a model may wait for its own."""
+        self._member.begin(activity)
 
     def start(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         """Begins a call. Without a thread it has ended when this returns."""
@@ -110,19 +127,23 @@ class Host:
     def _abandon(self, error: Overdue) -> None:
         """A thread cannot be interrupted, but it is usually waiting for its simulator."""
         self.abandoned = True
+        self._member.end()
         for future in self._unanswered:
             with suppress(InvalidStateError):
                 future.set_exception(error)
         self._end_simulators(gently=False)
 
     def _serve(self, calls: queue.SimpleQueue[Any]) -> None:
+        crew.current.set(self._member)
         with self._lodging.custody.taking():
             for future, *call in iter(calls.get, None):
+                try:
+                    settle = partial(future.set_result, self._run(*call))
+                except BaseException as error:
+                    settle = partial(future.set_exception, error)
+                self._member.end()  # before the answer, which may bring the next call at once
                 with suppress(InvalidStateError):
-                    try:
-                        future.set_result(self._run(*call))
-                    except BaseException as error:
-                        future.set_exception(error)
+                    settle()
         self._watchdog.discard(self._timer)
 
     def _run(self, activity: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -19,6 +19,7 @@ BUNDLED = {
     "active-pose": "marl.envs.active_pose:ActivePose",
     "cue-matching": "marl.envs.games:CueMatching",
     "two-step": "marl.envs.games:TwoStep",
+    "vmas": "marl.envs.vmas:Vmas",
 }
 OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # that presets use
 registered: dict[str, Creator] = {}

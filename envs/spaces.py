@@ -215,14 +215,6 @@ class Actions:
 
         return decode
 
-    def single_decoder(self) -> Callable[[list[Any]], Any]:
-        """A function from one row, as a list, to one agent's action."""
-        if self.is_discrete:
-            start = int(self._bounds()[0][0])
-            return lambda row: int(row[0]) + start
-        decode = self.decoder()
-        return lambda row: decode(np.array(row))
-
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
         low = np.array([-np.inf if x is None else x for x in self.low], float)
         return low, np.array([np.inf if x is None else x for x in self.high], float)

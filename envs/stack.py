@@ -1,6 +1,7 @@
 """Single envs, stacked into arrays."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from marl.envs.spaces import Actions, carries_state, layout_of, sample_of, space
 from marl.errors import BadSample
 
 StateReader = Callable[[Adapter, Outcome], Any]
+Calls = dict[int, tuple[Any, ...]]  # arguments, by env
 
 
 class StackedBatch(EnvBatch):
@@ -26,7 +28,7 @@ class StackedBatch(EnvBatch):
     def __init__(self, hosts: list[Host], count: int, groups: Groups, together: bool) -> None:
         """Only the first host need be built; `take` adds each of the others."""
         super().__init__(hosts, count)
-        self._together, self._adapters = together, {0: adapt(hosts[0].env)}
+        self.together, self._adapters = together, {0: adapt(hosts[0].env)}
         self._latest = [Outcome({}, {})] * count
         hosts[0].call("the first reset", self._survey, self._adapters[0], hosts[0].context.seed, groups)
 
@@ -53,69 +55,72 @@ class StackedBatch(EnvBatch):
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight:
         sight = Sight.empty(self.team, len(indices))
+        calls = {env: (sight, row, env, seeds[row]) for row, env in enumerate(indices.tolist())}
+        self._each("reset", self._reset_one, calls)
+        return sight
 
-        def reset_one(env: int, row: int) -> None:
-            host = self.hosts[env]
-            outcome = self._adapters[env].reset(seeds[row])
-            if host.abandoned:
-                return
+    def begin_resets(self, indices: np.ndarray, seeds: Sequence[int]) -> list[Future[Sight]]:
+        pairs = zip(indices.tolist(), seeds, strict=True)
+        calls = {env: (Sight.empty(self.team, 1), 0, env, seed) for env, seed in pairs}
+        return self._begin("reset", self._reset_one, calls)
+
+    def step(self, actions: np.ndarray) -> Transition:
+        step, rows = Transition.blank(self.team, self.num_envs), self._encoder.decode(actions)
+        calls = {env: (step, env, row) for env, row in enumerate(rows) if env not in self.idle}
+        self._each("step", self._step_one, calls)
+        return step
+
+    def observed(self, env: int) -> dict[int, Any]:
+        return {self._slots[env][agent]: seen for agent, seen in self._latest[env].observations.items()}
+
+    def _begin(self, activity: str, function: Callable[..., Any], calls: Calls) -> list[Future[Any]]:
+        for env in calls:  # all before any, or the first to reach a model would think itself alone
+            self.hosts[env].expect(activity)
+        return [self.hosts[env].start(activity, function, *arguments) for env, arguments in calls.items()]
+
+    def _each(self, activity: str, function: Callable[..., Any], calls: Calls) -> None:
+        hosts, begun = self.hosts, self._begin(activity, function, calls) if self.together else []
+        for number, (env, arguments) in enumerate(calls.items()):
+            try:
+                begun[number].result() if begun else hosts[env].call(activity, function, *arguments)
+            except Exception as error:
+                self.on_fault(Fault([env], error))
+
+    def _reset_one(self, sight: Sight, row: int, env: int, seed: int) -> Sight:
+        host = self.hosts[env]
+        outcome = self._adapters[env].reset(seed)
+        if not host.abandoned:
             if self._own_ids:
                 self._slots[env] = Slots(self.team, self._adapters[env].agents(outcome))
             self._record(sight, row, env, outcome)
             for script in self.scripts:
                 script.reset(env)
-
-        self._each("reset", reset_one, list(zip(indices.tolist(), range(len(indices)), strict=True)))
         return sight
 
-    def step(self, actions: np.ndarray) -> Transition:
-        count, rows = self.num_envs, actions.tolist()
-        sight, reward, terminated, truncated, _ = Transition.blank(self.team, count)
-        metrics: dict[str, np.ndarray] = {}
-
-        def step_one(env: int, row: int) -> None:
-            before, slots, host = self._latest[env], self._slots[env], self.hosts[env]
-            chosen = self._encoder.actions(slots, before.observations, rows[env])
-            for script in self.scripts:
-                chosen.update(script.act(env, slots, before.observations, before.infos))
-            outcome = self._adapters[env].step(chosen)
-            if host.abandoned:
-                return
+    def _step_one(self, step: Transition, env: int, actions: Sequence[Any]) -> None:
+        before, slots, host = self._latest[env], self._slots[env], self.hosts[env]
+        chosen = {agent: actions[slots[agent]] for agent in before.observations}
+        for script in self.scripts:
+            chosen.update(script.act(env, slots, before.observations, before.infos))
+        outcome = self._adapters[env].step(chosen)
+        if host.abandoned:
+            return
+        if outcome.terminated or outcome.truncated:
+            step.terminated[env], step.truncated[env] = outcome.terminated, outcome.truncated
             if outcome.truncated and not outcome.observations:  # the nearest there is to bootstrap from
                 outcome = outcome._replace(observations=before.observations)
-            self._record(sight, env, env, outcome)
-            for agent, value in outcome.rewards.items():
-                if agent in slots:  # dicts may hold keys that are not agents
-                    reward[env, slots[agent]] = value if type(value) is float else _number(agent, value)
-            if outcome.terminated or outcome.truncated:
-                terminated[env], truncated[env] = outcome.terminated, outcome.truncated
-            for info in outcome.infos.values():
-                if info and isinstance(info, dict) and isinstance(info.get("metrics"), dict):
-                    for name, value in info["metrics"].items():
-                        value = value.item() if getattr(value, "ndim", None) == 0 else value
-                        if isinstance(value, Real):
-                            metrics.setdefault(str(name), np.full(count, np.nan))[env] = value
-                    break
-
-        self._each("step", step_one, [(env, env) for env in range(count) if env not in self.idle])
-        return Transition(sight, reward, terminated, truncated, metrics)
-
-    def observed(self, env: int) -> dict[int, Any]:
-        return {self._slots[env][agent]: seen for agent, seen in self._latest[env].observations.items()}
-
-    def _each(
-        self, activity: str, function: Callable[[int, int], None], places: list[tuple[int, int]]
-    ) -> None:
-        """`places` pairs each env with its row."""
-        hosts = self.hosts
-        begun = (
-            [hosts[env].start(activity, function, env, row) for env, row in places] if self._together else []
-        )
-        for number, (env, row) in enumerate(places):
-            try:
-                begun[number].result() if begun else hosts[env].call(activity, function, env, row)
-            except Exception as error:
-                self.on_fault(Fault([env], error))
+        self._record(step.sight, env, env, outcome)
+        reward = step.reward
+        for agent, value in outcome.rewards.items():
+            if agent in slots:  # dicts may hold keys that are not agents
+                reward[env, slots[agent]] = value if type(value) is float else _number(agent, value)
+        for info in outcome.infos.values():
+            if info and isinstance(info, dict) and isinstance(info.get("metrics"), dict):
+                for name, value in info["metrics"].items():
+                    value = value.item() if getattr(value, "ndim", None) == 0 else value
+                    if isinstance(value, Real):
+                        step.metrics.setdefault(str(name), np.full(self.num_envs, np.nan))[env] = value
+                break
 
     def _record(self, sight: Sight, row: int, env: int, outcome: Outcome) -> None:
         self._latest[env], slots = outcome, self._slots[env]

@@ -1,20 +1,29 @@
 """Keeps a batch of envs going: a bad sample costs its episode, and a failure its env's process as well."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from marl.envs.batch import EnvBatch, Fault, Transition
 from marl.envs.encoding import Sight
+from marl.envs.resets import Resets
 from marl.errors import INCURABLE, BadSample, EnvError, GaveUp
 from marl.faults import events
 from marl.faults.backoff import PROGRESS_STEPS, pause_after
 from marl.simulators.process import Simulator
 
 QUARANTINES_PER_RESTART = 4
+LONG_RESTART_S = 2.0
+
+
+class Beginning(NamedTuple):
+    envs: np.ndarray
+    seeds: list[int]
+    sight: Sight
 
 
 @dataclass
@@ -31,7 +40,7 @@ class Supervisor:
         self._envs, self._max_restarts = envs, max_restarts
         self._faults: list[Fault] = []
         self._restarts: list[_Restart] = []
-        self._clock = 0
+        self._resets, self._clock = Resets(envs), 0
         count = envs.num_envs
         self._began = np.zeros(count, int)  # the clock at each episode's start
         self._failures, self._quarantines = np.zeros(count, int), np.zeros(count, int)  # since any progress
@@ -47,14 +56,32 @@ class Supervisor:
     def can_step(self) -> bool:
         return len(self.idle) < self._envs.num_envs if self._envs.steps_apart else not self.idle
 
+    @property
+    def held_up(self) -> bool:
+        """Whether no env can step until a long restart has ended."""
+        envs = self._envs
+        for restart in self._restarts:
+            host = envs.host_of(restart.envs[0])
+            blocks = not envs.steps_apart or (not host.threaded and time.monotonic() >= restart.due)
+            share = 1 if envs.steps_apart else len(restart.envs) / envs.num_envs
+            if blocks and share * host.build_s > LONG_RESTART_S:
+                return True
+        return False
+
+    def mend(self) -> None:
+        while self.held_up:
+            self._ready()
+            time.sleep(0.01)
+
     def drop_episodes(self) -> None:
+        self._finish_resets(patient=True)
         self.idle.update(range(self._envs.num_envs))
 
     def finish(self, ended: np.ndarray) -> None:
         self.idle.update(ended.tolist())
         self._failures[ended] = self._quarantines[ended] = 0
 
-    def ready(self) -> np.ndarray:
+    def _ready(self) -> np.ndarray:
         """The idle envs that can be reset now."""
         for restart in list(self._restarts):
             if restart.launch is None and time.monotonic() >= restart.due:
@@ -66,15 +93,17 @@ class Supervisor:
                         raise error
                     self._treat(Fault(restart.envs, error), launching=True)
         down = {env for restart in self._restarts for env in restart.envs}
+        down.update(self._resets.under_way)
         return np.array([] if down and not self._envs.steps_apart else sorted(self.idle - down), int)
 
-    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight:
-        """Those that fail stay idle."""
-        self.idle.difference_update(indices.tolist())
-        self._began[indices] = self._clock
-        sight = self._envs.reset(indices, seeds)
-        self._screen(sight, indices, np.zeros(sight.present.shape, np.float32))
-        return sight
+    def reset(self, seeds_for: Callable[[np.ndarray], list[int]], patient: bool) -> Beginning | None:
+        """Resets the envs that are ready. Those that fail stay idle, as do slow ones unless `patient`."""
+        ready = self._ready()
+        seeds = seeds_for(ready) if len(ready) else []
+        if self._envs.together:
+            self._resets.begin(ready, seeds)
+            return self._finish_resets(patient)
+        return self._admit(Beginning(ready, seeds, self._envs.reset(ready, seeds))) if seeds else None
 
     def screen(self, step: Transition) -> Transition:
         """Call with each step. Envs that are idle afterwards did not take it; their rows are blank."""
@@ -84,6 +113,24 @@ class Supervisor:
             lost = list(self.idle)
             step.terminated[lost] = step.truncated[lost] = False
         return step
+
+    def _finish_resets(self, patient: bool) -> Beginning | None:
+        if not (ended := self._resets.take(patient, self.can_step)):
+            return None
+        sight = Sight.empty(self._envs.team, len(ended))
+        for row, (env, reset) in enumerate(ended.items()):
+            try:
+                sight.put(slice(row, row + 1), reset.sight.result())
+            except Exception as error:
+                self._note(Fault([env], error))
+        return self._admit(Beginning(np.array(list(ended)), [each.seed for each in ended.values()], sight))
+
+    def _admit(self, beginning: Beginning) -> Beginning:
+        indices, _, sight = beginning
+        self.idle.difference_update(indices.tolist())
+        self._began[indices] = self._clock
+        self._screen(sight, indices, np.zeros(sight.present.shape, np.float32))
+        return beginning
 
     def _note(self, fault: Fault) -> None:
         if self._max_restarts is None and not isinstance(fault.error, BadSample):

@@ -40,7 +40,8 @@ class Policy:
         }
         self._encoder.write(sight, 0, slots, own, infos or {})
         actions, _, self._memory = self._actor.act(sight, self._memory, None)
-        return self._encoder.actions(slots, own, actions[0].tolist())
+        (decoded,) = self._encoder.decode(actions)
+        return {id: decoded[slots[id]] for id in own}
 
 
 def load_policy(path: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = None) -> Policy:

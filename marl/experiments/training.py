@@ -5,12 +5,14 @@ import math
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from marl.errors import MarlError
+from marl.experiments import bottleneck
 from marl.experiments.experiment import Experiment
 from marl.experiments.pushing import serve_pushes
 from marl.experiments.resuming import Resumption
@@ -41,8 +43,11 @@ def train(
         display.started(algorithm.placement(), algorithm.team.describe())
         if resumption:
             display.say(resumption.apply(algorithm, folder))
-        _iterate(algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0)
-        folder.write_json("placement.json", algorithm.placement())  # envs may have loaded models since
+        spent = _iterate(algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0)
+        placement = algorithm.placement()  # envs may have loaded models since
+        folder.write_json("placement.json", placement)
+        if spent:
+            display.say(bottleneck.explain(spent, experiment.settings, placement))
         if not (episodes := experiment.run.final_evaluation_episodes):
             return None
         display.say(f"Playing {episodes} unseen episodes with the policy and with each baseline.")
@@ -73,7 +78,9 @@ def running_briefly(config: Any) -> Iterator["TeamAlgorithm"]:
 
 def _iterate(
     algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display, seconds: float
-) -> None:
+) -> Counter[str]:
+    """Returns the time split of all its iterations, with the runners' CPU time as `cpu`."""
+    spent: Counter[str] = Counter()
     run, start, saved_at = experiment.run, time.monotonic() - seconds, seconds
     score: float | None = None  # decides which checkpoint is the best
 
@@ -88,6 +95,7 @@ def _iterate(
         while not run.stop.reached(algorithm.env_steps, seconds):
             result = algorithm.train()
             seconds = time.monotonic() - start
+            spent.update(result["time_split"], cpu=result["env_runners"]["cpu_seconds"])
             row = _row(result, seconds)
             folder.metrics.append(row)
             display.progressed(row)
@@ -116,6 +124,7 @@ def _iterate(
         save()
     except OSError as error:
         raise MarlError(f"The final checkpoint could not be saved; earlier ones stand. {error}") from error
+    return spent
 
 
 def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
@@ -132,6 +141,7 @@ def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         "metrics": sampled["metrics"],
         "weights_version": sampled["weights_version"],
         "weights_lag": sampled["weights_lag"],
+        "time_split": {part: round(spent, 4) for part, spent in result["time_split"].items()},
         "events": result["events"],
         "learners": result["learners"],
     }

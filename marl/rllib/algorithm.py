@@ -1,11 +1,9 @@
-"""The base algorithm: place the processes, then sample and learn in turn."""
+"""The base algorithm: place the processes, then sample and learn in rounds."""
 
 import json
 import logging
 import tempfile
-from collections import deque
 from contextlib import ExitStack
-from operator import methodcaller
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -24,12 +22,10 @@ from marl.perception import loading
 from marl.rllib import checkpoint, evaluation
 from marl.rllib.config import TeamConfig
 from marl.rllib.deployment import Deployment, trial_bundles
-from marl.rllib.rollout import Episode, Rollout, summarise
+from marl.rllib.rounds import STEPS, VERSION, Rounds
 from marl.rllib.site import results_folder
 
 logger = logging.getLogger("marl")
-STEPS = "num_env_steps_sampled_lifetime"
-VERSION = "weights_version"  # the rounds of learning behind the weights
 
 
 class TeamAlgorithm(Algorithm):
@@ -55,11 +51,8 @@ class TeamAlgorithm(Algorithm):
 
     def setup(self, config: TeamConfig) -> None:
         """In place of RLlib's, which builds envs in this process and needs a cluster."""
-        self._settings = settings = config.settings()
-        self._counts, self._earned = {STEPS: 0, "num_episodes_lifetime": 0, VERSION: 0}, 0.0
-        self._random: dict[str, Any] = {}  # each runner's, after its latest rollout
+        self._settings = config.settings()
         self._pushed: dict[str, bytes] = {}
-        self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         self._undo = ExitStack()
@@ -74,6 +67,7 @@ class TeamAlgorithm(Algorithm):
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
             self._set_up_metrics()
+            self._rounds = Rounds(self._settings, deployment, self.metrics)
             self._share_weights()
             self._call_back("on_algorithm_init", metrics_logger=self.metrics)
         except BaseException:
@@ -98,7 +92,7 @@ class TeamAlgorithm(Algorithm):
 
     @property
     def env_steps(self) -> int:
-        return self._counts[STEPS]
+        return self._rounds.counts[STEPS]
 
     def placement(self) -> dict[str, Any]:
         """Each process's role, node, GPU share and devices, as it reports them itself."""
@@ -119,52 +113,16 @@ class TeamAlgorithm(Algorithm):
         return name
 
     def training_step(self) -> None:
-        with self.metrics.log_time(("timers", "env_runner_sampling_timer")):
-            rollout = self._sample()
-        self._recent.extend(rollout.episodes)
-        self._earned += rollout.reward
-        self._count({STEPS: rollout.steps, "num_episodes_lifetime": len(rollout.episodes)})
-        self.metrics.log_value(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
-        self.metrics.log_value(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
-        self.metrics.log_value(
-            ("env_runners", "weights_lag"), self._counts[VERSION] - rollout.version, reduce="max"
-        )
-        with self.metrics.log_time(("timers", "learner_update_timer")):
-            batch = Rollout(rollout.streams, [], rollout.steps)
-            results = self._deployment.learners.update(batch, {STEPS: self._counts[STEPS]})
-        self._counts[VERSION] += 1
+        self._rounds.play()
         self._share_weights()
-        for name, statistics in results.items():
-            skipped = int(statistics.pop("skipped_updates"))
-            self.metrics.log_value(("learners", name, "skipped_updates"), skipped, reduce="sum")
-            if skipped:
-                message = (
-                    f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient was not finite."
-                )
-                self.journal.note("update_skipped", message, group=name, count=skipped)
-        self.metrics.log_dict(results, key="learners", window=1)
         self._deployment.write_report()
 
-    def _sample(self) -> Rollout:
-        """From the runners that are up. They make up for any that is not, so that a batch keeps its size."""
-        runners, settings = self.env_runner_group, self._settings
-        answers: dict[int, Any] = {}
-        while not answers:
-            ready = runners.ready(patient=False)
-            length = settings.rollout_fragment_length or -(
-                -settings.fragment_length * runners.size // len(ready)
-            )
-            answers = runners.call(dict.fromkeys(ready, methodcaller("collect", length)))
-        self._random |= {str(index): random for index, (_, _, random) in answers.items()}
-        self.metrics.aggregate([metrics for _, metrics, _ in answers.values()], key="env_runners")
-        return Rollout.join([rollout for rollout, _, _ in answers.values()])
-
     def step(self) -> dict[str, Any]:
-        self._earned, before = 0.0, self.env_steps
+        self._rounds.begin_iteration()
         results = super().step()
-        pace = {"reward_per_step": self._earned / max(self.env_steps - before, 1)}  # for endless episodes
-        results["env_runners"] |= summarise(self._recent) | self._counts | pace
-        results[STEPS], results["events"] = self._counts[STEPS], dict(self.journal.counts)
+        results["env_runners"] |= self._rounds.summary()
+        results[STEPS], results["events"] = self.env_steps, dict(self.journal.counts)
+        results["time_split"] = self._rounds.split.seconds()
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
         return results
@@ -198,23 +156,15 @@ class TeamAlgorithm(Algorithm):
         self._share_weights()
 
     def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
-        progress = self._counts | {"training_iteration": self._iteration, "time_total_s": self._time_total}
-        learner = self._deployment.learners.get_state()
-        return {
-            "learner_group": {"learner": learner},
-            "progress": progress,
-            "runner_random": dict(self._random),
-        }
+        state = self._rounds.get_state()
+        state["progress"] |= {"training_iteration": self._iteration, "time_total_s": self._time_total}
+        return state | {"learner_group": {"learner": self._deployment.learners.get_state()}}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._deployment.learners.set_state(state["learner_group"]["learner"])
-        self._random = saved = dict(state.get("runner_random", {}))
-        ready = [index for index in self.env_runner_group.ready() if str(index) in saved]
-        self.env_runner_group.call({index: methodcaller("set_random", saved[str(index)]) for index in ready})
+        self._rounds.set_state(state)
         if progress := state.get("progress"):
             self._iteration, self._time_total = progress["training_iteration"], progress["time_total_s"]
-            self._counts = {key: progress[key] for key in self._counts}
-            self._recent.clear()
         self._share_weights()
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -293,20 +243,16 @@ class TeamAlgorithm(Algorithm):
         return self._deployment.learners.get_state(components="rl_module", inference_only=True)["rl_module"]
 
     def _share_weights(self) -> None:
-        state = {"rl_module": self._acting_weights(), "version": self._counts[VERSION], STEPS: self.env_steps}
-        for runners in self._deployment.groups:
-            runners.share(weights=state)
+        with self._rounds.split.timing("transfer"):
+            version = self._rounds.counts[VERSION]
+            state = {"rl_module": self._acting_weights(), "version": version, STEPS: self.env_steps}
+            for runners in self._deployment.groups:
+                runners.share(weights=state)
 
     def _share_perception(self, weights: dict[str, bytes]) -> None:
         self._pushed |= weights
         for runners in self._deployment.groups if weights else []:
             runners.share(perception=dict(self._pushed))
-
-    def _count(self, increments: dict[str, int]) -> None:
-        for key, count in increments.items():
-            self._counts[key] += count
-        # RLlib reads this to tell when an iteration has sampled enough.
-        self.metrics.log_value(("env_runners", STEPS), increments[STEPS], reduce="lifetime_sum")
 
     def _call_back(self, event: str, **keywords: Any) -> None:
         functions = getattr(self.config, f"callbacks_{event}")

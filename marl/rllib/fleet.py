@@ -27,7 +27,7 @@ class Seat:
 
     index: int
     name: str
-    stage: Literal["vacant", "starting", "building", "up", "stopping"] = "vacant"
+    stage: Literal["vacant", "starting", "building", "up", "mending", "stopping"] = "vacant"
     actor: Any = None
     pending: Any = None  # the call that ends this stage
     since: float = 0.0  # when the stage began; for a vacant seat, when it may end
@@ -89,11 +89,15 @@ class Fleet:
         return [seat.index for seat in self.up]
 
     def call(
-        self, calls: Mapping[int, Callable[[Any], Any]], timeout_s: float | None = None
+        self,
+        calls: Mapping[int, Callable[[Any], Any]],
+        timeout_s: float | None,
+        meanwhile: Callable[[], object],
     ) -> dict[int, Any]:
         """By runner. One that is lost on the way is left out, and is being replaced."""
         seats = [seat for seat in self.up if seat.index in calls]
         flying = {self._send(seat, calls[seat.index], self._shared): seat for seat in seats}
+        meanwhile()
         results, deadline = {}, time.monotonic() + (timeout_s or float("inf"))
         while flying and time.monotonic() < deadline:
             for pending in self._wait(list(flying)):
@@ -112,7 +116,7 @@ class Fleet:
 
     def stop(self) -> None:
         if ray.is_initialized():
-            closing = [seat for seat in self.seats if seat.stage in ("building", "up", "stopping")]
+            closing = [seat for seat in self.seats if seat.stage not in ("vacant", "starting")]
             if pending := [seat.actor.stop.remote() for seat in closing]:
                 ray.wait(pending, num_returns=len(pending), timeout=STOP_TIMEOUT_S)
             for seat in self.seats:
@@ -144,8 +148,12 @@ class Fleet:
         if answer.episodes or seat.steps > PROGRESS_STEPS * self._briefing.plan.request.envs:
             seat.failures, seat.proven = 0, True
         if answer.worn:
-            self._journal.note("runner_recycled", f"{seat.name} is recycled. {answer.worn}", runner=seat.index)
+            self._journal.note(
+                "runner_recycled", f"{seat.name} is recycled. {answer.worn}", runner=seat.index
+            )
             self._enter(seat, "stopping", seat.actor.stop.remote())
+        elif answer.held_up:
+            self._enter(seat, "mending", self._send(seat, methodcaller("mend"), {}))
 
     def _wait(self, others: list[Any]) -> list[Any]:
         """For a moment, or until one of `others` or of the replacements is done."""
@@ -188,7 +196,7 @@ class Fleet:
             early = {key: self._shared[key] for key in self._shared.keys() & {"perception"}}
             self._enter(seat, "building", self._send(seat, methodcaller("make_env", line, salt), early))
         else:
-            seat.teams, self.arrivals = value, self.arrivals + 1
+            seat.teams, self.arrivals = value or seat.teams, self.arrivals + 1
             self._enter(seat, "up", None)
 
     def _lose(self, seat: Seat, cause: str, failure: Failure | None = None) -> None:

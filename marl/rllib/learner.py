@@ -1,5 +1,6 @@
 """The base learner: its device, its optimisers, and gradient steps shared with other learners."""
 
+import math
 import os
 import socket
 from collections import Counter
@@ -21,6 +22,7 @@ from marl.devices.holding import Holding, current_holding
 from marl.devices.plan import Plan
 from marl.errors import MarlError
 from marl.faults.watchdog import Watchdog
+from marl.rllib.flat_weights import FlatWeights
 from marl.rllib.rollout import Rollout, Stream
 from marl.rllib.site import take_place
 from marl.rllib.values import scheduled
@@ -50,21 +52,32 @@ class TeamLearner(TorchLearner):
         )  # the same on every learner
         torch.manual_seed(int(self.random.integers(2**31)))
         self._skipped_in_a_row: Counter[str] = Counter()
+        self._weights: dict[str, FlatWeights] = {}
+        self._optimised: set[str] = set()
         if self.config.num_learners:  # only to be ended if it is stopped; an update may take any time
             Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
         Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        module = self.module[module_id].to(self._device)
-        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.Adam(parameters, eps=self.adam_epsilon, fused=True)
-        self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
+        self._weights[module_id] = FlatWeights(self.module[module_id].to(self._device))
+
+    def get_optimizer(self, module_id: str, *arguments: Any, **keywords: Any) -> Any:
+        """Made at first use: torch takes seconds to import what its first optimiser needs."""
+        if module_id not in self._optimised:
+            self._optimised.add(module_id)
+            parameters = [self._weights[module_id].vector]
+            optimizer = torch.optim.Adam(parameters, eps=self.adam_epsilon, fused=True)
+            self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
+        return super().get_optimizer(module_id, *arguments, **keywords)
 
     def update(self, *, training_data: Any, timesteps: dict[str, int], **_: Any) -> dict[str, Any]:
         return self.learn_from(training_data.batch or training_data.batches[0], timesteps)
 
     def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> dict[str, Any]:
-        self.env_steps = timesteps["num_env_steps_sampled_lifetime"]
+        self.env_steps, self.lag = (
+            timesteps["num_env_steps_sampled_lifetime"],
+            timesteps.get("weights_lag", 0),
+        )
         lr, results = scheduled(self.settings.lr, self.env_steps), {}
         for name, stream in rollout.streams.items():
             self.get_optimizer(name).param_groups[0]["lr"] = lr
@@ -94,22 +107,16 @@ class TeamLearner(TorchLearner):
 
     def descend(self, name: str, batch: dict[str, Tensor]) -> None:
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
-        optimizer = self.get_optimizer(name)
-        optimizer.zero_grad()
-        loss.backward()
-        parameters = [each for each in optimizer.param_groups[0]["params"] if each.grad is not None]
-        if not loss.isfinite():  # through the gradient, every learner comes to know
-            parameters[0].grad.fill_(float("nan"))
+        gradient = self._weights[name].gradient(loss)
+        if not math.isfinite(loss.item()):  # through the gradient, every learner comes to know
+            gradient.fill_(math.nan)
         if self.peers > 1:
-            total = torch.cat([each.grad.flatten() for each in parameters])
-            distributed.all_reduce(total)
-            for each, part in zip(
-                parameters, total.split([each.numel() for each in parameters]), strict=True
-            ):
-                each.grad.copy_(part.view_as(each) / self.peers)
-        limit = self.settings.grad_clip or float("inf")
-        if torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True).isfinite():
-            optimizer.step()
+            distributed.all_reduce(gradient)
+            gradient /= self.peers
+        if math.isfinite(norm := torch.linalg.vector_norm(gradient).item()):
+            if norm > (limit := self.settings.grad_clip or math.inf):
+                gradient *= limit / norm
+            self.get_optimizer(name).step()
             self.statistics["total_loss"], self._skipped_in_a_row[name] = loss.detach(), 0
             return
         self.statistics["skipped_updates"] += 1
@@ -178,3 +185,9 @@ class TeamLearner(TorchLearner):
             world_size=self.peers,
             timeout=timedelta(minutes=5),
         )
+
+
+def split(columns: dict[str, Tensor], sizes: int | list[int]) -> list[dict[str, Tensor]]:
+    """Batches that were gathered together, since one large copy is cheaper than many small ones."""
+    parts = zip(*(column.split(sizes) for column in columns.values()), strict=True)
+    return [dict(zip(columns, part, strict=True)) for part in parts]

@@ -59,6 +59,7 @@ class Rollout:
     steps: int
     reward: float = 0.0  # the team's, over all the steps
     version: int = 0  # of the weights that acted; the oldest, once joined
+    seconds: dict[str, float] = field(default_factory=dict)  # that one runner spent on it; see timing.py
 
     def env_steps(self) -> int:
         return self.steps

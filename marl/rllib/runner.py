@@ -75,9 +75,13 @@ class ArrayEnvRunner(EnvRunner):
         """How the trainer calls a remote runner. An exception is returned, so that it keeps its type."""
         self._steps = self._episodes = 0
         value = attempt(self.take_shared, shared) or attempt(function, self)
-        return Answer(
-            value, events.drain(), self._steps, self._episodes, self._care.worn if self._steps else ""
-        )
+        worn = self._care.worn if self._steps else ""
+        held_up = bool(self._steps) and False in self._open and self._sampler(False).held_up
+        return Answer(value, events.drain(), self._steps, self._episodes, worn, held_up)
+
+    def mend(self) -> None:
+        with self._explaining():
+            self._sampler(False).supervisor.mend()
 
     def take_shared(self, shared: dict[str, Any]) -> None:
         loading.push(shared.get("perception", {}))
@@ -198,9 +202,7 @@ class ArrayEnvRunner(EnvRunner):
         self._place.close()
 
     def _collect(self, sampler: Sampler, steps: int, explore: bool) -> Rollout:
-        rollout = sampler.collect(
-            steps, self.num_env_steps_sampled_lifetime, explore, lambda: self._care.worn
-        )
+        rollout = sampler.collect(steps, self.num_env_steps_sampled_lifetime, explore)
         rollout.version = self._version
         self._steps, self._episodes = self._steps + rollout.steps, self._episodes + len(rollout.episodes)
         return rollout
@@ -248,8 +250,7 @@ class ArrayEnvRunner(EnvRunner):
         listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
         envs.scripts = opponents.scripts_for(envs, settings)
         actor = self._team_actor(envs.team, contexts[0].seed)
-        actor.act = self._care.timed("the policy", actor.act)  # type: ignore[method-assign]
-        return Sampler(envs, actor, settings, listeners)
+        return Sampler(envs, actor, settings, listeners, care)
 
     def _team_actor(self, team: Team, seed: int) -> TeamActor:
         device, fixed = self.holding.assign("policy", self._settings.devices.policy), {}

@@ -43,6 +43,7 @@ class Answer(NamedTuple):
     steps: int  # taken during this call
     episodes: int
     worn: str  # why it should be recycled, if it should
+    held_up: bool  # it needs time to `mend`
 
 
 def env_contexts(
@@ -80,6 +81,7 @@ def runner_report(holding: Holding, batches: Sequence[EnvBatch]) -> dict[str, An
     simulators = simulators_of([host.context for batch in batches for host in batch.hosts])
     return holding.report() | {
         "envs": sum(batch.num_envs for batch in batches),
+        "batched": not all(batch.steps_apart for batch in batches),
         "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
         "models": [
             {"class": type(model.module).__name__, "device": model.device} for model in loaded_models()

@@ -58,6 +58,10 @@ class RunnerGroup(EnvRunnerGroup):
         return next(iter(self._here.values()), None)
 
     @property
+    def is_remote(self) -> bool:
+        return self._fleet is not None
+
+    @property
     def arrivals(self) -> int:
         """Grows whenever a runner joins."""
         return self._fleet.arrivals if self._fleet else 0
@@ -91,12 +95,16 @@ class RunnerGroup(EnvRunnerGroup):
         return self._fleet.ready(patient) if self._fleet else list(self._here)
 
     def call(
-        self, calls: Mapping[int, Callable[[Any], Any]], timeout_s: float | None = None
+        self,
+        calls: Mapping[int, Callable[[Any], Any]],
+        timeout_s: float | None = None,
+        meanwhile: Callable[[], object] = bool,
     ) -> dict[int, Any]:
         """By runner. An exception is raised here as itself; a runner that is lost is left out."""
         if self._fleet:
-            return self._fleet.call(calls, timeout_s)
+            return self._fleet.call(calls, timeout_s, meanwhile)
         try:
+            meanwhile()
             return {index: function(self._here[index]) for index, function in calls.items()}
         finally:
             self._journal.record(events.drain())

@@ -13,9 +13,11 @@ from marl.envs.supervisor import Supervisor
 from marl.faults import events
 from marl.rllib import streams
 from marl.rllib.acting import Exploration, TeamActor
+from marl.rllib.care import Care
 from marl.rllib.ledger import Ledger, Listeners
 from marl.rllib.rollout import Episode, Rollout, Stream
 from marl.rllib.settings import Settings
+from marl.rllib.timing import Laps
 
 logger = logging.getLogger("marl")
 RANDOM = "random"  # the baseline that every env has
@@ -23,10 +25,13 @@ EVALUATION_TRIES = 3
 
 
 class Sampler:
-    def __init__(self, envs: EnvBatch, actor: TeamActor, settings: Settings, listeners: Listeners) -> None:
-        self.envs, self._actor, self._settings = envs, actor, settings
+    def __init__(
+        self, envs: EnvBatch, actor: TeamActor, settings: Settings, listeners: Listeners, care: Care
+    ) -> None:
+        self.envs, self._actor, self._settings, self._care = envs, actor, settings, care
+        self._act = care.timed("the policy", actor.act)
         self._ledger = Ledger(envs.team, actor.learning, envs.num_envs, settings.team_reward, listeners)
-        self._supervisor = Supervisor(envs, None if settings.local else settings.max_restarts)
+        self.supervisor = Supervisor(envs, None if settings.local else settings.max_restarts)
         first = envs.hosts[0].context
         self.random = np.random.default_rng([first.seed, 1])
         self._first_seeds = [first.seed + env for env in range(envs.num_envs)]
@@ -35,31 +40,43 @@ class Sampler:
         self._sight, self._memory = Sight.empty(envs.team, envs.num_envs), actor.blank_memory(envs.num_envs)
         self._interrupted = False  # by an exception, which leaves the envs out of step
 
-    def collect(
-        self, steps: int, env_steps: int, explore: bool = True, enough: Callable[[], object] = bool
-    ) -> Rollout:
-        """`steps` steps of every env that works, going on from the last call. `enough` may end it sooner."""
+    @property
+    def held_up(self) -> bool:
+        """Whether a long restart is due, which other runners should not have to wait for."""
+        return self._care.replaceable and self._settings.num_env_runners > 1 and self.supervisor.held_up
+
+    def collect(self, steps: int, env_steps: int, explore: bool = True) -> Rollout:
+        """`steps` steps an env, going on from the last call. Up to twice that makes up for idle envs."""
         exploration = Exploration(self.random, env_steps) if explore else None
         blocks: list[dict[str, np.ndarray]] = []
         episodes: list[Episode] = []
-        supervisor, count = self._supervisor, self.envs.num_envs
+        supervisor, count = self.supervisor, self.envs.num_envs
         fresh = np.ones(count, bool)
         owed = np.zeros(count, bool)  # the env's last row needs one after it, to bootstrap from
         if self._interrupted:
             supervisor.drop_episodes()
-        self._interrupted, taken = True, 0
-        while taken < steps and not (taken and enough()):
+        self._interrupted, taken, rounds, laps = True, 0, 0, Laps()
+        while taken <= (steps - 1) * count and rounds < 2 * steps:
+            if taken and (self._care.worn or self.held_up):
+                break
             if supervisor.idle:
                 idle = np.array(sorted(supervisor.idle))
                 if len(cut := idle[owed[idle]]):
                     blocks.append({"env": cut, **vars(self._sight.rows(cut)), "memory": self._memory[cut]})
                 owed[idle], fresh = False, fresh.copy()
                 fresh[idle] = True
-                if not self._begin_episodes(self._training_seeds):
+                laps.end("transfer")
+                self._begin_episodes(self._training_seeds, patient=False)
+                laps.end("simulator")
+                if not supervisor.can_step:
                     continue
             sight, memory, waiting = self._sight, self._memory, list(supervisor.idle)
-            action, log_prob, self._memory = self._actor.act(sight, memory, exploration)
-            step = self._screened(self.envs.step(action), self._settings.max_episode_steps)
+            laps.end("transfer")
+            action, log_prob, self._memory = self._act(sight, memory, exploration)
+            laps.end("policy")
+            step = self.envs.step(action)
+            laps.end("simulator")
+            step = self._screened(step, self._settings.max_episode_steps)
             acted = np.ones(count, bool)
             acted[list(supervisor.idle)] = False
             block = {
@@ -77,13 +94,16 @@ class Sampler:
             }
             blocks.append({key: np.delete(a, waiting, 0) for key, a in block.items()} if waiting else block)
             self._sight, fresh, owed = step.sight, np.zeros(count, bool), acted & ~step.terminated
-            taken += len(supervisor.idle) < count
+            taken, rounds = taken + count - len(supervisor.idle), rounds + (len(supervisor.idle) < count)
             episodes += self._finish_episodes(step).values()
         blocks.append({"env": self._everyone, **vars(self._sight), "memory": self._memory, "fresh": fresh})
         self._interrupted = False
         rows = streams.sort_by_env(blocks)
         earned = float(rows["team_rewards"][:, -1].sum())
-        return Rollout(self._streams(rows), episodes, int(rows["acted"].sum()), earned)
+        rollout = Rollout(self._streams(rows), episodes, taken, earned)
+        laps.end("transfer")
+        rollout.seconds = laps.totals()
+        return rollout
 
     def play(
         self, seeds: Sequence[int], baseline: str | None = None, explore_at: int | None = None
@@ -103,12 +123,14 @@ class Sampler:
             return [counted.get(env, [seed])[0] for env, seed in zip(ready.tolist(), spare, strict=True)]
 
         self.restart()
-        self._supervisor.drop_episodes()
+        self.supervisor.drop_episodes()
         while counted or waiting:
-            if not self._supervisor.idle or self._begin_episodes(deal):
+            if self.supervisor.idle:
+                self._begin_episodes(deal, patient=True)
+            if self.supervisor.can_step:
                 for env, episode in self._finish_episodes(self._step(baseline, exploration, most)).items():
                     episodes += [episode] * (counted.pop(env, None) is not None)
-            for seed, tries in [counted.pop(env) for env in sorted(self._supervisor.idle & counted.keys())]:
+            for seed, tries in [counted.pop(env) for env in sorted(self.supervisor.idle & counted.keys())]:
                 if tries < EVALUATION_TRIES:
                     waiting.append((seed, tries + 1))
                 else:
@@ -137,7 +159,7 @@ class Sampler:
 
     def _step(self, baseline: str | None, exploration: Exploration | None, most: int) -> Transition:
         if baseline in (None, RANDOM):
-            action, _, self._memory = self._actor.act(self._sight, self._memory, exploration)
+            action, _, self._memory = self._act(self._sight, self._memory, exploration)
             step = self.envs.step(action)
         else:
             step = self.envs.step_baseline(str(baseline), self._sight)
@@ -146,26 +168,23 @@ class Sampler:
         self._sight = step.sight
         return step
 
-    def _begin_episodes(self, seeds_for: Callable[[np.ndarray], list[int]]) -> bool:
-        """Resets the envs that are ready. Returns whether the batch can step, after a short wait if not."""
-        if len(ready := self._supervisor.ready()):
-            seeds = seeds_for(ready)
-            self._sight.put(ready, self._supervisor.reset(ready, seeds))
-            self._memory[ready] = 0
-            self._ledger.begin(ready, seeds)
-        elif not self._supervisor.can_step:
+    def _begin_episodes(self, seeds_for: Callable[[np.ndarray], list[int]], patient: bool) -> None:
+        if begun := self.supervisor.reset(seeds_for, patient):
+            self._sight.put(begun.envs, begun.sight)
+            self._memory[begun.envs] = 0
+            self._ledger.begin(begun.envs, begun.seeds)
+        elif not self.supervisor.can_step:
             time.sleep(0.01)
-        return self._supervisor.can_step
 
     def _finish_episodes(self, step: Transition) -> dict[int, Episode]:
         if not len(ended := np.flatnonzero(step.terminated | step.truncated)):
             return {}
-        self._supervisor.finish(ended)
+        self.supervisor.finish(ended)
         return {env: self._ledger.finish(env, step) for env in ended.tolist()}
 
     def _screened(self, step: Transition, most: int | None) -> Transition:
-        step = self._supervisor.screen(self._limited(step, most))
-        self._ledger.drop(self._supervisor.idle)
+        step = self.supervisor.screen(self._limited(step, most))
+        self._ledger.drop(self.supervisor.idle)
         return step
 
     def _limited(self, step: Transition, most: int | None) -> Transition:

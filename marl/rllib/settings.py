@@ -224,6 +224,11 @@ class Settings(Section):
     rollout_fragment_length: Annotated[
         kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)
     ] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
+    max_weights_lag: Annotated[kinds.Count, Field(le=1)] | None = setting(
+        None,
+        "With 1, runners sample the next round while the learner learns from the last. With 0 they take "
+        "turns. Default: 1 for Q-learning with remote runners, else 0.",
+    )
     min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
     min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
     metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(
@@ -260,6 +265,11 @@ class Settings(Section):
     def pays_agents(self) -> bool:
         """Whether each agent learns from its own reward, and not its group's."""
         return False
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether sampling goes on during learning."""
+        return bool(self.max_weights_lag)
 
     @property
     def fragment_length(self) -> int:

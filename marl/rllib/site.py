@@ -1,5 +1,6 @@
 """Setting a process up for its role: its cards, threads, working folder and import path."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
+import threadpoolctl
 import torch
 
 from marl.devices.holding import Holding
@@ -43,8 +45,10 @@ def take_place(config: "TeamConfig", plan: Plan, role: str, index: int) -> Itera
         )
         undo.callback(holding.release)
         # More threads than its share would fight the simulators and the other runners for cores.
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(max(1, int(demand.cpus)))
+        undo.enter_context(_threads_held_to(max(1, int(demand.cpus))))
+        # A full collection would walk all that torch and Ray have imported, for a quarter of a second.
+        gc.freeze()
+        undo.callback(gc.unfreeze)
         folders_of(config).enter(move=in_worker())
         if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
             del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
@@ -69,6 +73,23 @@ def results_folder(trainable: Any) -> Path:
 
 def folders_of(config: "TeamConfig") -> Folders:
     return Folders(config._working_dir, config._import_folders)
+
+
+@contextmanager
+def _threads_held_to(count: int) -> Iterator[None]:
+    """For torch, BLAS, OpenMP, OpenCV and numba."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(threadpoolctl.threadpool_limits(count))
+        torch.set_num_threads(count)
+        if cv2 := sys.modules.get("cv2"):
+            undo.callback(cv2.setNumThreads, cv2.getNumThreads())
+            cv2.setNumThreads(count)
+        if in_worker():  # the process is ours alone, and Ray has set OMP_NUM_THREADS
+            os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(count))
+            if "numba" not in sys.modules:
+                os.environ.setdefault("NUMBA_NUM_THREADS", str(count))
+        yield
 
 
 class _Placeholder:

@@ -8,14 +8,22 @@ from marl.envs.encoding import Sight
 from marl.envs.groups import Group
 from marl.rllib.rollout import Stream
 
+LARGE_BYTES = 16_000  # of a step's array: above this, a second copy costs more than a call for each step
+
 
 def sort_by_env(blocks: list[dict[str, np.ndarray]]) -> Stream:
     """Blocks are in order of time. What one lacks is zero."""
     order = np.argsort(np.concatenate([block["env"] for block in blocks]), kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
     rows = {}
     for name, like in max(blocks, key=len).items():
-        if not like.size:
-            rows[name] = np.zeros((len(order), *like.shape[1:]), like.dtype)
+        if not like.size or like.nbytes > LARGE_BYTES:
+            rows[name], stop = np.zeros((len(order), *like.shape[1:]), like.dtype), 0
+            for block in blocks if like.size else []:
+                start, stop = stop, stop + len(block["env"])
+                if name in block:
+                    rows[name][places[start:stop]] = block[name]
             continue
         parts: list[Any] = [
             block[name] if name in block else np.zeros((len(block["env"]), *like.shape[1:]), like.dtype)

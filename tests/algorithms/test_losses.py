@@ -130,8 +130,8 @@ def test_the_q_loss_on_paper(mixer, double_q, reward, expected):
 def test_the_qmix_loss_on_paper():
     settings, group = QMIXSettings(gamma=0.5, mixing_embed_dim=1), group_of(spaces.Discrete(3), agents=2)
     actor, mixer = QActor(group, settings.architecture()), MonotonicMixer(group, settings.architecture())
-    layers = (mixer.first_weights[-1], mixer.first_bias, mixer.last_weights[-1], mixer.last_bias[-1])
-    for layer, outputs in zip(layers, ([-2.0, 1], [1.0], [-3.0], [4.0]), strict=True):
+    layers = (mixer.first_weights, mixer.from_state, mixer.last_weights, mixer.last_bias)
+    for layer, outputs in zip(layers, ([-2.0, 1], [1.0, *[9] * 6], [-3.0], [4.0]), strict=True):
         layer.weight.data.zero_()
         layer.bias.data = torch.tensor(outputs)
     objective = QObjective(actor, mixer, settings)

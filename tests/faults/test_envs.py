@@ -76,7 +76,7 @@ def test_the_others_go_on_during_a_back_off():
     with troubled(["env == 1 and step == 2", "1 / 0"], env_config={"always": True}) as trained:
         rollout = sample(trained, 30)
     check_stream(rollout)
-    assert len(rollout.episodes) == 6 and 2 <= len(events("env_restart")) < 5
+    assert len(rollout.episodes) == 8 and rollout.steps > 87 and 2 <= len(events("env_restart")) < 5
 
 
 def test_slow_steps_are_no_failure():

@@ -83,6 +83,16 @@ class Troubled(Recorded):
         return results
 
 
+class SlowToStart(Troubled):
+    """Once a file named `rebuilding` exists, it starts only when there is one named `release`."""
+
+    def __init__(self, **options):
+        time.sleep(2.1)
+        while Path("rebuilding").exists() and not Path("release").exists():
+            time.sleep(0.05)
+        super().__init__(**options)
+
+
 class Eyes(torch.nn.Linear):
     """Passes its input on. A file named `kill` or `blind` in the working folder makes one call do that."""
 

@@ -1,0 +1,34 @@
+"""A GRU over whole windows of a stream, in one call."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+# The learner keeps all weights in one buffer. cuDNN then copies the GRU's few, and says so on every call.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: Tensor) -> Tensor:
+    """The state after each step, `[B, T, N, H]`. An absent agent's waits for it.
+
+    A window is cut into pieces, each of which starts from `memory`: at its first row, and at any that is
+    `fresh` `[B, T]`. Each agent's steps in a piece are closed up, and all run as one padded batch.
+    """
+    shape, agents = memory.shape, torch.arange(present.shape[-1], device=present.device)
+    starts = torch.cat([torch.ones_like(fresh[:, :1]), fresh[:, 1:]], 1).flatten()
+    inputs, memory, present = (column.flatten(0, 1) for column in (inputs, memory, present))  # [R, N, ...]
+    # The meta device has no values, so it takes the largest sizes.
+    firsts = starts.long() if starts.is_meta else starts.nonzero().squeeze(1)  # [P]
+    piece, count = starts.cumsum(0) - 1, present.cumsum(0)
+    taken = count - (count - present.long())[firsts[piece]]  # [R, N]: the agent's steps so far in its piece
+    longest = shape[1] if starts.is_meta else max(int(taken.max()), 1)
+
+    # Rows of a table [longest + 1, P, N], whose first layer stands for "before any step".
+    layer, column = len(firsts) * len(agents), piece[:, None] * len(agents) + agents
+    table = inputs.new_zeros((longest + 1) * layer, inputs.shape[-1])
+    table.index_copy_(0, (taken * present * layer + column).flatten(), inputs.flatten(0, 1))
+    before = memory[firsts].flatten(0, 1)[None]
+    after, _ = gru(table[layer:].unflatten(0, (longest, layer)), before)
+    states = torch.cat([before, after]).flatten(0, 1)
+    return states.index_select(0, (taken * layer + column).flatten()).view(shape)

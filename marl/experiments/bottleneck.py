@@ -1,0 +1,62 @@
+"""Naming what held a run back, and the setting to try."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from marl.rllib.settings import Settings
+
+WAITING = 0.6  # a runner that is on the CPU for less of its sampling time mostly waits
+NAMES = {"simulator": "the simulator", "policy": "the policy", "learner": "the learner", "idle": "idle time"}
+
+
+def explain(spent: Mapping[str, float], settings: Settings, placement: Mapping[str, Any]) -> str:
+    """`spent` is a time split, with the runners' CPU time as `cpu`."""
+    parts = {part: seconds for part, seconds in spent.items() if part != "cpu"}
+    total, worst = sum(parts.values()), max(parts, key=parts.__getitem__)
+    shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
+    waiting = spent["cpu"] < WAITING * (total - parts["learner"] - parts["idle"])
+    advice = _advice(worst, waiting, settings, placement)
+    return f"Time: {shares}.\nThe bottleneck is {NAMES.get(worst, worst)}. {advice}"
+
+
+def _advice(part: str, waiting: bool, settings: Settings, placement: Mapping[str, Any]) -> str:
+    processes, available = placement["processes"], placement["available"]
+    batched = any(process.get("batched") for process in processes)
+    envs, runners = settings.num_envs_per_env_runner, settings.num_env_runners
+    more_envs = f"num_envs_per_env_runner={max(2 * envs, 4)}"
+    threads = f"env_stepping=threads{f' {more_envs}' * (envs == 1)}"
+    one_by_one = not batched and settings.env_stepping == "serial"
+    more_runners = f"num_env_runners={max(2 * runners, 2)}"
+    if runners >= available["cpus"]:
+        more_runners += " on a machine with more cores"
+    has_gpu = available["gpus"] and not placement["simulated_gpus"]
+
+    if part == "simulator" and waiting:
+        return f"Runners mostly wait for it: try {threads if one_by_one else more_envs}."
+    if part == "simulator":
+        return f"The env keeps its runner's core busy: try {more_runners}."
+    if part == "perception":
+        on_gpu = any(model["device"] != "cpu" for process in processes for model in process["models"])
+        if has_gpu and not on_gpu:
+            return "The model runs on the CPU: try num_gpus_per_env_runner=auto."
+        if one_by_one:
+            return f"Each env calls the model alone: try {threads}, which joins their calls."
+        if on_gpu:
+            return f"Try {more_envs} for larger batches, or half=True and compile=True in marl.load_model."
+        return f"The model runs on the CPU: try {more_runners}, or a GPU with num_gpus_per_env_runner=auto."
+    if part == "policy":
+        large = ", or for a large network devices.policy=auto" if has_gpu else ""
+        return f"It costs less in larger batches: try {more_envs}{large}."
+    if part == "transfer":
+        return f"Each step and each round has a fixed cost: try {more_envs}."
+    if part == "learner":
+        if not (runners and settings.overlaps):
+            overlap = f"{'num_env_runners=1 ' * (not runners)}max_weights_lag=1"
+            return f"Sampling waits for it: try {overlap}, which samples meanwhile."
+        fewer = "num_epochs" if hasattr(settings, "num_epochs") else "training_intensity"
+        gpu = "num_gpus_per_learner=0.25" if has_gpu and not settings.num_gpus_per_learner else ""
+        return f"Try {gpu or 'a higher num_cpus_per_learner'}, or a lower {fewer}."
+    if settings.evaluation_interval:
+        return f"Training waits for evaluation: try evaluation_interval={4 * settings.evaluation_interval}."
+    cure = threads if one_by_one else f"rollout_fragment_length={4 * settings.fragment_length}"
+    return f"Runners wait for the slowest, or for faults (see events.jsonl): try {cure}."
