@@ -1,17 +1,19 @@
 """PPO and MAPPO: one policy-gradient learner with two critics."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 import torch
 
 from marl.algorithms.actors import StochasticActor, stochastic_actor
+from marl.algorithms.encoders import Rows
 from marl.algorithms.module import GroupModule
 from marl.algorithms.objectives import PPOObjective
 from marl.algorithms.settings import PPOSettings
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import TeamLearner, split
+from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
 from marl.rllib.rollout import Stream
 
 
@@ -33,13 +35,18 @@ class PPOLearner(TeamLearner):
         for _ in range(settings.num_epochs):
             order = self.random.permutation(len(windows))
             parts = np.array_split(windows[order], updates * self.peers)[self.rank :: self.peers]
-            index = torch.from_numpy(np.concatenate(parts).ravel()).to(self.device)
-            shuffled = {
-                key: column.index_select(0, index).unflatten(0, (len(index) // length, length))
-                for key, column in rows.items()
-            }
-            for batch in split(shuffled, list(map(len, parts))):
+            for batch in self._batches(rows, parts):
                 self.descend(name, batch)
+
+    def _batches(self, rows: Rows, parts: list[np.ndarray]) -> Iterator[Rows]:
+        most = max(1, GATHERED_BYTES // (parts[0].size * sum(column[:1].nbytes for column in rows.values())))
+        for start in range(0, len(parts), most):
+            windows = np.concatenate(some := parts[start : start + most])
+            index = torch.from_numpy(windows.ravel()).to(self.device)
+            gathered = {
+                key: each.index_select(0, index).unflatten(0, windows.shape) for key, each in rows.items()
+            }
+            yield from split(gathered, list(map(len, some)))
 
 
 class PPOModule(GroupModule):

@@ -14,11 +14,9 @@ from marl.algorithms.settings import DQNSettings, QMIXSettings, QSettings
 from marl.faults.signals import uninterrupted
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import TeamLearner, split
+from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
 from marl.rllib.rollout import Stream
 from marl.rllib.values import scheduled
-
-GATHERED_BYTES = 2**21  # of replay at a time: little enough to stay in the cache
 
 
 class QLearner(TeamLearner):

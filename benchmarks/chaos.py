@@ -1,6 +1,6 @@
 """Trains active-pose while killing or freezing one of its processes at intervals, then again undisturbed.
 
-    python benchmarks/chaos.py [--minutes 30] [--every 30]
+    python benchmarks/chaos.py [--minutes 30] [--every 30] [--experiment active-pose KEY=VALUE ...]
 
 The second run takes as many env steps as the first did. Exits 1 if a requirement is missed.
 """
@@ -48,9 +48,9 @@ def rows_of(file: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
 
 
-def train(run: Path, stop: list[str], every_s: float, until_s: float = 0) -> dict[str, Any]:
+def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) -> dict[str, Any]:
     mark, dice, blows, memory = str(uuid.uuid4()), random.Random(0), Counter[str](), []
-    command = [*MARL, "train", "active-pose", *SETTINGS, *stop, "--out", run]
+    command = [*MARL, "train", experiment[0], *SETTINGS, *experiment[1:], "--out", run]
     seen: set[psutil.Process] = set()
     with run.with_suffix(".log").open("w") as log:
         trainer = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | {MARK: mark})
@@ -92,15 +92,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--every", type=float, default=30, metavar="SECONDS")
+    parser.add_argument("--experiment", nargs="+", default=["active-pose"], help="and any overrides")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     seconds = 60 * options.minutes
-    chaos = train(
-        options.out / "chaos", ["stop.env_steps=null", f"stop.seconds={seconds}"], options.every, seconds - 5
-    )
+    timed = [*options.experiment, "stop.env_steps=null", f"stop.seconds={seconds}"]
+    chaos = train(options.out / "chaos", timed, options.every, seconds - 5)
     print("chaos", json.dumps(chaos), flush=True)
-    calm = train(options.out / "calm", [f"stop.env_steps={chaos['env_steps']}"], options.every)
+    calm = train(
+        options.out / "calm", [*options.experiment, f"stop.env_steps={chaos['env_steps']}"], options.every
+    )
     print("calm", json.dumps(calm))
     error, growth = (
         chaos["mpjpe_mm"] / calm["mpjpe_mm"] - 1,

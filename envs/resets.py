@@ -35,6 +35,9 @@ class Resets:
             self.under_way[env] = Reset(seed, future, now)
             future.add_done_callback(partial(_note_time, self._took[env], now))
 
+    def wait(self) -> None:
+        wait([reset.sight for reset in self.under_way.values()])
+
     def take(self, patient: bool, anyone_stepping: bool) -> dict[int, Reset]:
         """Those that have ended; with `patient`, all."""
         if not (resets := self.under_way):

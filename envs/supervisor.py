@@ -40,7 +40,7 @@ class Supervisor:
         self._envs, self._max_restarts = envs, max_restarts
         self._faults: list[Fault] = []
         self._restarts: list[_Restart] = []
-        self._resets, self._clock = Resets(envs), 0
+        self.resets, self._clock = Resets(envs), 0
         count = envs.num_envs
         self._began = np.zeros(count, int)  # the clock at each episode's start
         self._failures, self._quarantines = np.zeros(count, int), np.zeros(count, int)  # since any progress
@@ -93,7 +93,7 @@ class Supervisor:
                         raise error
                     self._treat(Fault(restart.envs, error), launching=True)
         down = {env for restart in self._restarts for env in restart.envs}
-        down.update(self._resets.under_way)
+        down.update(self.resets.under_way)
         return np.array([] if down and not self._envs.steps_apart else sorted(self.idle - down), int)
 
     def reset(self, seeds_for: Callable[[np.ndarray], list[int]], patient: bool) -> Beginning | None:
@@ -101,7 +101,7 @@ class Supervisor:
         ready = self._ready()
         seeds = seeds_for(ready) if len(ready) else []
         if self._envs.together:
-            self._resets.begin(ready, seeds)
+            self.resets.begin(ready, seeds)
             return self._finish_resets(patient)
         return self._admit(Beginning(ready, seeds, self._envs.reset(ready, seeds))) if seeds else None
 
@@ -115,7 +115,7 @@ class Supervisor:
         return step
 
     def _finish_resets(self, patient: bool) -> Beginning | None:
-        if not (ended := self._resets.take(patient, self.can_step)):
+        if not (ended := self.resets.take(patient, self.can_step)):
             return None
         sight = Sight.empty(self._envs.team, len(ended))
         for row, (env, reset) in enumerate(ended.items()):

@@ -106,5 +106,5 @@ def test_each_speed_up_agrees_with_full_precision(half, compile, monkeypatch):
         frames[:] = random.random(frames.shape)
         plain = net()(torch.tensor(frames[:size])).detach()
         np.testing.assert_allclose(model(frames[:size]), plain, atol=5e-3 if half else 1e-4)
-    assert model.engine.in_use == (half, compile)
+    assert model.engine.in_use[:2] == (half, compile)
     assert model.module[0].weight.is_contiguous(memory_format=torch.channels_last)

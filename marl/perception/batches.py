@@ -36,6 +36,15 @@ def rows(value: Any, start: int, stop: int) -> Any:
     return map_leaves(lambda leaf: leaf[start:stop] if _is_array(leaf) else leaf, value)
 
 
+def copy(value: Any) -> Any:
+    """For a call that may be made again, since a module may change its input in place."""
+
+    def copied(leaf: Any) -> Any:
+        return leaf.clone() if torch.is_tensor(leaf) else leaf.copy("K") if _is_array(leaf) else leaf
+
+    return map_leaves(copied, value)
+
+
 def join(values: Sequence[Any]) -> Any:
     def joined(first: Any, *rest: Any) -> Any:
         if isinstance(first, torch.Tensor):

@@ -20,6 +20,7 @@ TOLERANCE, CUDA_TOLERANCE = 1e-4, 1e-2  # of an output's largest value; CUDA's c
 class SpeedUps(NamedTuple):
     half: bool = False
     compile: bool = False
+    join: bool = True
 
 
 class Engine:
@@ -38,11 +39,11 @@ class Engine:
 
     def _first(self, call: Call) -> Any:
         self._lay_out(channels_last=True)
-        plain = self._run(_copy(call) if any(self._wanted) else call, SpeedUps())
-        for name in [name for name, wanted in self._wanted._asdict().items() if wanted]:
+        plain = self._run(batches.copy(call), SpeedUps())
+        for name in [name for name in ("half", "compile") if getattr(self._wanted, name)]:
             trial, problem = self.in_use._replace(**{name: True}), ""
             try:
-                if not batches.agree(self._run(_copy(call), trial), plain, self.tolerance):
+                if not batches.agree(self._run(batches.copy(call), trial), plain, self.tolerance):
                     problem = f"Its outputs were off by more than {self.tolerance:g} of their largest value."
             except Exception as error:
                 problem = cause_of(error)
@@ -67,9 +68,12 @@ class Engine:
     def forward(self, call: Call, using: SpeedUps) -> Any:
         if using.compile and self._compiled is None:
             self._compiled = torch.compile(self._module)
-        inputs, named_inputs = batches.map_leaves(self._to_tensor, call)
-        precision = torch.autocast(self._device.type, torch.float16) if using.half else nullcontext()
         channels_last = self._channels_last
+        given = (
+            batches.copy(call) if channels_last and self._device.type == "cpu" else call
+        )  # for a second try
+        inputs, named_inputs = batches.map_leaves(self._to_tensor, given)
+        precision = torch.autocast(self._device.type, torch.float16) if using.half else nullcontext()
         try:
             with torch.inference_mode(), precision:
                 return (self._compiled if using.compile else self._module)(*inputs, **named_inputs)
@@ -94,11 +98,6 @@ class Engine:
             staged = torch.empty_like(value, pin_memory=True).copy_(value)
             return staged.to(self._device, non_blocking=True)
         return value.to(self._device)
-
-
-def _copy(call: Call) -> Call:
-    """A module may change its input in place."""
-    return batches.join([call]) if batches.batch_size(call) else call
 
 
 def _to_numpy(value: Any, widen: bool) -> Any:

@@ -10,20 +10,21 @@ from marl.perception import batches
 from marl.perception.batches import Call
 
 logger = logging.getLogger("marl")
-CHECKS, FAILURES = 2, 3
+CHECKS, CHECK_EVERY, FAILURES = 2, 32, 3
 
 
 class Joiner:
-    """The first joint batches are checked against separate calls, since a model may mix its rows."""
+    """A model may mix its rows, so the first joint batches, and a few after, are held against lone calls."""
 
-    def __init__(self, name: str, infer: Callable[[Call], Any], tolerance: float) -> None:
-        self._name, self._infer, self._tolerance = name, infer, tolerance
+    def __init__(self, name: str, infer: Callable[[Call], Any], tolerance: float, wanted: bool) -> None:
+        self._name, self._infer, self._tolerance, self._wanted = name, infer, tolerance, wanted
         # All by the calls' signature.
-        self._checks: dict[Hashable, int] = {}  # on inputs that differed
+        self._joins: Counter[Hashable] = Counter()
+        self._checks: Counter[Hashable] = Counter()  # on inputs that differed
         self._failures: Counter[Hashable] = Counter()  # in a row
 
     def can_join(self, kind: Hashable) -> bool:
-        return self._failures[kind] < FAILURES
+        return self._wanted and self._failures[kind] < FAILURES
 
     def join(self, kind: Hashable, calls: Sequence[Call]) -> list[Any] | None:
         """Each call's outputs, or None if they must be made one by one."""
@@ -41,17 +42,20 @@ class Joiner:
         self._failures[kind] = 0 if sound else FAILURES
         if not sound:
             logger.warning(
-                "%s answers differently in a joint batch, so each env's call runs alone, which is slower. "
-                "To be joined, its inputs and outputs need a first axis of independent rows.",
+                "%s answers differently in a joint batch, so from now on each env's call runs alone. Give it a "
+                "first axis of independent rows, or pass join_calls=False to marl.load_model.",
                 self._name,
             )
         return answers if sound else None
 
     def _check(self, kind: Hashable, calls: Sequence[Call], answers: list[Any]) -> bool:
-        if self._checks.get(kind, 0) >= CHECKS:
-            return True
-        telling = not batches.agree(calls[0], calls[-1], 0)
-        if kind in self._checks and not telling:
-            return True
-        self._checks[kind] = self._checks.get(kind, 0) + telling
-        return all(batches.agree(answers[end], self._infer(calls[end]), self._tolerance) for end in (0, -1))
+        self._joins[kind] += 1
+        turn, since = divmod(self._joins[kind] - 1, CHECK_EVERY)
+        if self._checks[kind] < CHECKS:
+            telling = not batches.agree(calls[0], calls[-1], 0)
+            self._checks[kind] += telling
+            chosen = [0, -1] if telling or not since else []
+        else:
+            chosen = [] if since else [turn % len(calls)]
+        alone = ((answers[index], self._infer(batches.copy(calls[index]))) for index in chosen)
+        return all(batches.agree(joint, own, self._tolerance) for joint, own in alone)

@@ -28,6 +28,7 @@ def load_model(
     *,
     trust_pickle: bool = False,
     check_finite: bool = True,
+    join_calls: bool = True,
     half: bool = False,
     compile: bool = False,
 ) -> Model:
@@ -37,7 +38,7 @@ def load_model(
     dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them. With
     `check_finite`, a NaN or an infinity in its output costs the env its episode. `half` runs it in half
     precision on CUDA, and `compile` through `torch.compile`; each is dropped, with a warning, if it changes
-    the first call's outputs.
+    the first call's outputs. Turn `join_calls` off for a model whose rows affect each other.
     """
     if isinstance(factory, nn.Module) or not callable(factory):
         raise TypeError(
@@ -51,7 +52,7 @@ def load_model(
     written = path and path.exists() and path.stat().st_mtime_ns
     if current.get() is not None and context().log_dir is not None:
         written = _first_seen[path] = _first_seen.get(path) or written
-    wanted = SpeedUps(half, compile)
+    wanted = SpeedUps(half, compile, join_calls)
     key = (factory_key(factory), path, written, device, wanted)
     with _lock:
         if key not in _models:

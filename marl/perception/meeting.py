@@ -27,7 +27,8 @@ class Meeting:
     def __init__(self, infer: Callable[[Call], Any], joiner: Joiner) -> None:
         self._infer, self._joiner = infer, joiner
         self._waiting: list[_Visit] = []
-        self._led, self._free = False, threading.Condition(crew.lock)
+        self._leader: crew.Member | None = None
+        self._free = threading.Condition(crew.lock)
         self._call_s, self._lonely = 0.0, 0
 
     def attend(self, member: crew.Member, call: Call) -> Any:
@@ -39,7 +40,8 @@ class Meeting:
                 self._waiting.append(visit)
                 if not self._anyone_coming():
                     crew.changed.notify_all()
-                self._free.wait_for(lambda: visit.over or not self._led)
+                while not visit.over and self._leader in crew.members:  # one that hangs leaves the crew
+                    self._free.wait(1)
             else:
                 visit.over = True
                 crew.changed.notify_all()
@@ -53,7 +55,7 @@ class Meeting:
         return any(member.is_coming(self, activity) for member in crew.members)
 
     def _gather(self, leader: crew.Member) -> list[_Visit]:
-        self._led = True
+        self._leader = leader
         if self._lonely < LONELY:
             patience_s = min(max((time.monotonic() - leader.since) / 4, SHORTEST_WAIT_S), LONGEST_WAIT_S)
             complete = crew.changed.wait_for(lambda: not self._anyone_coming(), patience_s + 2 * self._call_s)
@@ -76,7 +78,8 @@ class Meeting:
                 own.outputs = (self._infer(own.call),)
         finally:
             with crew.lock:
-                self._led, self._call_s = False, min(time.monotonic() - start, LONGEST_WAIT_S)
+                self._leader = None if self._leader is own.member else self._leader
+                self._call_s = min(time.monotonic() - start, LONGEST_WAIT_S)
                 for visit in visits:
                     visit.over, visit.member.at_model = True, False
                 self._free.notify_all()

@@ -91,7 +91,9 @@ class LocalModel(Model):
         # Half precision is no faster on a CPU.
         wanted = wanted._replace(half=wanted.half and device.startswith("cuda"))
         self.engine = Engine(self.name, self.module, device, wanted)
-        self._meeting = Meeting(self._timed, Joiner(self.name, self._timed, self.engine.tolerance))
+        self._meeting = Meeting(
+            self._timed, Joiner(self.name, self._timed, self.engine.tolerance, wanted.join)
+        )
 
     def _answer(self, call: Call) -> Any:
         member = crew.current.get()

@@ -99,7 +99,7 @@ class ModelStore:
                 model.offer(recipe.pushed, take=True)
             self.models[recipe.key] = model
             infer = partial(self._infer, recipe.key)
-            self._joiners[recipe.key] = Joiner(model.name, infer, model.engine.tolerance)
+            self._joiners[recipe.key] = Joiner(model.name, infer, model.engine.tolerance, recipe.wanted.join)
         elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
             self.models[recipe.key].offer(recipe.pushed, take=True)
         return self.models[recipe.key].name, self._device

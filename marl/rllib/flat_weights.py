@@ -15,7 +15,10 @@ class FlatWeights:
 
     def gradient(self, loss: Tensor) -> Tensor:
         """Also left in `vector.grad`."""
-        parts = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters]
         self.vector.grad = torch.cat([part.flatten() for part in parts])
         self._link()  # a network may move its weights, as `flatten_parameters` does, and would stop learning
         return self.vector.grad

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from marl.devices.holding import Holding, current_holding
 from marl.devices.plan import Plan
-from marl.errors import MarlError
+from marl.errors import ConfigError, MarlError
 from marl.faults.watchdog import Watchdog
 from marl.rllib.flat_weights import FlatWeights
 from marl.rllib.rollout import Rollout, Stream
@@ -28,6 +28,7 @@ from marl.rllib.site import take_place
 from marl.rllib.values import scheduled
 
 MOST_SKIPPED = 200  # updates in a row
+GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
 
 
 class TeamLearner(TorchLearner):
@@ -153,6 +154,9 @@ class TeamLearner(TorchLearner):
             moments = {
                 int(i): {key: torch.tensor(a) for key, a in entry.items()} for i, entry in saved.items()
             }
+            sizes = {entry["exp_avg"].shape for entry in moments.values()}
+            if sizes - {self._weights[name].vector.shape}:  # the fused step would write past their ends
+                raise ConfigError(f"The saved optimiser of {name!r} belongs to a network of another size.")
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
         if "random" in state:
             self.random.bit_generator.state = state["random"]

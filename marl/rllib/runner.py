@@ -84,7 +84,10 @@ class ArrayEnvRunner(EnvRunner):
             self._sampler(False).supervisor.mend()
 
     def take_shared(self, shared: dict[str, Any]) -> None:
-        loading.push(shared.get("perception", {}))
+        if pushed := shared.get("perception"):
+            for sampler, _ in self._open.values():  # or a reset could see with half of each
+                sampler.supervisor.resets.wait()
+            loading.push(pushed)
         self.set_state(shared.get("weights", {}))
 
     def collect(self, length: int) -> tuple[Rollout, dict[str, Any], Any]:

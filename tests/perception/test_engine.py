@@ -37,6 +37,15 @@ def test_convolutions_run_channels_last_unless_the_model_needs_the_usual_layout(
     assert viewing.layer.weight.is_contiguous()
 
 
+def test_a_second_try_gets_the_input_as_it_was():
+    net = Net(lambda maps: maps.view(len(maps), -1))
+    net.register_forward_pre_hook(lambda _, inputs: inputs[0].div_(4))
+    plain = net(torch.tensor(FRAMES)).detach()
+    np.testing.assert_allclose(
+        Engine("Net", net, "cpu", SpeedUps())(((FRAMES.copy(),), {})), plain, atol=1e-5
+    )
+
+
 def test_half_precision_is_dropped_where_it_overflows(caplog):
     assert second_answer(Net(), half=True).in_use.half and not caplog.text
     assert not second_answer(Net(lambda maps: maps * 1e6 / 1e6), half=True).in_use.half

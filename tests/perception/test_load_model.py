@@ -15,6 +15,7 @@ from marl.devices.context import Context, entered
 from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
 from marl.errors import EnvError, WeightsError
 from marl.faults import events
+from marl.perception import loading
 
 
 def net():
@@ -154,6 +155,14 @@ def test_running_out_of_memory_is_retried_in_smaller_batches():
     assert [event.kind for event in events.drain()] == ["out_of_memory"] * 2
     with pytest.raises(MemoryError, match="a row for each input"):
         marl.load_model(lambda: Cramped(pooled=True))(rows, 0)
+
+
+def test_a_push_is_refused_where_two_models_have_one_name(monkeypatch):
+    monkeypatch.setattr(loading, "_models", {})
+    marl.load_model(lambda: nn.Linear(1, 1)), marl.load_model(lambda: nn.Linear(2, 2))
+    torch.save(nn.Linear(2, 2).state_dict(), "new.pth")
+    with open("new.pth", "rb") as file, pytest.raises(WeightsError, match="Several models are named Linear"):
+        loading.model_for(file.read(), None)
 
 
 def test_a_model_may_be_allowed_its_infinities():

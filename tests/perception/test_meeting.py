@@ -35,12 +35,12 @@ class Net(torch.nn.Module):
         return self.function(rows)
 
 
-def play(step, steps=6, function=lambda rows: 2 * rows):
+def play(step, steps=6, function=lambda rows: 2 * rows, **options):
     """`step(model, env)` runs in each env's step. Returns the batch sizes of each, and the faults."""
 
     class Scene(CueMatching):
         def step(self, actions):
-            step(marl.load_model(lambda: net), marl.context().env_index)
+            step(marl.load_model(lambda: net, **options), marl.context().env_index)
             return super().step(actions)
 
     net, sizes, faults = Net(function), [], []
@@ -91,6 +91,18 @@ def test_a_model_that_mixes_its_rows_is_not_joined(function, caplog):
 
     sizes, faults = play(step, function=function)
     assert not faults and sizes[-1] == [2] * ENVS and caplog.text.count("answers differently") == 1
+
+
+def test_mixing_that_shows_late_is_caught_and_joining_can_be_turned_off(caplog):
+    steps = [0] * ENVS
+
+    def step(model, env):
+        steps[env] += 1
+        model(np.array([[env + 1.0, 255 * (steps[env] < 5)]]))
+
+    sizes, _ = play(step, steps=35, function=lambda rows: rows / rows.max())
+    assert sizes[3] == [ENVS] and sizes[-1] == [1] * ENVS and "join_calls=False" in caplog.text
+    assert play(step, steps=2, join_calls=False)[0] == [[1] * ENVS] * 2
 
 
 def test_one_bad_call_fails_alone():

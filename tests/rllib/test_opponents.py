@@ -22,7 +22,7 @@ def test_each_group_has_its_own_mixer_and_its_own_return():
     with duel("qmix") as trained:
         returns, weights = trained.train()["env_runners"]["module_episode_returns_mean"], trained.get_state()
     seeker, hider = weights["learner_group"]["learner"]["rl_module"].values()
-    assert (seeker["objective.mixer.first_bias.weight"] != hider["objective.mixer.first_bias.weight"]).any()
+    assert (seeker["objective.mixer.from_state.weight"] != hider["objective.mixer.from_state.weight"]).any()
     assert returns["seeker"] == -returns["hider"] < 0
 
 
