@@ -83,7 +83,7 @@ class PPOObjective(nn.Module):
         """Adds advantages and the critic's targets to a stream `[R, ...]`, and updates the normalisers.
 
         If older weights sampled it, the clip is centred on the present ones, and advantages are weighted by
-        importance (the decoupled objective of Hilton et al. 2022).
+        importance (PPO's decoupled objective).
         """
         settings, acted = self._settings, stream["acted"]
         actor.observe(stream, settings.normalize_rewards)

@@ -6,6 +6,7 @@ The second run takes as many env steps as the first did. Exits 1 if a requiremen
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -52,6 +53,7 @@ def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) 
     mark, dice, blows, memory = str(uuid.uuid4()), random.Random(0), Counter[str](), []
     command = [*MARL, "train", experiment[0], *SETTINGS, *experiment[1:], "--out", run]
     seen: set[psutil.Process] = set()
+    deck: list[tuple[str, signal.Signals]] = []
     with run.with_suffix(".log").open("w") as log:
         trainer = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | {MARK: mark})
     while not rows_of(run / "metrics.jsonl") and trainer.poll() is None:
@@ -65,10 +67,12 @@ def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) 
         seen.update(trainer.children(recursive=True))
         memory.append(memory_of(trainer) / 1e9)  # just before a blow, when it has recovered from the last
         if time.monotonic() - start < until_s:
-            role, processes = dice.choice(sorted(victims(run, trainer).items()))
-            number = dice.choice([signal.SIGKILL, signal.SIGSTOP])
-            with suppress(psutil.Error):
-                dice.choice(processes).send_signal(number)
+            found = victims(run, trainer)
+            # A shuffled deck, so that every kind of blow falls as often.
+            deck = deck or list(itertools.product(found, [signal.SIGKILL, signal.SIGSTOP]))
+            role, number = deck.pop(dice.randrange(len(deck)))
+            with suppress(psutil.Error, KeyError):
+                dice.choice(found[role]).send_signal(number)
                 blows[f"{role} {'killed' if number == signal.SIGKILL else 'frozen'}"] += 1
     if trainer.returncode:
         sys.exit(f"The run failed; see {run.with_suffix('.log')}")

@@ -42,8 +42,8 @@ class Joiner:
         self._failures[kind] = 0 if sound else FAILURES
         if not sound:
             logger.warning(
-                "%s answers differently in a joint batch, so from now on each env's call runs alone. Give it a "
-                "first axis of independent rows, or pass join_calls=False to marl.load_model.",
+                "%s answers differently in a joint batch, so from now on each env's call runs alone. Give "
+                "it a first axis of independent rows, or pass join_calls=False to marl.load_model.",
                 self._name,
             )
         return answers if sound else None
