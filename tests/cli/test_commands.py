@@ -64,14 +64,16 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
     Path("agents.txt").write_text("2")
     Path("project/mine.yaml").write_text(
         "{algorithm: ppo, env: 'game:make', env_config: {file: agents.txt}, stop: {env_steps: 6000}, seed: 1,"
-        " num_env_runners: 1, num_envs_per_env_runner: 8, checkpoint_every_s: 0.001}"
+        " num_env_runners: 1, num_envs_per_env_runner: 8, checkpoint_every_s: 0.001, max_weights_lag: 1}"
     )
     mark = str(uuid.uuid4())
     # Ray would join that address if it were left to itself. Nothing listens there.
-    command("train", "project/mine.yaml", "--out", "my run", MARK=mark, RAY_ADDRESS="127.0.0.1:1")
+    done = command("train", "project/mine.yaml", "--out", "my run", MARK=mark, RAY_ADDRESS="127.0.0.1:1")
     assert not survivors(processes_marked(mark))
+    assert re.search(r"Time: simulator \d+%.*\nThe bottleneck is .*[Tt]ry ", done.stdout)
     rows = lines("my run/metrics.jsonl")
-    assert [row["env_steps"] for row in rows] == list(range(1024, 7000, 1024)) and rows[0]["seconds"] > 0
+    assert [row["env_steps"] for row in rows] == list(range(2048, 7000, 1024)) and rows[0]["seconds"] > 0
+    assert rows[-1]["weights_lag"] == 1 and rows[-1]["time_split"]["simulator"] > 0
     assert len(list(Path("my run/checkpoints").iterdir())) in (3, 4) and list(
         Path("my run").glob("events.out.tfevents*")
     )

@@ -23,6 +23,7 @@ from marl.experiments.experiment import load_experiment
 from marl.experiments.resuming import Resumption
 from marl.experiments.run_folder import RunFolder
 from marl.faults.files import LineFile
+from marl.faults.signals import uninterrupted
 from marl.rllib.checkpoint import Checkpoint
 
 SMALL = ["final_evaluation_episodes=0", "checkpoint_every_s=0.001"]
@@ -187,3 +188,10 @@ def test_lines_wait_for_room():
     Path("log").unlink()
     log.append("second")
     assert Path("log").read_text() == "first\nsecond\n"
+
+
+def test_a_ctrl_c_waits_for_a_checkpoint_and_outlives_its_failure():
+    with pytest.raises(KeyboardInterrupt) as caught, uninterrupted():
+        signal.raise_signal(signal.SIGINT)
+        raise OSError("full")
+    assert str(caught.value.__context__) == "full"
