@@ -127,7 +127,7 @@ class Fleet:
     def _send(self, seat: Seat, function: Callable[[Any], Any], shared: Mapping[str, tuple[int, Any]]) -> Any:
         state = {key: value for key, (serial, value) in shared.items() if seat.has.get(key) != serial}
         seat.has |= {key: serial for key, (serial, _) in shared.items()}
-        return seat.actor.answer.remote(function, state)
+        return seat.actor.answer.options(enable_task_events=False).remote(function, state)
 
     def _receive(self, seat: Seat, pending: Any) -> Answer | None:
         try:
