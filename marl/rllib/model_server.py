@@ -139,7 +139,7 @@ class ModelServers:
                 num_cpus=0,
                 max_restarts=-1,
                 max_concurrency=256,
-                enable_task_events=False,  # or Ray's head would keep a record of each of the last 100,000 calls
+                enable_task_events=False,  # or Ray's head would keep a record of the last 100,000 calls
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             )(ModelServer).remote(
                 self._settings,
