@@ -190,7 +190,9 @@ def test_lines_wait_for_room():
     assert Path("log").read_text() == "first\nsecond\n"
 
 
-def test_a_ctrl_c_waits_for_a_checkpoint_and_outlives_its_failure():
+def test_a_ctrl_c_waits_for_a_checkpoint_and_outlives_its_failure(request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(KeyboardInterrupt) as caught, uninterrupted():
         signal.raise_signal(signal.SIGINT)
         raise OSError("full")
