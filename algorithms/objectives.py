@@ -43,7 +43,7 @@ class QObjective(nn.Module):
             judge = (values if settings.double_q else target_values).where(
                 legal_actions(rows)[..., 0, :], FORBIDDEN
             )
-            best = judge.max(-1, keepdim=True).indices  # several times quicker than argmax on a CPU
+            best = judge.max(-1, keepdim=True).indices
             next_value = self.target_mixer(target_values.gather(-1, best).squeeze(-1), rows)[:, 1:]
             reward, terminated, acted = (rows[name][:, :-1] for name in ("reward", "terminated", "acted"))
             steps = (actor.reward_scale(reward), terminated, acted, next_value, settings.gamma)

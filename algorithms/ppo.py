@@ -33,9 +33,8 @@ class PPOLearner(TeamLearner):
         updates = max(1, round(acted.sum() / (settings.minibatch_size * self.peers)))
         updates = min(updates, len(windows) // self.peers)
         for _ in range(settings.num_epochs):
-            order = self.random.permutation(len(windows))
-            parts = np.array_split(windows[order], updates * self.peers)[self.rank :: self.peers]
-            for batch in self._batches(rows, parts):
+            parts = np.array_split(self.random.permutation(windows), updates * self.peers)
+            for batch in self._batches(rows, parts[self.rank :: self.peers]):
                 self.descend(name, batch)
 
     def _batches(self, rows: Rows, parts: list[np.ndarray]) -> Iterator[Rows]:

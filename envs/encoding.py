@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from marl.envs.groups import Group, Team, agent_name, is_nameless
-from marl.envs.spaces import MASK_KEY, find_mask, plain_array, sample_of, writer_of
+from marl.envs.spaces import find_mask, plain_array, sample_of, writer_of
 from marl.errors import BadSample, EnvError
 
 NOT_AGENTS = ("__all__", "__common__")
@@ -106,7 +106,7 @@ class Encoder:
         """`over` says that these agents will not act, so an empty mask is no fault."""
         if self._stacked and list(observations) == slots.ids and self._write_all(sight, env, observations):
             for agent, info in infos.items():
-                if isinstance(info, dict) and (mask := info.get(MASK_KEY)) is not None and agent in slots:
+                if info and (mask := find_mask(None, info)) is not None and agent in slots:
                     slot = slots[agent]
                     _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
             return

@@ -44,7 +44,7 @@ class Resets:
             return {}
         futures = [reset.sight for reset in resets.values()]
         if patient:
-            wait(futures)
+            self.wait()
         elif quick := [each for env, each in resets.items() if min(self._took[env], default=0) < QUICK_S]:
             deadline = max(reset.began for reset in quick) + PATIENCE_S
             wait([reset.sight for reset in quick], max(deadline - time.monotonic(), 0))

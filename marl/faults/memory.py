@@ -37,7 +37,7 @@ class MemoryWatch:
         return self._settled_mb
 
     def look(self) -> None:
-        start = time.monotonic()
+        start, cpu = time.monotonic(), time.thread_time()  # waiting for a busy core is no cost
         if self._settled_mb is None or self.excess or start < self._next_look:
             return
         if self._limit_mb is not None:
@@ -47,4 +47,4 @@ class MemoryWatch:
             self.excess = (
                 f"It grew from {self._settled_mb:,.0f} to {used:,.0f} MB, and its node is nearly full."
             )
-        self._next_look = start + min(100 * (time.monotonic() - start), 5)
+        self._next_look = start + min(100 * (time.thread_time() - cpu), 5)

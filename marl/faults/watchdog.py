@@ -124,6 +124,7 @@ class Watchdog:
             yield
         finally:
             self._patient.pop()
+            self._pulse()  # or a freeze before the next one would get start-up's patience
 
     def _interrupt(self, number: int, frame: object) -> None:
         timer, self._interrupted = self._interrupted, None

@@ -133,7 +133,8 @@ class Learners:
 def _ask(actors: list[Any], function: Callable[[Any], Any]) -> list[Any]:
     """Each one's result, its Failure, or Ray's error if it is lost."""
     answers = []
-    for pending in [actor.apply.remote(partial(attempt, function)) for actor in actors]:
+    calls = [actor.apply.options(enable_task_events=False) for actor in actors]  # Ray's record would grow
+    for pending in [call.remote(partial(attempt, function)) for call in calls]:
         try:
             answers.append(ray.get(pending))
         except ray.exceptions.RayError as error:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from marl.devices.context import Context, process_default
@@ -26,6 +25,7 @@ from marl.faults import events, watchdog
 from marl.faults.custody import Custody
 from marl.perception import batches
 from marl.perception.store import ModelStore
+from marl.perception.threads import threads_held_to
 from marl.rllib.failure import Failure, last_words
 from marl.rllib.settings import Settings
 from marl.rllib.shipping import Folders
@@ -42,7 +42,9 @@ class ModelServer:
         simulated, capped = bool(settings.simulated_gpus), settings.limit_gpu_memory
         self._holding = Holding(ROLE, index, planned["gpu_share"], ids, simulated, capped)
         folders.enter()
-        torch.set_num_threads(max(1, int(len(planned["serves"]) * settings.num_cpus_per_env_runner)))
+        self._kept = ExitStack()
+        cores = max(1, int(len(planned["serves"]) * settings.num_cpus_per_env_runner))
+        self._kept.enter_context(threads_held_to(cores, own_process=True))
         self._note = note = log_dir / f"model-server{index}.last-words"
         with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of a deprecated name
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
@@ -52,7 +54,6 @@ class ModelServer:
                 "model_server_restart", f"Model server {index} has restarted. {cause}", server=index
             )
         device = self._holding.assign("perception", settings.devices.perception)
-        self._kept = ExitStack()
         self._kept.enter_context(process_default(Context(device)))
         guard = watchdog.Watchdog(settings.step_timeout_s, settings.start_timeout_s, note)
         guard.chores.append(Custody(everything=True).adopt)

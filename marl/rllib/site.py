@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
-import threadpoolctl
-import torch
 
 from marl.devices.holding import Holding
 from marl.devices.plan import Plan
 from marl.errors import PlacementError
+from marl.perception.threads import threads_held_to
 from marl.rllib.cluster import in_worker
 from marl.rllib.shipping import Folders
 
@@ -45,7 +44,7 @@ def take_place(config: "TeamConfig", plan: Plan, role: str, index: int) -> Itera
         )
         undo.callback(holding.release)
         # More threads than its share would fight the simulators and the other runners for cores.
-        undo.enter_context(_threads_held_to(max(1, int(demand.cpus))))
+        undo.enter_context(threads_held_to(max(1, int(demand.cpus)), in_worker()))
         # A full collection would walk all that torch and Ray have imported, for a quarter of a second.
         gc.freeze()
         undo.callback(gc.unfreeze)
@@ -73,23 +72,6 @@ def results_folder(trainable: Any) -> Path:
 
 def folders_of(config: "TeamConfig") -> Folders:
     return Folders(config._working_dir, config._import_folders)
-
-
-@contextmanager
-def _threads_held_to(count: int) -> Iterator[None]:
-    """For torch, BLAS, OpenMP, OpenCV and numba."""
-    with ExitStack() as undo:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.enter_context(threadpoolctl.threadpool_limits(count))
-        torch.set_num_threads(count)
-        if cv2 := sys.modules.get("cv2"):
-            undo.callback(cv2.setNumThreads, cv2.getNumThreads())
-            cv2.setNumThreads(count)
-        if in_worker():  # the process is ours alone, and Ray has set OMP_NUM_THREADS
-            os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(count))
-            if "numba" not in sys.modules:
-                os.environ.setdefault("NUMBA_NUM_THREADS", str(count))
-        yield
 
 
 class _Placeholder:

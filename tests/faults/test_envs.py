@@ -1,5 +1,7 @@
 """An env's fault costs its episode, in the process that samples. The simulators are real processes."""
 
+import ctypes
+import gc
 import os
 import subprocess
 import threading
@@ -17,7 +19,7 @@ from troubles import Troubled, first_time
 import marl
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError, EnvError, MarlError, SimulatorError
-from marl.faults import journal, watchdog
+from marl.faults import guard, journal, watchdog
 
 BOTH_WAYS = pytest.mark.parametrize("stepping", ["serial", "threads"])
 FREEZE = "os.kill(self.simulator.pid, 19); self.client.request('step')"
@@ -243,14 +245,25 @@ def test_what_an_env_starts_by_itself_ends_with_it_and_nothing_else_does(steppin
 
 
 def test_the_trainers_own_envs_are_built_again_above_the_memory_limit():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the leak could fit into what earlier tests have freed
     info = psutil.Process().memory_info()
     limit = (info.rss - info.shared) / 2**20 + 300
-    leak = ["step == 3", "self.hoard = np.ones(500 * 2**17); self.cycle = self; time.sleep(2)"]
+    # Looks are at most 5.5 s apart.
+    leak = ["step == 3", "self.hoard = np.ones(500 * 2**17); self.cycle = self; time.sleep(7)"]
     with troubled(leak, runner_memory_limit_mb=limit, step_timeout_s=60) as trained:
         assert trained.train()["events"] == {"runner_recycled": 1}
     assert len(notes(".", "env")) == len(notes(".", "close")) == 6
     with pytest.raises(ConfigError, match="Raise the limit"), troubled(runner_memory_limit_mb=10):
         pass
+
+
+def test_the_patience_of_start_up_ends_with_it(monkeypatch):
+    patience = []
+    monkeypatch.setattr(guard, "pulse", lambda patience_s, *_: patience.append(patience_s))
+    with watchdog.Watchdog(2, 900, Path("last-words")).patient():
+        pass
+    assert patience == [906, 8]
 
 
 def test_tensors_that_need_grad_are_stored_as_plain_data():

@@ -86,7 +86,7 @@ def test_a_runner_that_always_dies_ends_the_run():
 
 @pytest.mark.slow
 def test_a_runner_that_leaks_is_recycled_with_its_envs_closed():
-    leak = ["step == 3", "HOARD.append(np.ones(900 * 2**17)); time.sleep(3)"]
+    leak = ["step == 3", "HOARD.append(np.ones(900 * 2**17)); time.sleep(7)"]
     with troubled(leak, num_env_runners=1, runner_memory_limit_mb=1100, step_timeout_s=60) as trained:
         (before,) = pids(trained)
         assert trained.train()["events"] == {"runner_recycled": 1}
