@@ -29,6 +29,6 @@ install: .venv/installed
 
 # The official UnrealCV client, an outside check on the simulator, would bring a second OpenCV.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev,envs]'
+	$(INSTALL) --editable '.[dev,envs,models]'
 	$(INSTALL) --no-deps unrealcv
 	touch $@

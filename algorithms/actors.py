@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.encoders import Architecture, Rows
-from marl.algorithms.networks import SharedNetwork, agent_network, start_near_zero
+from marl.algorithms.networks import SharedNetwork, agent_network, identities, start_near_zero
 from marl.algorithms.normalizers import RewardScale
 from marl.algorithms.settings import SETTINGS, QSettings
 from marl.envs.encoding import random_actions
@@ -16,7 +16,7 @@ from marl.envs.groups import Group
 from marl.errors import ConfigError
 from marl.rllib.acting import Exploration
 from marl.rllib.checkpoint import SavedActor
-from marl.rllib.values import scheduled
+from marl.schema.values import scheduled
 
 FORBIDDEN = -1e30  # an illegal action's score; finite, so that 0 times it is 0
 
@@ -112,12 +112,15 @@ class QActor(Actor):
 class StochasticActor(Actor):
     def likelihood(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The log-probability of each agent's action, and its entropy: `[B, T, N]`."""
+        return self.likelihood_under(self.network(rows), rows)
+
+    def likelihood_under(self, outputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
 
 class CategoricalActor(StochasticActor):
-    def likelihood(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        log_probs = self(rows).log_softmax(-1)
+    def likelihood_under(self, outputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        log_probs = self.scores(outputs, rows).log_softmax(-1)
         chosen = log_probs.gather(-1, taken_actions(rows).unsqueeze(-1))
         return chosen.sum((-1, -2)), -(log_probs.exp() * log_probs).sum((-1, -2))
 
@@ -141,7 +144,9 @@ class GaussianActor(StochasticActor):
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
         super().__init__(group, architecture)
-        self.log_std = nn.Parameter(torch.full((len(group.agents), group.action_width), -0.5))
+        self.log_std = nn.Parameter(
+            torch.full((identities(len(group.agents), architecture), group.action_width), -0.5)
+        )
         widths = np.array([agent.actions.width for agent in group.agents])
         self._real = np.arange(group.action_width) < widths[:, None]  # [N, K]: what is not padding
         self.register_buffer("real", torch.tensor(self._real), persistent=False)
@@ -149,8 +154,8 @@ class GaussianActor(StochasticActor):
     def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
         return outputs
 
-    def likelihood(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        normal = torch.distributions.Normal(self(rows), self.log_std.exp(), validate_args=False)
+    def likelihood_under(self, outputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        normal = torch.distributions.Normal(outputs, self.log_std.exp(), validate_args=False)
         log_probs = normal.log_prob(taken_actions(rows))
         return (log_probs * self.real).sum(-1), (normal.entropy() * self.real).sum(-1)
 

@@ -1,5 +1,7 @@
 """Returns and losses, as pure functions. Time is axis 1."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -60,6 +62,20 @@ def td_loss(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     return nn.functional.mse_loss(value.where(mask, 0), target.where(mask, 0), reduction="sum") / (
         2 * _count(mask, value)
     )
+
+
+def mixture_loss(components: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """-log sum_k pi_k N(target; mu_k, sigma_k), per number that `mask` keeps (Bishop 1994, eq. 29).
+
+    `target` and `mask` are `[..., D]`. `components` `[..., K, 1 + 2D]` holds each one's logit, mu and log
+    sigma. Sigma has a floor, or a target that is often exact would earn without bound.
+    """
+    size = target.shape[-1]
+    logit, mean, log_sigma = components.split([1, size, size], -1)
+    log_sigma = log_sigma.clamp(-2, 3)
+    surprise = ((target.unsqueeze(-2) - mean) * (-log_sigma).exp()).square() / 2 + log_sigma
+    surprise = (surprise + math.log(2 * math.pi) / 2).where(mask.unsqueeze(-2), 0).sum(-1)
+    return (logit.squeeze(-1).log_softmax(-1) - surprise).logsumexp(-1).sum() / -_count(mask, target)
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, mask: Tensor, clip: float) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.attention import AttentionEncoder
 from marl.algorithms.encoders import Architecture, Encoder, OwnEncoder, Rows
 from marl.algorithms.recurrence import unroll
 from marl.envs.groups import Group
@@ -29,14 +30,12 @@ class SharedNetwork(nn.Module):
         hiddens, activation = architecture["fcnet_hiddens"], ACTIVATIONS[architecture["fcnet_activation"]]
         self._extra, self._common = extra, common
         self.memory_size = hiddens[-1] * architecture["recurrent"]
-        self.encoder = (
-            OwnEncoder(layouts, architecture)
-            if architecture["encoder"]
-            else Encoder(layouts, hiddens[0], architecture)
-        )
+        self.encoder = _encoder(layouts, architecture)
         self.first = nn.Linear(self.encoder.size + extra + common, hiddens[0])
         # Each agent's own first bias is the same as a one-hot id among the inputs.
-        self.identity = nn.Parameter(torch.empty(len(layouts), hiddens[0]).uniform_(-0.1, 0.1))
+        self.identity = nn.Parameter(
+            torch.empty(identities(len(layouts), architecture), hiddens[0]).uniform_(-0.1, 0.1)
+        )
         layers: list[nn.Module] = [activation()]
         for before, after in itertools.pairwise(hiddens):
             layers += [nn.Linear(before, after), activation()]
@@ -59,12 +58,16 @@ class SharedNetwork(nn.Module):
 
     def forward(self, rows: Rows) -> Tensor:
         """The outputs `[B, T, N, outputs]` for windows of a stream."""
+        return self.with_features(rows)[0]
+
+    def with_features(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The outputs, and the last layer's inputs."""
         features, present = self._features(rows), rows["present"]
         if self.gru is not None:
             inputs = features.view(*present.shape, -1)
             memories = unroll(self.gru, inputs, rows["memory"], rows["fresh"], present)
             features = features + memories.view_as(features)
-        return self.head(features).view(*present.shape, -1)
+        return self.head(features).view(*present.shape, -1), features.view(*present.shape, -1)
 
     def _features(self, rows: Rows) -> Tensor:
         """One row for each agent in each step."""
@@ -102,6 +105,12 @@ class SeparateNetworks(nn.Module):
     def forward(self, rows: Rows) -> Tensor:
         return torch.cat([member(own) for member, own in self._split(rows)], -2)
 
+    def with_features(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        outputs, features = zip(
+            *(member.with_features(own) for member, own in self._split(rows)), strict=True
+        )
+        return torch.cat(outputs, -2), torch.cat(features, -2)
+
     def _split(self, rows: Rows, *also: str) -> list[tuple[SharedNetwork, Rows]]:
         axis = rows["present"].ndim - 1
         names = {"obs", "pixels", "present", "memory", "extra", *also} & rows.keys()
@@ -110,6 +119,21 @@ class SeparateNetworks(nn.Module):
             (member, rows | {name: parts[slot] for name, parts in columns.items()})
             for slot, member in enumerate(self.members)
         ]
+
+
+def _encoder(
+    layouts: Sequence[Layout], architecture: Architecture
+) -> Encoder | OwnEncoder | AttentionEncoder:
+    if architecture["encoder"]:
+        return OwnEncoder(layouts, architecture)
+    if width := architecture["attention_dim"]:
+        return AttentionEncoder(layouts, width, architecture["normalize_observations"])
+    return Encoder(layouts, architecture["fcnet_hiddens"][0], architecture)
+
+
+def identities(agents: int, architecture: Architecture) -> int:
+    """With attention, agents have no weights of their own, so that a team may be of any size."""
+    return 1 if architecture["attention_dim"] and architecture["share_weights"] else agents
 
 
 @torch.no_grad()

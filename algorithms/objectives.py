@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.actors import FORBIDDEN, QActor, StochasticActor, legal_actions, taken_actions
+from marl.algorithms.auxiliary import AuxiliaryLosses
 from marl.algorithms.encoders import Rows, StateEncoder
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, masked_mean, n_step_returns, td_loss
 from marl.algorithms.mixers import Mixer
@@ -13,14 +14,36 @@ from marl.algorithms.networks import agent_network
 from marl.algorithms.normalizers import Normalizer
 from marl.algorithms.settings import PPOSettings, QSettings
 from marl.envs.groups import Group
-from marl.rllib.values import scheduled
+from marl.rllib.settings import Settings
+from marl.schema.values import scheduled
 
 HEAVIEST = 2.0  # importance weight
 
 
-class QObjective(nn.Module):
-    def __init__(self, actor: QActor, mixer: Mixer, settings: QSettings) -> None:
+class Objective(nn.Module):
+    """Adds the env's auxiliary losses, if it has any, to an algorithm's own."""
+
+    def __init__(self, group: Group, settings: Settings) -> None:
         super().__init__()
+        self._auxiliary_coeff = settings.auxiliary_loss_coeff
+        self.auxiliary = AuxiliaryLosses(group, settings.network.fcnet_hiddens[-1]) if group.targets else None
+
+    def _observe_targets(self, stream: Rows) -> None:
+        if self.auxiliary is not None:
+            self.auxiliary.observe(stream)
+
+    def _total(
+        self, loss: Tensor, statistics: Rows, features: Tensor, rows: Rows, env_steps: int
+    ) -> tuple[Tensor, Rows]:
+        if self.auxiliary is None or not (coeff := scheduled(self._auxiliary_coeff, env_steps)):
+            return loss, statistics
+        extra, parts = self.auxiliary(features, rows)
+        return loss + coeff * extra, statistics | parts
+
+
+class QObjective(Objective):
+    def __init__(self, actor: QActor, group: Group, mixer: Mixer, settings: QSettings) -> None:
+        super().__init__(group, settings)
         self._settings = settings
         self.mixer = mixer
         self.target_actor = copy.deepcopy(actor).requires_grad_(False)
@@ -31,11 +54,13 @@ class QObjective(nn.Module):
     def observe(self, actor: QActor, stream: Rows) -> None:
         actor.observe(stream, self._settings.normalize_rewards)
         self.mixer.observe(stream)
+        self._observe_targets(stream)
 
     def loss(self, actor: QActor, rows: Rows, env_steps: int = 0) -> tuple[Tensor, Rows]:
         """On windows of T + n rows, for n-step targets; the first T are fitted."""
         settings, length = self._settings, rows["acted"].shape[1] - self._settings.n_step
-        values, acted = actor.values(actor.network(rows), rows), rows["acted"]  # [B, T + n, N, A]
+        outputs, features = actor.network.with_features(rows)
+        values, acted = actor.values(outputs, rows), rows["acted"]  # [B, T + n, N, A]
         chosen = values.gather(-1, taken_actions(rows)).squeeze(-1)
         value, fitted = self.mixer(chosen.where(acted, 0), rows)[:, :length], acted[:, :length]
         with torch.no_grad():
@@ -52,7 +77,7 @@ class QObjective(nn.Module):
             else:
                 target = n_step_returns(*steps, settings.n_step)[:, :length]
             q_mean = masked_mean(value, fitted) * actor.reward_scale.size
-        return td_loss(value, target, fitted), {"q_mean": q_mean}
+        return self._total(td_loss(value, target, fitted), {"q_mean": q_mean}, features, rows, env_steps)
 
     @torch.no_grad()
     def update_targets(self, actor: QActor, tau: float) -> None:
@@ -64,11 +89,11 @@ class QObjective(nn.Module):
             old.lerp_(new, tau) if old.is_floating_point() else old.copy_(new)
 
 
-class PPOObjective(nn.Module):
+class PPOObjective(Objective):
     """Each agent's critic sees what its actor sees; a `central` one (MAPPO, Yu et al. 2022) the state too."""
 
     def __init__(self, actor: StochasticActor, group: Group, central: bool, settings: PPOSettings) -> None:
-        super().__init__()
+        super().__init__(group, settings)
         self._settings = settings
         architecture = settings.architecture()
         architecture["recurrent"] = False  # the critic reads the actor's memory instead
@@ -88,6 +113,7 @@ class PPOObjective(nn.Module):
         settings, acted = self._settings, stream["acted"]
         actor.observe(stream, settings.normalize_rewards)
         self.critic.observe(stream)
+        self._observe_targets(stream)
         if self.state is not None:
             self.state.observe(stream)
         # In pieces, so that a batch of images needs no more memory than an update does.
@@ -110,7 +136,8 @@ class PPOObjective(nn.Module):
 
     def loss(self, actor: StochasticActor, rows: Rows, env_steps: int = 0) -> tuple[Tensor, Rows]:
         acting = rows["acted"] & rows["present"]
-        log_prob, entropy = actor.likelihood(rows)
+        outputs, features = actor.network.with_features(rows)
+        log_prob, entropy = actor.likelihood_under(outputs, rows)
         log_ratio = log_prob - rows["log_prob"]
         policy_loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, self._settings.clip_param)
         entropy = masked_mean(entropy, acting)
@@ -119,7 +146,9 @@ class PPOObjective(nn.Module):
         bonus = scheduled(self._settings.entropy_coeff, env_steps) * entropy
         loss = policy_loss - bonus + self._settings.vf_loss_coeff * value_loss
         parts = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}
-        return loss, {name: part.detach() for name, part in parts.items()}
+        return self._total(
+            loss, {name: part.detach() for name, part in parts.items()}, features, rows, env_steps
+        )
 
     def _value(self, rows: Rows) -> Tensor:
         common = {} if self.state is None else {"common": self.state(rows)}

@@ -16,7 +16,7 @@ from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
 from marl.rllib.rollout import Stream
-from marl.rllib.values import scheduled
+from marl.schema.values import scheduled
 
 
 class QLearner(TeamLearner):
@@ -94,7 +94,7 @@ class DQNModule(GroupModule):
 
     def build_objective(self) -> QObjective:
         assert isinstance(self.actor, QActor)
-        return QObjective(self.actor, self.build_mixer(), self.settings)
+        return QObjective(self.actor, self.group, self.build_mixer(), self.settings)
 
     def build_mixer(self) -> Mixer:
         return Mixer()

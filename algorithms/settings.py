@@ -4,8 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from marl.rllib import values as kinds
-from marl.rllib.settings import Settings, setting
+from marl.rllib.settings import Settings
+from marl.schema import values as kinds
+from marl.schema.section import setting
 
 
 class _OwnRewards(Settings):

@@ -1,7 +1,7 @@
 # MAPPO flies three cameras after one person in a crowd.
 algorithm: mappo
 env: active-pose
-env_config: {cameras: 3, people: 7, factored_actions: true}
+env_config: {cameras: 3, people: 7, actions: factored}
 num_env_runners: 2
 num_envs_per_env_runner: 4
 num_cpus_per_env_runner: 0.5

@@ -1,4 +1,4 @@
-"""Rewrites the tables of settings.md from the code: `python docs/settings_tables.py`. A test compares."""
+"""Rewrites the docs' tables of settings from the code: `python docs/settings_tables.py`."""
 
 import json
 import re
@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from marl.algorithms.settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
+from marl.envs.active_pose.options import Build, Options, PoseModel
 from marl.experiments.experiment import RunSettings
-from marl.rllib.settings import Section, Settings
+from marl.rllib.settings import Settings
+from marl.schema.section import Section
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGES = [Path(__file__).with_name(f"{name}.md") for name in ("settings", "active-pose", "active-pose-own")]
 # Each table's class, and the class whose keys an earlier table has.
 TABLES = {
     "run": (RunSettings, Section),
@@ -18,6 +20,9 @@ TABLES = {
     "qmix": (QMIXSettings, QSettings),
     "dqn": (DQNSettings, QSettings),
     "ppo": (PPOSettings, Settings),
+    "active_pose": (Options, Section),
+    "build": (Build, Section),
+    "pose_model": (PoseModel, Section),
 }
 
 
@@ -25,11 +30,12 @@ def rows(section: type[Section], base: type[Section] = Section, prefix: str = ""
     for key, field in section.fields().items():
         if key in base.fields() and field.default == base.fields()[key].default:
             continue
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+        if not field.description:  # a section that has no table of its own
             yield from rows(field.annotation, prefix=f"{prefix}{key}.")
         else:
             default = json.dumps(field.default).replace('"', "")
-            yield f"| `{prefix}{key}` | `{default}` | {field.description} |\n"
+            shown = "" if "Default: " in field.description and field.default is not None else f"`{default}`"
+            yield f"| `{prefix}{key}` | {shown} | {field.description} |\n"
 
 
 def refreshed(page: str) -> str:
@@ -42,4 +48,5 @@ def refreshed(page: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(refreshed(PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(refreshed(page.read_text()))

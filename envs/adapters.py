@@ -50,6 +50,23 @@ class Adapter(ABC):
         """The object that may have `state()` and `state_space`."""
         return self.env
 
+    @property
+    def core(self) -> Any:
+        """The env inside its wrappers."""
+        return getattr(self.env, "unwrapped", self.env)
+
+    def render(self, insist: bool) -> np.ndarray | None:
+        core = self.core
+        if getattr(core, "render_mode", None) != "rgb_array":
+            modes = getattr(core, "metadata", {}).get("render_modes")
+            if not insist or (modes and "rgb_array" not in modes):
+                return None
+            core.render_mode = "rgb_array"
+        try:
+            return core.render()  # wrappers may hold on to the old mode
+        except NotImplementedError:
+            return None
+
 
 def adapt(env: Any) -> Adapter:
     # RLlib's classes are told by name, since this package must work without Ray.
@@ -234,9 +251,9 @@ class GymnasiumAdapter(Adapter):
         if not self._team:
             return {"agent_0": observation}, {"agent_0": info}
         infos: dict[Any, Any] = {"__common__": info}
-        if "action_mask" in info:
-            masks = zip(self._agents, info["action_mask"], strict=True)
-            infos.update({agent: {"action_mask": mask} for agent, mask in masks})
+        for key in {"action_mask", "targets"} & info.keys():
+            for agent, own in zip(self._agents, info[key], strict=True):
+                infos.setdefault(agent, {})[key] = own
         return dict(zip(self._agents, observation, strict=True)), infos
 
 

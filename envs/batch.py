@@ -23,11 +23,18 @@ class Transition(NamedTuple):
     terminated: np.ndarray  # bool [E]
     truncated: np.ndarray
     metrics: dict[str, np.ndarray]  # each [E]; NaN where an env gave none
+    targets: np.ndarray  # float32 [E, N, T]: auxiliary ones, NaN likewise
 
     @classmethod
     def blank(cls, team: Team, count: int) -> "Transition":
         reward = np.zeros((count, len(team.agents)), np.float32)
-        return cls(Sight.empty(team, count), reward, np.zeros(count, bool), np.zeros(count, bool), {})
+        ends = np.zeros(count, bool), np.zeros(count, bool)
+        return cls(Sight.empty(team, count), reward, *ends, {}, no_targets(team, count))
+
+
+def no_targets(team: Team, count: int) -> np.ndarray:
+    size = sum(each["size"] for each in team.targets.values())
+    return np.full((count, len(team.agents), size), np.nan, np.float32)
 
 
 class Fault(NamedTuple):
@@ -47,6 +54,7 @@ class EnvBatch(ABC):
     steps_apart: bool  # whether it can step while some envs are idle
     together = False  # whether its envs run side by side, on their threads
     baselines: Sequence[str] = ()
+    stand_in = False  # as in BatchedEnv
     scripts: Sequence[Script] = ()  # their actions replace those given to `step`
 
     def __init__(self, hosts: list[Host], num_envs: int) -> None:
@@ -69,6 +77,10 @@ class EnvBatch(ABC):
     @abstractmethod
     def take(self, index: int) -> None:
         """Begins to use the object that `hosts[index]` has built."""
+
+    @abstractmethod
+    def render(self, env: int, insist: bool) -> np.ndarray | None:
+        """An RGB picture, if the env draws one. `insist` switches it to `rgb_array`, if it can."""
 
     def unsupervised(self) -> Self:
         self.on_fault, self.idle = _raise, set()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 
 @dataclass
 class Observation:
-    obs: np.ndarray  # [E, N, ...]
+    obs: Any  # an array [E, N, ...], or a dict of them for a Dict space
     state: np.ndarray | None = None  # [E, ...], for the mixer and the critic, never for the actor
     present: np.ndarray | None = None  # bool [E, N]: who acts now; None means everyone
     action_mask: np.ndarray | None = None  # bool [E, N, actions]; for MultiDiscrete [E, N, choices, actions]
@@ -25,6 +26,7 @@ class Step:
     terminated: np.ndarray  # bool [E]: no more reward can follow
     truncated: np.ndarray  # bool [E]: cut short, as by a time limit
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E]; averaged over an episode
+    targets: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E, N, size]; NaN where unknown
 
 
 class BatchedEnv(ABC):
@@ -35,8 +37,10 @@ class BatchedEnv(ABC):
 
     num_envs: int
     possible_agents: Sequence[Hashable]
-    observation_space: gymnasium.spaces.Box  # of one agent; a uint8 image goes through a CNN
+    observation_space: gymnasium.Space  # of one agent: a Box, or a Dict of them; a uint8 image gets a CNN
     action_space: gymnasium.Space  # of one agent
+    auxiliary_targets: Mapping[str, Mapping[str, Any]] = {}  # what `Step.targets` holds; see docs/envs.md
+    stand_in = False  # a cheap model of the env that is built for evaluation, so its scores are not reported
 
     @abstractmethod
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
@@ -49,6 +53,10 @@ class BatchedEnv(ABC):
     def baselines(self) -> Mapping[str, Callable[[Observation], np.ndarray]]:
         """Scripted policies, by name, that `marl eval` plays on the same episodes as the trained one."""
         return {}
+
+    def render(self, index: int) -> np.ndarray | None:
+        """One env as uint8 `[height, width, RGB]`, for `marl eval --video` and `marl check`."""
+        return None
 
     def restart(self, index: int) -> None:
         """Relaunches one env that `failed`, before its next reset. Without this, all are rebuilt."""

@@ -1,5 +1,6 @@
 """Plays envs at random, and finds what would make training wrong or slow. A broken contract raises."""
 
+import copy
 import resource
 import time
 from collections import Counter
@@ -53,6 +54,7 @@ class Findings:
     resets: Clock = field(default_factory=Clock)
     episodes: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by length, and whether terminated
     warnings: list[str] = field(default_factory=list)
+    picture: np.ndarray | None = None  # of an episode's start, if the env draws
 
 
 def examine(envs: EnvBatch, pays_agents: bool, threaded: bool) -> Findings:
@@ -74,6 +76,7 @@ class _Trial:
     def play(self) -> None:
         random, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
         sight, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
+        self.found.picture = copy.copy(self._envs.render(0, insist=False))
         while self.found.steps.calls < STEPS and time.monotonic() < deadline:
             with self.found.steps.timing(len(self._all)):
                 step = self._step(sight, random)

@@ -3,13 +3,14 @@
 import enum
 import re
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from marl.envs.spaces import NOTHING, Actions, Layout, bytes_of, images_of, size_of
+from marl.envs.targets import Targets
 from marl.errors import ConfigError
 
 DEFAULT_GROUP = "default_policy"  # RLlib's name for a lone module, which get_module() assumes
@@ -49,6 +50,7 @@ class Group:
     slots: list[int]  # places on the team's agent axis
     agents: list[Agent]
     state: Layout  # NOTHING when the env has no global state
+    targets: Targets = field(default_factory=dict)
 
     @cached_property
     def obs_size(self) -> int:
@@ -106,6 +108,7 @@ class Team:
     agents: list[Agent]
     members: dict[str, list[int]]  # each group's slots
     state: Layout
+    targets: Targets = field(default_factory=dict)
 
     @cached_property
     def state_sizes(self) -> tuple[int, int]:
@@ -115,7 +118,7 @@ class Team:
     @cached_property
     def groups(self) -> list[Group]:
         return [
-            Group(name, slots, [self.agents[slot] for slot in slots], self.state)
+            Group(name, slots, [self.agents[slot] for slot in slots], self.state, self.targets)
             for name, slots in self.members.items()
         ]
 
@@ -130,11 +133,12 @@ class Team:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Team":
         agents = [Agent(a["name"], a["observation"], Actions(**a["actions"])) for a in data["agents"]]
-        return cls(agents, dict(data["members"]), data["state"])
+        return cls(agents, dict(data["members"]), data["state"], data["targets"])
 
     def describe(self) -> str:
         state = [f"a state of {sum(self.state_sizes)} values"] * (self.state != NOTHING)
-        return "; ".join([*(group.describe() for group in self.groups), *state])
+        targets = [f"auxiliary targets {', '.join(self.targets)}"] * bool(self.targets)
+        return "; ".join([*(group.describe() for group in self.groups), *state, *targets])
 
     def group(self, name: object) -> Group:
         for group in self.groups:
@@ -143,7 +147,12 @@ class Team:
         raise ConfigError(f"There is no group {name!r}. The groups are: {', '.join(self.members)}.")
 
 
-def form_team(agents: list[Agent], groups: Mapping[str, Sequence[Any]] | None, state: Layout) -> Team:
+def form_team(
+    agents: list[Agent],
+    groups: Mapping[str, Sequence[Any]] | None,
+    state: Layout,
+    targets: Targets | None = None,
+) -> Team:
     """With no `groups`, all agents form one. An agent that `groups` leaves out gets a group of its own."""
     slots = {agent.name: slot for slot, agent in enumerate(agents)}
     real = f"The env's agents are: {', '.join(slots)}."
@@ -166,7 +175,7 @@ def form_team(agents: list[Agent], groups: Mapping[str, Sequence[Any]] | None, s
         for name, slot in slots.items():
             if name not in taken:
                 members[module_id(name, members)] = [slot]
-    team = Team(agents, members, state)
+    team = Team(agents, members, state, targets or {})
     for formed in team.groups:
         if len({agent.actions.continuous for agent in formed.agents}) > 1:
             raise ConfigError(

@@ -1,5 +1,7 @@
 """A BatchedEnv, checked and flattened."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -7,7 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.batch import EnvBatch, Fault, Groups, Transition
+from marl.envs import targets
+from marl.envs.batch import EnvBatch, Fault, Groups, Transition, no_targets
 from marl.envs.batched import BatchedEnv, Observation
 from marl.envs.encoding import Sight, Slots
 from marl.envs.groups import Agent, agent_names, form_team
@@ -32,17 +35,24 @@ class NativeBatch(EnvBatch):
                 f"{name} holds {env.num_envs} envs, but num_envs_per_env_runner is {host.context.num_envs}. "
                 "Size it by marl.context().num_envs."
             )
-        if not isinstance(env.observation_space, spaces.Box):
-            raise ConfigError(f"A BatchedEnv observes through a Box, but {name} has {env.observation_space}.")
-        self._layout, actions = layout_of(env.observation_space), Actions.of(env.action_space)
+        space = env.observation_space
+        boxes: dict[Any, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        if not all(isinstance(each, spaces.Box) for each in boxes.values()):
+            raise ConfigError(
+                f"A BatchedEnv observes through a Box or a Dict of them, but {name} has {space}."
+            )
+        layout, actions = layout_of(space), Actions.of(env.action_space)
+        self._parts = dict(layout.get("entries", [(None, layout)]))
+        if self._parts.keys() != boxes.keys():
+            raise ConfigError(f"{name} must give its masks and state as the Observation's own fields.")
         first = host.call("reset", env.reset, np.array([0]), [host.context.seed])
         for error in first.failed.values():
             raise error
         state = NOTHING if first.state is None else layout_of(space_like(plain_array(first.state)[0]))
         self._ids = list(env.possible_agents)
-        self.team = form_team(
-            [Agent(id, self._layout, actions) for id in agent_names(self._ids)], groups, state
-        )
+        agents = [Agent(id, layout, actions) for id in agent_names(self._ids)]
+        self.team = form_team(agents, groups, state, targets.declared_by(env))
+        self._target_columns, self.stand_in = targets.spans(self.team.targets), env.stand_in
         self.observation_spaces = [env.observation_space] * len(self._ids)
         self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
         self.take(0)
@@ -84,17 +94,36 @@ class NativeBatch(EnvBatch):
         return self._advance(self._decode(actions))
 
     def observed(self, env: int) -> dict[int, Any]:
-        obs = self._shown()[env]
-        return {slot: obs[slot] for slot in np.flatnonzero(self._latest.present[env]).tolist()}
+        return {slot: self._shown(env, slot) for slot in np.flatnonzero(self._latest.present[env]).tolist()}
+
+    def render(self, env: int, insist: bool) -> np.ndarray | None:
+        return self._host.call("render", self._env.render, env)
 
     def step_baseline(self, name: str, sight: Sight) -> Transition:
         # No state: a baseline knows what the policy knows.
         seen = Observation(self._shown(), None, sight.present, self._own_mask(sight.action_mask))
         return self._advance(self._host.call(f"the baseline {name}", self._baselines[name], seen))
 
-    def _shown(self) -> np.ndarray:
-        rows = self._latest.pixels if "image" in self._layout else self._latest.obs
-        return rows.reshape(*rows.shape[:2], *self._env.observation_space.shape)
+    def _shown(self, *index: int) -> Any:
+        """The latest observations in the env's own structure."""
+        rest, parts = {"image": self._latest.pixels[index], "shape": self._latest.obs[index]}, {}
+        for key, layout in self._parts.items():
+            ((kind, shape),) = layout.items()
+            own, rest[kind] = np.split(rest[kind], [math.prod(shape)], -1)
+            parts[key] = own.reshape(*own.shape[:-1], *shape)
+        return parts.get(None, parts)
+
+    def _flatten(self, obs: Any, sight: Sight) -> None:
+        shape, flat = sight.present.shape, defaultdict(list)
+        for key, layout in self._parts.items():
+            ((kind, size),) = layout.items()
+            if key is not None and not (isinstance(obs, Mapping) and key in obs):
+                raise BadSample(f"The BatchedEnv's `obs` lacks the key {key!r}.", sample_of(obs, "obs"))
+            name, value = ("obs", obs) if key is None else (f"obs[{key!r}]", obs[key])
+            array = _checked(name, value, (*shape, *size), np.uint8 if kind == "image" else np.float32)
+            flat["pixels" if kind == "image" else "obs"].append(array.reshape(*shape, -1))
+        for name, arrays in flat.items():
+            setattr(sight, name, np.concatenate(arrays, -1) if len(arrays) > 1 else arrays[0])
 
     def _own_mask(self, mask: np.ndarray) -> np.ndarray:
         """A view in the env's shape."""
@@ -131,23 +160,20 @@ class NativeBatch(EnvBatch):
         terminated = _checked("terminated", step.terminated, (envs,), bool)
         truncated = _checked("truncated", step.truncated, (envs,), bool) & ~terminated
         metrics = {name: _checked(name, value, (envs,), float) for name, value in step.metrics.items()}
+        targets.write(wanted := no_targets(self.team, envs), self._target_columns, step.targets)
         self._latest = sight = self._sight(step.observation, np.arange(envs), terminated | truncated)
         if step.observation.present is not None:
             # Some envs show no one once an episode is over, but a truncation needs agents to bootstrap from.
             empty = truncated & ~sight.present.any(1)
             sight.present[empty] = acted[empty]
-        return Transition(sight, reward, terminated, truncated, metrics)
+        return Transition(sight, reward, terminated, truncated, metrics, wanted)
 
     def _sight(self, seen: Observation, indices: np.ndarray, over: np.ndarray) -> Sight:
         for env, error in seen.failed.items():
             self.on_fault(Fault([int(env)], error))
         count, state = len(over), self.team.state
         shape, sight = (count, len(self.team.agents)), Sight.empty(self.team, count)
-        whole = (*shape, *self._env.observation_space.shape)
-        if "image" in self._layout:
-            sight.pixels = _checked("obs", seen.obs, whole, np.uint8).reshape(*shape, -1)
-        else:
-            sight.obs = _checked("obs", seen.obs, whole, np.float32).reshape(*shape, -1)
+        self._flatten(seen.obs, sight)
         if "image" in state:
             pixels = _checked("state", seen.state, (count, *state["image"]), np.uint8)
             sight.state_pixels = pixels.reshape(count, -1)

@@ -19,12 +19,13 @@ def parallel_env(create: Callable[..., BatchedEnv], /, **config: Any) -> Paralle
 
 
 class _ParallelView(ParallelEnv):
-    render_mode = None
+    render_mode = "rgb_array"
 
     def __init__(self, env: BatchedEnv) -> None:
         self._env, self.metadata = env, {"name": type(env).__name__}
         self.possible_agents = list(env.possible_agents)
         self.agents: list[Any] = []
+        self.auxiliary_targets = env.auxiliary_targets
         self._random = np.random.default_rng()
 
     def observation_space(self, agent: Any) -> spaces.Space:
@@ -57,6 +58,9 @@ class _ParallelView(ParallelEnv):
         observations, infos = self._shown(
             agents, {name: float(each[0]) for name, each in step.metrics.items()}
         )
+        for agent in agents if step.targets else ():
+            slot = self.possible_agents.index(agent)
+            infos[agent]["targets"] = {name: each[0, slot] for name, each in step.targets.items()}
         paid = np.broadcast_to(step.reward[0], len(self.possible_agents)).tolist()
         over = step.terminated[0] or step.truncated[0]
         terminated = {
@@ -66,6 +70,9 @@ class _ParallelView(ParallelEnv):
         self.agents = [] if over else self.agents
         rewards = {agent: paid[self.possible_agents.index(agent)] for agent in agents}
         return observations, rewards, terminated, truncated, infos
+
+    def render(self) -> np.ndarray | None:
+        return self._env.render(0)
 
     def close(self) -> None:
         self._env.close()
@@ -81,9 +88,15 @@ class _ParallelView(ParallelEnv):
         observations, infos = {}, {}
         for agent in agents:
             slot, masks = self.possible_agents.index(agent), self._seen.action_mask
-            observations[agent] = np.array(self._seen.obs[0, slot], self._env.observation_space.dtype)
+            observations[agent] = _own(self._seen.obs, self._env.observation_space, slot)
             info: dict[str, Any] = {"metrics": metrics} if metrics else {}
             infos[agent] = (
                 info if masks is None else info | {"action_mask": np.array(masks[0, slot], np.int8)}
             )
         return observations, infos
+
+
+def _own(obs: Any, space: spaces.Space, slot: int) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _own(obs[key], inner, slot) for key, inner in space.items()}
+    return np.array(obs[0, slot], space.dtype)

@@ -72,6 +72,20 @@ def size_of(layout: Layout) -> int:
     return math.prod(layout["shape"]) if "shape" in layout else sum(layout.get("sizes", []))
 
 
+def resized(layout: Layout, value: Any = None) -> Layout:
+    """With as many rows in each set, a Box of two axes, as `value` has; without one, with none."""
+    if "entries" in layout:
+        entries = layout["entries"]
+        return {
+            "entries": [
+                [key, resized(inner, None if value is None else value[key])] for key, inner in entries
+            ]
+        }
+    if len(layout.get("shape", ())) == 2:
+        return {"shape": [0 if value is None else len(value), layout["shape"][1]]}
+    return layout
+
+
 def images_of(layout: Layout) -> list[tuple[int, ...]]:
     if "entries" in layout:
         return [shape for _, inner in layout["entries"] for shape in images_of(inner)]

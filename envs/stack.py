@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marl.envs import targets
 from marl.envs.adapters import Adapter, Outcome, adapt
 from marl.envs.batch import EnvBatch, Fault, Groups, Transition
 from marl.envs.encoding import Encoder, Sight, Slots
@@ -48,7 +49,10 @@ class StackedBatch(EnvBatch):
         self._read_state, state_space = _find_state(adapter, first, self.observation_spaces)
         state_layout = layout_of(state_space)
         self._write_state = writer_of(state_layout)
-        self.team = form_team(agents, groups or adapter.groups, state_layout)
+        self.team = form_team(
+            agents, groups or adapter.groups, state_layout, targets.declared_by(adapter.core)
+        )
+        self._target_columns = targets.spans(self.team.targets)
         self._encoder = Encoder(self.team)
         self._slots = [Slots(self.team, ids)] * self.num_envs
         self._own_ids = any(map(is_nameless, ids))  # objects, which each env makes for itself
@@ -72,6 +76,9 @@ class StackedBatch(EnvBatch):
 
     def observed(self, env: int) -> dict[int, Any]:
         return {self._slots[env][agent]: seen for agent, seen in self._latest[env].observations.items()}
+
+    def render(self, env: int, insist: bool) -> np.ndarray | None:
+        return self.hosts[env].call("render", self._adapters[env].render, insist)
 
     def _begin(self, activity: str, function: Callable[..., Any], calls: Calls) -> list[Future[Any]]:
         for env in calls:  # all before any, or the first to reach a model would think itself alone
@@ -114,6 +121,9 @@ class StackedBatch(EnvBatch):
         for agent, value in outcome.rewards.items():
             if agent in slots:  # dicts may hold keys that are not agents
                 reward[env, slots[agent]] = value if type(value) is float else _number(agent, value)
+        for agent in outcome.rewards if self._target_columns else ():
+            if agent in slots and "targets" in (info := outcome.infos.get(agent) or {}):
+                targets.write(step.targets[env, slots[agent]], self._target_columns, info["targets"])
         for info in outcome.infos.values():
             if info and isinstance(info, dict) and isinstance(info.get("metrics"), dict):
                 for name, value in info["metrics"].items():

@@ -60,6 +60,10 @@ class UnrealCVTimeout(UnrealCVError, TimeoutError):
     """An UnrealCV reply missed its deadline."""
 
 
+class UnrealCVRefusal(UnrealCVError):
+    """The server answered, but not with what was asked for."""
+
+
 INCURABLE = (ConfigError, WeightsError)  # no restart would help
 
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import hypothesis
@@ -15,6 +16,16 @@ def _own_folder(tmp_path, monkeypatch):
         monkeypatch.setattr(
             "ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results")
         )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """For calibrations. The Hub's downloads stay where they are."""
+    os.environ.setdefault(
+        "HF_HOME",
+        os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface"),
+    )
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,8 +7,8 @@ from harness import ROOT
 
 def test_the_settings_tables_match_the_code():
     script = runpy.run_path(ROOT / "docs/settings_tables.py")
-    page = script["PAGE"].read_text()
-    assert "`num_env_runners`" in page
+    page = "".join(each.read_text() for each in script["PAGES"])
+    assert "`num_env_runners`" in page and "`commands.step`" in page
     assert page == script["refreshed"](page), "run python docs/settings_tables.py"
 
 

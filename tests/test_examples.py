@@ -1,8 +1,12 @@
+import json
 import re
 import sys
 import uuid
+from pathlib import Path
 
-from harness import ROOT, processes_marked, run, survivors
+from harness import ROOT, command, lines, processes_marked, run, survivors
+
+from marl.rllib.checkpoint import Checkpoint
 
 
 def returns(example, *arguments):
@@ -20,3 +24,20 @@ def test_the_tune_script():
 def test_the_own_env_script():
     curve = returns("own_env.py")
     assert curve[0] < 3 and curve[-1] > 6  # the first iteration is random play
+
+
+def test_vizdoom_and_a_pretrained_resnet_on_two_runners():
+    mark = str(uuid.uuid4())
+    brief = ["stop.env_steps=256", "min_sample_timesteps_per_iteration=0", "num_envs_per_env_runner=2"]
+    command("train", ROOT / "examples/doom.yaml", *brief, "--out", "run", MARK=mark)
+    _, *runners = json.loads(Path("run/placement.json").read_text())["processes"]
+    assert [[model["class"] for model in each["models"]] for each in runners] == [
+        ["ResNetForImageClassification"]
+    ] * 2
+    (row,) = lines("run/metrics.jsonl")
+    assert row["episodes"] and not row["events"] and row["time_split"]["perception"] > 0
+    weights = Checkpoint("run").read("policy")["default_policy"]
+    assert (
+        weights["actor.network.encoder.normalizer.variance"] > 1e-8
+    ).mean() > 0.9  # the game moves its features
+    assert not survivors(processes_marked(mark))

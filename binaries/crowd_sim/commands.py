@@ -10,6 +10,7 @@ import numpy as np
 
 from marl.binaries.crowd_sim import crowd
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
+from marl.binaries.crowd_sim.scenes import SCENES
 from marl.simulators.images import bmp_header
 
 Reply = str | list[bytes | memoryview]
@@ -25,8 +26,9 @@ class CommandError(Exception):
 class Scene:
     """The crowd and its cameras. It starts paused, so that time moves only by `vset /action/game/step`."""
 
-    def __init__(self, people: int, seed: int) -> None:
-        self.crowd = crowd.Crowd(people, seed)
+    def __init__(self, people: int, seed: int, name: str = "open") -> None:
+        self._ground = SCENES[name]
+        self.crowd = crowd.Crowd(people, seed, self._ground)
         self.cameras = [Camera()]
         self._clock: float | None = None  # while running: the time that the crowd has reached
         # Keyed by verb and path, with * for a camera's id or a person's name.
@@ -62,6 +64,8 @@ class Scene:
             "vset /action/game/resume": lambda: setattr(self, "_clock", time.monotonic()),
             "vset /action/game/step": self._step,
             "vset /crowd/reset": self._reset,
+            "vset /crowd/scene": self._choose,
+            "vget /crowd/locations": lambda: _text((self.crowd.people[:, :3] * [1, 1, 0]).ravel().tolist()),
         }
 
     def execute(self, command: str) -> Reply:
@@ -97,8 +101,16 @@ class Scene:
         self._forget_views()
 
     def _reset(self, seed: str, people: str) -> None:
-        self.crowd = crowd.Crowd(int(_within(people, 1, crowd.MAX_PEOPLE)), int(_within(seed, 0, 2**48)))
+        self.crowd = crowd.Crowd(
+            int(_within(people, 1, crowd.MAX_PEOPLE)), int(_within(seed, 0, 2**48)), self._ground
+        )
         self._forget_views()
+
+    def _choose(self, name: str) -> None:
+        """From the next reset on."""
+        if name not in SCENES:
+            raise CommandError(f"The scenes are {', '.join(SCENES)}, not {name}")
+        self._ground = SCENES[name]
 
     def _forget_views(self) -> None:
         for camera in self.cameras:

@@ -5,12 +5,13 @@ import math
 import numpy as np
 from numba import njit
 
+from marl.binaries.crowd_sim.scenes import SCENES, Ground
+
 JOINTS = (
     "head", "neck",
     "right_shoulder", "right_elbow", "right_wrist", "right_hip", "right_knee", "right_ankle",
     "left_shoulder", "left_elbow", "left_wrist", "left_hip", "left_knee", "left_ankle",
 )  # fmt: skip
-HALF_WIDTH = 500.0
 STEP_S = 0.15
 MAX_PEOPLE = 40
 PERSONAL_SPACE = 90.0
@@ -19,10 +20,11 @@ X, Y, HEADING, PHASE, SPEED, SIZE, GOAL_X, GOAL_Y, RIGHT_ARM, LEFT_ARM = range(1
 
 
 class Crowd:
-    def __init__(self, count: int, seed: int) -> None:
+    def __init__(self, count: int, seed: int, ground: Ground = SCENES["open"]) -> None:
+        self.ground, self.pillars = ground, ground.pillar_array()
         self._random = random = np.random.default_rng(seed)
         self.people = people = np.zeros((count, 10))
-        people[:, [X, Y, GOAL_X, GOAL_Y]] = random.uniform(-0.9, 0.9, (count, 4)) * HALF_WIDTH
+        people[:, [X, Y, GOAL_X, GOAL_Y]] = random.uniform(-0.9, 0.9, (count, 4)) * ground.half_width
         people[:, [HEADING, PHASE]] = random.uniform(-math.pi, math.pi, (count, 2))
         people[:, SPEED] = random.uniform(70, 130, count)
         people[:, SIZE] = random.uniform(0.92, 1.08, count)
@@ -32,22 +34,26 @@ class Crowd:
             self.step()
 
     def step(self) -> None:
-        _walk(self.people, self._random.random((len(self.people), 5)))
+        _walk(self.people, self._random.random((len(self.people), 5)), self.ground.half_width, self.pillars)
         _pose(self.people, self.joints)
 
 
 @njit(cache=True)
-def _walk(people: np.ndarray, dice: np.ndarray) -> None:
+def _walk(people: np.ndarray, dice: np.ndarray, half_width: float, pillars: np.ndarray) -> None:
     for i, person in enumerate(people):
         dx, dy = person[GOAL_X] - person[X], person[GOAL_Y] - person[Y]
         distance = math.hypot(dx, dy) + 1e-6
         if distance < 60 or dice[i, 0] < 0.005:
-            person[GOAL_X] = (2 * dice[i, 1] - 1) * 0.9 * HALF_WIDTH
-            person[GOAL_Y] = (2 * dice[i, 2] - 1) * 0.9 * HALF_WIDTH
+            person[GOAL_X] = (2 * dice[i, 1] - 1) * 0.9 * half_width
+            person[GOAL_Y] = (2 * dice[i, 2] - 1) * 0.9 * half_width
         dx, dy = dx / distance, dy / distance
-        for j, other in enumerate(people):
+        for j in range(len(people) + len(pillars)):
+            other = people[j] if j < len(people) else pillars[j - len(people)]
             away_x, away_y = person[X] - other[X], person[Y] - other[Y]
-            gap = math.hypot(away_x, away_y) + 1e-6
+            gap = math.sqrt(away_x**2 + away_y**2) + 1e-6
+            if j >= len(people):  # as a person who stands at its near side
+                nearer = max(gap - other[2] + 15, 1.0) / gap
+                away_x, away_y, gap = away_x * nearer, away_y * nearer, gap * nearer
             if j != i and gap < PERSONAL_SPACE:
                 push = 3 * (1 - gap / PERSONAL_SPACE) / gap
                 dx, dy = dx + push * away_x, dy + push * away_y
@@ -57,8 +63,8 @@ def _walk(people: np.ndarray, dice: np.ndarray) -> None:
         turn = (math.atan2(dy, dx) - person[HEADING] + math.pi) % (2 * math.pi) - math.pi
         person[HEADING] += min(max(turn, -0.4), 0.4)
         stride = person[SPEED] * STEP_S * (0.65 + 0.35 * math.cos(turn))
-        person[X] = min(max(person[X] + stride * math.cos(person[HEADING]), -HALF_WIDTH), HALF_WIDTH)
-        person[Y] = min(max(person[Y] + stride * math.sin(person[HEADING]), -HALF_WIDTH), HALF_WIDTH)
+        person[X] = min(max(person[X] + stride * math.cos(person[HEADING]), -half_width), half_width)
+        person[Y] = min(max(person[Y] + stride * math.sin(person[HEADING]), -half_width), half_width)
         person[PHASE] += 2 * math.pi * stride / (135 * person[SIZE])
         # Arms also gesture at random, so that a pose cannot be read from the gait alone.
         for arm in range(2):
@@ -86,12 +92,10 @@ def _pose(people: np.ndarray, joints: np.ndarray) -> None:
             _extend(body, first + 4, 42.0, thigh - 0.1 - 0.7 * max(0.0, math.cos(phase)), 0.0)
         cos, sin = math.cos(person[HEADING]), math.sin(person[HEADING])
         for j in range(14):
-            forward, right, up = body[j] * person[SIZE]
-            joints[i, j] = (
-                person[X] + cos * forward - sin * right,
-                person[Y] + sin * forward + cos * right,
-                up,
-            )
+            forward, right = body[j, 0] * person[SIZE], body[j, 1] * person[SIZE]
+            joints[i, j, 0] = person[X] + cos * forward - sin * right
+            joints[i, j, 1] = person[Y] + sin * forward + cos * right
+            joints[i, j, 2] = body[j, 2] * person[SIZE]
 
 
 @njit(cache=True)

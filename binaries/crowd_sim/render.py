@@ -1,4 +1,4 @@
-"""Ray-casts people, made of capsules, over a tiled floor."""
+"""Ray-casts people, made of capsules, over a tiled floor, with any pillars and ceiling."""
 
 import math
 from dataclasses import dataclass, field
@@ -55,6 +55,10 @@ def render(crowd: Crowd, camera: Camera) -> View:
     origin, axes = np.array(camera.location), camera_axes(*camera.rotation)
     focal = focal_length(camera.fov, width)
     _draw_floor(origin, axes, focal, view.lit, view.depth)
+    if len(crowd.pillars) or crowd.ground.ceiling < math.inf:
+        _draw_hall(
+            origin, axes, focal, min(crowd.ground.ceiling, SKY_DEPTH), crowd.pillars, view.lit, view.depth
+        )
     _draw_people((crowd.joints - origin) @ axes.T, crowd.clothes, _MASK_PIXELS, axes, focal, *view)
     return view
 
@@ -78,6 +82,42 @@ def _draw_floor(
             floor = (0xFF969692 if tile else 0xFFA9A9A4) if max(abs(x), abs(y)) < 700 else 0xFF7F9470
             lit[row, column] = floor if t < SKY_DEPTH else 0xFFBCD6EE
             depth[row, column] = t
+
+
+@njit(cache=True, fastmath=True, error_model="numpy")
+def _draw_hall(
+    origin: np.ndarray,
+    axes: np.ndarray,
+    focal: float,
+    ceiling: float,
+    pillars: np.ndarray,
+    lit: np.ndarray,
+    depth: np.ndarray,
+) -> None:
+    height, width = lit.shape
+    for row in range(height):
+        for column in range(width):
+            u, v = (column + 0.5 - width / 2) / focal, (height / 2 - row - 0.5) / focal
+            dx, dy = (
+                axes[0, 0] + u * axes[1, 0] + v * axes[2, 0],
+                axes[0, 1] + u * axes[1, 1] + v * axes[2, 1],
+            )
+            t = (ceiling - origin[2]) / max(axes[0, 2] + u * axes[1, 2] + v * axes[2, 2], 1e-9)
+            if 0 < t < depth[row, column]:
+                lit[row, column], depth[row, column] = 0xFFC4CCD4, t
+            square = dx * dx + dy * dy + 1e-12
+            for pillar in range(len(pillars)):
+                x, y, radius = (
+                    pillars[pillar, 0] - origin[0],
+                    pillars[pillar, 1] - origin[1],
+                    pillars[pillar, 2],
+                )
+                along = x * dx + y * dy
+                discriminant = along**2 - square * (x * x + y * y - radius**2)
+                t = (along - math.sqrt(discriminant)) / square if discriminant > 0 else -1.0
+                if 0 < t < depth[row, column]:
+                    grey = int(150 + 30 * (0.6 * (t * dx - x) + 0.8 * (t * dy - y)) / radius)
+                    lit[row, column], depth[row, column] = OPAQUE | grey * 0x010101, t
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")

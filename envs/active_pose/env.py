@@ -1,128 +1,131 @@
-"""The active-pose env: one simulator per env, and one pose CNN for them all."""
+"""The active-pose env. docs/active-pose.md describes the task."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from marl.devices.context import context
-from marl.envs.active_pose import flight
+from marl.envs.active_pose import baselines, drawing, flight, rewards, world_dynamics
 from marl.envs.active_pose.belief import Belief
 from marl.envs.active_pose.features import observe, true_state
-from marl.envs.active_pose.pose_net import WEIGHTS, PoseNet
-from marl.envs.active_pose.stage import Shot, Stage
-from marl.envs.active_pose.vision import compile_now
+from marl.envs.active_pose.keypoint_tier import KeypointTier
+from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.pixel_tier import PixelTier
+from marl.envs.active_pose.tier import Failures, Tier
 from marl.envs.batched import BatchedEnv, Observation, Step
-from marl.errors import ConfigError, MarlError
-from marl.perception.loading import load_model
+
+DRAWN_STEPS = 500
 
 
 class ActivePose(BatchedEnv):
-    """Cameras start on a ring, where the `fixed` baseline stays. docs/active-pose.md describes the task.
+    """Evaluation envs are on pixels, whatever the `tier`."""
 
-    With `factored_actions` a move is three choices of three, which PPO learns sooner; without, one of 27.
-    """
-
-    def __init__(
-        self,
-        cameras: int = 3,
-        people: int = 7,
-        episode_steps: int = 500,
-        observed_people: int = 3,
-        factored_actions: bool = False,
-        ring_radius: float = 350.0,
-        ring_height: float = 300.0,
-        weights: str | os.PathLike[str] = WEIGHTS,
-    ) -> None:
-        for name, value, kind, low, high in [
-            ("cameras", cameras, int, 2, 5),
-            ("people", people, int, 1, 20),
-            ("episode_steps", episode_steps, int, 1, 10**6),
-            ("observed_people", observed_people, int, 0, 19),
-            ("ring_radius", ring_radius, int | float, 100, flight.REACH),
-            ("ring_height", ring_height, int | float, flight.LOWEST, flight.HIGHEST),
-        ]:
-            if not (isinstance(value, kind) and low <= value <= high):
-                noun = "a whole number" if kind is int else "a number"
-                raise ConfigError(f"env_config.{name} must be {noun} from {low} to {high}, not {value!r}.")
+    def __init__(self, **config: Any) -> None:
+        self._options = options = Options.check(config, "env_config.")
         here = context()
-        self.num_envs = here.num_envs
-        self.possible_agents = [f"camera_{id}" for id in range(cameras)]
-        self._people, self._others, self._episode_steps = people, observed_people, episode_steps
-        self._ring = flight.ring(cameras, ring_radius, ring_height)
-        self._belief = Belief.initial(self.num_envs, self._ring, people)
-        self._time = np.zeros(self.num_envs, int)
-        self.observation_space = spaces.Box(-np.inf, np.inf, observe(self._belief, self._others).shape[2:])
-        self.action_space = spaces.MultiDiscrete([3, 3, 3]) if factored_actions else spaces.Discrete(27)
-        self._model = load_model(PoseNet, weights)
-        compile_now()
-        self._stages = [Stage(cameras, people) for _ in range(self.num_envs)]
+        self.num_envs = envs = here.num_envs
+        self.possible_agents = [f"camera_{id}" for id in range(options.cameras)]
+        self._controls, self._belief = flight.Controls(options), Belief.initial(envs, options)
+        seen, self._outlook = observe(self._belief, options)
+        self.action_space = self._controls.space
+        self.observation_space = spaces.Dict(
+            [(name, spaces.Box(-np.inf, np.inf, part.shape[2:])) for name, part in seen.items()]
+        )
+        self.auxiliary_targets = world_dynamics.declare(options) if options.world_dynamics else {}
+        self._subsets = rewards.coalitions(options.cameras)[0 if options.ctcr else -1 :]
+        self._time, self._errors = np.zeros(envs, int), np.zeros((envs, DRAWN_STEPS))
+        self._joints, self._people = self._belief.joints.copy(), self._belief.places.copy()  # the truth
+        self._shot_angles = self._belief.angles.copy()  # cameras turn on after a shot
+        self._gusts = [np.random.default_rng(0)] * envs
+        self.stand_in = options.tier == "keypoints" and not here.evaluation
+        first = max(here.runner_index - 1, 0) * envs
+        self._tier: Tier = (
+            KeypointTier(options, envs) if self.stand_in else PixelTier(options, range(first, first + envs))
+        )
+        self.reset(np.arange(1), [0])  # compiles, which must not count against a step's deadline
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
-        failed: dict[int, Exception] = {}
+        failed: Failures = {}
         for index, seed in zip(indices.tolist(), seeds, strict=True):
-            with _noting(failed, index):
-                self._stages[index].reset(seed)
-        belief = Belief.initial(len(indices), self._ring, self._people)
+            self._tier.reset(index, seed, failed)
+            self._gusts[index] = np.random.default_rng([seed, 2])
+        belief = Belief.initial(len(indices), self._options)
         for _ in range(2):  # find the target, then look at it
-            joints = self._look(indices.tolist(), belief, failed, advance=False)
+            self._look(indices, belief, failed, advance=False)
             belief.velocities[:] = 0
             belief.aim()
         self._belief.put(indices, belief)
         self._time[indices] = 0
-        return Observation(observe(belief, self._others), true_state(belief, joints), failed=failed)
+        seen, self._outlook = observe(self._belief, self._options)
+        state = true_state(belief, self._joints[indices])
+        return Observation({name: part[indices] for name, part in seen.items()}, state, failed=failed)
 
     def step(self, actions: np.ndarray) -> Step:
-        belief = self._belief
-        moves = flight.MOVES[actions @ [9, 3, 1] if self.action_space.shape else actions]
-        belief.positions = flight.fly(belief.positions, belief.angles[..., 1], moves)
-        belief.aim()
-        failed: dict[int, Exception] = {}
-        joints = self._look(range(self.num_envs), belief, failed, advance=True)
-        belief.aim()
+        options, belief, everyone = self._options, self._belief, np.arange(self.num_envs)
+        before, outlook = copy.copy(belief), self._outlook  # a step replaces arrays, and changes none
+        self._move(self._controls.commands(actions))
+        failed: Failures = {}
+        poses = self._look(everyone, belief, failed, advance=True)
+        if options.aim == "rule":
+            belief.aim()
+        errors = np.linalg.norm(poses - self._joints[:, None], axis=-1)  # [E, subsets, J], in cm
+        near_person, near_camera = flight.violations(belief.positions, self._people, options)
+        values = rewards.accuracy(errors)
+        reward = rewards.ctcr(values, options.cameras) if options.ctcr else values
+        reward = reward - options.violation_penalty * (1.0 * near_person + near_camera)
+        shares = {"lost_joints": belief.lost, "near_person": near_person, "near_camera": near_camera}
+        metrics = rewards.scores(errors[:, -1]) | {name: each.mean(1) for name, each in shares.items()}
+        self._errors[everyone, self._time % DRAWN_STEPS] = metrics["mpjpe_mm"]
         self._time += 1
-        errors = np.linalg.norm(belief.joints - joints, axis=-1)  # [E, J], in cm
+        seen, self._outlook = observe(belief, options)
         return Step(
-            Observation(observe(belief, self._others), true_state(belief, joints), failed=failed),
-            reward=(1 - 2 * errors**2 / (errors**2 + 100)).mean(1),
+            Observation(seen, true_state(belief, self._joints), failed=failed),
+            reward,
             terminated=np.zeros(self.num_envs, bool),
-            truncated=self._time >= self._episode_steps,
-            metrics={"mpjpe_mm": 10 * errors.mean(1), "lost_joints": belief.lost.mean(1)},
+            truncated=self._time >= options.episode_steps,
+            metrics=metrics,
+            targets=world_dynamics.targets(before, belief, outlook, reward) if options.world_dynamics else {},
         )
 
     def baselines(self) -> Mapping[str, Callable[[Observation], np.ndarray]]:
-        stay = np.zeros((self.num_envs, len(self.possible_agents), *(self.action_space.shape or ())), int)
-        return {"fixed": lambda observation: stay}
+        return baselines.scripts(self._options)
+
+    def render(self, index: int) -> np.ndarray:
+        now = self._time[index]
+        errors = self._errors[index, np.arange(max(now - DRAWN_STEPS, 0), now) % DRAWN_STEPS].tolist()
+        belief = copy.copy(self._belief)
+        belief.angles = self._shot_angles
+        truth = self._joints[index], self._people[index]
+        return drawing.picture(belief, index, self._tier.frames(index), *truth, errors, self._options)
 
     def restart(self, index: int) -> None:
-        self._stages[index].close()
-        self._stages[index] = Stage(len(self.possible_agents), self._people)
+        self._tier.restart(index)
 
     def close(self) -> None:
-        for stage in self._stages:
-            stage.close()
+        self._tier.close()
 
-    def _look(
-        self, indices: Sequence[int], belief: Belief, failed: dict[int, Exception], advance: bool
-    ) -> np.ndarray:
-        """Updates `belief` from new frames, and returns the true joints. An env in `failed` sees nothing."""
-        waits, shots = {}, [Shot([], np.zeros_like(belief.boxes[0]), belief.joints[0])] * len(indices)
-        for row, index in enumerate(indices):
-            if index not in failed:
-                with _noting(failed, index):
-                    waits[row] = self._stages[index].shoot(belief.positions[row], belief.angles[row], advance)
-        for row, wait in waits.items():
-            with _noting(failed, indices[row]):
-                shots[row] = wait()
-        belief.update([shot.frames for shot in shots], np.array([shot.boxes for shot in shots]), self._model)
-        return np.array([shot.joints for shot in shots])
+    def _move(self, commands: np.ndarray) -> None:
+        options, belief = self._options, self._belief
+        if options.action_noise:
+            commands += options.action_noise * np.array(
+                [each.normal(size=commands.shape[1:]) for each in self._gusts]
+            )
+        belief.commands = commands + options.action_smoothing * (belief.commands - commands)
+        moves, turns = belief.commands[..., :3], belief.commands[..., 3:]
+        expected = belief.places + belief.velocities
+        belief.positions = flight.fly(belief.positions, belief.angles[..., 1], moves, expected, options)
+        if options.aim == "rule":
+            belief.aim()
+        else:
+            belief.angles = flight.turn(belief.angles, turns)
 
-
-@contextmanager
-def _noting(failed: dict[int, Exception], index: int) -> Iterator[None]:
-    try:
-        yield
-    except MarlError as error:  # a lost simulator, or a missed deadline
-        failed[index] = error
+    def _look(self, indices: np.ndarray, belief: Belief, failed: Failures, advance: bool) -> np.ndarray:
+        """Updates `belief`, and returns the pose from each subset of the cameras."""
+        sighting = self._tier.look(indices.tolist(), belief.positions, belief.angles, advance, failed)
+        self._joints[indices], self._shot_angles[indices] = sighting.joints, belief.angles
+        self._people[indices, :, :2] = sighting.people[..., :2]
+        smoothing = self._options.pose_smoothing * advance
+        return belief.update(sighting.boxes, sighting.keypoints, self._subsets, self._options, smoothing)

@@ -1,46 +1,74 @@
-"""What a camera's policy is told: the team's estimates, in that camera's level frame and in metres."""
+"""What a camera's policy is told: the team's estimates, in that camera's level frame and in metres.
+
+Places are measured from the floor under the target. A row of zeros stands for no one.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.belief import Belief
-from marl.envs.active_pose.vision import HEIGHT, WIDTH
+from marl.envs.active_pose.options import Options
+
+OBSERVED_PILLARS = 3
+# Columns of `own` and `teammates`,
+BEARING, DISTANCE, HEIGHT = slice(0, 2), 2, 3
+# of `own` alone,
+CENTRE, TARGET_VELOCITY, PITCH = slice(5, 7), slice(7, 9), 14
+# and of `people` and `pillars`.
+PLACE, VELOCITY, RADIUS = slice(0, 2), slice(2, 4), 2
 
 
-def observe(belief: Belief, others: int) -> np.ndarray:
-    """`[E, C, features]`, with the `others` people nearest to each camera's line of sight."""
-    envs, cameras = belief.positions.shape[:2]
-    target = belief.places[:, None, :1] * [1, 1, 0]  # [E, 1, 1, 3], on the floor
-    to_own = flight.level_axes(belief.angles[..., 1]).swapaxes(-1, -2) / 100
+class Outlook(NamedTuple):
+    """Each camera's frame, and whom its rows stand for."""
 
-    team = (belief.positions[:, None] - target) @ to_own  # [E, C, C, 3], from the target
+    origin: np.ndarray  # [E, 1, 1, 3]
+    to_own: np.ndarray  # [E, C, 3, 3]
+    teammates: np.ndarray  # [E, C, C - 1]
+    people: np.ndarray  # [E, C, observed people]
+
+    def of(self, points: np.ndarray) -> np.ndarray:
+        """`[E, P, 3]` to `[E, C, P, 3]`."""
+        return (points[:, None] - self.origin) @ self.to_own
+
+
+def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Outlook]:
+    """`own` is `[E, C, features]`, and the sets are `[E, C, count, features]`."""
+    cameras, to_own = options.cameras, flight.level_axes(belief.angles[..., 1]).swapaxes(-1, -2) / 100
+    outlook = Outlook(belief.places[:, None, :1] * [1, 1, 0], to_own, np.empty(0), np.empty(0))
+
+    team = outlook.of(belief.positions)
     distance = np.hypot(team[..., :1], team[..., 1:2]) + 1e-6
     confidence = np.broadcast_to(belief.confidence.mean(-1)[:, None, :, None], distance.shape)
     team = np.concatenate([team[..., :2] / distance, distance, team[..., 2:], confidence], -1)
     # Oneself first, then round the target, so that a feature means the same to every camera.
     bearing = np.arctan2(team[..., 1], team[..., 0])
     bearing[:, range(cameras), range(cameras)] = -np.inf
-    team = np.take_along_axis(team, bearing.argsort(-1)[..., None], 2)
+    team = rows_of(team, order := bearing.argsort(-1))
+    eye = team[:, :, :1, BEARING] * team[:, :, :1, DISTANCE, None]
 
-    places = ((belief.places[:, None] - target) @ to_own)[..., :2]  # [E, C, P, 2]
-    headings = (belief.velocities[:, None] @ to_own)[..., :2]
-    corners = belief.boxes[..., :4]
-    sizes = corners[..., 2:] - corners[..., :2]
-    seen = belief.boxes[..., 4:] > 0
-    middles = seen * ((corners[..., :2] + sizes / 2) / [WIDTH, HEIGHT] - 0.5)
-    shared = np.minimum(corners[..., 2:], corners[..., :1, 2:]) - np.maximum(
-        corners[..., :2], corners[..., :1, :2]
+    places, sighted = outlook.of(belief.places)[..., :2], belief.sighted[:, None]
+    off_line = np.where(sighted, _off_line(places, eye), np.inf)[..., 1:]
+    nearest = 1 + off_line.argsort(-1)[..., : options.observed_people]
+    chosen = np.concatenate([np.zeros_like(order[..., :1]), nearest], -1)  # the target first
+    headings = rows_of(belief.velocities[:, None] @ to_own, chosen)[..., :2]
+    people = np.concatenate(
+        [rows_of(places, chosen), headings, _boxes(rows_of(belief.boxes, chosen), options)], -1
     )
-    overlap = shared.clip(0).prod(-1, keepdims=True) / (sizes[..., :1, :].prod(-1, keepdims=True) + 1)
-    people = np.concatenate([headings, middles, sizes / [WIDTH, HEIGHT], seen, overlap, places], -1)
-    off_line = np.hypot(
-        places[..., 1:, 0] - places[..., 1:, 0].clip(-team[:, :, :1, 2], 0), places[..., 1:, 1]
-    )
-    nearest = np.take_along_axis(people[:, :, 1:], off_line.argsort(-1)[..., :others, None], 2)
+    people[:, :, 1:] *= np.isfinite(np.take_along_axis(off_line, nearest - 1, -1))[..., None]
 
-    centre = (-belief.positions[:, :, None] @ to_own)[..., :2]  # tells where the walls are
-    parts = [team[:, :, 0, 2:], centre, team[:, :, 1:], people[:, :, 0, :7], nearest]
-    return np.concatenate([part.reshape(envs, cameras, -1) for part in parts], -1, dtype=np.float32)
+    centre = (-belief.positions[:, :, None] @ to_own)[:, :, 0, :2]  # tells where the walls are
+    own = [team[:, :, 0], centre, people[:, :, 0, 2:9]]
+    own += [np.radians(belief.angles[..., :1])] * (options.aim == "learned")
+    own += [belief.commands] * bool(options.action_smoothing)
+    parts = {"own": np.concatenate(own, -1), "teammates": team[:, :, 1:], "people": people[:, :, 1:]}
+    if options.pillars:
+        pillars = outlook.of(np.array(options.pillars)[None])
+        pillars = rows_of(pillars, _off_line(pillars[..., :2], eye).argsort(-1)[..., :OBSERVED_PILLARS])
+        parts["pillars"] = pillars  # the radius came through as the height
+    seen = {name: part.astype(np.float32) for name, part in parts.items()}
+    return seen, outlook._replace(teammates=order[..., 1:], people=nearest)
 
 
 def true_state(belief: Belief, joints: np.ndarray) -> np.ndarray:
@@ -49,3 +77,32 @@ def true_state(belief: Belief, joints: np.ndarray) -> np.ndarray:
     error = np.linalg.norm(belief.joints - joints, axis=-1).mean(1, keepdims=True)
     parts = [np.log1p(error), np.hypot(offsets[..., 0], offsets[..., 1]), offsets[..., 2]]
     return np.concatenate(parts, -1, dtype=np.float32)
+
+
+def rows_of(table: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """`table` `[E, C, P, F]` at `chosen` `[E, C, K]`."""
+    envs, cameras, count = table.shape[:3]
+    starts = count * np.arange(envs * cameras).reshape(envs, cameras, 1)
+    return table.reshape(-1, table.shape[-1]).take(starts + chosen, 0)
+
+
+def _off_line(places: np.ndarray, eye: np.ndarray) -> np.ndarray:
+    """The squared distance from the line between the target and the camera."""
+    (x, y), (to_x, to_y) = np.moveaxis(places, -1, 0), np.moveaxis(eye, -1, 0)
+    along = ((x * to_x + y * to_y) / (to_x**2 + to_y**2 + 1e-9)).clip(0, 1)
+    return (x - along * to_x) ** 2 + (y - along * to_y) ** 2
+
+
+def _boxes(boxes: np.ndarray, options: Options) -> np.ndarray:
+    """Middles, sizes, whether in sight, and the overlap with the first."""
+    low, high, seen = boxes[..., :2], boxes[..., 2:4], boxes[..., 4:] > 0
+    middles, sizes = seen * ((low + high) / 2 / options.resolution - 0.5), (high - low) / options.resolution
+    return np.concatenate([middles, sizes, seen, overlaps(boxes)[..., None]], -1)
+
+
+def overlaps(boxes: np.ndarray) -> np.ndarray:
+    """The share of the first of `boxes` `[..., P, 5]` that each covers."""
+    low, high = boxes[..., :2], boxes[..., 2:4]
+    shared = np.maximum(np.minimum(high, high[..., :1, :]) - np.maximum(low, low[..., :1, :]), 0)
+    areas = shared[..., 0] * shared[..., 1]
+    return areas / (areas[..., :1] + 1)

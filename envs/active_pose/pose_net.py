@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-CROP = 64
+CROP, MARGIN = 64, 1.1  # a crop's side in pixels, and over the person's box
 JOINT_COUNT = 14
 WEIGHTS = Path(__file__).with_name("pose_net.safetensors")
 

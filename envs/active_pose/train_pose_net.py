@@ -12,9 +12,10 @@ from torch import Tensor
 from marl.binaries.crowd_sim.crowd import Crowd
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
 from marl.envs.active_pose import flight
-from marl.envs.active_pose.pose_net import CROP, JOINT_COUNT, PoseNet
-from marl.envs.active_pose.vision import FOV, HEIGHT, WIDTH, cut_crop, find_boxes
-from marl.simulators.geometry import camera_axes, focal_length
+from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.pose_net import CROP, JOINT_COUNT, MARGIN, PoseNet
+from marl.envs.active_pose.vision import cut_crop, find_boxes
+from marl.simulators.geometry import camera_axes
 
 BATCH = 32
 
@@ -25,7 +26,8 @@ def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
     crops = np.empty((count, CROP, CROP, 3), np.uint8)
     joints = np.empty((count, JOINT_COUNT, 2), np.float32)
     color = np.array([int.from_bytes(mask_color(0))], np.uint32)
-    done = 0
+    done, task = 0, Options.check({})
+    width, height = task.resolution
     while done < count:
         crowd = Crowd(int(random.integers(1, 13)), int(random.integers(2**40)))
         for _ in range(8):
@@ -34,16 +36,18 @@ def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
             body = crowd.joints[0]
             distance, bearing = random.lognormal(np.log(300), 0.65), random.uniform(0, 2 * np.pi)
             place = body.mean(0) + distance * np.array([np.cos(bearing), np.sin(bearing), 0])
-            place[2] = random.uniform(flight.LOWEST, flight.HIGHEST)
+            place[2] = random.uniform(task.lowest, task.highest)
             pitch, yaw = flight.aim(place, body.mean(0) + random.normal(0, [25, 25, 8]))
-            view = render(crowd, Camera(tuple(place), (pitch, yaw, 0.0), FOV, (WIDTH, HEIGHT)))
+            view = render(crowd, Camera(tuple(place), (pitch, yaw, 0.0), task.fov, task.resolution))
             (box,) = find_boxes(view.object_mask, color)
             forward, right, up = camera_axes(pitch, yaw) @ (body - place).T
             if done == count or not box[4] or forward.min() < 5:
                 continue
-            crop, (left, top, side) = cut_crop(view.lit.view(np.uint8).reshape(HEIGHT, WIDTH, 4), box)
-            scale = focal_length(FOV, WIDTH) / forward
-            pixels = np.stack([WIDTH / 2 + scale * right - left, HEIGHT / 2 - scale * up - top], -1)
+            crop, (left, top, side) = cut_crop(
+                view.lit.view(np.uint8).reshape(height, width, 4), box, (CROP, CROP), MARGIN
+            )
+            scale = task.focal / forward
+            pixels = np.stack([width / 2 + scale * right - left, height / 2 - scale * up - top], -1)
             crops[done], joints[done] = crop[..., :3], pixels / side
             done += 1
     return torch.from_numpy(crops), torch.from_numpy(joints)
@@ -92,7 +96,7 @@ def _as_matrix(kernel: Any) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Retrain the pose CNN of the active-pose env.")
-    parser.add_argument("--out", type=Path, required=True, help="a .safetensors file, for env_config.weights")
+    parser.add_argument("--out", type=Path, required=True, help="a .safetensors file, for pose_model.weights")
     parser.add_argument("--examples", type=int, default=200_000, help="12 KB of memory each")
     parser.add_argument("--steps", type=int, default=32_000)
     parser.add_argument("--seed", type=int, default=0)

@@ -4,11 +4,6 @@ import cv2
 import numpy as np
 from numba import njit
 
-from marl.envs.active_pose.pose_net import CROP
-
-WIDTH, HEIGHT, FOV = 160, 120, 90.0
-MARGIN = 1.1
-
 
 @njit(cache=True)
 def find_boxes(mask: np.ndarray, colors: np.ndarray) -> np.ndarray:
@@ -36,19 +31,13 @@ def find_boxes(mask: np.ndarray, colors: np.ndarray) -> np.ndarray:
     return boxes
 
 
-def compile_now() -> None:
-    """Or the first reset would spend seconds of its deadline on it."""
-    find_boxes(
-        np.frombuffer(bytes(16), np.uint8).reshape(2, 2, 4).view(np.uint32)[..., 0], np.ones(1, np.uint32)
-    )
-
-
-def cut_crop(frame: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float]]:
-    """The square around a box, scaled to the CNN's size, and that square's left, top and side."""
-    left, top, right, bottom = box[:4].tolist()
-    side = MARGIN * max(right - left, bottom - top, 10)
-    x, y, scale = (left + right - side) / 2, (top + bottom - side) / 2, side / CROP
+def cut_crop(
+    frame: np.ndarray, box: np.ndarray, size: tuple[int, int], margin: float
+) -> tuple[np.ndarray, tuple[float, float, float]]:
+    """What lies around a box, scaled to `size`, and its left, top and height in the frame."""
+    (left, top, right, bottom), aspect = box[:4].tolist(), size[0] / size[1]
+    side = margin * max((right - left) / aspect, bottom - top, 10)
+    x, y, scale = (left + right - side * aspect) / 2, (top + bottom - side) / 2, side / size[1]
     # OpenCV counts from the first pixel's centre.
     to_frame = np.array([[scale, 0, x + (scale - 1) / 2], [0, scale, y + (scale - 1) / 2]])
-    crop = cv2.warpAffine(frame, to_frame, (CROP, CROP), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
-    return crop, (x, y, side)
+    return cv2.warpAffine(frame, to_frame, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP), (x, y, side)

@@ -1,19 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from marl.cli.arguments import Local, Overrides, Source
 from marl.cli.exits import exit_status
 
 
-def check(experiment: Source, overrides: Overrides = None, local: Local = False) -> None:
+def check(
+    experiment: Source,
+    overrides: Overrides = None,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For what the env draws. Default: a PNG in runs/.")
+    ] = None,
+    local: Local = False,
+) -> None:
     """Play an experiment's env at random, and say what is wrong or slow."""
-    from marl.experiments.checking import check_env
+    from marl.experiments.checking import check_env, save_picture
     from marl.experiments.experiment import load_experiment
 
     with exit_status(unwrapped=local):
         checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
         team, found = check_env(checked)
+        if drawn := picture or found.picture is not None:
+            save_picture(found, picture := picture or Path("runs", f"{checked.name}-check.png"))
     print(
         f"Groups: {team}\nPlayed {found.steps.calls:,} steps and {found.episodes.total():,} episodes "
         f"at random: {found.steps.milliseconds:.2f} ms a step, {found.resets.milliseconds:.2f} ms a reset."
     )
+    if drawn:
+        print(f"Drew the start of an episode: {picture}")
     for warning in found.warnings:
         print(f"Warning: {warning}")
     print(f"The env keeps the contract, and {checked.algorithm} can train on it.")

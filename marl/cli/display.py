@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 PROGRESS_EVERY_S = 5
+PROGRESS_FIGURES = 4  # metrics.jsonl has them all
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -36,13 +37,21 @@ def placement_text(placement: Mapping[str, Any]) -> str:
 
 def scores_text(scores: Mapping[str, Any]) -> str:
     players = {"policy": scores, **scores["baselines"]}
+    if "stand_in" in scores:
+        players["policy on the stand-in"] = scores["stand_in"]
     names = list(_figures(scores))
     rows: list[list[object]] = [["", "episode_return", *names]]
     for player, score in players.items():
         values = [score["episode_return"], *(_figures(score).get(name) for name in names)]
         rows.append([player, *map(_number, values)])
     note = " (simulated GPUs)" if scores.get("simulated_gpus") else ""
-    return f"Means over {scores['episodes']} unseen episodes{note}:\n{table(rows)}"
+    text = f"Means over {scores['episodes']} unseen episodes{note}:\n{table(_turned(rows))}"
+    others = {name: score["policy_minus_this"] for name, score in players.items() if name != "policy"}
+    if not others:
+        return text
+    rows = [["", "episode_return", *scores["metrics"]]]
+    rows += [[name, *(_interval(each.get(key)) for key in rows[0][1:])] for name, each in others.items()]
+    return f"{text}\nThe policy minus each, episode by episode, with 95% intervals:\n{table(_turned(rows))}"
 
 
 class Progress:
@@ -58,6 +67,9 @@ class Progress:
         if "evaluation" in row or time.monotonic() - self._shown_at >= PROGRESS_EVERY_S:
             self._show()
 
+    def scored(self, scores: Mapping[str, Any]) -> None:
+        self.say(scores_text(scores))
+
     def say(self, text: str) -> None:
         self._show()
         print(text, flush=True)
@@ -67,7 +79,7 @@ class Progress:
         if row is None:
             return
         self._shown_at = time.monotonic()
-        figures = {"return": row["episode_return"], **_figures(row)}
+        figures = {"return": row["episode_return"], **dict(list(_figures(row).items())[:PROGRESS_FIGURES])}
         if not row["episodes"]:
             figures["reward per step"] = row["reward_per_step"]
         if "evaluation" in row:
@@ -81,6 +93,16 @@ def _figures(score: Mapping[str, Any]) -> dict[str, float]:
     """The env's metrics, and each group's return where there are several."""
     groups = score["group_returns"]
     return {**(groups if len(groups) > 1 else {}), **score["metrics"]}
+
+
+def _turned(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
+    return list(zip(*rows, strict=True))
+
+
+def _interval(difference: Mapping[str, Any] | None) -> str:
+    if difference is None or difference["high"] is None:
+        return _number(difference["mean"] if difference else None)
+    return f"{difference['mean']:+.3g} +/- {difference['high'] - difference['mean']:.2g}"
 
 
 def _number(value: float | None) -> str:

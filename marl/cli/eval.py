@@ -11,9 +11,17 @@ from marl.cli.exits import exit_status, own_stdout
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one checkpoint's folder.")],
+    run: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUN", help="A run folder, one checkpoint's folder, or a preset that ships with a policy."
+        ),
+    ],
     overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(min=1, help="For the policy, and again for each baseline.")] = 16,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+    ] = None,
     as_json: AsJson = False,
     local: Local = False,
 ) -> None:
@@ -22,5 +30,5 @@ def evaluate(
     from marl.experiments.scoring import score_run
 
     with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:
-        scores = score_run(run, [*(overrides or []), *["local=true"] * local], episodes)
+        scores = score_run(run, [*(overrides or []), *["local=true"] * local], episodes, video)
         print(to_json(scores, indent=1) if as_json else scores_text(scores), file=output)

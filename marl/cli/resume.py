@@ -12,9 +12,7 @@ def resume(run: Run, overrides: Overrides = None, local: Local = False) -> None:
     with exit_status():
         folder = RunFolder.open(run)
         resumption = Resumption.of(folder, overrides or [], local)
-        settings = resumption.experiment.run
-        unscored = settings.final_evaluation_episodes and not (folder.path / "evaluation.json").exists()
-        if settings.stop.reached(resumption.env_steps, resumption.seconds) and not unscored:
+        if resumption.is_over(folder):
             print(
                 f"The run has reached its `stop`, at {resumption.env_steps:,} env steps and "
                 f"{resumption.seconds:.0f} s. To go on, raise stop.env_steps or stop.seconds."

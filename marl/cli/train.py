@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from marl.cli.arguments import Local, Overrides, Source
-from marl.cli.display import Progress, scores_text
+from marl.cli.display import Progress
 from marl.cli.exits import exit_status, summary
 from marl.errors import ConfigError
 
@@ -57,4 +57,4 @@ def train_into(folder: "RunFolder", checked: "Experiment", resumption: "Resumpti
             raise
         progress.say(f"Done. The run is in {folder.path}")
         if scores:
-            progress.say(scores_text(scores))
+            progress.scored(scores)

@@ -1,10 +1,14 @@
 """Trying an experiment's env on one runner, without training."""
 
+from pathlib import Path
+
 from marl.envs.checker import Findings
+from marl.errors import ConfigError
 from marl.experiments.experiment import Experiment, check_experiment
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_TRAINING
 from marl.experiments.training import running_briefly
+from marl.rllib import films
 
 
 def check_env(experiment: Experiment) -> tuple[str, Findings]:
@@ -19,3 +23,12 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
     with running_briefly(check_experiment(experiment.name, values).config()) as algorithm:
         (findings,) = algorithm.env_runner_group.foreach_env_runner("examine")
         return algorithm.team.describe(), findings
+
+
+def save_picture(findings: Findings, path: Path) -> None:
+    content, path = films.packed(findings.picture), path.expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another --picture.") from None

@@ -13,8 +13,9 @@ from marl.algorithms.settings import SETTINGS
 from marl.envs.registry import check_name
 from marl.errors import ConfigError, nearest
 from marl.experiments import yaml_files
-from marl.rllib import values as kinds
-from marl.rllib.settings import Section, Settings, canonical, setting
+from marl.rllib.settings import Settings, canonical
+from marl.schema import values as kinds
+from marl.schema.section import Section, setting
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -42,6 +43,12 @@ class RunSettings(Section):
     final_evaluation_episodes: kinds.Count = setting(
         0, "Unseen episodes that end a run, beside the env's baselines."
     )
+    start_from: str | None = setting(
+        None, "A run, a checkpoint or a preset's policy, whose weights it begins with."
+    )
+    pretrain: dict[str, Any] | None = setting(
+        None, "Settings that differ in a [first stage](runs.md#pre-training), with its own `stop`."
+    )
     import_folders: list[str] = setting(
         [], "Where modules are found. The file's own folder and the working folder are added."
     )
@@ -56,6 +63,23 @@ class Experiment:
 
     def to_json(self) -> dict[str, Any]:
         return {"algorithm": self.algorithm, **self.settings.to_json(), **self.run.to_json()}
+
+    def pretraining(self) -> "Experiment | None":
+        if self.run.pretrain is None:
+            return None
+        changes = canonical(self.run.pretrain)
+        try:
+            values = _merge(self.to_json() | {"pretrain": None, "stop": {}}, changes)
+            stage = check_experiment(self.name, values) if "pretrain" not in changes else None
+        except ConfigError as error:
+            raise ConfigError(f"In `pretrain`: {error}") from None
+        if stage is None or not any(stage.run.stop.to_json().values()):
+            raise ConfigError("`pretrain` needs a `stop` of its own, and no `pretrain` of its own.")
+        if (stage.algorithm, stage.settings.architecture()) != (self.algorithm, self.settings.architecture()):
+            raise ConfigError(
+                "`pretrain` must keep the algorithm and the network, or its weights would not fit."
+            )
+        return stage
 
     def config(self) -> "TeamConfig":
         config = getattr(marl.algorithms, f"{self.algorithm.upper()}Config")()
@@ -93,7 +117,9 @@ def check_experiment(name: str, values: Mapping[str, Any], overrides: Sequence[s
         )
     folders = list(dict.fromkeys([*map(os.path.abspath, run.import_folders), os.getcwd()]))
     check_name(settings.env, folders)
-    return Experiment(name, algorithm, settings, run.model_copy(update={"import_folders": folders}))
+    experiment = Experiment(name, algorithm, settings, run.model_copy(update={"import_folders": folders}))
+    experiment.pretraining()  # so that it is refused now
+    return experiment
 
 
 def _find(source: str, folder: Path) -> Path:

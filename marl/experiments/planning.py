@@ -10,6 +10,8 @@ from marl.rllib.shipping import Folders
 
 
 def plan_experiment(experiment: Experiment) -> Plan:
+    if stage := experiment.pretraining():
+        plan_experiment(stage)
     settings = experiment.settings
     if settings.address and settings.needs_cluster:
         from marl.rllib import cluster  # Ray is slow to load, and only a cluster needs it

@@ -2,25 +2,29 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from marl.algorithms.actors import restore_actor
 from marl.envs.encoding import NOT_AGENTS, Encoder, Sight, Slots
+from marl.envs.groups import Team, agent_name, is_nameless
+from marl.envs.spaces import resized
 from marl.rllib.acting import TeamActor
 from marl.rllib.checkpoint import Checkpoint
 
 
 class Policy:
     def __init__(self, saved: Checkpoint, encoder: Callable[..., Any] | None) -> None:
-        self._team = team = saved.team
-        actors = {name: restore_actor(each, encoder) for name, each in saved.actors().items()}
-        self._played = {slot for name in actors for slot in team.members[name]}
-        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(team)
-        self.reset()
+        self._saved, self._build_encoder = saved.actors(), encoder
+        network = saved.manifest["network"]
+        self._any_size = network["attention_dim"] and network["share_weights"] and len(saved.team.groups) == 1
+        self._take(saved.team)
 
     def reset(self) -> None:
         """Call at each episode's start: a recurrent policy forgets the last one."""
         self._memory, self._slots = self._actor.blank_memory(1), Slots(self._team)
+        self._begun = False
 
     def act(
         self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None
@@ -32,6 +36,8 @@ class Policy:
         if not isinstance(observations, Mapping):
             names = ", ".join(agent.name for agent in self._team.agents)
             raise TypeError(f"act() takes a dict from agent to observation. The agents are: {names}.")
+        if self._any_size and not self._begun:
+            self._resize({id: seen for id, seen in observations.items() if id not in NOT_AGENTS})
         slots, sight = self._slots, Sight.empty(self._team, 1)
         own = {
             id: seen
@@ -43,9 +49,31 @@ class Policy:
         (decoded,) = self._encoder.decode(actions)
         return {id: decoded[slots[id]] for id in own}
 
+    def _take(self, team: Team) -> None:
+        actors = {
+            name: restore_actor(replace(each, group=team.group(name)), self._build_encoder)
+            for name, each in self._saved.items()
+        }
+        self._team, self._played = team, {slot for name in actors for slot in team.members[name]}
+        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(team)
+        self.reset()
+
+    def _resize(self, observations: Mapping[Any, Any]) -> None:
+        """A policy with attention serves the agents and the sets that an episode begins with."""
+        team, new = self._team, [agent_name(id) for id in observations if not is_nameless(id)]
+        with suppress(LookupError, TypeError, StopIteration):  # the encoder explains what does not fit
+            layout = resized(team.agents[0].observation, next(iter(observations.values())))
+            names = dict.fromkeys([*(agent.name for agent in team.agents), *new])
+            agents = [replace(team.agents[0], name=name, observation=layout) for name in names]
+            if agents != team.agents:
+                self._take(
+                    replace(team, agents=agents, members={team.groups[0].name: list(range(len(agents)))})
+                )
+        self._begun = True
+
 
 def load_policy(path: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = None) -> Policy:
-    """The latest policy of a run folder or a Tune trial, or the policy of one checkpoint.
+    """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
     One that was trained with `model_config.encoder` needs that class or function again.
     """

@@ -36,6 +36,11 @@ class Resumption:
     def seconds(self) -> float:
         return self.saved.manifest["run"].get("seconds", 0.0) if self.saved else 0.0
 
+    def is_over(self, folder: RunFolder) -> bool:
+        run = self.experiment.run
+        unscored = run.final_evaluation_episodes and not (folder.path / "evaluation.json").exists()
+        return run.stop.reached(self.env_steps, self.seconds) and not unscored
+
     def apply(self, algorithm: "TeamAlgorithm", folder: RunFolder) -> str:
         """The folder changes only once the checkpoint has been found to fit. Returns what happened."""
         message = "The run has no checkpoint, so it starts again from step 0."

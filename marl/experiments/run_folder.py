@@ -66,11 +66,15 @@ class RunFolder:
 
     @property
     def has_results(self) -> bool:
-        return (self.path / "metrics.jsonl").stat().st_size > 0
+        return any(file.stat().st_size for file in self.path.glob("**/metrics.jsonl"))
 
     @property
     def checkpoints(self) -> list[Path]:
         return sorted(self.path.glob("checkpoints/step_*"))
+
+    def pretraining(self, stage: Experiment) -> "RunFolder":
+        path = self.path / "pretrain"
+        return self.open(path) if (path / "run.json").exists() else self.create(stage, path)
 
     def read_config(self) -> dict[str, Any]:
         file = self.path / "config.yaml"

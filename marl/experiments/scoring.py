@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from marl.experiments import yaml_files
+from marl.experiments import videos, yaml_files
 from marl.experiments.experiment import check_experiment
 from marl.experiments.planning import plan_experiment
 from marl.experiments.run_folder import enter_working_folder
@@ -17,11 +17,16 @@ NO_TRAINING = {
     "num_gpus_per_learner": 0,
     "evaluation_interval": None,
     "evaluation_num_env_runners": 0,
+    "pretrain": None,
+    "start_from": None,
 }
 
 
-def score_run(run: Path, overrides: Sequence[str], episodes: int) -> dict[str, Any]:
-    saved = Checkpoint(run := run.expanduser().resolve())
+def score_run(
+    run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None
+) -> dict[str, Any]:
+    video, saved = video and videos.check_path(video), Checkpoint(run)
+    run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
@@ -40,5 +45,11 @@ def score_run(run: Path, overrides: Sequence[str], episodes: int) -> dict[str, A
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(saved.folder)
         seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
-        scores = evaluation.compare(algorithm.env_runner_group, seeds, with_random=True)
+        runners = algorithm.env_runner_group
+        if video:  # first, so that an env that cannot draw is refused at once
+            (frames,) = runners.foreach_env_runner(
+                lambda runner: runner.film(seeds[0]), remote_worker_ids=runners.ready()[:1]
+            )
+            videos.write(video, frames)
+        scores = evaluation.compare(runners, seeds, baselines="all")
     return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from marl.errors import MarlError
 from marl.experiments import bottleneck
@@ -18,6 +18,7 @@ from marl.experiments.pushing import serve_pushes
 from marl.experiments.resuming import Resumption
 from marl.experiments.run_folder import RunFolder
 from marl.faults.signals import uninterrupted
+from marl.rllib.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
@@ -28,6 +29,7 @@ logger = logging.getLogger("marl")
 class Display(Protocol):
     def started(self, placement: Mapping[str, Any], team: str) -> None: ...
     def progressed(self, row: Mapping[str, Any]) -> None: ...
+    def scored(self, scores: Mapping[str, Any]) -> None: ...
     def say(self, text: str) -> None: ...
 
 
@@ -35,12 +37,47 @@ def train(
     experiment: Experiment, folder: RunFolder, display: Display, resumption: Resumption | None = None
 ) -> dict[str, Any] | None:
     """Returns the final evaluation, if there is one. An interrupt or a failure still leaves a checkpoint."""
+    start = None
+    if not (resumption and resumption.saved):
+        start = _pretrain(experiment, folder, display) or _chosen_start(experiment)
+    return _train(experiment, folder, display, resumption, start, baselines="own")
+
+
+def _chosen_start(experiment: Experiment) -> Checkpoint | None:
+    return Checkpoint(experiment.run.start_from, "training") if experiment.run.start_from else None
+
+
+def _pretrain(experiment: Experiment, parent: RunFolder, display: Display) -> Checkpoint | None:
+    """An ordinary run, in a folder inside the parent's."""
+    if (stage := experiment.pretraining()) is None:
+        return None
+    folder = parent.pretraining(stage)
+    resumption = Resumption(stage, stage, Checkpoint(folder.path, "training")) if folder.checkpoints else None
+    if not (resumption and resumption.is_over(folder)):
+        display.say(f"Pre-training, into {folder.path}")
+        start = None if resumption else _chosen_start(stage)
+        if scores := _train(stage, folder, display, resumption, start, baselines="none"):
+            display.scored(scores)
+    display.say("Pre-training is done. Training goes on from its weights.")
+    return Checkpoint(folder.path, "training")
+
+
+def _train(
+    experiment: Experiment,
+    folder: RunFolder,
+    display: Display,
+    resumption: Resumption | None,
+    start: Checkpoint | None,
+    baselines: Literal["none", "own"],
+) -> dict[str, Any] | None:
     from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
 
     config = experiment.config()
     config._log_dir = str(folder.path)
     with closing(folder.metrics), running(config) as algorithm:
         display.started(algorithm.placement(), algorithm.team.describe())
+        if start:
+            algorithm.start_from(start)
         if resumption:
             display.say(resumption.apply(algorithm, folder))
         spent = _iterate(algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0)
@@ -50,9 +87,12 @@ def train(
             display.say(bottleneck.explain(spent, experiment.settings, placement))
         if not (episodes := experiment.run.final_evaluation_episodes):
             return None
-        display.say(f"Playing {episodes} unseen episodes with the policy and with each baseline.")
+        display.say(
+            f"Playing {episodes} unseen episodes with the policy"
+            + (" and with each baseline." if baselines == "own" else ".")
+        )
         seeds = evaluation.unseen_seeds(experiment.settings.seed, episodes)
-        scores = evaluation.compare(algorithm.env_runner_group, seeds, with_random=False)
+        scores = evaluation.compare(algorithm.env_runner_group, seeds, baselines)
         folder.write_json("evaluation.json", scores)
         return scores
 

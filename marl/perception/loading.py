@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from marl.devices.context import context, current
 from marl.errors import WeightsError
 from marl.perception.engine import SpeedUps
+from marl.perception.formats import HUB, open_model
 from marl.perception.identity import factory_key
 from marl.perception.model import LocalModel, Model
 from marl.perception.served import Ask, ServedModel
@@ -18,12 +20,12 @@ from marl.perception.served import Ask, ServedModel
 _lock = threading.RLock()
 _models: dict[Hashable, Model] = {}
 _pushed: dict[str, bytes] = {}  # by model name
-_first_seen: dict[Path | None, Any] = {}
+_first_seen: dict[Path, Any] = {}
 _server: Ask | None = None
 
 
 def load_model(
-    factory: Callable[[], nn.Module],
+    factory: Callable[[], nn.Module] | str | os.PathLike[str],
     weights: str | os.PathLike[str] | None = None,
     *,
     trust_pickle: bool = False,
@@ -34,12 +36,19 @@ def load_model(
 ) -> Model:
     """The module that `factory` builds, in inference mode, on `marl.context().device`.
 
+    In place of a factory: a TorchScript, `torch.export` or ONNX file, or `hf:OWNER/NAME` for the Hub.
+
     It is built once per process, however many envs ask. `weights` is a safetensors file or a torch state
     dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them. With
     `check_finite`, a NaN or an infinity in its output costs the env its episode. `half` runs it in half
     precision on CUDA, and `compile` through `torch.compile`; each is dropped, with a warning, if it changes
     the first call's outputs. Turn `join_calls` off for a model whose rows affect each other.
     """
+    if isinstance(factory, str | os.PathLike):
+        source, written = os.fspath(factory), None
+        if not source.startswith(HUB):
+            source, written = str(file := Path(source).expanduser().resolve()), _written(file)
+        factory = partial(_open, source, written)
     if isinstance(factory, nn.Module) or not callable(factory):
         raise TypeError(
             f"load_model wants a class or function that builds the module, not a {type(factory).__name__}: "
@@ -47,13 +56,8 @@ def load_model(
         )
     device = context().device
     path = None if weights is None else Path(weights).expanduser().resolve()
-    # The time tells a retrained file from the one loaded earlier in a long-lived process. Within a run it is
-    # left out, since an env that restarts must see as the others do.
-    written = path and path.exists() and path.stat().st_mtime_ns
-    if current.get() is not None and context().log_dir is not None:
-        written = _first_seen[path] = _first_seen.get(path) or written
     wanted = SpeedUps(half, compile, join_calls)
-    key = (factory_key(factory), path, written, device, wanted)
+    key = (factory_key(factory), path, path and _written(path), device, wanted)
     with _lock:
         if key not in _models:
             model = (
@@ -67,6 +71,22 @@ def load_model(
         _models[key].check_finite &= check_finite
         _models[key].in_use = True
         return _models[key]
+
+
+def _open(source: str, written: object) -> nn.Module:
+    """`written` only tells one version of a file from another."""
+    return open_model(source, context().device)
+
+
+def _written(path: Path) -> object:
+    """Tells a retrained file from the one loaded earlier in a long-lived process.
+
+    Within a run it does not change, since an env that restarts must see as the others do.
+    """
+    written = path.exists() and path.stat().st_mtime_ns
+    if current.get() is not None and context().log_dir is not None:
+        written = _first_seen[path] = _first_seen.get(path) or written
+    return written
 
 
 def loaded_models() -> list[LocalModel]:

@@ -198,12 +198,18 @@ class TeamAlgorithm(Algorithm):
         self.set_state(saved.read("training"))
         self._share_perception(saved.pushed())
 
-    def restore_policy(self, path: str | Path) -> None:
+    def restore_policy(self, path: str | Path | checkpoint.Checkpoint) -> None:
         """Takes a checkpoint's acting weights alone."""
         saved = self._open(path)
         weights = saved.read("policy")
         self.set_weights({name: weights[name] for name in self.spaces})
         self._share_perception(saved.pushed())
+
+    def start_from(self, path: str | Path | checkpoint.Checkpoint) -> None:
+        """Takes its acting weights, and for the same team its critic or mixer. Counters stay as they are."""
+        self.restore_policy(saved := self._open(path))
+        if saved.team == self.team and "training" in saved.manifest["parts"]:
+            self.set_weights(saved.read("training")["learner_group"]["learner"]["rl_module"])
 
     @classmethod
     def from_checkpoint(cls, path: Any, **settings: Any) -> Self:
@@ -236,7 +242,9 @@ class TeamAlgorithm(Algorithm):
 
     def _open(self, path: str | Path | checkpoint.Checkpoint, *needed: str) -> checkpoint.Checkpoint:
         saved = path if isinstance(path, checkpoint.Checkpoint) else checkpoint.Checkpoint(path, *needed)
-        saved.check_fits(self.name, self.team, self._settings.architecture(), list(self.spaces))
+        saved.check_fits(
+            self.name, self.team, self._settings.architecture(), list(self.spaces), whole=bool(needed)
+        )
         return saved
 
     def _acting_weights(self) -> dict[str, Any]:

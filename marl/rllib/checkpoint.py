@@ -14,13 +14,16 @@ import safetensors
 import safetensors.numpy
 
 import marl
+import marl.configs
 from marl.envs.groups import Group, Team, module_id
+from marl.envs.spaces import resized
 from marl.errors import ConfigError
 from marl.faults.files import flush
 
 logger = logging.getLogger("marl")
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 
 
@@ -71,7 +74,7 @@ class SavedActor:
 
 class Checkpoint:
     def __init__(self, path: Any, *needed: str) -> None:
-        """`path` is a checkpoint, a run folder or a Tune trial's folder, or Tune's Checkpoint object.
+        """`path` is a checkpoint, a run folder or a Tune trial's folder, Tune's Checkpoint, or a preset.
 
         Of several, it is the latest whose policy and `needed` parts are whole. `damaged` has the others.
         """
@@ -139,16 +142,21 @@ class Checkpoint:
         }
         return {**values, "fixed_groups": fixed}
 
-    def check_fits(self, algorithm: str, team: Team, network: Mapping[str, Any], learning: list[str]) -> None:
+    def check_fits(
+        self, algorithm: str, team: Team, network: Mapping[str, Any], learning: list[str], whole: bool
+    ) -> None:
+        """Unless the `whole` of it is wanted, only its actors must fit."""
         saved, network = self.manifest, plain(network)
         if network["encoder"] and saved["network"]["encoder"]:  # code may move; its weights must still fit
             network["encoder"] = saved["network"]["encoder"]
         differing = [key for key in network if saved["network"].get(key) != network[key]]
         networks = [{key: each.get(key) for key in differing} for each in (saved["network"], network)]
+        any_size = bool(network["attention_dim"] and network["share_weights"])
+        fits = self.team == team if whole else _acting(self.team, any_size) == _acting(team, any_size)
         trained = [name for name in saved["parts"]["policy"] if name not in saved["fixed"]]
         for what, then, now, same in [
             ("algorithm", saved["algorithm"], algorithm, saved["algorithm"] == algorithm),
-            ("team", self.team.describe(), team.describe(), self.team == team),
+            ("team", self.team.describe(), team.describe(), fits),
             ("network", *networks, not differing),
             ("set of groups that learn", trained, learning, set(learning) <= set(trained)),
         ]:
@@ -156,6 +164,15 @@ class Checkpoint:
                 raise ConfigError(
                     f"{self.folder} was saved with another {what}.\n  Saved: {then}\n  Now:   {now}"
                 )
+
+
+def _acting(team: Team, any_size: bool) -> dict[str, Any]:
+    """What the shapes and the meaning of a team's actors depend on."""
+    if not any_size:
+        return {group.name: (group.slots, group.agents) for group in team.groups}
+    return {
+        group.name: (resized(group.agents[0].observation), group.agents[0].actions) for group in team.groups
+    }
 
 
 def plain(value: Any) -> Any:
@@ -175,15 +192,20 @@ def plain(value: Any) -> Any:
 
 def _locate(path: Path) -> list[Path]:
     """The latest first."""
-    if (path / MANIFEST).is_file():
-        return [path]
+    for folder in [path] if path.exists() else [SHIPPED / path]:
+        if (folder / MANIFEST).is_file():
+            return [folder]
     found = [
         *path.glob("checkpoints/step_*/"),
         *(each.parent for each in path.glob(f"checkpoint*/{MANIFEST}")),
     ]
     if not found:
+        shipped = ", ".join(sorted(each.name for each in SHIPPED.glob("*")))
         problem = "holds no marl checkpoint" if path.exists() else "does not exist"
-        raise ConfigError(f"{path} {problem}. Give a run folder or a checkpoint's folder.")
+        raise ConfigError(
+            f"{path} {problem}. Give a run folder, a checkpoint's folder, or a preset with a policy: "
+            f"{shipped}."
+        )
     return sorted(found, reverse=True)
 
 

@@ -1,7 +1,8 @@
-"""Spreading evaluation episodes over runners."""
+"""Spreading evaluation episodes over runners, and scoring them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,17 +30,64 @@ def evaluate(runners: RunnerGroup, seeds: Sequence[int], timesteps: int) -> tupl
     return summarise(episodes) | counts, [metrics for _, _, metrics in answers]
 
 
-def compare(runners: RunnerGroup, seeds: Sequence[int], with_random: bool) -> dict[str, Any]:
-    """The greedy policy and each baseline, on the same episodes."""
+def compare(
+    runners: RunnerGroup, seeds: Sequence[int], baselines: Literal["none", "own", "all"]
+) -> dict[str, Any]:
+    """The greedy policy and the env's `own` baselines, or random play too, on the same episodes.
 
-    def score(baseline: str | None) -> dict[str, Any]:
-        played: list[list[Episode]] = runners.deal(lambda runner, share: runner.play(share, baseline), seeds)
-        summary = summarise([episode for share in played for episode in share])
-        return {
-            "episode_return": summary["episode_return_mean"],
-            "group_returns": summary["module_episode_returns_mean"],
-            "metrics": summary["metrics"],
-        }
+    It may close the training envs, so it comes last.
+    """
 
-    names = runners.foreach_env_runner(lambda runner: list(runner.env.baselines))[0] + [RANDOM] * with_random
-    return {"episodes": len(seeds), **score(None), "baselines": {name: score(name) for name in names}}
+    def played(baseline: str | None, for_evaluation: bool = True) -> list[Episode]:
+        shares = runners.deal(lambda runner, share: runner.play(share, baseline, for_evaluation), seeds)
+        return sorted((episode for share in shares for episode in share), key=lambda episode: episode.seed)
+
+    stands_in = runners.foreach_env_runner(lambda runner: runner.env.stand_in)[0]
+    rehearsal = played(None, for_evaluation=False) if stands_in else None
+    policy = played(None)
+    names = runners.foreach_env_runner("baselines")[0] * (baselines != "none") + [RANDOM] * (
+        baselines == "all"
+    )
+    scores = {
+        "episodes": len(seeds),
+        **_score(policy),
+        "baselines": {name: _beside(policy, played(name)) for name in names},
+    }
+    return scores | ({"stand_in": _beside(policy, rehearsal)} if rehearsal else {})
+
+
+def paired_interval(differences: Sequence[float]) -> dict[str, float | None]:
+    """Their mean, and Student's 95% interval for it."""
+    from scipy.special import stdtrit  # slow to load
+
+    count, mean = len(differences), float(np.mean(differences))
+    if count < 2:
+        return {"mean": mean, "low": None, "high": None}
+    half = float(stdtrit(count - 1, 0.975) * np.std(differences, ddof=1) / count**0.5)
+    return {"mean": mean, "low": mean - half, "high": mean + half}
+
+
+def _score(episodes: list[Episode]) -> dict[str, Any]:
+    summary = summarise(episodes)
+    return {
+        "episode_return": summary["episode_return_mean"],
+        "group_returns": summary["module_episode_returns_mean"],
+        "metrics": summary["metrics"],
+        "by_episode": [{"seed": episode.seed, **_figures(episode)} for episode in episodes],
+    }
+
+
+def _beside(policy: list[Episode], others: list[Episode]) -> dict[str, Any]:
+    """The score of `others`, and the policy's less theirs, episode by episode."""
+    theirs, differences = {episode.seed: _figures(episode) for episode in others}, defaultdict(list)
+    for episode in policy:
+        for name, value in _figures(episode).items():
+            if name in theirs.get(episode.seed, ()):
+                differences[name].append(value - theirs[episode.seed][name])
+    return _score(others) | {
+        "policy_minus_this": {name: paired_interval(each) for name, each in differences.items()}
+    }
+
+
+def _figures(episode: Episode) -> dict[str, float]:
+    return {"episode_return": episode.team_return} | episode.metrics

@@ -25,7 +25,7 @@ from marl.faults.watchdog import Watchdog
 from marl.rllib.flat_weights import FlatWeights
 from marl.rllib.rollout import Rollout, Stream
 from marl.rllib.site import take_place
-from marl.rllib.values import scheduled
+from marl.schema.values import scheduled
 
 MOST_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache

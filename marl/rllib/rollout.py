@@ -8,6 +8,7 @@ a truncation, before a fault and at the end of a fragment. Losses take windows o
     present [R, N]   action_mask [R, N, K, A]   action [R, N, K]   log_prob [R, N]
     reward, terminated, acted [R, 1]; with individual rewards [R, N]
     memory [R, N, H]: the GRU's state before the row; H is 0 without one
+    targets [R, N, T]: only where the env declares auxiliary ones; NaN where it gave none
     fresh [R]: the row does not follow the one before, so a GRU starts from `memory`
 """
 

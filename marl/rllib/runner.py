@@ -18,7 +18,7 @@ from marl.envs.launch import open_envs
 from marl.faults import events
 from marl.perception import loading
 from marl.perception.served import Ask
-from marl.rllib import creators, opponents
+from marl.rllib import creators, films, opponents
 from marl.rllib.acting import TeamActor
 from marl.rllib.care import Care
 from marl.rllib.failure import attempt
@@ -151,10 +151,26 @@ class ArrayEnvRunner(EnvRunner):
             if not planned:
                 self._open.pop(True)[1].close()
 
-    def play(self, seeds: Sequence[int], baseline: str | None) -> list[Episode]:
-        """Greedy or baseline episodes on this runner's main envs, whose own episodes are dropped."""
+    def play(self, seeds: Sequence[int], baseline: str | None, for_evaluation: bool = True) -> list[Episode]:
+        """Greedy or baseline episodes. The envs' own episodes are dropped."""
         with self._explaining():
-            return self._counted(self._sampler(self.config.in_evaluation).play(seeds, baseline))
+            sampler = self._judging() if for_evaluation else self._sampler(False)
+            return self._counted(sampler.play(seeds, baseline))
+
+    def baselines(self) -> list[str]:
+        return list(self._judging().envs.baselines)
+
+    def film(self, seed: int) -> list[bytes]:
+        """The frames of one greedy episode."""
+        sampler, frames = self._judging(), list[bytes]()
+
+        def shoot(env: int) -> None:
+            if len(frames) <= films.LONGEST:
+                frames.append(films.packed(sampler.envs.render(env, insist=True)))
+
+        with self._explaining():
+            self._counted(sampler.play([seed], watch=shoot))
+        return frames
 
     def report(self) -> dict[str, Any]:
         """What this runner really got."""
@@ -213,6 +229,18 @@ class ArrayEnvRunner(EnvRunner):
     def _counted(self, episodes: list[Episode]) -> list[Episode]:
         self._steps, self._episodes = self._steps + sum(map(len, episodes)), self._episodes + len(episodes)
         return episodes
+
+    def _judging(self) -> Sampler:
+        """The training envs serve, which saves starting simulators again, unless evaluation's differ."""
+        apart = (
+            self.config.in_evaluation
+            or self.env.stand_in
+            or bool(self._settings.evaluation_config.env_config)
+        )
+        if apart and False in self._open:  # there may be no room for both
+            with self._care.attending():
+                self._open.pop(False)[1].close()
+        return self._sampler(apart)
 
     def _sampler(self, evaluation: bool) -> Sampler:
         if evaluation not in self._open:

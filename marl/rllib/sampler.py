@@ -91,6 +91,7 @@ class Sampler:
                 "team_rewards": self._ledger.add(sight.present, step),
                 "terminated": step.terminated,
                 "truncated": step.truncated,
+                "targets": step.targets,
             }
             blocks.append({key: np.delete(a, waiting, 0) for key, a in block.items()} if waiting else block)
             self._sight, fresh, owed = step.sight, np.zeros(count, bool), acted & ~step.terminated
@@ -106,9 +107,16 @@ class Sampler:
         return rollout
 
     def play(
-        self, seeds: Sequence[int], baseline: str | None = None, explore_at: int | None = None
+        self,
+        seeds: Sequence[int],
+        baseline: str | None = None,
+        explore_at: int | None = None,
+        watch: Callable[[int], None] = lambda env: None,
     ) -> list[Episode]:
-        """One whole episode for each seed, so that long episodes count as much as short ones."""
+        """One whole episode for each seed, so that long episodes count as much as short ones.
+
+        `watch` gets each env that plays one, before each step.
+        """
         exploration = None if explore_at is None else Exploration(self.random, explore_at)
         if baseline == RANDOM:
             exploration = Exploration(self.random, 0, uniform=True)
@@ -128,6 +136,8 @@ class Sampler:
             if self.supervisor.idle:
                 self._begin_episodes(deal, patient=True)
             if self.supervisor.can_step:
+                for env in counted.keys() - self.supervisor.idle:
+                    watch(env)
                 for env, episode in self._finish_episodes(self._step(baseline, exploration, most)).items():
                     episodes += [episode] * (counted.pop(env, None) is not None)
             for seed, tries in [counted.pop(env) for env in sorted(self.supervisor.idle & counted.keys())]:

@@ -1,14 +1,14 @@
 """The settings that every algorithm has, with their defaults. Checking them needs neither Ray nor torch."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from marl.devices import request as keys
-from marl.errors import ConfigError, nearest
-from marl.rllib import values as kinds
+from marl.errors import ConfigError
+from marl.schema import values as kinds
+from marl.schema.section import Section, setting
 
 ALIASES = {
     "num_workers": "num_env_runners",
@@ -43,50 +43,12 @@ COUNTERPARTS = {
 }
 
 
-def setting(default: Any, description: str, **options: Any) -> Any:
-    return Field(default, description=description, **options)
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+class RLlibSection(Section):
+    counterparts = COUNTERPARTS
 
     @classmethod
-    def fields(cls) -> dict[str, pydantic.fields.FieldInfo]:
-        """By the names that users write."""
-        return {field.alias or name: field for name, field in cls.model_fields.items()}
-
-    @classmethod
-    def check(cls, values: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(canonical(values))
-        except pydantic.ValidationError as error:
-            problems = dict.fromkeys(cls._explain(problem) for problem in error.errors())
-            raise ConfigError("\n".join(problems)) from None
-
-    @classmethod
-    def refusal(cls, key: str, prefix: str = "") -> str:
-        hint = f" Use {COUNTERPARTS[key]!r}." if key in COUNTERPARTS else nearest(key, cls.fields(), cutoff=0)
-        return f"{prefix + key!r} is not a setting that marl honours here.{hint}"
-
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True)
-
-    @classmethod
-    def _explain(cls, problem: Mapping[str, Any]) -> str:
-        *outer, key = map(str, problem["loc"] or ["the settings"])
-        prefix = "".join(f"{name}." for name in outer)
-        if problem["type"] == "extra_forbidden":
-            section = cls
-            for name in outer:
-                kind: Any = section.fields()[name].annotation
-                section = (get_args(kind) or [kind])[0]
-            return section.refusal(key, prefix)
-        if problem["type"] == "missing":
-            return f"{prefix}{key} is required."
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        if problem["type"] == "model_type":
-            reason = "it should be a mapping of keys to values"
-        return f"{prefix}{key} cannot be {problem['input']!r}: {reason}." if problem["loc"] else f"{reason}."
+    def check(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        return super().check(canonical(values), prefix)
 
 
 def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,7 +76,7 @@ class Devices(Section):
     )
 
 
-class Network(Section):
+class Network(RLlibSection):
     fcnet_hiddens: list[kinds.PositiveCount] = setting(
         [64, 64], "The widths of the hidden layers.", min_length=1
     )
@@ -125,11 +87,16 @@ class Network(Section):
             "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
         )
     )
+    attention_dim: kinds.Count = setting(
+        0,
+        "Above 0, the width of [attention](teams.md#attention) over the sets in an observation.",
+        multiple_of=4,
+    )
     encoder: kinds.Code | None = setting(None, "Your own network for observations, as `module:callable`.")
     encoder_config: dict[str, Any] = setting({}, "Its keyword arguments.")
 
 
-class Evaluation(Section):
+class Evaluation(RLlibSection):
     env_config: dict[str, Any] = setting({}, "Laid over `env_config` for evaluation envs.")
     max_episode_steps: kinds.PositiveCount = setting(
         10_000, "Cuts an evaluation episode short, with a warning, since an env may never end one."
@@ -142,7 +109,7 @@ class Evaluation(Section):
     num_gpus_per_env_runner: kinds.Share | None = setting(None, "Likewise.")
 
 
-class Settings(Section):
+class Settings(RLlibSection):
     env: Any = setting(None, "A registered name, `module:callable`, or a Gymnasium id.")
     env_config: dict[str, Any] = setting({}, "Passed to the env's creator.")
     groups: dict[Any, list[Any]] | None = setting(
@@ -221,6 +188,9 @@ class Settings(Section):
     gamma: kinds.Fraction = setting(0.99, "The discount.")
     lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
     grad_clip: kinds.PositiveAmount | None = setting(10, "The largest gradient norm.")
+    auxiliary_loss_coeff: kinds.Schedule = setting(
+        0.1, "The weight of an env's [auxiliary targets](envs.md#auxiliary-losses), or a schedule."
+    )
     rollout_fragment_length: Annotated[
         kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)
     ] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
@@ -247,6 +217,12 @@ class Settings(Section):
         Evaluation,
         BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {}),
     ] = setting({}, "", validate_default=True)
+
+    @model_validator(mode="after")
+    def _one_encoder(self) -> Self:
+        if self.network.attention_dim and self.network.encoder:
+            raise ValueError("model_config.attention_dim and model_config.encoder are two encoders; set one")
+        return self
 
     @property
     def total_envs(self) -> int:

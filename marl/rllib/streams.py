@@ -55,4 +55,5 @@ def group_stream(rows: Stream, group: Group, team_reward: np.ndarray | None, mem
         "log_prob": rows["log_prob"][:, own],
         "memory": rows["memory"][:, own, :memory_size],
         **{name: rows[name] for name in ("state", "state_pixels", "fresh")},
+        **({"targets": rows["targets"][:, own]} if group.targets else {}),
     }

@@ -1,17 +1,19 @@
 """An UnrealCV client that keeps its deadlines and never hands out another request's reply."""
 
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from marl.errors import UnrealCVError, UnrealCVTimeout
+from marl.errors import UnrealCVError, UnrealCVRefusal, UnrealCVTimeout
 from marl.simulators.protocol import FrameReader, frame
 
 ID_LIMIT = 10**8  # old servers allow 8 digits
 BATCH_LIMIT = 31  # a server takes 32 requests a tick, and `vbatch` is one
 BINARY_FORMATS = (" png", " bmp", " npy")
+UNIX_SOCKET = "/tmp/unrealcv_{port}.socket"
 
 
 class UnrealCVClient:
@@ -23,9 +25,8 @@ class UnrealCVClient:
         self._next_id = 0
         self._unanswered: set[int] = set()
         with self._explaining("connecting"):
-            self._socket = socket.create_connection((host, port), timeout_s)
+            self._socket = _connect(host, port, timeout_s)
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._reader = FrameReader(self._socket)
             with self._explaining("waiting for its greeting (it takes one client at a time)"):
                 greeting = bytes(self._reader.read(time.monotonic() + timeout_s))
@@ -108,7 +109,7 @@ class UnrealCVClient:
 
     def _decode(self, command: str, body: bytes) -> str | bytes:
         if body == b"error" or body.startswith((b"error ", b"error:")):
-            raise UnrealCVError(f"{command!r} failed at {self._peer}: {body.decode(errors='replace')}")
+            raise UnrealCVRefusal(f"{command!r} failed at {self._peer}: {body.decode(errors='replace')}")
         if command.endswith(BINARY_FORMATS):
             return body
         try:
@@ -126,3 +127,19 @@ class UnrealCVClient:
             ) from None
         except OSError as error:
             raise UnrealCVError(f"Lost the UnrealCV server at {self._peer}, {activity}: {error}.") from None
+
+
+def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
+    """On Linux, a server leaves TCP for a Unix socket once its first client has gone."""
+    try:
+        connection = socket.create_connection((host, port), timeout_s)
+    except ConnectionRefusedError:
+        path = UNIX_SOCKET.format(port=port)
+        if host not in ("127.0.0.1", "localhost", "::1") or not os.path.exists(path):
+            raise
+        with socket.socket(socket.AF_UNIX) as local:
+            local.settimeout(timeout_s)
+            local.connect(path)
+            return local.dup()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from losses import KINDS, loss_on
 
 from marl.algorithms.actors import QActor, stochastic_actor
-from marl.algorithms.losses import clipped_policy_loss, lambda_returns, n_step_returns
+from marl.algorithms.losses import clipped_policy_loss, lambda_returns, mixture_loss, n_step_returns
 from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.normalizers import Normalizer, RewardScale
 from marl.algorithms.objectives import PPOObjective, QObjective
@@ -120,8 +120,8 @@ def two_steps(**changes):
 )
 def test_the_q_loss_on_paper(mixer, double_q, reward, expected):
     settings = QSettings(gamma=0.5, double_q=double_q)
-    actor = QActor(group_of(spaces.Discrete(3), agents=2), settings.architecture())
-    objective = QObjective(actor, mixer, settings)
+    actor = QActor(group := group_of(spaces.Discrete(3), agents=2), settings.architecture())
+    objective = QObjective(actor, group, mixer, settings)
     answer(actor.network, 1.0, 2, 3), answer(objective.target_actor.network, 30.0, 10, 20)
     rows = two_steps(reward=torch.tensor([[reward, [99.0] * len(reward)]]))
     assert objective.loss(actor, rows)[0].item() == pytest.approx(expected)
@@ -134,7 +134,7 @@ def test_the_qmix_loss_on_paper():
     for layer, outputs in zip(layers, ([-2.0, 1], [1.0, *[9] * 6], [-3.0], [4.0]), strict=True):
         layer.weight.data.zero_()
         layer.bias.data = torch.tensor(outputs)
-    objective = QObjective(actor, mixer, settings)
+    objective = QObjective(actor, group, mixer, settings)
     answer(actor.network, 1.0, 2, 3), answer(objective.target_actor.network, 30.0, 10, 20)
     value, later = 3 * (2 * 2 + 3 + 1) + 4, 3 * (2 * 10 + 20 + 1) + 4
     rows = two_steps(state=torch.zeros(1, 2, 5), state_pixels=torch.zeros(1, 2, 0))
@@ -150,8 +150,8 @@ def test_a_dueling_head_centres_on_the_legal_actions():
 
 @pytest.mark.parametrize(("tau", "expected"), [(1, 8), (0.25, 2)])
 def test_hard_and_soft_target_updates(tau, expected):
-    actor = QActor(group_of(spaces.Discrete(1)), QSettings().architecture())
-    objective = QObjective(actor, Mixer(), QSettings())
+    actor = QActor(group := group_of(spaces.Discrete(1)), QSettings().architecture())
+    objective = QObjective(actor, group, Mixer(), QSettings())
     answer(actor.network, 8.0), answer(objective.target_actor.network, 0.0)
     objective.update_targets(actor, tau)
     assert objective.target_actor.network.head.bias.item() == expected
@@ -190,6 +190,14 @@ def test_the_learner_finds_the_probabilities_that_the_runner_acted_with(kind):
     found, _ = actor.likelihood({name: torch.tensor(rows[None]) for name, rows in stream.items()})
     present = stream["present"]
     np.testing.assert_allclose(found.detach()[0].numpy()[present], stream["log_prob"][present], atol=1e-3)
+
+
+def test_the_mixture_loss_on_paper():
+    # Weights of 1/4 and 3/4. The first hits the target with sigma 1; the second is 2 off, with sigma 2.
+    components = torch.tensor([[0, 5, 99, 0, 9], [math.log(3), 7, 99, math.log(2), 9]]).expand(2, 2, 5)
+    target, mask = torch.tensor([[5.0, 0], [0, 0]]), torch.tensor([[True, False], [False, False]])
+    density = (0.25 + 0.75 * math.exp(-0.5) / 2) / math.sqrt(2 * math.pi)
+    assert mixture_loss(components, target, mask).item() == pytest.approx(-math.log(density))
 
 
 def test_the_mixer_is_monotonic_and_uses_the_state():

@@ -6,6 +6,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import numpy as np
@@ -290,3 +291,42 @@ class IniOnly(Recorded):
             time.sleep(0.1)
         self._crowd = 0
         return super().step(actions)
+
+
+class Spotting(ParallelEnv):
+    """Of the things that an agent sees, one is marked, and shows which of four actions pays.
+
+    Some rows are padding. It feeds the action that would have paid as an auxiliary target, on even steps.
+    """
+
+    metadata: ClassVar = {"name": "spotting"}
+
+    def __init__(self, agents=2, things=4, targets=None, pay=1.0):
+        self.possible_agents, self.things, self.pay = [f"agent_{id}" for id in range(agents)], things, pay
+        self.auxiliary_targets = targets
+
+    def observation_space(self, agent):
+        return spaces.Dict({"own": spaces.Box(0, 1, (1,)), "things": spaces.Box(0, 1, (self.things, 5))})
+
+    def action_space(self, agent):
+        return spaces.Discrete(4)
+
+    def reset(self, seed=None, options=None):
+        self.random, self.time, self.agents = np.random.default_rng(seed), 0, list(self.possible_agents)
+        return self._deal(), {}
+
+    def step(self, actions):
+        self.time += 1
+        rewards = {agent: self.pay * (actions[agent] == self.answers[agent]) for agent in self.agents}
+        infos = {agent: {"targets": {"answer": np.eye(4)[self.answers[agent]]}} for agent in self.agents}
+        ends, fed = dict.fromkeys(self.agents, self.time == 10), self.auxiliary_targets and self.time % 2 == 0
+        return self._deal(), rewards, dict.fromkeys(ends, False), ends, infos if fed else {}
+
+    def _deal(self):
+        self.answers, seen = {}, {}
+        for agent in self.agents:
+            things = np.eye(5)[self.random.integers(4, size=self.things)]
+            things[0, 4], self.answers[agent] = 1, things[0].argmax()
+            things[1:] *= self.random.random((self.things - 1, 1)) < 0.7
+            seen[agent] = {"own": np.zeros(1), "things": self.random.permutation(things)}
+        return seen

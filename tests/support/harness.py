@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import marl.algorithms
-from marl.devices.context import Context
+from marl.devices.context import Context, entered
 from marl.envs.groups import Agent, form_team
 from marl.envs.host import Lodging
 from marl.envs.launch import open_envs
@@ -95,10 +95,12 @@ def processes_marked(mark):
     return [p.pid for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark]
 
 
-def group_of(action_space, agents=3, obs_size=4, state_size=5, image=()):
+def group_of(action_space, agents=3, obs_size=4, state_size=5, image=(), targets=None):
     seen = {"entries": [[0, {"shape": [obs_size]}], *[[1, {"image": list(image)}]] * bool(image)]}
+    if obs_size == 10:  # with a set of three
+        seen = {"entries": [[0, {"shape": [4]}], [1, {"shape": [3, 2]}]]}
     members = [Agent(str(i), seen, Actions.of(action_space)) for i in range(agents)]
-    return form_team(members, None, {"shape": [state_size]} if state_size else NOTHING).groups[0]
+    return form_team(members, None, {"shape": [state_size]} if state_size else NOTHING, targets).groups[0]
 
 
 def random_stream(group, rows=40, memory_size=0, seed=0, individual=False):
@@ -124,7 +126,34 @@ def random_stream(group, rows=40, memory_size=0, seed=0, individual=False):
         "terminated": acted & (random.random(paid) < 0.2),
         "acted": acted,
         "fresh": random.random(rows) < 0.2,
+        **(
+            {"targets": normal(*shape, sum(each["size"] for each in group.targets.values()))}
+            if group.targets
+            else {}
+        ),
     }
+
+
+def active_pose(envs, evaluation=False, **config):
+    from marl.envs.active_pose import ActivePose
+
+    with entered(Context(num_envs=envs, evaluation=evaluation)):
+        return ActivePose(**config)
+
+
+def flown(env, player, steps):
+    """Steps of a BatchedEnv under one of its baselines, or under a constant action."""
+    seen, taken = env.reset(np.arange(env.num_envs), range(1, env.num_envs + 1)), []
+    shape = (env.num_envs, len(env.possible_agents), *env.action_space.shape)
+    act = env.baselines()[player] if isinstance(player, str) else lambda _: np.full(shape, player)
+    for _ in range(steps):
+        taken.append(env.step(act(seen)))
+        seen = taken[-1].observation
+    return taken
+
+
+def mean_error(steps, metric="mpjpe_mm"):
+    return np.mean([step.metrics[metric] for step in steps])
 
 
 def troubled(*faults, algorithm="ppo", env_config=None, **settings):

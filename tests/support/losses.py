@@ -9,6 +9,8 @@ from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.objectives import PPOObjective, QObjective
 from marl.algorithms.settings import SETTINGS
 
+TARGETS = {"a": {"size": 2, "loss": "mixture", "weight": 1}, "b": {"size": 1, "loss": "squared", "weight": 2}}
+ATTENDING = {"model_config": {"attention_dim": 8}}
 # An algorithm, its settings, and what differs about its group.
 KINDS = {
     "qmix": ("qmix", {"td_lambda": 0.5}, {}),
@@ -21,6 +23,12 @@ KINDS = {
     "mappo": ("mappo", {}, {}),
     "mappo-images": ("mappo", {}, {"image": (8, 8, 3), "state_size": 0}),
     "mappo-continuous": ("mappo", {}, {"action_space": spaces.Box(-1, 1, (2,))}),
+    "qmix-attention": ("qmix", ATTENDING, {"obs_size": 10, "targets": TARGETS}),
+    "ppo-attention": (
+        "ppo",
+        ATTENDING,
+        {"obs_size": 10, "targets": TARGETS, "action_space": spaces.Box(-1, 1, (2,))},
+    ),
 }
 
 
@@ -37,7 +45,7 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     else:
         actor = QActor(group, architecture)
         mixer = MonotonicMixer(group, architecture) if algorithm == "qmix" else None
-        objective = QObjective(actor, mixer or {"vdn": SumMixer, "dqn": Mixer}[algorithm](), settings)
+        objective = QObjective(actor, group, mixer or {"vdn": SumMixer, "dqn": Mixer}[algorithm](), settings)
     actor.to(device), objective.to(device)
     stream = random_stream(group, memory_size=actor.memory_size, individual=settings.pays_agents)
     spoil(stream)

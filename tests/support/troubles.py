@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -81,6 +82,10 @@ class Troubled(Recorded):
             if eval(when, names) and (self.always or first_time(number)):
                 exec(statement, names)
         return results
+
+
+class Declaring(Troubled):
+    auxiliary_targets: ClassVar = {"place": {"size": 2}}
 
 
 class SlowToStart(Troubled):

@@ -1,0 +1,36 @@
+"""World-dynamics learning (Ci et al. 2023): what each camera is asked to predict of the next step.
+
+Apart from the reward, the targets are changes in the team's own estimates, in the camera's frame before the
+step, so they need no more of a simulator than the task does.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from marl.envs.active_pose.belief import Belief
+from marl.envs.active_pose.features import Outlook, rows_of
+from marl.envs.active_pose.options import Options
+
+
+def declare(options: Options) -> dict[str, dict[str, Any]]:
+    sizes = {"own": 5, "teammates": 3 * (options.cameras - 1), "reward": 1, "target": 2}
+    others = 2 * min(options.observed_people, options.people - 1)
+    people = {"people": {"size": others, "weight": 0.1}} if others else {}
+    return {name: {"size": size} for name, size in sizes.items()} | people
+
+
+def targets(before: Belief, after: Belief, outlook: Outlook, reward: np.ndarray) -> dict[str, np.ndarray]:
+    """`reward` is `[E, C]`."""
+    flown = (after.positions - before.positions)[:, None] @ outlook.to_own
+    walked = ((after.places - before.places)[:, None] @ outlook.to_own)[..., :2]
+    walked = np.where((before.sighted & after.sighted)[:, None, :, None], walked, np.nan)
+    turned, own = (after.angles - before.angles + 180) % 360 - 180, range(reward.shape[1])
+    found = {
+        "own": np.concatenate([flown[:, own, own], turned], -1),
+        "teammates": rows_of(flown, outlook.teammates),
+        "reward": reward,
+        "target": walked[:, :, 0],
+        "people": rows_of(walked, outlook.people),
+    }
+    return {name: values.reshape(*reward.shape, -1) for name, values in found.items() if values.size}

@@ -1,0 +1,57 @@
+"""Writing an episode's frames as an MP4 or a GIF."""
+
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from marl.errors import ConfigError, MarlError
+
+FRAMES_PER_S = 10
+
+
+def check_path(path: Path) -> Path:
+    """Before anything is played."""
+    path = path.expanduser().absolute()
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise ConfigError(f"--video {path.name} must end in .mp4 or .gif.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"--video {path} must be a file in a folder that exists.")
+    return path
+
+
+def write(path: Path, frames: Sequence[bytes]) -> None:
+    """`frames` are PNG files. An earlier video stands until this one is whole."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        (_gif if path.suffix.lower() == ".gif" else _mp4)(partial, _images(frames))
+        partial.replace(path)
+    except OSError as error:
+        raise MarlError(f"Cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _images(frames: Sequence[bytes]) -> Iterator[Image.Image]:
+    size = Image.open(io.BytesIO(frames[0])).size
+    for frame in frames:
+        yield Image.open(io.BytesIO(frame)).resize(size)
+
+
+def _gif(path: Path, images: Iterator[Image.Image]) -> None:
+    small = (image.quantize(128, Image.Quantize.FASTOCTREE) for image in images)
+    next(small).save(path, "GIF", save_all=True, append_images=small, duration=1000 // FRAMES_PER_S, loop=0)
+
+
+def _mp4(path: Path, images: Iterator[Image.Image]) -> None:
+    """H.264, which browsers and slides play."""
+    import av  # slow to load
+
+    with av.open(str(path), "w", "mp4", options={"movflags": "faststart"}) as file:
+        stream = file.add_stream("h264", FRAMES_PER_S)
+        for number, image in enumerate(images):
+            if not number:  # its colours come in pairs of pixels
+                stream.width, stream.height = (side + side % 2 for side in image.size)
+            file.mux(stream.encode(av.VideoFrame.from_image(image)))
+        file.mux(stream.encode())

@@ -1,0 +1,129 @@
+"""Models that come whole: TorchScript, `torch.export` and ONNX files, and Hugging Face repos."""
+
+import importlib
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from marl.errors import WeightsError
+from marl.faults.events import cause_of
+from marl.perception import batches
+
+HUB = "hf:"
+
+
+def open_model(source: str, device: str) -> nn.Module:
+    """A file's kind is told from its content."""
+    path = Path(source)
+    if source.startswith(HUB) or path.is_dir():
+        return _from_hub(source.removeprefix(HUB))
+    if not path.is_file():
+        raise WeightsError(f"There is no model file {source}. A Hugging Face repo is named {HUB}OWNER/NAME.")
+    try:
+        if not zipfile.is_zipfile(path):
+            if path.suffix != ".onnx":
+                raise ValueError("it is neither an archive of torch's nor an .onnx file")
+            return Onnx(path, device)
+        with zipfile.ZipFile(path) as archive:
+            names = {Path(name).name for name in archive.namelist()}
+        if "constants.pkl" in names:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                return torch.jit.load(path, map_location="cpu")
+        if "archive_format" in names:
+            return Exported(path, device)
+        raise ValueError("it holds weights alone")
+    except WeightsError:
+        raise
+    except Exception as error:
+        raise WeightsError(
+            f"{source} does not open as a TorchScript, torch.export or ONNX model. {cause_of(error)}\n"
+            "A file of weights needs its module too: load_model(Net, weights=FILE)."
+        ) from error
+
+
+class Exported(nn.Module):
+    def __init__(self, path: Path, device: str) -> None:
+        from torch.export.passes import move_to_device_pass
+
+        super().__init__()
+        with path.open("rb") as file:
+            program = move_to_device_pass(torch.export.load(file), device)
+        first = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+        self._rows, self.program = first.meta["val"].shape[0], program.module()
+
+    def train(self, mode: bool = True) -> Self:
+        """Its mode was fixed when it was exported, and it refuses any."""
+        return self
+
+    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        return _in_batches_of(
+            self._rows, lambda given: self.program(*given[0], **given[1]), (inputs, named_inputs)
+        )
+
+
+class Onnx(nn.Module):
+    """Several outputs come as a dict, by their names."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        super().__init__()
+        runtime, place = _optional("onnxruntime", "An ONNX model"), torch.device(device)
+        options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
+        options.intra_op_num_threads = torch.get_num_threads()
+        if place.type == "cuda":
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": place.index or 0}))
+        self._session = session = runtime.InferenceSession(str(path), options, providers)
+        if place.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
+            raise WeightsError(
+                f"onnxruntime cannot use {device}. Install onnxruntime-gpu, or set devices.perception=cpu."
+            )
+        self._inputs = [each.name for each in session.get_inputs()]
+        self._outputs = [each.name for each in session.get_outputs()]
+        self._rows = session.get_inputs()[0].shape[0]
+
+    def forward(self, *inputs: Tensor, **named_inputs: Tensor) -> Any:
+        return _in_batches_of(
+            self._rows, self._run, dict(zip(self._inputs, inputs, strict=False)) | named_inputs
+        )
+
+    def _run(self, inputs: dict[str, Tensor]) -> Any:
+        arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in inputs.items()}
+        outputs = list(map(torch.from_numpy, self._session.run(None, arrays)))
+        return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
+
+
+def _in_batches_of(rows: Any, run: Callable[[Any], Any], inputs: Any) -> Any:
+    """For a model that was saved with a fixed batch size. The last batch is filled up with repeats."""
+    size = batches.batch_size(inputs)
+    if not isinstance(rows, int) or size is None or size == rows:
+        return run(inputs)
+
+    def taken(places: Sequence[int]) -> Any:
+        return batches.map_leaves(lambda leaf: leaf[places] if torch.is_tensor(leaf) else leaf, inputs)
+
+    pieces = [
+        run(taken([min(start + row, size - 1) for row in range(rows)])) for start in range(0, size, rows)
+    ]
+    return batches.rows(batches.join(pieces), 0, size)
+
+
+def _from_hub(repo: str) -> nn.Module:
+    """With the head that it was saved with. No code from the repo runs."""
+    transformers = _optional("transformers", "A Hugging Face model")
+    try:
+        config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
+        kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+        return kind.from_pretrained(repo, config=config, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise WeightsError(f"The Hugging Face model {repo!r} does not open. {error}") from error
+
+
+def _optional(package: str, user: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise WeightsError(f"{user} needs {error.name}. Run: pip install 'marl-sim[models]'") from error

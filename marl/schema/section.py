@@ -1,0 +1,60 @@
+"""A checked mapping of settings, whose refusals name the key and the cure."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, get_args
+
+import pydantic
+
+from marl.errors import ConfigError, nearest
+
+
+def setting(default: Any, description: str, **options: Any) -> Any:
+    return pydantic.Field(default, description=description, **options)
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    counterparts: ClassVar[Mapping[str, str]] = {}  # for keys whose cure is not the nearest by spelling
+
+    @classmethod
+    def fields(cls) -> dict[str, pydantic.fields.FieldInfo]:
+        """By the names that users write."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def check(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            problems = dict.fromkeys(cls._explain(problem, prefix) for problem in error.errors())
+            raise ConfigError("\n".join(problems)) from None
+
+    @classmethod
+    def refusal(cls, key: str, prefix: str = "") -> str:
+        known = cls.counterparts.get(key)
+        hint = f" Use {known!r}." if known else nearest(key, cls.fields(), cutoff=0)
+        return f"{prefix + key!r} is not a setting that marl honours here.{hint}"
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any], prefix: str) -> str:
+        *outer, key = map(str, problem["loc"] or ["the settings"])
+        prefix += "".join(f"{name}." for name in outer)
+        if problem["type"] == "extra_forbidden":
+            section = cls
+            for name in outer:
+                kind: Any = section.fields()[name].annotation
+                section = (get_args(kind) or [kind])[0]
+            return section.refusal(key, prefix)
+        if problem["type"] == "missing":
+            return f"{prefix}{key} is required."
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] == "model_type":
+            reason = "it should be a mapping of keys to values"
+        elif problem["type"] == "value_error" and isinstance(problem["input"], Mapping) and problem["loc"]:
+            return f"{prefix}{key}: {reason}."
+        if not problem["loc"]:
+            return f"{prefix[:-1]}: {reason}." if prefix else f"{reason}."
+        return f"{prefix}{key} cannot be {problem['input']!r}: {reason}."

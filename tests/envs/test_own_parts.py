@@ -1,0 +1,130 @@
+"""Active pose with the user's own simulator build and pose model."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pose_models
+import pytest
+import torch
+import unreal_like
+from harness import active_pose, flown, mean_error, survivors, until
+
+import marl
+from marl.envs.active_pose.finder import peaks
+from marl.errors import ConfigError, WeightsError
+
+COMMAND = [sys.executable, unreal_like.__file__, "unrealcv.ini"]
+BUILD = {
+    "commands": {"joints": "vbp {person} GetBones"},
+    "joints": unreal_like.BONES,
+    "people": "BP_Walker_C_{index}",
+    "origin": unreal_like.ORIGIN.tolist(),
+}
+
+
+def test_a_build_with_an_ini_a_slow_start_its_own_names_and_no_step_command():
+    build = BUILD | {"command": COMMAND, "ini": "unrealcv.ini"}
+    with closing(active_pose(2, people=3, simulator=build)) as env:
+        before = env._people.copy()
+        assert mean_error(flown(env, "formation", 12)[6:]) < 40
+        assert np.abs(env._people - before)[0].max() > 30 and np.abs(env._people).max() <= 500
+        pids = [stage._simulator.pid for stage in env._tier.stages]
+        still = env._people.copy()
+        env.reset(np.arange(2), [0, 1])
+        assert (env._people == still).all()  # it is paused between steps
+    assert len(set(pids)) == 2 and not survivors(pids)
+
+
+def test_attaching_again_goes_by_the_unix_socket_and_a_wrong_description_is_refused():
+    with marl.Simulator(COMMAND, ini="unrealcv.ini") as running:
+        build = BUILD | {"attach": [running.port], "step_s": 0.01}
+        for wrong, cause in [
+            ({"commands": {}}, r"3d_keypoint.*Can not find a handler\nSee that env_config.simulator"),
+            ({"joints": "coco17"}, "The pose should be 51 numbers, but came as 45"),
+        ]:
+            with pytest.raises(ConfigError, match=cause):
+                active_pose(1, people=3, simulator=build | wrong)
+            until(Path(f"/tmp/unrealcv_{running.port}.socket").exists)
+        with pytest.raises(ConfigError, match="each env needs its own"):
+            active_pose(2, people=3, simulator=build)
+        with closing(active_pose(1, people=3, simulator=build)) as env:
+            env.restart(0)
+            assert mean_error(flown(env, "formation", 12)[6:]) < 40
+            assert len(env._tier.stages[0]._client.request("vget /cameras").split()) == 3
+        assert not running.ended()
+
+
+@pytest.fixture(scope="module")
+def running():
+    with marl.Simulator(["marl-crowd-sim", "-cvport", "{port}"]) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def error_with(running):
+    commands = {"reset": "vset /crowd/reset {seed} {people}", "step": "vset /action/game/step"}
+
+    def error(**about):
+        config = {"simulator": {"attach": [running.port], "commands": commands}, "people": 1}
+        with closing(active_pose(1, pose_model=pose_models.ABOUT | about, **config)) as env:
+            assert len(env._options.joints) == 12  # those that the two have in common
+            return mean_error(flown(env, "formation", 25)[10:])
+
+    return error
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_kind_of_pose_model_finds_the_same_pose(error_with):
+    model, example = pose_models.Coco().eval(), (torch.zeros(4, 3, 64, 64),)
+    torch.save({"state_dict": model.state_dict()}, "weights.pth")
+    torch.jit.trace(model, example).save("script.pt")
+    torch.export.save(torch.export.export(model, example), "fixed_batch.pt2")
+    torch.onnx.export(model, example, "pose.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+    expected = error_with(model="pose_models:Coco", weights="weights.pth")
+    assert expected < 20
+    for file in ("script.pt", "fixed_batch.pt2", "pose.onnx"):
+        assert error_with(model=file) == pytest.approx(expected, rel=0.02)
+    assert error_with(model=pose_models.Heatmaps) == pytest.approx(expected, rel=0.1)
+    with pytest.raises(WeightsError, match=r"holds weights alone(.|\n)*load_model\(Net, weights=FILE\)"):
+        marl.load_model("weights.pth")
+
+
+def test_a_wrong_order_of_channels_or_joints_shows_and_a_wrong_shape_is_refused(error_with):
+    assert error_with(model="pose_models:Coco", channels="bgr") > 80
+    assert error_with(model="pose_models:Coco", joints=pose_models.COCO17[::-1]) > 200
+    with pytest.raises(ConfigError, match=r"names 12 joints.*It gave \[\[2, 17, 3\]\]"):
+        error_with(model="pose_models:Coco", joints=pose_models.COCO17[5:])
+    with pytest.raises(ConfigError, match=r"does not take a float32 batch of shape \[2, 3, 256, 192\]"):
+        error_with(model="pose_models:Coco", input_size=[192, 256])
+
+
+@pytest.mark.slow
+def test_a_pose_model_in_the_hubs_format(error_with):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": [64, 48]}
+    backbone = transformers.VitPoseBackboneConfig(**sizes, out_indices=[1])
+    transformers.VitPoseForPoseEstimation(
+        transformers.VitPoseConfig(backbone_config=backbone, num_labels=17)
+    ).save_pretrained("repo")
+    assert 200 < error_with(model="repo", input_size=[48, 64]) < np.inf  # its weights are random
+
+
+def test_a_heatmaps_peak_is_found_between_cells():
+    x, y = np.meshgrid(np.arange(8) + 0.5, np.arange(12) + 0.5)
+    places, scores = peaks(np.array([[0.9 * np.exp(-((x - 2.8) ** 2 + (y - 7.1) ** 2) / 8), 0 * x]]))
+    np.testing.assert_allclose(places[0], [[2.8 / 8, 7.1 / 12], [0.5 / 8, 0.5 / 12]])
+    assert scores[0] == pytest.approx([0.87, 0], abs=0.01)
+
+
+def test_the_keypoint_tier_errs_as_the_model_in_use_does():
+    def error(channels):
+        about = pose_models.ABOUT | {"model": "pose_models:Coco", "channels": channels}
+        with closing(
+            active_pose(4, people=1, pose_model=about, tier="keypoints", calibration_views=600)
+        ) as env:
+            return mean_error(flown(env, "formation", 25)[10:])
+
+    assert error("bgr") > 3 * error("rgb")
