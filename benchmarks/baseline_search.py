@@ -6,10 +6,10 @@ The cross-entropy method runs on the keypoint tier. Radius, height and stagger a
 """
 
 import argparse
-import functools
 import itertools
 import json
 from contextlib import closing
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ def cross_entropy(env: ActivePose, options: Options, start: Formation, steps: in
 
 def refined(env: ActivePose, options: Options, rule: Formation, steps: int) -> Formation:
     """Goes along each parameter for as long as that helps."""
-    score = functools.cache(lambda rule: error(env, options, rule, steps))
+    score = cache(lambda rule: error(env, options, rule, steps))
     for name, step in (("height", -25), ("height", 25), ("radius", -25), ("radius", 25), ("stagger", 40)):
         low, high = RANGES[name][0], options.highest if name == "height" else RANGES[name][1]
         while True:
@@ -80,13 +80,18 @@ def refined(env: ActivePose, options: Options, rule: Formation, steps: int) -> F
     return rule
 
 
-def best_ring(config: dict[str, Any], options: Options) -> dict[str, float]:
-    errors = {}
-    for radius, drop in itertools.product(range(200, 501, 50), (0, 40)):
-        ring = {"ring_radius": radius, "ring_height": options.highest - drop}
-        with built(config, 64, tier="keypoints", **ring) as env:
-            errors[error(env, options, None, 100)] = ring
-    return errors[min(errors)]
+def best_ring(config: dict[str, Any], options: Options, effort: int) -> dict[str, float]:
+    """The best few of a grid on keypoints are played on pixels."""
+
+    def tried(tier: str, envs: int, steps: int, ring: dict[str, float]) -> float:
+        with built(config, envs, tier=tier, **ring) as env:
+            return error(env, options, None, steps)
+
+    heights = {options.highest, max(options.highest - 40, options.lowest)}
+    grid = itertools.product(np.linspace(0.3, 0.75, 7) * options.reach // 25 * 25, heights)
+    rings = [{"ring_radius": float(radius), "ring_height": height} for radius, height in grid]
+    finalists = sorted(rings, key=partial(tried, "keypoints", 64, 100))[:4]
+    return min(finalists, key=partial(tried, "pixels", 8, 250 * effort))
 
 
 def main() -> None:
@@ -94,11 +99,13 @@ def main() -> None:
     parser.add_argument("experiment", nargs="+", help="and any overrides")
     parser.add_argument("--effort", type=int, default=1, help="multiplies the episodes of each trial")
     parser.add_argument("--ring", action="store_true", help="also search the ring of `fixed`")
-    parser.add_argument("--keep", action="store_true", help="make them the defaults for this scene and team")
+    parser.add_argument(
+        "--keep", action="store_true", help="make the rules the defaults for this scene and team"
+    )
     given = parser.parse_args()
     config = load_experiment(given.experiment[0], given.experiment[1:]).settings.env_config
     options = Options.check(config)
-    ring = best_ring(config, options) if given.ring else {}
+    ring = best_ring(config, options, given.effort) if given.ring else {}
     with built(config, 32 * given.effort, tier="keypoints") as env:
         formation = cross_entropy(
             env, options, Formation(height=options.highest - 20, spread=0.8, spacing=0.5), 60

@@ -33,13 +33,17 @@ def scripts(options: Options) -> dict[str, Callable[[Observation], np.ndarray]]:
 def play(
     rule: Formation | None, options: Options, controls: flight.Controls, observation: Observation
 ) -> np.ndarray:
-    """Each camera takes the move that costs least. With no `rule` it stays."""
+    """Each camera takes the move that costs least. With no `rule` it keeps to the starting ring."""
     seen, own = observation.obs, observation.obs["own"]
     eye = np.concatenate([own[..., f.BEARING] * own[..., f.DISTANCE, None], own[..., f.HEIGHT, None]], -1)
-    moves = np.zeros_like(eye)
-    if rule is not None:
+    eyes, centre = _reachable(eye, own, options)
+    if rule is None:  # it moves only once noise or someone near has pushed it off
+        off = (_length(eyes[..., :2] - centre) - options.ring_radius / 100) ** 2 + (
+            eyes[..., 2] - options.ring_height / 100
+        ) ** 2
+        cost = off + (options.stride / 200) ** 2 * np.abs(flight.MOVES).sum(-1)
+    else:
         ahead = rule.lead * own[:, :, None, f.TARGET_VELOCITY]
-        eyes = _reachable(eye, own, options)
         level, height = (
             eyes[..., :2] - ahead,
             eyes[..., 2],
@@ -47,7 +51,7 @@ def play(
         cost = _out_of_formation(level, height, seen, rule, options) + _collisions(eyes, seen, options)
         if isinstance(rule, Greedy):
             cost += rule.dodge * _hidden(level, height, ahead, seen, rule)
-        moves = flight.MOVES[cost.argmin(-1)]
+    moves = flight.MOVES[cost.argmin(-1)]
     if options.aim == "learned":
         target = np.concatenate(
             [own[..., f.TARGET_VELOCITY], np.full_like(eye[..., :1], BODY_CENTRE / 100)], -1
@@ -58,13 +62,14 @@ def play(
     return controls.actions(moves)
 
 
-def _reachable(eye: np.ndarray, own: np.ndarray, options: Options) -> np.ndarray:
+def _reachable(eye: np.ndarray, own: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
+    """Where each move leads, and the middle of the floor."""
     eyes = eye[:, :, None] + flight.MOVES * options.stride / 100
     centre = (eye[..., :2] + own[..., f.CENTRE])[:, :, None]
     out = eyes[..., :2] - centre
     eyes[..., :2] = centre + out * np.minimum(options.reach / 100 / _length(out), 1)[..., None]
     eyes[..., 2] = eyes[..., 2].clip(options.lowest / 100, options.highest / 100)
-    return eyes
+    return eyes, centre
 
 
 def _out_of_formation(

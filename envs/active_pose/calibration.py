@@ -4,12 +4,11 @@ import hashlib
 import json
 import logging
 import os
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from filelock import FileLock
 
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.error_model import ErrorModel, describe
@@ -18,7 +17,10 @@ from marl.envs.active_pose.pixel_tier import PixelTier
 from marl.envs.active_pose.pose_net import WEIGHTS
 from marl.envs.active_pose.tier import Failures
 from marl.envs.active_pose.triangulation import in_view, project
+from marl.envs.active_pose.vision import is_color
 from marl.errors import ConfigError
+from marl.faults import watchdog
+from marl.faults.locks import locked
 
 logger = logging.getLogger("marl")
 VERSION = 1  # of the method; a change makes every cached fit stale
@@ -39,12 +41,10 @@ MATTERS = {
 def error_model(options: Options) -> ErrorModel:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
     file = folder / f"calibration-{_fingerprint(options)}.safetensors"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(file.with_suffix(".lock")).acquire()  # of runners that start together, one measures
-    except OSError:
-        return ErrorModel.fit(*measure(options))
-    with lock:
+    with ExitStack() as stack:
+        with suppress(OSError):  # with no cache, each runner measures for itself
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(f"{file}.lock"))
         with suppress(OSError, TypeError, safetensors.SafetensorError):
             return ErrorModel(**safetensors.numpy.load_file(file))
         logger.warning(f"Calibrating the keypoint tier on {options.calibration_views:,} views, into {file}.")
@@ -62,6 +62,7 @@ def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
     with closing(PixelTier(options, range(1))) as tier:
         target = np.zeros(3)
         for step in range(-(-options.calibration_views // CAMERAS)):
+            watchdog.progress()  # a slow build may need longer than start_timeout_s
             if step % EPISODE == 0:
                 tier.reset(0, step, failed)
                 target = tier.look([0], *_scatter(target, options, random), False, failed).joints[0].mean(0)
@@ -100,7 +101,7 @@ def _hidden(pixels: np.ndarray, masks: list[np.ndarray], color: int) -> np.ndarr
     size = masks[0].shape[::-1]
     x, y = np.moveaxis(pixels.clip(0, np.subtract(size, 1)).astype(int), -1, 0)
     shown = np.array([mask[rows, columns] for mask, rows, columns in zip(masks, y, x, strict=True)])
-    return ((pixels >= 0) & (pixels < size)).all(-1) & (shown & 0xFFFFFF != color)
+    return ((pixels >= 0) & (pixels < size)).all(-1) & ~is_color(shown, color)
 
 
 def _fingerprint(options: Options) -> str:

@@ -1,6 +1,7 @@
 """The active-pose env. docs/active-pose.md describes the task."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from marl.envs.active_pose.pixel_tier import PixelTier
 from marl.envs.active_pose.tier import Failures, Tier
 from marl.envs.batched import BatchedEnv, Observation, Step
 
+logger = logging.getLogger("marl")
 DRAWN_STEPS = 500
 
 
@@ -46,6 +48,8 @@ class ActivePose(BatchedEnv):
             KeypointTier(options, envs) if self.stand_in else PixelTier(options, range(first, first + envs))
         )
         self.reset(np.arange(1), [0])  # compiles, which must not count against a step's deadline
+        if options.simulator and not self._belief.sighted[0].any():
+            logger.warning("No camera sees anyone in its object mask. See what `marl check` draws.")
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
         failed: Failures = {}

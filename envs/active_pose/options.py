@@ -16,7 +16,7 @@ from marl.simulators.geometry import focal_length
 # What each scene sets, unless it is given. The rings are from benchmarks/baseline_search.py.
 SCENE_DEFAULTS: dict[str, dict[str, Any]] = {
     "open": {"people": 7, "highest": 300, "ring_radius": 350},
-    "crowd": {"people": 20, "highest": 300, "ring_radius": 250},
+    "crowd": {"people": 20, "highest": 300, "ring_radius": 275},
     "hall": {"people": 12, "highest": 220, "ring_radius": 350},
 }
 Size = tuple[Annotated[kinds.Count, Field(ge=16, le=4096)], Annotated[kinds.Count, Field(ge=16, le=4096)]]

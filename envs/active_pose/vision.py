@@ -1,8 +1,21 @@
 """From frames to boxes and crops. Pixel coordinates start at the top left corner of the frame."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 from numba import njit
+
+TOLERANCE = 3  # in each channel: a rendered mask may be a little off an object's colour
+
+
+@njit(cache=True)
+def is_color(pixels: Any, color: int) -> Any:
+    """For one 0xRRGGBB pixel, or an array."""
+    near = np.abs((pixels & 255) * 1.0 - (color & 255)) <= TOLERANCE
+    for shift in (8, 16):
+        near &= np.abs((pixels >> shift & 255) * 1.0 - (color >> shift & 255)) <= TOLERANCE
+    return near
 
 
 @njit(cache=True)
@@ -19,7 +32,7 @@ def find_boxes(mask: np.ndarray, colors: np.ndarray) -> np.ndarray:
             if color != last:
                 last, person = color, -1
                 for candidate in range(len(colors)):
-                    if colors[candidate] == color:
+                    if is_color(color, colors[candidate]):
                         person = candidate
             if person >= 0:
                 if boxes[person, 4] == 0:

@@ -21,6 +21,8 @@ def request_push(run: Path, weights: Path, model: str | None) -> str:
         raise ConfigError(f"There is no weights file at {weights}.")
     if not is_running(run):
         raise ConfigError(f"{run} is not running. Start it with `marl resume`, then push.")
+    if (run / "pretrain").is_dir() and not (run / "metrics.jsonl").stat().st_size:
+        raise ConfigError(f"{run} is not past its first stage. Wait, or push to {run / 'pretrain'}.")
     request = run / f"push-{time.time_ns()}.request"
     answer = request.with_suffix(".answer")
     try:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -39,7 +39,7 @@ def train(
     """Returns the final evaluation, if there is one. An interrupt or a failure still leaves a checkpoint."""
     start = None
     if not (resumption and resumption.saved):
-        start = _pretrain(experiment, folder, display) or _chosen_start(experiment)
+        start = _pretrain(experiment, folder, display, resumption) or _chosen_start(experiment)
     return _train(experiment, folder, display, resumption, start, baselines="own")
 
 
@@ -47,16 +47,19 @@ def _chosen_start(experiment: Experiment) -> Checkpoint | None:
     return Checkpoint(experiment.run.start_from, "training") if experiment.run.start_from else None
 
 
-def _pretrain(experiment: Experiment, parent: RunFolder, display: Display) -> Checkpoint | None:
+def _pretrain(
+    experiment: Experiment, parent: RunFolder, display: Display, outer: Resumption | None
+) -> Checkpoint | None:
     """An ordinary run, in a folder inside the parent's."""
     if (stage := experiment.pretraining()) is None:
         return None
     folder = parent.pretraining(stage)
+    record = partial(parent.write_config, outer.recorded if outer else experiment)  # for the next resume
     resumption = Resumption(stage, stage, Checkpoint(folder.path, "training")) if folder.checkpoints else None
     if not (resumption and resumption.is_over(folder)):
         display.say(f"Pre-training, into {folder.path}")
         start = None if resumption else _chosen_start(stage)
-        if scores := _train(stage, folder, display, resumption, start, baselines="none"):
+        if scores := _train(stage, folder, display, resumption, start, "none", record):
             display.scored(scores)
     display.say("Pre-training is done. Training goes on from its weights.")
     return Checkpoint(folder.path, "training")
@@ -69,6 +72,7 @@ def _train(
     resumption: Resumption | None,
     start: Checkpoint | None,
     baselines: Literal["none", "own"],
+    accepted: Callable[[], object] = bool,
 ) -> dict[str, Any] | None:
     from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
 
@@ -80,6 +84,7 @@ def _train(
             algorithm.start_from(start)
         if resumption:
             display.say(resumption.apply(algorithm, folder))
+        accepted()
         spent = _iterate(algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0)
         placement = algorithm.placement()  # envs may have loaded models since
         folder.write_json("placement.json", placement)

@@ -199,6 +199,8 @@ def _locate(path: Path) -> list[Path]:
         *path.glob("checkpoints/step_*/"),
         *(each.parent for each in path.glob(f"checkpoint*/{MANIFEST}")),
     ]
+    if not found and (path / "pretrain").is_dir():
+        raise ConfigError(f"{path} is not past its first stage. Give {path / 'pretrain'}.")
     if not found:
         shipped = ", ".join(sorted(each.name for each in SHIPPED.glob("*")))
         problem = "holds no marl checkpoint" if path.exists() else "does not exist"

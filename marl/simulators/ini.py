@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from marl.faults import watchdog
 from marl.faults.files import replace_file
+from marl.faults.locks import locked
 
 SECTION = "[UnrealCV.Core]"
 
@@ -16,18 +14,9 @@ SECTION = "[UnrealCV.Core]"
 @contextmanager
 def port_in(ini: Path, port: int) -> Iterator[None]:
     """No other launch changes the file until this block ends, so stay in it until the program listens."""
-    lock = FileLock(f"{ini}.lock")
-    while not lock.is_locked:
-        watchdog.progress()  # the launch ahead has a deadline of its own
-        try:
-            lock.acquire(timeout=0.2)
-        except Timeout:
-            continue
-    try:
+    with locked(f"{ini}.lock"):
         replace_file(ini, _with_port(_read(ini), port))
         yield
-    finally:
-        lock.release()
 
 
 def _read(ini: Path) -> str:

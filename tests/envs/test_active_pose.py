@@ -15,6 +15,7 @@ from marl.envs.active_pose.occlusion import survey
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
 from marl.envs.active_pose.triangulation import in_view, project, triangulate
+from marl.envs.active_pose.vision import find_boxes
 from marl.errors import ConfigError
 from marl.simulators.geometry import camera_axes
 
@@ -103,6 +104,19 @@ def test_noise_repeats_with_the_seed_and_smoothing_delays_a_move():
         [1.15, 1.375]
     )
     assert climb(action_noise=0.3) == climb(action_noise=0.3) != climb()
+
+
+def test_fixed_cameras_stay_put_and_fly_back_when_noise_moves_them():
+    for noise, slack in ((0, 1e-6), (0.3, 45)):
+        made = active_pose(4, action_noise=noise, **FAST)
+        flown(made, "fixed", 150)
+        x, y, z = made._belief.positions.T
+        assert np.abs(np.hypot(x, y) - 350).max() < slack > np.abs(z - 300).max()
+
+
+def test_a_mask_may_be_a_little_off():
+    mask = np.array([[0xFF102030, 0xFF131D30, 0xFF102034]], np.uint32)
+    assert find_boxes(mask, np.array([0x102030], np.uint32)).tolist() == [[0, 0, 2, 1, 2]]
 
 
 def test_distance_limits_are_counted_and_kept():

@@ -1,6 +1,8 @@
 """Scores beside baselines, videos, and runs that begin from other weights."""
 
 import json
+import shutil
+import signal
 from pathlib import Path
 
 import av
@@ -15,6 +17,7 @@ from marl.cli import app
 from marl.envs import parallel_env
 from marl.envs.active_pose import ActivePose
 from marl.errors import ConfigError
+from marl.experiments import training
 from marl.experiments.experiment import load_experiment
 from marl.experiments.scoring import score_run
 from marl.rllib.evaluation import paired_interval
@@ -94,7 +97,7 @@ def test_check_draws_the_keypoints(monkeypatch):
     assert (picture[:240, :320] == (0, 230, 90)).all(-1).any()  # a left joint, in the first camera's view
 
 
-def test_pretraining_hands_on_its_weights_and_is_not_repeated():
+def test_pretraining_hands_on_its_weights_and_is_not_repeated(monkeypatch):
     Path("two.yaml").write_text(
         "{algorithm: ppo, env: cue-matching, num_envs_per_env_runner: 8, seed: 0, lr: 0,"
         " stop: {env_steps: 1000}, pretrain: {lr: 0.003, stop: {env_steps: 8000}}}"
@@ -107,6 +110,13 @@ def test_pretraining_hands_on_its_weights_and_is_not_repeated():
     assert (
         lines("run/pretrain/metrics.jsonl") == first and lines("run/metrics.jsonl")[0]["episode_return"] > 7
     )
+    shutil.rmtree("run/checkpoints")
+    assert "run/pretrain" in marl_says("eval", "run", status=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(training.bottleneck, "explain", lambda *_: signal.default_int_handler(2, None))
+        marl_says("resume", "run", "pretrain.stop.env_steps=9000", status=130)
+    assert load_experiment("run/config.yaml").run.pretrain["stop"] == {"env_steps": 9000}
+    marl_says("resume", "run")
     marl_says("train", "two.yaml", "pretrain=null", "start_from=run", "--out", "next")
     assert lines("next/metrics.jsonl")[0]["episode_return"] > 7
     marl_says(
