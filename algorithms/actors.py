@@ -15,7 +15,7 @@ from marl.envs.encoding import random_actions
 from marl.envs.groups import Group
 from marl.errors import ConfigError
 from marl.rllib.acting import Exploration
-from marl.rllib.checkpoint import SavedActor
+from marl.runs.checkpoint import SavedActor
 from marl.schema.values import scheduled
 
 FORBIDDEN = -1e30  # an illegal action's score; finite, so that 0 times it is 0
@@ -179,7 +179,8 @@ def restore_actor(saved: SavedActor, encoder: Any = None) -> Actor:
     if saved.network["encoder"] and not encoder:
         raise ConfigError(
             f"This policy has a network of your own, {saved.network['encoder']}, and a checkpoint never runs "
-            "code. Name it again, in marl.load_policy(path, encoder=...) or as model_config.encoder."
+            "code. Name it again, in marl.load_policy(path, encoder=...), as model_config.encoder, or "
+            "with `marl export --encoder`."
         )
     architecture = saved.network | {"encoder": saved.network["encoder"] and encoder}
     by_value = issubclass(SETTINGS[saved.algorithm], QSettings)

@@ -71,7 +71,7 @@ class AttentionEncoder(nn.Module):
         flat = obs[..., : sum(self._sizes)].flatten(0, -2)
         parts = list(zip(flat.split(self._sizes, -1), self._shapes, strict=True))
         own = torch.cat([flat[:, :0], *(part for part, shape in parts if not shape)], -1)
-        return own, [part.reshape(len(part), *shape) for part, shape in parts if shape]
+        return own, [part.unflatten(1, shape) for part, shape in parts if shape]
 
 
 def _real(rows: Tensor) -> Tensor:

@@ -165,7 +165,7 @@ def _unflatten(layout: Layout, values: Tensor, pixels: Tensor) -> Any:
         return _keyed(layout, list(map(_unflatten, inner, floats, images)), dict, tuple)
     if "image" in layout:
         return pixels.unflatten(1, layout["image"]) / 255
-    return values.reshape(len(values), *layout.get("shape", [-1]))
+    return values.reshape(values.shape[0], *layout.get("shape", [-1]))
 
 
 class StateEncoder(nn.Module):

@@ -21,7 +21,8 @@ import numpy as np
 from marl.experiments.experiment import check_experiment, load_experiment
 from marl.experiments.scoring import NO_TRAINING
 from marl.experiments.training import running_briefly
-from marl.rllib import checkpoint, evaluation
+from marl.rllib import evaluation
+from marl.runs import checkpoint
 
 PRESET = "active-pose-crowd"
 SCORES = {

@@ -51,7 +51,8 @@ def rows_of(file: Path) -> list[dict[str, Any]]:
 
 def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) -> dict[str, Any]:
     mark, dice, blows, memory = str(uuid.uuid4()), random.Random(0), Counter[str](), []
-    command = [*MARL, "train", experiment[0], *SETTINGS, *experiment[1:], "--out", run]
+    latest = {each.partition("=")[0]: each for each in [*SETTINGS, *experiment[1:]]}  # a key may come once
+    command = [*MARL, "train", experiment[0], *latest.values(), "--out", run]
     seen: set[psutil.Process] = set()
     deck: list[tuple[str, signal.Signals]] = []
     with run.with_suffix(".log").open("w") as log:

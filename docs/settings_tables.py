@@ -7,14 +7,18 @@ from pathlib import Path
 
 from marl.algorithms.settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
 from marl.envs.active_pose.options import Build, Options, PoseModel
-from marl.experiments.experiment import RunSettings
+from marl.experiments.run_settings import RunSettings, Sweep
 from marl.rllib.settings import Settings
 from marl.schema.section import Section
 
-PAGES = [Path(__file__).with_name(f"{name}.md") for name in ("settings", "active-pose", "active-pose-own")]
+PAGES = [
+    Path(__file__).with_name(f"{name}.md")
+    for name in ("settings", "sweeps", "active-pose", "active-pose-own")
+]
 # Each table's class, and the class whose keys an earlier table has.
 TABLES = {
     "run": (RunSettings, Section),
+    "sweep": (Sweep, Section),
     "common": (Settings, Section),
     "q": (QSettings, Settings),
     "qmix": (QMIXSettings, QSettings),

@@ -216,12 +216,21 @@ class Actions:
         low, high = self._bounds()
         return [] if self.continuous else (high - low + 1).astype(int).tolist()
 
-    def decoder(self) -> Callable[[np.ndarray], Any]:
-        """A function from rows `[..., width or more]` to the env's actions `[..., *shape]`."""
-        (low, high), width, shape, dtype = self._bounds(), self.width, tuple(self.shape), self.dtype
+    def ranges(self) -> tuple[np.ndarray, ...]:
+        """A row `x` means `centre + scale * x`, kept from `low` to `high`. Those four, in that order."""
+        low, high = self._bounds()
         bounded = np.isfinite(low) & np.isfinite(high) & self.continuous
         scale = np.where(bounded, (high - low) / 2, 1)
-        centre = np.where(bounded, low + scale, 0) if self.continuous else low
+        return np.where(bounded, low + scale, 0) if self.continuous else low, scale, low, high
+
+    def decoder(self) -> Callable[[np.ndarray], Any]:
+        """A function from rows `[..., width or more]` to the env's actions `[..., *shape]`."""
+        (centre, scale, low, high), width, shape, dtype = (
+            self.ranges(),
+            self.width,
+            tuple(self.shape),
+            self.dtype,
+        )
 
         def decode(rows: np.ndarray) -> np.ndarray:
             values = (centre + scale * rows[..., :width]).clip(low, high)

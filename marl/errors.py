@@ -64,6 +64,17 @@ class UnrealCVRefusal(UnrealCVError):
     """The server answered, but not with what was asked for."""
 
 
+class Refused(ConfigError):
+    """Settings that are refused. Each problem knows its keys, so that their file and line can be added."""
+
+    def __init__(self, problems: Mapping[str, tuple[str, ...]]) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refused, (self.problems,), vars(self)
+
+
 INCURABLE = (ConfigError, WeightsError)  # no restart would help
 
 

@@ -1,8 +1,14 @@
 import re
 import runpy
+from pathlib import Path
 
 import pytest
 from harness import ROOT
+
+from marl.envs.active_pose.options import Options
+from marl.experiments.experiment import load_experiment
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def test_the_settings_tables_match_the_code():
@@ -12,7 +18,24 @@ def test_the_settings_tables_match_the_code():
     assert page == script["refreshed"](page), "run python docs/settings_tables.py"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        file = page.parent / (target or page.name)
+        assert file.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_experiment_in_the_manual_is_accepted_and_its_python_compiles(page):
+    for name in ("my_project", "envs"):
+        Path(name).mkdir()
+    for language, code in re.findall(r"(?s)```(yaml|python)\n(.*?)```", page.read_text()):
+        if language == "python":
+            compile(code, page.name, "exec")
+            continue
+        whole = re.search(r"(?m)^(algorithm|extends):", code)
+        Path("snippet.yaml").write_text(code if whole else f"extends: cue-matching\n{code}")
+        if (settings := load_experiment("snippet.yaml").settings).env == "active-pose":
+            Options.check(settings.env_config)

@@ -4,9 +4,9 @@ import sys
 import uuid
 from pathlib import Path
 
-from harness import ROOT, command, lines, processes_marked, run, survivors
+from harness import ROOT, command, lines, marl_says, processes_marked, run, survivors
 
-from marl.rllib.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint
 
 
 def returns(example, *arguments):
@@ -19,6 +19,12 @@ def returns(example, *arguments):
 def test_the_tune_script():
     trials = returns("tune_grid.py", "--simulated-gpus", 1)
     assert len(trials) == 2 and min(trials) > 8  # random play earns 2.5
+    runs = [each.parent for each in Path("runs").glob("*/*/run.json")]  # each trial is a run folder
+    assert len(runs) == 2 and all(lines(run / "metrics.jsonl")[-1]["episode_return"] > 8 for run in runs)
+    marl_says("resume", runs[0], "env=cue-matching", "stop.env_steps=6000", "--local")
+    assert lines(runs[0] / "metrics.jsonl")[-1]["env_steps"] >= 6000 and "on 2 runs" in marl_says(
+        "report", "runs"
+    )
 
 
 def test_the_own_env_script():

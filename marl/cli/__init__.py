@@ -4,10 +4,13 @@ import typer
 
 from marl.cli.check import check
 from marl.cli.eval import evaluate
+from marl.cli.export import export
 from marl.cli.list import list_presets
 from marl.cli.plan import plan
 from marl.cli.push import push
+from marl.cli.report import report
 from marl.cli.resume import resume
+from marl.cli.sweep import sweep
 from marl.cli.train import train
 
 app = typer.Typer(
@@ -18,11 +21,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("train")(train)
+app.command("sweep")(sweep)
 app.command("resume")(resume)
 app.command("push")(push)
 app.command("plan")(plan)
 app.command("check")(check)
 app.command("eval")(evaluate)
+app.command("report")(report)
+app.command("export")(export)
 app.command("list")(list_presets)
 
 

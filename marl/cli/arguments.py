@@ -1,16 +1,42 @@
 """Arguments that several commands take."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-Source = Annotated[str, typer.Argument(metavar="EXPERIMENT", help="A preset's name, or a YAML file.")]
+
+def _each_once(overrides: list[str] | None) -> list[str] | None:
+    if overrides:
+        from marl.rllib.settings import ALIASES  # slow to load
+
+        keys = [ALIASES.get(key := each.partition("=")[0].strip(), key) for each in overrides]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise typer.BadParameter(f"{twice[0]!r} is given twice. Keep one.")
+    return overrides
+
+
+def _tell_ray(verbose: bool) -> None:
+    if verbose:
+        os.environ["MARL_VERBOSE"] = "1"
+
+
+Source = Annotated[
+    str, typer.Argument(metavar="EXPERIMENT", help="A preset's name, or a YAML, JSON or TOML file.")
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Trained = Annotated[
+    Path,
+    typer.Argument(metavar="RUN", help="A run folder, a checkpoint, or a preset that ships with a policy."),
+]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, as in env_config.cameras=4."),
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Settings to change, as in env_config.cameras=4.", callback=_each_once
+    ),
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own messages too.", callback=_tell_ray)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Local = Annotated[
     bool, typer.Option("--local", help="Run in one process with no Ray cluster, for debugging.")

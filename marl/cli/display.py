@@ -1,12 +1,8 @@
-"""What the commands print. Plain lines, so that logs read well and a debugger's prompt is left alone."""
+"""Placements and scores, as plain text."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-PROGRESS_EVERY_S = 5
-PROGRESS_FIGURES = 4  # metrics.jsonl has them all
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -39,11 +35,11 @@ def scores_text(scores: Mapping[str, Any]) -> str:
     players = {"policy": scores, **scores["baselines"]}
     if "stand_in" in scores:
         players["policy on the stand-in"] = scores["stand_in"]
-    names = list(_figures(scores))
+    names = list(figures_of(scores))
     rows: list[list[object]] = [["", "episode_return", *names]]
     for player, score in players.items():
-        values = [score["episode_return"], *(_figures(score).get(name) for name in names)]
-        rows.append([player, *map(_number, values)])
+        values = [score["episode_return"], *(figures_of(score).get(name) for name in names)]
+        rows.append([player, *map(number, values)])
     note = " (simulated GPUs)" if scores.get("simulated_gpus") else ""
     text = f"Means over {scores['episodes']} unseen episodes{note}:\n{table(_turned(rows))}"
     others = {name: score["policy_minus_this"] for name, score in players.items() if name != "policy"}
@@ -54,42 +50,7 @@ def scores_text(scores: Mapping[str, Any]) -> str:
     return f"{text}\nThe policy minus each, episode by episode, with 95% intervals:\n{table(_turned(rows))}"
 
 
-class Progress:
-    def __init__(self) -> None:
-        self._shown_at = -math.inf
-        self._held: Mapping[str, Any] | None = None
-
-    def started(self, placement: Mapping[str, Any], team: str) -> None:
-        self.say(f"{placement_text(placement)}\nGroups: {team}")
-
-    def progressed(self, row: Mapping[str, Any]) -> None:
-        self._held = row
-        if "evaluation" in row or time.monotonic() - self._shown_at >= PROGRESS_EVERY_S:
-            self._show()
-
-    def scored(self, scores: Mapping[str, Any]) -> None:
-        self.say(scores_text(scores))
-
-    def say(self, text: str) -> None:
-        self._show()
-        print(text, flush=True)
-
-    def _show(self) -> None:
-        row, self._held = self._held, None
-        if row is None:
-            return
-        self._shown_at = time.monotonic()
-        figures = {"return": row["episode_return"], **dict(list(_figures(row).items())[:PROGRESS_FIGURES])}
-        if not row["episodes"]:
-            figures["reward per step"] = row["reward_per_step"]
-        if "evaluation" in row:
-            figures["evaluation return"] = row["evaluation"]["episode_return"]
-        steps, seconds = row["env_steps"], row["seconds"]
-        pace = f"{seconds:6.0f} s  {steps:>10,} steps  {steps / max(seconds, 1e-3):>6,.0f}/s"
-        print(pace, *(f"{name} {_number(value)}" for name, value in figures.items()), sep="  ", flush=True)
-
-
-def _figures(score: Mapping[str, Any]) -> dict[str, float]:
+def figures_of(score: Mapping[str, Any]) -> dict[str, float]:
     """The env's metrics, and each group's return where there are several."""
     groups = score["group_returns"]
     return {**(groups if len(groups) > 1 else {}), **score["metrics"]}
@@ -101,11 +62,11 @@ def _turned(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
 
 def _interval(difference: Mapping[str, Any] | None) -> str:
     if difference is None or difference["high"] is None:
-        return _number(difference["mean"] if difference else None)
+        return number(difference["mean"] if difference else None)
     return f"{difference['mean']:+.3g} +/- {difference['high'] - difference['mean']:.2g}"
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
     return f"{value:.1f}" if abs(value) >= 20 else f"{value:.3f}"

@@ -5,18 +5,13 @@ from typing import Annotated
 
 import typer
 
-from marl.cli.arguments import AsJson, Local, Overrides
+from marl.cli.arguments import AsJson, Local, Overrides, Trained, Verbose
 from marl.cli.display import scores_text
 from marl.cli.exits import exit_status, own_stdout
 
 
 def evaluate(
-    run: Annotated[
-        Path,
-        typer.Argument(
-            metavar="RUN", help="A run folder, one checkpoint's folder, or a preset that ships with a policy."
-        ),
-    ],
+    run: Trained,
     overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(min=1, help="For the policy, and again for each baseline.")] = 16,
     video: Annotated[
@@ -24,10 +19,11 @@ def evaluate(
     ] = None,
     as_json: AsJson = False,
     local: Local = False,
+    verbose: Verbose = False,
 ) -> None:
     """Score a run's policy on unseen episodes, beside the env's baselines and random play."""
-    from marl.experiments.metrics_log import to_json
     from marl.experiments.scoring import score_run
+    from marl.runs.metrics_log import to_json
 
     with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:
         scores = score_run(run, [*(overrides or []), *["local=true"] * local], episodes, video)

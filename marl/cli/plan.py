@@ -8,8 +8,8 @@ def plan(
 ) -> None:
     """Show where each process would run, without starting any."""
     from marl.experiments.experiment import load_experiment
-    from marl.experiments.metrics_log import to_json
     from marl.experiments.planning import plan_experiment
+    from marl.runs.metrics_log import to_json
 
     with exit_status():
         checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])

@@ -1,14 +1,26 @@
-from marl.cli.arguments import Local, Overrides, Run
+from marl.cli.arguments import Local, Overrides, Run, Verbose
 from marl.cli.exits import exit_status
+from marl.cli.sweep import sweep_into
 from marl.cli.train import train_into
+from marl.errors import ConfigError
 
 
-def resume(run: Run, overrides: Overrides = None, local: Local = False) -> None:
-    """Go on with a run from its last whole checkpoint, with any settings changed."""
+def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose: Verbose = False) -> None:
+    """Go on with a run from its last whole checkpoint, with any settings changed, or with a sweep."""
+    from marl.experiments import sweep_folder
     from marl.experiments.planning import plan_experiment
     from marl.experiments.resuming import Resumption
-    from marl.experiments.run_folder import RunFolder
+    from marl.runs.folder import RunFolder
 
+    if (run.expanduser() / sweep_folder.FILE).exists():
+        with exit_status():
+            if overrides or local:
+                raise ConfigError(
+                    "A sweep goes on as it began. To change one trial, resume that trial's folder."
+                )
+            sweep = sweep_folder.SweepFolder.open(run)
+        sweep_into(sweep)
+        return
     with exit_status():
         folder = RunFolder.open(run)
         resumption = Resumption.of(folder, overrides or [], local)

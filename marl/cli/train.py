@@ -1,17 +1,16 @@
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from marl.cli.arguments import Local, Overrides, Source
-from marl.cli.display import Progress
-from marl.cli.exits import exit_status, summary
-from marl.errors import ConfigError
+from marl.cli.arguments import Local, Overrides, Source, Verbose
+from marl.cli.exits import exit_status
 
 if TYPE_CHECKING:
     from marl.experiments.experiment import Experiment
     from marl.experiments.resuming import Resumption
-    from marl.experiments.run_folder import RunFolder
+    from marl.runs.folder import RunFolder
 
 
 def train(
@@ -21,40 +20,31 @@ def train(
         Path | None, typer.Option(metavar="RUN", help="The run folder. Default: a new one in runs/.")
     ] = None,
     local: Local = False,
+    verbose: Verbose = False,
 ) -> None:
     """Train an experiment, and write a run folder."""
     from marl.experiments.experiment import load_experiment
     from marl.experiments.planning import plan_experiment
-    from marl.experiments.run_folder import RunFolder
+    from marl.runs.folder import RunFolder, new_name
 
     with exit_status():
         checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
         plan_experiment(checked)
-        folder = RunFolder.create(checked, out)
+        folder = RunFolder.create(checked.to_json(), out or new_name(checked.name))
     train_into(folder, checked)
 
 
 def train_into(folder: "RunFolder", checked: "Experiment", resumption: "Resumption | None" = None) -> None:
+    from marl.cli.progress import Progress
     from marl.experiments import training
 
-    progress = Progress()
-    endless = "" if any(checked.run.stop.to_json().values()) else ", until Ctrl-C (there is no `stop`)"
-    with exit_status(unwrapped=checked.settings.local, logged=True):
+    local, endless = checked.settings.local, ", until Ctrl-C (there is no `stop`)" * checked.run.stop.never
+    with (
+        exit_status(unwrapped=local, logged=True),
+        closing(folder),
+        closing(Progress(plain=local)) as progress,
+    ):
         progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
-        try:
-            scores = training.train(checked, folder, progress, resumption)
-        except KeyboardInterrupt:
-            folder.log_event("interrupted", "The run was interrupted.")
-            raise
-        except Exception as error:
-            if isinstance(error, ConfigError) and resumption:
-                raise
-            if isinstance(error, ConfigError) and not folder.has_results:
-                folder.discard()
-            else:
-                folder.log_event("failed", summary(error))
-                error.add_note(f"The traceback is in {folder.log_error(error)}.")
-            raise
+        with training.accounted(folder, resumed=resumption is not None):
+            training.train(checked, folder, progress, resumption)
         progress.say(f"Done. The run is in {folder.path}")
-        if scores:
-            progress.scored(scores)

@@ -1,8 +1,8 @@
 """An experiment: a preset or a file, with overrides, checked before anything starts."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,47 +11,19 @@ import marl.algorithms
 import marl.configs
 from marl.algorithms.settings import SETTINGS
 from marl.envs.registry import check_name
-from marl.errors import ConfigError, nearest
-from marl.experiments import yaml_files
-from marl.rllib.settings import Settings, canonical
-from marl.schema import values as kinds
-from marl.schema.section import Section, setting
+from marl.errors import ConfigError, Refused, nearest
+from marl.experiments.run_settings import RunSettings
+from marl.rllib.settings import ALIASES, Settings, canonical
+from marl.schema import documents
+from marl.schema.yaml_text import MAX_DEPTH, Keys
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
 
 PRESETS = Path(marl.configs.__file__).parent
 REPLACED_WHOLE = ("groups", "fixed_groups")
-
-
-class Stop(Section):
-    env_steps: kinds.PositiveCount | None = setting(
-        None, "Ends the run after the iteration that reaches this."
-    )
-    seconds: kinds.PositiveAmount | None = setting(None, "Likewise, for the time spent training.")
-
-    def reached(self, env_steps: int, seconds: float) -> bool:
-        return env_steps >= (self.env_steps or math.inf) or seconds >= (self.seconds or math.inf)
-
-
-class RunSettings(Section):
-    """The keys that govern a run, not its algorithm."""
-
-    stop: Stop = setting({}, "", validate_default=True)
-    checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
-    keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
-    final_evaluation_episodes: kinds.Count = setting(
-        0, "Unseen episodes that end a run, beside the env's baselines."
-    )
-    start_from: str | None = setting(
-        None, "A run, a checkpoint or a preset's policy, whose weights it begins with."
-    )
-    pretrain: dict[str, Any] | None = setting(
-        None, "Settings that differ in a [first stage](runs.md#pre-training), with its own `stop`."
-    )
-    import_folders: list[str] = setting(
-        [], "Where modules are found. The file's own folder and the working folder are added."
-    )
+Override = str | Mapping[str, Any]  # KEY=VALUE, or nested values
+Places = dict[Keys, str]
 
 
 @dataclass(frozen=True)
@@ -71,10 +43,14 @@ class Experiment:
         try:
             values = _merge(self.to_json() | {"pretrain": None, "stop": {}}, changes)
             stage = check_experiment(self.name, values) if "pretrain" not in changes else None
-        except ConfigError as error:
-            raise ConfigError(f"In `pretrain`: {error}") from None
-        if stage is None or not any(stage.run.stop.to_json().values()):
-            raise ConfigError("`pretrain` needs a `stop` of its own, and no `pretrain` of its own.")
+        except Refused as error:
+            raise Refused(
+                {f"In `pretrain`: {text}": ("pretrain", *keys) for text, keys in error.problems.items()}
+            ) from None
+        if stage is None or stage.run.stop.never:
+            raise Refused(
+                {"`pretrain` needs a `stop` of its own, and no `pretrain` of its own.": ("pretrain",)}
+            )
         if (stage.algorithm, stage.settings.architecture()) != (self.algorithm, self.settings.architecture()):
             raise ConfigError(
                 "`pretrain` must keep the algorithm and the network, or its weights would not fit."
@@ -91,40 +67,86 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
 
 
-def load_experiment(source: str, overrides: Sequence[str] = ()) -> Experiment:
-    path = _find(source, Path.cwd())
-    return check_experiment(path.stem, _read(path, []), overrides)
+def load_experiment(source: str, overrides: Sequence[Override] = ()) -> Experiment:
+    path, places = _find(source, Path.cwd()), Places()
+    return check_experiment(path.stem, _read(path, [], places), overrides, places)
 
 
-def check_experiment(name: str, values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Experiment:
-    values = dict(values)
+def check_experiment(
+    name: str, values: Mapping[str, Any], overrides: Sequence[Override] = (), places: Places | None = None
+) -> Experiment:
+    """A refusal names the place of its key, if `places` or `overrides` has it."""
+    places = dict(places or {})
     for override in overrides:
-        values = _merge(values, _parse_override(override))
-    algorithm = str(values.pop("algorithm", "")).lower()
+        changes = _parse_override(override) if isinstance(override, str) else canonical(override)
+        values = _merge(values, changes)
+        places |= dict.fromkeys(documents.keys_of(changes), "On the command line" * isinstance(override, str))
+    with _placed(places):
+        return _check(name, dict(values))
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+@contextmanager
+def _placed(places: Places) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        lines = []
+        for problem, keys in error.problems.items():
+            place = next((places[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in places), "")
+            lines.append(f"{place}: {problem}" if place else problem)
+        raise Refused(dict(zip(lines, error.problems.values(), strict=True))) from None
+
+
+def _check(name: str, values: dict[str, Any]) -> Experiment:
+    given, own = dict(values), [*RunSettings.fields(), "extends", "algorithm"]
+    algorithm = str(values.pop("algorithm", "")).strip().lower()
+    for key in (
+        values.keys() - SETTINGS.get(algorithm, Settings).fields().keys() - RunSettings.fields().keys()
+    ):
+        owners = [other for other, kind in SETTINGS.items() if key in kind.fields()]
+        if owners and algorithm in SETTINGS:
+            raise Refused({f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}.": (key,)})
+        if "." in key:
+            outer, inner = key.split(".", 1)
+            raise Refused(
+                {f"Dotted keys are for the command line. Write `{outer}: {{{inner}: ...}}`.": (key,)}
+            )
+        if not owners and (hint := nearest(key.lower(), own, cutoff=0.7)):
+            raise Refused({f"{key!r} is not a setting.{hint}": (key,)})
     if algorithm not in SETTINGS:
-        problem = f"algorithm cannot be {algorithm!r}" if algorithm else "The experiment names no `algorithm`"
-        raise ConfigError(f"{problem}. Choose from {', '.join(SETTINGS)}.{nearest(algorithm, SETTINGS)}")
-    run = RunSettings.check({key: values.pop(key) for key in RunSettings.fields() if key in values})
-    for key in values.keys() - SETTINGS[algorithm].fields().keys():
-        if owners := [other for other, kind in SETTINGS.items() if key in kind.fields()]:
-            raise ConfigError(f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}.")
-        if hint := nearest(key, [*RunSettings.fields(), "extends", "algorithm"], cutoff=0.7):
-            raise ConfigError(f"{key!r} is not a setting.{hint}")
-    settings = SETTINGS[algorithm].check(values)
-    if not (isinstance(settings.env, str) and settings.env):
-        raise ConfigError(
-            "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id."
+        problem = (
+            f"algorithm cannot be {given['algorithm']!r}"
+            if algorithm
+            else "The experiment names no `algorithm`"
         )
+        raise Refused(
+            {f"{problem}. Choose from {', '.join(SETTINGS)}.{nearest(algorithm, SETTINGS)}": ("algorithm",)}
+        )
+    run = RunSettings.check({key: values.pop(key) for key in RunSettings.fields() if key in values})
+    settings = SETTINGS[algorithm].check(values)
     folders = list(dict.fromkeys([*map(os.path.abspath, run.import_folders), os.getcwd()]))
-    check_name(settings.env, folders)
+    try:
+        if not (isinstance(settings.env, str) and settings.env):
+            raise ConfigError(
+                "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id."
+            )
+        check_name(settings.env, folders)
+    except ConfigError as error:
+        raise Refused({str(error): ("env",)}) from None
     experiment = Experiment(name, algorithm, settings, run.model_copy(update={"import_folders": folders}))
     experiment.pretraining()  # so that it is refused now
     return experiment
 
 
 def _find(source: str, folder: Path) -> Path:
-    path = folder / Path(source).expanduser()
-    if path.is_file():
+    path = folder / os.path.expanduser(source)
+    if os.path.isfile(path):
         return path.resolve()
     if source in presets():
         return presets()[source]
@@ -134,35 +156,35 @@ def _find(source: str, folder: Path) -> Path:
     )
 
 
-def _read(path: Path, chain: list[Path]) -> dict[str, Any]:
-    if path in chain:
-        raise ConfigError(f"`extends` goes round in a circle: {' -> '.join(map(str, [*chain, path]))}.")
-    try:
-        with path.open("rb") as file:
-            values = yaml_files.parse(file.read(yaml_files.MAX_BYTES + 1), str(path))
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    if not isinstance(values, dict):
-        raise ConfigError(f"{path} must hold `key: value` lines, such as `algorithm: qmix`.")
-    values = canonical({str(key): value for key, value in values.items()})
-    base = (
-        _read(_find(str(values.pop("extends")), path.parent), [*chain, path]) if "extends" in values else {}
-    )
+def _read(path: Path, chain: list[Path], places: Places) -> dict[str, Any]:
+    """Adds the place of each key to `places`."""
+    if path in chain or len(chain) > MAX_DEPTH:
+        problem = "goes round in a circle" if path in chain else f"goes more than {MAX_DEPTH} deep"
+        raise ConfigError(f"`extends` {problem}: {' -> '.join(map(str, [*chain, path]))}.")
+    document, base = documents.read(path), {}
+    here = {(ALIASES.get(first, first), *rest): place for (first, *rest), place in document.places.items()}
+    with _placed(here):
+        values = canonical(document.values)
+    if "extends" in values:
+        try:
+            parent = _find(str(values.pop("extends")), path.parent)
+        except ConfigError as error:
+            raise ConfigError(f"{here.get(('extends',), path)}: {error}") from None
+        base = _read(parent, [*chain, path], places)
+    places |= here
     own = values.get("import_folders", [])
     if path.parent != PRESETS and isinstance(own, list):
         folders = [str(path.parent / str(folder)) for folder in [*own, "."]]
-        values["import_folders"] = folders + base.get("import_folders", [])
+        values["import_folders"] = folders + list(base.get("import_folders") or [])
     return _merge(base, values)
 
 
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
-    if not (equals and all(key.split("."))):
-        raise ConfigError(f"{override!r} is not KEY=VALUE, as in env_config.cameras=4.")
-    value = yaml_files.parse(text, f"The value of {key}")
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return canonical(value)
+    key = key.strip()
+    if not (equals and all(key.split(".")) and key.count(".") < MAX_DEPTH):
+        raise ConfigError(f"{override[:200]!r} is not KEY=VALUE, as in env_config.cameras=4.")
+    return canonical(nested(key, documents.read_value(text, f"On the command line, {key}")))
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from marl.envs.encoding import NOT_AGENTS, Encoder, Sight, Slots
 from marl.envs.groups import Team, agent_name, is_nameless
 from marl.envs.spaces import resized
 from marl.rllib.acting import TeamActor
-from marl.rllib.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint
 
 
 class Policy:

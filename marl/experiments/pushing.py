@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from marl.errors import ConfigError, MarlError, WeightsError
-from marl.experiments.run_folder import is_running, read_run
 from marl.faults.files import replace_file
+from marl.runs.folder import is_running, read_run
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from marl.experiments.experiment import Experiment, check_experiment
-from marl.experiments.run_folder import RunFolder, enter_working_folder
-from marl.rllib.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint
+from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_run
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
@@ -21,10 +21,10 @@ class Resumption:
     @classmethod
     def of(cls, folder: RunFolder, overrides: Sequence[str], local: bool) -> "Resumption":
         """Changes nothing in the folder."""
-        values, name = folder.read_config(), folder.path.name
+        (values, places), name = read_config(folder.path), folder.path.name
         saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
-        enter_working_folder(folder.path)
-        recorded = check_experiment(name, values, overrides)
+        enter_working_folder(read_run(folder.path))
+        recorded = check_experiment(name, values, overrides, places)
         values = saved.with_own_opponents(values) if saved else values
         return cls(check_experiment(name, values, [*overrides, *["local=true"] * local]), recorded, saved)
 
@@ -51,7 +51,7 @@ class Resumption:
                 folder.log_event("checkpoint_damaged", self.saved.excuse())
                 folder.set_aside(self.saved.damaged)
         folder.metrics.rewind(algorithm.env_steps)
-        folder.write_config(self.recorded)
+        folder.write_config(self.recorded.to_json())
         (folder.path / "evaluation.json").unlink(missing_ok=True)
         folder.log_event("resumed", message)
         return message

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from marl.experiments import videos, yaml_files
+from marl.experiments import videos
 from marl.experiments.experiment import check_experiment
 from marl.experiments.planning import plan_experiment
-from marl.experiments.run_folder import enter_working_folder
 from marl.experiments.training import running_briefly
-from marl.rllib.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint
+from marl.runs.folder import enter_working_folder, read_config, read_run
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
 NO_TRAINING = {
@@ -30,8 +30,8 @@ def score_run(
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
-            values = yaml_files.parse(file.read_bytes(), str(file))
-            enter_working_folder(file.parent)
+            values = read_config(file.parent).values
+            enter_working_folder(read_run(file.parent))
             break
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})

@@ -1,29 +1,30 @@
 """A run, from launch to its last checkpoint."""
 
 import logging
-import math
 import shutil
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from marl.errors import MarlError
+from marl.errors import ConfigError, MarlError
 from marl.experiments import bottleneck
 from marl.experiments.experiment import Experiment
 from marl.experiments.pushing import serve_pushes
 from marl.experiments.resuming import Resumption
-from marl.experiments.run_folder import RunFolder
+from marl.faults.events import text_of
 from marl.faults.signals import uninterrupted
-from marl.rllib.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint
+from marl.runs.folder import RunFolder
+from marl.runs.recorder import Recorder
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
 
 logger = logging.getLogger("marl")
+Rows = Generator[dict[str, Any] | None, None, None]  # those of metrics.jsonl; None for a first stage's
 
 
 class Display(Protocol):
@@ -35,34 +36,64 @@ class Display(Protocol):
 
 def train(
     experiment: Experiment, folder: RunFolder, display: Display, resumption: Resumption | None = None
-) -> dict[str, Any] | None:
-    """Returns the final evaluation, if there is one. An interrupt or a failure still leaves a checkpoint."""
+) -> None:
+    """An interrupt or a failure still leaves a checkpoint."""
+    with closing(iterations(experiment, folder, display, resumption)) as rows:
+        for _ in rows:
+            pass
+
+
+def iterations(
+    experiment: Experiment, folder: RunFolder, display: Display, resumption: Resumption | None
+) -> Rows:
+    """The run, an iteration at a time. Closing it early leaves a checkpoint too."""
     start = None
     if not (resumption and resumption.saved):
-        start = _pretrain(experiment, folder, display, resumption) or _chosen_start(experiment)
-    return _train(experiment, folder, display, resumption, start, baselines="own")
+        if stage := experiment.pretraining():
+            recorded = resumption.recorded if resumption else experiment
+            with closing(_pretrain(stage, folder, display, recorded)) as rows:
+                yield from (None for _ in rows)
+            start = Checkpoint(folder.path / "pretrain", "training")
+        else:
+            start = _chosen_start(experiment)
+    yield from _train(experiment, folder, display, resumption, start, "own")
+
+
+@contextmanager
+def accounted(folder: RunFolder, resumed: bool) -> Iterator[None]:
+    """Notes in the folder how a run was cut short. One that was refused leaves none."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        folder.log_event("interrupted", "The run was interrupted.")
+        raise
+    except Exception as error:
+        if isinstance(error, ConfigError) and resumed:
+            raise
+        if isinstance(error, ConfigError) and not folder.has_results:
+            folder.discard()
+        else:
+            folder.log_event("failed", text_of(error))
+            error.add_note(f"The traceback is in {folder.log_error(error)}.")
+        raise
 
 
 def _chosen_start(experiment: Experiment) -> Checkpoint | None:
     return Checkpoint(experiment.run.start_from, "training") if experiment.run.start_from else None
 
 
-def _pretrain(
-    experiment: Experiment, parent: RunFolder, display: Display, outer: Resumption | None
-) -> Checkpoint | None:
+def _pretrain(stage: Experiment, parent: RunFolder, display: Display, recorded: Experiment) -> Rows:
     """An ordinary run, in a folder inside the parent's."""
-    if (stage := experiment.pretraining()) is None:
-        return None
-    folder = parent.pretraining(stage)
-    record = partial(parent.write_config, outer.recorded if outer else experiment)  # for the next resume
-    resumption = Resumption(stage, stage, Checkpoint(folder.path, "training")) if folder.checkpoints else None
-    if not (resumption and resumption.is_over(folder)):
-        display.say(f"Pre-training, into {folder.path}")
-        start = None if resumption else _chosen_start(stage)
-        if scores := _train(stage, folder, display, resumption, start, "none", record):
-            display.scored(scores)
+    with closing(parent.pretraining(stage.to_json())) as folder:
+        resumption = (
+            Resumption(stage, stage, Checkpoint(folder.path, "training")) if folder.checkpoints else None
+        )
+        if not (resumption and resumption.is_over(folder)):
+            display.say(f"Pre-training, into {folder.path}")
+            start = None if resumption else _chosen_start(stage)
+            record = partial(parent.write_config, recorded.to_json())  # for the next resume
+            yield from _train(stage, folder, display, resumption, start, "none", record)
     display.say("Pre-training is done. Training goes on from its weights.")
-    return Checkpoint(folder.path, "training")
 
 
 def _train(
@@ -73,7 +104,7 @@ def _train(
     start: Checkpoint | None,
     baselines: Literal["none", "own"],
     accepted: Callable[[], object] = bool,
-) -> dict[str, Any] | None:
+) -> Rows:
     from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
 
     config = experiment.config()
@@ -85,13 +116,15 @@ def _train(
         if resumption:
             display.say(resumption.apply(algorithm, folder))
         accepted()
-        spent = _iterate(algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0)
+        spent = yield from _iterate(
+            algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0
+        )
         placement = algorithm.placement()  # envs may have loaded models since
         folder.write_json("placement.json", placement)
         if spent:
             display.say(bottleneck.explain(spent, experiment.settings, placement))
         if not (episodes := experiment.run.final_evaluation_episodes):
-            return None
+            return
         display.say(
             f"Playing {episodes} unseen episodes with the policy"
             + (" and with each baseline." if baselines == "own" else ".")
@@ -99,7 +132,7 @@ def _train(
         seeds = evaluation.unseen_seeds(experiment.settings.seed, episodes)
         scores = evaluation.compare(algorithm.env_runner_group, seeds, baselines)
         folder.write_json("evaluation.json", scores)
-        return scores
+        display.scored(scores)
 
 
 @contextmanager
@@ -123,73 +156,25 @@ def running_briefly(config: Any) -> Iterator["TeamAlgorithm"]:
 
 def _iterate(
     algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display, seconds: float
-) -> Counter[str]:
+) -> Generator[dict[str, Any], None, Counter[str]]:
     """Returns the time split of all its iterations, with the runners' CPU time as `cpu`."""
-    spent: Counter[str] = Counter()
-    run, start, saved_at = experiment.run, time.monotonic() - seconds, seconds
-    score: float | None = None  # decides which checkpoint is the best
-
-    def save() -> None:
-        facts = {"env_steps": algorithm.env_steps, "seconds": seconds, "score": score}
-        with uninterrupted():
-            folder.add_checkpoint(
-                algorithm.env_steps, partial(algorithm.save_to_path, _run=facts), run.keep_checkpoints
-            )
-
+    spent, recorder = Counter[str](), Recorder(folder, algorithm, experiment.run, seconds)
     try:
-        while not run.stop.reached(algorithm.env_steps, seconds):
+        while not experiment.run.stop.reached(algorithm.env_steps, recorder.seconds):
             result = algorithm.train()
-            seconds = time.monotonic() - start
             spent.update(result["time_split"], cpu=result["env_runners"]["cpu_seconds"])
-            row = _row(result, seconds)
-            folder.metrics.append(row)
-            display.progressed(row)
-            judged = row.get("evaluation") if experiment.settings.evaluation_interval else row
-            if judged and math.isfinite(judged["episode_return"]):
-                score = judged["episode_return"]
+            display.progressed(row := recorder.record(result))
             serve_pushes(folder.path, algorithm)
-            if seconds - saved_at >= run.checkpoint_every_s:
-                saved_at = seconds
-                try:
-                    save()
-                    score = None  # a later checkpoint must earn its own
-                except OSError as error:
-                    message = (
-                        f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
-                    )
-                    algorithm.journal.note("checkpoint_failed", message)
+            yield row
     except BaseException:
         if algorithm.env_steps or not folder.checkpoints:
             try:
-                save()
+                recorder.save()
             except Exception as second:  # must not hide the first
                 logger.warning("No last checkpoint could be saved: %s", second)
         raise
     try:
-        save()
+        recorder.save()
     except OSError as error:
         raise MarlError(f"The final checkpoint could not be saved; earlier ones stand. {error}") from error
     return spent
-
-
-def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    sampled = result["env_runners"]
-    row = {
-        "iteration": result["training_iteration"],
-        "env_steps": sampled["num_env_steps_sampled_lifetime"],
-        "seconds": round(seconds, 3),
-        "episodes": sampled["num_episodes_lifetime"],
-        "episode_return": sampled["episode_return_mean"],
-        "reward_per_step": sampled["reward_per_step"],
-        "episode_length": sampled["episode_len_mean"],
-        "group_returns": sampled["module_episode_returns_mean"],
-        "metrics": sampled["metrics"],
-        "weights_version": sampled["weights_version"],
-        "weights_lag": sampled["weights_lag"],
-        "time_split": {part: round(spent, 4) for part, spent in result["time_split"].items()},
-        "events": result["events"],
-        "learners": result["learners"],
-    }
-    if judged := result.get("evaluation", {}).get("env_runners"):
-        row["evaluation"] = {"episode_return": judged["episode_return_mean"], "metrics": judged["metrics"]}
-    return row | {key: result[key] for key in ["simulated_gpus"] if key in result}

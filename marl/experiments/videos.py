@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from marl.errors import ConfigError, MarlError
+from marl.faults.files import replacing
 
 FRAMES_PER_S = 10
 
@@ -23,14 +24,11 @@ def check_path(path: Path) -> Path:
 
 def write(path: Path, frames: Sequence[bytes]) -> None:
     """`frames` are PNG files. An earlier video stands until this one is whole."""
-    partial = path.with_name(f".partial-{path.name}")
     try:
-        (_gif if path.suffix.lower() == ".gif" else _mp4)(partial, _images(frames))
-        partial.replace(path)
+        with replacing(path) as partial:
+            (_gif if path.suffix.lower() == ".gif" else _mp4)(partial, _images(frames))
     except OSError as error:
         raise MarlError(f"Cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _images(frames: Sequence[bytes]) -> Iterator[Image.Image]:

@@ -19,11 +19,13 @@ from marl.envs.spaces import NOTHING
 from marl.errors import ConfigError, WeightsError
 from marl.faults.journal import Journal
 from marl.perception import loading
-from marl.rllib import checkpoint, evaluation
+from marl.rllib import evaluation
 from marl.rllib.config import TeamConfig
 from marl.rllib.deployment import Deployment, trial_bundles
 from marl.rllib.rounds import STEPS, VERSION, Rounds
-from marl.rllib.site import results_folder
+from marl.rllib.site import results_folder, trial_folder
+from marl.runs import checkpoint
+from marl.runs.trial import TrialRecord
 
 logger = logging.getLogger("marl")
 
@@ -56,6 +58,7 @@ class TeamAlgorithm(Algorithm):
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         self._undo = ExitStack()
+        self._trial: TrialRecord | None = None
         self._deployment = deployment = self._undo.enter_context(
             Deployment.start(config, results_folder(self))
         )
@@ -69,6 +72,14 @@ class TeamAlgorithm(Algorithm):
             self._set_up_metrics()
             self._rounds = Rounds(self._settings, deployment, self.metrics)
             self._share_weights()
+            if folder := trial_folder(self):
+                values = {
+                    "algorithm": self.name,
+                    **self._settings.to_json(),
+                    "import_folders": config._import_folders,
+                }
+                self._trial = TrialRecord(folder, self, checkpoint.plain(values), config._working_dir)
+                self._undo.callback(self._trial.close)
             self._call_back("on_algorithm_init", metrics_logger=self.metrics)
         except BaseException:
             self._undo.close()
@@ -118,6 +129,8 @@ class TeamAlgorithm(Algorithm):
         self._deployment.write_report()
 
     def step(self) -> dict[str, Any]:
+        if self._trial:
+            self._trial.begin(self._time_total)
         self._rounds.begin_iteration()
         results = super().step()
         results["env_runners"] |= self._rounds.summary()
@@ -126,6 +139,11 @@ class TeamAlgorithm(Algorithm):
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
         return results
+
+    def log_result(self, result: dict[str, Any]) -> None:
+        super().log_result(result)
+        if self._trial:
+            self._trial.record(result)
 
     def evaluate(self, parallel_train_future: None = None) -> dict[str, Any]:
         """In place of RLlib's, which without evaluation runners would use an env in this process."""

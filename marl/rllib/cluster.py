@@ -1,6 +1,5 @@
 """Starting or joining Ray, and planning against what it has."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,25 +8,23 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 from unittest import mock
 
 import ray
 from ray._common.utils import get_system_memory
 from ray._private import ray_constants
 from ray._private.utils import get_used_memory
-from ray._private.worker import print_to_stdstream
 from ray.job_config import JobConfig
 
 from marl.devices.holding import showing, visible_at_launch
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import PlacementError
+from marl.rllib import noise
 from marl.rllib.settings import Settings
 from marl.rllib.shipping import Folders
 
 TUNE_ENTRY_POINTS = ("ray.tune.impl.tuner_internal", "ray.tune.tune")
-DEATHS = ("A worker died or was killed", "has been marked dead")
 MEMORY_MARGIN = 0.07
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
 PINS_UNDER_TUNE = (
@@ -54,11 +51,11 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
         ray.shutdown()  # an earlier algorithm's, with other GPUs
     if ray.is_initialized():
         return
-    ray._private.worker.print_to_stdstream = _print_unless_reported
+    level = noise.hush()
     if address:
         try:
             with showing(visible_at_launch()), folders.packed() as code, _own_sigterm():
-                ray.init(address=address, logging_level=logging.ERROR, runtime_env={"working_dir": code})
+                ray.init(address=address, logging_level=level, runtime_env={"working_dir": code})
         except ConnectionError as error:
             raise PlacementError(f"address: found no Ray cluster at {address!r}. {error}") from None
         return
@@ -71,7 +68,7 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
             num_gpus=len(machine.cards),
             include_dashboard=False,
             job_config=JobConfig(_py_driver_sys_path=folders.all),  # callbacks are unpickled before set-up
-            logging_level=logging.ERROR,
+            logging_level=level,
         )
     _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
 
@@ -130,12 +127,6 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
         if len(machine.cards) >= counts[0]:
             nodes = [replace(nodes[0], cards=tuple(machine.cards[: counts[0]]))]
     return Inventory(tuple(nodes), source)
-
-
-def _print_unless_reported(data: dict[str, Any], ignore_prefix: bool) -> None:
-    """Ray prints a page for each death, and the journal has said it in a line."""
-    if not (data.get("pid") == "raylet" and any(text in line for text in DEATHS for line in data["lines"])):
-        print_to_stdstream(data, ignore_prefix)
 
 
 def _machine(simulated_gpus: int) -> Inventory:

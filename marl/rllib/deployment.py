@@ -18,7 +18,6 @@ from marl.errors import ConfigError, PlacementError
 from marl.faults.files import replace_file
 from marl.faults.journal import Journal
 from marl.rllib import cluster, creators, opponents
-from marl.rllib.checkpoint import SavedActor
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner_group import Learners
 from marl.rllib.model_server import ModelServers
@@ -26,6 +25,7 @@ from marl.rllib.runner_envs import Briefing, placement_report
 from marl.rllib.runner_group import RunnerGroup
 from marl.rllib.settings import Settings
 from marl.rllib.site import folders_of, take_place
+from marl.runs.checkpoint import SavedActor
 
 NEW_PROCESSES = ("_restart", "_recycled")  # how the kinds of such events end
 

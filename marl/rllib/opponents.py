@@ -5,8 +5,8 @@ from marl.envs.groups import Group, Team, module_id
 from marl.envs.registry import find_callable
 from marl.envs.scripts import Script
 from marl.errors import ConfigError
-from marl.rllib.checkpoint import Checkpoint, SavedActor
 from marl.rllib.settings import Settings
+from marl.runs.checkpoint import Checkpoint, SavedActor
 
 
 def learning_groups(team: Team, settings: Settings) -> list[Group]:

@@ -15,8 +15,8 @@ from marl.devices.plan import Plan
 from marl.envs.batch import EnvBatch
 from marl.faults.events import Event
 from marl.perception.loading import loaded_models
-from marl.rllib.checkpoint import SavedActor
 from marl.rllib.settings import Settings
+from marl.runs.checkpoint import SavedActor
 from marl.simulators.process import simulators_of
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from marl.devices import request as keys
-from marl.errors import ConfigError
+from marl.errors import Refused
 from marl.schema import values as kinds
 from marl.schema.section import Section, setting
 
@@ -55,7 +55,7 @@ def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
     """With RLlib's older names replaced."""
     for old, new in ALIASES.items():
         if old in values and new in values:
-            raise ConfigError(f"{old} and {new} are one setting; give it once.")
+            raise Refused({f"{old} and {new} are one setting; give it once.": (new,)})
     return {ALIASES.get(key, key): value for key, value in values.items()}
 
 

@@ -62,12 +62,17 @@ def launch_folders() -> tuple[str, list[str]]:
     return os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd(), own
 
 
-def results_folder(trainable: Any) -> Path:
-    """Under Tune, `logdir` is a scratch folder. The trial's own serves if it is local."""
+def trial_folder(trainable: Any) -> Path | None:
+    """A Tune trial's own folder, if this process can see it."""
     storage = trainable._storage
     if storage and storage.storage_filesystem.type_name == "local" and os.path.isdir(storage.trial_fs_path):
         return Path(storage.trial_fs_path)
-    return Path(trainable.logdir)
+    return None
+
+
+def results_folder(trainable: Any) -> Path:
+    """Under Tune, `logdir` is a scratch folder."""
+    return trial_folder(trainable) or Path(trainable.logdir)
 
 
 def folders_of(config: "TeamConfig") -> Folders:

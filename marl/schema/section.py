@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self, get_args
 
 import pydantic
 
-from marl.errors import ConfigError, nearest
+from marl.errors import Refused, nearest
 
 
 def setting(default: Any, description: str, **options: Any) -> Any:
@@ -26,8 +26,10 @@ class Section(pydantic.BaseModel):
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            problems = dict.fromkeys(cls._explain(problem, prefix) for problem in error.errors())
-            raise ConfigError("\n".join(problems)) from None
+            problems = error.errors()
+            raise Refused(
+                {cls._explain(each, prefix): tuple(map(str, each["loc"])) for each in problems}
+            ) from None
 
     @classmethod
     def refusal(cls, key: str, prefix: str = "") -> str:
@@ -45,8 +47,8 @@ class Section(pydantic.BaseModel):
         if problem["type"] == "extra_forbidden":
             section = cls
             for name in outer:
-                kind: Any = section.fields()[name].annotation
-                section = (get_args(kind) or [kind])[0]
+                if name in section.fields():  # else it is a key of a mapping of sections
+                    section = _section_in(section.fields()[name].annotation) or section
             return section.refusal(key, prefix)
         if problem["type"] == "missing":
             return f"{prefix}{key} is required."
@@ -57,4 +59,10 @@ class Section(pydantic.BaseModel):
             return f"{prefix}{key}: {reason}."
         if not problem["loc"]:
             return f"{prefix[:-1]}: {reason}." if prefix else f"{reason}."
-        return f"{prefix}{key} cannot be {problem['input']!r}: {reason}."
+        return f"{prefix}{key} cannot be {repr(problem['input'])[:200]}: {reason}."
+
+
+def _section_in(kind: Any) -> type[Section] | None:
+    if get_args(kind) or not isinstance(kind, type):
+        return next(filter(None, map(_section_in, get_args(kind))), None)
+    return kind if issubclass(kind, Section) else None

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -20,7 +21,15 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def _unquoted(value: Any) -> Any:
+    """As for any other number, `"0.0005"` will do."""
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
 def _share(value: Any) -> float:
+    value = _unquoted(value)
     if not _is_number(value) or value < 0:
         raise ValueError("a share is a number, 0 or more")
     if value > 1 and value != int(value):
@@ -39,6 +48,7 @@ def _device(value: Any) -> str:
 
 
 def _schedule(value: Any) -> float | list[list[float]]:
+    value = _unquoted(value)
     points = value if isinstance(value, list | tuple) else [[0, value]]
     pairs = all(isinstance(p, list | tuple) and len(p) == 2 and all(map(_is_number, p)) for p in points)
     if not (points and pairs and all(level >= 0 for _, level in points)):

@@ -8,12 +8,10 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from harness import built, config_for, lines
+from harness import built, config_for, lines, marl_says
 from PIL import Image
-from typer.testing import CliRunner
 
 import marl
-from marl.cli import app
 from marl.envs import parallel_env
 from marl.envs.active_pose import ActivePose
 from marl.errors import ConfigError
@@ -23,17 +21,6 @@ from marl.experiments.scoring import score_run
 from marl.rllib.evaluation import paired_interval
 
 HERE = ["num_env_runners=0", "num_gpus_per_env_runner=0"]
-
-
-def marl_says(*words, status=0):
-    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
-
-
-@pytest.fixture(autouse=True)
-def _keep_signals(monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
 
 
 def test_a_paired_interval_on_paper():

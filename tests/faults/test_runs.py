@@ -16,15 +16,15 @@ import torch
 from harness import MARL, command, environment, lines, processes_marked, survivors, until
 
 import marl
-from marl.cli.display import Progress
+from marl.cli.progress import Progress
 from marl.errors import ConfigError, MarlError
 from marl.experiments import training
 from marl.experiments.experiment import load_experiment
 from marl.experiments.resuming import Resumption
-from marl.experiments.run_folder import RunFolder
 from marl.faults.files import LineFile
 from marl.faults.signals import uninterrupted
-from marl.rllib.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint
+from marl.runs.folder import RunFolder
 
 SMALL = ["final_evaluation_episodes=0", "checkpoint_every_s=0.001"]
 
@@ -46,7 +46,7 @@ def steps():
 
 def train(*overrides):
     experiment = load_experiment("cue-matching", [*SMALL, *overrides])
-    training.train(experiment, RunFolder.create(experiment, Path("run")), Progress())
+    training.train(experiment, RunFolder.create(experiment.to_json(), Path("run")), Progress())
 
 
 def resume(*overrides):

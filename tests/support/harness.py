@@ -7,11 +7,14 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
+from typer.testing import CliRunner
 
 import marl.algorithms
+from marl.cli import app
 from marl.devices.context import Context, entered
 from marl.envs.groups import Agent, form_team
 from marl.envs.host import Lodging
@@ -37,6 +40,14 @@ def run(*command, status=0, input="", **variables):
 
 def command(*arguments, **options):
     return run(*MARL, *arguments, **options)
+
+
+def marl_says(*words, status=0):
+    """A command's output, from this process."""
+    with mock.patch("signal.signal"):
+        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
 
 
 def lines(path):

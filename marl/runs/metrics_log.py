@@ -25,7 +25,7 @@ class MetricsLog:
         from tensorboardX.proto.summary_pb2 import Summary
 
         self._lines.append(to_json(row))
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in _numbers(row)]
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers(row)]
         with suppress(OSError):
             if self._board is None:
                 self._board = EventsWriter(str(self._folder / "events"))
@@ -75,9 +75,9 @@ def to_json(document: Any, indent: int | None = None) -> str:
     return json.dumps(strict(document), indent=indent, default=repr)
 
 
-def _numbers(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def numbers(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in row.items():
         if isinstance(value, Mapping):
-            yield from _numbers(value, f"{prefix}{key}/")
+            yield from numbers(value, f"{prefix}{key}/")
         elif isinstance(value, int | float) and math.isfinite(value):
             yield f"{prefix}{key}", value

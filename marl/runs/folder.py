@@ -13,39 +13,39 @@ from typing import Any, Self
 
 import marl
 from marl.errors import ConfigError
-from marl.experiments import yaml_files
-from marl.experiments.experiment import Experiment
-from marl.experiments.metrics_log import MetricsLog, to_json
 from marl.faults.files import LineFile, flush, replace_file
-from marl.rllib.checkpoint import MANIFEST
+from marl.runs.checkpoint import MANIFEST
+from marl.runs.metrics_log import MetricsLog, to_json
+from marl.schema import documents
 
 FORMAT = 1
-LOCK = "run.lock"
+MARKER, LOCK = "run.json", "run.lock"
 
 
 class RunFolder:
-    """Open for writing, by this process alone until it ends."""
+    """Open for writing, by this process alone until it is closed."""
 
     def __init__(self, path: Path, made: bool) -> None:
         self.path, self._made = path, made
+        self._lock: int | None = None
         self.metrics, self._events = MetricsLog(path), LineFile(path / "events.jsonl")
 
     @classmethod
-    def create(cls, experiment: Experiment, out: Path | None) -> Self:
+    def create(cls, experiment: Mapping[str, Any], out: Path) -> Self:
         """Never takes over a folder that holds anything."""
-        path = (out or _new_name(experiment.name)).expanduser().absolute()
+        path = out.expanduser().absolute()
         try:
             folder = cls(path, made=not path.exists())
             path.mkdir(parents=True, exist_ok=True)
             if any(path.iterdir()):
                 raise FileExistsError
-            with (path / "run.json").open("x") as file:  # exclusive, should two runs race
-                folder._lock()
-                json.dump({"format": FORMAT, "marl": marl.__version__, "working_folder": os.getcwd()}, file)
+            with (path / MARKER).open("x") as file:  # exclusive, should two runs race
+                folder._lock = lock(path)
+                json.dump(marker(FORMAT), file)
             folder.write_config(experiment)
             folder._furnish()
         except FileExistsError:
-            cure = ", or go on with `marl resume`" if (path / "run.json").exists() else ""
+            cure = ", or go on with `marl resume`" if (path / MARKER).exists() else ""
             raise ConfigError(
                 f"{path} is in use already, and a run is never overwritten. Choose another --out{cure}."
             ) from None
@@ -58,11 +58,24 @@ class RunFolder:
         folder = cls(path.expanduser().absolute(), made=False)
         read_run(folder.path)
         try:
-            folder._lock()
+            folder._lock = lock(folder.path)
             folder._furnish()
         except OSError as error:
             raise ConfigError(f"Cannot write to {folder.path}: {error.strerror}.") from None
         return folder
+
+    @classmethod
+    def adopt(cls, path: Path, experiment: Mapping[str, Any], working_folder: str) -> Self:
+        """A folder that Tune has made, and may have given to an earlier life of the same trial."""
+        replace_file(path / MARKER, json.dumps(marker(FORMAT) | {"working_folder": working_folder}))
+        (folder := cls.open(path)).write_config(experiment)
+        return folder
+
+    def close(self) -> None:
+        self.metrics.close()
+        handle, self._lock = self._lock, None
+        if handle is not None:
+            os.close(handle)
 
     @property
     def has_results(self) -> bool:
@@ -72,22 +85,12 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         return sorted(self.path.glob("checkpoints/step_*"))
 
-    def pretraining(self, stage: Experiment) -> "RunFolder":
+    def pretraining(self, stage: Mapping[str, Any]) -> "RunFolder":
         path = self.path / "pretrain"
-        return self.open(path) if (path / "run.json").exists() else self.create(stage, path)
+        return self.open(path) if (path / MARKER).exists() else self.create(stage, path)
 
-    def read_config(self) -> dict[str, Any]:
-        file = self.path / "config.yaml"
-        try:
-            values = yaml_files.parse(file.read_bytes(), str(file))
-        except OSError as error:
-            raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
-        if not isinstance(values, dict):
-            raise ConfigError(f"{file} is damaged: it holds no settings.")
-        return values
-
-    def write_config(self, experiment: Experiment) -> None:
-        replace_file(self.path / "config.yaml", yaml_files.dump(experiment.to_json()))
+    def write_config(self, experiment: Mapping[str, Any]) -> None:
+        replace_file(self.path / "config.yaml", documents.dump(experiment))
 
     def discard(self) -> None:
         """Takes back a run that was refused, so that the same command can be given again."""
@@ -128,9 +131,9 @@ class RunFolder:
         for old in set(self.checkpoints[:-keep]) - {best}:
             shutil.rmtree(old.rename(partial))
 
-    def set_aside(self, damaged: Iterable[Path]) -> None:
-        for folder in damaged:
-            folder.rename(folder.with_name(f"damaged_{int(time.time())}_{folder.name}"))
+    def set_aside(self, checkpoints: Iterable[Path], reason: str = "damaged") -> None:
+        for folder in checkpoints:
+            folder.rename(folder.with_name(f"{reason}_{int(time.time())}_{folder.name}"))
 
     def _furnish(self) -> None:
         for name in ("logs", "checkpoints"):
@@ -140,32 +143,49 @@ class RunFolder:
                 if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":  # torn by a crash
                     file.write(b"\n")
 
-    def _lock(self) -> None:
-        """A POSIX lock: it ends with this process however that ends, and no child inherits it."""
-        handle = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            os.lockf(handle, os.F_TLOCK, 0)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                holder = os.read(handle, 200).decode(errors="replace")
-                raise ConfigError(f"{self.path} is being written by another process ({holder}).") from None
-            # Some cluster file systems have no locks, and must still be usable.
-        os.ftruncate(handle, 0)
-        os.pwrite(handle, f"pid {os.getpid()} on {os.uname().nodename}".encode(), 0)
+
+def lock(path: Path) -> int:
+    """A POSIX lock: it ends with this process however that ends, and no child inherits it."""
+    handle = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        os.lockf(handle, os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            holder = os.read(handle, 200).decode(errors="replace")
+            raise ConfigError(f"{path} is being written by another process ({holder}).") from None
+        # Some cluster file systems have no locks, and must still be usable.
+    os.ftruncate(handle, 0)
+    os.pwrite(handle, f"pid {os.getpid()} on {os.uname().nodename}".encode(), 0)
+    return handle
+
+
+def marker(version: int) -> dict[str, Any]:
+    """What the file that marks a run's or a sweep's folder begins with."""
+    return {"format": version, "marl": marl.__version__, "working_folder": os.getcwd()}
+
+
+def read_marker(path: Path, name: str, version: int) -> dict[str, Any]:
+    try:
+        found = json.loads((path / name).read_bytes())
+        newer = found["format"] > version
+    except OSError:
+        problem = f"has no {name}" if path.exists() else "does not exist"
+        raise ConfigError(
+            f"{path} {problem}. Give a folder that `marl train` or `marl sweep` made."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{path / name} is damaged: {error!r}.") from None
+    if newer:
+        raise ConfigError(f"{path} has format {found['format']}, from a newer marl. Upgrade marl.")
+    return found
 
 
 def read_run(path: Path) -> dict[str, Any]:
-    try:
-        run = json.loads((path / "run.json").read_bytes())
-        newer = run["format"] > FORMAT
-    except OSError:
-        problem = "has no run.json" if path.exists() else "does not exist"
-        raise ConfigError(f"{path} {problem}. Give a folder that `marl train` made.") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"{path / 'run.json'} is damaged: {error!r}.") from None
-    if newer:
-        raise ConfigError(f"{path} has format {run['format']}, from a newer marl. Upgrade marl.")
-    return run
+    return read_marker(path, MARKER, FORMAT)
+
+
+def read_config(path: Path) -> documents.Document:
+    return documents.read(path / "config.yaml")
 
 
 def is_running(path: Path) -> bool:
@@ -177,10 +197,10 @@ def is_running(path: Path) -> bool:
     return False
 
 
-def enter_working_folder(path: Path) -> None:
+def enter_working_folder(marked: Mapping[str, Any]) -> None:
     """So that relative paths keep the meaning that they had at launch, if that folder is still there."""
     with suppress(OSError, KeyError):
-        os.chdir(read_run(path)["working_folder"])
+        os.chdir(marked["working_folder"])
 
 
 def _score(checkpoint: Path) -> float:
@@ -190,7 +210,7 @@ def _score(checkpoint: Path) -> float:
         return -float("inf")
 
 
-def _new_name(name: str) -> Path:
+def new_name(name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", f"{stem}-{count}" if count > 1 else stem) for count in range(1, 10**6))
     return next(path for path in paths if not path.exists())

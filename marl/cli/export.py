@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from marl.cli.arguments import Trained
+from marl.cli.exits import exit_status
+
+
+def export(
+    run: Trained,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="`.onnx`, or `.pt2` for torch.export.")] = Path(
+        "policy.onnx"
+    ),
+    encoder: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:CALLABLE", help="Your own network, if it was trained with one."),
+    ] = None,
+) -> None:
+    """Save a run's greedy policy as a file that runs without marl."""
+    from marl.experiments.exporting import export_policy
+
+    with exit_status():
+        about = export_policy(run, out.expanduser(), encoder)
+    print(f"Wrote {out}, for the agents {', '.join(agent['name'] for agent in about['agents'])}.")
+    for side in ("inputs", "outputs"):
+        print(f"{side.capitalize()}:", "; ".join(f"{name} {kind}" for name, kind in about[side].items()))

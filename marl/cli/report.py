@@ -1,0 +1,22 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from marl.cli.exits import exit_status
+
+
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="RUN_OR_FOLDER...", help="Runs, or folders that hold them.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The page. Its PDFs and CSVs go beside it.")
+    ] = Path("report.html"),
+) -> None:
+    """Compare runs on one HTML page, with figures as PDF and numbers as CSV."""
+    from marl.reports.writing import write_report
+
+    with exit_status():
+        count, extras = write_report(folders, out.expanduser())
+    print(f"Wrote {out}, on {count} run{'s' * (count > 1)}. The figures and numbers are in {extras}.")

@@ -1,0 +1,69 @@
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from marl.cli.arguments import Overrides, Source, Verbose
+from marl.cli.exits import exit_status
+from marl.errors import ConfigError, MarlError
+
+if TYPE_CHECKING:
+    from marl.experiments.sweep_folder import SweepFolder
+
+
+def sweep(
+    experiment: Source,
+    overrides: Overrides = None,
+    grid: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="A setting's values. May be given again.")
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs of each combination.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Default: a new one in runs/. A sweep that is there goes on."),
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Train a grid or a search of settings over seeds, on Tune."""
+    from marl.experiments.experiment import load_experiment
+    from marl.experiments.sweep_folder import SweepFolder
+
+    with exit_status():
+        changes = ({"grid": _grid(grid)} if grid else {}) | ({"seeds": seeds} if seeds else {})
+        folder = SweepFolder.create(
+            load_experiment(experiment, [*(overrides or []), {"sweep": changes}]), out
+        )
+    sweep_into(folder)
+
+
+def sweep_into(folder: "SweepFolder") -> None:
+    from marl.cli.progress import SweepProgress
+    from marl.experiments.sweeping import run_sweep
+
+    with exit_status(), closing(SweepProgress(folder.path, folder.sweep.metric)) as progress:
+        try:
+            run_sweep(folder, progress.show)
+        except KeyboardInterrupt:
+            progress.say(f"To go on: marl resume {progress.quoted_path}")
+            raise
+        progress.finish(folder.trials, folder.sweep.mode)
+        if failed := [trial for trial in folder.trials if trial.status == "failed"]:
+            causes = "".join(f"\n{trial.name}: {trial.problem}" for trial in failed[:3])
+            raise MarlError(
+                f"{len(failed)} of {len(folder.trials)} trials. `marl resume` tries them again.{causes}"
+            )
+
+
+def _grid(options: list[str]) -> dict[str, Any]:
+    from marl.schema.documents import read_value
+
+    grid = {}
+    for option in options:
+        key, equals, text = option.partition("=")
+        if not equals or (key := key.strip()) in grid:
+            raise ConfigError(f"--grid {option}: give each key once, with its values, as in lr=0.001,0.003.")
+        # With a space after each comma, `1,2` is two values and not a decimal comma.
+        values = text if any(mark in text for mark in "[{\"'") else text.replace(",", ", ")
+        grid[key] = read_value(f"[{values}]", f"--grid {key}")
+    return grid

@@ -1,0 +1,73 @@
+"""A policy as an ONNX or a `torch.export` file. docs/formats.md describes them."""
+
+import importlib.util
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import marl
+from marl.algorithms.actors import restore_actor
+from marl.algorithms.greedy import GreedyTeam
+from marl.errors import ConfigError, MarlError
+from marl.faults.events import cause_of
+from marl.faults.files import replacing
+from marl.runs.checkpoint import Checkpoint
+
+FORMAT = 1
+
+
+def export_policy(run: Path, out: Path, encoder: str | None = None) -> dict[str, Any]:
+    """Returns the description that is stored in the file."""
+    if (kind := out.suffix.lower()) not in (".onnx", ".pt2"):
+        raise ConfigError(f"--out {out.name} must end in .onnx, or in .pt2 for torch.export.")
+    if kind == ".onnx" and not importlib.util.find_spec("onnxscript"):
+        raise ConfigError("ONNX needs onnxscript. Run: pip install 'marl-sim[export]'")
+    saved = Checkpoint(run)
+    sys.path += [os.getcwd()] * bool(encoder)
+    module = GreedyTeam(
+        saved.team, {name: restore_actor(each, encoder) for name, each in saved.actors().items()}
+    )
+    inputs = module.example(rows=3)
+    outputs = module(**inputs)
+    agents = [asdict(agent) for agent in saved.team.agents]
+    about = {
+        "format": FORMAT,
+        "marl": marl.__version__,
+        "agents": agents,
+        "inputs": _kinds(inputs),
+        "outputs": _kinds(outputs),
+    }
+    try:
+        with warnings.catch_warnings(action="ignore"), replacing(out) as partial:
+            shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
+            program = torch.export.export(module, (), inputs, dynamic_shapes=shapes)
+            if kind == ".pt2":
+                with partial.open("wb") as file:
+                    torch.export.save(program, file, extra_files={"marl": json.dumps(about)})
+            else:
+                logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+                graph: Any = torch.onnx.export(
+                    program, input_names=list(inputs), output_names=list(outputs), verbose=False
+                )
+                graph.model.metadata_props["marl"] = json.dumps(about)
+                partial.write_bytes(graph.model_proto.SerializeToString())
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror}.") from None
+    except Exception as error:
+        raise MarlError(f"torch cannot export this policy. {cause_of(error)}") from error
+    return about
+
+
+def _kinds(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    return {
+        name: f"{str(each.dtype).removeprefix('torch.')} [{', '.join(map(str, ['batch', *each.shape[1:]]))}]"
+        for name, each in tensors.items()
+    }

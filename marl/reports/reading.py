@@ -1,0 +1,127 @@
+"""Finding runs, and gathering those that differ only in their seeds."""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from marl.errors import ConfigError
+from marl.runs.folder import MARKER, read_config, read_run
+from marl.runs.metrics_log import numbers
+
+logger = logging.getLogger("marl")
+INCIDENTAL = ("seed", "import_folders", "sweep", "checkpoint_every_s", "keep_checkpoints")
+LONGEST_LABEL = 70
+
+
+@dataclass
+class Run:
+    name: str
+    path: Path
+    settings: dict[str, str]  # by dotted key, as text
+    rows: list[dict[str, float]]  # of metrics.jsonl, by keys such as `metrics/mpjpe_mm`
+    events: list[dict[str, Any]]
+    placement: dict[str, Any]
+    evaluation: dict[str, Any]
+
+    def series(self, key: str, along: str = "env_steps") -> np.ndarray:
+        """`[2, points]`."""
+        return (
+            np.array([(row[along], row[key]) for row in self.rows if key in row and along in row])
+            .reshape(-1, 2)
+            .T
+        )
+
+
+@dataclass
+class Variant:
+    label: str
+    runs: list[Run]
+
+
+def find_runs(folders: Sequence[Path]) -> list[Run]:
+    paths: dict[Path, None] = {}
+    for folder in [each.expanduser() for each in folders]:
+        if not (found := list(_run_folders(folder))):
+            problem = "holds no run" if folder.exists() else "does not exist"
+            raise ConfigError(f"{folder} {problem}. Give run folders, or folders that hold them.")
+        paths |= dict.fromkeys(each.resolve() for each in found)
+    top, runs = Path(os.path.commonpath([path.parent for path in paths])), []
+    for path in paths:
+        try:
+            runs.append(_read(path, str(path.relative_to(top))))
+        except ConfigError as error:
+            if len(paths) == 1:
+                raise
+            logger.warning("Left out: %s", error)
+    if not runs:
+        raise ConfigError("None of the runs can be read.")
+    return runs
+
+
+def gather(runs: Sequence[Run]) -> tuple[list[Variant], list[str]]:
+    """The variants, and the keys in which they differ."""
+    alike = defaultdict(list)
+    for run in runs:
+        alike[json.dumps(run.settings, sort_keys=True)].append(run)
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    differing = [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
+    # A key that one algorithm lacks says no more than its name does.
+    telling = [
+        key for key in differing if len({run.settings[key] for run in runs if key in run.settings}) > 1
+    ]
+    variants: list[Variant] = []
+    for members in alike.values():
+        first = members[0]
+        label = ", ".join(f"{key}={first.settings[key]}" for key in telling if key in first.settings)
+        if not label or len(label) > LONGEST_LABEL or label in [each.label for each in variants]:
+            label = first.name + f" and {len(members) - 1} more" * (len(members) > 1)
+        variants.append(Variant(label, members))
+    return variants, differing
+
+
+def _run_folders(top: Path) -> Iterator[Path]:
+    """Not those inside a run, such as its first stage."""
+    for folder, inner, files in os.walk(top):
+        inner[:] = [] if MARKER in files else sorted(name for name in inner if not name.startswith("."))
+        if MARKER in files:
+            yield Path(folder)
+
+
+def _read(path: Path, name: str) -> Run:
+    read_run(path)
+    values = {key: value for key, value in read_config(path).values.items() if key not in INCIDENTAL}
+    rows = [dict(numbers(row)) for row in _lines(path / "metrics.jsonl")]
+    placement, evaluation = (_document(path / f"{each}.json") for each in ("placement", "evaluation"))
+    rows = [row for row in rows if "env_steps" in row]
+    return Run(name, path, dict(_flat(values)), rows, _lines(path / "events.jsonl"), placement, evaluation)
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _lines(file: Path) -> list[dict[str, Any]]:
+    """A line that a crash tore, or that is still being written, is passed over."""
+    found = []
+    for line in file.read_bytes().splitlines() if file.is_file() else []:
+        with suppress(ValueError):
+            found.append(json.loads(line))
+    return [each for each in found if isinstance(each, dict)]
+
+
+def _document(file: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(file.read_bytes()))
+    return {}

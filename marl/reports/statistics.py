@@ -1,0 +1,86 @@
+"""Interquartile means with bootstrap intervals (Agarwal et al. 2021), of scores and of curves."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import trim_mean
+
+from marl.reports.reading import Run, Variant
+
+RESAMPLES, POINTS = 2000, 100
+FINAL_SHARE = 0.1  # of a run's env steps
+
+
+class Estimate(NamedTuple):
+    iqm: np.ndarray
+    low: np.ndarray  # NaN for a lone run
+    high: np.ndarray
+
+
+class Score(NamedTuple):
+    variant: str
+    source: str
+    metric: str
+    values: list[float]  # one a run
+    estimate: Estimate
+
+
+class Curve(NamedTuple):
+    variant: str
+    runs: int
+    env_steps: np.ndarray
+    estimate: Estimate
+
+
+def estimate(values: np.ndarray) -> Estimate:
+    """Over the first axis. The interval is the middle 95% of the IQMs of resampled runs."""
+    iqm = trim_mean(values, 0.25)
+    if len(values) < 2:
+        return Estimate(iqm, iqm * np.nan, iqm * np.nan)
+    draws = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
+    return Estimate(iqm, *np.percentile(trim_mean(values[draws], 0.25, axis=1), [2.5, 97.5], axis=0))
+
+
+def curve_keys(runs: Sequence[Run]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for row in run.rows for key in row)
+    groups = [key for key in keys if key.startswith("group_returns/")]
+    wanted = [
+        "episode_return" if "episode_return" in keys else "reward_per_step",
+        *groups * (len(groups) > 1),
+    ]
+    return [key for key in wanted if key in keys] + [
+        key for key in keys if key.startswith(("evaluation/", "metrics/"))
+    ]
+
+
+def curve(variant: Variant, key: str) -> Curve | None:
+    """Only over the steps that all its runs cover: those that stopped early would else drop out unseen."""
+    if not (series := [each for run in variant.runs if (each := run.series(key)).size]):
+        return None
+    first, last = max(steps[0] for steps, _ in series), min(steps[-1] for steps, _ in series)
+    if first > last:
+        return None
+    grid = np.unique(np.linspace(first, last, POINTS).round())
+    return Curve(
+        variant.label, len(series), grid, estimate(np.array([np.interp(grid, *each) for each in series]))
+    )
+
+
+def scores(variant: Variant, keys: Sequence[str]) -> Iterator[Score]:
+    found: dict[tuple[str, str], list[float]] = {}
+    for run in variant.runs:
+        for key in keys:
+            steps, values = run.series(key)
+            if len(steps):
+                final = values[steps >= (1 - FINAL_SHARE) * steps[-1]]
+                found.setdefault(("end of training", key), []).append(float(final.mean()))
+        players = {"final evaluation": run.evaluation}
+        players |= {f"baseline {name}": each for name, each in run.evaluation.get("baselines", {}).items()}
+        for source, player in players.items():
+            metrics = {f"metrics/{name}": value for name, value in player.get("metrics", {}).items()}
+            for key, value in {"episode_return": player.get("episode_return"), **metrics}.items():
+                if isinstance(value, int | float):
+                    found.setdefault((source, key), []).append(value)
+    for (source, key), each in found.items():
+        yield Score(variant.label, source, key, each, estimate(np.array(each, float)))

@@ -1,0 +1,150 @@
+"""The report's files: one page that needs no others, and its figures and numbers."""
+
+import base64
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+
+from marl.errors import ConfigError
+from marl.faults.files import replacing
+from marl.reports import figures, statistics
+from marl.reports.reading import Run, find_runs, gather
+
+VIDEO_TYPES = {".mp4": "video/mp4", ".gif": "image/gif"}
+VIDEO_BYTES = 50 * 2**20  # in all
+LISTED_EVENTS = 200
+
+
+def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
+    """Returns the number of runs, and the folder of PDFs and CSVs."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out {out.name} must end in .html.")
+    runs = find_runs(folders)
+    (variants, differing), keys = gather(runs), statistics.curve_keys(runs)
+    curves = {key: list(filter(None, (statistics.curve(each, key) for each in variants))) for key in keys}
+    scores = [score for variant in variants for score in statistics.scores(variant, keys)]
+    splits = {each.label: split for each in variants if (split := figures.shares_of_time(each))}
+    troubled = [run for run in runs if run.events]
+    with matplotlib.rc_context(figures.STYLE):
+        labels = [variant.label for variant in variants]
+        drawn = {key: figures.learning_curves(key, each, labels) for key, each in curves.items() if each}
+        others = ({"time_split": figures.time_split(splits)} if splits else {}) | (
+            {"faults": figures.timeline(troubled)} if troubled else {}
+        )
+    events = [
+        (run.name, round(steps), event.get("kind"), event.get("message"))
+        for run in troubled
+        for event, steps in zip(run.events, figures.steps_of_events(run), strict=True)
+    ]
+    files = {
+        f"{_file_name(key, place)}.pdf": figures.saved(each, "pdf")
+        for place, (key, each) in enumerate((drawn | others).items(), 1)
+    }
+    files["scores.csv"] = _csv(
+        ["variant", "source", "metric", "runs", "iqm", "low", "high"],
+        ([*each[:3], len(each.values), *map(float, each.estimate)] for each in scores),
+    )
+    files["curves.csv"] = _csv(
+        ["variant", "metric", "runs", "env_steps", "iqm", "low", "high"],
+        (
+            [curve.variant, key, curve.runs, int(steps), *map(float, point)]
+            for key, each in curves.items()
+            for curve in each
+            for steps, *point in zip(curve.env_steps, *curve.estimate, strict=True)
+        ),
+    )
+    files["runs.csv"] = _csv(
+        ["variant", "run", "env_steps", "metric", "value"],
+        (
+            [each.label, run.name, int(steps), key, value]
+            for each in variants
+            for run in each.runs
+            for key in keys
+            for steps, value in run.series(key).T.tolist()
+        ),
+    )
+    files["time_split.csv"] = _csv(
+        ["variant", "part", "share"],
+        ([label, *part] for label, split in splits.items() for part in split.items()),
+    )
+    files["faults.csv"] = _csv(["run", "env_steps", "kind", "message"], events)
+    template = jinja2.Environment(autoescape=True).from_string(
+        Path(__file__).with_name("page.html").read_text()
+    )
+    page = template.render(
+        variants=variants,
+        count=len(runs),
+        differing=differing,
+        scores=_score_tables(scores),
+        curves={key: _inline(figures.saved(each, "svg"), "image/svg+xml") for key, each in drawn.items()},
+        others={key: _inline(figures.saved(each, "svg"), "image/svg+xml") for key, each in others.items()},
+        events=events[:LISTED_EVENTS],
+        more_events=len(events) - LISTED_EVENTS,
+        videos=list(_videos(runs)),
+    )
+    extras = out.with_name(f"{out.stem}-files")
+    contents = {extras / name: content for name, content in files.items()} | {
+        out: page.encode(errors="replace")
+    }
+    try:
+        extras.mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            with replacing(path) as partial:
+                partial.write_bytes(content)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    return len(runs), extras
+
+
+def _score_tables(scores: Sequence[statistics.Score]) -> dict[str, dict[str, Any]]:
+    """By source: its metrics, and each variant's cells."""
+    tables: dict[str, dict[str, Any]] = {}
+    for score in scores:
+        table, (iqm, low, high) = tables.setdefault(score.source, {"metrics": {}, "rows": {}}), score.estimate
+        table["metrics"][score.metric] = score.metric.removeprefix("metrics/")
+        interval = f"{low:.4g} to {high:.4g}, {len(score.values)} runs" if len(score.values) > 1 else "1 run"
+        table["rows"].setdefault(score.variant, {})[score.metric] = f"{iqm:.4g}", interval
+    return tables
+
+
+def _videos(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
+    room = VIDEO_BYTES
+    for run in runs:
+        for file in sorted([*run.path.glob("*"), *run.path.glob("videos/*")]):
+            if (kind := VIDEO_TYPES.get(file.suffix.lower())) and file.is_file():
+                fits = (size := file.stat().st_size) <= room
+                room -= size * fits
+                source = _inline(file.read_bytes(), kind) if fits else None
+                yield {
+                    "name": f"{run.name}/{file.name}",
+                    "kind": kind,
+                    "source": source,
+                    "megabytes": size / 2**20,
+                }
+
+
+def _inline(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _file_name(key: str, place: int) -> str:
+    return f"{place:02d}-{re.sub(r'[^A-Za-z0-9_]+', '-', key)[:80]}"
+
+
+def _csv(header: list[str], rows: Iterable[Sequence[Any]]) -> bytes:
+    """With a byte-order mark, by which spreadsheets know UTF-8."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):  # a spreadsheet would run it as a formula
+            return f"'{value}" if re.match(r"\s*[=+@-]|[\t\r]", value) else value
+        return "" if isinstance(value, float) and math.isnan(value) else value
+
+    csv.writer(file := io.StringIO()).writerows([header, *(map(cell, row) for row in rows)])
+    return file.getvalue().encode("utf-8-sig", "replace")

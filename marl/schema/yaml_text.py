@@ -1,0 +1,174 @@
+"""YAML without its traps: `5e-4` is a number, `010` is ten, `1:30` is text, and aliases are bounded."""
+
+import re
+from typing import Any
+
+import yaml
+
+MAX_DEPTH, MAX_VALUES = 32, 50_000
+Keys = tuple[str, ...]
+INTEGER = r"[-+]?[0-9][0-9_]{0,99}"
+NUMBER = r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)"
+COMMA = r"[-+]?[0-9]+(,[0-9]+)+(\.[0-9]+)?([eE][-+]?[0-9]+)?"
+LOOKALIKES = {
+    "\u00a0\u2007\u202f": "a non-breaking space. Type an ordinary one",
+    "\u200b\ufeff": "an invisible character. Type the line again",
+    "\u2212\u2013": "a dash that is not a minus sign. Type -",
+    "\u201c\u201d\u2018\u2019": "a curly quote. Use straight ones",
+}
+
+
+class Mistake(Exception):
+    def __init__(self, line: int, problem: str, wants_cure: bool = False) -> None:
+        super().__init__(problem)
+        self.line, self.wants_cure = line, wants_cure
+
+
+class Loader(yaml.SafeLoader):
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON spells a rare character as two escapes."""
+        return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+class Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _number(loader: Loader, node: yaml.ScalarNode) -> int | float:
+    """`2e5` is a whole number, for an env that counts with it."""
+    if re.fullmatch(INTEGER, node.value):
+        return int(node.value.replace("_", ""))
+    value = loader.construct_yaml_float(node)
+    return (
+        int(value)
+        if re.search(r"[eE]\+?[0-9]", node.value) and value.is_integer() and abs(value) < 2**53
+        else value
+    )
+
+
+_FLOAT = "tag:yaml.org,2002:float"
+Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":bool", ":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+Loader.add_constructor(_FLOAT, _number)
+for _kind in (Loader, Dumper):
+    _kind.add_implicit_resolver(_FLOAT, re.compile(f"({NUMBER})$"), list("-+.0123456789"))
+Dumper.add_implicit_resolver(
+    "!comma", re.compile(f"({COMMA})$"), list("-+0123456789")
+)  # so that it is quoted
+Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, '"' if _lookalike(text) else None
+    ),
+)
+
+
+def parse(text: str) -> tuple[Any, dict[Keys, int]]:
+    """The values, and the line of each key."""
+    lines: dict[Keys, int] = {}
+    try:
+        _check_size(text)
+        loader = Loader(text)
+        if (root := loader.get_single_node()) is None:
+            return None, lines
+        _check(root, (), lines)
+        return loader.construct_document(root), lines
+    except yaml.MarkedYAMLError as error:
+        unclosed = error.context_mark and re.search("simple key|quoted scalar", str(error.context))
+        mark = error.context_mark if unclosed else error.problem_mark
+        raise Mistake(mark.line + 1 if mark else 1, f"{error.problem}.", wants_cure=True) from None
+    except yaml.reader.ReaderError as error:
+        raise Mistake(
+            text.count("\n", 0, error.position) + 1, "it holds a control character. Remove that."
+        ) from None
+    except (ValueError, LookupError, AttributeError) as error:  # from a tag, such as `!!int x`
+        raise Mistake(1, f"a value cannot be read: {error}.") from None
+
+
+def scalar(text: str) -> Any:
+    _check_plain(text, 1)
+    loader = Loader("")
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))
+    return text if tag.endswith((":str", ":merge")) else loader.construct_object(yaml.ScalarNode(tag, text))
+
+
+def _check_size(text: str) -> None:
+    """As the values would be with every alias written out, and before any is built."""
+    sizes: dict[str | None, tuple[int, int]] = {}  # by anchor: its values, and its depth
+    nests: list[list[Any]] = [[None, 0, 0]]  # each one's anchor, the count before it, and its depth so far
+    count = 0
+    for event in yaml.parse(text, Loader):
+        line, depth = event.start_mark.line + 1, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            sizes.pop(event.anchor, None)
+            nests.append([event.anchor, count, 0])
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, depth = nests.pop()
+            sizes[anchor] = count - before, (depth := depth + 1)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in sizes:
+                raise Mistake(
+                    line, f"*{event.anchor} names nothing that is complete above it. If it is text, quote it."
+                )
+            count, depth = count + sizes[event.anchor][0], sizes[event.anchor][1]
+        elif isinstance(event, yaml.ScalarEvent):
+            count, sizes[event.anchor] = count + 1, (1, 0)
+        nests[-1][2] = max(nests[-1][2], depth)
+        if len(nests) - 1 + depth > MAX_DEPTH:
+            raise Mistake(line, f"it nests more than {MAX_DEPTH} deep.")
+        if count > MAX_VALUES:
+            raise Mistake(line, f"it holds more than {MAX_VALUES:,} values, with its aliases written out.")
+
+
+def _check(node: yaml.Node, above: Keys, lines: dict[Keys, int]) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        if not node.style:
+            _check_plain(node.value, node.start_mark.line + 1)
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            _check(item, (*above, str(index)), lines)
+    else:
+        seen: dict[Any, int] = {}
+        for place, (key, value) in enumerate(node.value):
+            line, name = key.start_mark.line + 1, (key.tag, str(key.value))
+            if name in seen:  # PyYAML would keep the last in silence
+                raise Mistake(
+                    line, f"{key.value!r} is given twice; the first is on line {seen[name]}. Keep one."
+                )
+            bare = node.flow_style and value.value == "" and not (value.style or key.style)
+            if place and bare:  # `{lr: 0,001}` reads as two keys
+                _check_plain(f"{node.value[place - 1][1].value},{key.value}", line)
+            if bare and re.search("[:=]", str(key.value)):
+                raise Mistake(line, f"{key.value!r} has no value. Write `key: value`, with a space.")
+            seen[name] = lines[(*above, str(key.value))] = line
+            _check(key, above, lines)
+            _check(value, (*above, str(key.value)), lines)
+
+
+def _check_plain(text: str, line: int) -> None:
+    if re.fullmatch(COMMA, text):
+        thousands = (
+            f", or {text.replace(',', '_')}"
+            if re.fullmatch(r"[-+]?[1-9][0-9]*(,[0-9]{3})+(\.[0-9]+)?", text)
+            else ""
+        )
+        raise Mistake(
+            line,
+            f"{text} has a comma. Write {text.replace(',', '.', 1)}{thousands}; "
+            f"put a list in [ ], and text in quotes.",
+        )
+    if problem := _lookalike(text):
+        raise Mistake(line, f"{text!r} has {problem}, or put the text in quotes.")
+
+
+def _lookalike(text: str) -> str | None:
+    """Quotes and dashes count only at the start, since they are ordinary inside a name."""
+    for characters, problem in LOOKALIKES.items():
+        where = text[:1] if "dash" in problem or "quote" in problem else text
+        if set(where) & set(characters):
+            return problem
+    return None
