@@ -17,7 +17,7 @@ from marl.simulators.geometry import focal_length
 SCENE_DEFAULTS: dict[str, dict[str, Any]] = {
     "open": {"people": 7, "highest": 300, "ring_radius": 350},
     "crowd": {"people": 20, "highest": 300, "ring_radius": 275},
-    "hall": {"people": 12, "highest": 220, "ring_radius": 350},
+    "hall": {"people": 12, "highest": 220, "ring_radius": 275},
 }
 Size = tuple[Annotated[kinds.Count, Field(ge=16, le=4096)], Annotated[kinds.Count, Field(ge=16, le=4096)]]
 Path = Annotated[str, BeforeValidator(lambda value: str(value) if hasattr(value, "__fspath__") else value)]

@@ -100,7 +100,6 @@ def test_a_wrong_order_of_channels_or_joints_shows_and_a_wrong_shape_is_refused(
         error_with(model="pose_models:Coco", input_size=[192, 256])
 
 
-@pytest.mark.slow
 def test_a_pose_model_in_the_hubs_format(error_with):
     import transformers
 
