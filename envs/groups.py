@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from marl.envs.spaces import NOTHING, Actions, Layout, bytes_of, images_of, size_of
+from marl.envs.actions import Actions
+from marl.envs.spaces import NOTHING, Layout, bytes_of, images_of, size_of
 from marl.envs.targets import Targets
 from marl.errors import ConfigError
 

@@ -10,12 +10,13 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.envs import targets
+from marl.envs.actions import Actions
 from marl.envs.batch import EnvBatch, Fault, Groups, Transition, no_targets
 from marl.envs.batched import BatchedEnv, Observation
 from marl.envs.encoding import Sight, Slots
 from marl.envs.groups import Agent, agent_names, form_team
 from marl.envs.host import START_UP, Host
-from marl.envs.spaces import NOTHING, Actions, layout_of, plain_array, sample_of, space_like
+from marl.envs.spaces import NOTHING, layout_of, plain_array, sample_of, space_like
 from marl.errors import BadSample, ConfigError
 
 

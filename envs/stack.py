@@ -9,12 +9,13 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.envs import targets
+from marl.envs.actions import Actions
 from marl.envs.adapters import Adapter, Outcome, adapt
 from marl.envs.batch import EnvBatch, Fault, Groups, Transition
 from marl.envs.encoding import Encoder, Sight, Slots
 from marl.envs.groups import Agent, agent_names, form_team, is_nameless
 from marl.envs.host import Host
-from marl.envs.spaces import Actions, carries_state, layout_of, sample_of, space_like, writer_of
+from marl.envs.spaces import carries_state, layout_of, sample_of, space_like, writer_of
 from marl.errors import BadSample
 
 StateReader = Callable[[Adapter, Outcome], Any]

@@ -12,9 +12,10 @@ import numpy as np
 
 import marl
 from marl.experiments.experiment import load_experiment
+from marl.experiments.training import running_briefly
 from marl.simulators import UnrealCVClient
 from races.toys import DictToy
-from races.track import Contender, Race, Turn, built, iteration, rate, training
+from races.track import Contender, Race, Turn, iteration, rate, training
 
 FORAGING = "lbforaging:Foraging-8x8-2p-2f-coop-v3"
 
@@ -49,7 +50,7 @@ def foraging_alone() -> Iterator[Turn]:
 
 @contextmanager
 def spread_training() -> Iterator[Turn]:
-    with built(load_experiment("spread").config()) as algorithm:
+    with running_briefly(load_experiment("spread").config()) as algorithm:
         yield rate(iteration(algorithm))
 
 
@@ -78,7 +79,9 @@ class Simulated(DictToy):
 def active_pose(runners: int) -> Contender:
     @contextmanager
     def contender() -> Iterator[Turn]:
-        with built(load_experiment("active-pose", [f"num_env_runners={runners}"]).config()) as algorithm:
+        with running_briefly(
+            load_experiment("active-pose", [f"num_env_runners={runners}"]).config()
+        ) as algorithm:
             group = algorithm.env_runner_group
             yield rate(
                 lambda: sum(each.steps for (each,) in group.foreach_env_runner("sample", kwargs=FRAGMENT))

@@ -11,8 +11,9 @@ import torch
 
 import marl
 from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
+from marl.experiments.training import running_briefly
 from races.toys import DictToy
-from races.track import Race, Turn, at_its_best, built, config_of, rate
+from races.track import Race, Turn, at_its_best, config_of, rate
 
 ENVS, CAMERAS = 8, 3
 FRAMES = np.random.default_rng(0).integers(256, size=(ENVS * CAMERAS, CROP, CROP, 4), dtype=np.uint8)
@@ -54,7 +55,7 @@ class Seeing(DictToy):
 def from_threads() -> Iterator[Turn]:
     """The whole sampling loop, the policy included."""
     settings = {"num_envs_per_env_runner": ENVS, "env_stepping": "threads", "num_gpus_per_env_runner": "auto"}
-    with built(config_of("ppo", env=Seeing, **settings)) as algorithm:
+    with running_briefly(config_of("ppo", env=Seeing, **settings)) as algorithm:
         runner = algorithm.env_runner_group.local_env_runner
         yield rate(lambda: CAMERAS * runner.sample(num_timesteps=400)[0].steps)
 

@@ -9,11 +9,12 @@ import ray
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
+from marl.experiments.training import running_briefly
 from marl.rllib import cluster
 from marl.rllib.shipping import Folders
 from marl.rllib.site import launch_folders
 from races.toys import AGENTS, BatchedToy, DictToy
-from races.track import Contender, Race, Turn, at_its_best, built, config_of, iteration, rate, training
+from races.track import Contender, Race, Turn, at_its_best, config_of, iteration, rate, training
 
 ENVS, BATCH, MINIBATCH, EPOCHS = 64, 4096, 256, 4
 REPLAYED, FRAGMENT = 128, 16  # env steps in one update, of which there is one for each step of all the envs
@@ -53,7 +54,7 @@ def stock(make: Callable[[], Any], work: Callable[[Any], Callable[[], float]] = 
             .rl_module(model_config=network | {"vf_share_layers": False})
             .debugging(log_level="ERROR", log_sys_usage=False)
         )
-        with built(config) as algorithm:
+        with running_briefly(config) as algorithm:
             yield at_its_best(partial(rate, work(algorithm)))
 
     return contender
@@ -66,7 +67,7 @@ def sampling(algorithm: Any) -> Callable[[], float]:
 
 @contextmanager
 def our_sampling() -> Iterator[Turn]:
-    with built(config_of("ppo", env=DictToy, **OUR_PPO)) as algorithm:
+    with running_briefly(config_of("ppo", env=DictToy, **OUR_PPO)) as algorithm:
         yield rate(sampling(algorithm))
 
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from marl.experiments.training import running_briefly
 from races.toys import BatchedToy
-from races.track import Contender, Race, Turn, built, config_of
+from races.track import Contender, Race, Turn, config_of
 
 BASE = {"agents": 4, "envs": 16, "steps": 32}
 ABOUT_TEN = 12
@@ -48,7 +49,7 @@ def sized(name: str, measure: Callable[[Any], float], agents: int, envs: int, st
         )
         sizes = {"num_envs_per_env_runner": envs, "train_batch_size_per_learner": batch}
         lengths = {"sequence_length": steps, "rollout_fragment_length": steps}
-        with built(
+        with running_briefly(
             config.update_from_dict(sizes | lengths | {"min_sample_timesteps_per_iteration": 0})
         ) as trained:
             yield lambda: measure(trained)

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 import marl.algorithms
+from marl.experiments.training import running_briefly
 
 TURN_S = 1.5
 Turn = Callable[[], float]  # works for a while, and returns its figure
@@ -69,17 +69,6 @@ def at_its_best(turn_with: Callable[[int], Turn]) -> Turn:
     return max(turns, key=lambda turn: turn())
 
 
-@contextmanager
-def built(config: Any) -> Iterator[Any]:
-    with tempfile.TemporaryDirectory(prefix="marl-speed-") as folder:
-        config._log_dir = folder
-        algorithm = config.build_algo()
-        try:
-            yield algorithm
-        finally:
-            algorithm.stop()
-
-
 def config_of(algorithm: str, **settings: Any) -> Any:
     return getattr(marl.algorithms, f"{algorithm.upper()}Config")().update_from_dict({"seed": 0, **settings})
 
@@ -92,7 +81,7 @@ def iteration(algorithm: Any) -> Callable[[], float]:
 def training(algorithm: str, **settings: Any) -> Contender:
     @contextmanager
     def contender() -> Iterator[Turn]:
-        with built(config_of(algorithm, **settings)) as trained:
+        with running_briefly(config_of(algorithm, **settings)) as trained:
             yield rate(iteration(trained))
 
     return contender

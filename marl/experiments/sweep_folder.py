@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from marl.errors import ConfigError
-from marl.experiments.experiment import Experiment, check_experiment, nested
+from marl.experiments.experiment import Experiment, check_experiment
+from marl.experiments.layers import nested
 from marl.experiments.run_settings import Sweep
 from marl.faults.files import replace_file
 from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker

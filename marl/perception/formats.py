@@ -25,12 +25,10 @@ def open_model(source: str, device: str) -> nn.Module:
     if not path.is_file():
         raise WeightsError(f"There is no model file {source}. A Hugging Face repo is named {HUB}OWNER/NAME.")
     try:
-        if not zipfile.is_zipfile(path):
+        if not (names := archive_names(path)):
             if path.suffix != ".onnx":
                 raise ValueError("it is neither an archive of torch's nor an .onnx file")
             return Onnx(path, device)
-        with zipfile.ZipFile(path) as archive:
-            names = {Path(name).name for name in archive.namelist()}
         if "constants.pkl" in names:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 return torch.jit.load(path, map_location="cpu")
@@ -44,6 +42,14 @@ def open_model(source: str, device: str) -> nn.Module:
             f"{source} does not open as a TorchScript, torch.export or ONNX model. {cause_of(error)}\n"
             "A file of weights needs its module too: load_model(Net, weights=FILE)."
         ) from error
+
+
+def archive_names(path: Path) -> set[str]:
+    """Those of the files in one of torch's archives, which tell its kind. Any other file has none."""
+    if not zipfile.is_zipfile(path):
+        return set()
+    with zipfile.ZipFile(path) as archive:
+        return {Path(name).name for name in archive.namelist()}
 
 
 class Exported(nn.Module):

@@ -4,7 +4,6 @@ import argparse
 import pickle
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from marl.errors import WeightsError
+from marl.perception.formats import archive_names
 
 WRAPPER_PREFIXES = re.compile(r"^((module|_orig_mod|model)\.)")  # DataParallel, torch.compile, Lightning
 # Plain data that training scripts save beside the weights: a best score, their arguments.
@@ -79,10 +79,10 @@ def _read(path: Path, trust_pickle: bool) -> Any:
     try:
         if start[8:9] == b"{":
             return safetensors.torch.load_file(path)
-        if _is_torchscript(path):
+        if "constants.pkl" in archive_names(path):
             raise WeightsError(
                 f"{path} is a TorchScript program, not a state dict. If you trust it, load it with "
-                "marl.load_model(lambda: torch.jit.load(path, map_location='cpu'))."
+                "marl.load_model(path)."
             )
         with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -100,13 +100,6 @@ def _read(path: Path, trust_pickle: bool) -> Any:
         raise WeightsError(
             f"{path} is damaged, or is neither safetensors nor a torch checkpoint ({type(error).__name__})."
         ) from error
-
-
-def _is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def _state_dicts(saved: Any) -> Iterator[Mapping[str, Any]]:

@@ -101,7 +101,7 @@ def _check_size(text: str) -> None:
     nests: list[list[Any]] = [[None, 0, 0]]  # each one's anchor, the count before it, and its depth so far
     count = 0
     for event in yaml.parse(text, Loader):
-        line, depth = event.start_mark.line + 1, 0
+        line, depth = getattr(event.start_mark, "line", 0) + 1, 0
         if isinstance(event, yaml.CollectionStartEvent):
             sizes.pop(event.anchor, None)
             nests.append([event.anchor, count, 0])
@@ -131,7 +131,7 @@ def _check(node: yaml.Node, above: Keys, lines: dict[Keys, int]) -> None:
     elif isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             _check(item, (*above, str(index)), lines)
-    else:
+    elif isinstance(node, yaml.MappingNode):
         seen: dict[Any, int] = {}
         for place, (key, value) in enumerate(node.value):
             line, name = key.start_mark.line + 1, (key.tag, str(key.value))

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import marl
 from marl.envs import BatchedEnv, Observation, Step
+from marl.envs.actions import Actions
 from marl.envs.encoding import Sight
 from marl.envs.games import CueMatching
 from marl.envs.groups import Agent, Team, agent_names, form_team
-from marl.envs.spaces import NOTHING, Actions, bytes_of, layout_of, size_of, writer_of
+from marl.envs.spaces import NOTHING, bytes_of, layout_of, size_of, writer_of
 from marl.errors import EnvError
 
 IDS = st.recursive(

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from marl.errors import ConfigError
-from marl.experiments.experiment import load_experiment, presets
+from marl.experiments.experiment import load_experiment
+from marl.experiments.layers import presets
 from marl.schema import documents, yaml_text
 
 BASE = "algorithm: qmix\nenv: cue-matching\n"

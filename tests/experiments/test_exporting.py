@@ -11,9 +11,10 @@ from harness import marl_says
 import marl
 from marl.algorithms.actors import QActor, stochastic_actor
 from marl.algorithms.settings import SETTINGS
+from marl.envs.actions import Actions
 from marl.envs.encoding import Encoder, Sight, Slots
 from marl.envs.groups import Agent, form_team
-from marl.envs.spaces import NOTHING, Actions, layout_of
+from marl.envs.spaces import NOTHING, layout_of
 from marl.runs import checkpoint
 
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (8, 8, 3), np.uint8)

@@ -16,10 +16,11 @@ from typer.testing import CliRunner
 import marl.algorithms
 from marl.cli import app
 from marl.devices.context import Context, entered
+from marl.envs.actions import Actions
 from marl.envs.groups import Agent, form_team
 from marl.envs.host import Lodging
 from marl.envs.launch import open_envs
-from marl.envs.spaces import NOTHING, Actions
+from marl.envs.spaces import NOTHING
 
 ROOT = Path(__file__).parents[2]
 MARL = [sys.executable, "-m", "marl"]

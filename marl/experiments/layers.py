@@ -1,0 +1,100 @@
+"""An experiment's values: a preset or a file, what it extends, and overrides, each laid over the last."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import marl.algorithms
+import marl.configs
+from marl.algorithms.settings import SETTINGS
+from marl.errors import ConfigError, Refused, nearest
+from marl.rllib.settings import ALIASES, canonical
+from marl.schema import documents
+from marl.schema.yaml_text import MAX_DEPTH, Keys
+
+PRESETS = Path(marl.configs.__file__).parent
+REPLACED_WHOLE = ("groups", "fixed_groups")
+Override = str | Mapping[str, Any]  # KEY=VALUE, or nested values
+Places = dict[Keys, str]
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+@contextmanager
+def placed(places: Places) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        lines = []
+        for problem, keys in error.problems.items():
+            place = next((places[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in places), "")
+            lines.append(f"{place}: {problem}" if place else problem)
+        raise Refused(dict(zip(lines, error.problems.values(), strict=True))) from None
+
+
+def find(source: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(source)
+    if os.path.isfile(path):
+        return path.resolve()
+    if source in presets():
+        return presets()[source]
+    raise ConfigError(
+        f"{source!r} is neither a file in {folder} nor a preset.{nearest(source, presets())} `marl list` "
+        "shows the presets."
+    )
+
+
+def read(path: Path, chain: list[Path], places: Places) -> dict[str, Any]:
+    """Adds the place of each key to `places`."""
+    if path in chain or len(chain) > MAX_DEPTH:
+        problem = "goes round in a circle" if path in chain else f"goes more than {MAX_DEPTH} deep"
+        raise ConfigError(f"`extends` {problem}: {' -> '.join(map(str, [*chain, path]))}.")
+    document, base = documents.read(path), {}
+    here = {(ALIASES.get(first, first), *rest): place for (first, *rest), place in document.places.items()}
+    with placed(here):
+        values = canonical(document.values)
+    if "extends" in values:
+        try:
+            parent = find(str(values.pop("extends")), path.parent)
+        except ConfigError as error:
+            raise ConfigError(f"{here.get(('extends',), path)}: {error}") from None
+        base = read(parent, [*chain, path], places)
+    places |= here
+    own = values.get("import_folders", [])
+    if path.parent != PRESETS and isinstance(own, list):
+        folders = [str(path.parent / str(folder)) for folder in [*own, "."]]
+        values["import_folders"] = folders + list(base.get("import_folders") or [])
+    return merge(base, values)
+
+
+def parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not (equals and all(key.split(".")) and key.count(".") < MAX_DEPTH):
+        raise ConfigError(f"{override[:200]!r} is not KEY=VALUE, as in env_config.cameras=4.")
+    return canonical(nested(key, documents.read_value(text, f"On the command line, {key}")))
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` laid over `base`. A change of algorithm drops the settings that only the old one has."""
+    merged = dict(base)
+    before, after = (SETTINGS.get(str(each.get("algorithm")).lower()) for each in (base, changes))
+    if before and after:
+        merged = {k: v for k, v in merged.items() if k in after.fields() or k not in before.fields()}
+    return _overlay(merged, changes) | {key: changes[key] for key in REPLACED_WHOLE if key in changes}
+
+
+def _overlay(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{key: _overlay(base.get(key), value) for key, value in changes.items()}}
