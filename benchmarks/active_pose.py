@@ -1,7 +1,7 @@
-"""The tables of docs/active-pose.md: every method at one budget, and the shipped policy with 2 to 5 cameras.
+"""The tables of docs/active-pose-results.md: every method at one budget, and the shipped policy.
 
-    python benchmarks/active_pose.py methods [--steps 200000] [--seeds 0 1 2] [--episodes 16]
-    python benchmarks/active_pose.py cameras [--episodes 16]
+    python benchmarks/active_pose.py methods [--steps 150000] [--seeds 0 1 2] [--episodes 8]
+    python benchmarks/active_pose.py cameras [--episodes 8]
     python benchmarks/active_pose.py ship RUN
 
 All scores are on pixels, and on the same unseen episodes. A result that is in the output folder is kept.
@@ -38,16 +38,17 @@ Scores = dict[str, Any]
 
 
 def methods(steps: int) -> dict[str, list[str]]:
-    """Overrides of the preset's first stage. Each learns from 3 samples for each that it draws."""
+    """Overrides of the preset's first stage."""
     decay = [f"lr=[[0, 2.0e-3], [{steps}, 1.0e-4]]"]
     ppo = [
         *decay,
         f"entropy_coeff=[[0, 0.01], [{steps}, 0.001]]",
         "train_batch_size_per_learner=2048",
         "minibatch_size=256",
+        "num_epochs=3",
     ]
     q = [
-        *decay, "env_config.actions=discrete", "gamma=0.8", "td_lambda=0.5", "training_intensity=3",
+        *decay, "env_config.actions=discrete", "gamma=0.8", "td_lambda=0.5", "training_intensity=4",
         "train_batch_size_per_learner=128", f"epsilon=[[0, 1.0], [{steps // 2}, 0.05]]", "dueling=true",
         "target_network_update_freq=2000",
     ]  # fmt: skip
@@ -114,9 +115,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table", choices=["methods", "cameras", "ship"])
     parser.add_argument("run", type=Path, nargs="?")
-    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--steps", type=int, default=150_000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--episodes", type=int, default=16)
+    parser.add_argument("--episodes", type=int, default=8)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     given = parser.parse_args()
     if given.table == "ship":

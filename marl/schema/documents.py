@@ -18,6 +18,9 @@ MAX_BYTES = 1 << 20
 CURES = [
     (r"\t", "Indent with spaces, not tabs."),
     (r"[=:]\s*[-+]?\d+,\d", "Write a number with a point and no comma, as in 0.001 or 200_000."),
+    (r"[\u00a0\u2007\u202f]", "There is a non-breaking space. Type an ordinary one."),
+    (r"^\s*//", "Begin a comment with #."),
+    (r"^```", "Remove the lines of backticks."),
     (r"[\u201c\u201d\u2018\u2019]", "Use straight quotes."),
 ]
 YAML_CURES = [

@@ -73,6 +73,7 @@ def test_extends_and_overrides_reach_inside():
         (BASE + "env_config: {cameras:4}", "line 3: 'cameras:4' has no value"),
         (BASE + "env_config:\n\u00a0\u00a0a: 1", "line 4.*non-breaking space"),
         (BASE + "env_config: {a: \u201cx\u201d}", "line 3.*curly quote"),
+        ("algorithm:\u00a0qmix\nenv: cue-matching", "line 2.*non-breaking space"),
         ("algoritm: qmix", "line 1: 'algoritm' is not a setting. Did you mean 'algorithm'"),
         ("extends: active-pos", "line 1.*Did you mean 'active-pose'"),
         (BASE + "sweep: {search: {lr: {low: 1, hihg: 2}}}", "line 3.*Did you mean 'high'"),
