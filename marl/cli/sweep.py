@@ -34,6 +34,13 @@ def sweep(
         folder = SweepFolder.create(
             load_experiment(experiment, [*(overrides or []), {"sweep": changes}]), out
         )
+        for key in {each.partition("=")[0] for each in overrides or []} & {
+            *folder.sweep.grid,
+            *folder.sweep.search,
+        }:
+            raise ConfigError(
+                f"{key} is both set and swept. To hold it at one value, give --grid {key}=VALUE."
+            )
     sweep_into(folder)
 
 
@@ -63,7 +70,5 @@ def _grid(options: list[str]) -> dict[str, Any]:
         key, equals, text = option.partition("=")
         if not equals or (key := key.strip()) in grid:
             raise ConfigError(f"--grid {option}: give each key once, with its values, as in lr=0.001,0.003.")
-        # With a space after each comma, `1,2` is two values and not a decimal comma.
-        values = text if any(mark in text for mark in "[{\"'") else text.replace(",", ", ")
-        grid[key] = read_value(f"[{values}]", f"--grid {key}")
+        grid[key] = read_value(f"[{text}]", f"--grid {key}")
     return grid

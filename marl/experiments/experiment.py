@@ -26,6 +26,8 @@ class Experiment:
     algorithm: str
     settings: Settings
     run: RunSettings
+    given: dict[str, Any]  # without the defaults, which depend on the algorithm
+    places: Places
 
     def to_json(self) -> dict[str, Any]:
         return {"algorithm": self.algorithm, **self.settings.to_json(), **self.run.to_json()}
@@ -72,10 +74,10 @@ def check_experiment(
         values = merge(values, changes)
         places |= dict.fromkeys(documents.keys_of(changes), "On the command line" * isinstance(override, str))
     with placed(places):
-        return _check(name, dict(values))
+        return _check(name, dict(values), places)
 
 
-def _check(name: str, values: dict[str, Any]) -> Experiment:
+def _check(name: str, values: dict[str, Any], places: Places) -> Experiment:
     given, own = dict(values), [*RunSettings.fields(), "extends", "algorithm"]
     algorithm = str(values.pop("algorithm", "")).strip().lower()
     for key in (
@@ -84,6 +86,8 @@ def _check(name: str, values: dict[str, Any]) -> Experiment:
         owners = [other for other, kind in SETTINGS.items() if key in kind.fields()]
         if owners and algorithm in SETTINGS:
             raise Refused({f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}.": (key,)})
+        if key == "extends":
+            raise Refused({"`extends` belongs at the top of a file.": (key,)})
         if "." in key:
             outer, inner = key.split(".", 1)
             raise Refused(
@@ -102,7 +106,9 @@ def _check(name: str, values: dict[str, Any]) -> Experiment:
         )
     run = RunSettings.check({key: values.pop(key) for key in RunSettings.fields() if key in values})
     settings = SETTINGS[algorithm].check(values)
-    folders = list(dict.fromkeys([*map(os.path.abspath, run.import_folders), os.getcwd()]))
+    folders = list(
+        dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in [*run.import_folders, "."])
+    )
     try:
         if not (isinstance(settings.env, str) and settings.env):
             raise ConfigError(
@@ -111,6 +117,7 @@ def _check(name: str, values: dict[str, Any]) -> Experiment:
         check_name(settings.env, folders)
     except ConfigError as error:
         raise Refused({str(error): ("env",)}) from None
-    experiment = Experiment(name, algorithm, settings, run.model_copy(update={"import_folders": folders}))
+    found = {"import_folders": folders}
+    experiment = Experiment(name, algorithm, settings, run.model_copy(update=found), given | found, places)
     experiment.pretraining()  # so that it is refused now
     return experiment

@@ -46,6 +46,7 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> dict[str,
         "outputs": _kinds(outputs),
     }
     try:
+        out.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"), replacing(out) as partial:
             shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
             program = torch.export.export(module, (), inputs, dynamic_shapes=shapes)

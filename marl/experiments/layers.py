@@ -70,10 +70,13 @@ def read(path: Path, chain: list[Path], places: Places) -> dict[str, Any]:
             raise ConfigError(f"{here.get(('extends',), path)}: {error}") from None
         base = read(parent, [*chain, path], places)
     places |= here
-    own = values.get("import_folders", [])
-    if path.parent != PRESETS and isinstance(own, list):
-        folders = [str(path.parent / str(folder)) for folder in [*own, "."]]
-        values["import_folders"] = folders + list(base.get("import_folders") or [])
+    if not isinstance(own := values.get("import_folders", []), list):
+        raise ConfigError(
+            f"{here.get(('import_folders',), path)}: import_folders must be a list, as in [lib]."
+        )
+    if path.parent != PRESETS:
+        folders = [str(path.parent / os.path.expanduser(str(folder))) for folder in [*own, "."]]
+        values["import_folders"] = folders + base.get("import_folders", [])
     return merge(base, values)
 
 

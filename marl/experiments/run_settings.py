@@ -42,7 +42,10 @@ class Range(Section):
 Searched = Annotated[
     Range, BeforeValidator(lambda value: {"choices": value} if isinstance(value, list) else value)
 ]
-Logger = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value in (True, None) else value)]
+Logger = Annotated[
+    dict[str, Any] | None,
+    BeforeValidator(lambda value: {} if value is True else None if value is False else value),
+]
 
 
 class Sweep(Section):
@@ -68,7 +71,7 @@ class Sweep(Section):
         None, "The most trials at once. Default: all that fit."
     )
     loggers: dict[Literal["tensorboard", "wandb", "mlflow"], Logger] = setting(
-        {}, "Tune's callbacks for `tensorboard`, `wandb` or `mlflow`, each with its keyword arguments."
+        {}, "Tune's callbacks for `tensorboard`, `wandb` or `mlflow`, each `true` or its keyword arguments."
     )
 
     @model_validator(mode="after")

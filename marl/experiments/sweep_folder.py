@@ -14,8 +14,9 @@ from marl.experiments.layers import nested
 from marl.experiments.run_settings import Sweep
 from marl.faults.files import replace_file
 from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker
+from marl.schema import documents
 
-FILE = "sweep.json"
+FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
 FORMAT = 1
 
 
@@ -44,8 +45,12 @@ class SweepFolder:
         self.sweep, self.trials = experiment.run.sweep or Sweep(), list[Trial]()
         if (self.path / FILE).exists():
             stored = read_marker(self.path, FILE, FORMAT)
-            then, now = check_experiment("", stored["experiment"]).to_json(), experiment.to_json()
-            if differing := [key for key in now if key != "sweep" and then.get(key) != now[key]]:
+            earlier = _stored(self.path)
+            then, now = (
+                each.to_json() | {"sweep": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
+                for each in (earlier, experiment)
+            )
+            if differing := [key for key in now if then.get(key) != now[key]]:
                 raise ConfigError(
                     f"{self.path} holds a sweep with another {', '.join(differing)}. Choose another --out, "
                     "or go on with `marl resume`."
@@ -53,7 +58,14 @@ class SweepFolder:
             self.trials = [Trial(**each) for each in stored["trials"]]
         elif self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
             raise ConfigError(f"{self.path} is in use already. Choose another --out.")
-        if not self.sweep.search:
+        if self.sweep.search:
+            for trial in list(self.trials):  # there may be more seeds now
+                self.add(
+                    {key: trial.changes[key] for key in self.sweep.search}
+                    if self.sweep.search.keys() <= trial.changes.keys()
+                    else trial.changes
+                )
+        else:
             for values in itertools.product(*self.sweep.grid.values()):
                 self.add(dict(zip(self.sweep.grid, values, strict=True)))
 
@@ -65,10 +77,12 @@ class SweepFolder:
     def open(cls, path: Path) -> Self:
         stored = read_marker(path := path.expanduser().absolute(), FILE, FORMAT)
         enter_working_folder(stored)
-        return cls(path, check_experiment(path.name, stored["experiment"]))
+        return cls(path, _stored(path))
 
     def add(self, point: Mapping[str, Any]) -> None:
         """A trial for each seed that does not have one."""
+        if json.loads(json.dumps(point, default=repr)) != point:
+            raise ConfigError(f"A swept value must be plain JSON, with text for keys: {dict(point)}.")
         first = self.experiment.settings.seed or 0
         known = [trial.changes for trial in self.trials]
         for seed in range(first, first + self.sweep.seeds):
@@ -76,13 +90,18 @@ class SweepFolder:
                 self.trials.append(Trial(f"{len(self.trials):03d}_{_label(changes)}", changes))
 
     def experiment_of(self, changes: Mapping[str, Any]) -> Experiment:
-        values = self.experiment.to_json() | {"sweep": None}
+        values = self.experiment.given | {"sweep": None}
         # The algorithm first, since a change of it drops settings.
         ordered = sorted(changes.items(), key=lambda change: change[0] != "algorithm")
         try:
             return check_experiment(self.experiment.name, values, [nested(*change) for change in ordered])
         except ConfigError as error:
-            raise ConfigError(f"The trial with {', '.join(_pairs(changes))}: {error}") from None
+            named = [".".join(keys) for keys in getattr(error, "problems", {}).values()]
+            lines = [
+                self.experiment.places.get(("sweep", way, key)) for key in named for way in ("grid", "search")
+            ]
+            place = "".join(f"{each}: " for each in list(filter(None, lines))[:1])
+            raise ConfigError(f"{place}The trial with {', '.join(_pairs(changes))}: {error}") from None
 
     def claim(self) -> None:
         try:
@@ -91,13 +110,19 @@ class SweepFolder:
             for trial in self.trials:
                 if not trial.is_over:
                     trial.status, trial.problem = "waiting", ""
+            replace_file(self.path / EXPERIMENT, documents.dump(self.experiment.given))
             self.save()
         except OSError as error:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
 
     def save(self) -> None:
-        facts = {"experiment": self.experiment.to_json(), "trials": list(map(asdict, self.trials))}
+        facts = {"trials": list(map(asdict, self.trials))}
         replace_file(self.path / FILE, json.dumps(marker(FORMAT) | facts, indent=1))
+
+
+def _stored(path: Path) -> Experiment:
+    values, places = documents.read(path / EXPERIMENT)
+    return check_experiment(path.name, values, (), places)
 
 
 def _pairs(changes: Mapping[str, Any]) -> Iterator[str]:

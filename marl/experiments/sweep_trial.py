@@ -1,6 +1,5 @@
 """One trial of a sweep: an ordinary run, which Tune steps through."""
 
-import math
 import os
 import sys
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from marl.experiments import training
 from marl.experiments.experiment import Experiment
 from marl.experiments.resuming import Resumption
 from marl.faults.events import text_of
+from marl.faults.files import read_lines
 from marl.runs.folder import RunFolder
 from marl.runs.metrics_log import numbers
 
@@ -45,13 +45,20 @@ class SweepTrial(tune.Trainable):
             return self._latest | {"done": True, "outcome": "done"}
         except Exception as error:
             return self._latest | {"done": True, "outcome": "failed", "problem": text_of(error)}
-        self._latest = dict(numbers(row or {}))
-        if math.isfinite(score := self._latest.get(self._metric, math.nan)):
-            self._latest["score"] = score
-        return dict(self._latest)
+        fresh = self._take(row or {})
+        # ASHA must not cut a trial that has only its final evaluation left.
+        racing = fresh and row and not self._stop.reached(row["env_steps"], row["seconds"])
+        return self._latest | ({"race_score": self._latest["score"]} if racing else {})
 
     def cleanup(self) -> None:
         self._rows.close()
+
+    def _take(self, row: Mapping[str, Any]) -> bool:
+        """Whether the row has a score. An evaluation's is not in every one."""
+        found = dict(numbers(row))
+        score = found.get(self._metric, self._latest.get("score"))
+        self._latest = found | ({} if score is None else {"score": score})
+        return self._metric in found
 
     def _run(self, experiment: Experiment) -> training.Rows:
         sys.path[:0] = experiment.run.import_folders
@@ -59,9 +66,11 @@ class SweepTrial(tune.Trainable):
         folder = RunFolder.open(self._path) if resumed else RunFolder.create(experiment.to_json(), self._path)
         try:
             resumption = Resumption.of(folder, [], local=False) if resumed else None
+            running = resumption.experiment if resumption else experiment
+            self._stop = running.run.stop
+            for row in read_lines(self._path / "metrics.jsonl"):  # it may have no training left
+                self._take(row)
             with training.accounted(folder, resumed):
-                yield from training.iterations(
-                    resumption.experiment if resumption else experiment, folder, Silent(), resumption
-                )
+                yield from training.iterations(running, folder, Silent(), resumption)
         finally:
             folder.close()

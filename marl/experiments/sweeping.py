@@ -43,7 +43,10 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
     )
     for point in points:
         _bundles(folder, point)
-    scheduler, loggers = _scheduler(folder), [_logger(*each) for each in sweep.loggers.items()]
+    scheduler, loggers = (
+        _scheduler(folder),
+        [_logger(*each) for each in sweep.loggers.items() if each[1] is not None],
+    )
     folder.claim()
     watch(folder.trials)
     settings, progress = experiment.settings, _Progress(folder, watch)
@@ -192,11 +195,11 @@ def _scheduler(folder: SweepFolder) -> ASHAScheduler | None:
     if not (grace := sweep.grace_env_steps or (folder.experiment.run.stop.env_steps or 0) // 9):
         raise ConfigError("sweep.early_stopping needs stop.env_steps or sweep.grace_env_steps.")
     return ASHAScheduler(
-        "env_steps", "score", sweep.mode, max_t=2**62, grace_period=grace, reduction_factor=3
+        "env_steps", "race_score", sweep.mode, max_t=2**62, grace_period=grace, reduction_factor=3
     )
 
 
-def _logger(name: str, options: Mapping[str, Any]) -> tune.Callback:
+def _logger(name: str, options: Any) -> tune.Callback:
     package, module, kind = LOGGERS[name]
     if not importlib.util.find_spec(package):
         raise ConfigError(f"sweep.loggers.{name} needs its package. Run: pip install {package}")

@@ -1,11 +1,13 @@
 """Files that neither a full disk nor a crash can tear."""
 
 import errno
+import json
 import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 
 def replace_file(path: Path, text: str) -> None:
@@ -35,6 +37,15 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(handle)
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    """Of JSON. One that a crash tore, or that is still being written, is passed over."""
+    found = []
+    for line in file.read_bytes().splitlines() if file.is_file() else []:
+        with suppress(ValueError):
+            found.append(json.loads(line))
+    return [each for each in found if isinstance(each, dict)]
 
 
 class LineFile:

@@ -82,7 +82,7 @@ def timeline(runs: Sequence[Run]) -> Figure:
     figure, axes = _figure(1.5 + 0.3 * len(runs))
     marks = defaultdict(list)
     for row, run in enumerate(runs):
-        axes.plot([0, run.rows[-1]["env_steps"] if run.rows else 0], [row, row], color="#cccccc", zorder=0)
+        axes.plot([0, run.env_steps], [row, row], color="#cccccc", zorder=0)
         for event, steps in zip(run.events, steps_of_events(run), strict=True):
             marks[str(event.get("kind"))].append((steps, row))
     looks = itertools.cycle(zip(COLORS, "ox^sv+D*", strict=True))

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from marl.errors import ConfigError
+from marl.faults.files import read_lines
 from marl.runs.folder import MARKER, read_config, read_run
 from marl.runs.metrics_log import numbers
 
@@ -25,11 +26,16 @@ LONGEST_LABEL = 70
 class Run:
     name: str
     path: Path
+    seed: int | None
     settings: dict[str, str]  # by dotted key, as text
     rows: list[dict[str, float]]  # of metrics.jsonl, by keys such as `metrics/mpjpe_mm`
     events: list[dict[str, Any]]
     placement: dict[str, Any]
     evaluation: dict[str, Any]
+
+    @property
+    def env_steps(self) -> int:
+        return int(self.rows[-1]["env_steps"]) if self.rows else 0
 
     def series(self, key: str, along: str = "env_steps") -> np.ndarray:
         """`[2, points]`."""
@@ -44,6 +50,22 @@ class Run:
 class Variant:
     label: str
     runs: list[Run]
+
+    @property
+    def doubts(self) -> list[str]:
+        """What makes its runs a poor sample."""
+        seeds, ends = Counter(run.seed for run in self.runs), [run.env_steps for run in self.runs]
+        found = [
+            f"Seed {seed} ran {count} times, so the interval is too narrow."
+            for seed, count in seeds.items()
+            if count > 1 and seed is not None
+        ]
+        if min(ends) < 0.8 * max(ends):
+            found.append(
+                f"Its runs ended between {min(ends):,} and {max(ends):,} env steps. "
+                "Scores mix those ends, and curves stop at the first."
+            )
+        return found
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
@@ -89,7 +111,12 @@ def gather(runs: Sequence[Run]) -> tuple[list[Variant], list[str]]:
 
 def _run_folders(top: Path) -> Iterator[Path]:
     """Not those inside a run, such as its first stage."""
-    for folder, inner, files in os.walk(top):
+    seen = set()
+    for folder, inner, files in os.walk(top, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # a link may lead back
+            inner.clear()
+            continue
+        seen.add(real)
         inner[:] = [] if MARKER in files else sorted(name for name in inner if not name.startswith("."))
         if MARKER in files:
             yield Path(folder)
@@ -97,11 +124,21 @@ def _run_folders(top: Path) -> Iterator[Path]:
 
 def _read(path: Path, name: str) -> Run:
     read_run(path)
-    values = {key: value for key, value in read_config(path).values.items() if key not in INCIDENTAL}
-    rows = [dict(numbers(row)) for row in _lines(path / "metrics.jsonl")]
+    config = read_config(path).values
+    values = {key: value for key, value in config.items() if key not in INCIDENTAL}
+    rows = [dict(numbers(row)) for row in read_lines(path / "metrics.jsonl")]
     placement, evaluation = (_document(path / f"{each}.json") for each in ("placement", "evaluation"))
     rows = [row for row in rows if "env_steps" in row]
-    return Run(name, path, dict(_flat(values)), rows, _lines(path / "events.jsonl"), placement, evaluation)
+    return Run(
+        name,
+        path,
+        config.get("seed"),
+        dict(_flat(values)),
+        rows,
+        read_lines(path / "events.jsonl"),
+        placement,
+        evaluation,
+    )
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -110,15 +147,6 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _lines(file: Path) -> list[dict[str, Any]]:
-    """A line that a crash tore, or that is still being written, is passed over."""
-    found = []
-    for line in file.read_bytes().splitlines() if file.is_file() else []:
-        with suppress(ValueError):
-            found.append(json.loads(line))
-    return [each for each in found if isinstance(each, dict)]
 
 
 def _document(file: Path) -> dict[str, Any]:

@@ -47,9 +47,10 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
         f"{_file_name(key, place)}.pdf": figures.saved(each, "pdf")
         for place, (key, each) in enumerate((drawn | others).items(), 1)
     }
+    doubts = {variant.label: " ".join(variant.doubts) for variant in variants}
     files["scores.csv"] = _csv(
-        ["variant", "source", "metric", "runs", "iqm", "low", "high"],
-        ([*each[:3], len(each.values), *map(float, each.estimate)] for each in scores),
+        ["variant", "source", "metric", "runs", "iqm", "low", "high", "caution"],
+        ([*each[:3], len(each.values), *map(float, each.estimate), doubts[each.variant]] for each in scores),
     )
     files["curves.csv"] = _csv(
         ["variant", "metric", "runs", "env_steps", "iqm", "low", "high"],
@@ -98,6 +99,8 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
         for path, content in contents.items():
             with replacing(path) as partial:
                 partial.write_bytes(content)
+        for stale in set(extras.glob("[0-9][0-9]-*.pdf")) - contents.keys():  # an earlier report's
+            stale.unlink()
     except OSError as error:
         raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
     return len(runs), extras

@@ -1,8 +1,9 @@
-"""The checkpoint format: JSON and safetensors, so that opening one runs no code. See docs/runs.md."""
+"""The checkpoint format: JSON and safetensors, so that opening one runs no code. See docs/formats.md."""
 
 import json
 import logging
 import os
+import shutil
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -50,6 +51,9 @@ def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any])
         }
         (folder / f"{MANIFEST}.part").write_text(json.dumps(document, indent=1))
         for name in names:
+            shutil.copymode(
+                folder / f"{MANIFEST}.part", folder / f"{name}.part"
+            )  # safetensors keeps others out
             flush(folder / f"{name}.part")
         # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
         for name in names:

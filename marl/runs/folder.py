@@ -1,4 +1,4 @@
-"""The run folder: what a run leaves behind. docs/runs.md describes it."""
+"""The run folder: what a run leaves behind. docs/formats.md describes it."""
 
 import errno
 import json

@@ -105,7 +105,9 @@ def _toml(text: str) -> tuple[Any, dict[Keys, int]]:
     if found := re.search(rf"(?m)^[ \t\[]*[\w\"' -]+(\.[\w\"' -]+){{{MAX_DEPTH}}}", text):  # slow to parse
         raise Mistake(text.count("\n", 0, found.start()) + 1, too_deep)
     try:
-        values = tomllib.loads(text)
+        values = tomllib.loads(
+            text, parse_float=lambda number: yaml_text.whole_if_meant(number, float(number))
+        )
     except RecursionError:
         raise Mistake(1, too_deep) from None
     except ValueError as error:

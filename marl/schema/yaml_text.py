@@ -1,5 +1,6 @@
 """YAML without its traps: `5e-4` is a number, `010` is ten, `1:30` is text, and aliases are bounded."""
 
+import itertools
 import re
 from typing import Any
 
@@ -36,13 +37,16 @@ class Dumper(yaml.SafeDumper):
 
 
 def _number(loader: Loader, node: yaml.ScalarNode) -> int | float:
-    """`2e5` is a whole number, for an env that counts with it."""
     if re.fullmatch(INTEGER, node.value):
         return int(node.value.replace("_", ""))
-    value = loader.construct_yaml_float(node)
+    return whole_if_meant(node.value, loader.construct_yaml_float(node))
+
+
+def whole_if_meant(text: str, value: float) -> int | float:
+    """`2e5` is a whole number, for an env that counts with it."""
     return (
         int(value)
-        if re.search(r"[eE]\+?[0-9]", node.value) and value.is_integer() and abs(value) < 2**53
+        if re.search(r"[eE]\+?[0-9]", text) and value.is_integer() and abs(value) < 2**53
         else value
     )
 
@@ -55,6 +59,7 @@ Loader.yaml_implicit_resolvers = {
 Loader.add_constructor(_FLOAT, _number)
 for _kind in (Loader, Dumper):
     _kind.add_implicit_resolver(_FLOAT, re.compile(f"({NUMBER})$"), list("-+.0123456789"))
+    _kind.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 Dumper.add_implicit_resolver(
     "!comma", re.compile(f"({COMMA})$"), list("-+0123456789")
 )  # so that it is quoted
@@ -129,6 +134,7 @@ def _check(node: yaml.Node, above: Keys, lines: dict[Keys, int]) -> None:
         if not node.style:
             _check_plain(node.value, node.start_mark.line + 1)
     elif isinstance(node, yaml.SequenceNode):
+        _check_commas(node.value)
         for index, item in enumerate(node.value):
             _check(item, (*above, str(index)), lines)
     elif isinstance(node, yaml.MappingNode):
@@ -149,6 +155,21 @@ def _check(node: yaml.Node, above: Keys, lines: dict[Keys, int]) -> None:
             _check(value, (*above, str(key.value)), lines)
 
 
+def _check_commas(items: list[yaml.Node]) -> None:
+    """`[1,2]` is two numbers, but `[0,001]` and `[0,5, 1,5]` were hardly meant as more than one and two."""
+    pairs = [(a, b, b.start_mark.index - a.end_mark.index) for a, b in itertools.pairwise(items)]
+    spaced = any(gap > 1 for *_, gap in pairs)
+    for a, b, gap in pairs:
+        if (
+            gap == 1
+            and isinstance(a, yaml.ScalarNode)
+            and isinstance(b, yaml.ScalarNode)
+            and not (a.style or b.style)
+            and (spaced or re.match("0[0-9]", b.value))
+        ):
+            _check_plain(f"{a.value},{b.value}", b.start_mark.line + 1)
+
+
 def _check_plain(text: str, line: int) -> None:
     if re.fullmatch(COMMA, text):
         thousands = (
@@ -159,7 +180,7 @@ def _check_plain(text: str, line: int) -> None:
         raise Mistake(
             line,
             f"{text} has a comma. Write {text.replace(',', '.', 1)}{thousands}; "
-            f"put a list in [ ], and text in quotes.",
+            f"put a list in [ ] with a space after each comma, and text in quotes.",
         )
     if problem := _lookalike(text):
         raise Mistake(line, f"{text!r} has {problem}, or put the text in quotes.")

@@ -14,6 +14,7 @@ import marl
 from marl.experiments import searching
 from marl.experiments.experiment import load_experiment
 from marl.experiments.sweep_folder import SweepFolder
+from marl.experiments.sweep_trial import SweepTrial
 
 BASE = "algorithm: ppo\nenv: cue-matching\nnum_envs_per_env_runner: 8\nstop: {env_steps: 6000}\n"
 
@@ -121,6 +122,8 @@ def test_a_search_closes_in_on_what_scores_best():
         (["--grid", "gamma=0.9,2"], "The trial with gamma=2, seed=0: gamma cannot be 2"),
         (["--grid", "num_env_runners=1,5000"], "Cannot place"),
         (["--grid", "lr=1", "--grid", "lr=2"], "give each key once"),
+        (["--grid", "lr=0,001,0,003"], "0,001 has a comma"),
+        (["lr=1", "--grid", "lr=2,3"], "lr is both set and swept"),
         (["stop.env_steps=null"], "need a `stop`"),
         (["lr=1", "lr=2"], "'lr' is given twice"),
         (["sweep.loggers.tensorboard.project=x"], "sweep.loggers.tensorboard:"),
@@ -136,15 +139,43 @@ def test_a_bad_sweep_is_refused_before_anything_starts(words, cause):
 
 
 def test_a_sweep_takes_more_seeds_but_no_other_experiment():
-    Path("mine.yaml").write_text(BASE + "sweep: {grid: {algorithm: [qmix, mappo]}}")
+    Path("mine.yaml").write_text(
+        BASE + "env_config: {names: {1: a}}\nsweep: {grid: {algorithm: [qmix, mappo]}}"
+    )
     (folder := SweepFolder.create(load_experiment("mine.yaml"), Path("out"))).trials[0].status = "done"
     folder.claim()
     more = SweepFolder.create(load_experiment("mine.yaml", ["sweep.seeds=2"]), Path("out"))
     assert [each.status for each in more.trials] == ["done", *["waiting"] * 3]
-    assert more.experiment_of(more.trials[2].changes).algorithm == "qmix"
+    assert (
+        more.experiment_of(more.trials[2].changes).settings
+        == load_experiment("mine.yaml", ["algorithm=qmix", "seed=1"]).settings
+    )
+    assert SweepFolder.open(Path("out")).experiment.settings.env_config == {"names": {1: "a"}}
+    assert "another sweep.metric" in marl_says(
+        "sweep", "mine.yaml", "sweep.metric=x", "--out", "out", status=2
+    )
     assert "holds a sweep with another lr" in marl_says(
         "sweep", "mine.yaml", "lr=0.5", "--out", "out", status=2
     )
+
+
+def test_a_misspelt_grid_key_has_its_line():
+    Path("mine.yaml").write_text(BASE + "sweep:\n  grid:\n    gama: [1]")
+    assert "mine.yaml, line 7: The trial with gama=1" in marl_says("sweep", "mine.yaml", status=2)
+
+
+def test_a_trials_last_row_is_out_of_the_race_and_its_score_outlives_it():
+    Path("mine.yaml").write_text(BASE)
+    folder = SweepFolder.create(load_experiment("mine.yaml", ["stop.env_steps=2000"]), Path("out"))
+
+    def life(steps):
+        trial = SweepTrial.__new__(SweepTrial)
+        trial.setup({"trial": "one"}, folder.path, folder.experiment_of, os.getcwd(), "episode_return")
+        return [trial.step() for _ in range(steps)]
+
+    first, last, end = life(3)
+    assert "race_score" in first and "race_score" not in last and end["outcome"] == "done"
+    assert life(1)[0]["score"] == end["score"] == last["episode_return"]
 
 
 def test_a_terminal_gets_a_live_table():

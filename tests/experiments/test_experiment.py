@@ -74,6 +74,8 @@ def test_extends_and_overrides_reach_inside():
         (BASE + "env_config:\n\u00a0\u00a0a: 1", "line 4.*non-breaking space"),
         (BASE + "env_config: {a: \u201cx\u201d}", "line 3.*curly quote"),
         ("algorithm:\u00a0qmix\nenv: cue-matching", "line 2.*non-breaking space"),
+        (BASE + "env_config: {a: [0,5, 1,5]}", "line 3: 0,5 has a comma"),
+        (BASE + "import_folders: lib", "line 3: import_folders must be a list"),
         ("algoritm: qmix", "line 1: 'algoritm' is not a setting. Did you mean 'algorithm'"),
         ("extends: active-pos", "line 1.*Did you mean 'active-pose'"),
         (BASE + "sweep: {search: {lr: {low: 1, hihg: 2}}}", "line 3.*Did you mean 'high'"),

@@ -74,6 +74,7 @@ def test_seeds_are_gathered_and_every_part_is_there():
     assert table("time_split")[0] == {"variant": "lr=0.1", "part": "simulator", "share": "0.75"}
     assert [each.read_bytes()[:4] for each in Path("report-files").glob("*.pdf")] == [b"%PDF"] * 4
     page = Path("report.html").read_text()
+    assert "Its runs ended between 500 and 1,000 env steps" in scores["lr=0.2", "end of training"]["caution"]
     assert "<td>lr</td><td>0.1</td><td>0.2</td>" in page and "env_config.name" not in page
     assert base64.b64encode(b"a film").decode() in page and not re.search(r'(src|href)="(?!data:)', page)
 
@@ -93,6 +94,18 @@ def test_names_from_users_stay_text():
     assert f"{name} (1 run)" in texts and f"_{NASTY}" in texts
     assert table("scores")[0]["variant"] == f"'{name}" and table("faults")[0]["message"] == f"'{NASTY}"
     assert sorted(each.name for each in Path().iterdir()) == [name, "report-files", "report.html"]
+
+
+def test_a_repeated_seed_is_pointed_out_and_old_figures_go():
+    write_run("runs/a", 0.1, 0, 1)
+    marl_says("report", "runs")
+    Path("runs/b").symlink_to(write_run("elsewhere", 0.1, 0, 1, metric="other"))
+    Path("report-files/07-gone.pdf").touch()
+    marl_says("report", "runs")
+    assert (
+        "Seed 0 ran 2 times" in Path("report.html").read_text()
+        and not Path("report-files/07-gone.pdf").exists()
+    )
 
 
 def test_a_folder_without_runs_is_refused():
