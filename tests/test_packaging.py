@@ -1,17 +1,19 @@
 """The built wheel, and the tutorial as a new user follows it: away from the checkout, with that wheel."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 import sys
 import sysconfig
+import uuid
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, lines, run
+from harness import ROOT, lines, processes_marked, run, survivors
 
 HOMES = {"marl": "marl"} | {name: f"marl/{name}" for name in ("algorithms", "configs", "envs")}
 HOMES["binaries/crowd_sim"] = "marl/binaries/crowd_sim"
@@ -49,7 +51,7 @@ def installed(built, tmp_path_factory):
     )
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    return lambda program, *words: run(home / "bin" / program, *words, PYTHONPATH="").stdout
+    return lambda program, *words, **more: run(home / "bin" / program, *words, PYTHONPATH="", **more).stdout
 
 
 def test_the_wheel_holds_every_file_and_only_one_top_level_name(built):
@@ -86,13 +88,22 @@ def test_the_demo_runs_beside_the_users_own_envs_and_configs(installed):
         Path(name).mkdir()
         Path(name, "__init__.py").write_text("raise ImportError('not marl')")
     assert str(ROOT) not in installed("python", "-c", "import marl.envs; print(marl.envs.__file__)")
+    mark = str(uuid.uuid4())
     brief = [
-        "stop.env_steps=100",
-        "train_batch_size_per_learner=100",
-        "min_sample_timesteps_per_iteration=0",
-        "env_config.episode_steps=10",
+        "stop.env_steps=1000",
+        "env_config.episode_steps=20",
+        "num_envs_per_env_runner=2",
+        "simulated_gpus=1",
     ]
     shown = installed(
-        "marl", "train", "active-pose", *brief, "num_envs_per_env_runner=1", "final_evaluation_episodes=2"
+        "marl", "train", "active-pose", *brief, "final_evaluation_episodes=4", "--out", "run", MARK=mark
     )
-    assert re.search(r"(?s)runner 2.*formation.*mpjpe_mm.*Done", shown)
+    assert re.search(r"(?s)Placement.*simulated.*steps.*mpjpe_mm.*policy.*fixed.*formation", shown)
+    _, *runners = json.loads(Path("run/placement.json").read_text())["processes"]
+    assert [(len(each["simulators"]), len(each["models"])) for each in runners] == [(2, 1)] * 2
+    assert (
+        5
+        < json.loads(Path("run/evaluation.json").read_text())["baselines"]["fixed"]["metrics"]["mpjpe_mm"]
+        < 50
+    )
+    assert len(list(Path("run/logs").glob("simulator-*"))) == 4 and not survivors(processes_marked(mark))

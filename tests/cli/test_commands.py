@@ -155,25 +155,3 @@ def test_ctrl_c_saves_closes_and_exits_130():
         os.killpg(trainer.pid, signal.SIGINT)  # as a terminal does
     assert trainer.returncode == 130 and list(Path("run/checkpoints").glob("step_*"))
     assert len(notes(".", "close")) == 1 and not survivors(processes_marked(mark))
-
-
-def test_the_demo_in_brief():
-    mark = str(uuid.uuid4())
-    brief = [
-        "stop.env_steps=1000",
-        "env_config.episode_steps=20",
-        "num_envs_per_env_runner=2",
-        "simulated_gpus=1",
-    ]
-    shown = command(
-        "train", "active-pose", *brief, "final_evaluation_episodes=4", "--out", "run", MARK=mark
-    ).stdout
-    assert re.search(r"(?s)Placement.*simulated.*steps.*mpjpe_mm.*policy.*fixed", shown)
-    _, *runners = json.loads(Path("run/placement.json").read_text())["processes"]
-    assert [(len(each["simulators"]), len(each["models"])) for each in runners] == [(2, 1)] * 2
-    assert (
-        5
-        < json.loads(Path("run/evaluation.json").read_text())["baselines"]["fixed"]["metrics"]["mpjpe_mm"]
-        < 50
-    )
-    assert len(list(Path("run/logs").glob("simulator-*"))) == 4 and not survivors(processes_marked(mark))

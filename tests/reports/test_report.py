@@ -97,9 +97,9 @@ def test_names_from_users_stay_text():
 
 
 def test_a_repeated_seed_is_pointed_out_and_old_figures_go():
-    write_run("runs/a", 0.1, 0, 1)
+    write_run("runs/a", 1, 0, 1)
     marl_says("report", "runs")
-    Path("runs/b").symlink_to(write_run("elsewhere", 0.1, 0, 1, metric="other"))
+    Path("runs/b").symlink_to(write_run("elsewhere", 1.0, 0, 1, metric="other"))
     Path("report-files/07-gone.pdf").touch()
     marl_says("report", "runs")
     assert (
