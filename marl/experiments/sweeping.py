@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import signal
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from marl.experiments import searching
 from marl.experiments.planning import plan_experiment
 from marl.experiments.sweep_folder import SweepFolder, Trial
 from marl.experiments.sweep_trial import SweepTrial
-from marl.rllib import cluster
+from marl.rllib import cluster, noise
 from marl.rllib.deployment import trial_bundles
 from marl.rllib.shipping import Folders
 
@@ -82,6 +83,8 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
             verbose=0,
         ),
     )
+    if not noise.is_wanted():  # a lost trial gets a line of ours
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     earlier = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # which Tune heeds
     try:
         with mock.patch.dict(os.environ, TUNE_VARIABLES):

@@ -16,12 +16,16 @@ RAYS_LINE = re.compile(
 )
 
 
+def is_wanted() -> bool:
+    return bool(os.environ.get("MARL_VERBOSE"))
+
+
 def hush() -> int:
     """Returns the level for Ray's logging in this process."""
-    if os.environ.get("MARL_VERBOSE"):
+    if is_wanted():
         return logging.INFO
     ray._private.worker.print_to_stdstream = _print_the_users_own
-    return logging.CRITICAL
+    return logging.ERROR
 
 
 def _print_the_users_own(data: dict[str, Any], ignore_prefix: bool) -> None:

@@ -59,6 +59,7 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
         "from marl.envs.games import CueMatching\n"
         "def make(file):\n"
         "    print('an env that prints')\n"
+        "    __import__('logging').getLogger('mine').warning('and one that warns')\n"
         "    return CueMatching(int(open(file).read()))\n"
     )
     Path("agents.txt").write_text("2")
@@ -71,6 +72,8 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
     done = command("train", "project/mine.yaml", "--out", "my run", MARK=mark, RAY_ADDRESS="127.0.0.1:1")
     assert not survivors(processes_marked(mark))
     assert re.search(r"Time: simulator \d+%.*\nThe bottleneck is .*[Tt]ry ", done.stdout)
+    assert "an env that prints" in done.stdout  # the user's own output is kept, and Ray's is not
+    assert done.stderr and all("and one that warns" in line for line in done.stderr.splitlines())
     rows = lines("my run/metrics.jsonl")
     assert [row["env_steps"] for row in rows] == list(range(2048, 7000, 1024)) and rows[0]["seconds"] > 0
     assert rows[-1]["weights_lag"] == 1 and rows[-1]["time_split"]["simulator"] > 0
