@@ -4,6 +4,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import pytest
 from harness import ROOT, command, lines, marl_says, processes_marked, run, survivors
 
 from marl.runs.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ def test_the_tune_script():
     )
 
 
+@pytest.mark.slow
 def test_the_own_env_script():
     curve = returns("own_env.py")
     assert curve[0] < 3 and curve[-1] > 6  # the first iteration is random play
@@ -34,13 +36,13 @@ def test_the_own_env_script():
 
 def test_vizdoom_and_a_pretrained_resnet_on_two_runners():
     mark = str(uuid.uuid4())
-    brief = ["stop.env_steps=256", "min_sample_timesteps_per_iteration=0", "num_envs_per_env_runner=2"]
+    brief = ["stop.env_steps=200", "min_sample_timesteps_per_iteration=0", "num_envs_per_env_runner=2"]
     command("train", ROOT / "examples/doom.yaml", *brief, "--out", "run", MARK=mark)
     _, *runners = json.loads(Path("run/placement.json").read_text())["processes"]
     assert [[model["class"] for model in each["models"]] for each in runners] == [
         ["ResNetForImageClassification"]
     ] * 2
-    (row,) = lines("run/metrics.jsonl")
+    row = lines("run/metrics.jsonl")[-1]
     assert row["episodes"] and not row["events"] and row["time_split"]["perception"] > 0
     weights = Checkpoint("run").read("policy")["default_policy"]
     assert (

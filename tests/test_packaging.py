@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, lines, processes_marked, run, survivors
+from harness import ROOT, processes_marked, run, survivors
 
 HOMES = {"marl": "marl"} | {name: f"marl/{name}" for name in ("algorithms", "configs", "envs")}
 HOMES["binaries/crowd_sim"] = "marl/binaries/crowd_sim"
@@ -79,7 +79,9 @@ def test_the_tutorial(installed):
         else:
             shown += "".join(installed(*shlex.split(line)) for line in code.splitlines())
     assert "Warning" not in shown and "\x1b" not in shown and "on 4 runs" in shown
-    assert lines("runs/first/metrics.jsonl")[-1]["episode_return"] > 9  # random play earns 2.5
+    assert (
+        json.loads(Path("runs/first/evaluation.json").read_text())["episode_return"] > 9
+    )  # random play earns 2.5
     assert "env_config.noise=0.5" in Path("noise.html").read_text()
 
 

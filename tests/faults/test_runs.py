@@ -158,7 +158,7 @@ def test_a_resume_that_does_not_fit_changes_nothing():
 
 
 def test_a_run_with_no_checkpoint_starts_again():
-    RunFolder.create(load_experiment("cue-matching", [*SMALL, "stop.env_steps=1000"]), Path("run"))
+    RunFolder.create(load_experiment("cue-matching", [*SMALL, "stop.env_steps=1000"]).to_json(), Path("run"))
     Path("run/metrics.jsonl").write_text('{"env_steps": 1024}\n{"env_steps": 2048}\n')
     resume()
     assert steps() == [1024] and "starts again" in lines("run/events.jsonl")[0]["message"]

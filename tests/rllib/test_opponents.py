@@ -26,6 +26,7 @@ def test_each_group_has_its_own_mixer_and_its_own_return():
     assert returns["seeker"] == -returns["hider"] < 0
 
 
+@pytest.mark.slow
 def test_a_script_then_a_saved_policy_plays_a_group():
     with duel("ppo", fixed_groups={"hider": {"script": "fakes:next_cue"}}, recurrent=True) as trained:
         learn(trained, goal=9.5, within=20_000)

@@ -30,6 +30,7 @@ def test_a_slow_reset_holds_up_no_other_env():
     assert not events()
 
 
+@pytest.mark.slow
 def test_a_runner_samples_during_learning_and_during_anothers_restart():
     faults = [["runner == 2 and step == 70", "Path('rebuilding').touch(); 1 / 0"]]
     settings = {"num_env_runners": 2, "num_envs_per_env_runner": 1, "num_cpus_per_env_runner": 0.5}

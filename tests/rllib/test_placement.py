@@ -34,7 +34,11 @@ def eight_cards(monkeypatch):
 
 @pytest.mark.parametrize(
     ("visible", "first"),
-    [(None, "0"), ("4,6", "4"), pytest.param("GPU-5abc", "GPU-5abc", marks=pytest.mark.slow)],
+    [
+        (None, "0"),
+        pytest.param("4,6", "4", marks=pytest.mark.slow),
+        pytest.param("GPU-5abc", "GPU-5abc", marks=pytest.mark.slow),
+    ],
 )
 def test_with_no_remote_runners_the_sampling_process_holds_the_share(
     visible, first, eight_cards, monkeypatch
@@ -102,6 +106,7 @@ def test_pinned_runners_point_their_simulators_at_the_renderers_number_for_their
         assert Path("runner0").read_text() == "1 -graphicsadapter=1"
 
 
+@pytest.mark.slow
 def test_the_trainers_share_is_kept_from_the_runners():
     config = config_for(
         "ppo", num_env_runners=1, num_gpus_per_env_runner=0.5, num_gpus_per_learner=1, simulated_gpus=2
@@ -144,6 +149,7 @@ def test_an_envs_own_torch_load_gets_the_placement_and_the_cure():
     assert "no GPU share" in why and "CUDA_VISIBLE_DEVICES=''" in why and "marl.load_model" in why
 
 
+@pytest.mark.slow
 def test_the_callers_own_ray_is_used_and_left_running():
     ray.shutdown()
     ray.init(address="local", num_cpus=3, num_gpus=1, include_dashboard=False)
