@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from typing import Any
 
 import ray
@@ -22,6 +23,8 @@ def is_wanted() -> bool:
 
 def hush() -> int:
     """Returns the level for Ray's logging in this process."""
+    if not sys.stdout.isatty():  # a log wants no colours
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if is_wanted():
         return logging.INFO
     ray._private.worker.print_to_stdstream = _print_the_users_own

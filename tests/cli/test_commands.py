@@ -73,6 +73,7 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
     assert not survivors(processes_marked(mark))
     assert re.search(r"Time: simulator \d+%.*\nThe bottleneck is .*[Tt]ry ", done.stdout)
     assert "an env that prints" in done.stdout  # the user's own output is kept, and Ray's is not
+    assert "\x1b" not in done.stdout + done.stderr
     assert done.stderr and all("and one that warns" in line for line in done.stderr.splitlines())
     rows = lines("my run/metrics.jsonl")
     assert [row["env_steps"] for row in rows] == list(range(2048, 7000, 1024)) and rows[0]["seconds"] > 0
