@@ -9,7 +9,7 @@ import typer
 
 def _each_once(overrides: list[str] | None) -> list[str] | None:
     if overrides:
-        from marl.rllib.settings import ALIASES  # slow to load
+        from marl.rllib.old_keys import ALIASES  # slow to load
 
         keys = [ALIASES.get(key := each.partition("=")[0].strip(), key) for each in overrides]
         if twice := [key for key in keys if keys.count(key) > 1]:

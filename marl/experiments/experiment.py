@@ -13,7 +13,8 @@ from marl.envs.registry import check_name
 from marl.errors import ConfigError, Refused, nearest
 from marl.experiments.layers import Override, Places, find, merge, parse_override, placed, read
 from marl.experiments.run_settings import RunSettings
-from marl.rllib.settings import Settings, canonical
+from marl.rllib.old_keys import canonical
+from marl.rllib.settings import Settings
 from marl.schema import documents
 
 if TYPE_CHECKING:

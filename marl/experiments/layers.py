@@ -10,7 +10,7 @@ import marl.algorithms
 import marl.configs
 from marl.algorithms.settings import SETTINGS
 from marl.errors import ConfigError, Refused, nearest
-from marl.rllib.settings import ALIASES, canonical
+from marl.rllib.old_keys import ALIASES, canonical
 from marl.schema import documents
 from marl.schema.yaml_text import MAX_DEPTH, Keys
 

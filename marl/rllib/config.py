@@ -13,7 +13,8 @@ from marl.errors import ConfigError
 from marl.rllib import cluster
 from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
-from marl.rllib.settings import Network, Settings, canonical
+from marl.rllib.old_keys import canonical
+from marl.rllib.settings import Network, Settings
 from marl.rllib.site import folders_of, launch_folders
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
