@@ -11,9 +11,9 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from marl.envs.groups import Team
 from marl.errors import ConfigError
 from marl.rllib import cluster
+from marl.rllib.old_keys import canonical
 from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
-from marl.rllib.old_keys import canonical
 from marl.rllib.settings import Network, Settings
 from marl.rllib.site import folders_of, launch_folders
 
