@@ -179,10 +179,14 @@ def _own_sigterm() -> Iterator[None]:
 
 @contextmanager
 def _loopback_only() -> Iterator[None]:
-    """Ray's processes read these variables; this one read the first when it imported Ray."""
+    """Ray's processes read these variables; this one read the first when it imported Ray.
+
+    The API server starts even with no dashboard, and asks the clouds' metadata addresses where it runs.
+    """
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
