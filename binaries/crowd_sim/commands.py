@@ -11,7 +11,7 @@ import numpy as np
 from marl.binaries.crowd_sim import crowd
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
 from marl.binaries.crowd_sim.scenes import SCENES
-from marl.simulators.images import bmp_header
+from marl.simulators.images import plugin_bmp_header
 
 Reply = str | list[bytes | memoryview]
 MAX_SIDE = 4096
@@ -152,7 +152,7 @@ class Scene:
             camera.view = render(self.crowd, camera)
         image = getattr(camera.view, kind)
         if format == "bmp":
-            return [bmp_header(*camera.size), image.data.cast("B")]
+            return [plugin_bmp_header(*camera.size), image.data.cast("B")]
         if format == "npy":
             file = io.BytesIO()
             np.save(file, image)

@@ -8,13 +8,19 @@ import numpy as np
 from marl.errors import UnrealCVError
 
 BMP_HEADER = struct.Struct("<2sI4xIIiiHHII16x")  # 54 bytes
+BYTE_COUNT = struct.Struct("<I")
 
 
 def bmp_header(width: int, height: int) -> bytes:
-    """For 32-bit pixels, top row first."""
+    """The header of an ordinary BMP with 32-bit pixels, top row first."""
     size = 4 * width * height
     start = BMP_HEADER.size
     return BMP_HEADER.pack(b"BM", start + size, start, 40, width, -height, 1, 32, 0, size)
+
+
+def plugin_bmp_header(width: int, height: int) -> bytes:
+    """The 58 bytes before the plugin's pixels: a header, and a byte count that the header knows nothing of."""
+    return bmp_header(width, height) + BYTE_COUNT.pack(4 * width * height)
 
 
 def decode_image(reply: bytes) -> np.ndarray:
@@ -29,8 +35,13 @@ def decode_image(reply: bytes) -> np.ndarray:
             raise UnrealCVError(f"A reply of {len(reply)} bytes is not a whole array: {error}.") from None
     if reply.startswith(b"BM") and len(reply) >= BMP_HEADER.size:
         _, _, start, _, width, height, _, bits, _, _ = BMP_HEADER.unpack_from(reply)
-        if bits == 32 and width > 0 > height and len(reply) == start - 4 * width * height:
-            return np.frombuffer(reply, np.uint8, offset=start).reshape(-height, width, 4)
+        if bits == 32 and width > 0 > height:
+            size = -4 * width * height
+            counted = int.from_bytes(reply[start : start + BYTE_COUNT.size], "little") == size
+            if len(reply) == start + size or (counted and len(reply) == start + BYTE_COUNT.size + size):
+                return np.frombuffer(reply, np.uint8, offset=len(reply) - size).reshape(-height, width, 4)
+            if counted:  # OpenCV would take the count for the first pixel
+                raise _not_whole(reply)
 
     import cv2  # slow to load, and not needed on the fast path
 
@@ -39,5 +50,9 @@ def decode_image(reply: bytes) -> np.ndarray:
     except cv2.error:
         image = None
     if image is None:
-        raise UnrealCVError(f"A reply of {len(reply)} bytes is not a whole image; it starts {reply[:16]!r}.")
+        raise _not_whole(reply)
     return cv2.cvtColor(image, cv2.COLOR_BGR2BGRA)
+
+
+def _not_whole(reply: bytes) -> UnrealCVError:
+    return UnrealCVError(f"A reply of {len(reply)} bytes is not a whole image; it starts {reply[:16]!r}.")
