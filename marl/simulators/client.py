@@ -1,46 +1,70 @@
 """An UnrealCV client that keeps its deadlines and never hands out another request's reply."""
 
-import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from marl.errors import UnrealCVError, UnrealCVRefusal, UnrealCVTimeout
+from marl.faults import watchdog
+from marl.simulators.launches import launches
 from marl.simulators.protocol import FrameReader, frame
+from marl.simulators.unix_sockets import STOCK_PATH, unix_sockets
 
 ID_LIMIT = 10**8  # old servers allow 8 digits
 BATCH_LIMIT = 31  # a server takes 32 requests a tick, and `vbatch` is one
 BINARY_FORMATS = (" png", " bmp", " npy")
-UNIX_SOCKET = "/tmp/unrealcv_{port}.socket"
+LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
+MOVE_S = 10.0  # for a server to get from TCP to its Unix socket
+POLL_S = 0.05
 
 
 class UnrealCVClient:
-    """One connection. Replies are `str`, or `bytes` for images; an `error` reply raises UnrealCVError."""
+    """One connection. Replies are `str`, or `bytes` for images; an `error` reply raises UnrealCVError.
 
-    def __init__(self, port: int, host: str = "127.0.0.1", timeout_s: float = 30.0) -> None:
+    A server listens before its level has loaded, so the greeting and the first reply may each take
+    `start_timeout_s`. That defaults to the one of the `Simulator` that is starting on this port, if any.
+    """
+
+    def __init__(
+        self,
+        port: int,
+        host: str = "127.0.0.1",
+        timeout_s: float = 30.0,
+        *,
+        start_timeout_s: float | None = None,
+    ) -> None:
         self.timeout_s = timeout_s
         self._peer = f"{host}:{port}"
         self._next_id = 0
         self._unanswered: set[int] = set()
-        with self._explaining("connecting"):
-            self._socket = _connect(host, port, timeout_s)
-        try:
-            self._reader = FrameReader(self._socket)
-            with self._explaining("waiting for its greeting (it takes one client at a time)"):
-                greeting = bytes(self._reader.read(time.monotonic() + timeout_s))
-            if not greeting.startswith(b"connected"):
-                raise UnrealCVError(f"The server at {self._peer} greeted us with {greeting[:80]!r}.")
-        except BaseException:
-            self.close()
-            raise
+        self._launch = launch = launches.get(port) if host in LOCAL_HOSTS else None
+        greeting_s = self._first_reply_s = start_timeout_s
+        if launch and start_timeout_s is None:
+            greeting_s = None if launch.greeted else launch.start_timeout_s
+            self._first_reply_s = None if launch.answered else launch.start_timeout_s
+        give_up = time.monotonic() + min(timeout_s, MOVE_S)
+        while True:
+            try:
+                self._open(host, port, greeting_s)
+                break
+            except UnrealCVError as error:
+                # One that is known to be running may be between its two sockets.
+                lost = isinstance(error.__context__, ConnectionError)
+                if not (lost and launch and time.monotonic() < give_up and not launch.ended()):
+                    raise
+            watchdog.progress()
+            time.sleep(POLL_S)
+        if launch:
+            launch.greeted = True
 
     def request(self, command: str) -> Any:
+        """The reply to one command."""
         return self._receive(self._send([command]), [command])[0]
 
     def request_batch(self, commands: Sequence[str]) -> list[Any]:
-        """The replies in order, for one round trip. Up to 31 commands run in one tick."""
+        """The replies in order, for one round trip. Up to 31 share a tick, if the server knows `vbatch`."""
         return self.submit_batch(commands)()
 
     def submit_batch(self, commands: Sequence[str]) -> Callable[[], list[Any]]:
@@ -73,6 +97,20 @@ class UnrealCVClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _open(self, host: str, port: int, start_s: float | None) -> None:
+        with self._explaining("connecting"):
+            self._socket = _connect(host, port, self.timeout_s)
+        try:
+            self._reader = FrameReader(self._socket)
+            deadline = time.monotonic() + self._limit_s(start_s)
+            with self._explaining("waiting for its greeting (it takes one client at a time)", start_s):
+                greeting = bytes(self._read(deadline, starting=start_s is not None))
+            if not greeting.startswith(b"connected"):
+                raise UnrealCVError(f"The server at {self._peer} greeted us with {greeting[:80]!r}.")
+        except BaseException:
+            self.close()
+            raise
+
     def _send(self, commands: list[str]) -> list[int]:
         ids = [(self._next_id + offset) % ID_LIMIT for offset in range(len(commands))]
         self._next_id = (ids[-1] + 1) % ID_LIMIT
@@ -88,13 +126,14 @@ class UnrealCVClient:
         return ids
 
     def _receive(self, ids: list[int], commands: list[str]) -> list[Any]:
-        deadline = time.monotonic() + self.timeout_s
+        start_s, self._first_reply_s = self._first_reply_s, None
+        deadline = time.monotonic() + self._limit_s(start_s)
         wanted = dict(zip(ids, commands, strict=True))
         bodies: dict[int, bytes] = {}
         more = f" and {len(commands) - 1} more" if len(commands) > 1 else ""
-        with self._explaining(f"waiting for the reply to {commands[0]!r}{more}"):
+        with self._explaining(f"waiting for the reply to {commands[0]!r}{more}", start_s):
             while len(bodies) < len(wanted):
-                payload = self._reader.read(deadline)
+                payload = self._read(deadline, starting=start_s is not None)
                 digits, colon, _ = bytes(payload[:12]).partition(b":")
                 if not (colon and digits.isdigit() and int(digits) in self._unanswered):
                     raise UnrealCVError(
@@ -105,7 +144,19 @@ class UnrealCVClient:
                 self._unanswered.remove(id)
                 if id in wanted:  # else it is late, and its request has already failed
                     bodies[id] = bytes(payload[len(digits) + 1 :])
+        if self._launch:
+            self._launch.answered = True
         return [self._decode(command, bodies[id]) for id, command in wanted.items()]
+
+    def _limit_s(self, start_s: float | None) -> float:
+        return max(self.timeout_s, start_s or 0)
+
+    def _read(self, deadline: float, starting: bool) -> memoryview:
+        while starting and time.monotonic() + POLL_S < deadline:
+            watchdog.progress()  # a level that loads is no hung step
+            with suppress(TimeoutError):
+                return self._reader.read(time.monotonic() + POLL_S)
+        return self._reader.read(deadline)
 
     def _decode(self, command: str, body: bytes) -> str | bytes:
         if body == b"error" or body.startswith((b"error ", b"error:")):
@@ -118,12 +169,14 @@ class UnrealCVClient:
             return body
 
     @contextmanager
-    def _explaining(self, activity: str) -> Iterator[None]:
+    def _explaining(self, activity: str, start_s: float | None = None) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
+            limit_s = self._limit_s(start_s)
+            cure = " Raise start_timeout_s if its level is just slow to load." if start_s else ""
             raise UnrealCVTimeout(
-                f"The UnrealCV server at {self._peer} timed out after {self.timeout_s:g} s, {activity}."
+                f"The UnrealCV server at {self._peer} timed out after {limit_s:g} s, {activity}.{cure}"
             ) from None
         except OSError as error:
             raise UnrealCVError(f"Lost the UnrealCV server at {self._peer}, {activity}: {error}.") from None
@@ -134,12 +187,14 @@ def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
     try:
         connection = socket.create_connection((host, port), timeout_s)
     except ConnectionRefusedError:
-        path = UNIX_SOCKET.format(port=port)
-        if host not in ("127.0.0.1", "localhost", "::1") or not os.path.exists(path):
+        if host not in LOCAL_HOSTS:
             raise
-        with socket.socket(socket.AF_UNIX) as local:
-            local.settimeout(timeout_s)
-            local.connect(path)
-            return local.dup()
+        # The kernel does not list a container's sockets, but /tmp may be shared with one.
+        for path in [*unix_sockets(port), STOCK_PATH.format(port=port)]:
+            with socket.socket(socket.AF_UNIX) as local, suppress(FileNotFoundError, ConnectionRefusedError):
+                local.settimeout(timeout_s)
+                local.connect(path)
+                return local.dup()
+        raise
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection

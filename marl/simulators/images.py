@@ -19,7 +19,7 @@ def bmp_header(width: int, height: int) -> bytes:
 
 
 def plugin_bmp_header(width: int, height: int) -> bytes:
-    """The 58 bytes before the plugin's pixels: a header, and a byte count that the header knows nothing of."""
+    """The 58 bytes before the plugin's pixels: a header, and a byte count that the header leaves out."""
     return bmp_header(width, height) + BYTE_COUNT.pack(4 * width * height)
 
 

@@ -1,36 +1,110 @@
 """The port in `unrealcv.ini`, for builds that take no flag. All their instances share that one file."""
 
-import re
+import fcntl
+import os
+import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from marl.faults.files import replace_file
-from marl.faults.locks import locked
+from marl.errors import SimulatorError
+from marl.faults import watchdog
+from marl.faults.files import replacing
 
 SECTION = "[UnrealCV.Core]"
+DEFAULT_SIZE = {"width": "640", "height": "480"}  # the plugin's own
 
 
 @contextmanager
 def port_in(ini: Path, port: int) -> Iterator[None]:
-    """No other launch changes the file until this block ends, so stay in it until the program listens."""
-    with locked(f"{ini}.lock"):
-        replace_file(ini, _with_port(_read(ini), port))
-        yield
+    """Names `port` in the file for this block, and then puts back the file that was found, or none.
+
+    No other launch changes it meanwhile, so stay in the block until the program listens or has ended.
+    """
+    ini = Path(os.path.realpath(ini))
+    if not ini.parent.is_dir() or ini.is_dir():
+        raise SimulatorError(
+            f"`ini` should name the unrealcv.ini beside the binary, but {ini} cannot be a file."
+        )
+    # The file itself is set aside, so that its owner, mode, times and hard links come back too.
+    original = ini.with_name(f"{ini.name}.marl-original")
+    with _turn(ini.with_name(f"{ini.name}.lock")) as journal:
+        if abandoned := journal.read():
+            _recover(ini, original, abandoned)
+        found = ini.exists()
+        patched = _with_port(_read(ini) if found else "", port).encode()
+        journal.truncate(0)
+        journal.write(patched)
+        try:
+            with replacing(ini) as partial:
+                partial.write_bytes(patched)
+                if found:
+                    shutil.copymode(ini, partial)
+                    ini.replace(original)
+            yield
+        finally:
+            if not found:
+                ini.unlink(missing_ok=True)
+            elif original.exists():
+                original.replace(ini)
+
+
+def _recover(ini: Path, original: Path, patched: bytes) -> None:
+    """Undoes the patch of a process that was killed, unless someone has edited the file since."""
+    if ini.exists() and ini.read_bytes() != patched:
+        original.unlink(missing_ok=True)
+    elif original.exists():
+        original.replace(ini)
+    else:
+        ini.unlink(missing_ok=True)
+
+
+@contextmanager
+def _turn(path: Path) -> Iterator[BinaryIO]:
+    """A locked file that is deleted afterwards. It lies beside the ini, since nodes may share that folder."""
+    while True:
+        with path.open("a+b", buffering=0) as file:
+            if _holds(file, path):
+                try:
+                    file.seek(0)
+                    yield file
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+        watchdog.progress()  # the one ahead has a deadline of its own
+        time.sleep(0.05)
+
+
+def _holds(file: BinaryIO, path: Path) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # else its last holder deleted it
+    return False
 
 
 def _read(ini: Path) -> str:
-    content = ini.read_bytes() if ini.exists() else b""
+    content = ini.read_bytes()
     wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # Unreal saves UTF-16 at times, and reads either
-    return content.decode("utf-16" if wide else "utf-8-sig")
+    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _with_port(text: str, port: int) -> str:
-    before, _, rest = text.partition(SECTION)
-    own, bracket, after = rest.partition("\n[")
-    own, found = re.subn(r"(?mi)^[ \t]*Port[ \t]*=[^\r\n]*", f"Port={port}", own)
-    if not found:
-        own = f"\nPort={port}" + (own or "\n")
-    if before and not before.endswith("\n"):
-        before += "\n"
-    return before + SECTION + own + bracket + after
+    """The official launcher goes by position: Port, Width and Height must be lines 2 to 4, with no spaces."""
+    size, section = dict(DEFAULT_SIZE), ""
+    own: list[str] = []
+    others: list[str] = []
+    for line in text.splitlines():
+        key, _, value = (part.strip() for part in line.lower().partition("="))
+        if key.startswith("["):
+            section = key
+        if section != SECTION.lower():
+            if section:  # Unreal ignores what comes before the first section
+                others.append(line)
+        elif key in size:
+            size[key] = value
+        elif key not in ("port", section):
+            own.append(line)
+    first = [SECTION, f"Port={port}", f"Width={size['width']}", f"Height={size['height']}"]
+    return "\n".join([*first, *own, *others, ""])

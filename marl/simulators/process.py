@@ -19,7 +19,9 @@ from marl.errors import SimulatorError
 from marl.faults import guard, watchdog
 from marl.faults.brood import Brood
 from marl.simulators.ini import port_in
+from marl.simulators.launches import Launch, launches
 from marl.simulators.ports import PortLease, is_listening
+from marl.simulators.unix_sockets import delete_stale, likely_files, unix_sockets
 
 _running: list["Simulator"] = []
 
@@ -29,7 +31,8 @@ class Simulator:
 
     In `command` and in the values of `env`, `{port}` becomes a free port and `{gpu}` the renderer's number
     for this runner's card. The program inherits the runner's CUDA_VISIBLE_DEVICES. Its output goes to
-    `log_path`. For a build that reads its port from a file, `ini` is that `unrealcv.ini`.
+    `log_path`. For a build that reads its port from a file, `ini` is that `unrealcv.ini`; it is left as it
+    was found. `start_timeout_s` is for the port to open, and again for the greeting and the first reply.
     """
 
     def __init__(
@@ -50,14 +53,21 @@ class Simulator:
             )
         self._context = here = context()
         program = _find_program(words[0])
-        self._lease, self._brood, self._killed = PortLease(), Brood(), False
+        self._lease, self._brood, self._killed = PortLease(for_ini=bool(ini)), Brood(), False
         self.port, self._owner = self._lease.port, os.getpid()
+        # The kernel cannot tell of one that is made as the program ends, or that a crash leaves.
+        self._socket_files = likely_files(self.port, [program, ini] if ini else [program])
         try:
             self._command = [program, *(_fill(word, self.port, here) for word in words[1:])]
             variables = {name: _fill(value, self.port, here) for name, value in env.items()}
             with port_in(Path(ini).expanduser(), self.port) if ini else nullcontext():
-                self._launch(variables, cwd)
-                self._wait_until_listening(start_timeout_s)
+                try:
+                    self._launch(variables, cwd)
+                    self._wait_until_listening(start_timeout_s)
+                except BaseException:
+                    self.close()  # before the ini is put back, since the plugin saves it as it starts
+                    raise
+            launches[self.port] = Launch(start_timeout_s, lambda: self._killed or self.ended())
         except BaseException as error:
             self.close()
             self._lease.release()
@@ -70,8 +80,11 @@ class Simulator:
         """Ends the program and all that it started. Safe to call again."""
         if self not in _running or os.getpid() != self._owner:
             return
+        launches.pop(self.port, None)
+        self._note_socket_files()
         self._brood.end()
         self._process.poll()
+        delete_stale(self.port, self._socket_files)
         guard.forget(self._brood)
         self._lease.release()
         with suppress(ValueError):  # another thread was first
@@ -80,6 +93,7 @@ class Simulator:
     def kill(self) -> None:
         """At once, as for one that has frozen."""
         self._killed = self._process.poll() is None
+        self._note_socket_files()
         self._brood.end(gently=False)
 
     def ended(self) -> bool:
@@ -128,7 +142,7 @@ class Simulator:
 
     def _wait_until_listening(self, timeout_s: float) -> None:
         start = time.monotonic()
-        while not is_listening(self.port):
+        while not (is_listening(self.port) or unix_sockets(self.port)):
             watchdog.progress()  # for an env that relaunches in `reset`
             if self._killed or (self._process.poll() is not None and self.ended()):
                 raise SimulatorError(f"Port {self.port} never opened. {self.describe()}")
@@ -139,6 +153,9 @@ class Simulator:
                     f"program is just slow. {self.describe()}"
                 )
             time.sleep(min(0.03 + waited / 20, 0.5))
+
+    def _note_socket_files(self) -> None:
+        self._socket_files.update(Path(os.path.realpath(path)) for path in unix_sockets(self.port))
 
     def _log_tail(self) -> str:
         try:

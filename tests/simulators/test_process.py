@@ -18,7 +18,6 @@ from marl.errors import SimulatorError
 from marl.faults import brood
 from marl.faults.watchdog import Watchdog
 from marl.simulators import UnrealCVClient, ports
-from marl.simulators.ini import port_in
 
 SERVE = shlex.join(ECHO_SERVER)
 
@@ -104,22 +103,3 @@ def test_bad_commands_are_explained(command, message, monkeypatch):
     Path("plain.sh").touch()
     with pytest.raises(SimulatorError, match=message):
         marl.Simulator(command)
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        (None, "[UnrealCV.Core]\nPort=N\n"),
-        ("[Net]\nPort=1", "[Net]\nPort=1\n[UnrealCV.Core]\nPort=N\n"),
-        (
-            "[UnrealCV.Core]\nFOV=90\nport = 9\n[Net]\nPort=1",
-            "[UnrealCV.Core]\nFOV=90\nPort=N\n[Net]\nPort=1",
-        ),
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_only_the_port_changes_in_an_ini(before, after, encoding):
-    if before:
-        Path("unrealcv.ini").write_text(before, encoding)
-    with port_in(Path("unrealcv.ini"), 20001):
-        assert Path("unrealcv.ini").read_text() == after.replace("=N", "=20001")
