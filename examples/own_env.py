@@ -37,8 +37,9 @@ class Spotters(ParallelEnv):
         self.client = UnrealCVClient(self.simulator.port)
         # Yours: marl.load_model(PoseNet, weights="pose.pth"). The envs of a runner share one copy.
         self.model = marl.load_model(Spotter)
-        self.client.request_batch(["vset /cameras/spawn"] * (cameras - 1))
-        self.client.request_batch([f"vset /camera/{index}/size 64 48" for index in range(cameras)])
+        self.ids = range(1, cameras + 1)  # camera 0 is the player's pawn, which may fall or collide
+        self.client.request_batch(["vset /cameras/spawn"] * cameras)
+        self.client.request_batch([f"vset /camera/{id}/size 64 48" for id in self.ids])
 
     def observation_space(self, agent):
         return spaces.Box(-1, 1, (1,))
@@ -52,10 +53,7 @@ class Spotters(ParallelEnv):
         x, y, _ = map(float, self.client.request("vget /object/person_0/location").split())
         self.agents, self.time = list(self.possible_agents), 0
         self.client.request_batch(
-            [
-                f"vset /camera/{index}/location {x - DISTANCE:.1f} {y:.1f} 100"
-                for index in range(len(self.agents))
-            ]
+            [f"vset /camera/{id}/location {x - DISTANCE:.1f} {y:.1f} 100" for id in self.ids]
         )
         self.yaws = random.uniform(-35, 35, len(self.agents))
         return self.look(), {agent: {} for agent in self.agents}
@@ -70,8 +68,8 @@ class Spotters(ParallelEnv):
         return observations, rewards, dict.fromkeys(agents, False), dict.fromkeys(agents, over), infos
 
     def look(self):
-        turns = [f"vset /camera/{index}/rotation 0 {yaw:.2f} 0" for index, yaw in enumerate(self.yaws)]
-        reads = [f"vget /camera/{index}/object_mask bmp" for index in range(len(turns))]
+        turns = [f"vset /camera/{id}/rotation 0 {yaw:.2f} 0" for id, yaw in enumerate(self.yaws, 1)]
+        reads = [f"vget /camera/{id}/object_mask bmp" for id in self.ids]
         frames = [decode_image(reply) for reply in self.client.request_batch(turns + reads)[len(turns) :]]
         return dict(zip(self.agents, self.model(np.stack(frames)), strict=True))
 

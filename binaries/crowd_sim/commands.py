@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from marl.binaries.crowd_sim import crowd
+from marl.binaries.crowd_sim.pawn import Pawn
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
 from marl.binaries.crowd_sim.scenes import SCENES
 from marl.simulators.images import plugin_bmp_header
@@ -24,12 +25,16 @@ class CommandError(Exception):
 
 
 class Scene:
-    """The crowd and its cameras. It starts paused, so that time moves only by `vset /action/game/step`."""
+    """The crowd and its cameras. It starts paused, so that time moves only by `vset /action/game/step`.
 
-    def __init__(self, people: int, seed: int, name: str = "open") -> None:
+    Camera 0 is the eyes of the player's pawn.
+    """
+
+    def __init__(self, people: int, seed: int, name: str = "open", pawn: str = "flying") -> None:
         self._ground = SCENES[name]
         self.crowd = crowd.Crowd(people, seed, self._ground)
         self.cameras = [Camera()]
+        self.pawn = Pawn(pawn, self.cameras[0])
         self._clock: float | None = None  # while running: the time that the crowd has reached
         # Keyed by verb and path, with * for a camera's id or a person's name.
         self._commands: dict[str, Callable[..., Reply | None]] = {
@@ -38,11 +43,12 @@ class Scene:
             "vget /unrealcv/help": lambda: "\n".join(self._commands),
             "vget /cameras": lambda: " ".join(f"Camera_{id}" for id in range(len(self.cameras))),
             "vset /cameras/spawn": self._spawn,
+            "vset /objects/spawn": self._spawn_object,
             "vget /camera/*/location": lambda id: _text(self._camera(id).location),
             "vget /camera/*/rotation": lambda id: _text(self._camera(id).rotation),
             "vget /camera/*/fov": lambda id: _text([self._camera(id).fov]),
             "vget /camera/*/size": lambda id: "{} {}".format(*self._camera(id).size),
-            "vset /camera/*/location": lambda id, x, y, z: self._set(id, "location", _numbers(x, y, z)),
+            "vset /camera/*/location": self._place,
             "vset /camera/*/rotation": lambda id, p, y, r: self._set(id, "rotation", _numbers(p, y, r)),
             "vset /camera/*/fov": lambda id, fov: self._set(id, "fov", _within(fov, 1, 170)),
             "vset /camera/*/size": self._resize,
@@ -50,7 +56,7 @@ class Scene:
             "vget /camera/*/object_mask": lambda id, format: self._image(id, "object_mask", format),
             "vget /camera/*/depth": lambda id, format: self._image(id, "depth", format),
             "vget /objects": lambda: " ".join(f"person_{id}" for id in range(len(self.crowd.people))),
-            "vget /object/*/location": lambda name: _text([*self._state(name)[[crowd.X, crowd.Y]], 0]),
+            "vget /object/*/location": self._location,
             "vget /object/*/rotation": self._heading,
             "vget /object/*/color": lambda name: "(R={},G={},B={},A=255)".format(
                 *mask_color(self._who(name))
@@ -98,6 +104,7 @@ class Scene:
 
     def _step(self) -> None:
         self.crowd.step()
+        self.pawn.step(crowd.STEP_S)
         self._forget_views()
 
     def _reset(self, seed: str, people: str) -> None:
@@ -121,6 +128,23 @@ class Scene:
             raise CommandError(f"There can be {MAX_CAMERAS} cameras at most")
         self.cameras.append(Camera())
         return f"Camera_{len(self.cameras) - 1}"
+
+    def _spawn_object(self, kind: str, name: str) -> str:
+        if kind != "FusionCameraActor":
+            raise CommandError(f"Only a FusionCameraActor can be spawned, not a {kind}")
+        self._spawn()
+        return name
+
+    def _place(self, id: str, x: str, y: str, z: str) -> None:
+        if self._camera(id) is self.pawn.eyes:
+            self.pawn.move_to(_numbers(x, y, z))
+        else:
+            self._set(id, "location", _numbers(x, y, z))
+
+    def _location(self, name: str) -> str:
+        if name == Pawn.NAME:
+            return _text(self.pawn.location)
+        return _text([*self._state(name)[[crowd.X, crowd.Y]], 0])
 
     def _camera(self, id: str) -> Camera:
         return self.cameras[_index(id, len(self.cameras), f"Invalid sensor id {id}")]

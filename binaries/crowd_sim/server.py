@@ -2,15 +2,19 @@
 
 import argparse
 import os
+import queue
 import socket
 import sys
 import tempfile
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from marl.binaries.crowd_sim.pawn import PAWNS
 from marl.binaries.crowd_sim.scenes import SCENES
 from marl.errors import UnrealCVError
 from marl.simulators.protocol import FrameReader, frame
@@ -19,9 +23,11 @@ if TYPE_CHECKING:
     from marl.binaries.crowd_sim.commands import Scene
 
 MAX_COMMAND = 1 << 16
+GREETING = frame(b"connected to marl-crowd-sim")
 
 
 def main() -> None:
+    """Like the plugin, it listens and greets at once, and answers when its level has loaded."""
     parser = argparse.ArgumentParser(
         prog="marl-crowd-sim", description="A walking crowd, served over UnrealCV.", allow_abbrev=False
     )
@@ -29,29 +35,53 @@ def main() -> None:
     parser.add_argument("-people", type=int, default=7, choices=range(1, 41), metavar="1..40")
     parser.add_argument("-seed", type=int, default=0)
     parser.add_argument("-scene", default="open", choices=SCENES)
+    parser.add_argument("-pawn", default="flying", choices=PAWNS, help="what carries camera 0")
+    parser.add_argument(
+        "-loadtime", type=float, default=0, help="seconds that the level takes longer to load"
+    )
     options, ignored = parser.parse_known_args()
+    if not 0 <= options.loadtime <= 86_400:
+        parser.error("-loadtime must be from 0 to 86400 seconds")
     if ignored:  # Unreal's launch flags, so that one command line serves both
         print(f"Ignoring {' '.join(ignored)}", flush=True)
 
-    scene = _warm_scene(options.people, abs(options.seed), options.scene)
     try:
         listener = socket.create_server(("127.0.0.1", options.cvport))
     except (OSError, OverflowError) as error:
         sys.exit(f"Cannot listen on port {options.cvport}: {error}")
     print(f"Listening on 127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    with listener, suppress(KeyboardInterrupt):
+    greeted: queue.Queue[socket.socket] = queue.Queue()
+    threading.Thread(target=_greet, args=[listener, greeted], daemon=True).start()
+    with suppress(KeyboardInterrupt):
+        time.sleep(options.loadtime)
+        scene = _warm_scene(options.people, abs(options.seed), options.scene, options.pawn)
+        print("Level loaded", flush=True)
         while True:
-            connection, _ = listener.accept()
-            with connection:
+            with greeted.get() as connection:
                 try:
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    serve(scene, connection)
+                    _answer(scene, connection)
                 except (OSError, UnrealCVError) as error:
                     print(f"Client gone: {error}", flush=True)
+            greeted.task_done()
 
 
 def serve(scene: "Scene", connection: socket.socket) -> None:
-    connection.sendall(frame(b"connected to marl-crowd-sim"))
+    """Greets one client, and answers it until it leaves."""
+    connection.sendall(GREETING)
+    _answer(scene, connection)
+
+
+def _greet(listener: socket.socket, greeted: queue.Queue[socket.socket]) -> None:
+    while True:
+        connection, _ = listener.accept()
+        with suppress(OSError):  # the first read reports it
+            connection.sendall(GREETING)
+        greeted.put(connection)
+        greeted.join()  # one client at a time
+
+
+def _answer(scene: "Scene", connection: socket.socket) -> None:
     reader = FrameReader(connection, MAX_COMMAND)
     while True:
         frames: list[bytes] = []
@@ -66,11 +96,11 @@ def serve(scene: "Scene", connection: socket.socket) -> None:
         connection.sendall(b"".join(frames))
 
 
-def _warm_scene(people: int, seed: int, name: str) -> "Scene":
-    """Compiles before the port opens, so that no request waits for it."""
+def _warm_scene(people: int, seed: int, name: str, pawn: str) -> "Scene":
+    """Compiles while the level loads, so that only the first request waits for it."""
     from marl.binaries.crowd_sim.commands import Scene
 
     # Of simulators that start together, one compiles and the rest read its cache.
     with FileLock(Path(tempfile.gettempdir(), f"marl-crowd-sim-{os.getuid()}.lock")):
         Scene(1, 0, "hall").execute("vget /camera/0/lit bmp")
-    return Scene(people, seed, name)
+    return Scene(people, seed, name, pawn)

@@ -1,4 +1,5 @@
 import re
+import struct
 import time
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 
 import marl
 from marl.binaries.crowd_sim import crowd
+from marl.binaries.crowd_sim.commands import Scene
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
-from marl.errors import UnrealCVError
+from marl.errors import UnrealCVError, UnrealCVTimeout
 from marl.simulators import UnrealCVClient, decode_image
 from marl.simulators.geometry import camera_axes
 
@@ -69,6 +71,35 @@ def test_joints_masks_and_depth_agree(client):
     color = list(map(int, re.findall(r"\d+", client.request("vget /object/person_0/color"))))
     assert (mask[pixels][:, 2::-1] == color[:3]).all()
     assert ((depth[pixels] < forward) & (depth[pixels] > forward - 70)).all()
+
+
+def test_a_bmp_has_the_plugins_layout(client):
+    client.request("vset /camera/0/size 5 3")
+    bmp, png = client.request_batch(["vget /camera/0/lit bmp", "vget /camera/0/lit png"])
+    assert len(bmp) == 58 + 60 and bmp[58:] == decode_image(png).tobytes()
+    assert [struct.unpack_from("<i", bmp, at)[0] for at in (2, 10, 18, 22, 54)] == [54 + 60, 54, 5, -3, 60]
+
+
+def test_it_listens_and_greets_before_its_level_has_loaded():
+    with (
+        marl.Simulator(["marl-crowd-sim", "-cvport", "{port}", "-loadtime", "60"]) as loading,
+        UnrealCVClient(loading.port, timeout_s=0.1, start_timeout_s=0.5) as client,
+        pytest.raises(UnrealCVTimeout, match="reply to 'vget /cameras'"),
+    ):
+        client.request("vget /cameras")
+
+
+@pytest.mark.parametrize(("pawn", "heights"), [("flying", [300, 300]), ("walking", [364, 152])])
+def test_camera_0_is_the_pawns_eyes_and_a_spawned_one_stays_where_it_is_put(pawn, heights):
+    run = Scene(1, 0, pawn=pawn).execute
+    assert run("vset /objects/spawn FusionCameraActor one") == "one"
+    assert [run(f"vset /camera/{id}/location 10 20 300") for id in (0, 1)] == ["ok", "ok"]
+    assert run("vget /object/Pawn/location") == "10.000 20.000 300.000"
+    for height in heights:
+        assert run("vget /camera/0/location") == f"10.000 20.000 {height}.000"
+        assert run("vget /camera/1/location") == "10.000 20.000 300.000"
+        for _ in range(10):
+            run("vset /action/game/step")
 
 
 def test_unreal_handedness():
