@@ -19,8 +19,8 @@ class KeypointTier:
     def __init__(self, options: Options, envs: int) -> None:
         if unknown := [name for name in options.joints if name not in JOINTS]:
             raise ConfigError(
-                f"The keypoint tier's figures have no {', '.join(unknown)}. Give those other names in "
-                "env_config.simulator.joints, so that they are not scored."
+                f"The keypoint tier's figures have no {', '.join(unknown)}. Leave those out of "
+                "env_config.simulator.joints, or rename them in a list, so that they are not scored."
             )
         self._options, self._scored = options, [JOINTS.index(name) for name in options.joints]
         self._ground = SCENES[options.scene]._replace(pillars=tuple(options.pillars))

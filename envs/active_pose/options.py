@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from marl.binaries.crowd_sim.crowd import JOINTS
 from marl.binaries.crowd_sim.scenes import SCENES
@@ -22,17 +22,22 @@ SCENE_DEFAULTS: dict[str, dict[str, Any]] = {
 Size = tuple[Annotated[kinds.Count, Field(ge=16, le=4096)], Annotated[kinds.Count, Field(ge=16, le=4096)]]
 Path = Annotated[str, BeforeValidator(lambda value: str(value) if hasattr(value, "__fspath__") else value)]
 Names = Annotated[list[str], BeforeValidator(lambda value: COCO17 if value == "coco17" else value)]
+CommandList = Annotated[
+    list[str], BeforeValidator(lambda value: [value] if value and isinstance(value, str) else value or [])
+]
 
 
 class Commands(Section):
     setup: list[str] = setting([], "Sent once, after connecting.")
-    reset: str | None = setting(
-        None, "Begins an episode, with `{seed}` and `{people}`. Without it, life goes on."
+    remove: str | None = setting(None, "Sent once for each `{person}` of the level who is not needed.")
+    spawn: str = setting("vset /cameras/spawn", "Adds the camera whose id is `{camera}`.")
+    reset: CommandList = setting(
+        [], "One or [a list](#resets) that begins an episode. Without it, life goes on."
     )
     step: str | None = setting(None, "Advances one step. Without it: resume, wait `step_s`, pause.")
     resume: str = setting("vset /action/game/resume", "Lets time run.")
     pause: str = setting("vset /action/game/pause", "Stops it.")
-    joints: str = setting("vget /human/{person}/3d_keypoint", "Answers x, y and z of each of `joints`.")
+    joints: str = setting("vget /human/{person}/3d_keypoint", "Answers x, y and z of each bone.")
     location: str = setting(
         "vget /object/{person}/location", "A person's x, y and z. Without `{person}`, everyone's at once."
     )
@@ -45,16 +50,39 @@ class Build(Section):
     attach: list[Annotated[str, Field(pattern=r"^(.+:)?[0-9]{1,5}$", coerce_numbers_to_str=True)]] = setting(
         [], "In place of `command`: the `[HOST:]PORT` of a running one, for each env."
     )
-    start_timeout_s: kinds.PositiveAmount = setting(300, "For its port to open.")
-    timeout_s: kinds.PositiveAmount = setting(30, "For a reply.")
+    start_timeout_s: kinds.PositiveAmount = setting(
+        300, "For its port to open, and again for its first reply."
+    )
+    timeout_s: kinds.PositiveAmount = setting(30, "For a later reply.")
     step_s: kinds.PositiveAmount = setting(0.15, "A step's length, where there is no step command.")
     commands: Commands = setting({}, "", validate_default=True)
-    joints: Names = setting(
-        list(JOINTS), "Its joints' names, in order, or `coco17`. Default: the bundled ones."
+    joints: list[str] | dict[str, str | int] = setting(
+        list(JOINTS),
+        "Each joint's [bone](#bones), or all its bones' joint names in order, or `coco17`. "
+        "Default: the bundled ones.",
     )
-    people: str | list[str] = setting("person_{index}", "The people's object names, the target first.")
-    first_camera: kinds.Count = setting(0, "The first camera's id. Those that are missing are spawned.")
+    people: str | list[str] = setting(
+        "person_{index}", "Their object names, the target first. `{index}` counts from 0, `{number}` from 1."
+    )
+    start_radius: kinds.PositiveAmount | None = setting(
+        None,
+        "How far from `origin` a reset's `{x}` and `{y}` lie. Default: 90% of the way to the scene's edge.",
+    )
+    first_camera: kinds.Count | None = setting(
+        None, "The first camera's id. Missing ones are spawned. Default: 1, with [the pawn](#cameras) parked."
+    )
     origin: tuple[float, float, float] = setting((0, 0, 0), "The middle of the floor, in the level.")
+
+    @field_validator("joints", mode="before")
+    @classmethod
+    def _names_or_bones(cls, value: object) -> object:
+        if isinstance(value, Mapping):
+            for joint, bone in value.items():
+                if not (isinstance(bone, str) or (type(bone) is int and bone >= 0)):
+                    raise ValueError(f"{joint} needs a bone's name, or its index from 0, and not {bone!r}")
+        elif isinstance(value, str) and value != "coco17":
+            raise ValueError("it should be a mapping of joints to bones, a list of joints, or coco17")
+        return COCO17 if value == "coco17" else value
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -184,11 +212,10 @@ class Options(Section):
     @cached_property
     def joints(self) -> list[str]:
         """Those that are scored: the simulator has them, and the model finds them."""
-        return [
-            name
-            for name in (self.simulator.joints if self.simulator else JOINTS)
-            if name in self.found_joints
-        ]
+        known = self.simulator.joints if self.simulator else JOINTS
+        if isinstance(known, dict):  # a mapping's order may not survive being saved
+            return [name for name in self.found_joints if name in known]
+        return [name for name in known if name in self.found_joints]
 
     @cached_property
     def focal(self) -> float:

@@ -1,20 +1,23 @@
 """One simulator, and the UnrealCV commands that the task sends it."""
 
-import re
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from marl.envs.active_pose.options import Build, Options
+from marl.envs.active_pose.replies import read_joints, read_numbers
+from marl.envs.active_pose.templates import fill, person_names, reset_commands, spare_people
 from marl.envs.active_pose.vision import find_boxes
-from marl.errors import ConfigError, MarlError, UnrealCVError, UnrealCVRefusal
+from marl.errors import ConfigError, MarlError, UnrealCVRefusal
 from marl.simulators import Simulator, UnrealCVClient, decode_image
 
-NUMBER = re.compile(r"(?<![\w.])[-+]?[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?")  # not the 01 of spine_01
+logger = logging.getLogger("marl")
+PARKING_HEIGHT = 1000.0  # of the pawn, above the origin
 
 
 class Shot(NamedTuple):
@@ -32,7 +35,7 @@ def bundled(scene: str) -> Build:
         "step": "vset /action/game/step",
         "location": "vget /crowd/locations",
     }
-    program = [sys.executable, "-m", "marl.binaries.crowd_sim", "-cvport", "{port}"]
+    program = [sys.executable, "-m", "marl.binaries.crowd_sim", "-cvport", "{port}", "-pawn", "walking"]
     return Build.check({"command": program, "commands": commands})
 
 
@@ -40,18 +43,8 @@ class Stage:
     def __init__(self, options: Options, place: int) -> None:
         """`place` is this env's among all of the run's."""
         self._options, self._build = options, options.simulator or bundled(options.scene)
-        build, count = self._build, options.people
-        names = build.people
-        self._names = (
-            [_fill(names, index=i) for i in range(count)] if isinstance(names, str) else names[:count]
-        )
-        self._cameras = range(build.first_camera, build.first_camera + options.cameras)
-        self._scored = [build.joints.index(name) for name in options.joints]
-        self._reads = [
-            *(f"vget /camera/{id}/{kind} bmp" for kind in ("lit", "object_mask") for id in self._cameras),
-            _fill(build.commands.joints, person=self._names[0]),
-            *dict.fromkeys(_fill(build.commands.location, person=name) for name in self._names),
-        ]
+        self._names = person_names(self._build, options.people)
+        self._heights = [self._build.origin[2]] * options.people
         self._simulator: Simulator | None = None
         self._pause_at: float | None = None
         with ExitStack() as undo:
@@ -63,13 +56,13 @@ class Stage:
             self.close = undo.pop_all().close
 
     def reset(self, seed: int) -> None:
-        reset, count = self._build.commands.reset, len(self._names)
-        commands = [_fill(reset, seed=seed, people=count)] if reset else []
+        """Begins an episode, and reads the people's colours, which that may have changed."""
+        commands = reset_commands(self._build, self._options, seed, self._heights)
         with self._explaining():
             replies = self._client.request_batch(
                 commands + [f"vget /object/{name}/color" for name in self._names]
             )
-            colors = [_numbers(reply, 4, "A colour", least=3)[:3] for reply in replies[len(commands) :]]
+            colors = [read_numbers(reply, 4, "A colour", least=3)[:3] for reply in replies[len(commands) :]]
         self.colors = (np.array(colors) @ [2**16, 2**8, 1]).astype(np.uint32)
 
     def begin_step(self) -> None:
@@ -112,22 +105,23 @@ class Stage:
                 "needs its own. Lower num_env_runners and num_envs_per_env_runner."
             )
         host, _, port = build.attach[place].rpartition(":")
-        return UnrealCVClient(int(port), host or "127.0.0.1", build.timeout_s)
+        return UnrealCVClient(
+            int(port), host or "127.0.0.1", build.timeout_s, start_timeout_s=build.start_timeout_s
+        )
 
     def _furnish(self) -> None:
         """Also tries each command, so that a wrong one is refused at once."""
-        client, commands, (width, height) = self._client, self._build.commands, self._options.resolution
+        commands = self._build.commands
         with self._explaining():
-            setup = [*commands.setup, *[commands.pause] * (not commands.step)]
-            setup += ["vset /cameras/spawn"] * (
-                self._cameras.stop - len(client.request("vget /cameras").split())
-            )
-            for id in self._cameras:
-                setup += [
-                    f"vset /camera/{id}/size {width} {height}",
-                    f"vset /camera/{id}/fov {self._options.fov:.3f}",
-                ]
-            client.request_batch(setup)
+            self._client.request_batch(commands.setup if commands.step else [*commands.setup, commands.pause])
+            self._cameras = self._prepare_cameras()
+            places = list(dict.fromkeys(fill(commands.location, person=name) for name in self._names))
+            self._prepare_people(places)
+        self._reads = [
+            *(f"vget /camera/{id}/{kind} bmp" for kind in ("lit", "object_mask") for id in self._cameras),
+            fill(commands.joints, person=self._names[0]),
+            *places,
+        ]
         self.reset(0)
         self.begin_step()
         self.shoot(
@@ -136,20 +130,56 @@ class Stage:
             True,
         )()
 
+    def _prepare_cameras(self) -> range:
+        """Their ids. Camera 0 is the player's pawn, which may fall, collide and see from above its place."""
+        client, build, options = self._client, self._build, self._options
+        first = 1 if build.first_camera is None else build.first_camera
+        present = len(client.request("vget /cameras").split())
+        try:
+            client.request_batch(
+                [fill(build.commands.spawn, camera=id) for id in range(present, first + options.cameras)]
+            )
+        except UnrealCVRefusal as error:
+            if build.first_camera is not None or present < options.cameras:
+                raise
+            first = 0
+            logger.warning(
+                f"{error}\nSo camera 0, the player's pawn, is flown too. In env_config.simulator, set "
+                "commands.spawn, or first_camera: 0 if it sees from where it is put."
+            )
+        if build.first_camera is None and first:
+            x, y, z = build.origin
+            client.request(f"vset /camera/0/location {x:.3f} {y:.3f} {z + PARKING_HEIGHT:.3f}")
+        ids, (width, height) = range(first, first + options.cameras), options.resolution
+        with suppress(UnrealCVRefusal):  # a build may take its size from the ini alone; `_read` checks it
+            client.request_batch([f"vset /camera/{id}/size {width} {height}" for id in ids])
+        client.request_batch([f"vset /camera/{id}/fov {options.fov:.3f}" for id in ids])
+        return ids
+
+    def _prepare_people(self, places: list[str]) -> None:
+        client, commands = self._client, self._build.commands
+        if commands.remove:
+            spares = spare_people(self._build, len(self._names), client.request("vget /objects").split())
+            client.request_batch([fill(commands.remove, person=name) for name in spares])
+        if any("{z}" in command for command in commands.reset):
+            self._heights = self._places(client.request_batch(places))[:, 2].tolist()
+
+    def _places(self, replies: list[str]) -> np.ndarray:
+        return read_numbers(" ".join(replies), 3 * len(self._names), "Where people are").reshape(-1, 3)
+
     def _read(self, replies: list) -> Shot:
         count, origin = len(self._cameras), self._build.origin
         images = [decode_image(image) for image in replies[: 2 * count]]
-        if (size := images[0].shape[1::-1]) != self._options.resolution:
-            raise UnrealCVRefusal(
-                f"Frames come at {list(size)}, but `resolution` is {list(self._options.resolution)}."
-            )
+        for image in images:
+            if (size := image.shape[1::-1]) != self._options.resolution:
+                raise UnrealCVRefusal(
+                    f"Frames come at {list(size)}, but `resolution` is {list(self._options.resolution)}."
+                )
         masks = [mask.view(np.uint32)[..., 0] for mask in images[count:]]
-        joints = _numbers(replies[2 * count], 3 * len(self._build.joints), "The pose").reshape(-1, 3)
-        people = _numbers(" ".join(replies[2 * count + 1 :]), 3 * len(self._names), "Where people are")
+        joints = read_joints(replies[2 * count], self._build.joints, self._options.joints)
+        people = self._places(replies[2 * count + 1 :])
         boxes = np.array([find_boxes(mask, self.colors) for mask in masks])
-        return Shot(
-            images[:count], masks, boxes, joints[self._scored] - origin, people.reshape(-1, 3) - origin
-        )
+        return Shot(images[:count], masks, boxes, joints - origin, people - origin)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -159,23 +189,3 @@ class Stage:
             if self._simulator:
                 error.add_note(self._simulator.describe())
             raise
-
-
-def _fill(template: str, **values: object) -> str:
-    """Not by `format`, since a command may hold JSON."""
-    for name, value in values.items():
-        template = template.replace(f"{{{name}}}", str(value))
-    return template
-
-
-def _numbers(reply: str | bytes, count: int, what: str, least: int | None = None) -> np.ndarray:
-    """From plain numbers, from JSON, or from Unreal's `X=1.0 Y=2.0 Z=3.0`."""
-    if not isinstance(reply, str):
-        raise UnrealCVError(f"{what} came as {len(reply)} bytes that are not text.")
-    try:
-        found = np.array(reply.split(), float)
-    except ValueError:
-        found = np.array(NUMBER.findall(reply), float)
-    if not (least or count) <= len(found) <= count:
-        raise UnrealCVRefusal(f"{what} should be {count} numbers, but came as {len(found)}: {reply[:200]!r}.")
-    return found

@@ -13,7 +13,10 @@ from harness import active_pose, flown, mean_error, survivors, until
 
 import marl
 from marl.envs.active_pose.finder import peaks
+from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.stage import Stage
 from marl.errors import ConfigError, WeightsError
+from marl.simulators import UnrealCVClient
 
 COMMAND = [sys.executable, unreal_like.__file__, "unrealcv.ini"]
 BUILD = {
@@ -52,7 +55,7 @@ def test_attaching_again_goes_by_the_unix_socket_and_a_wrong_description_is_refu
         with closing(active_pose(1, people=3, simulator=build)) as env:
             env.restart(0)
             assert mean_error(flown(env, "formation", 12)[6:]) < 40
-            assert len(env._tier.stages[0]._client.request("vget /cameras").split()) == 3
+            assert len(env._tier.stages[0]._client.request("vget /cameras").split()) == 4  # with the pawn
         assert not running.ended()
 
 
@@ -60,6 +63,23 @@ def test_attaching_again_goes_by_the_unix_socket_and_a_wrong_description_is_refu
 def running():
     with marl.Simulator(["marl-crowd-sim", "-cvport", "{port}"]) as simulator:
         yield simulator
+
+
+def test_the_pawn_is_flown_if_that_is_asked_for_or_no_camera_can_be_spawned(running, caplog):
+    with UnrealCVClient(running.port) as client:
+        present = len(client.request("vget /cameras").split())
+    count, no_spawn = max(present, 2), {"spawn": "vset /nothing"}
+
+    def stage(cameras, **build):
+        options = Options.check({"cameras": cameras, "simulator": {"attach": [running.port], **build}})
+        return closing(Stage(options, 0))
+
+    with stage(count, first_camera=0) as asked:
+        assert asked._cameras == range(count) and not caplog.text
+    with stage(count, commands=no_spawn) as forced:
+        assert forced._cameras == range(count) and "the player's pawn, is flown" in caplog.text
+    with pytest.raises(ConfigError, match="vset /nothing"):
+        stage(count + 1, commands=no_spawn)
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """The bundled simulator, behaving as a user's Unreal build may.
 
 It reads its port from the `unrealcv.ini` that is its argument, starts slowly, runs until it is paused, has no
-step or reset command, and names and words things its own way. Its level lies far from the origin. Once its
-first client has gone, it listens on a Unix socket alone.
+step or reset command, and names and words things its own way. Its level lies far from the origin, and
+its pawn walks. Once its first client has gone, it listens on a Unix socket alone.
 """
 
 import configparser
@@ -56,7 +56,7 @@ def serve_one(listener):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    scene = Build(3, 0)
+    scene = Build(3, 0, pawn="walking")
     scene.execute("vget /camera/0/lit bmp")
     scene.execute("vset /action/game/resume")
     time.sleep(1.5)
