@@ -29,6 +29,6 @@ install: .venv/installed
 
 # The official UnrealCV client, an outside check on the simulator, would bring a second OpenCV.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev,envs,export,models,search]'
+	$(INSTALL) --editable '.[dev,doom,envs,export,models,search]'
 	$(INSTALL) --no-deps unrealcv
 	touch $@

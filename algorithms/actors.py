@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.encoders import Architecture, Rows
+from marl.algorithms.joint_choices import JointChoices
 from marl.algorithms.networks import SharedNetwork, agent_network, identities, start_near_zero
 from marl.algorithms.normalizers import RewardScale
 from marl.algorithms.settings import SETTINGS, QSettings
-from marl.envs.encoding import random_actions
+from marl.envs.encoding import random_choices
 from marl.envs.groups import Group
 from marl.errors import ConfigError
 from marl.rllib.acting import Exploration
@@ -24,9 +25,16 @@ FORBIDDEN = -1e30  # an illegal action's score; finite, so that 0 times it is 0
 class Actor(nn.Module):
     """Random numbers come from the runner's NumPy generator, so a seed repeats on any device."""
 
-    def __init__(self, group: Group, architecture: Architecture, more_outputs: int = 0) -> None:
+    def __init__(
+        self,
+        group: Group,
+        architecture: Architecture,
+        more_outputs: int = 0,
+        joint: JointChoices | None = None,
+    ) -> None:
         super().__init__()
-        self.shape = (group.action_width, max(group.choices, 1))
+        self.joint = joint
+        self.shape = (1, joint.count) if joint else (group.action_width, max(group.choices, 1))
         self.network = agent_network(group, math.prod(self.shape) + more_outputs, architecture)
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
@@ -58,7 +66,10 @@ class Actor(nn.Module):
             )
         # A dueling head's last output is the same for every action, so it cannot change the choice.
         scores = outputs.cpu().numpy()[..., : math.prod(self.shape)].reshape(*present.shape, *self.shape)
-        actions, log_probs = self._choose(scores, seen["action_mask"], explore)
+        mask = self.joint.mask_array(seen["action_mask"]) if self.joint else seen["action_mask"]
+        actions, log_probs = self._choose(scores, mask, explore)
+        if self.joint:
+            actions = self.joint.split_array(actions)
         return actions * present[..., None], log_probs, remembered.cpu().numpy()
 
     def _choose(
@@ -74,20 +85,29 @@ class QActor(Actor):
     def __init__(
         self, group: Group, architecture: Architecture, epsilon: Any = 0.0, temperature: Any = 0.0
     ) -> None:
-        for agent in group.agents:
-            if agent.actions.continuous or agent.actions.width > 1:
-                kind = "continuous actions" if agent.actions.continuous else "several choices a step"
+        for agent, continuous in zip(group.agents, group.continuous, strict=True):
+            if continuous.any():
                 raise ConfigError(
-                    f"QMIX, VDN and DQN need Discrete actions, but {agent.name} has {kind}. Use ppo or mappo."
+                    f"QMIX, VDN and DQN need discrete actions, but {agent.name} has continuous actions. "
+                    "Use ppo or mappo."
                 )
-        super().__init__(group, architecture, more_outputs=int(architecture["dueling"]))
+        joint = JointChoices(group) if group.action_width > 1 else None
+        super().__init__(group, architecture, int(architecture["dueling"]), joint)
         self._epsilon, self._temperature, self._dueling = epsilon, temperature, architecture["dueling"]
 
     def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
+        rows = self.as_one_choice(rows)
         return super().scores(self.values(outputs, rows), rows)
 
+    def as_one_choice(self, rows: Rows) -> Rows:
+        """The rows with masks and any actions over combinations, where an agent makes several choices."""
+        if self.joint is None:
+            return rows
+        taken = {"action": self.joint.join(rows["action"])} if "action" in rows else {}
+        return rows | taken | {"action_mask": self.joint.mask(rows["action_mask"])}
+
     def values(self, outputs: Tensor, rows: Rows) -> Tensor:
-        """`[..., N, A]`, of illegal actions too.
+        """`[..., N, A]`, of illegal actions too, for rows `as_one_choice`.
 
         With a dueling head (Wang et al. 2016), Q = V + A - mean(A), the mean being over legal actions.
         """
@@ -105,7 +125,7 @@ class QActor(Actor):
         actions = np.where(mask, scores, -np.inf).argmax(-1)
         if explore is not None:
             wander = explore.random.random(actions.shape) < scheduled(self._epsilon, explore.env_steps)
-            actions = np.where(wander, random_actions(mask, explore.random), actions)
+            actions = np.where(wander, random_choices(mask, explore.random), actions)
         return actions, np.zeros(scores.shape[:2])
 
 
@@ -147,8 +167,7 @@ class GaussianActor(StochasticActor):
         self.log_std = nn.Parameter(
             torch.full((identities(len(group.agents), architecture), group.action_width), -0.5)
         )
-        widths = np.array([agent.actions.width for agent in group.agents])
-        self._real = np.arange(group.action_width) < widths[:, None]  # [N, K]: what is not padding
+        self._real = group.continuous
         self.register_buffer("real", torch.tensor(self._real), persistent=False)
 
     def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
@@ -170,8 +189,34 @@ class GaussianActor(StochasticActor):
         return means + noise * np.exp(log_std), (log_probs * self._real).sum(-1)
 
 
+class HybridActor(GaussianActor, CategoricalActor):
+    """For choices beside continuous values. The first score of a continuous entry is its mean.
+
+    As a choice that entry has one option, so it adds nothing to the choices' log-probability or entropy.
+    """
+
+    def scores(self, outputs: Tensor, rows: Rows) -> Tensor:
+        return Actor.scores(self, outputs, rows)
+
+    def likelihood_under(self, outputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        choices = rows | {"action": rows["action"].where(~self.real, 0).long()}
+        discrete = CategoricalActor.likelihood_under(self, outputs, choices)
+        continuous = GaussianActor.likelihood_under(self, outputs.unflatten(-1, self.shape)[..., 0], rows)
+        return discrete[0] + continuous[0], discrete[1] + continuous[1]
+
+    def _choose(
+        self, scores: np.ndarray, mask: np.ndarray, explore: Exploration | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        choices, discrete = CategoricalActor._choose(self, scores, mask, explore)
+        values, continuous = GaussianActor._choose(self, scores, mask, explore)
+        return np.where(self._real, values, choices), discrete + continuous
+
+
 def stochastic_actor(group: Group, architecture: Architecture) -> StochasticActor:
-    return (CategoricalActor if group.choices else GaussianActor)(group, architecture)
+    """The kind that suits the group's actions."""
+    if group.is_discrete:
+        return CategoricalActor(group, architecture)
+    return (HybridActor if group.choices else GaussianActor)(group, architecture)
 
 
 def restore_actor(saved: SavedActor, encoder: Any = None) -> Actor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.normalizers import Normalizer
-from marl.envs.spaces import Layout, bytes_of, size_of
+from marl.envs.spaces import Layout, bytes_of, leaves_of, size_of
 from marl.errors import ConfigError
 
 HEADS = 4
@@ -37,7 +37,7 @@ class AttentionEncoder(nn.Module):
 
     def __init__(self, layouts: Sequence[Layout], width: int, normalize: bool) -> None:
         super().__init__()
-        parts = _leaves(layout := layouts[0])
+        parts = leaves_of(layout := layouts[0])
         self._sizes = list(map(size_of, parts))
         self._shapes = [part["shape"] if len(part.get("shape", ())) == 2 else None for part in parts]
         if any(other != layout for other in layouts) or bytes_of(layout) or not any(self._shapes):
@@ -76,9 +76,3 @@ class AttentionEncoder(nn.Module):
 
 def _real(rows: Tensor) -> Tensor:
     return rows.abs().sum(-1, keepdim=True) > 0
-
-
-def _leaves(layout: Layout) -> list[Layout]:
-    if "entries" in layout:
-        return [leaf for _, inner in layout["entries"] for leaf in _leaves(inner)]
-    return [layout]

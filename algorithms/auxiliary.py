@@ -16,9 +16,12 @@ COMPONENTS = 4
 class AuxiliaryLosses(nn.Module):
     """Targets are standardised, and a loss is per number, so weights compare whatever the units and sizes."""
 
+    continuous: Tensor
+
     def __init__(self, group: Group, features: int) -> None:
         super().__init__()
         self._targets, self._spans, self._choices = group.targets, spans(group.targets), group.choices
+        self.register_buffer("continuous", torch.tensor(group.continuous), persistent=False)
         self.normalizer = Normalizer(sum(each["size"] for each in group.targets.values()))
         self._widths = [
             COMPONENTS * (1 + 2 * each["size"]) if each["loss"] == "mixture" else each["size"]
@@ -36,7 +39,9 @@ class AuxiliaryLosses(nn.Module):
         """The weighted sum, and each target's own loss."""
         action, known = taken_actions(rows), _known(rows)
         if self._choices:
-            action = (action.unsqueeze(-1) == torch.arange(self._choices, device=action.device)).flatten(-2)
+            options = torch.arange(self._choices, device=action.device)
+            values = action.unsqueeze(-1).where(options == 0, 0)
+            action = values.where(self.continuous.unsqueeze(-1), action.unsqueeze(-1) == options).flatten(-2)
         outputs = self.layers(torch.cat([features, action.to(features.dtype)], -1)).split(self._widths, -1)
         wanted, total, parts = self.normalizer(rows["targets"].where(known, 0)), features.new_zeros(()), {}
         for (name, span), output in zip(self._spans.items(), outputs, strict=True):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from marl.algorithms.normalizers import Normalizer
 from marl.envs.groups import Group
 from marl.envs.registry import find_callable
-from marl.envs.spaces import NOTHING, Layout, bytes_of, image_axes, images_of, size_of
+from marl.envs.spaces import NOTHING, Layout, bytes_of, image_axes, leaves_of, size_of
 from marl.errors import ConfigError
 
 Rows = dict[str, Tensor]
@@ -20,18 +20,45 @@ Architecture = Mapping[str, Any]
 SAMPLED_IMAGES = 16  # of each stream: a few are plenty for a mean over all their pixels
 
 
-class ImageEncoder(nn.Module):
-    """A CNN from bytes `[B, size]` to `[B, width]`."""
+class Picture(NamedTuple):
+    """An image in a row of bytes, or a grid in a row of floats."""
 
-    def __init__(self, shape: tuple[int, ...], width: int, architecture: Architecture) -> None:
+    is_grid: bool
+    start: int
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # the height and the width
+
+    @property
+    def span(self) -> slice:
+        """Its columns."""
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+def _pictures(layout: Layout) -> list[Picture]:
+    found, floats, pixels = [], 0, 0
+    for leaf in leaves_of(layout):
+        if "image" in leaf:
+            axes = leaf.get("axes") or image_axes(leaf["image"])
+            found.append(Picture(False, pixels, tuple(leaf["image"]), tuple(axes)))
+        elif "axes" in leaf:
+            found.append(Picture(True, floats, tuple(leaf["shape"]), tuple(leaf["axes"])))
+        floats, pixels = floats + size_of(leaf), pixels + bytes_of(leaf)
+    return found
+
+
+class ImageEncoder(nn.Module):
+    """A CNN from a picture's columns `[B, size]` to `[B, width]`."""
+
+    def __init__(self, picture: Picture, width: int, architecture: Architecture) -> None:
         super().__init__()
-        self.size, self._shape = math.prod(shape), shape
-        self._axes = [1 + axis for axis in image_axes(shape)]
-        sides = [shape[axis - 1] for axis in self._axes]
-        channels = self.size // math.prod(sides)
-        self.normalizer = Normalizer(channels, active=architecture["normalize_observations"], scale=1 / 255)
+        self._shape = shape = picture.shape
+        self._axes, sides = [1 + axis for axis in picture.axes], [shape[axis] for axis in picture.axes]
+        channels, scale = math.prod(shape) // math.prod(sides), 1.0 if picture.is_grid else 1 / 255
+        self.normalizer = Normalizer(channels, active=architecture["normalize_observations"], scale=scale)
+        # Each cell of a small grid counts, so it is not halved.
+        usual = [[16, 3, 1]] if picture.is_grid and max(sides) <= 16 else _filters(sides)
         layers: list[nn.Module] = []
-        for outputs, kernel, stride in architecture["conv_filters"] or _filters(sides):
+        for outputs, kernel, stride in architecture["conv_filters"] or usual:
             padding = max(kernel - stride + 1, 0) // 2
             layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU()]
             channels, sides = outputs, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
@@ -63,42 +90,56 @@ def _filters(sides: Sequence[int]) -> list[list[int]]:
 
 
 class Encoder(nn.Module):
-    """Features `[..., N, size]` for N layouts: standardised numbers, then the sum of the images' codes."""
+    """Features `[..., N, size]` for N layouts: standardised numbers, then the sum of the pictures' codes."""
+
+    columns: Tensor | None
 
     def __init__(self, layouts: Sequence[Layout], width: int, architecture: Architecture) -> None:
         super().__init__()
         self._floats, self._width = max(map(size_of, layouts)), width
+        # Agents share a CNN for pictures that have the same shape and the same place in their rows.
+        self._pictures: dict[Picture, list[int]] = {}
+        flat = np.arange(self._floats) < np.array(list(map(size_of, layouts)))[:, None]
+        for slot, layout in enumerate(layouts):
+            for picture in _pictures(layout):
+                self._pictures.setdefault(picture, []).append(slot)
+                if picture.is_grid:
+                    flat[slot, picture.span] = False
+        # [N, count]: where there are grids, the columns outside them. Padding repeats another column.
+        count, columns = int(flat.sum(1).max()), None
+        if any(picture.is_grid for picture in self._pictures):
+            alike = all(layout == layouts[0] for layout in layouts)
+            columns = torch.tensor(np.argsort(~flat[: 1 if alike else None], kind="stable")[:, :count])
+        self.register_buffer("columns", columns, persistent=False)
         # Where spaces differ, a column means something else to each agent.
         apart = [len(layouts)] * any(layout != layouts[0] for layout in layouts)
-        self.normalizer = Normalizer(*apart, self._floats, active=architecture["normalize_observations"])
-        # Agents share a CNN for images that have the same shape and the same place in their rows.
-        self._images: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-        for slot, layout in enumerate(layouts):
-            start = 0
-            for shape in images_of(layout):
-                self._images.setdefault((start, shape), []).append(slot)
-                start += math.prod(shape)
-        self.cnns = nn.ModuleList(ImageEncoder(shape, width, architecture) for _, shape in self._images)
-        self.size = self._floats + width * bool(self._images)
+        self.normalizer = Normalizer(*apart, count, active=architecture["normalize_observations"])
+        self.cnns = nn.ModuleList(ImageEncoder(picture, width, architecture) for picture in self._pictures)
+        self.size = count + width * bool(self._pictures)
 
     def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
-        features = self.normalizer(obs[..., : self._floats])
-        if self._images:
+        features = self.normalizer(self._numbers(obs))
+        if self._pictures:
             codes = features.new_zeros(*present.shape, self._width)
-            for cnn, slots, images in self._each_image(pixels):
+            for cnn, slots, images in self._each_picture(obs, pixels):
                 codes[..., slots, :] += cnn(images).view(*present.shape[:-1], len(slots), -1)
             features = torch.cat([features, codes.relu()], -1)
         return features.where(present.unsqueeze(-1), 0)
 
     def observe(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
-        self.normalizer.update(obs[..., : self._floats], counted.unsqueeze(-1))
-        for cnn, slots, images in self._each_image(pixels):
+        self.normalizer.update(self._numbers(obs), counted.unsqueeze(-1))
+        for cnn, slots, images in self._each_picture(obs, pixels):
             cnn.observe(images, counted[..., slots].flatten())
 
-    def _each_image(self, pixels: Tensor) -> list[tuple[Any, list[int], Tensor]]:
+    def _numbers(self, obs: Tensor) -> Tensor:
+        if self.columns is None:
+            return obs[..., : self._floats]
+        return obs.gather(-1, self.columns.expand(*obs.shape[:-1], -1))
+
+    def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[Any, list[int], Tensor]]:
         return [
-            (cnn, slots, pixels[..., slots, start : start + math.prod(shape)].flatten(0, -2))
-            for cnn, ((start, shape), slots) in zip(self.cnns, self._images.items(), strict=True)
+            (cnn, slots, (obs if picture.is_grid else pixels)[..., slots, picture.span].flatten(0, -2))
+            for cnn, (picture, slots) in zip(self.cnns, self._pictures.items(), strict=True)
         ]
 
 

@@ -1,5 +1,6 @@
 """A team's greedy policy as one torch module, for export."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -23,9 +24,9 @@ class GreedyTeam(nn.Module):
         super().__init__()
         self._team, self._groups = team, [team.group(name) for name in actors]
         self.actors: Any = nn.ModuleList(actors.values())
-        self.decoders: Any = nn.ModuleList(map(_Decoder, self._groups))
+        self.decoders: Any = nn.ModuleList(map(_Decoder, self._groups, actors.values()))
         self._memory_size = max(actor.memory_size for actor in actors.values())
-        self._dtype = torch.int64 if all(group.choices for group in self._groups) else torch.float32
+        self._dtype = torch.int64 if all(group.is_discrete for group in self._groups) else torch.float32
         for network in self.modules():
             if isinstance(network, SharedNetwork) and network.gru is not None:
                 network.gru = _GruStep(network.gru)  # type: ignore[assignment]
@@ -87,9 +88,16 @@ class _Decoder(nn.Module):
 
     real: Tensor
     ranges: Tensor
+    continuous: Tensor
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, actor: Actor) -> None:
         super().__init__()
+        self.joint, self._shape, self._is_discrete = (
+            copy.deepcopy(actor.joint),
+            actor.shape,
+            group.is_discrete,
+        )
+        self.register_buffer("continuous", torch.tensor(group.continuous))
         ranges = np.zeros((4, len(group.agents), group.action_width), np.float32)
         for member, agent in enumerate(group.agents):
             ranges[:, member, : agent.actions.width] = agent.actions.ranges()
@@ -100,7 +108,14 @@ class _Decoder(nn.Module):
         width, choices = self.real.shape[1:]
         if mask is not None and choices:
             legal = mask[:, :, :width, :choices] & self.real
-            outputs = outputs.unflatten(-1, (width, choices)).masked_fill(~legal, -math.inf).argmax(-1)
+            scores = outputs.unflatten(-1, self._shape)
+            outputs = scores.masked_fill(
+                ~(self.joint.mask(legal) if self.joint else legal), -math.inf
+            ).argmax(-1)
+            if self.joint:
+                outputs = self.joint.split(outputs)
+            elif not self._is_discrete:
+                outputs = scores[..., 0].where(self.continuous, outputs.to(scores.dtype))
         centre, scale, low, high = self.ranges
         return torch.minimum(torch.maximum(centre + scale * outputs, low), high)
 

@@ -26,7 +26,7 @@ class GroupModule(TorchRLModule):
         return {
             "observation_space": spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size)),
             "action_space": spaces.MultiDiscrete(np.full(shape, group.choices))
-            if group.choices
+            if group.is_discrete
             else spaces.Box(-1, 1, shape),
         }
 

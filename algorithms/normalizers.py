@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+INFINITE = 1e30  # some envs write float32's largest value for it
+
 
 class Normalizer(nn.Module):
-    """Standardises by the statistics of all that `update` has seen; unless `active`, it only scales."""
+    """Standardises by the statistics of all that `update` has seen; unless `active`, it only scales.
+
+    An infinite reading, such as a ray's that hits nothing, is not counted, and comes out as `limit`.
+    """
 
     count: Tensor
     mean: Tensor
@@ -14,14 +19,17 @@ class Normalizer(nn.Module):
 
     def __init__(self, *shape: int, active: bool = True, limit: float = 10.0, scale: float = 1.0) -> None:
         super().__init__()
-        self._active, self._limit = active, limit if active else float("inf")
+        self._active, self._limit = active, limit
         self.register_buffer("count", torch.zeros(shape))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
         self.register_buffer("scale", torch.full(shape, scale))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean).mul_(self.scale).clamp_(-self._limit, self._limit)
+        scaled = (values - self.mean).mul_(self.scale)
+        if self._active:
+            return scaled.clamp_(-self._limit, self._limit)
+        return scaled.where(scaled.abs() < INFINITE, scaled.clamp(-self._limit, self._limit))
 
     def undo(self, values: Tensor) -> Tensor:
         return values / self.scale + self.mean
@@ -33,6 +41,7 @@ class Normalizer(nn.Module):
             return
         counted = counted.expand_as(values).reshape(-1, *self.mean.shape)
         values = values.reshape(counted.shape).float()
+        counted = counted & (values.abs() < INFINITE)
         count = counted.sum(0)
         mean = values.where(counted, 0).sum(0) / count.clamp(min=1)
         variance = (values - mean).where(counted, 0).square().sum(0) / count.clamp(min=1)

@@ -60,6 +60,7 @@ class QObjective(Objective):
         """On windows of T + n rows, for n-step targets; the first T are fitted."""
         settings, length = self._settings, rows["acted"].shape[1] - self._settings.n_step
         outputs, features = actor.network.with_features(rows)
+        given, rows = rows, actor.as_one_choice(rows)
         values, acted = actor.values(outputs, rows), rows["acted"]  # [B, T + n, N, A]
         chosen = values.gather(-1, taken_actions(rows)).squeeze(-1)
         value, fitted = self.mixer(chosen.where(acted, 0), rows)[:, :length], acted[:, :length]
@@ -77,7 +78,7 @@ class QObjective(Objective):
             else:
                 target = n_step_returns(*steps, settings.n_step)[:, :length]
             q_mean = masked_mean(value, fitted) * actor.reward_scale.size
-        return self._total(td_loss(value, target, fitted), {"q_mean": q_mean}, features, rows, env_steps)
+        return self._total(td_loss(value, target, fitted), {"q_mean": q_mean}, features, given, env_steps)
 
     @torch.no_grad()
     def update_targets(self, actor: QActor, tau: float) -> None:

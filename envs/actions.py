@@ -1,7 +1,7 @@
 """An action space as plain data, and how rows of actions map to it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,77 +9,134 @@ from gymnasium import spaces
 
 from marl.errors import ConfigError
 
+MOST_OPTIONS = 1000  # of each entry of a Box of integers
+
 
 @dataclass(frozen=True)
 class Actions:
-    """An action space. Inside marl an action is a row: choices counted from 0, or values in [-1, 1]."""
+    """An action space. Inside marl an action is a row: choices counted from 0, or values in [-1, 1].
+
+    A Dict or a Tuple has `parts`. Its row has the choices of them all, and then their continuous values.
+    """
 
     shape: list[int]
-    dtype: str
+    dtype: str  # or "dict" or "tuple"
     low: list[float | None]  # None where a Box is unbounded
     high: list[float | None]  # for choices, the last one
+    parts: list[tuple[Any, "Actions"]] | None = None  # with their keys
 
     @classmethod
-    def of(cls, space: spaces.Space) -> "Actions":
-        low: Any
-        high: Any
-        if isinstance(space, spaces.Discrete):
-            low, high = int(space.start), int(space.start) + int(space.n) - 1
-        elif isinstance(space, spaces.MultiDiscrete):
-            low, high = space.start, space.start + space.nvec - 1
-        elif isinstance(space, spaces.MultiBinary):
-            low, high = np.zeros(space.shape, int), np.ones(space.shape, int)
-        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype or float, np.floating):
-            low, high = space.low, space.high
-        else:
-            raise ConfigError(
-                f"Cannot act in the space {space!r}. Use Gymnasium's Discrete, MultiDiscrete, MultiBinary "
-                "or a Box of floats."
-            )
+    def of(cls, space: Any) -> "Actions":
+        """From one of Gymnasium's spaces."""
+        if isinstance(space, spaces.Dict) and space.spaces:
+            return cls._joined("dict", [(key, cls.of(inner)) for key, inner in space.items()])
+        if isinstance(space, spaces.Tuple) and space.spaces:
+            return cls._joined("tuple", list(enumerate(map(cls.of, space))))
         # Some envs write float32's largest value for "no bound".
-        low, high = ([x if abs(x) < 1e30 else None for x in np.ravel(side).tolist()] for side in (low, high))
+        low, high = ([x if abs(x) < 1e30 else None for x in np.ravel(side).tolist()] for side in _ends(space))
         return cls(list(space.shape or ()), str(space.dtype), low, high)
 
-    @property
-    def continuous(self) -> bool:
-        return self.dtype.startswith("float")
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Actions":
+        """The inverse of `to_json`."""
+        parts = data.get("parts") and [(key, cls.from_json(part)) for key, part in data["parts"]]
+        return cls(data["shape"], data["dtype"], data["low"], data["high"], parts)
+
+    def to_json(self) -> dict[str, Any]:
+        """As checkpoints and exported policies hold it."""
+        data = asdict(self)
+        del data["parts"]
+        return data | {"parts": [[key, part.to_json()] for key, part in self.parts]} if self.parts else data
 
     @property
     def is_discrete(self) -> bool:
         """Whether the space is a plain Discrete."""
-        return not self.continuous and not self.shape
+        return not self.shape and bool(self.choices)
 
     @property
     def width(self) -> int:
+        """The entries of a row."""
         return len(self.low)
 
     @property
     def choices(self) -> list[int]:
+        """The number of options of each discrete entry. Those come first in a row."""
+        if self.parts:
+            return [count for leaf in self._leaves() for count in leaf.choices]
         low, high = self._bounds()
-        return [] if self.continuous else (high - low + 1).astype(int).tolist()
+        return [] if self.dtype.startswith("float") else (high - low + 1).astype(int).tolist()
 
     def ranges(self) -> tuple[np.ndarray, ...]:
         """A row `x` means `centre + scale * x`, kept from `low` to `high`. Those four, in that order."""
         low, high = self._bounds()
-        bounded = np.isfinite(low) & np.isfinite(high) & self.continuous
+        continuous = np.arange(self.width) >= len(self.choices)
+        bounded = np.isfinite(low) & np.isfinite(high) & continuous
         scale = np.where(bounded, (high - low) / 2, 1)
-        return np.where(bounded, low + scale, 0) if self.continuous else low, scale, low, high
+        return np.where(continuous, np.where(bounded, low + scale, 0), low), scale, low, high
 
     def decoder(self) -> Callable[[np.ndarray], Any]:
-        """A function from rows `[..., width or more]` to the env's actions `[..., *shape]`."""
-        (centre, scale, low, high), width, shape, dtype = (
-            self.ranges(),
-            self.width,
-            tuple(self.shape),
-            self.dtype,
-        )
+        """A function from rows `[..., width or more]` to the env's actions: arrays `[..., *shape]`.
 
-        def decode(rows: np.ndarray) -> np.ndarray:
-            values = (centre + scale * rows[..., :width]).clip(low, high)
-            return values.astype(dtype).reshape(rows.shape[:-1] + shape)
+        With `parts`, it gives a dict or a tuple of those.
+        """
+        (centre, scale, low, high), width = self.ranges(), self.width
+        spans, start = {}, 0
+        for leaf in self._in_row_order():
+            spans[id(leaf)], start = slice(start, start + leaf.width), start + leaf.width
 
-        return decode
+        def shaped(part: Actions, values: np.ndarray) -> Any:
+            if part.parts is None:
+                return (
+                    values[..., spans[id(part)]].astype(part.dtype).reshape(*values.shape[:-1], *part.shape)
+                )
+            inner = {key: shaped(each, values) for key, each in part.parts}
+            return inner if part.dtype == "dict" else tuple(inner.values())
+
+        return lambda rows: shaped(self, (centre + scale * rows[..., :width]).clip(low, high))
+
+    @classmethod
+    def _joined(cls, kind: str, parts: list[tuple[Any, "Actions"]]) -> "Actions":
+        leaves = cls([], kind, [], [], parts)._in_row_order()
+        low, high = [x for leaf in leaves for x in leaf.low], [x for leaf in leaves for x in leaf.high]
+        return cls([len(low)], kind, low, high, parts)
+
+    def _leaves(self) -> Iterator["Actions"]:
+        if self.parts is None:
+            yield self
+        for _, part in self.parts or ():
+            yield from part._leaves()
+
+    def _in_row_order(self) -> list["Actions"]:
+        return sorted(self._leaves(), key=lambda leaf: not leaf.choices)
 
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
         low = np.array([-np.inf if x is None else x for x in self.low], float)
         return low, np.array([np.inf if x is None else x for x in self.high], float)
+
+
+def pick(decoded: Any, index: tuple[int, ...]) -> Any:
+    """One agent's action, from what a decoder gave. A Discrete one is Python's own int."""
+    if isinstance(decoded, dict):
+        return {key: pick(part, index) for key, part in decoded.items()}
+    if isinstance(decoded, tuple):
+        return tuple(pick(part, index) for part in decoded)
+    action = decoded[index]
+    return int(action) if isinstance(action, np.integer) else action
+
+
+def _ends(space: Any) -> tuple[Any, Any]:
+    if isinstance(space, spaces.Discrete):
+        return int(space.start), int(space.start) + int(space.n) - 1
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.start + space.nvec - 1
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, int), np.ones(space.shape, int)
+    if isinstance(space, spaces.Box):
+        if space.low.dtype.kind == "f":
+            return space.low, space.high
+        if (space.high.astype(float) - space.low).max() < MOST_OPTIONS:
+            return space.low.astype(int), space.high.astype(int)
+    raise ConfigError(
+        f"Cannot act in the space {space!r}. Use a Discrete, MultiDiscrete or MultiBinary, a Box of floats "
+        f"or of at most {MOST_OPTIONS:,} integers, or a Dict or Tuple of those."
+    )

@@ -1,7 +1,7 @@
 """A runner's envs behind one array interface, whatever their kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
@@ -11,10 +11,11 @@ import numpy as np
 from marl.envs.encoding import Sight
 from marl.envs.groups import Team
 from marl.envs.host import START_UP, Host
+from marl.envs.options import EnvOptions
+from marl.envs.preprocessing import Preprocessor, processed_team
 from marl.envs.scripts import Script
+from marl.envs.spaces import bounds_of
 from marl.errors import BadSample, ConfigError
-
-Groups = Mapping[str, Sequence[Any]] | None
 
 
 class Transition(NamedTuple):
@@ -49,7 +50,8 @@ def _raise(fault: Fault) -> None:
 class EnvBatch(ABC):
     """The arrays that it returns are new, and the caller's to keep."""
 
-    team: Team
+    team: Team  # as the policy sees it
+    raw_team: Team  # before resizing and stacking
     observation_spaces: list[gymnasium.Space]  # the env's own, by slot
     steps_apart: bool  # whether it can step while some envs are idle
     together = False  # whether its envs run side by side, on their threads
@@ -62,6 +64,19 @@ class EnvBatch(ABC):
         self.idle: set[int] = set()  # `step` passes these over
         self.on_fault: Callable[[Fault], None] = _raise  # if it returns, those envs' rows mean nothing
         self.on_rebuilt: Callable[[Host], None] = lambda host: None
+
+    def _adopt(self, team: Team, state_space: gymnasium.Space, options: EnvOptions) -> None:
+        """Call once the env's own team and `observation_spaces` are known."""
+        self.raw_team, self.team = team, processed_team(team, options)
+        self._preprocessor = Preprocessor(self.team, self.num_envs)
+        # Two rows, for the lower and the upper bounds, that are 1 in the columns that have none.
+        self._unbounded = Sight.empty(team, 2)
+        self._unbounded.present[:] = True
+        self._unbounded.state[:] = np.isinf(bounds_of(state_space, team.state))
+        for slot, (agent, space) in enumerate(zip(team.agents, self.observation_spaces, strict=True)):
+            bounds = bounds_of(space, agent.observation)
+            self._unbounded.obs[:, slot, : bounds.shape[1]] = np.isinf(bounds)
+        self._unbounded = Preprocessor(self.team, 2).begin(self._unbounded, np.arange(2))
 
     @abstractmethod
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight: ...
@@ -111,11 +126,17 @@ class EnvBatch(ABC):
         return new.start(START_UP, rebuild)
 
     def non_finite(self, sight: Sight, indices: np.ndarray, reward: np.ndarray) -> list[Fault]:
-        """One NaN would poison the normalisers and every later gradient."""
+        """One NaN would poison every later gradient. An infinity passes where its space allows it."""
         faults: dict[int, Fault] = {}
-        for noun, values in (("observation", sight.obs), ("state", sight.state), ("reward", reward)):
+        for noun, values, unbounded in (
+            ("observation", sight.obs, self._unbounded.obs),
+            ("state", sight.state, self._unbounded.state),
+            ("reward", reward, np.zeros(2)),
+        ):
             if values.size and not np.isfinite(values).all():
-                for row, slot in np.argwhere(~np.isfinite(values))[:, :2].tolist():
+                below, above = unbounded > 0
+                allowed = np.isfinite(values) | (below & (values < 0)) | (above & (values > 0))
+                for row, slot in np.argwhere(~allowed)[:, :2].tolist():
                     if row not in faults:
                         whose = "" if noun == "state" else f" of {self.team.agents[slot].name}"
                         sample = {name: array[row].copy() for name, array in vars(sight).items()}

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from marl.envs.batch import EnvBatch, Transition
 from marl.envs.encoding import Sight, random_actions
 from marl.envs.native import NativeBatch
-from marl.envs.spaces import MASK_KEY, is_image_shape, plain_array
+from marl.envs.spaces import MASK_KEY, is_image_shape, leaves_of, plain_array
 
 STEPS, SECONDS = 3000, 15  # whichever comes first
 REPEATED_STEPS = 10
@@ -101,7 +101,8 @@ class _Trial:
         elif terminated and length > 5 and episodes[length, True] >= max(3, episodes.total() / 2):
             yield (
                 f"Most episodes terminate at step {length}, which looks like a time limit. Unless the "
-                "observations tell the time, report it as a truncation, so that values are bootstrapped."
+                f"observations tell the time, report it as a truncation or set env_time_limit={length}, "
+                "so that values are bootstrapped."
             )
         if not np.array_equal(self._opening(), self._opening()):
             yield "The same seed and actions gave different episodes. See that reset() uses its `seed` alone."
@@ -110,13 +111,15 @@ class _Trial:
                 yield f"The agent {agent.name} never acted."
             elif len(self._sights[slot]) == 1:
                 yield f"The observation of {agent.name} never changed."
+        convolved = any("axes" in leaf and "shape" in leaf for leaf in leaves_of(team.agents[0].observation))
         for key, box in dict(
             leaf for space in self._envs.observation_spaces for leaf in _boxes(space)
         ).items():
-            if box.dtype != np.uint8 and len(box.shape) > 2 and is_image_shape(box.shape):
+            if not convolved and box.dtype != np.uint8 and len(box.shape) > 2 and is_image_shape(box.shape):
                 yield (
                     f"The observation{key} is {box.dtype} {box.shape}, and will be flattened. If it is an "
-                    "image, make it uint8: it then goes through a CNN, and takes less memory."
+                    "image, make it uint8: it then goes through a CNN, and takes less memory. For a grid of "
+                    "floats, set conv_grids=true."
                 )
 
     def reward_doubts(self, pays_agents: bool) -> Iterator[str]:
@@ -148,7 +151,7 @@ class _Trial:
         actions = np.zeros((*sight.present.shape, team.everyone.action_width))
         for group in team.groups:
             actions[:, group.index, : group.action_width] = random_actions(
-                sight.of(group)["action_mask"], random
+                group, sight.of(group)["action_mask"], random
             )
         return self._envs.step(actions)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from marl.envs.actions import pick
 from marl.envs.groups import Group, Team, agent_name, is_nameless
-from marl.envs.spaces import find_mask, plain_array, sample_of, writer_of
-from marl.errors import BadSample, EnvError
-
-NOT_AGENTS = ("__all__", "__common__")
+from marl.envs.spaces import find_mask, plain_array, sample_of
+from marl.envs.writers import writer_of
+from marl.errors import BadSample, ConfigError, EnvError
 
 
 @dataclass
@@ -56,11 +56,17 @@ class Sight:
         }
 
 
-def random_actions(mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """`[..., K]`, uniform over what a mask `[..., K, A]` allows. With no options, they are continuous."""
-    if not mask.shape[-1]:
-        return random.uniform(-1, 1, mask.shape[:-1])
+def random_choices(mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """`[..., K]`, uniform over what a mask `[..., K, A]` allows."""
     return np.where(mask, random.random(mask.shape), -1).argmax(-1)
+
+
+def random_actions(group: Group, mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """`[..., N, K]`: uniform choices, and continuous values from -1 to 1."""
+    if group.is_discrete:
+        return random_choices(mask, random)
+    values = random.uniform(-1, 1, mask.shape[:-1])
+    return np.where(group.continuous, values, random_choices(mask, random)) if group.choices else values
 
 
 class Slots(dict[Hashable, int]):
@@ -90,7 +96,7 @@ class Encoder:
             kinds.setdefault(repr(agent.actions), []).append(slot)
         self._decoders = [(slots, team.agents[slots[0]].actions.decoder()) for slots in kinds.values()]
         first = team.agents[0].observation
-        alike = "shape" in first and all(agent.observation == first for agent in team.agents)
+        alike = first.keys() == {"shape"} and all(agent.observation == first for agent in team.agents)
         self._stacked = (len(team.agents), *first["shape"]) if alike else None
         self._choices = [agent.actions.choices for agent in team.agents]
 
@@ -115,6 +121,8 @@ class Encoder:
             slot = slots[agent]
             try:
                 self._writers[slot](observation, obs[slot], pixels[slot])
+            except ConfigError:
+                raise
             except (ValueError, KeyError, IndexError, TypeError) as error:
                 problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
                 message = f"The observation of {agent!r} does not fit its space: {problem}."
@@ -127,8 +135,11 @@ class Encoder:
         """The envs' own actions, by env and slot, from the team's `[E, N, width]`."""
         columns: list[Any] = [None] * actions.shape[1]
         for slots, decode in self._decoders:
-            decoded = decode(actions[:, slots]).swapaxes(0, 1)
-            if decoded.ndim == 2 and decoded.dtype.kind != "f":
+            decoded = decode(actions[:, slots].swapaxes(0, 1))
+            if not isinstance(decoded, np.ndarray):
+                envs = range(len(actions))
+                decoded = [[pick(decoded, (member, env)) for env in envs] for member in range(len(slots))]
+            elif decoded.ndim == 2 and decoded.dtype.kind != "f":
                 decoded = decoded.tolist()  # Discrete: Python's own ints
             for slot, column in zip(slots, decoded, strict=True):
                 columns[slot] = column
@@ -147,10 +158,16 @@ class Encoder:
         return True
 
 
+def _flat_mask(mask: Any) -> np.ndarray:
+    """With several choices, a mask is an array for each, as in Gymnasium, or those joined, as in RLlib."""
+    if isinstance(mask, tuple | list) and any(each is None or np.iterable(each) for each in mask[:1]):
+        # Gymnasium gives a continuous part the mask None.
+        return np.concatenate([_flat_mask(part) for part in mask if part is not None])
+    return plain_array(mask).reshape(-1)
+
+
 def _write_mask(agent: Any, mask: Any, choices: list[int], rows: np.ndarray, over: bool) -> None:
-    """A MultiDiscrete space's mask is one array a choice, as in Gymnasium, or those joined, as in RLlib."""
-    nested = isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0])
-    flat = np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
+    flat = _flat_mask(mask)
     if len(flat) != sum(choices):
         wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
         raise BadSample(

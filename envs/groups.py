@@ -3,14 +3,15 @@
 import enum
 import re
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from marl.envs.actions import Actions
-from marl.envs.spaces import NOTHING, Layout, bytes_of, images_of, size_of
+from marl.envs.spaces import NOTHING, Layout, bytes_of, images_of, leaves_of, size_of
 from marl.envs.targets import Targets
 from marl.errors import ConfigError
 
@@ -44,6 +45,10 @@ class Agent:
     observation: Layout
     actions: Actions
 
+    def to_json(self) -> dict[str, Any]:
+        """As checkpoints and exported policies hold it."""
+        return {"name": self.name, "observation": self.observation, "actions": self.actions.to_json()}
+
 
 @dataclass(frozen=True)
 class Group:
@@ -71,6 +76,17 @@ class Group:
         return max(max(agent.actions.choices, default=0) for agent in self.agents)
 
     @cached_property
+    def continuous(self) -> np.ndarray:
+        """`[N, K]`: the entries of an action that are neither choices nor padding."""
+        spans = [range(len(agent.actions.choices), agent.actions.width) for agent in self.agents]
+        return np.array([[entry in span for entry in range(self.action_width)] for span in spans])
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        """Whether its actions are choices alone."""
+        return not self.continuous.any()
+
+    @cached_property
     def real_actions(self) -> np.ndarray:
         """`[N, K, A]`: the options that are not padding. A padded choice keeps one, of probability 1."""
         real = np.zeros((len(self.agents), self.action_width, self.choices), bool)
@@ -96,9 +112,15 @@ class Group:
         )
 
     def describe(self) -> str:
-        shapes = dict.fromkeys(shape for agent in self.agents for shape in images_of(agent.observation))
-        seen = [f"{self.obs_size} observed values", *(f"{'x'.join(map(str, s))} image" for s in shapes)]
+        layouts = [agent.observation for agent in self.agents]
+        shown = [(shape, "image") for layout in layouts for shape in images_of(layout)]
+        leaves = [leaf for layout in layouts for leaf in leaves_of(layout)]
+        shown += [(leaf["shape"], "grid") for leaf in leaves if "axes" in leaf and "shape" in leaf]
+        pictures = dict.fromkeys(f"{'x'.join(map(str, shape))} {kind}" for shape, kind in shown)
+        seen = [f"{self.obs_size} observed values", *pictures]
         actions = f"{self.choices} actions" if self.choices else "continuous actions"
+        if self.choices and not self.is_discrete:
+            actions += " and continuous ones"
         return (
             f"{self.name} = {', '.join(agent.name for agent in self.agents)} ({', '.join([*seen, actions])})"
         )
@@ -129,11 +151,12 @@ class Team:
         return Group("", list(range(len(self.agents))), self.agents, self.state)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        agents = [agent.to_json() for agent in self.agents]
+        return {"agents": agents, "members": self.members, "state": self.state, "targets": self.targets}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Team":
-        agents = [Agent(a["name"], a["observation"], Actions(**a["actions"])) for a in data["agents"]]
+        agents = [Agent(a["name"], a["observation"], Actions.from_json(a["actions"])) for a in data["agents"]]
         return cls(agents, dict(data["members"]), data["state"], data["targets"])
 
     def describe(self) -> str:
@@ -163,26 +186,41 @@ def form_team(
         members = {DEFAULT_GROUP: list(slots.values())}
     else:
         members, taken = {}, set()
-        for group, ids in groups.items():
-            if not ids:
+        for group, names in _expanded(groups, list(slots), real).items():
+            if not names:
                 raise ConfigError(f"The group {group!r} is empty. {real}")
-            for name in map(agent_name, ids):
+            for name in names:
                 if name not in slots:
                     raise ConfigError(f"The group {group!r} names an unknown agent, {name}. {real}")
                 if name in taken:
                     raise ConfigError(f"The agent {name} is in `groups` twice. {real}")
                 taken.add(name)
-            members[module_id(group, members)] = [slots[agent_name(id)] for id in ids]
+            members[module_id(group, members)] = [slots[name] for name in names]
         for name, slot in slots.items():
             if name not in taken:
                 members[module_id(name, members)] = [slot]
-    team = Team(agents, members, state, targets or {})
-    for formed in team.groups:
-        if len({agent.actions.continuous for agent in formed.agents}) > 1:
-            raise ConfigError(
-                f"The group {formed.name!r} mixes discrete and continuous actions. Part them with `groups`."
-            )
-    return team
+    return Team(agents, members, state, targets or {})
+
+
+def is_pattern(id: Any) -> bool:
+    """Whether an entry of `groups` has a wildcard."""
+    return isinstance(id, str) and any(character in id for character in "*?[")
+
+
+def _expanded(groups: Mapping[str, Sequence[Any]], names: list[str], real: str) -> dict[str, list[str]]:
+    """Each group's agents by name. A pattern takes those that it matches, unless a group names them."""
+    named = {agent_name(id) for ids in groups.values() for id in ids}
+    expanded: dict[str, list[str]] = {}
+    for group, ids in groups.items():
+        own = expanded[group] = []
+        for id in ids:
+            if agent_name(id) in names or not is_pattern(id):
+                own.append(agent_name(id))
+            elif matching := [name for name in names if fnmatchcase(name.strip("'"), id)]:
+                own += [name for name in matching if name not in named and name not in own]
+            else:
+                raise ConfigError(f"The pattern {id!r} of the group {group!r} matches no agent. {real}")
+    return expanded
 
 
 def module_id(name: object, taken: Container[str] = ()) -> str:

@@ -1,18 +1,21 @@
 """Where one env object lives: its context, its deadline, and perhaps a thread of its own."""
 
+import os
 import queue
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from marl.devices.context import Context, current
 from marl.faults.custody import Custody
+from marl.faults.locks import locked
 from marl.faults.watchdog import Overdue, Stuck, Watchdog
 from marl.perception import crew
 from marl.simulators.process import Simulator, simulators_of
@@ -31,6 +34,8 @@ class Lodging:
     custody: Custody = field(default_factory=Custody)
     supervised: bool = False  # if not, an env's `sys.exit` ends the process, as its author meant
     also_owned: list[Context] = field(default_factory=list)  # by a lone host: its own threads' context
+    # With this, envs start one at a time on a machine. It does whatever else may launch an env's simulator.
+    finish_start: Callable[[Any, Context], None] | None = None
 
 
 class Host:
@@ -47,6 +52,7 @@ class Host:
         self._unanswered: list[Future[Any]] = []
         self._member = crew.Member(context.env_index)
         self.build_s = 0.0
+        self._turn = ExitStack()  # to start
         if lodging.threaded:
             self._calls = queue.SimpleQueue()
             # A daemon, so that one which is stuck cannot keep the process from ending.
@@ -66,9 +72,15 @@ class Host:
         return simulators_of([self.context, *self._lodging.also_owned])
 
     def build(self) -> None:
-        start = time.monotonic()
-        with self._watchdog.patient(), self._lodging.custody.marking():
-            self.env = self._lodging.create(self.context)
+        lodging = self._lodging
+        with self._watchdog.patient(), self._turn:
+            if lodging.finish_start:
+                self._turn.enter_context(locked(f"{tempfile.gettempdir()}/marl-start-{os.getuid()}.lock"))
+            start = time.monotonic()
+            with lodging.custody.marking():
+                self.env = lodging.create(self.context)
+                if lodging.finish_start:
+                    lodging.finish_start(self.env, self.context)
         self.build_s = time.monotonic() - start
         self._lodging.custody.adopt()
 
@@ -127,6 +139,7 @@ class Host:
     def _abandon(self, error: Overdue) -> None:
         """A thread cannot be interrupted, but it is usually waiting for its simulator."""
         self.abandoned = True
+        self._turn.close()
         self._member.end()
         for future in self._unanswered:
             with suppress(InvalidStateError):

@@ -9,11 +9,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from marl.devices.context import Context, process_default
-from marl.envs.batch import EnvBatch, Groups
+from marl.envs.adapters import adapt
+from marl.envs.batch import EnvBatch
 from marl.envs.batched import BatchedEnv
 from marl.envs.host import START_UP, Host, Lodging
 from marl.envs.native import NativeBatch
+from marl.envs.options import EnvOptions
 from marl.envs.stack import StackedBatch
 from marl.errors import INCURABLE
 from marl.faults import events
@@ -28,7 +32,7 @@ T = TypeVar("T")
 def open_envs(
     lodging: Lodging,
     contexts: Sequence[Context],
-    groups: Groups = None,
+    options: EnvOptions,
     together: bool = True,
     retries: int = 0,
 ) -> Iterator[EnvBatch]:
@@ -36,14 +40,16 @@ def open_envs(
 
     Without `together`, envs that have threads still take turns, for a debugger.
     """
+    if options.one_at_a_time:
+        lodging.finish_start = partial(_first_reset, options)
     hosts = [Host(contexts[0], lodging)]  # the batch shares this list, and puts successors into it
     together = together and lodging.threaded
 
     def survey() -> EnvBatch:
         if isinstance(hosts[0].env, BatchedEnv):
             lodging.also_owned[:] = [stray]
-            return NativeBatch(hosts, groups)
-        return StackedBatch(hosts, len(contexts), groups, together)
+            return NativeBatch(hosts, options)
+        return StackedBatch(hosts, len(contexts), options, together)
 
     stray = replace(
         contexts[0]
@@ -65,6 +71,14 @@ def open_envs(
                     logger.exception("An env did not close.")
             for simulator in simulators_of([stray]):
                 simulator.close()
+
+
+def _first_reset(options: EnvOptions, env: Any, context: Context) -> None:
+    """Some envs launch their simulator only then."""
+    if isinstance(env, BatchedEnv):
+        env.reset(np.arange(env.num_envs), [context.seed + index for index in range(env.num_envs)])
+    else:
+        adapt(env, options).reset(context.seed)
 
 
 def _build(

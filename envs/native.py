@@ -11,19 +11,20 @@ from gymnasium import spaces
 
 from marl.envs import targets
 from marl.envs.actions import Actions
-from marl.envs.batch import EnvBatch, Fault, Groups, Transition, no_targets
+from marl.envs.batch import EnvBatch, Fault, Transition, no_targets
 from marl.envs.batched import BatchedEnv, Observation
 from marl.envs.encoding import Sight, Slots
 from marl.envs.groups import Agent, agent_names, form_team
 from marl.envs.host import START_UP, Host
-from marl.envs.spaces import NOTHING, layout_of, plain_array, sample_of, space_like
+from marl.envs.options import EnvOptions
+from marl.envs.spaces import layout_of, plain_array, sample_of, space_like
 from marl.errors import BadSample, ConfigError
 
 
 class NativeBatch(EnvBatch):
     steps_apart = False
 
-    def __init__(self, hosts: list[Host], groups: Groups) -> None:
+    def __init__(self, hosts: list[Host], options: EnvOptions) -> None:
         (host,) = hosts
         super().__init__(hosts, host.context.num_envs)
         self._env: BatchedEnv = host.env
@@ -43,22 +44,31 @@ class NativeBatch(EnvBatch):
                 f"A BatchedEnv observes through a Box or a Dict of them, but {name} has {space}."
             )
         layout, actions = layout_of(space), Actions.of(env.action_space)
+        if actions.parts:
+            raise ConfigError(
+                f"A BatchedEnv takes its actions as one array, but {name} has {env.action_space}."
+            )
+        if options.max_agents:
+            raise ConfigError(f"max_agents is for envs whose spaces are lists, and {name} is a BatchedEnv.")
         self._parts = dict(layout.get("entries", [(None, layout)]))
         if self._parts.keys() != boxes.keys():
             raise ConfigError(f"{name} must give its masks and state as the Observation's own fields.")
         first = host.call("reset", env.reset, np.array([0]), [host.context.seed])
         for error in first.failed.values():
             raise error
-        state = NOTHING if first.state is None else layout_of(space_like(plain_array(first.state)[0]))
+        state = space_like(() if first.state is None else plain_array(first.state)[0])
         self._ids = list(env.possible_agents)
         agents = [Agent(id, layout, actions) for id in agent_names(self._ids)]
-        self.team = form_team(agents, groups, state, targets.declared_by(env))
-        self._target_columns, self.stand_in = targets.spans(self.team.targets), env.stand_in
         self.observation_spaces = [env.observation_space] * len(self._ids)
+        self._adopt(
+            form_team(agents, options.groups, layout_of(state), targets.declared_by(env)), state, options
+        )
+        self._time_limit, self._lengths = options.time_limit or math.inf, np.zeros(self.num_envs, int)
+        self._target_columns, self.stand_in = targets.spans(self.team.targets), env.stand_in
         self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
         self.take(0)
         self.baselines = list(self._baselines)
-        self._latest = Sight.empty(self.team, self.num_envs)
+        self._latest = Sight.empty(self.raw_team, self.num_envs)
 
     @property
     def _host(self) -> Host:
@@ -86,10 +96,11 @@ class NativeBatch(EnvBatch):
             self.on_fault(Fault(touched, error))
             return Sight.empty(self.team, len(indices))
         self._latest.put(indices, sight)
+        self._lengths[indices] = 0
         for script in self.scripts:
             for env in indices.tolist():
                 script.reset(env)
-        return sight
+        return self._preprocessor.begin(sight, indices)
 
     def step(self, actions: np.ndarray) -> Transition:
         return self._advance(self._decode(actions))
@@ -145,9 +156,9 @@ class NativeBatch(EnvBatch):
             return self._step(actions)
         except Exception as error:
             self.on_fault(Fault(list(range(self.num_envs)), error))
-            blank = Transition.blank(self.team, self.num_envs)
-            self._latest = blank.sight  # a reset writes into it, and the caller keeps the one before
-            return blank
+            # A new one, since a reset writes into it, and the caller keeps the one before.
+            self._latest = Sight.empty(self.raw_team, self.num_envs)
+            return Transition.blank(self.team, self.num_envs)
 
     def _step(self, actions: np.ndarray) -> Transition:
         if self.scripts:
@@ -160,6 +171,9 @@ class NativeBatch(EnvBatch):
             reward = _checked("reward", step.reward, (envs, agents), np.float32)
         terminated = _checked("terminated", step.terminated, (envs,), bool)
         truncated = _checked("truncated", step.truncated, (envs,), bool) & ~terminated
+        self._lengths += 1
+        late = terminated & (self._lengths >= self._time_limit)
+        terminated, truncated = terminated & ~late, truncated | late
         metrics = {name: _checked(name, value, (envs,), float) for name, value in step.metrics.items()}
         targets.write(wanted := no_targets(self.team, envs), self._target_columns, step.targets)
         self._latest = sight = self._sight(step.observation, np.arange(envs), terminated | truncated)
@@ -167,13 +181,13 @@ class NativeBatch(EnvBatch):
             # Some envs show no one once an episode is over, but a truncation needs agents to bootstrap from.
             empty = truncated & ~sight.present.any(1)
             sight.present[empty] = acted[empty]
-        return Transition(sight, reward, terminated, truncated, metrics, wanted)
+        return Transition(self._preprocessor.advance(sight), reward, terminated, truncated, metrics, wanted)
 
     def _sight(self, seen: Observation, indices: np.ndarray, over: np.ndarray) -> Sight:
         for env, error in seen.failed.items():
             self.on_fault(Fault([int(env)], error))
-        count, state = len(over), self.team.state
-        shape, sight = (count, len(self.team.agents)), Sight.empty(self.team, count)
+        count, state = len(over), self.raw_team.state
+        shape, sight = (count, len(self.team.agents)), Sight.empty(self.raw_team, count)
         self._flatten(seen.obs, sight)
         if "image" in state:
             pixels = _checked("state", seen.state, (count, *state["image"]), np.uint8)

@@ -3,14 +3,15 @@
 import importlib
 import importlib.machinery
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 
+from marl.envs import old_gym
+from marl.envs.calling import call_with_config
 from marl.errors import ConfigError, nearest
 
 Creator = Callable[[Any], Any]  # takes RLlib's EnvContext: a dict of `env_config`
@@ -18,10 +19,12 @@ Creator = Callable[[Any], Any]  # takes RLlib's EnvContext: a dict of `env_confi
 BUNDLED = {
     "active-pose": "marl.envs.active_pose:ActivePose",
     "cue-matching": "marl.envs.games:CueMatching",
+    "doom-team": "marl.envs.doom_team:DoomTeam",
     "two-step": "marl.envs.games:TwoStep",
     "vmas": "marl.envs.vmas:Vmas",
 }
 OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # that presets use
+EXTRAS = {"doom-team": ("doom", ["vizdoom", "huggingface_hub"])}  # by bundled env, with the modules in it
 registered: dict[str, Creator] = {}
 
 
@@ -37,7 +40,14 @@ def register_env(name: str, creator: Creator) -> None:
 def check_name(env: str, folders: list[str]) -> None:
     """Refuses a name that cannot resolve. It imports none of the user's code, which may need a GPU."""
     module, colon, _ = env.partition(":")
-    if env in registered or env in BUNDLED:
+    if env in registered:
+        return
+    if env in BUNDLED:
+        extra, needed = EXTRAS.get(env, ("", []))
+        if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+            raise ConfigError(
+                f"env: {env} needs {' and '.join(missing)}. Run: pip install 'marl-sim[{extra}]'"
+            )
         return
     if colon:
         top = module.partition(".")[0]
@@ -53,9 +63,9 @@ def check_name(env: str, folders: list[str]) -> None:
             )
         return
 
-    if not gymnasium_spec(env):
+    if not id_creator(env):
         raise ConfigError(
-            f"env: {env!r} is not registered.{nearest(env, [*BUNDLED, *registered, *gymnasium.registry])} "
+            f"env: {env!r} is not registered.{nearest(env, [*BUNDLED, *_known_names()])} "
             "Name your own as module:callable, or as module:Id if importing that module registers it."
         )
 
@@ -70,46 +80,25 @@ def find_creator(env: str, elsewhere: Callable[[str], Creator | None] = lambda n
         module = _import(module_name)
         attributes = dir(module)
         if callable(target := _attribute(module, name)):
-            return lambda config: call_with_keywords(target, config)
+            return partial(call_with_config, target)
         if creator := registered.get(name) or elsewhere(name):
             return creator
-    if not (spec := gymnasium_spec(name)):
+    if not (creator := id_creator(name)):
         raise ConfigError(
-            f"env: {env!r} names no callable, registered env or Gymnasium id."
-            + nearest(name, [*attributes, *registered, *gymnasium.registry])
+            f"env: {env!r} names no callable, registered env, Gymnasium id or gym id."
+            + nearest(name, [*attributes, *_known_names()])
         )
-    return gymnasium_creator(spec)
+    return creator
 
 
-def gymnasium_spec(name: str) -> EnvSpec | None:
-    return gymnasium.registry.get(name)
-
-
-def gymnasium_creator(spec: EnvSpec) -> Creator:
-    # Gymnasium's checker warns about a list of rewards, which is how teams report theirs.
-    return lambda config: gymnasium.make(spec, **{"disable_env_checker": True, **config})
-
-
-def class_creator(kind: type) -> Creator:
-    """For `env=SomeClass`: RLlib's convention of one config argument if it has that, else keywords."""
-    first = next(iter(inspect.signature(kind).parameters), "")
-    if first in ("config", "env_config", "env_context", "cfg", "_"):
-        return kind
-    return lambda config: call_with_keywords(kind, config)
-
-
-def call_with_keywords(target: Callable[..., Any], config: Mapping[str, Any]) -> Any:
-    signature = inspect.signature(target)
-    try:
-        signature.bind(**config)
-    except TypeError as error:
-        unknown = next((key for key in config if key not in signature.parameters), "")
-        raise ConfigError(
-            "env_config does not fit "
-            f"{getattr(target, '__name__', target)}({', '.join(signature.parameters)}): "
-            f"{error}.{nearest(unknown, signature.parameters)}"
-        ) from None
-    return target(**config)
+def id_creator(name: str) -> Creator | None:
+    """For an id that this process has registered with Gymnasium, or else with old gym."""
+    if spec := gymnasium.registry.get(name):
+        # Gymnasium's checker warns about a list of rewards, which is how teams report theirs.
+        return lambda config: gymnasium.make(spec, **{"disable_env_checker": True, **config})
+    if name in (specs := old_gym.registered_specs()):
+        return partial(old_gym.make, specs[name])
+    return None
 
 
 def find_callable(source: Any, key: str) -> Any:
@@ -121,6 +110,10 @@ def find_callable(source: Any, key: str) -> Any:
     if not callable(target := _attribute(module, name)):
         raise ConfigError(f"{key}: {module_name} has no callable {name!r}.{nearest(name, dir(module))}")
     return target
+
+
+def _known_names() -> list[str]:
+    return [*registered, *gymnasium.registry, *old_gym.registered_specs()]
 
 
 def _attribute(target: Any, dotted: str) -> Any:

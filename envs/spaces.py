@@ -1,39 +1,70 @@
 """How observation spaces map to flat arrays. Layouts are plain data, so that checkpoints can hold them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from marl.envs.options import MAX_OBSERVED_ROWS
 from marl.errors import ConfigError
 
-# {"shape": [...]}, {"image": [...]}, {"sizes": [...], "starts": [...]} or {"entries": [[key, layout]]}
+# {"shape": [...]}, {"image": [...]}, {"sizes": [...], "starts": [...]} or {"entries": [[key, layout]]}.
+# A padded Sequence is a shape with `row` and `stacked`. preprocessing.py adds `source`, `frames` and `axes`.
 Layout = dict[str, Any]
-Writer = Callable[[Any, np.ndarray, np.ndarray], None]
 NOTHING: Layout = {"entries": []}
 MASK_KEY = "action_mask"
 SMALLEST_IMAGE = 4
+ADVICE = {
+    "Graph": "Show its nodes as a Sequence, or as a padded Box of shape (count, features), and set "
+    "model_config.attention_dim.",
+    "Text": "Leave it out of the observation space, or show it as a Discrete, or as a Box that holds its "
+    "embedding (see marl.load_model).",
+    "Sequence": "Show its images as one uint8 Box, padded with black ones.",
+}
 
 
-def layout_of(space: spaces.Space) -> Layout:
+def layout_of(space: Any, rows: int = MAX_OBSERVED_ROWS) -> Layout:
+    """The layout of one of Gymnasium's spaces. A Sequence is padded to `rows`."""
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         image = space.dtype == np.uint8 and is_image_shape(space.shape)
         return {"image" if image else "shape": list(space.shape)}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {"sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
-    if isinstance(space, spaces.Dict):
-        hidden = (MASK_KEY, "state" if carries_state(space) else MASK_KEY)
-        return {"entries": [[key, layout_of(inner)] for key, inner in space.items() if key not in hidden]}
-    if isinstance(space, spaces.Tuple):
-        return {"entries": [[index, layout_of(inner)] for index, inner in enumerate(space)]}
-    raise ConfigError(
-        f"Cannot observe the space {space!r}. Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, "
-        "or a Dict or Tuple of those."
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return {"entries": [[key, layout_of(inner, rows)] for key, inner in observed_parts(space)]}
+    if isinstance(space, spaces.Sequence) and not bytes_of(row := layout_of(space.feature_space, rows)):
+        # One more column marks the real rows, since those may be zeros too.
+        return {"shape": [rows, size_of(row) + 1], "row": row, "stacked": space.stack}
+    advice = ADVICE.get(
+        type(space).__name__,
+        "Use a Box, Discrete, MultiDiscrete, MultiBinary or Sequence, or a Dict or Tuple of those.",
     )
+    raise ConfigError(f"Cannot observe the space {space!r}. {advice}")
+
+
+def observed_parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
+    """Its keys and spaces, without a mask or a global state."""
+    if isinstance(space, spaces.Tuple):
+        return list(enumerate(space))
+    hidden = (MASK_KEY, "state") if carries_state(space) else (MASK_KEY,)
+    return [(key, inner) for key, inner in space.items() if key not in hidden]
+
+
+def bounds_of(space: spaces.Space, layout: Layout) -> np.ndarray:
+    """`[2, size]`: the lowest and highest value that the space allows in each column of a row of floats."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = [bounds_of(space[key], inner) for key, inner in layout["entries"]]
+        return np.concatenate([np.zeros((2, 0)), *parts], 1)
+    if isinstance(space, spaces.Sequence):
+        row = np.append(bounds_of(space.feature_space, layout["row"]), [[0], [1]], 1)
+        return np.tile(row, layout["shape"][0])
+    if isinstance(space, spaces.Box) and "shape" in layout:
+        return np.stack([space.low.ravel(), space.high.ravel()])
+    return np.array([[0], [1]]).repeat(size_of(layout), 1)
 
 
 def space_like(value: Any) -> spaces.Space:
@@ -80,70 +111,24 @@ def resized(layout: Layout, value: Any = None) -> Layout:
                 [key, resized(inner, None if value is None else value[key])] for key, inner in entries
             ]
         }
-    if len(layout.get("shape", ())) == 2:
-        return {"shape": [0 if value is None else len(value), layout["shape"][1]]}
+    if len(layout.get("shape", ())) == 2 and (value is None or "row" not in layout):
+        return layout | {"shape": [0 if value is None else len(value), layout["shape"][1]]}
     return layout
 
 
-def images_of(layout: Layout) -> list[tuple[int, ...]]:
+def leaves_of(layout: Layout) -> list[Layout]:
+    """Its parts that have no entries, in the order of their columns."""
     if "entries" in layout:
-        return [shape for _, inner in layout["entries"] for shape in images_of(inner)]
-    return [tuple(layout["image"])] if "image" in layout else []
+        return [leaf for _, inner in layout["entries"] for leaf in leaves_of(inner)]
+    return [layout]
+
+
+def images_of(layout: Layout) -> list[tuple[int, ...]]:
+    return [tuple(leaf["image"]) for leaf in leaves_of(layout) if "image" in leaf]
 
 
 def bytes_of(layout: Layout) -> int:
     return sum(map(math.prod, images_of(layout)))
-
-
-def writer_of(layout: Layout, offset: int = 0, byte_offset: int = 0) -> Writer:
-    """A function that flattens a value into zeroed rows of floats and bytes. Discrete values turn one-hot."""
-    size = size_of(layout)
-    if "image" in layout:
-        place, wanted = slice(byte_offset, byte_offset + bytes_of(layout)), tuple(layout["image"])
-
-        def write_image(value: Any, row: np.ndarray, pixels: np.ndarray) -> None:
-            value = plain_array(value)
-            if value.shape != wanted or value.dtype.kind == "f":  # a cast would turn 0.9 into 0
-                raise ValueError(f"it is {value.dtype} {value.shape}, but its space is uint8 {wanted}")
-            pixels[place].reshape(wanted)[...] = value
-
-        return write_image
-
-    if "shape" in layout:
-        span, shape = slice(offset, offset + size), (size,)
-
-        def write_box(value: Any, row: np.ndarray, pixels: np.ndarray) -> None:
-            if type(value) is not np.ndarray or value.shape != shape:
-                value = plain_array(value).reshape(-1)
-                if value.size != size:
-                    raise ValueError(f"it has {value.size} values, but its space has shape {layout['shape']}")
-            row[span] = value
-
-        return write_box
-
-    if "sizes" in layout:
-        ranges = list(zip(layout["starts"], layout["sizes"], strict=True))
-
-        def write_one_hot(value: Any, row: np.ndarray, pixels: np.ndarray) -> None:
-            position = offset
-            for choice, (start, count) in zip(plain_array(value).reshape(-1).tolist(), ranges, strict=True):
-                if not start <= choice < start + count:
-                    raise ValueError(f"{choice} is outside its space, {start} to {start + count - 1}")
-                row[position + int(choice) - start] = 1
-                position += count
-
-        return write_one_hot
-
-    writers = []
-    for key, inner in layout["entries"]:
-        writers.append((key, writer_of(inner, offset, byte_offset)))
-        offset, byte_offset = offset + size_of(inner), byte_offset + bytes_of(inner)
-
-    def write_entries(value: Any, row: np.ndarray, pixels: np.ndarray) -> None:
-        for key, write in writers:
-            write(value[key], row, pixels)
-
-    return write_entries
 
 
 def sample_of(value: Any, name: str) -> dict[str, np.ndarray]:
@@ -158,9 +143,9 @@ def sample_of(value: Any, name: str) -> dict[str, np.ndarray]:
 
 def find_mask(observation: Any, info: Any) -> Any:
     """An agent's action mask, from its observation or else its info; None if it has none."""
-    if isinstance(observation, dict) and MASK_KEY in observation:
+    if isinstance(observation, Mapping) and MASK_KEY in observation:
         return observation[MASK_KEY]
-    return info.get(MASK_KEY) if isinstance(info, dict) else None
+    return info.get(MASK_KEY) if isinstance(info, Mapping) else None
 
 
 def plain_array(value: Any) -> np.ndarray:

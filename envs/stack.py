@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,18 @@ from gymnasium import spaces
 
 from marl.envs import targets
 from marl.envs.actions import Actions
-from marl.envs.adapters import Adapter, Outcome, adapt
-from marl.envs.batch import EnvBatch, Fault, Groups, Transition
+from marl.envs.adapters import adapt
+from marl.envs.adapters.base import Adapter, Outcome
+from marl.envs.batch import EnvBatch, Fault, Transition
 from marl.envs.encoding import Encoder, Sight, Slots
 from marl.envs.groups import Agent, agent_names, form_team, is_nameless
 from marl.envs.host import Host
-from marl.envs.spaces import carries_state, layout_of, sample_of, space_like, writer_of
+from marl.envs.metrics import MetricReader
+from marl.envs.old_gym import as_gymnasium
+from marl.envs.options import EnvOptions
+from marl.envs.results import number
+from marl.envs.spaces import carries_state, layout_of, sample_of, space_like
+from marl.envs.writers import writer_of
 from marl.errors import BadSample
 
 StateReader = Callable[[Adapter, Outcome], Any]
@@ -27,53 +32,52 @@ class StackedBatch(EnvBatch):
 
     steps_apart = True
 
-    def __init__(self, hosts: list[Host], count: int, groups: Groups, together: bool) -> None:
+    def __init__(self, hosts: list[Host], count: int, options: EnvOptions, together: bool) -> None:
         """Only the first host need be built; `take` adds each of the others."""
         super().__init__(hosts, count)
-        self.together, self._adapters = together, {0: adapt(hosts[0].env)}
+        self.together, self._options, self._metrics = together, options, MetricReader()
+        self._adapters = {0: adapt(hosts[0].env, options)}
         self._latest = [Outcome({}, {})] * count
-        hosts[0].call("the first reset", self._survey, self._adapters[0], hosts[0].context.seed, groups)
+        hosts[0].call("the first reset", self._survey, self._adapters[0], hosts[0].context.seed)
 
     def take(self, index: int) -> None:
-        self._adapters[index] = adapt(self.hosts[index].env)
+        self._adapters[index] = adapt(self.hosts[index].env, self._options)
 
-    def _survey(self, adapter: Adapter, seed: int, groups: Groups) -> None:
+    def _survey(self, adapter: Adapter, seed: int) -> None:
         """Resets once, since agents and a state are often known only then."""
-        first = adapter.reset(seed)
+        options, first = self._options, adapter.reset(seed)
         ids = adapter.agents(first)
         pairs = [adapter.spaces_of(id) for id in ids]
         agents = [
-            Agent(name, layout_of(observed), Actions.of(acted))
+            Agent(name, layout_of(observed, options.max_observed_rows), Actions.of(acted))
             for name, (observed, acted) in zip(agent_names(ids), pairs, strict=True)
         ]
         self.observation_spaces = [observed for observed, _ in pairs]
         self._read_state, state_space = _find_state(adapter, first, self.observation_spaces)
-        state_layout = layout_of(state_space)
+        state_layout = layout_of(state_space, options.max_observed_rows)
         self._write_state = writer_of(state_layout)
-        self.team = form_team(
-            agents, groups or adapter.groups, state_layout, targets.declared_by(adapter.core)
-        )
+        groups, declared = options.groups or adapter.groups, targets.declared_by(adapter.core)
+        self._adopt(form_team(agents, groups, state_layout, declared), state_space, options)
         self._target_columns = targets.spans(self.team.targets)
-        self._encoder = Encoder(self.team)
+        self._encoder = Encoder(self.raw_team)
         self._slots = [Slots(self.team, ids)] * self.num_envs
         self._own_ids = any(map(is_nameless, ids))  # objects, which each env makes for itself
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Sight:
-        sight = Sight.empty(self.team, len(indices))
+        sight = Sight.empty(self.raw_team, len(indices))
         calls = {env: (sight, row, env, seeds[row]) for row, env in enumerate(indices.tolist())}
         self._each("reset", self._reset_one, calls)
-        return sight
+        return self._preprocessor.begin(sight, indices)
 
     def begin_resets(self, indices: np.ndarray, seeds: Sequence[int]) -> list[Future[Sight]]:
-        pairs = zip(indices.tolist(), seeds, strict=True)
-        calls = {env: (Sight.empty(self.team, 1), 0, env, seed) for env, seed in pairs}
-        return self._begin("reset", self._reset_one, calls)
+        calls: Calls = {env: (env, seed) for env, seed in zip(indices.tolist(), seeds, strict=True)}
+        return self._begin("reset", self._reset_alone, calls)
 
     def step(self, actions: np.ndarray) -> Transition:
-        step, rows = Transition.blank(self.team, self.num_envs), self._encoder.decode(actions)
+        step, rows = Transition.blank(self.raw_team, self.num_envs), self._encoder.decode(actions)
         calls = {env: (step, env, row) for env, row in enumerate(rows) if env not in self.idle}
         self._each("step", self._step_one, calls)
-        return step
+        return step._replace(sight=self._preprocessor.advance(step.sight))
 
     def observed(self, env: int) -> dict[int, Any]:
         return {self._slots[env][agent]: seen for agent, seen in self._latest[env].observations.items()}
@@ -88,13 +92,17 @@ class StackedBatch(EnvBatch):
 
     def _each(self, activity: str, function: Callable[..., Any], calls: Calls) -> None:
         hosts, begun = self.hosts, self._begin(activity, function, calls) if self.together else []
-        for number, (env, arguments) in enumerate(calls.items()):
+        for place, (env, arguments) in enumerate(calls.items()):
             try:
-                begun[number].result() if begun else hosts[env].call(activity, function, *arguments)
+                begun[place].result() if begun else hosts[env].call(activity, function, *arguments)
             except Exception as error:
                 self.on_fault(Fault([env], error))
 
-    def _reset_one(self, sight: Sight, row: int, env: int, seed: int) -> Sight:
+    def _reset_alone(self, env: int, seed: int) -> Sight:
+        self._reset_one(sight := Sight.empty(self.raw_team, 1), 0, env, seed)
+        return self._preprocessor.begin(sight, np.array([env]))
+
+    def _reset_one(self, sight: Sight, row: int, env: int, seed: int) -> None:
         host = self.hosts[env]
         outcome = self._adapters[env].reset(seed)
         if not host.abandoned:
@@ -103,7 +111,6 @@ class StackedBatch(EnvBatch):
             self._record(sight, row, env, outcome)
             for script in self.scripts:
                 script.reset(env)
-        return sight
 
     def _step_one(self, step: Transition, env: int, actions: Sequence[Any]) -> None:
         before, slots, host = self._latest[env], self._slots[env], self.hosts[env]
@@ -121,17 +128,13 @@ class StackedBatch(EnvBatch):
         reward = step.reward
         for agent, value in outcome.rewards.items():
             if agent in slots:  # dicts may hold keys that are not agents
-                reward[env, slots[agent]] = value if type(value) is float else _number(agent, value)
+                reward[env, slots[agent]] = value if type(value) is float else number(agent, value)
         for agent in outcome.rewards if self._target_columns else ():
             if agent in slots and "targets" in (info := outcome.infos.get(agent) or {}):
                 targets.write(step.targets[env, slots[agent]], self._target_columns, info["targets"])
-        for info in outcome.infos.values():
-            if info and isinstance(info, dict) and isinstance(info.get("metrics"), dict):
-                for name, value in info["metrics"].items():
-                    value = value.item() if getattr(value, "ndim", None) == 0 else value
-                    if isinstance(value, Real):
-                        step.metrics.setdefault(str(name), np.full(self.num_envs, np.nan))[env] = value
-                break
+        if any(outcome.infos.values()):
+            for name, value in self._metrics.read(outcome.infos).items():
+                step.metrics.setdefault(name, np.full(self.num_envs, np.nan))[env] = value
 
     def _record(self, sight: Sight, row: int, env: int, outcome: Outcome) -> None:
         self._latest[env], slots = outcome, self._slots[env]
@@ -150,14 +153,6 @@ class StackedBatch(EnvBatch):
                 raise BadSample(message, sample_of(state, "state")) from error
 
 
-def _number(agent: Any, reward: Any) -> float:
-    try:
-        return float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError, RuntimeError):
-        message = f"The reward of {agent!r} must be one number, not {reward!r}."
-        raise BadSample(message, sample_of(reward, "reward")) from None
-
-
 def _find_state(
     adapter: Adapter, first: Outcome, observed: list[Any]
 ) -> tuple[StateReader | None, spaces.Space]:
@@ -172,6 +167,6 @@ def _find_state(
         state = None
     if state is None:
         return None, spaces.Tuple([])
-    declared = getattr(adapter.inner, "state_space", None)
+    declared = as_gymnasium(getattr(adapter.inner, "state_space", None))
     space = declared if isinstance(declared, spaces.Space) else space_like(state)
     return lambda adapter, _: adapter.inner.state(), space

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> dict[str,
     )
     inputs = module.example(rows=3)
     outputs = module(**inputs)
-    agents = [asdict(agent) for agent in saved.team.agents]
+    agents = [agent.to_json() for agent in saved.team.agents]
     about = {
         "format": FORMAT,
         "marl": marl.__version__,

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from marl.algorithms.actors import restore_actor
-from marl.envs.encoding import NOT_AGENTS, Encoder, Sight, Slots
+from marl.envs.encoding import Encoder, Sight, Slots
 from marl.envs.groups import Team, agent_name, is_nameless
+from marl.envs.preprocessing import Preprocessor, raw_team
+from marl.envs.results import NOT_AGENTS
 from marl.envs.spaces import resized
 from marl.rllib.acting import TeamActor
 from marl.runs.checkpoint import Checkpoint
@@ -22,9 +24,9 @@ class Policy:
         self._take(saved.team)
 
     def reset(self) -> None:
-        """Call at each episode's start: a recurrent policy forgets the last one."""
+        """Call at each episode's start: a recurrent policy, or one that stacks frames, forgets the last."""
         self._memory, self._slots = self._actor.blank_memory(1), Slots(self._team)
-        self._begun = False
+        self._preprocessor, self._begun = Preprocessor(self._team, 1), False
 
     def act(
         self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None
@@ -38,14 +40,14 @@ class Policy:
             raise TypeError(f"act() takes a dict from agent to observation. The agents are: {names}.")
         if self._any_size and not self._begun:
             self._resize({id: seen for id, seen in observations.items() if id not in NOT_AGENTS})
-        slots, sight = self._slots, Sight.empty(self._team, 1)
+        slots, sight = self._slots, Sight.empty(self._raw_team, 1)
         own = {
             id: seen
             for id, seen in observations.items()
             if id not in NOT_AGENTS and slots[id] in self._played
         }
         self._encoder.write(sight, 0, slots, own, infos or {})
-        actions, _, self._memory = self._actor.act(sight, self._memory, None)
+        actions, _, self._memory = self._actor.act(self._preprocessor.advance(sight), self._memory, None)
         (decoded,) = self._encoder.decode(actions)
         return {id: decoded[slots[id]] for id in own}
 
@@ -55,7 +57,8 @@ class Policy:
             for name, each in self._saved.items()
         }
         self._team, self._played = team, {slot for name in actors for slot in team.members[name]}
-        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(team)
+        self._raw_team = raw_team(team)
+        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(self._raw_team)
         self.reset()
 
     def _resize(self, observations: Mapping[Any, Any]) -> None:

@@ -1,6 +1,7 @@
 """Models that come whole: TorchScript, `torch.export` and ONNX files, and Hugging Face repos."""
 
 import importlib
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
@@ -124,6 +125,11 @@ def _from_hub(repo: str) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
         return kind.from_pretrained(repo, config=config, trust_remote_code=False)
+    except ImportError as error:  # such as timm, which runs the repos of that library
+        missing = next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name)
+        raise WeightsError(
+            f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
+        ) from None
     except (OSError, ValueError) as error:
         raise WeightsError(f"The Hugging Face model {repo!r} does not open. {error}") from error
 

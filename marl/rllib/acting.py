@@ -32,7 +32,7 @@ class TeamActor:
     ) -> None:
         self._team, self.learning, self._actors = team, learning, {**learning, **fixed}
         self._random = np.random.default_rng([seed, 2])
-        self._dtype = np.int64 if all(group.choices for group in team.groups) else np.float32
+        self._dtype = np.int64 if team.everyone.is_discrete else np.float32
 
     def blank_memory(self, envs: int) -> np.ndarray:
         size = max((actor.memory_size for actor in self._actors.values()), default=0)
@@ -48,7 +48,7 @@ class TeamActor:
             own, width, seen = group.index, group.action_width, sight.of(group)
             actor, exploring = self._actors.get(group.name), explore if group.name in self.learning else None
             if actor is None or (exploring and exploring.uniform):
-                actions[:, own, :width] = random_actions(seen["action_mask"], self._random)
+                actions[:, own, :width] = random_actions(group, seen["action_mask"], self._random)
                 continue
             size = actor.memory_size
             chosen = actor.act(seen, memory[:, own, :size], exploring)

@@ -1,16 +1,23 @@
 """Getting an env's creator from the process that registered it to the runners."""
 
+from functools import partial
+
 from ray import cloudpickle, tune
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from marl.envs import registry
+from marl.envs.calling import call_class
 from marl.envs.registry import Creator
 
 
 def publish(env: object) -> None:
     """Tune's registry reaches trials; ours is only in this process."""
-    if isinstance(env, str) and env in registry.registered:
+    if not isinstance(env, str):
+        return
+    if env in registry.registered:
         tune.register_env(env, registry.registered[env])
+    elif not _registered(env) and (creator := registry.id_creator(env)):
+        tune.register_env(env, creator)
 
 
 def pack(env: str | type, folders: list[str]) -> bytes | None:
@@ -19,11 +26,9 @@ def pack(env: str | type, folders: list[str]) -> bytes | None:
     None for a name that runners resolve themselves. Refuses a name that none could.
     """
     if isinstance(env, type):
-        return cloudpickle.dumps(registry.class_creator(env))
-    if creator := _registered(env):
+        return cloudpickle.dumps(partial(call_class, env))
+    if creator := _registered(env) or registry.id_creator(env):  # the user's script may have registered an id
         return cloudpickle.dumps(creator)
-    if spec := registry.gymnasium_spec(env):  # perhaps registered by the user's script
-        return cloudpickle.dumps(registry.gymnasium_creator(spec))
     registry.check_name(env, folders)
     return None
 
@@ -31,7 +36,7 @@ def pack(env: str | type, folders: list[str]) -> bytes | None:
 def unpack(env: str | type, packed: bytes | None) -> Creator:
     if packed is not None:
         return cloudpickle.loads(packed)
-    return registry.class_creator(env) if isinstance(env, type) else registry.find_creator(env, _registered)
+    return partial(call_class, env) if isinstance(env, type) else registry.find_creator(env, _registered)
 
 
 def _registered(name: str) -> Creator | None:

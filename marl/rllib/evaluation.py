@@ -73,7 +73,7 @@ def _score(episodes: list[Episode]) -> dict[str, Any]:
         "episode_return": summary["episode_return_mean"],
         "group_returns": summary["module_episode_returns_mean"],
         "metrics": summary["metrics"],
-        "by_episode": [{"seed": episode.seed, **_figures(episode)} for episode in episodes],
+        "by_episode": [_figures(episode) | {"seed": episode.seed} for episode in episodes],
     }
 
 
@@ -90,4 +90,6 @@ def _beside(policy: list[Episode], others: list[Episode]) -> dict[str, Any]:
 
 
 def _figures(episode: Episode) -> dict[str, float]:
-    return {"episode_return": episode.team_return} | episode.metrics
+    """An env's info may have a number of the same name as ours, which must not take its place."""
+    own = {"episode_return": episode.team_return}
+    return own | episode.metrics | own

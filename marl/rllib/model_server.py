@@ -26,6 +26,7 @@ from marl.faults.custody import Custody
 from marl.perception import batches
 from marl.perception.store import ModelStore
 from marl.perception.threads import threads_held_to
+from marl.rllib.env_vars import actor_options
 from marl.rllib.failure import Failure, last_words
 from marl.rllib.settings import Settings
 from marl.rllib.shipping import Folders
@@ -142,6 +143,7 @@ class ModelServers:
                 max_concurrency=256,
                 enable_task_events=False,  # or Ray's head would keep a record of the last 100,000 calls
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+                **actor_options(self._settings.env_vars),
             )(ModelServer).remote(
                 self._settings,
                 planned | {"index": len(self._servers) + 1},

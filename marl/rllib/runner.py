@@ -21,6 +21,7 @@ from marl.perception.served import Ask
 from marl.rllib import creators, films, opponents
 from marl.rllib.acting import TeamActor
 from marl.rllib.care import Care
+from marl.rllib.env_vars import variables_set
 from marl.rllib.failure import attempt
 from marl.rllib.rollout import Episode, Rollout, summarise
 from marl.rllib.runner_envs import Answer, Briefing, creator_argument, env_contexts, runner_report
@@ -45,6 +46,7 @@ class ArrayEnvRunner(EnvRunner):
         super().__init__(config=config, worker_index=worker_index)
         self.module: Any = None
         self._settings = config.settings()
+        self._place.enter_context(variables_set(self._settings.env_vars))
         self._callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self._open: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
         self._salt: Sequence[int] = ()
@@ -261,7 +263,9 @@ class ArrayEnvRunner(EnvRunner):
             lambda here: create(env_context(here)), threaded, care.watchdog, care.custody, not settings.local
         )
         retries = 0 if settings.local else min(settings.max_restarts, LAUNCH_RETRIES)
-        envs = stack.enter_context(open_envs(lodging, contexts, settings.groups, not settings.local, retries))
+        envs = stack.enter_context(
+            open_envs(lodging, contexts, settings.env_options(), not settings.local, retries)
+        )
         if self.module is None:
             self.module = self.config.module_spec(envs.team, inference_only=True).build()
             for module in self.module.values():

@@ -13,6 +13,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from marl.envs.groups import Team
 from marl.faults import events
 from marl.faults.journal import Journal
+from marl.rllib.env_vars import actor_options
 from marl.rllib.fleet import Fleet
 from marl.rllib.model_server import ModelServers
 from marl.rllib.runner import ArrayEnvRunner
@@ -45,6 +46,7 @@ class RunnerGroup(EnvRunnerGroup):
         with mock.patch.object(ray, "put") if briefing.holding else nullcontext():
             super().__init__(env_creator=briefing, config=config, pg_offset=first_bundle - 1, _setup=False)
         self._ds_shards = None
+        self._remote_args |= actor_options(config.settings().env_vars)
         if briefing.holding is None:
             self._fleet = Fleet(count, self._launch, briefing, servers, journal, config.max_restarts)
         else:  # numbered as they would be remotely, so that a seed gives the same run

@@ -1,10 +1,12 @@
 """The settings that every algorithm has, with their defaults. Checking them needs neither Ray nor torch."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from marl.devices import request as keys
+from marl.envs.options import MAX_OBSERVED_ROWS, EnvOptions
 from marl.rllib.old_keys import RLlibSection, canonical
 from marl.schema import values as kinds
 from marl.schema.section import Section, setting
@@ -12,6 +14,37 @@ from marl.schema.section import Section, setting
 
 def _numbered(value: Any) -> Any:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _variable_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+def _variables(values: dict[str, str]) -> dict[str, str]:
+    for name, value in values.items():
+        if name == "CUDA_VISIBLE_DEVICES":
+            raise ValueError(f"marl sets {name} for each process; choose cards with devices.runners")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} cannot be set to {value!r}")
+    return values
+
+
+def _square(value: Any) -> Any:
+    return [value, value] if isinstance(value, int) else value
+
+
+Variables = Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_variables)]
+ImageSize = Annotated[
+    list[Annotated[kinds.Count, Field(ge=4, le=4096)]],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(_square),
+]
 
 
 class Devices(Section):
@@ -61,10 +94,13 @@ class Evaluation(RLlibSection):
 
 
 class Settings(RLlibSection):
-    env: Any = setting(None, "A registered name, `module:callable`, or a Gymnasium id.")
+    env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
     env_config: dict[str, Any] = setting({}, "Passed to the env's creator.")
-    groups: dict[Any, list[Any]] | None = setting(
-        None, "The agents that share a policy, by group name. Default: the env's own groups, or one for all."
+    env_vars: Variables = setting({}, "Environment variables, set before the env's module is imported.")
+    groups: dict[Any, Annotated[list[Any], BeforeValidator(_listed)]] | None = setting(
+        None,
+        "The agents that share a policy, by group name, as ids or patterns such as `red_*`. Default: the "
+        "env's own groups, or one for all.",
     )
     team_reward: Literal["mean", "sum"] = setting(
         "mean", "How a group's rewards become one: `mean` or `sum`."
@@ -73,6 +109,22 @@ class Settings(RLlibSection):
         {}, "Groups that do not learn, each `random`, `{script: module:callable}` or `{policy: RUN}`."
     )
     max_episode_steps: kinds.PositiveCount | None = setting(None, "Truncates every episode at this length.")
+    env_time_limit: kinds.PositiveCount | None = setting(
+        None, "The step at which the env's own time limit falls. A termination from then on is a truncation."
+    )
+    max_agents: Annotated[kinds.PositiveCount, Field(le=10_000)] | None = setting(
+        None, "For an env whose lists of spaces grow between episodes: the most agents that it can have."
+    )
+    max_observed_rows: kinds.PositiveCount = setting(
+        MAX_OBSERVED_ROWS, "The rows to which a `Sequence` is padded. A longer one ends the run.", le=100_000
+    )
+    resize_images: ImageSize | None = setting(None, "`[height, width]` for every image and grid.")
+    frame_stack: kinds.PositiveCount = setting(1, "How many of its latest observations an agent sees.", le=64)
+    conv_grids: bool | None = setting(
+        None,
+        "A `Box` of 2 to 4 axes that is not uint8 goes through a CNN too. Default: if `conv_filters` is "
+        "given and the observations hold no uint8 image.",
+    )
     seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(None, "Makes a run repeat.")
 
     num_env_runners: kinds.Count = setting(
@@ -87,6 +139,9 @@ class Settings(RLlibSection):
     )
     env_stepping: Literal["serial", "threads"] = setting(
         "serial", "`threads` builds and steps each env on a thread of its own."
+    )
+    start_one_at_a_time: bool = setting(
+        False, "Envs on a machine take turns to be built and first reset, as those that share an ini must."
     )
     step_timeout_s: kinds.PositiveAmount | None = setting(
         600, "The longest wait for one step or reset. Off in local mode."
@@ -173,6 +228,10 @@ class Settings(RLlibSection):
     def _one_encoder(self) -> Self:
         if self.network.attention_dim and self.network.encoder:
             raise ValueError("model_config.attention_dim and model_config.encoder are two encoders; set one")
+        if self.network.attention_dim and (self.frame_stack > 1 or self.conv_grids):
+            raise ValueError(
+                "model_config.attention_dim reads sets, which frame_stack and conv_grids would undo"
+            )
         return self
 
     @property
@@ -206,6 +265,22 @@ class Settings(RLlibSection):
     def needs_cluster(self) -> bool:
         return not self.local and bool(
             self.num_env_runners or self.evaluation_num_env_runners or self.num_learners
+        )
+
+    def env_options(self) -> EnvOptions:
+        """Those that say how to read the env."""
+        network, grids = self.network, self.conv_grids
+        if grids is None and (not network.conv_filters or network.attention_dim):
+            grids = False
+        return EnvOptions(
+            groups=self.groups,
+            one_at_a_time=self.start_one_at_a_time,
+            time_limit=self.env_time_limit,
+            max_agents=self.max_agents,
+            max_observed_rows=self.max_observed_rows,
+            frame_stack=self.frame_stack,
+            image_size=self.resize_images,
+            conv_grids=grids,
         )
 
     def architecture(self) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import PlacementGroupFactory
 
-from marl.envs.groups import DEFAULT_GROUP, agent_name, module_id
+from marl.envs.groups import DEFAULT_GROUP, agent_name, is_pattern, module_id
 from marl.errors import ConfigError, nearest
 from marl.rllib import cluster, creators
 from marl.rllib.deployment import trial_bundles
@@ -21,7 +22,10 @@ from marl.rllib.stock_env import StockRunner, stock_id
 
 logger = logging.getLogger("marl")
 LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent
-OURS = ("groups", "team_reward", "devices", "simulated_gpus", "address")
+OURS = (
+    *("groups", "team_reward", "devices", "simulated_gpus", "address", "env_vars", "env_time_limit"),
+    *("start_one_at_a_time", "max_agents", "max_observed_rows", "resize_images", "frame_stack"),
+)
 THEIRS = (
     *("env", "env_config", "seed", "num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
     *("num_gpus_per_env_runner", "num_gpus_per_learner", "evaluation_interval", "evaluation_num_env_runners"),
@@ -31,8 +35,8 @@ THEIRS = (
 def stock_config(config: AlgorithmConfig, **settings: Any) -> AlgorithmConfig:
     """A copy of one of RLlib's own configs, whose `env` may be any that marl takes, placed as marl places it.
 
-    `settings` are `groups`, `team_reward`, `devices`, `simulated_gpus` and `address`. Build the result with
-    `build_algo()`, or give it and its `algo_class` to Tune.
+    `settings` are marl's own for groups, placement and reading the env; docs/python.md lists them. Build the
+    result with `build_algo()`, or give it and its `algo_class` to Tune.
     """
     if not isinstance(config, AlgorithmConfig) or config.algo_class is None or hasattr(config, "settings"):
         raise TypeError(
@@ -136,8 +140,12 @@ def _share_policies(config: Any, settings: Settings) -> set[str]:
         for group, ids in (settings.groups or {}).items()
         for id in ids
     }
+    patterns = [id for ids in (settings.groups or {}).values() for id in ids if is_pattern(id)]
+
+    def policy_of(id: str, *_: Any, **__: Any) -> str:
+        matching = (policies[pattern] for pattern in patterns if fnmatchcase(id, pattern))
+        return policies.get(id) or next(matching, LONE)
+
     names = set(policies.values())
-    config.multi_agent(
-        policies=names or {LONE}, policy_mapping_fn=lambda id, *_, **__: policies.get(id, LONE)
-    )
+    config.multi_agent(policies=names or {LONE}, policy_mapping_fn=policy_of)
     return names or {DEFAULT_GROUP}

@@ -14,19 +14,21 @@ from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgen
 from marl.devices.context import Context
 from marl.devices.holding import current_holding
 from marl.envs.batch import EnvBatch
-from marl.envs.encoding import Sight, random_actions
+from marl.envs.encoding import Sight, random_choices
 from marl.envs.groups import Group
 from marl.envs.host import Lodging
 from marl.envs.launch import open_envs
 from marl.errors import ConfigError
 from marl.faults.custody import Custody
 from marl.rllib import creators
+from marl.rllib.env_vars import variables_set
 from marl.rllib.ledger import Ledger
 from marl.rllib.runner_envs import Briefing, creator_argument, env_contexts, runner_report
 from marl.rllib.settings import Settings
 from marl.rllib.site import take_place
 
 FIRST = np.array([0])
+FAR = 10.0  # stands in for an infinite reading
 
 
 def stock_id(name: str) -> str:
@@ -68,7 +70,7 @@ class StockEnv(MultiAgentEnv):
             group, slot = self._places[id][1], self._slots[id]
             row, mask = np.ravel(action), sight.action_mask[0, slot, : group.action_width]
             if group.choices and not (legal := mask[range(len(row)), row]).all():
-                row = np.where(legal, row, random_actions(mask, self._random))
+                row = np.where(legal, row, random_choices(mask, self._random))
             rows[0, slot, : len(row)] = row
         step = self.envs.step(rows)
         earned = self._ledger.add(sight.present, step)[0].tolist()
@@ -91,7 +93,9 @@ class StockEnv(MultiAgentEnv):
             (_, group, member), slot = self._places[id], self._slots[id]
             values, pixels = sight.obs[0, slot, : group.obs_size], sight.pixels[0, slot, : group.image_bytes]
             identity = np.arange(len(group.agents)) == member
-            observations[id] = np.concatenate([values, pixels / 255, identity], dtype=np.float32)
+            observations[id] = np.concatenate(
+                [np.nan_to_num(values, posinf=FAR, neginf=-FAR), pixels / 255, identity], dtype=np.float32
+            )
         return observations
 
 
@@ -102,6 +106,10 @@ def _observed(group: Group) -> spaces.Space:
 def _acted(group: Group) -> spaces.Space:
     if not group.choices:
         return spaces.Box(-1, 1, (group.action_width,))
+    if not group.is_discrete:
+        raise ConfigError(
+            f"The group {group.name!r} has both discrete and continuous actions. marl's own PPO takes those."
+        )
     if group.action_width == 1:
         return spaces.Discrete(group.choices)
     return spaces.MultiDiscrete(group.real_actions.sum(-1).max(0))
@@ -121,6 +129,7 @@ class StockRunner(MultiAgentEnvRunner):
         self.holding = holding or self._place.enter_context(
             take_place(config, self.briefing.plan, role, index)
         )
+        self._place.enter_context(variables_set(self.settings.env_vars))
         self._custody = Custody(everything=bool(index))
         self._place.callback(self._custody.release)
         config = config.copy(copy_frozen=False)
@@ -159,7 +168,7 @@ class StockRunner(MultiAgentEnvRunner):
         settings = self.settings
         create = creators.unpack(settings.env, self.briefing.creator if self.worker_index else None)
         lodging = Lodging(lambda here: create(creator_argument(settings, here)), custody=self._custody)
-        envs = stack.enter_context(open_envs(lodging, [context], settings.groups))
+        envs = stack.enter_context(open_envs(lodging, [context], settings.env_options()))
         if self.expected_groups not in (None, set(envs.team.members)):
             raise ConfigError(
                 "RLlib must know its policies before any env exists, so `groups` must name every group: "

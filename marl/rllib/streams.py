@@ -51,7 +51,7 @@ def group_stream(rows: Stream, group: Group, team_reward: np.ndarray | None, mem
         # Whoever is gone when an episode is truncated has nothing to bootstrap from.
         "terminated": rows["terminated"][:, None] | (rows["truncated"][:, None] & ~remains),
         "reward": rows["reward"][:, own] if team_reward is None else team_reward[:, None],
-        "action": action.astype(np.int64, copy=False) if group.choices else action,
+        "action": action.astype(np.int64, copy=False) if group.is_discrete else action,
         "log_prob": rows["log_prob"][:, own],
         "memory": rows["memory"][:, own, :memory_size],
         **{name: rows[name] for name in ("state", "state_pixels", "fresh")},

@@ -17,7 +17,8 @@ from marl.envs.actions import Actions
 from marl.envs.encoding import Sight
 from marl.envs.games import CueMatching
 from marl.envs.groups import Agent, Team, agent_names, form_team
-from marl.envs.spaces import NOTHING, bytes_of, layout_of, size_of, writer_of
+from marl.envs.spaces import NOTHING, bytes_of, layout_of, size_of
+from marl.envs.writers import writer_of
 from marl.errors import EnvError
 
 IDS = st.recursive(

@@ -20,6 +20,7 @@ from marl.envs.actions import Actions
 from marl.envs.groups import Agent, form_team
 from marl.envs.host import Lodging
 from marl.envs.launch import open_envs
+from marl.envs.options import EnvOptions
 from marl.envs.spaces import NOTHING
 
 ROOT = Path(__file__).parents[2]
@@ -81,11 +82,13 @@ def learn(algorithm, goal, within):
     raise AssertionError(f"reached {score}, not {goal}")
 
 
-def batch_of(make, count=1, threaded=False, **options):
+def batch_of(make, count=1, threaded=False, together=True, retries=0, **options):
     return open_envs(
         Lodging(lambda here: make(), threaded),
         [Context(env_index=i, num_envs=count) for i in range(count)],
-        **options,
+        EnvOptions(**options),
+        together,
+        retries,
     )
 
 

@@ -1,0 +1,157 @@
+"""Envs of Gymnasium and of old gym: a team of one, or a team whose spaces have an entry for each agent."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from gymnasium import spaces
+
+from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only
+from marl.envs.old_gym import as_gymnasium
+from marl.envs.results import ALL, COMMON, ByAgent, five_results, infos_by_agent, observations_by_agent
+from marl.envs.spaces import MASK_KEY
+from marl.errors import ConfigError
+
+LONE = "agent_0"
+AgentSpaces = dict[Hashable, tuple[Any, Any]]  # each one's observation and action space
+
+
+class GymnasiumAdapter(Adapter):
+    """With `max_agents`, an env with lists of spaces may make them longer at a reset."""
+
+    max_agents: int | None = None
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._spaces: AgentSpaces = {}  # of all that can ever act
+        self._playing: list[Hashable] = []  # in this episode
+        self._container: type | None = None  # of the team's actions; None for a team of one
+        self._latest: dict[Hashable, Any] = {}  # actions, since the env wants one from finished agents too
+
+    @property
+    def inner(self) -> Any:
+        return self.core
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether the action space is a list, whose length may change."""
+        return isinstance(self.env.action_space, list)
+
+    def agents(self, first: Outcome) -> list[Hashable]:
+        return list(self._spaces)
+
+    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+        return self._spaces[agent]
+
+    def reset(self, seed: int) -> Outcome:
+        result = self._seeded_reset(seed)
+        if not self._spaces or self.has_lists:  # UnrealZoo knows its agents only after a reset
+            self._read_spaces()
+        observation, info = result if _has_info(result, self._observation_space) else (result, {})
+        observations = self._by_agent(observation)
+        playing = [agent for agent in self._playing if agent in observations]
+        return Outcome(only(observations, playing), self._infos(info))
+
+    def step(self, actions: dict[Any, Any]) -> Outcome:
+        acted, playing = list(actions), self._playing
+        observation, reward, terminated, truncated, info = five_results(self.env.step(self._joined(actions)))
+        terminated, truncated, reward = map(self._named, (terminated, truncated, reward))
+        result = (self._by_agent(observation), reward, terminated, truncated, self._infos(info))
+        step = self._results(result, playing, acted)
+        if step.truncated.get(ALL):
+            step = step._replace(truncated=dict.fromkeys(playing, True))
+        if step.terminated.get(ALL):  # those whose own flag says truncated keep that end
+            ended = [agent for agent in playing if not step.truncated.get(agent)]
+            step = step._replace(terminated={**step.terminated, **dict.fromkeys(ended, True)})
+        outcome = living_outcome(step, acted, [agent for agent in playing if agent in step.observations])
+        # A finished agent's last reward may stay in the row for the rest of the episode.
+        paid = {a: value for a, value in step.rewards.items() if a in acted or a in outcome.observations}
+        return outcome._replace(rewards=paid)
+
+    def _read_spaces(self) -> None:
+        observed, acted = as_gymnasium(self.env.observation_space), as_gymnasium(self.env.action_space)
+        team = _team_spaces(observed, acted, self.has_lists)
+        self._observation_space, self._playing = observed, list(team or [LONE])
+        if team:
+            self._container = dict if isinstance(acted, spaces.Dict) else list if self.has_lists else tuple
+        if not self._spaces:
+            self._spaces = team or {LONE: (observed, acted)}
+            for index in range(len(self._spaces), self.max_agents or 0):
+                self._spaces[f"agent_{index}"] = self._spaces[self._playing[-1]]
+        if len(self._playing) > (self.max_agents or len(self._spaces)):
+            raise ConfigError(
+                f"The env now has {len(self._playing)} agents, but the team has room for "
+                f"{self.max_agents or len(self._spaces)}. Set max_agents to the most that it can have."
+            )
+
+    def _joined(self, actions: dict[Any, Any]) -> Any:
+        if self._container is None:
+            return actions[LONE]
+        if self._container is dict:
+            return actions
+        self._latest |= actions
+        return self._container(self._latest[agent] for agent in self._playing)
+
+    def _by_agent(self, observation: Any) -> ByAgent:
+        if self._container is None:
+            return {LONE: observation}
+        return observations_by_agent(self._named(observation), self._playing)
+
+    def _named(self, value: Any) -> Any:
+        """A team with numbered agents may key a dict by those numbers."""
+        if self._container is dict or not isinstance(value, Mapping):
+            return value
+        return {f"agent_{key}" if isinstance(key, int) else key: each for key, each in value.items()}
+
+    def _infos(self, info: Any) -> ByAgent:
+        if not isinstance(info, Mapping):
+            return infos_by_agent(info, self._playing)
+        if self._container is None:
+            return {LONE: dict(info)}
+        named = self._named(info)
+        infos = {
+            agent: dict(named[agent]) for agent in self._playing if isinstance(named.get(agent), Mapping)
+        }
+        for key in {MASK_KEY, "targets"} & info.keys():
+            for agent, own in observations_by_agent(self._named(info[key]), self._playing).items():
+                infos.setdefault(agent, {})[key] = own
+        return {COMMON: dict(info)} | infos
+
+
+def _team_spaces(observed: Any, acted: Any, listed: bool) -> AgentSpaces:
+    """Empty for a team of one, whose Tuple or Dict of actions holds the parts of one action."""
+    if isinstance(acted, spaces.Dict):
+        if isinstance(observed, spaces.Dict) and set(observed.keys()) == set(acted.keys()):
+            return {key: (observed[key], acted[key]) for key in acted}
+        return {}
+    if not isinstance(acted, spaces.Tuple):
+        return {}
+    views: list[Any] = list(observed) if isinstance(observed, spaces.Tuple) else []
+    alike = listed or all(each == acted[0] for each in acted)
+    if (
+        alike
+        and isinstance(observed, spaces.Box)
+        and observed.low.ndim > 1
+        and len(observed.low) == len(acted)
+    ):
+        dtype: Any = observed.dtype
+        views = [spaces.Box(*bounds, dtype=dtype) for bounds in zip(observed.low, observed.high, strict=True)]
+    if len(views) == len(acted):
+        return {f"agent_{index}": pair for index, pair in enumerate(zip(views, acted, strict=True))}
+    if listed:
+        raise ConfigError(
+            f"A list of {len(acted)} action spaces means {len(acted)} agents, so the observation space must "
+            f"be a list of {len(acted)} too, not {observed}."
+        )
+    return {}
+
+
+def _has_info(result: Any, space: Any) -> bool:
+    """Whether `reset` returned `(observation, info)`, and not an observation of two parts."""
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        return False
+    second = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
+    if isinstance(result[1], Mapping):
+        return not (isinstance(second, spaces.Dict) and result[1].keys() >= set(second.keys()))
+    if isinstance(result[1], list | tuple) and not isinstance(second, spaces.Tuple | spaces.Sequence):
+        return all(isinstance(each, Mapping) for each in result[1])
+    return result[1] is None

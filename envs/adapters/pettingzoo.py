@@ -1,0 +1,70 @@
+"""PettingZoo's envs: those whose agents act together, and those that take turns."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only, truncated_among
+from marl.envs.old_gym import as_gymnasium
+from marl.envs.results import five_results, infos_by_agent
+from marl.envs.spaces import sample_of
+from marl.errors import BadSample, ConfigError
+
+
+class _PettingZooAdapter(Adapter):
+    def agents(self, first: Outcome) -> list[Hashable]:
+        if not hasattr(self.env, "possible_agents"):
+            raise ConfigError(f"{type(self.env).__name__} must list its agents in `possible_agents`.")
+        return list(self.env.possible_agents)
+
+    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+        return as_gymnasium(self.env.observation_space(agent)), as_gymnasium(self.env.action_space(agent))
+
+
+class ParallelAdapter(_PettingZooAdapter):
+    """A ParallelEnv."""
+
+    def reset(self, seed: int) -> Outcome:
+        observations, infos = self._dict_reset(seed)
+        return Outcome(only(observations, getattr(self.env, "agents", observations)), infos)
+
+    def step(self, actions: dict[Any, Any]) -> Outcome:
+        acted = list(actions)  # now, since some envs empty the dict
+        step = self._results(five_results(self.env.step(actions)), acted, acted)
+        living = getattr(self.env, "agents", acted)
+        for agent in acted:
+            if agent not in step.rewards and agent in living:
+                message = f"The agent {agent!r} acted and is alive, but has no reward."
+                raise BadSample(message, sample_of(dict(step.rewards), "reward"))
+        # Some envs never empty `agents`, so the flags count too.
+        if living and not (any(step.terminated.values()) or any(step.truncated.values())):
+            return Outcome(only(step.observations, living), step.infos, step.rewards)
+        return living_outcome(step, acted, living)
+
+
+class TurnAdapter(_PettingZooAdapter):
+    """An AECEnv. A step is one turn, and only the agent whose turn it is is present."""
+
+    def reset(self, seed: int) -> Outcome:
+        self._seeded_reset(seed)
+        return Outcome(self._mover(), infos_by_agent(dict(self.env.infos), self.env.agents))
+
+    def step(self, actions: dict[Any, Any]) -> Outcome:
+        env = self.env
+        playing = list(env.agents)
+        env.step(actions[env.agent_selection])
+        # Copies, since the env clears these as agents leave.
+        rest = map(dict, (env.rewards, env.terminations, env.truncations, env.infos))
+        step = self._results(({}, *rest), playing, playing)
+        cut = {agent: env.observe(agent) for agent in truncated_among(playing, step)}
+        while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
+            env.step(None)
+        if env.agents:
+            return Outcome(self._mover(), {**step.infos, **self._mover_info()}, step.rewards, cut=cut)
+        return Outcome(cut, step.infos, step.rewards, not cut, bool(cut))
+
+    def _mover(self) -> dict[Any, Any]:
+        return {self.env.agent_selection: self.env.observe(self.env.agent_selection)}
+
+    def _mover_info(self) -> dict[Any, Any]:
+        """Its mask may have changed while others left."""
+        return {self.env.agent_selection: self.env.infos.get(self.env.agent_selection) or {}}

@@ -1,0 +1,89 @@
+"""RLlib's MultiAgentEnv, of any version."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from gymnasium import spaces
+
+from marl.envs.adapters.base import Adapter, Outcome, last, only, truncated_among
+from marl.envs.old_gym import as_gymnasium
+from marl.envs.results import ALL, NOT_AGENTS, ByAgent, five_results
+from marl.errors import ConfigError
+
+
+class RLlibAdapter(Adapter):
+    """Older envs have one space for all, no list of agents, no `seed`, and four results a step."""
+
+    wrapper: Any = None  # from `with_agent_groups`, which may be where the spaces are
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._finished: set[Hashable] = set()
+
+    def agents(self, first: Outcome) -> list[Hashable]:
+        listed = list(self._attribute("possible_agents") or self._attribute("observation_spaces") or ())
+        unordered = self._attribute("_agent_ids") or ()
+        if not listed or set(listed) == set(unordered):  # a set's order differs between processes
+            listed = sorted(unordered, key=repr)
+        if listed:
+            return listed
+        grouped = [agent for members in (self.groups or {}).values() for agent in members]
+        return list(dict.fromkeys([*grouped, *sorted(first.observations, key=repr)]))
+
+    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+        return self._space(agent, "observation"), self._space(agent, "action")
+
+    def reset(self, seed: int) -> Outcome:
+        self._finished.clear()
+        observations, infos = self._dict_reset(seed)
+        return Outcome(_without_common(observations), infos)
+
+    def step(self, actions: dict[Any, Any]) -> Outcome:
+        acted = list(actions)  # now, since some envs empty the dict
+        step = self._results(five_results(self.env.step(actions)), acted, acted)
+        observations, rewards, terminated, truncated, infos = step
+        eventless = not (self._finished or any(terminated.values()) or any(truncated.values()))
+        if eventless and observations.keys().isdisjoint(NOT_AGENTS):
+            return Outcome(dict(observations), infos, rewards)
+        before = [agent for agent in _without_common(observations) if agent not in self._finished]
+        for flags in (terminated, truncated):
+            self._finished.update(agent for agent, flag in flags.items() if flag)
+        living = [agent for agent in before if agent not in self._finished]
+        all_done = not living and bool(acted) and self._finished.issuperset(acted)
+        if not (terminated.get(ALL) or truncated.get(ALL) or (all_done and ALL not in terminated)):
+            return Outcome(
+                only(observations, living), infos, rewards, cut=last(step, truncated_among(before, step))
+            )
+        # An env may leave out the last observations, so those who acted count too.
+        cut = [agent for agent in dict.fromkeys([*before, *acted]) if not terminated.get(agent)]
+        if terminated.get(ALL):
+            # Many envs set it for any end, and tell a time limit only agent by agent.
+            cut = truncated_among(cut, step)
+        return Outcome(last(step, cut), infos, rewards, not cut, bool(cut))
+
+    def _attribute(self, name: str) -> Any:
+        """Gymnasium's wrappers do not pass attributes on."""
+        found = getattr(self.env, name, None)
+        return getattr(self.core, name, None) if found is None else found
+
+    def _space(self, agent: Hashable, kind: str) -> Any:
+        for group, members in (self.groups or {}).items():
+            joint = _entry(as_gymnasium(getattr(self.wrapper, f"{kind}_space", None)), group)
+            # The group's space comes first: old envs often keep a stale one of their own.
+            if agent in members and isinstance(joint, spaces.Tuple) and len(joint) == len(members):
+                return joint[list(members).index(agent)]
+        own = self._attribute(f"get_{kind}_space")(agent)
+        if own is None:
+            raise ConfigError(f"{type(self.env).__name__} has no {kind} space for the agent {agent!r}.")
+        if isinstance(own, list) and isinstance(agent, int):
+            return as_gymnasium(own[agent])
+        # RLlib picks the agent's entry from Gymnasium's Dict alone.
+        return own if isinstance(own, spaces.Space) else _entry(as_gymnasium(own), agent)
+
+
+def _entry(space: Any, key: Any) -> Any:
+    return space[key] if isinstance(space, spaces.Dict) and key in space.spaces else space
+
+
+def _without_common(observations: ByAgent) -> ByAgent:
+    return {agent: value for agent, value in observations.items() if agent not in NOT_AGENTS}

@@ -1,0 +1,54 @@
+"""Calling an env's class or function with its `env_config`."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from marl.errors import ConfigError, nearest
+
+RLLIB_NAMES = ("config", "env_config", "env_context", "cfg", "_")  # of the one argument that holds it all
+LIKELY_NAMES = re.compile(r".*(config|conf|cfg|context|ctx|args|params|options|settings)|c")
+
+
+def call_class(kind: type, config: Mapping[str, Any]) -> Any:
+    """For `env=SomeClass`, where RLlib's convention of one argument comes first."""
+    first = next(iter(inspect.signature(kind).parameters), "")
+    return kind(config) if first in RLLIB_NAMES else call_with_config(kind, config)
+
+
+def call_with_config(target: Callable[..., Any], config: Mapping[str, Any]) -> Any:
+    """With `config` as keywords if it fits, or else whole, if the first parameter's name asks for that."""
+    signature = inspect.signature(target)
+    parameters = signature.parameters
+    first = next(iter(parameters), "")
+    takes_one = bool(first) and parameters[first].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    try:
+        signature.bind(**config)
+    except TypeError as error:
+        if (
+            takes_one
+            and (first in RLLIB_NAMES or LIKELY_NAMES.fullmatch(first))
+            and _fits_whole(signature, config)
+        ):
+            return target(config)
+        unknown = next((key for key in config if key not in parameters), "")
+        raise ConfigError(
+            f"env_config does not fit {getattr(target, '__name__', target)}({', '.join(parameters)}): "
+            f"{error}.{nearest(str(unknown), parameters)}"
+        ) from None
+    if not config and takes_one and first in RLLIB_NAMES and parameters[first].default is None:
+        try:
+            return target(config)  # empty, but it has `worker_index` and `vector_index`
+        except (KeyError, TypeError):  # None meant its own defaults
+            return target()
+    return target(**config)
+
+
+def _fits_whole(signature: inspect.Signature, config: Mapping[str, Any]) -> bool:
+    """Not if a key names a parameter: then keywords were meant, and one of them is wrong."""
+    try:
+        signature.bind(config)
+    except TypeError:
+        return False
+    return signature.parameters.keys().isdisjoint(config)

@@ -1,0 +1,97 @@
+"""`doom-team` as a PettingZoo env: ViZDoom's "defend the center", played by a team."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from pydantic import Field
+from vizdoom import GameVariable
+
+from marl.devices.context import context
+from marl.envs.doom_team.match import Match
+from marl.envs.doom_team.vision import FEATURES, ResNetStages, published_weights
+from marl.perception.loading import load_model
+from marl.schema import values as kinds
+from marl.schema.section import Section, setting
+
+BUTTONS = np.eye(3).tolist()  # turn left, turn right, shoot
+NO_BUTTONS = [0.0] * 3
+TICS = 4  # of the game, in a step
+ByPlayer = dict[str, Any]
+
+
+class Options(Section):
+    """The `env_config` of `doom-team`."""
+
+    players: Annotated[kinds.Count, Field(ge=2, le=4)] = setting(2, "From 2 to 4, each a game process.")
+    max_steps: kinds.PositiveCount = setting(525, "Cuts an episode. A step is 4 tics, and 35 tics a second.")
+    weights: str | None = setting(None, "The ResNet's `model.safetensors`, in place of a download.")
+
+
+class DoomTeam(ParallelEnv):
+    """Every monster that dies earns 1 for the team, and every player that dies costs it 1."""
+
+    render_mode = "rgb_array"
+
+    def __init__(self, **config: Any) -> None:
+        self._options = options = Options.check(config, "env_config.")
+        self.metadata = {"name": "doom-team", "render_modes": ["rgb_array"]}
+        self.possible_agents = [f"player_{index}" for index in range(options.players)]
+        self._vision = load_model(ResNetStages, options.weights or published_weights())
+        self._match = Match(options.players, context().seed)
+        self._games = dict(zip(self.possible_agents, self._match.games, strict=True))
+        self._frames: dict[str, np.ndarray] = {}
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return spaces.Box(0, np.inf, FEATURES)
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return spaces.Discrete(len(BUTTONS))
+
+    def reset(self, seed: int | None = None, options: object = None) -> tuple[ByPlayer, ByPlayer]:
+        self._match.restart()
+        self.agents, self._steps, self._kills = list(self.possible_agents), 0, self._team_kills()
+        return self._observe(self.agents), {agent: {} for agent in self.agents}
+
+    def step(self, actions: ByPlayer) -> tuple[ByPlayer, ...]:
+        acting, before = self.agents, self._kills
+        held = [BUTTONS[actions[agent]] if agent in acting else NO_BUTTONS for agent in self._games]
+        self._match.advance(held, TICS)
+        self._steps, self._kills = self._steps + 1, self._team_kills()
+        dead = {agent: self._games[agent].is_player_dead() for agent in acting}
+        late = self._steps >= self._options.max_steps
+        self.agents = [] if late else [agent for agent in acting if not dead[agent]]
+        reward = self._kills - before - sum(dead.values())
+        info = {} if self.agents else {"kills": self._kills}
+        rewards, truncated, infos = (dict.fromkeys(acting, each) for each in (reward, late, info))
+        return self._observe(acting), rewards, dead, truncated, infos
+
+    def state(self) -> np.ndarray:
+        """Each player's health, bullets and heading, for the mixer and the critic."""
+        rows = []
+        for game in self._games.values():
+            health, bullets, degrees = map(
+                game.get_game_variable, (GameVariable.HEALTH, GameVariable.AMMO2, GameVariable.ANGLE)
+            )
+            heading = math.radians(degrees)
+            rows.append([max(health, 0), bullets, math.cos(heading), math.sin(heading)])
+        return np.array(rows, np.float32).ravel()
+
+    def render(self) -> np.ndarray:
+        """The players' frames, side by side."""
+        return np.concatenate(list(self._frames.values()), 1).repeat(2, 0).repeat(2, 1)
+
+    def close(self) -> None:
+        self._match.close()
+
+    def _team_kills(self) -> float:
+        """In a cooperative game, each player's count is the whole team's."""
+        return self._match.games[0].get_game_variable(GameVariable.KILLCOUNT)
+
+    def _observe(self, agents: list[str]) -> ByPlayer:
+        self._frames = {agent: game.get_state().screen_buffer for agent, game in self._games.items()}
+        return dict(
+            zip(agents, self._vision(np.stack([self._frames[agent] for agent in agents])), strict=True)
+        )

@@ -1,0 +1,97 @@
+"""One ViZDoom network game: a process for each player, joined over loopback."""
+
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import vizdoom
+
+from marl.errors import SimulatorError
+from marl.simulators.ports import PortLease
+
+SCENARIO = "defend_the_center.cfg"
+START_TIMEOUT_S, TIC_TIMEOUT_S = 90, 20
+NEVER_S = 100_000
+
+
+class Match:
+    """The games of one match. They wait for each other at every tic, so each is called on its own thread."""
+
+    def __init__(self, players: int, seed: int) -> None:
+        self._folder, self._port = tempfile.TemporaryDirectory(prefix="marl-doom-"), PortLease()
+        self._threads = ThreadPoolExecutor(players, "doom")
+        self.games = [self._configure(player, players, seed) for player in range(players)]
+        try:
+            self._together([game.init for game in self.games], START_TIMEOUT_S)
+        except BaseException:
+            self.close()
+            raise
+
+    def restart(self) -> None:
+        """Loads the map again."""
+        self._together([game.new_episode for game in self.games], START_TIMEOUT_S)
+
+    def advance(self, buttons: Sequence[Sequence[float]], tics: int) -> None:
+        """Holds each player's buttons for `tics`, and then draws the frames."""
+        for game, held in zip(self.games, buttons, strict=True):
+            game.set_action(held)
+        # Given several tics at once, a game that lags runs two in one, and then waits for ever.
+        for tic in range(1, tics + 1):
+            calls = [partial(game.advance_action, 1, tic == tics) for game in self.games]
+            self._together(calls, TIC_TIMEOUT_S)
+
+    def close(self) -> None:
+        """Ends every game. Safe to call again."""
+        self._kill()
+        self._threads.shutdown()
+        for game in self.games:
+            game.close()  # frees its shared memory
+        self._port.release()
+        self._folder.cleanup()
+
+    def _configure(self, player: int, players: int, seed: int) -> vizdoom.DoomGame:
+        game, port = vizdoom.DoomGame(), self._port.port
+        game.load_config(str(Path(vizdoom.scenarios_path, SCENARIO)))
+        game.set_vizdoom_path(str(self._launcher(player)))
+        game.set_window_visible(False)
+        game.set_screen_format(vizdoom.ScreenFormat.RGB24)
+        game.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
+        game.set_episode_timeout(0)  # the env counts the steps, so that the games end together
+        game.set_seed(seed)
+        role = f"-join 127.0.0.1:{port}" if player else f"-host {players} -port {port} -netmode 0"
+        game.add_game_args(f"{role} +viz_respawn_delay {NEVER_S} +viz_connect_timeout {START_TIMEOUT_S}")
+        return game
+
+    def _launcher(self, player: int) -> Path:
+        """A script that notes the game's pid, and keeps its files and output out of the user's way."""
+        home = Path(self._folder.name, str(player))
+        home.mkdir()
+        binary = Path(vizdoom.__file__).with_name("vizdoom")
+        (script := home / "launch").write_text(
+            f"#!/bin/sh\ncd {shlex.quote(str(home))} && echo $$ > pid\n"
+            f'exec {shlex.quote(str(binary))} "$@" > log 2>&1\n'
+        )
+        script.chmod(0o700)
+        return script
+
+    def _together(self, calls: Sequence[Callable[[], object]], timeout_s: float) -> None:
+        futures = [self._threads.submit(call) for call in calls]
+        done, waiting = wait(futures, timeout_s, FIRST_EXCEPTION)
+        failed = [future for future in done if future.exception()]
+        if failed or waiting:
+            self._kill()  # the others would spin for ever
+            player = futures.index((failed or list(waiting))[0])
+            problem = f"ended: {failed[0].exception()}" if failed else f"gave no answer in {timeout_s} s."
+            raise SimulatorError(f"The game of player {player} {problem}")
+
+    def _kill(self) -> None:
+        for file in Path(self._folder.name).glob("*/pid"):
+            with suppress(ValueError, psutil.Error):
+                process = psutil.Process(int(file.read_text()))
+                if Path(process.cwd()).samefile(file.parent):  # else the pid has been reused
+                    process.kill()

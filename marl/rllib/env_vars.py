@@ -1,0 +1,25 @@
+"""The `env_vars` setting. It imports no RLlib, since model servers use it too."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+
+@contextmanager
+def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+    """Puts these variables back afterwards, and no others."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def actor_options(values: Mapping[str, str]) -> dict[str, object]:
+    """For Ray to set them as a process starts: unpickling its arguments may import the env's module."""
+    return {"runtime_env": {"env_vars": dict(values)}} if values else {}
