@@ -73,11 +73,21 @@ class MAPPOConfig(TeamConfig):
     module_class, default_learner = MAPPOModule, PPOLearner
 
 
-class PPO(TeamAlgorithm, name="ppo", config=PPOConfig):
+class _OnPolicy(TeamAlgorithm):
+    _settings: PPOSettings
+
+    @property
+    def _fragments_per_round(self) -> int:
+        return self._settings.fragments_per_round
+
+
+class PPO(_OnPolicy, name="ppo", config=PPOConfig):
     """Independent PPO: each agent's critic sees only what that agent sees."""
 
 
-class MAPPO(TeamAlgorithm, name="mappo", config=MAPPOConfig):
+class MAPPO(_OnPolicy, name="mappo", config=MAPPOConfig):
     """PPO whose critic also sees the global state."""
 
-    uses_state = True
+    @property
+    def uses_state(self) -> bool:
+        return True

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from marl.algorithms.actors import QActor
+from marl.algorithms.episode_replay import EpisodeReplay
 from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.module import GroupModule
 from marl.algorithms.objectives import QObjective
@@ -15,7 +16,8 @@ from marl.faults.signals import uninterrupted
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
-from marl.rllib.rollout import Stream
+from marl.rllib.rollout import Rollout, Stream
+from marl.rllib.rounds import EPISODES
 from marl.schema.values import scheduled
 
 
@@ -29,12 +31,18 @@ class QLearner(TeamLearner):
         # In sampled env steps: when replay began, how far updates have caught up, when targets last moved.
         self._clocks = {name: {"began": 0.0, "trained": 0.0, "targets": 0.0} for name in self._replays}
 
+    def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> dict[str, Any]:
+        self._episodes = timesteps.get(EPISODES, 0)
+        return super().learn_from(rollout, timesteps)
+
     def learn(self, name: str, stream: Stream) -> None:
         settings, env_steps = self.settings, self.env_steps
         module, replay, clock = self.module[name], self._replays[name], self._clocks[name]
         if not len(replay):  # at the start, and for a learner that was lost
             clock["began"] = clock["trained"] = max(0, env_steps - int(stream["acted"].any(1).sum()))
         with uninterrupted():  # the checkpoint that follows a Ctrl-C must not hold half a row
+            if isinstance(replay, EpisodeReplay) and self._episodes:
+                replay.episode_length = env_steps / self._episodes
             replay.add(stream)
             module.objective.observe(module.actor, self.tensors(stream))
         self.statistics |= {"epsilon": scheduled(settings.epsilon, env_steps), "replay_rows": len(replay)}
@@ -83,7 +91,8 @@ class QLearner(TeamLearner):
 
     def _new_replay(self) -> Replay:
         settings = self.settings
-        return Replay(settings.replay_capacity, settings.replay_memory_mb, least=settings.window)
+        kind = EpisodeReplay if settings.replay_capacity_unit == "episodes" else Replay
+        return kind(settings.replay_capacity, settings.replay_memory_mb, least=settings.window)
 
 
 class DQNModule(GroupModule):
@@ -107,6 +116,10 @@ class VDNModule(DQNModule):
 
 class QMIXModule(DQNModule):
     def build_mixer(self) -> Mixer:
+        if self.settings.mixer is None:
+            return Mixer()
+        if self.settings.mixer == "vdn":
+            return SumMixer()
         return MonotonicMixer(self.group, self.settings.architecture())
 
 
@@ -136,4 +149,8 @@ class VDN(TeamAlgorithm, name="vdn", config=VDNConfig):
 class QMIX(TeamAlgorithm, name="qmix", config=QMIXConfig):
     """The group's value is a monotonic mix of its agents', steered by the global state."""
 
-    uses_state = True
+    _settings: QMIXSettings
+
+    @property
+    def uses_state(self) -> bool:
+        return self._settings.mixer == "qmix"

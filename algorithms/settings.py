@@ -1,6 +1,6 @@
 """Each algorithm's own settings, with their defaults."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -31,7 +31,10 @@ class QSettings(Settings):
     normalize_rewards: bool = setting(
         True, "As above, but on: Q-learning has no other guard against their scale."
     )
-    replay_capacity: kinds.PositiveCount = setting(100_000, "The most env steps that a group's replay holds.")
+    replay_capacity: kinds.PositiveCount = setting(100_000, "The most that a group's replay holds.")
+    replay_capacity_unit: Literal["timesteps", "episodes"] = setting(
+        "timesteps", "`timesteps` of the env, or `episodes` of the mean length so far."
+    )
     replay_memory_mb: kinds.PositiveAmount = setting(
         2048, "The most memory that it takes. If this is the tighter limit, a warning says so."
     )
@@ -49,7 +52,7 @@ class QSettings(Settings):
     def _targets_fit(self) -> Self:
         if self.n_step > 1 and self.td_lambda:
             raise ValueError("n_step and td_lambda are two kinds of target; set n_step=1 or td_lambda=0")
-        if self.replay_capacity < self.window:
+        if self.replay_capacity_unit == "timesteps" and self.replay_capacity < self.window:
             raise ValueError(f"replay_capacity must be at least sequence_length + n_step ({self.window})")
         return self
 
@@ -77,15 +80,28 @@ class DQNSettings(QSettings, _OwnRewards):
 
 
 class QMIXSettings(QSettings):
-    mixing_embed_dim: kinds.PositiveCount = setting(32, "The width of the mixer.")
+    mixer: Literal["qmix", "vdn"] | None = setting(
+        "qmix", "`qmix`, `vdn`, or `null` for independent learners, each with its own reward."
+    )
+    mixing_embed_dim: kinds.PositiveCount = setting(32, "The width of the `qmix` mixer.")
+
+    @property
+    def pays_agents(self) -> bool:
+        return self.mixer is None
 
     def architecture(self) -> dict[str, Any]:
-        return super().architecture() | {"mixing_embed_dim": self.mixing_embed_dim}
+        # None for QMIX's own, as in the checkpoints that lack the key.
+        other = None if self.mixer == "qmix" else self.mixer or "none"
+        return super().architecture() | {"mixing_embed_dim": self.mixing_embed_dim, "other_mixer": other}
 
 
 class PPOSettings(_OwnRewards):
     train_batch_size_per_learner: kinds.PositiveCount = setting(
         1024, "Env steps sampled for one round of updates."
+    )
+    fill_train_batch: bool = setting(
+        False,
+        "With a `rollout_fragment_length`, samples fragments until the batch is full, and not just one.",
     )
     minibatch_size: kinds.PositiveCount = setting(256, "Env steps in one update.")
     num_epochs: kinds.PositiveCount = setting(6, "Passes over each batch.")
@@ -101,6 +117,13 @@ class PPOSettings(_OwnRewards):
     @property
     def steps_per_round(self) -> int:
         return self.train_batch_size_per_learner * max(self.num_learners, 1)
+
+    @property
+    def fragments_per_round(self) -> int:
+        """From each env."""
+        if not self.fill_train_batch:
+            return 1
+        return -(-self.steps_per_round // (self.fragment_length * self.total_envs))
 
 
 SETTINGS: dict[str, type[Settings]] = {

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from marl.lazy import lazy_exports
+from marl.lazy import after_import, lazy_exports
 
 if TYPE_CHECKING:
     from marl.devices.context import context
@@ -26,3 +26,5 @@ __getattr__ = lazy_exports(
         "simulators.process": ["Simulator"],
     },
 )
+
+after_import("ray.tune", "marl.rllib.tune_hooks")

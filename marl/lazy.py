@@ -1,8 +1,14 @@
-"""Package attributes that import on first use, since Ray and torch take seconds to load."""
+"""Putting off imports, since Ray and torch take seconds to load.
+
+`import marl` needs the standard library alone: the reaper runs without site-packages.
+"""
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 
@@ -18,3 +24,34 @@ def lazy_exports(package: str, modules: dict[str, list[str]]) -> Callable[[str],
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return attribute
+
+
+def after_import(module: str, plugin: str) -> None:
+    """Calls the `install()` of the module `plugin` once `module` has been imported, which may be now."""
+
+    def install() -> None:
+        importlib.import_module(plugin).install()
+
+    if module in sys.modules:
+        install()
+    else:
+        sys.meta_path.insert(0, _Watcher(module, install))
+
+
+class _Watcher:
+    """An import finder that adds an action to the loading of one module."""
+
+    def __init__(self, module: str, action: Callable[[], None]) -> None:
+        self._module, self._action = module, action
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._module else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action()
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

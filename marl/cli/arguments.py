@@ -9,9 +9,9 @@ import typer
 
 def _each_once(overrides: list[str] | None) -> list[str] | None:
     if overrides:
-        from marl.rllib.old_keys import ALIASES  # slow to load
+        from marl.experiments.layers import counterpart  # slow to load
 
-        keys = [ALIASES.get(key := each.partition("=")[0].strip(), key) for each in overrides]
+        keys = [counterpart(each.partition("=")[0].strip()) for each in overrides]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise typer.BadParameter(f"{twice[0]!r} is given twice. Keep one.")
     return overrides

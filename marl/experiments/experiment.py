@@ -11,11 +11,23 @@ import marl.configs
 from marl.algorithms.settings import SETTINGS
 from marl.envs.registry import check_name
 from marl.errors import ConfigError, Refused, nearest
-from marl.experiments.layers import Override, Places, find, merge, parse_override, placed, read
+from marl.experiments.layers import (
+    Override,
+    Places,
+    algorithm_of,
+    find,
+    merge,
+    parse_override,
+    placed,
+    read,
+    with_counterparts,
+)
 from marl.experiments.run_settings import RunSettings
 from marl.rllib.old_keys import canonical
 from marl.rllib.settings import Settings
+from marl.rllib.translation import translate
 from marl.schema import documents
+from marl.schema.yaml_text import Keys
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -70,43 +82,62 @@ def check_experiment(
 ) -> Experiment:
     """A refusal names the place of its key, if `places` or `overrides` has it."""
     places = dict(places or {})
-    for override in overrides:
-        changes = parse_override(override) if isinstance(override, str) else canonical(override)
-        values = merge(values, changes)
-        places |= dict.fromkeys(documents.keys_of(changes), "On the command line" * isinstance(override, str))
+    layers = [parse_override(each) if isinstance(each, str) else canonical(each) for each in overrides]
+    algorithm = algorithm_of(values, *layers)
+    values = merge({}, values, algorithm_of(values) or algorithm)
+    for override, changes in zip(overrides, layers, strict=True):
+        values = merge(values, changes, algorithm)
+        place = "On the command line" if isinstance(override, str) else ""
+        places |= with_counterparts(dict.fromkeys(documents.keys_of(changes), place))
     with placed(places):
         return _check(name, dict(values), places)
 
 
-def _check(name: str, values: dict[str, Any], places: Places) -> Experiment:
-    given, own = dict(values), [*RunSettings.fields(), "extends", "algorithm"]
-    algorithm = str(values.pop("algorithm", "")).strip().lower()
-    for key in (
-        values.keys() - SETTINGS.get(algorithm, Settings).fields().keys() - RunSettings.fields().keys()
-    ):
-        owners = [other for other, kind in SETTINGS.items() if key in kind.fields()]
-        if owners and algorithm in SETTINGS:
-            raise Refused({f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}.": (key,)})
-        if key == "extends":
-            raise Refused({"`extends` belongs at the top of a file.": (key,)})
-        if "." in key:
-            outer, inner = key.split(".", 1)
-            raise Refused(
-                {f"Dotted keys are for the command line. Write `{outer}: {{{inner}: ...}}`.": (key,)}
-            )
-        if not owners and (hint := nearest(key.lower(), own, cutoff=0.7)):
-            raise Refused({f"{key!r} is not a setting.{hint}": (key,)})
+def _misplaced(key: str, algorithm: str) -> str:
+    """The refusal of a key that the algorithm does not have, if it is known from elsewhere."""
+    owners = [other for other, kind in SETTINGS.items() if key in kind.fields()]
+    if owners and algorithm in SETTINGS:
+        return f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}."
+    if key == "extends":
+        return "`extends` belongs at the top of a file."
+    if "." in key:
+        outer, inner = key.split(".", 1)
+        return f"Dotted keys are for the command line. Write `{outer}: {{{inner}: ...}}`."
+    own = [*RunSettings.fields(), "extends", "algorithm"]
+    hint = "" if owners else nearest(key.lower(), own, cutoff=0.75)
+    return f"{key!r} is not a setting.{hint}" if hint else ""
+
+
+def _sections(values: dict[str, Any]) -> tuple[str, Settings, RunSettings]:
+    """The algorithm's name and the checked settings. Every problem is in the one refusal."""
+    algorithm, named = algorithm_of(values), values.pop("algorithm", "")
+    kind, problems = SETTINGS.get(algorithm, Settings), dict[str, Keys]()
+    for_run = {key: values.pop(key) for key in RunSettings.fields() if key in values}
+    if algorithm in SETTINGS:
+        values, _, problems = translate(values, algorithm, kind, {})
+    for key in [key for key in values if key not in kind.fields()]:
+        if problem := _misplaced(key, algorithm):
+            problems[problem] = (key,)
+            del values[key]
     if algorithm not in SETTINGS:
-        problem = (
-            f"algorithm cannot be {given['algorithm']!r}"
-            if algorithm
-            else "The experiment names no `algorithm`"
-        )
-        raise Refused(
-            {f"{problem}. Choose from {', '.join(SETTINGS)}.{nearest(algorithm, SETTINGS)}": ("algorithm",)}
-        )
-    run = RunSettings.check({key: values.pop(key) for key in RunSettings.fields() if key in values})
-    settings = SETTINGS[algorithm].check(values)
+        problem = f"algorithm cannot be {named!r}" if algorithm else "The experiment names no `algorithm`"
+        choices = f"Choose from {', '.join(SETTINGS)}.{nearest(algorithm, SETTINGS)}"
+        raise Refused(problems or {f"{problem}. {choices}": ("algorithm",)})
+    try:
+        run = RunSettings.check(for_run)
+    except Refused as error:
+        problems |= error.problems
+    try:
+        settings = kind.check(values)
+    except Refused as error:
+        problems |= error.problems
+    if problems:
+        raise Refused(problems)
+    return algorithm, settings, run
+
+
+def _check(name: str, given: dict[str, Any], places: Places) -> Experiment:
+    algorithm, settings, run = _sections(dict(given))
     folders = list(
         dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in [*run.import_folders, "."])
     )

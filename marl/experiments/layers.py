@@ -10,7 +10,8 @@ import marl.algorithms
 import marl.configs
 from marl.algorithms.settings import SETTINGS
 from marl.errors import ConfigError, Refused, nearest
-from marl.rllib.old_keys import ALIASES, canonical
+from marl.rllib.old_keys import COUNTERPARTS, canonical
+from marl.rllib.translation import translate
 from marl.schema import documents
 from marl.schema.yaml_text import MAX_DEPTH, Keys
 
@@ -18,6 +19,7 @@ PRESETS = Path(marl.configs.__file__).parent
 REPLACED_WHOLE = ("groups", "fixed_groups")
 Override = str | Mapping[str, Any]  # KEY=VALUE, or nested values
 Places = dict[Keys, str]
+OLD_STOPS = {"timesteps_total": "env_steps", "time_total_s": "seconds"}
 
 
 def presets() -> dict[str, Path]:
@@ -28,6 +30,17 @@ def nested(key: str, value: Any) -> dict[str, Any]:
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
+
+
+def counterpart(key: str) -> str:
+    """The setting that a dotted key gives, which is another if the key is one of older RLlib's."""
+    stops = {f"stop.{old}": f"stop.{new}" for old, new in OLD_STOPS.items()}
+    return (COUNTERPARTS | stops).get(key, key)
+
+
+def with_counterparts(places: Places) -> Places:
+    """`places`, where an old key's is also that of its setting."""
+    return {tuple(counterpart(".".join(keys)).split(".")): place for keys, place in places.items()} | places
 
 
 @contextmanager
@@ -60,7 +73,7 @@ def read(path: Path, chain: list[Path], places: Places) -> dict[str, Any]:
         problem = "goes round in a circle" if path in chain else f"goes more than {MAX_DEPTH} deep"
         raise ConfigError(f"`extends` {problem}: {' -> '.join(map(str, [*chain, path]))}.")
     document, base = documents.read(path), {}
-    here = {(ALIASES.get(first, first), *rest): place for (first, *rest), place in document.places.items()}
+    here = with_counterparts(document.places)
     with placed(here):
         values = canonical(document.values)
     if "extends" in values:
@@ -88,13 +101,37 @@ def parse_override(override: str) -> dict[str, Any]:
     return canonical(nested(key, documents.read_value(text, f"On the command line, {key}")))
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`changes` laid over `base`. A change of algorithm drops the settings that only the old one has."""
-    merged = dict(base)
-    before, after = (SETTINGS.get(str(each.get("algorithm")).lower()) for each in (base, changes))
+def algorithm_of(*layers: Mapping[str, Any]) -> str:
+    """The name that the last layer with one gives, or nothing."""
+    names = [str(layer["algorithm"]).strip().lower() for layer in layers if "algorithm" in layer]
+    return names[-1] if names else ""
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any], algorithm: str = "") -> dict[str, Any]:
+    """`changes` laid over `base`. A change of algorithm drops the settings that only the old one has.
+
+    Old keys are translated first, so that either name overrides the other. `algorithm` is the one that
+    `changes` are meant for, if a later layer names it.
+    """
+    algorithm = algorithm or algorithm_of(base, changes)
+    merged = _translated(base, algorithm_of(base) or algorithm, {})
+    before, after = (SETTINGS.get(algorithm_of(each)) for each in (base, changes))
     if before and after:
         merged = {k: v for k, v in merged.items() if k in after.fields() or k not in before.fields()}
+    changes = _translated(changes, algorithm, merged)
     return _overlay(merged, changes) | {key: changes[key] for key in REPLACED_WHOLE if key in changes}
+
+
+def _translated(layer: Mapping[str, Any], algorithm: str, below: Mapping[str, Any]) -> dict[str, Any]:
+    """What cannot be taken stays, to be refused with the rest. With no algorithm yet, all stays."""
+    layer = dict(layer)
+    if isinstance(stop := layer.get("stop"), Mapping):
+        renamed = {OLD_STOPS.get(key, key): value for key, value in stop.items()}
+        layer["stop"] = renamed if len(renamed) == len(stop) else stop
+    if algorithm not in SETTINGS:
+        return layer
+    values, refused, _ = translate(layer, algorithm, SETTINGS[algorithm], below)
+    return _overlay(values, refused)
 
 
 def _overlay(base: Any, changes: Any) -> Any:

@@ -3,12 +3,14 @@
 import json
 import logging
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -19,11 +21,11 @@ from marl.envs.spaces import NOTHING
 from marl.errors import ConfigError, WeightsError
 from marl.faults.journal import Journal
 from marl.perception import loading
-from marl.rllib import evaluation
+from marl.rllib import cluster, evaluation, old_results
 from marl.rllib.config import TeamConfig
 from marl.rllib.deployment import Deployment, trial_bundles
-from marl.rllib.rounds import STEPS, VERSION, Rounds
-from marl.rllib.site import results_folder, trial_folder
+from marl.rllib.rounds import EPISODES, STEPS, VERSION, Rounds
+from marl.rllib.site import folders_of, results_folder, trial_folder
 from marl.runs import checkpoint
 from marl.runs.trial import TrialRecord
 
@@ -33,7 +35,6 @@ logger = logging.getLogger("marl")
 class TeamAlgorithm(Algorithm):
     name: ClassVar[str]  # in experiment files and checkpoints
     config_class: ClassVar[type[TeamConfig]]
-    uses_state: ClassVar[bool] = False
 
     def __init_subclass__(cls, name: str = "", config: type[TeamConfig] | None = None) -> None:
         super().__init_subclass__()
@@ -50,6 +51,18 @@ class TeamAlgorithm(Algorithm):
             config = cls.get_default_config().update_from_dict(config)
         config.validate()
         return trial_bundles(config.settings(), config.placement_strategy)
+
+    @classmethod
+    def prepare_tune(cls, space: Mapping[str, Any], stop: object) -> None:
+        """In Tune's driver, before any trial: refuses a `stop` that cannot come, and starts our Ray."""
+        config = cls.get_default_config().update_from_dict(space)
+        adds_results = config.callbacks_on_train_result or any(
+            getattr(kind, "on_train_result", None) is not RLlibCallback.on_train_result
+            for kind in force_list(config.callbacks_class)
+        )
+        if isinstance(stop, Mapping) and not adds_results:
+            old_results.check_stop(stop)
+        cluster.connect(*config.wanted_cluster(), folders_of(config))
 
     def setup(self, config: TeamConfig) -> None:
         """In place of RLlib's, which builds envs in this process and needs a cluster."""
@@ -70,7 +83,7 @@ class TeamAlgorithm(Algorithm):
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
             self._set_up_metrics()
-            self._rounds = Rounds(self._settings, deployment, self.metrics)
+            self._rounds = Rounds(self._settings, deployment, self.metrics, self._fragments_per_round)
             self._share_weights()
             if folder := trial_folder(self):
                 values = {
@@ -88,6 +101,15 @@ class TeamAlgorithm(Algorithm):
     @property
     def team(self) -> Team:
         return self._deployment.team
+
+    @property
+    def uses_state(self) -> bool:
+        """Whether the env's global state is learned from."""
+        return False
+
+    @property
+    def _fragments_per_round(self) -> int:
+        return 1
 
     @property
     def learner_group(self) -> Any:
@@ -132,13 +154,19 @@ class TeamAlgorithm(Algorithm):
         if self._trial:
             self._trial.begin(self._time_total)
         self._rounds.begin_iteration()
+        episodes_before = self._rounds.counts[EPISODES]
         results = super().step()
         results["env_runners"] |= self._rounds.summary()
         results[STEPS], results["events"] = self.env_steps, dict(self.journal.counts)
         results["time_split"] = self._rounds.split.seconds()
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
-        return results
+        return results | {
+            **self._old_results(results["env_runners"], self._rounds.counts[EPISODES] - episodes_before),
+            "timesteps_total": self.env_steps,
+            "num_env_steps_sampled": self.env_steps,
+            "episodes_total": self._rounds.counts[EPISODES],
+        }
 
     def log_result(self, result: dict[str, Any]) -> None:
         super().log_result(result)
@@ -160,6 +188,7 @@ class TeamAlgorithm(Algorithm):
             custom = MetricsLogger(root=True)
             custom.aggregate(logged)
             results = {"env_runners": custom.compile() | summary}
+            results |= self._old_results(summary, summary["num_episodes"])
         self._call_back("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=results)
         return results
 
@@ -264,6 +293,10 @@ class TeamAlgorithm(Algorithm):
             self.name, self.team, self._settings.architecture(), list(self.spaces), whole=bool(needed)
         )
         return saved
+
+    def _old_results(self, summary: Mapping[str, Any], episodes: int) -> dict[str, Any]:
+        results = old_results.episode_results(summary, self.team, self._settings.team_reward)
+        return results | {"episodes_this_iter": episodes}
 
     def _acting_weights(self) -> dict[str, Any]:
         return self._deployment.learners.get_state(components="rl_module", inference_only=True)["rl_module"]

@@ -15,6 +15,7 @@ from ray._common.utils import get_system_memory
 from ray._private import ray_constants
 from ray._private.utils import get_used_memory
 from ray.job_config import JobConfig
+from ray.tune.registry import _global_registry
 
 from marl.devices.holding import showing, visible_at_launch
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
@@ -48,7 +49,7 @@ def in_worker() -> bool:
 def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback."""
     if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
-        ray.shutdown()  # an earlier algorithm's, with other GPUs
+        _shut_down()  # an earlier algorithm's, with other GPUs
     if ray.is_initialized():
         return
     level = noise.hush()
@@ -74,7 +75,7 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
 
 
 def connect_if_tune_asks(address: str | None, simulated_gpus: int, folders: Folders) -> None:
-    """For a config's `to_dict`, which Tune calls just before a bare ray.init(). There is no other hook.
+    """For a config's `to_dict`, which a Tuner calls before its bare ray.init(), whatever the trainable.
 
     That Ray would listen on the network, join any cluster that it finds, and know nothing of simulated GPUs.
     """
@@ -127,6 +128,15 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
         if len(machine.cards) >= counts[0]:
             nodes = [replace(nodes[0], cards=tuple(machine.cards[: counts[0]]))]
     return Inventory(tuple(nodes), source)
+
+
+def _shut_down() -> None:
+    """What was registered with Tune lives in Ray, so it is carried over to the next."""
+    names = [name for name in _global_registry._registered if _global_registry.contains(*name)]
+    entries = [(*name, _global_registry.get(*name)) for name in names]
+    ray.shutdown()
+    for entry in entries:
+        _global_registry.register(*entry)
 
 
 def _machine(simulated_gpus: int) -> Inventory:

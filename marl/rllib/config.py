@@ -1,21 +1,26 @@
 """RLlib's AlgorithmConfig, held to the settings that marl honours."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils import force_list
+from ray.tune.search.variant_generator import _has_unresolved_values
 
 from marl.envs.groups import Team
-from marl.errors import ConfigError
+from marl.errors import ConfigError, Refused
 from marl.rllib import cluster
-from marl.rllib.old_keys import canonical
+from marl.rllib.old_keys import ALIASES, is_old
 from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
 from marl.rllib.settings import Network, Settings
 from marl.rllib.site import folders_of, launch_folders
+from marl.rllib.translation import translate
+from marl.schema.yaml_text import Keys
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
 PYTHON_ONLY = {
@@ -32,25 +37,26 @@ PYTHON_ONLY = {
     "_train_batch_size_per_learner",
     "_import_folders",
     "_log_dir",
+    "_searched",
     "_working_dir",
 }
 IGNORED = {"class", "__trial_info__", "__stdout_file__", "__stderr_file__"}
 MERGED = {"devices", "model_config"}
+MULTIAGENT = {"policies", "policy_mapping_fn", "policies_to_train"}  # which only make sense together
+OLD_ARGUMENTS = {"worker", "base_env", "policies", "trainer"}  # of Ray 1.x's callbacks
 
 
 def _taking(name: str) -> Callable[..., Any]:
     """One of RLlib's setters, extended to take our settings as keywords too."""
 
     def setter(self: "TeamConfig", *arguments: Any, **keywords: Any) -> "TeamConfig":
-        keywords = canonical(keywords)
-        ours = {key: keywords.pop(key) for key in list(keywords) if key in self.settings_class.fields()}
-        try:
-            getattr(AlgorithmConfig, name)(self, *arguments, **keywords)
-        except TypeError as error:
-            for key in keywords:
-                if f"unexpected keyword argument '{key}'" in str(error):
-                    raise ConfigError(self.settings_class.refusal(key)) from None
-            raise
+        if name == "multi_agent" and (together := {k: keywords.pop(k) for k in keywords.keys() & MULTIAGENT}):
+            keywords["multiagent"] = together
+        stock_setter = getattr(AlgorithmConfig, name)
+        ours, theirs = self._sort(keywords, inspect.signature(stock_setter).parameters.__contains__)
+        if name == "evaluation" and "evaluation_config" in ours:  # RLlib lays it over the earlier one
+            theirs["evaluation_config"] = ours.pop("evaluation_config")
+        stock_setter(self, *arguments, **theirs)
         for key, value in ours.items():
             self._set(key, value)
         return self
@@ -70,7 +76,7 @@ class TeamConfig(AlgorithmConfig):
     default_learner: ClassVar[type]
     # Set by the algorithm that names this config. Not the class itself: Ray walks class attributes
     # without guarding against a cycle.
-    algorithms: ClassVar[list[type]]
+    algorithms: ClassVar[list[Any]]
 
     environment = _taking("environment")
     env_runners = _taking("env_runners")
@@ -79,6 +85,9 @@ class TeamConfig(AlgorithmConfig):
     rl_module = _taking("rl_module")
     debugging = _taking("debugging")
     multi_agent = _taking("multi_agent")
+    evaluation = _taking("evaluation")
+    reporting = _taking("reporting")
+    rollouts = exploration = env_runners  # its parts in Ray 1.13
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class or self.algorithms[0])
@@ -93,32 +102,37 @@ class TeamConfig(AlgorithmConfig):
         self._dont_auto_sync_env_runner_states = True  # weights travel with each request
         self._working_dir, self._import_folders = launch_folders()
         self._log_dir: str | None = None
+        self._searched: dict[str, Any] = {}  # old keys that hold search spaces, until Tune has chosen
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
-        known, stock = self.settings_class.fields(), {}
-        for key, value in canonical(config_dict).items():
-            if key in known:
-                self._set(key, value)
-            elif self._translate_special_keys(key, warn_deprecated=False) in vars(self):
-                stock[key] = value  # `validate` refuses it unless it is the default
-            elif key not in IGNORED:
-                raise ConfigError(self.settings_class.refusal(key))
-        return super().update_from_dict(stock)
+        """Takes older RLlib's keys too. Whatever it cannot take is refused in one message."""
+        given = {key: value for key, value in config_dict.items() if key not in IGNORED}
+        if "_working_dir" in given:
+            given = self._without_old_defaults(given)
+        ours, theirs = self._sort(given, self._is_attribute)
+        super().update_from_dict(theirs)
+        for key, value in ours.items():
+            self._set(key, value)
+        return self
 
     def to_dict(self) -> dict[str, Any]:
-        cluster.connect_if_tune_asks(
-            self.address, self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0, folders_of(self)
-        )
-        return super().to_dict()
+        cluster.connect_if_tune_asks(*self.wanted_cluster(), folders_of(self))
+        # Search spaces go at the top, where a trial's config is read. The names tell them from defaults.
+        return super().to_dict() | self._searched | {"_searched": list(self._searched)}
 
     def get_state(self) -> dict[str, Any]:
         # RLlib drops any value of -1, its mark for "deprecated", so a share of -1 would pass as the default.
-        return super().get_state() | {
-            k: v for k, v in vars(self).items() if k in self.settings_class.fields()
-        }
+        own = {k: v for k, v in vars(self).items() if k in self.settings_class.fields()}
+        return super().get_state() | own
+
+    def wanted_cluster(self) -> tuple[str | None, int]:
+        """The `address` and the `simulated_gpus` of the Ray that all trials share."""
+        return self.address, self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0
 
     def settings(self) -> Settings:
         """The checked values."""
+        if self._searched:
+            raise ConfigError(f"{', '.join(self._searched)}: a search space is for Tune. Give one value.")
         values = {key: getattr(self, key) for key in self.settings_class.fields()}
         return self.settings_class.check(values)
 
@@ -129,10 +143,8 @@ class TeamConfig(AlgorithmConfig):
                 f"env must be a name or a class, not {settings.env!r}. Envs are built on the runners: call "
                 "marl.register_env(name, creator), then config.environment(name)."
             )
-        honoured, default = {*self.settings_class.fields(), *PYTHON_ONLY}, canonical(type(self)().to_dict())
-        for key, value in canonical(self.to_dict()).items():
-            if key not in honoured and not key.startswith("callbacks_on_") and value != default.get(key):
-                raise ConfigError(self.settings_class.refusal(key))
+        if problems := self._unhonoured(self.to_dict()) | self._old_callbacks():
+            raise Refused(problems)
 
     def get_default_learner_class(self) -> type:
         return self.default_learner
@@ -153,6 +165,88 @@ class TeamConfig(AlgorithmConfig):
             for group in learning_groups(team, settings)
         }
         return MultiRLModuleSpec(rl_module_specs=specs)
+
+    def _sort(
+        self, given: Mapping[str, Any], is_rllibs: Callable[[str], bool]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What `_set` takes, with old keys translated, and what is left to RLlib."""
+        kind, fields = self.settings_class, self.settings_class.fields()
+        old = {key for key in given if is_old(key) and key not in PYTHON_ONLY}
+        waiting = {key for key in old - ALIASES.keys() if _has_unresolved_values({key: given[key]})}
+        # RLlib sets `explore` on its copy for evaluation, so `validate` is the one to refuse it.
+        theirs = {key: given[key] for key in given.keys() & {*PYTHON_ONLY, "explore"}}
+        below = {key: getattr(self, key) for key in fields}
+        rest = {key: value for key, value in given.items() if key not in waiting and key not in theirs}
+        values, _, problems = translate(rest, self.algorithms[0].name, kind, below)
+        if problems:  # the defaults of today's RLlib have always passed
+            defaults = self._defaults()
+            problems = {
+                text: keys
+                for text, keys in problems.items()
+                if keys[0] not in defaults or given[keys[0]] != defaults[keys[0]]
+            }
+        theirs |= {key: value for key, value in values.items() if key not in fields}
+        problems |= {kind.refusal(key): (key,) for key in theirs if not is_rllibs(key)}
+        if problems:
+            raise Refused(problems | self._unhonoured({k: v for k, v in theirs.items() if is_rllibs(k)}))
+        searched = {key: value for key, value in self._searched.items() if key not in old}
+        searched |= {key: given[key] for key in waiting}
+        ours = {key: value for key, value in values.items() if key in fields}
+        return ours | {"_searched": searched}, theirs
+
+    def _without_old_defaults(self, whole: Mapping[str, Any]) -> dict[str, Any]:
+        """A whole config has RLlib's own `model`, `num_gpus` and so on, though nobody set them.
+
+        Nor do our keys count as given while they have their defaults, if an old one says otherwise.
+        """
+        defaults, searched, kept = self._defaults(), whole.get("_searched", ()), {}
+        for key, value in whole.items():
+            default = defaults.get(key, ...)
+            if key in searched or key in PYTHON_ONLY or key in ALIASES or not is_old(key):
+                kept[key] = value
+            elif isinstance(value, dict) and isinstance(default, dict):
+                if changed := {k: v for k, v in value.items() if v != default.get(k, ...)}:
+                    kept[key] = changed
+            elif value != default:
+                kept[key] = value
+        kept.pop("_searched", None)
+        old = {key: value for key, value in kept.items() if is_old(key) and key != "lambda"}
+        taken = translate(old, self.algorithms[0].name, self.settings_class, {}).values
+        return {k: v for k, v in kept.items() if k in old or k not in taken or v != defaults.get(k, ...)}
+
+    def _defaults(self) -> dict[str, Any]:
+        fresh = type(self)()
+        return vars(fresh) | fresh.to_dict()
+
+    def _is_attribute(self, key: str) -> bool:
+        return self._translate_special_keys(key, warn_deprecated=False) in vars(self)
+
+    def _unhonoured(self, values: Mapping[str, Any]) -> dict[str, Keys]:
+        """RLlib's own settings that are off their defaults. Being no slips, they get no spelling hint."""
+        kind, defaults = self.settings_class, self._defaults()
+        honoured = {*kind.fields(), *PYTHON_ONLY, "callbacks_class", "lambda"}
+        return {
+            kind.refusal(key) if is_old(key) else f"{key!r} is not a setting that marl honours here.": (key,)
+            for key, value in values.items()
+            if key not in honoured and not key.startswith("callbacks_on_") and value != defaults.get(key)
+        }
+
+    def _old_callbacks(self) -> dict[str, Keys]:
+        """Those that would fail when first called, after the simulators have started."""
+        problems: dict[str, Keys] = {}
+        for kind in force_list(self.callbacks_class):
+            if isinstance(kind, Mapping):
+                return {"callbacks must be a subclass of RLlibCallback, not a dict.": ("callbacks",)}
+            for event, method in inspect.getmembers(kind, inspect.isfunction):
+                arguments = inspect.signature(method).parameters.values()
+                needed = [a.name for a in arguments if a.name in OLD_ARGUMENTS and a.default is a.empty]
+                if needed and event.startswith("on_") and not method.__module__.startswith("ray."):
+                    text = (
+                        f"callbacks: {event} needs {', '.join(needed)}, as in Ray 1.x. Callbacks now get "
+                        "`episode` and `env`, or `algorithm`, and log to `metrics_logger`."
+                    )
+                    problems[text] = ("callbacks",)
+        return problems
 
     def _set(self, key: str, value: Any) -> None:
         if key == "model_config" and dataclasses.is_dataclass(value) and not isinstance(value, type):

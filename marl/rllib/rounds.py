@@ -21,8 +21,10 @@ class Rounds:
     So which weights sampled what never depends on timing, and nothing runs between calls to `train`.
     """
 
-    def __init__(self, settings: Settings, deployment: Deployment, metrics: Any) -> None:
+    def __init__(self, settings: Settings, deployment: Deployment, metrics: Any, fragments: int) -> None:
+        """A round samples `fragments` times from each env."""
         self._settings, self._deployment, self._metrics = settings, deployment, metrics
+        self._fragments = fragments
         self.counts = {STEPS: 0, EPISODES: 0, VERSION: 0}
         self._random: dict[str, Any] = {}  # each runner's, after its latest rollout
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
@@ -39,13 +41,13 @@ class Rounds:
 
     def play(self) -> None:
         if not self._settings.overlaps:
-            self._sample(learning=False)
+            self._sample_round(learning=False)
             with self.split.timing("learner"):
                 self._learn()
             return
         if self._unlearned is None:
-            self._sample(learning=False)
-        self._sample(learning=True)
+            self._sample_round(learning=False)
+        self._sample_round(learning=True)
 
     def get_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"progress": dict(self.counts), "runner_random": dict(self._random)}
@@ -66,6 +68,11 @@ class Rounds:
         if progress := state.get("progress"):
             self.counts = {key: progress[key] for key in self.counts}
             self._recent.clear()
+
+    def _sample_round(self, learning: bool) -> None:
+        self._sample(learning)
+        for _ in range(self._fragments - 1):
+            self._sample(learning=False)
 
     def _sample(self, learning: bool) -> None:
         """From the runners that are up. They make up for any that is not, so that a batch keeps its size."""
@@ -116,7 +123,8 @@ class Rounds:
         metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
         with metrics.log_time(("timers", "learner_update_timer")):
             batch = Rollout(rollout.streams, [], rollout.steps)
-            results = self._deployment.learners.update(batch, {STEPS: self.counts[STEPS], "weights_lag": lag})
+            progress = {STEPS: self.counts[STEPS], EPISODES: self.counts[EPISODES], "weights_lag": lag}
+            results = self._deployment.learners.update(batch, progress)
         self.counts[VERSION] += 1
         for name, statistics in results.items():
             skipped = int(statistics.pop("skipped_updates"))

@@ -1,11 +1,15 @@
 """A checked mapping of settings, whose refusals name the key and the cure."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, Self, get_args
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from marl.errors import Refused, nearest
+
+CLOSE_SPELLING = 0.8  # below this, difflib's nearest key is more often another thing than a slip
+FEW_KEYS = 12
 
 
 def setting(default: Any, description: str, **options: Any) -> Any:
@@ -14,10 +18,9 @@ def setting(default: Any, description: str, **options: Any) -> Any:
 
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
-    counterparts: ClassVar[Mapping[str, str]] = {}  # for keys whose cure is not the nearest by spelling
 
     @classmethod
-    def fields(cls) -> dict[str, pydantic.fields.FieldInfo]:
+    def fields(cls) -> dict[str, FieldInfo]:
         """By the names that users write."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
@@ -33,9 +36,14 @@ class Section(pydantic.BaseModel):
 
     @classmethod
     def refusal(cls, key: str, prefix: str = "") -> str:
-        known = cls.counterparts.get(key)
-        hint = f" Use {known!r}." if known else nearest(key, cls.fields(), cutoff=0)
-        return f"{prefix + key!r} is not a setting that marl honours here.{hint}"
+        return f"{prefix + key!r} is not a setting that marl honours here.{cls.hint(key, prefix)}"
+
+    @classmethod
+    def hint(cls, key: str, prefix: str) -> str:
+        """A sentence on what to write in place of an unknown key, or nothing."""
+        if len(keys := cls.fields()) > FEW_KEYS:
+            return nearest(key, keys, CLOSE_SPELLING)
+        return nearest(key, keys, cutoff=0.7) or f" The keys here are: {', '.join(keys)}."
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)

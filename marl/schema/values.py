@@ -53,16 +53,21 @@ def _schedule(value: Any) -> float | list[list[float]]:
     pairs = all(isinstance(p, list | tuple) and len(p) == 2 and all(map(_is_number, p)) for p in points)
     if not (points and pairs and all(level >= 0 for _, level in points)):
         raise ValueError("it is a number, 0 or more, or a schedule such as [[0, 1.0], [50000, 0.05]]")
-    if any(first[0] >= second[0] for first, second in itertools.pairwise(points)):
-        raise ValueError("a schedule's env steps must rise")
+    if any(first[0] > second[0] for first, second in itertools.pairwise(points)):
+        raise ValueError("a schedule's env steps must rise, or repeat to make a jump")
     return [[int(step), float(level)] for step, level in points] if points is value else float(value)
 
 
-def _chance_schedule(value: Any) -> float | list[list[float]]:
+def points_of(value: Any) -> list[list[float]]:
+    """The checked `[env steps, value]` points of a schedule or a constant."""
     schedule = _schedule(value)
-    if max(level for _, level in (schedule if isinstance(schedule, list) else [[0, schedule]])) > 1:
+    return schedule if isinstance(schedule, list) else [[0, schedule]]
+
+
+def _chance_schedule(value: Any) -> float | list[list[float]]:
+    if max(level for _, level in points_of(value)) > 1:
         raise ValueError("a probability is at most 1")
-    return schedule
+    return _schedule(value)
 
 
 def _code(value: Any) -> Any:
@@ -82,7 +87,7 @@ def _player(value: Any) -> Any:
 
 
 def scheduled(schedule: float | list[list[float]], env_steps: int) -> float:
-    """Linear between a schedule's points, and level beyond them."""
+    """Linear between a schedule's points, and level beyond them. At a jump, the later value holds."""
     if not isinstance(schedule, list):
         return schedule
     return float(np.interp(env_steps, [step for step, _ in schedule], [level for _, level in schedule]))

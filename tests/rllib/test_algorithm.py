@@ -41,9 +41,9 @@ def test_setters_take_our_keys_and_older_names():
     [
         (lambda c: c.update_from_dict({"gama": 0.9}), "'gama'.*'gamma'"),
         (lambda c: c.training(entropy_coef=0.1), "'entropy_coef'.*'entropy_coeff'"),
-        (lambda c: c.training(train_batch_size=99), "Use 'train_batch_size_per_learner'"),
+        (lambda c: c.training(buffer_size=99), "'buffer_size' is not a setting.*not for ppo"),
         (lambda c: c.env_runners(batch_mode="complete_episodes"), "'batch_mode' is not a setting"),
-        (lambda c: c.resources(num_gpus=1), "Use 'num_gpus_per_learner'"),
+        (lambda c: c.resources(num_gpus=2), "num_learners: 2, num_gpus_per_learner: 1"),
         (lambda c: c.multi_agent(policies={"one", "two"}), "Use 'groups'"),
         (lambda c: c.rl_module(model_config={"use_lstm": True}), "Use 'recurrent'"),
         (lambda c: c.env_runners(num_gpus_per_env_runner=-1), "num_gpus_per_env_runner cannot be -1"),
