@@ -137,14 +137,18 @@ class TeamConfig(AlgorithmConfig):
         return self.settings_class.check(values)
 
     def validate(self) -> None:
-        settings = self.settings()
+        problems = self._unhonoured(self.to_dict()) | self._old_callbacks()
+        try:
+            settings = self.settings()
+        except Refused as error:
+            problems |= error.problems
+        if problems:
+            raise Refused(problems)
         if not isinstance(settings.env, str | type):
             raise ConfigError(
                 f"env must be a name or a class, not {settings.env!r}. Envs are built on the runners: call "
                 "marl.register_env(name, creator), then config.environment(name)."
             )
-        if problems := self._unhonoured(self.to_dict()) | self._old_callbacks():
-            raise Refused(problems)
 
     def get_default_learner_class(self) -> type:
         return self.default_learner
@@ -187,11 +191,12 @@ class TeamConfig(AlgorithmConfig):
             }
         theirs |= {key: value for key, value in values.items() if key not in fields}
         problems |= {kind.refusal(key): (key,) for key in theirs if not is_rllibs(key)}
-        if problems:
-            raise Refused(problems | self._unhonoured({k: v for k, v in theirs.items() if is_rllibs(k)}))
+        ours = {key: value for key, value in values.items() if key in fields}
+        if problems:  # with what `validate` would go on to find
+            problems |= self._unhonoured({key: value for key, value in theirs.items() if is_rllibs(key)})
+            raise Refused(problems | self._invalid(ours))
         searched = {key: value for key, value in self._searched.items() if key not in old}
         searched |= {key: given[key] for key in waiting}
-        ours = {key: value for key, value in values.items() if key in fields}
         return ours | {"_searched": searched}, theirs
 
     def _without_old_defaults(self, whole: Mapping[str, Any]) -> dict[str, Any]:
@@ -230,6 +235,14 @@ class TeamConfig(AlgorithmConfig):
             for key, value in values.items()
             if key not in honoured and not key.startswith("callbacks_on_") and value != defaults.get(key)
         }
+
+    def _invalid(self, values: Mapping[str, Any]) -> dict[str, Keys]:
+        """The problems of single values, other than search spaces."""
+        try:
+            self.settings_class.check({k: v for k, v in values.items() if not _has_unresolved_values({k: v})})
+        except Refused as error:
+            return {text: keys for text, keys in error.problems.items() if keys}
+        return {}
 
     def _old_callbacks(self) -> dict[str, Keys]:
         """Those that would fail when first called, after the simulators have started."""

@@ -84,6 +84,7 @@ UNMATCHED = {
     **_each("remote_worker_envs sample_async", "Use 'env_stepping' to step envs side by side.", False),
     **_each("remote_env_batch_wait_ms", "Use 'env_stepping' to step envs side by side.", 0),
     **_each("observation_space action_space", "Spaces are read from the env.", None),
+    **_each("observation_fn", "Wrap the env. Its state() reaches the mixer and MAPPO's critic.", None),
     **_each("disable_env_checking", "RLlib's check never runs. `marl check` tries an env.", True),
     **_each("render_env record_env monitor", "`marl eval RUN --video FILE` films an episode.", False),
     **_each("clip_rewards", "Rewards are never clipped. 'normalize_rewards' scales them.", None, False),

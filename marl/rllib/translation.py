@@ -1,5 +1,6 @@
 """Reading settings that are written in older RLlib's keys."""
 
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -68,7 +69,7 @@ def _entries(old: Mapping[str, Any]) -> Iterator[tuple[Keys, Any]]:
 def _convert(name: str, value: Any, around: Surroundings, prefix: str) -> Changes:
     """Raises a ValueError with the whole refusal."""
     refusal = f"{prefix + name!r} is not a setting that marl honours here"
-    with_value = f"{refusal}, with the value {repr(value)[:80]}."
+    with_value = f"{refusal}, with the value {reprlib.repr(value)}."
     if name == "mixer":
         if around.algorithm not in FIXED_MIXERS or value != FIXED_MIXERS[around.algorithm]:
             raise ValueError(f"{with_value} The algorithm qmix takes any mixer.")
@@ -79,9 +80,7 @@ def _convert(name: str, value: Any, around: Surroundings, prefix: str) -> Change
         hint, taken = UNMATCHED[name]
         if value in taken:
             return {}
-        if taken:
-            raise ValueError(f"{with_value} {hint} Remove it, or give {taken[0]!r}.")
-        raise ValueError(f"{refusal}. {hint}")
+        raise ValueError(f"{refusal}, unless it is {taken[0]!r}. {hint}" if taken else f"{refusal}. {hint}")
     if name not in COUNTERPARTS:  # in a section
         section, _, key = name.partition(".")
         siblings = [each.partition(".")[2] for each in COUNTERPARTS if each.startswith(f"{section}.")]

@@ -7,6 +7,7 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from ray.tune import registry
@@ -32,7 +33,7 @@ def _look_up(among_rllibs: Callable[[str], bool], name: str) -> bool:
     """Only for a name that nobody has registered. Not done once for all: the registry ends with its Ray."""
     if name not in NAMES:
         return among_rllibs(name)
-    registry.register_trainable(name, getattr(sys.modules["marl"].algorithms, NAMES[name]))
+    registry.register_trainable(name, getattr(import_module("marl.algorithms"), NAMES[name]))
     return True
 
 
@@ -69,6 +70,11 @@ def _prepare(spec: Mapping[str, Any], has_searcher: bool) -> None:
         if space and not has_searcher:  # a resumed experiment needs no config, and a searcher adds to it
             _check_all(trainable, _trials(space))
         trainable.prepare_tune(space, spec.get("stop"))
+    elif hasattr(trainable, "marl_settings"):  # one of RLlib's own, from stock_config
+        from marl.rllib import cluster
+
+        settings = trainable.marl_settings
+        cluster.connect(settings.get("address"), settings.get("simulated_gpus", 0), trainable.folders)
 
 
 def _trials(space: dict[str, Any]) -> list[dict[str, Any]]:

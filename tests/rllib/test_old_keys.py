@@ -152,12 +152,16 @@ def test_all_that_is_refused_comes_in_one_message():
         "multiagent": {"policies": ["red", "blue"]},
         "num_sgd_itr": 3,
         "banana": 1,
+        "gamma": 2,
     }
     named = {*old, "model.use_lstm", "model.dim"} - {"model"}
     for attempt in (lambda: config_for("ppo", **old), lambda: experiment("ppo", old)):
         with pytest.raises(ConfigError) as refusal:
             attempt()
-        by_key = {re.search("'(.*?)'", line)[1]: line for line in str(refusal.value).splitlines()}
+        by_key = {
+            re.search(r"([\w.]+)'? (is not|cannot)", line)[1]: line
+            for line in str(refusal.value).splitlines()
+        }
         assert by_key.keys() == named
         assert "'recurrent'" in by_key["model.use_lstm"] and "'groups'" in by_key["multiagent"]
         assert [key for key, line in by_key.items() if "Did you mean" in line] == ["num_sgd_itr"]

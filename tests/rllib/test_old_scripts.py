@@ -10,6 +10,7 @@ import pytest
 import ray
 from harness import ROOT, lines, marl_says, processes_marked, run, survivors
 from ray import tune
+from ray.rllib.algorithms.ppo import PPOConfig
 from ray.tune.registry import get_trainable_cls
 
 import marl.algorithms
@@ -99,6 +100,18 @@ def test_a_whole_grid_is_refused_before_ray_starts(launch):
 def test_a_stop_that_cannot_come_is_refused():
     with pytest.raises(ConfigError, match="'agent_timesteps_total' is never reported"):
         tune.run("VDN", config={"env": "cue-matching"}, stop={"agent_timesteps_total": 9})
+    assert not ray.is_initialized()
+
+
+def test_a_config_object_gets_our_ray_from_tune_run(monkeypatch):
+    def connect(address, simulated_gpus, folders):
+        raise SystemExit(simulated_gpus)
+
+    monkeypatch.setattr("marl.rllib.cluster.connect", connect)
+    ours = marl.algorithms.QMIXConfig().environment("cue-matching").resources(simulated_gpus=3)
+    for config in (ours, marl.stock_config(PPOConfig().environment("cue-matching"), simulated_gpus=3)):
+        with pytest.raises(SystemExit, match="3"):
+            tune.run(config.algo_class, config=config)
     assert not ray.is_initialized()
 
 
