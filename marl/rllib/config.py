@@ -20,6 +20,7 @@ from marl.rllib.runner import ArrayEnvRunner
 from marl.rllib.settings import Network, Settings
 from marl.rllib.site import folders_of, launch_folders
 from marl.rllib.translation import translate
+from marl.runs.checkpoint import plain
 from marl.schema.yaml_text import Keys
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
@@ -44,6 +45,11 @@ IGNORED = {"class", "__trial_info__", "__stdout_file__", "__stderr_file__"}
 MERGED = {"devices", "model_config"}
 MULTIAGENT = {"policies", "policy_mapping_fn", "policies_to_train"}  # which only make sense together
 OLD_ARGUMENTS = {"worker", "base_env", "policies", "trainer"}  # of Ray 1.x's callbacks
+
+
+def _differs(value: Any, default: Any) -> bool:
+    """Tune stores a trial's config as JSON, so a restored one has lists for tuples."""
+    return value != default and plain(value) != plain(default)
 
 
 def _taking(name: str) -> Callable[..., Any]:
@@ -210,9 +216,9 @@ class TeamConfig(AlgorithmConfig):
             if key in searched or key in PYTHON_ONLY or key in ALIASES or not is_old(key):
                 kept[key] = value
             elif isinstance(value, dict) and isinstance(default, dict):
-                if changed := {k: v for k, v in value.items() if v != default.get(k, ...)}:
+                if changed := {k: v for k, v in value.items() if _differs(v, default.get(k, ...))}:
                     kept[key] = changed
-            elif value != default:
+            elif _differs(value, default):
                 kept[key] = value
         kept.pop("_searched", None)
         old = {key: value for key, value in kept.items() if is_old(key) and key != "lambda"}
@@ -233,7 +239,9 @@ class TeamConfig(AlgorithmConfig):
         return {
             kind.refusal(key) if is_old(key) else f"{key!r} is not a setting that marl honours here.": (key,)
             for key, value in values.items()
-            if key not in honoured and not key.startswith("callbacks_on_") and value != defaults.get(key)
+            if key not in honoured
+            and not key.startswith("callbacks_on_")
+            and _differs(value, defaults.get(key))
         }
 
     def _invalid(self, values: Mapping[str, Any]) -> dict[str, Keys]:

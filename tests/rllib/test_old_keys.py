@@ -11,6 +11,7 @@ from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.policy import PolicySpec
 from ray.tune.search.variant_generator import generate_variants
+from ray.tune.utils.serialization import TuneFunctionDecoder, TuneFunctionEncoder
 
 import marl
 from marl.algorithms import QMIX, PPOConfig, QMIXConfig
@@ -114,6 +115,14 @@ def test_old_keys_laid_over_a_whole_config():
     made = QMIXConfig().update_from_dict(whole | {"num_workers": 2, "buffer_size": 5}).settings()
     assert (made.num_env_runners, made.replay_capacity, made.network.fcnet_hiddens) == (2, 5, [8])
     assert made.normalize_observations and made.train_batch_size_per_learner == 128  # not RLlib's defaults
+
+
+def test_a_config_that_tune_has_stored_and_restored():
+    config = config_for("mappo", lr_schedule=JUMP)
+    stored = json.dumps(config.to_dict(), cls=TuneFunctionEncoder)
+    restored = type(config)().update_from_dict(TuneFunctionDecoder(allow_cloudpickle=True).decode(stored))
+    restored.validate()
+    assert restored.settings() == config.settings()
 
 
 def test_either_name_overrides_the_other():
