@@ -162,7 +162,9 @@ class TeamAlgorithm(Algorithm):
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
         return results | {
-            **self._old_results(results["env_runners"], self._rounds.counts[EPISODES] - episodes_before),
+            **old_results.episode_results(
+                results["env_runners"], self._rounds.counts[EPISODES] - episodes_before
+            ),
             "timesteps_total": self.env_steps,
             "num_env_steps_sampled": self.env_steps,
             "episodes_total": self._rounds.counts[EPISODES],
@@ -188,7 +190,7 @@ class TeamAlgorithm(Algorithm):
             custom = MetricsLogger(root=True)
             custom.aggregate(logged)
             results = {"env_runners": custom.compile() | summary}
-            results |= self._old_results(summary, summary["num_episodes"])
+            results |= old_results.episode_results(summary, summary["num_episodes"])
         self._call_back("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=results)
         return results
 
@@ -293,10 +295,6 @@ class TeamAlgorithm(Algorithm):
             self.name, self.team, self._settings.architecture(), list(self.spaces), whole=bool(needed)
         )
         return saved
-
-    def _old_results(self, summary: Mapping[str, Any], episodes: int) -> dict[str, Any]:
-        results = old_results.episode_results(summary, self.team, self._settings.team_reward)
-        return results | {"episodes_this_iter": episodes}
 
     def _acting_weights(self) -> dict[str, Any]:
         return self._deployment.learners.get_state(components="rl_module", inference_only=True)["rl_module"]

@@ -23,12 +23,13 @@ class Ledger:
             self._members[group.slots, -1] = group.name in learning
         self._mean, self._listeners = team_reward == "mean", listeners
         self._returns = np.zeros((envs, len(team.groups) + 1))
+        self._summed_returns = np.zeros(envs)
         self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
         self._metrics: dict[str, np.ndarray] = {}  # [2, E]: sums and counts
         self._episodes: dict[int, Episode] = {}
 
     def begin(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
-        for totals in (self._returns, self.lengths, self._agent_lengths):
+        for totals in (self._returns, self._summed_returns, self.lengths, self._agent_lengths):
             totals[indices] = 0
         for totals in self._metrics.values():
             totals[:, indices] = 0
@@ -43,6 +44,7 @@ class Ledger:
         if self._mean:  # over those who acted or were paid, so that a shared reward counts once
             rewards /= np.maximum((acted | (step.reward != 0)) @ self._members, 1)
         self._returns += rewards
+        self._summed_returns += step.reward.sum(1)
         self.lengths += 1
         self._agent_lengths += acted.sum(1)
         for name, values in step.metrics.items():
@@ -70,6 +72,7 @@ class Ledger:
         episode = self._episodes[env]
         *by_group, episode.team_return = self._returns[env].tolist()
         episode.group_returns = dict(zip(self._names, by_group, strict=True))
+        episode.summed_return = float(self._summed_returns[env])
         episode.length, episode.agent_length = int(self.lengths[env]), int(self._agent_lengths[env])
         episode.is_terminated, episode.is_truncated = bool(step.terminated[env]), bool(step.truncated[env])
         episode.metrics = {

@@ -1,10 +1,8 @@
 """Results under the keys of Ray 1.x."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from marl.envs.groups import Team
 from marl.errors import Refused
 
 # Beginnings of its keys that are never reported, and what is. A trial that waits for one would never stop.
@@ -32,16 +30,9 @@ def check_stop(keys: Iterable[str]) -> None:
         raise Refused(problems)
 
 
-def episode_results(summary: Mapping[str, Any], team: Team, team_reward: str) -> dict[str, Any]:
+def episode_results(summary: Mapping[str, Any], episodes: int) -> dict[str, Any]:
     """From `summarise`'s statistics. As in Ray 1.x, an episode's reward is the sum over all its agents."""
-    weights = {name: len(slots) if team_reward == "mean" else 1 for name, slots in team.members.items()}
-    returns = summary["module_episode_returns_mean"]
-    results = {
-        "episode_reward_mean": sum(weight * returns.get(name, math.nan) for name, weight in weights.items()),
-        "episode_len_mean": summary["episode_len_mean"],
-    }
-    if len(weights) == 1:  # the extremes of several groups' sum do not follow from their statistics
-        (weight,) = weights.values()
-        results["episode_reward_min"] = weight * summary["episode_return_min"]
-        results["episode_reward_max"] = weight * summary["episode_return_max"]
+    results = {"episode_len_mean": summary["episode_len_mean"], "episodes_this_iter": episodes}
+    for statistic in ("mean", "min", "max"):
+        results[f"episode_reward_{statistic}"] = summary[f"episode_summed_return_{statistic}"]
     return results

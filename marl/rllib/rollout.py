@@ -35,6 +35,7 @@ class Episode:
     is_terminated: bool = False
     is_truncated: bool = False
     custom_data: dict[str, Any] = field(default_factory=dict)
+    summed_return: float = 0.0  # over all the agents
 
     @property
     def is_done(self) -> bool:
@@ -86,6 +87,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     summary: dict[str, Any] = {}
     for name, values in (
         ("return", [each.team_return for each in episodes]),
+        ("summed_return", [each.summed_return for each in episodes]),
         ("len", list(map(len, episodes))),
     ):
         for statistic, function in (("mean", np.mean), ("min", np.min), ("max", np.max)):

@@ -111,7 +111,9 @@ def test_a_shared_reward_counts_once(rule, expected):
     with built(
         config_for("vdn", "shared", team_reward=rule, min_sample_timesteps_per_iteration=0)
     ) as trained:
-        assert trained.train()["env_runners"]["episode_return_mean"] == expected
+        result = trained.train()
+    assert result["env_runners"]["episode_return_mean"] == expected
+    assert result["episode_reward_mean"] == 5  # Ray 1.x's is always the sum
 
 
 @pytest.mark.parametrize("algorithm", ["qmix", "ppo"])
