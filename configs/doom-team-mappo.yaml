@@ -1,7 +1,6 @@
 # The ViZDoom team with MAPPO.
 extends: doom-team
 algorithm: mappo
-lr: 5.0e-4
 train_batch_size_per_learner: 512
 minibatch_size: 128
 num_epochs: 4

@@ -13,6 +13,6 @@ epsilon: [[0, 1.0], [20000, 0.05]]
 target_network_update_freq: 500
 replay_capacity: 50000
 metrics_num_episodes_for_smoothing: 20
-stop: {env_steps: 60000}
-final_evaluation_episodes: 50
+stop: {env_steps: 60000, seconds: 1680}
+final_evaluation_episodes: 10
 seed: 0

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from marl.envs.batch import EnvBatch, Transition
 from marl.envs.encoding import Sight, random_actions
 from marl.envs.native import NativeBatch
-from marl.envs.spaces import MASK_KEY, is_image_shape, leaves_of, plain_array
+from marl.envs.spaces import MASK_KEY, is_grid, is_image_shape, plain_array
 
 STEPS, SECONDS = 3000, 15  # whichever comes first
 REPEATED_STEPS = 10
@@ -111,7 +111,7 @@ class _Trial:
                 yield f"The agent {agent.name} never acted."
             elif len(self._sights[slot]) == 1:
                 yield f"The observation of {agent.name} never changed."
-        convolved = any("axes" in leaf and "shape" in leaf for leaf in leaves_of(team.agents[0].observation))
+        convolved = any(map(is_grid, team.leaves))
         for key, box in dict(
             leaf for space in self._envs.observation_spaces for leaf in _boxes(space)
         ).items():

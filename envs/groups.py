@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from marl.envs.actions import Actions
-from marl.envs.spaces import NOTHING, Layout, bytes_of, images_of, leaves_of, size_of
+from marl.envs.spaces import NOTHING, Layout, bytes_of, images_of, is_grid, leaves_of, size_of
 from marl.envs.targets import Targets
 from marl.errors import ConfigError
 
@@ -115,7 +115,7 @@ class Group:
         layouts = [agent.observation for agent in self.agents]
         shown = [(shape, "image") for layout in layouts for shape in images_of(layout)]
         leaves = [leaf for layout in layouts for leaf in leaves_of(layout)]
-        shown += [(leaf["shape"], "grid") for leaf in leaves if "axes" in leaf and "shape" in leaf]
+        shown += [(leaf["shape"], "grid") for leaf in leaves if is_grid(leaf)]
         pictures = dict.fromkeys(f"{'x'.join(map(str, shape))} {kind}" for shape, kind in shown)
         seen = [f"{self.obs_size} observed values", *pictures]
         actions = f"{self.choices} actions" if self.choices else "continuous actions"
@@ -149,6 +149,17 @@ class Team:
     def everyone(self) -> Group:
         """Has the padded sizes of the env's arrays."""
         return Group("", list(range(len(self.agents))), self.agents, self.state)
+
+    @property
+    def leaves(self) -> list[Layout]:
+        """The parts of all its observations, and of its state."""
+        layouts = [*(agent.observation for agent in self.agents), self.state]
+        return [leaf for layout in layouts for leaf in leaves_of(layout)]
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether anything goes through a CNN."""
+        return any("image" in leaf or is_grid(leaf) for leaf in self.leaves)
 
     def to_json(self) -> dict[str, Any]:
         agents = [agent.to_json() for agent in self.agents]

@@ -12,7 +12,7 @@ import numpy as np
 from marl.envs.encoding import Sight
 from marl.envs.groups import Team
 from marl.envs.options import EnvOptions
-from marl.envs.spaces import Layout, bytes_of, image_axes, is_image_shape, leaves_of, size_of
+from marl.envs.spaces import Layout, bytes_of, image_axes, is_grid, is_image_shape, leaves_of, size_of
 from marl.errors import ConfigError
 
 MOST_CHANNELS = 4  # that OpenCV resizes at once
@@ -28,12 +28,9 @@ def processed_team(team: Team, options: EnvOptions) -> Team:
         lambda leaf: _processed(leaf, grids, options.image_size, options.frame_stack),
         lambda leaf: _processed(leaf, grids, options.image_size, 1),
     )
-    leaves = [
-        leaf for each in (*(a.observation for a in result.agents), result.state) for leaf in leaves_of(each)
-    ]
-    if options.conv_grids and not any("axes" in leaf and "shape" in leaf for leaf in leaves):
+    if options.conv_grids and not any(map(is_grid, result.leaves)):
         raise ConfigError("conv_grids is set, but no observation is a Box of 2 to 4 axes, at least 4 a side.")
-    if options.image_size and not any("axes" in leaf for leaf in leaves):
+    if options.image_size and not result.has_pictures:
         raise ConfigError(
             "resize_images is set, but the env shows no uint8 image. For a Box of floats, set conv_grids too."
         )
@@ -132,11 +129,11 @@ def _processed(leaf: Layout, grids: bool, size: Sequence[int] | None, frames: in
     if "sizes" in leaf:
         return leaf if frames == 1 else stacked | {key: leaf[key] * frames for key in ("sizes", "starts")}
     kind, shape = "image" if "image" in leaf else "shape", list(_shape(leaf))
-    is_grid = grids and leaf.keys() == {"shape"} and is_image_shape(shape)
-    if not (is_grid or frames > 1 or (size and kind == "image")):
+    grid = grids and leaf.keys() == {"shape"} and is_image_shape(shape)
+    if not (grid or frames > 1 or (size and kind == "image")):
         return leaf
-    if is_grid or kind == "image":
-        axes = _grid_axes(shape) if is_grid else image_axes(shape)
+    if grid or kind == "image":
+        axes = _grid_axes(shape) if grid else image_axes(shape)
         if size:
             shape[axes[0]], shape[axes[1]] = size
         stacked["axes"] = [axis + (frames > 1) for axis in axes]

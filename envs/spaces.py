@@ -123,6 +123,11 @@ def leaves_of(layout: Layout) -> list[Layout]:
     return [layout]
 
 
+def is_grid(leaf: Layout) -> bool:
+    """Whether these floats go through a CNN."""
+    return "axes" in leaf and "shape" in leaf
+
+
 def images_of(layout: Layout) -> list[tuple[int, ...]]:
     return [tuple(leaf["image"]) for leaf in leaves_of(layout) if "image" in leaf]
 

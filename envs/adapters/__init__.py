@@ -7,9 +7,9 @@ from gymnasium.vector import VectorEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from marl.envs.adapters.base import Adapter
-from marl.envs.adapters.gymnasium import GymnasiumAdapter
-from marl.envs.adapters.pettingzoo import ParallelAdapter, TurnAdapter
-from marl.envs.adapters.rllib import RLlibAdapter
+from marl.envs.adapters.gymnasium_env import GymnasiumAdapter
+from marl.envs.adapters.pettingzoo_env import ParallelAdapter, TurnAdapter
+from marl.envs.adapters.rllib_env import RLlibAdapter
 from marl.envs.options import EnvOptions
 from marl.errors import ConfigError
 

@@ -14,10 +14,11 @@ from marl.experiments.layers import nested
 from marl.experiments.run_settings import Sweep
 from marl.faults.files import replace_file
 from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker
+from marl.runs.former_settings import FORMER_VALUES, with_former_values
 from marl.schema import documents
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -46,6 +47,10 @@ class SweepFolder:
         if (self.path / FILE).exists():
             stored = read_marker(self.path, FILE, FORMAT)
             earlier = _stored(self.path)
+            kept = {key: earlier.given[key] for key in FORMER_VALUES if key in earlier.given}
+            self.experiment = experiment = check_experiment(
+                experiment.name, kept | experiment.given, (), experiment.places
+            )
             then, now = (
                 each.to_json() | {"sweep": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
                 for each in (earlier, experiment)
@@ -122,6 +127,8 @@ class SweepFolder:
 
 def _stored(path: Path) -> Experiment:
     values, places = documents.read(path / EXPERIMENT)
+    if read_marker(path, FILE, FORMAT)["format"] == 1:  # its new trials must be like its old ones
+        values = with_former_values(values)
     return check_experiment(path.name, values, (), places)
 
 

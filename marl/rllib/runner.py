@@ -1,5 +1,6 @@
 """The env runner: a batch of envs and the acting policy, in a process that holds their resources."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -31,6 +32,7 @@ from marl.rllib.site import take_place
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
 
+logger = logging.getLogger("marl")
 EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong than unlucky
 
@@ -267,6 +269,8 @@ class ArrayEnvRunner(EnvRunner):
             open_envs(lodging, contexts, settings.env_options(), not settings.local, retries)
         )
         if self.module is None:
+            if settings.network.conv_filters and not envs.team.has_pictures and self.worker_index <= 1:
+                logger.warning("model_config.conv_filters has no effect: the env shows no image and no grid.")
             self.module = self.config.module_spec(envs.team, inference_only=True).build()
             for module in self.module.values():
                 module.to(self.holding.assign("policy", settings.devices.policy))

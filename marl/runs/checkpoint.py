@@ -20,9 +20,10 @@ from marl.envs.groups import Group, Team, module_id
 from marl.envs.spaces import resized
 from marl.errors import ConfigError
 from marl.faults.files import flush
+from marl.runs.former_settings import with_former_values
 
 logger = logging.getLogger("marl")
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
@@ -120,6 +121,7 @@ class Checkpoint:
                     f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
                     f"up to {FORMAT}. Upgrade marl."
                 )
+            self.manifest["settings"] = with_former_values(self.manifest.get("settings", {}))
             self.team = Team.from_json(self.manifest["team"])
             for part in sorted(needed & self.manifest["parts"].keys()):
                 expected, file = self.manifest["crc32"][part], self.folder / f"{part}.safetensors"

@@ -15,6 +15,7 @@ import marl
 from marl.errors import ConfigError
 from marl.faults.files import LineFile, flush, replace_file
 from marl.runs.checkpoint import MANIFEST
+from marl.runs.former_settings import with_former_values
 from marl.runs.metrics_log import MetricsLog, to_json
 from marl.schema import documents
 
@@ -185,7 +186,9 @@ def read_run(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> documents.Document:
-    return documents.read(path / "config.yaml")
+    """A run's resolved experiment, in today's settings."""
+    values, places = documents.read(path / "config.yaml")
+    return documents.Document(with_former_values(values), places)
 
 
 def is_running(path: Path) -> bool:

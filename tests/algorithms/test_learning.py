@@ -5,7 +5,7 @@ import pytest
 import torch
 from fakes import Glance, Pictured, Scaled, Scripted
 from gymnasium import spaces
-from harness import built, config_for, greedy_return, learn
+from harness import built, config_for, greedy_return, learn, played_by
 
 import marl
 from marl.envs.games import CueMatching, TwoStep
@@ -16,17 +16,6 @@ ALGORITHMS = ["qmix", "vdn", "dqn", "ppo", "mappo"]
 
 def eight_envs(algorithm, env="cue-matching", **settings):
     return built(config_for(algorithm, env, num_envs_per_env_runner=8, **settings))
-
-
-def played_by(policy, env, episodes=5):
-    total = 0
-    for seed in range(episodes):
-        policy.reset()
-        observations, infos = env.reset(seed=seed)
-        while env.agents:
-            observations, rewards, _, _, infos = env.step(policy.act(observations, infos))
-            total += rewards["agent_0"]
-    return total / episodes
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

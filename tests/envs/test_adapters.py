@@ -6,8 +6,7 @@ import pytest
 import torch
 from fakes import Scripted
 from gymnasium import spaces
-from harness import batch_of
-from pettingzoo import AECEnv
+from harness import batch_of, play
 from pettingzoo.utils.conversions import parallel_to_aec
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
@@ -16,12 +15,6 @@ import marl
 from marl.envs import BatchedEnv, Observation, Step
 from marl.envs.games import TwoStep
 from marl.errors import ConfigError, EnvError
-
-
-def play(batch, steps, action=1):
-    sight = batch.reset(np.arange(batch.num_envs), [0] * batch.num_envs)
-    actions = np.full((*sight.present.shape, batch.team.everyone.action_width), action)
-    return sight, [batch.step(actions) for _ in range(steps)]
 
 
 def test_agents_join_and_die_in_fixed_slots():
@@ -104,7 +97,13 @@ def test_pettingzoo_envs_keep_their_state_in_any_wrapper(wrap):
     assert second.reward.tolist() == [[8, 8]] and second.terminated[0]
 
 
-@pytest.mark.parametrize(("make", "message"), [(AECEnv, "turn-based"), (dict, "returned a dict")])
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (dict, "returned a dict"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "returned a CartPoleVectorEnv"),
+    ],
+)
 def test_other_objects_are_refused(make, message):
     with pytest.raises(ConfigError, match=message), batch_of(make):
         pass

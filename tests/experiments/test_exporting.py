@@ -37,6 +37,18 @@ TEAMS = {
         ],
         {"steer": ["0", "2"]},
     ),
+    "branches": (
+        "qmix",
+        {"dueling": True},
+        [(VECTOR, spaces.MultiDiscrete([3, 2])), (VECTOR, spaces.Discrete(4))],
+        None,
+    ),
+    "hybrid": (
+        "ppo",
+        {},
+        [(VECTOR, spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 10, (2,))])), (VECTOR, VECTOR)],
+        None,
+    ),
     "attending": (
         "mappo",
         {"model_config": {"attention_dim": 8}},
@@ -101,6 +113,7 @@ def test_an_exported_policy_takes_the_policys_own_actions(kind, file):
         outputs = exported({name: arrays[name].repeat(rows, 0) for name in about["inputs"]})
         memory = outputs.get("next_memory", memory)[:1]
         for id, action in policy.act(observations, infos).items():
+            action = np.hstack(action) if isinstance(action, tuple) else action
             np.testing.assert_allclose(outputs["actions"][-1, int(id), : np.size(action)], action, atol=1e-4)
             taken.add(str(action))
         assert not np.delete(outputs["actions"], present, 1).any()

@@ -16,6 +16,7 @@ from marl.algorithms import PPO
 from marl.devices import inventory
 from marl.envs.games import CueMatching
 from marl.errors import PlacementError
+from marl.rllib.cluster import _loopback_only
 from marl.simulators import UnrealCVClient
 
 
@@ -152,7 +153,8 @@ def test_an_envs_own_torch_load_gets_the_placement_and_the_cure():
 @pytest.mark.slow
 def test_the_callers_own_ray_is_used_and_left_running():
     ray.shutdown()
-    ray.init(address="local", num_cpus=3, num_gpus=1, include_dashboard=False)
+    with _loopback_only():
+        ray.init(address="local", num_cpus=3, num_gpus=1, include_dashboard=False)
     with built(config_for("ppo", num_env_runners=1, num_gpus_per_env_runner=1, simulated_gpus=1)) as trained:
         assert trained.placement()["available"] == {"cpus": 3, "gpus": 1}
         assert trained.env_runner_group.foreach_env_runner(lambda _: list(map(str, ray.get_gpu_ids()))) == [

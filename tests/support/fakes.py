@@ -330,3 +330,22 @@ class Spotting(ParallelEnv):
             things[1:] *= self.random.random((self.things - 1, 1)) < 0.7
             seen[agent] = {"own": np.zeros(1), "things": self.random.permutation(things)}
         return seen
+
+
+class Reshaped(CueMatching):
+    """Cue matching in other spaces. `shown` makes a cue an observation, and `read` an action a cue."""
+
+    def __init__(self, observed=None, shown=None, acted=None, read=None):
+        super().__init__(agents=2)
+        self._observed, self._acted = observed or self._observed, acted or self._acted
+        self._shown, self._read = shown, read or int
+
+    def _deal(self):
+        seen = super()._deal()
+        if self._shown is None:
+            return seen
+        return {agent: self._shown(cue, self._random) for agent, cue in zip(seen, self._cues, strict=True)}
+
+    def step(self, actions):
+        assert all(self._acted.contains(action) for action in actions.values()), actions
+        return super().step({agent: self._read(action) for agent, action in actions.items()})

@@ -92,6 +92,23 @@ def batch_of(make, count=1, threaded=False, together=True, retries=0, **options)
     )
 
 
+def play(batch, steps, action=1):
+    sight = batch.reset(np.arange(batch.num_envs), [0] * batch.num_envs)
+    actions = np.full((*sight.present.shape, batch.team.everyone.action_width), action)
+    return sight, [batch.step(actions) for _ in range(steps)]
+
+
+def played_by(policy, env, episodes=5):
+    total = 0
+    for seed in range(episodes):
+        policy.reset()
+        observations, infos = env.reset(seed=seed)
+        while env.agents:
+            observations, rewards, _, _, infos = env.step(policy.act(observations, infos))
+            total += rewards["agent_0"]
+    return total / episodes
+
+
 def survivors(pids, patience_s=10):
     def alive(pid):
         try:
@@ -134,7 +151,9 @@ def random_stream(group, rows=40, memory_size=0, seed=0, individual=False):
         "state_pixels": np.zeros((rows, 0), np.uint8),
         "present": random.random(shape) < 0.8,
         "action_mask": np.ones((*width, group.choices), bool),
-        "action": random.integers(2, size=width) if group.choices else normal(*width),
+        "action": random.integers(2, size=width).astype(np.int64 if group.is_discrete else np.float32)
+        if group.choices
+        else normal(*width),
         "log_prob": -np.abs(normal(*shape)),
         "memory": normal(*shape, memory_size),
         "reward": normal(*paid),

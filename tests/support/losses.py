@@ -23,6 +23,16 @@ KINDS = {
     "mappo": ("mappo", {}, {}),
     "mappo-images": ("mappo", {}, {"image": (8, 8, 3), "state_size": 0}),
     "mappo-continuous": ("mappo", {}, {"action_space": spaces.Box(-1, 1, (2,))}),
+    "mappo-hybrid": (
+        "mappo",
+        {},
+        {"action_space": spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(3)]), "targets": TARGETS},
+    ),
+    "qmix-branches": (
+        "qmix",
+        {"dueling": True},
+        {"action_space": spaces.MultiDiscrete([2, 3]), "targets": TARGETS},
+    ),
     "qmix-attention": ("qmix", ATTENDING, {"obs_size": 10, "targets": TARGETS}),
     "ppo-attention": (
         "ppo",

@@ -1,0 +1,66 @@
+import json
+import subprocess
+import uuid
+from pathlib import Path
+
+import av
+import psutil
+import pytest
+from harness import MARL, environment, lines, marl_says, processes_marked, survivors, until
+
+from marl.envs.doom_team import vision
+from marl.errors import WeightsError
+
+
+def games(mark):
+    return [each for each in map(psutil.Process, processes_marked(mark)) if each.name() == "vizdoom"]
+
+
+def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(monkeypatch):
+    mark = str(uuid.uuid4())
+    brief = ["stop.env_steps=900", "min_sample_timesteps_per_iteration=0", "env_config.max_steps=40"]
+    words = [
+        *MARL,
+        "train",
+        "doom-team",
+        *brief,
+        "final_evaluation_episodes=0",
+        "simulated_gpus=1",
+        "--out",
+        "run",
+    ]
+    with subprocess.Popen(words, env=environment(MARK=mark)) as training:
+        until(lambda: Path("run/metrics.jsonl").exists() or training.poll() is not None, 300)
+        playing = games(mark)
+        playing[-1].kill()
+        assert training.wait(300) == 0 and len(playing) == 4
+    assert not survivors(processes_marked(mark)) and [each.name for each in Path().iterdir()] == ["run"]
+    _, *runners = json.loads(Path("run/placement.json").read_text())["processes"]
+    assert [(each["gpu_share"], len(each["models"])) for each in runners] == [(0.5, 1)] * 2
+    row = lines("run/metrics.jsonl")[-1]
+    assert row["events"] == {"env_restart": 1} and row["learners"]["team"]["total_loss"] > 0
+    assert row["episodes"] >= row["env_steps"] // 40 - 3  # the lost one, and those under way
+    assert "The game of player" in lines("run/events.jsonl")[0]["message"] and row["metrics"]["kills"] > 0
+
+    scores = json.loads(
+        marl_says("eval", "run", "--episodes=1", "--json", "--video=clip.mp4", "num_env_runners=0")
+    )
+    assert len(scores["baselines"]["random"]["by_episode"]) == 1
+    with av.open("clip.mp4") as clip:
+        frames = [frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)]
+    assert len(frames) == 40 and frames[0].shape == (240, 640, 3) and (frames[0] != frames[-1]).any()
+
+
+def test_a_missing_extra_gets_one_line(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "vizdoom" else True)
+    (line,) = marl_says("train", "doom-team", status=2).splitlines()
+    assert line.endswith("needs vizdoom. Run: pip install 'marl-sim[doom]'")
+
+
+def test_a_missing_model_gets_one_line(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(
+        WeightsError, match=r"\ACannot get timm/resnet18.a1_in1k.*env_config.weights=FILE\.\Z"
+    ):
+        vision.published_weights()
