@@ -1,7 +1,7 @@
 # The camera team with QMIX.
 extends: active-pose
 algorithm: qmix
-env_config: {actions: discrete}  # Q-learning needs one choice a step
+env_config: {actions: discrete}
 gamma: 0.8
 td_lambda: 0.5
 epsilon: [[0, 1.0], [15000, 0.05]]

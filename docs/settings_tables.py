@@ -7,13 +7,14 @@ from pathlib import Path
 
 from marl.algorithms.settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
 from marl.envs.active_pose.options import Build, Options, PoseModel
+from marl.envs.doom_team.env import Options as DoomOptions
 from marl.experiments.run_settings import RunSettings, Sweep
 from marl.rllib.settings import Settings
 from marl.schema.section import Section
 
 PAGES = [
     Path(__file__).with_name(f"{name}.md")
-    for name in ("settings", "sweeps", "active-pose", "active-pose-own")
+    for name in ("settings", "sweeps", "active-pose", "active-pose-own", "doom-team")
 ]
 # Each table's class, and the class whose keys an earlier table has.
 TABLES = {
@@ -26,6 +27,7 @@ TABLES = {
     "ppo": (PPOSettings, Settings),
     "active_pose": (Options, Section),
     "build": (Build, Section),
+    "doom_team": (DoomOptions, Section),
     "pose_model": (PoseModel, Section),
 }
 

@@ -17,7 +17,7 @@ def games(mark):
 
 
 def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(monkeypatch):
-    mark = str(uuid.uuid4())
+    mark, log = str(uuid.uuid4()), Path("run/metrics.jsonl")
     brief = ["stop.env_steps=900", "min_sample_timesteps_per_iteration=0", "env_config.max_steps=40"]
     words = [
         *MARL,
@@ -30,14 +30,14 @@ def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(monkeypatch):
         "run",
     ]
     with subprocess.Popen(words, env=environment(MARK=mark)) as training:
-        until(lambda: Path("run/metrics.jsonl").exists() or training.poll() is not None, 300)
+        until(lambda: (log.exists() and log.read_text()) or training.poll() is not None, 300)
         playing = games(mark)
         playing[-1].kill()
         assert training.wait(300) == 0 and len(playing) == 4
     assert not survivors(processes_marked(mark)) and [each.name for each in Path().iterdir()] == ["run"]
     _, *runners = json.loads(Path("run/placement.json").read_text())["processes"]
     assert [(each["gpu_share"], len(each["models"])) for each in runners] == [(0.5, 1)] * 2
-    row = lines("run/metrics.jsonl")[-1]
+    row = lines(log)[-1]
     assert row["events"] == {"env_restart": 1} and row["learners"]["team"]["total_loss"] > 0
     assert row["episodes"] >= row["env_steps"] // 40 - 3  # the lost one, and those under way
     assert "The game of player" in lines("run/events.jsonl")[0]["message"] and row["metrics"]["kills"] > 0
