@@ -24,17 +24,19 @@ COMMON = {
     "env": "stored_runs:Cues",
     "seed": 3,
     "num_envs_per_env_runner": 2,
-    "model_config": {"fcnet_hiddens": [6, 5]},
+    "model_config": {"fcnet_hiddens": [8, 5], "fcnet_activation": "tanh"},
+    "gamma": 0.5,
     "min_sample_timesteps_per_iteration": STEPS,
     "stop": {"env_steps": STEPS},
 }
 Q = {
     "num_steps_sampled_before_learning_starts": 32,
     "replay_capacity": 64,
+    "lr": 0.005,
     "train_batch_size_per_learner": 32,
 }
-PPO = {"train_batch_size_per_learner": STEPS, "minibatch_size": 64, "num_epochs": 2}
-FILTERS = {"fcnet_hiddens": [6], "conv_filters": [[2, 2, 2]]}
+PPO = {"train_batch_size_per_learner": STEPS, "minibatch_size": 64, "num_epochs": 4, "lr": 0.01}
+FILTERS = {"fcnet_hiddens": [8], "fcnet_activation": "tanh", "conv_filters": [[4, 2, 2]]}
 RUNS = {
     "qmix": {"algorithm": "qmix", "mixing_embed_dim": 4, **Q},
     "vdn": {"algorithm": "vdn", "groups": {"a": ["agent_0"], "b": ["agent_1"]}, "n_step": 2, **Q},
@@ -62,7 +64,7 @@ class Cues(CueMatching):
         if not self._picture:
             return seen
         return {
-            agent: (200 * np.outer(row[:4], row[1:]))[..., None].astype(self._picture)
+            agent: (200 * np.outer(row[:4], [1, 1, row[4], 0]))[..., None].astype(self._picture)
             for agent, row in seen.items()
         }
 
@@ -76,10 +78,9 @@ def says(*words):
 
 
 def actions_of(run, name):
-    """The policy's, on random observations."""
+    """The policy's, on the first observations of some episodes."""
     policy, env = marl.load_policy(run), Cues(**RUNS[name].get("env_config", {}))
-    (space := env.observation_space("agent_0")).seed(0)
-    chosen = [policy.act({agent: space.sample() for agent in env.possible_agents}) for _ in range(40)]
+    chosen = [policy.act(env.reset(seed)[0]) for seed in range(40)]
     return np.array([list(each.values()) for each in chosen], float).ravel()
 
 

@@ -26,10 +26,10 @@ simulated_gpus: 0
 local: false
 address: null
 model_config:
-  fcnet_hiddens: [6]
-  fcnet_activation: relu
+  fcnet_hiddens: [8]
+  fcnet_activation: tanh
   conv_filters:
-  - [2, 2, 2]
+  - [4, 2, 2]
   attention_dim: 0
   encoder: null
   encoder_config: {}
@@ -38,8 +38,8 @@ share_weights: true
 normalize_observations: true
 normalize_rewards: false
 sequence_length: 8
-gamma: 0.99
-lr: 0.001
+gamma: 0.5
+lr: 0.01
 grad_clip: 10
 auxiliary_loss_coeff: 0.1
 rollout_fragment_length: null
@@ -61,7 +61,7 @@ evaluation_config:
 individual_rewards: false
 train_batch_size_per_learner: 128
 minibatch_size: 64
-num_epochs: 2
+num_epochs: 4
 lambda_: 0.9
 clip_param: 0.2
 entropy_coeff: 0.01

@@ -26,8 +26,8 @@ simulated_gpus: 0
 local: false
 address: null
 model_config:
-  fcnet_hiddens: [6, 5]
-  fcnet_activation: relu
+  fcnet_hiddens: [8, 5]
+  fcnet_activation: tanh
   conv_filters: null
   attention_dim: 0
   encoder: null
@@ -37,8 +37,8 @@ share_weights: true
 normalize_observations: true
 normalize_rewards: true
 sequence_length: 8
-gamma: 0.99
-lr: 0.001
+gamma: 0.5
+lr: 0.005
 grad_clip: 10
 auxiliary_loss_coeff: 0.1
 rollout_fragment_length: null
