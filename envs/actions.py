@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ class Actions:
         """The entries of a row."""
         return len(self.low)
 
-    @property
+    @cached_property
     def choices(self) -> list[int]:
         """The number of options of each discrete entry. Those come first in a row."""
         if self.parts:

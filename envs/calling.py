@@ -1,12 +1,14 @@
 """Calling an env's class or function with its `env_config`."""
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from marl.errors import ConfigError, nearest
 
+logger = logging.getLogger("marl")
 RLLIB_NAMES = ("config", "env_config", "env_context", "cfg", "_")  # of the one argument that holds it all
 LIKELY_NAMES = re.compile(r".*(config|conf|cfg|context|ctx|args|params|options|settings)|c")
 
@@ -37,12 +39,20 @@ def call_with_config(target: Callable[..., Any], config: Mapping[str, Any]) -> A
             f"env_config does not fit {getattr(target, '__name__', target)}({', '.join(parameters)}): "
             f"{error}.{nearest(str(unknown), parameters)}"
         ) from None
-    if not config and takes_one and first in RLLIB_NAMES and parameters[first].default is None:
-        try:
-            return target(config)  # empty, but it has `worker_index` and `vector_index`
-        except (KeyError, TypeError):  # None meant its own defaults
-            return target()
-    return target(**config)
+    if not (takes_one and first in RLLIB_NAMES and first not in config):
+        return target(**config)
+    if config.keys() - parameters.keys():
+        logger.warning(
+            f"env_config goes to the env's **keywords, and not to its `{first}`. To pass it whole, register "
+            "the env: marl.register_env(name, creator)."
+        )
+    try:
+        return target(**config)
+    except (AttributeError, TypeError) as error:
+        # None may stand for the env's own defaults, so it gets an empty config only if it needs one.
+        if config or parameters[first].default is not None or "'NoneType' object" not in str(error):
+            raise
+    return target(config)
 
 
 def _fits_whole(signature: inspect.Signature, config: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from marl.envs.actions import pick
+from marl.envs.actions import Actions, pick
 from marl.envs.groups import Group, Team, agent_name, is_nameless
 from marl.envs.spaces import find_mask, plain_array, sample_of
 from marl.envs.writers import writer_of
@@ -98,7 +98,7 @@ class Encoder:
         first = team.agents[0].observation
         alike = first.keys() == {"shape"} and all(agent.observation == first for agent in team.agents)
         self._stacked = (len(team.agents), *first["shape"]) if alike else None
-        self._choices = [agent.actions.choices for agent in team.agents]
+        self._actions = [agent.actions for agent in team.agents]
 
     def write(
         self,
@@ -114,7 +114,7 @@ class Encoder:
             for agent, info in infos.items():
                 if info and (mask := find_mask(None, info)) is not None and agent in slots:
                     slot = slots[agent]
-                    _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
+                    _write_mask(agent, mask, self._actions[slot], sight.action_mask[env, slot], over)
             return
         obs, pixels, present = sight.obs[env], sight.pixels[env], sight.present[env]
         for agent, observation in observations.items():
@@ -129,7 +129,7 @@ class Encoder:
                 raise BadSample(message, sample_of(observation, "observation")) from error
             present[slot] = True
             if (mask := find_mask(observation, infos.get(agent))) is not None:
-                _write_mask(agent, mask, self._choices[slot], sight.action_mask[env, slot], over)
+                _write_mask(agent, mask, self._actions[slot], sight.action_mask[env, slot], over)
 
     def decode(self, actions: np.ndarray) -> Sequence[Sequence[Any]]:
         """The envs' own actions, by env and slot, from the team's `[E, N, width]`."""
@@ -158,16 +158,22 @@ class Encoder:
         return True
 
 
-def _flat_mask(mask: Any) -> np.ndarray:
+def _flat_mask(mask: Any, actions: Actions) -> np.ndarray:
     """With several choices, a mask is an array for each, as in Gymnasium, or those joined, as in RLlib."""
-    if isinstance(mask, tuple | list) and any(each is None or np.iterable(each) for each in mask[:1]):
-        # Gymnasium gives a continuous part the mask None.
-        return np.concatenate([_flat_mask(part) for part in mask if part is not None])
-    return plain_array(mask).reshape(-1)
+    if mask is None:  # Gymnasium's, for a part that has no mask
+        return np.ones(sum(actions.choices))
+    nested = isinstance(mask, tuple | list) and any(each is None or np.iterable(each) for each in mask[:1])
+    if actions.parts and isinstance(mask, Mapping):
+        return np.concatenate([_flat_mask(mask.get(key), part) for key, part in actions.parts])
+    if actions.parts and nested and len(mask) == len(actions.parts):
+        return np.concatenate(
+            [_flat_mask(own, part) for own, (_, part) in zip(mask, actions.parts, strict=True)]
+        )
+    return np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
 
 
-def _write_mask(agent: Any, mask: Any, choices: list[int], rows: np.ndarray, over: bool) -> None:
-    flat = _flat_mask(mask)
+def _write_mask(agent: Any, mask: Any, actions: Actions, rows: np.ndarray, over: bool) -> None:
+    flat, choices = _flat_mask(mask, actions), actions.choices
     if len(flat) != sum(choices):
         wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
         raise BadSample(

@@ -46,7 +46,7 @@ class MetricReader:
 
 def _numbers(info: Mapping[Any, Any]) -> Iterator[tuple[str, float]]:
     for name, value in info.items():
-        if getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's
+        if hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's
             value = value.item()
-        if isinstance(value, float | int | Real) and not math.isnan(value):
+        if isinstance(value, float | int | Real) and math.isfinite(value):
             yield str(name), float(value)

@@ -32,6 +32,14 @@ class Results(NamedTuple):
             truncated={**self.truncated, **dict.fromkeys(ended, True)},
         )
 
+    def with_all_spread(self, agents: Sequence[Hashable]) -> "Results":
+        """With `__all__` as the flag of each of the `agents` whose own flags do not end it."""
+        terminated, truncated = dict(self.terminated), dict(self.truncated)
+        for agent in agents:
+            if not (terminated.get(agent) or truncated.get(agent)):
+                terminated[agent], truncated[agent] = terminated.get(ALL, False), truncated.get(ALL, False)
+        return self._replace(terminated=terminated, truncated=truncated)
+
 
 def five_results(result: Any) -> Sequence[Any]:
     """Observation, reward, terminated, truncated and info, also from old gym's four."""
@@ -55,39 +63,47 @@ def observations_by_agent(observations: Any, agents: Sequence[Hashable]) -> ByAg
 
 
 def rewards_by_agent(rewards: Any, agents: Sequence[Hashable], acted: Sequence[Hashable]) -> ByAgent:
-    """A lone number is the reward of all who `acted`."""
+    """A lone number is the reward of all who `acted`. A row has one for each of them, or of all `agents`."""
     if not isinstance(rewards, Mapping):
-        values = _row(rewards, agents, "reward")
-        return dict.fromkeys(acted, values[0]) if len(values) == 1 else dict(zip(agents, values, strict=True))
+        values = _row(rewards, agents, acted, "reward")
+        return dict.fromkeys(acted, values[0]) if len(values) == 1 else _named(values, agents, acted)
     if len(rewards) == 1 and (key := next(iter(rewards))) in NOT_AGENTS:
         return dict.fromkeys(acted, rewards[key])
     return rewards
 
 
-def flags_by_agent(flags: Any, agents: Sequence[Hashable], name: str) -> ByAgent:
+def flags_by_agent(flags: Any, agents: Sequence[Hashable], acted: Sequence[Hashable], name: str) -> ByAgent:
     """A lone flag is everyone's, and so `__all__`'s too."""
     if isinstance(flags, Mapping):
         for flag in flags.values():
             if type(flag) is not bool:
-                return {key: bool(_row(each, [key], name)[0]) for key, each in flags.items()}
+                return {key: bool(_row(each, [key], [key], name)[0]) for key, each in flags.items()}
         return flags
-    values = [flags] if type(flags) is bool else _row(flags, agents, name)
+    values = [flags] if type(flags) is bool else _row(flags, agents, acted, name)
     if len(values) == 1:
         return dict.fromkeys([*agents, ALL], True) if values[0] else {}
-    return dict(zip(agents, map(bool, values), strict=True))
+    return _named(list(map(bool, values)), agents, acted)
 
 
-def infos_by_agent(infos: Any, agents: Sequence[Hashable]) -> ByAgent:
+def infos_by_agent(infos: Any, agents: Sequence[Hashable], acted: Sequence[Hashable] = ()) -> ByAgent:
     """Each is a mapping. Whatever else a dict of infos holds goes under `__common__`."""
-    if isinstance(infos, list | tuple | np.ndarray) and len(infos) in (1, len(agents)):
-        infos = dict(zip(agents if len(infos) == len(agents) else [COMMON], infos, strict=True))
+    if isinstance(infos, list | tuple | np.ndarray) and len(infos) in (1, len(agents), len(acted)):
+        infos = {COMMON: infos[0]} if len(infos) == 1 < len(agents) else _named(list(infos), agents, acted)
     if not isinstance(infos, Mapping):
         return {}
-    if all(type(info) is dict for info in infos.values()) and "metrics" not in infos:
+    if all(type(info) is dict and key in agents for key, info in infos.items()):
         return infos
-    own = {key: info for key, info in infos.items() if isinstance(info, Mapping) and key != "metrics"}
-    rest = {key: value for key, value in infos.items() if key not in own and key not in agents}
-    return own | {COMMON: {**rest, **own.get(COMMON, {})}} if rest else own
+    sorted_out: dict[Any, dict[Any, Any]] = {}
+    for key, info in infos.items():
+        if not isinstance(info, Mapping) or key == "metrics":
+            if key not in agents:
+                sorted_out.setdefault(COMMON, {})[key] = info
+        elif key not in agents and info and all(inner in agents for inner in info):  # one quantity, by agent
+            for agent, value in info.items():
+                sorted_out.setdefault(agent, {})[key] = value
+        else:
+            sorted_out.setdefault(key, {}).update(info)
+    return sorted_out
 
 
 def out_of_time(results: Results, agents: Sequence[Hashable]) -> list[Hashable]:
@@ -106,14 +122,20 @@ def number(agent: Hashable, reward: Any) -> float:
         raise BadSample(message, sample_of(reward, "reward")) from None
 
 
-def _row(value: Any, agents: Sequence[Hashable], name: str) -> list[Any]:
-    """One value, or one for each agent."""
+def _named(values: list[Any], agents: Sequence[Hashable], acted: Sequence[Hashable]) -> ByAgent:
+    if len(values) != len(agents):
+        agents = [agent for agent in agents if agent in acted]
+    return dict(zip(agents, values, strict=True))
+
+
+def _row(value: Any, agents: Sequence[Hashable], acted: Sequence[Hashable], name: str) -> list[Any]:
+    """One value, or one for each agent, or for each that acted."""
     try:
         parts = value if isinstance(value, list | tuple) else [value]
         values = [each for part in parts for each in plain_array(part).reshape(-1).tolist()]
     except (TypeError, ValueError, RuntimeError):
         values = []
-    if len(values) not in (1, len(agents)):
+    if not values or len(values) not in (1, len(agents), len(acted)):
         wanted = f"one value, or one for each of the {len(agents)} agents" if len(agents) > 1 else "one value"
         raise BadSample(f"The {name} must be {wanted}, not {value!r}.", sample_of(value, name))
     return values

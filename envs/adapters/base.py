@@ -34,6 +34,7 @@ class Adapter(ABC):
 
     def __init__(self, env: Any) -> None:
         self.env, self._takes_seed, self._steps = env, True, 0
+        self._names_seed = "seed" in inspect.signature(env.reset).parameters
 
     @abstractmethod
     def agents(self, first: Outcome) -> list[Hashable]:
@@ -80,6 +81,9 @@ class Adapter(ABC):
     def _seeded_reset(self, seed: int) -> Any:
         """What the env's `reset` returns. An older env gets its seed through `seed()`."""
         self._steps = 0
+        set_seed = getattr(self.env, "seed", None) or getattr(self.core, "seed", None)
+        if callable(set_seed) and not (self._names_seed and self._takes_seed):
+            set_seed(seed)
         if self._takes_seed:
             try:
                 return self.env.reset(seed=seed)
@@ -88,8 +92,8 @@ class Adapter(ABC):
                 if "reset() got an unexpected keyword argument" not in str(error):
                     raise
                 self._takes_seed = False
-        if callable(set_seed := getattr(self.env, "seed", None) or getattr(self.core, "seed", None)):
-            set_seed(seed)
+                if callable(set_seed) and self._names_seed:
+                    set_seed(seed)
         return self.env.reset()
 
     def _dict_reset(self, seed: int) -> tuple[ByAgent, ByAgent]:
@@ -112,9 +116,9 @@ class Adapter(ABC):
         step = Results(
             results.observations_by_agent(observations, agents),
             results.rewards_by_agent(rewards, agents, acted),
-            results.flags_by_agent(terminated, agents, "terminated flag"),
-            results.flags_by_agent(truncated, agents, "truncated flag"),
-            results.infos_by_agent(infos, agents),
+            results.flags_by_agent(terminated, agents, acted, "terminated flag"),
+            results.flags_by_agent(truncated, agents, acted, "truncated flag"),
+            results.infos_by_agent(infos, agents, acted),
         )
         self._steps += 1
         if not any(step.terminated.values()):

@@ -3,13 +3,23 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only
 from marl.envs.old_gym import as_gymnasium
-from marl.envs.results import ALL, COMMON, ByAgent, five_results, infos_by_agent, observations_by_agent
-from marl.envs.spaces import MASK_KEY
-from marl.errors import ConfigError
+from marl.envs.results import (
+    ALL,
+    COMMON,
+    TIME_LIMIT,
+    ByAgent,
+    Results,
+    five_results,
+    infos_by_agent,
+    observations_by_agent,
+)
+from marl.envs.spaces import MASK_KEY, sample_of
+from marl.errors import BadSample, ConfigError
 
 LONE = "agent_0"
 AgentSpaces = dict[Hashable, tuple[Any, Any]]  # each one's observation and action space
@@ -24,6 +34,7 @@ class GymnasiumAdapter(Adapter):
         super().__init__(env)
         self._spaces: AgentSpaces = {}  # of all that can ever act
         self._playing: list[Hashable] = []  # in this episode
+        self._shown: list[Hashable] = []  # in its latest observation
         self._container: type | None = None  # of the team's actions; None for a team of one
         self._latest: dict[Hashable, Any] = {}  # actions, since the env wants one from finished agents too
 
@@ -57,15 +68,23 @@ class GymnasiumAdapter(Adapter):
         terminated, truncated, reward = map(self._named, (terminated, truncated, reward))
         result = (self._by_agent(observation), reward, terminated, truncated, self._infos(info))
         step = self._results(result, playing, acted)
-        if step.truncated.get(ALL):
-            step = step._replace(truncated=dict.fromkeys(playing, True))
-        if step.terminated.get(ALL):  # those whose own flag says truncated keep that end
-            ended = [agent for agent in playing if not step.truncated.get(agent)]
-            step = step._replace(terminated={**step.terminated, **dict.fromkeys(ended, True)})
+        self._check_keys(step)
+        if step.terminated.get(ALL) or step.truncated.get(ALL):
+            step = step.with_all_spread(playing)
         outcome = living_outcome(step, acted, [agent for agent in playing if agent in step.observations])
         # A finished agent's last reward may stay in the row for the rest of the episode.
         paid = {a: value for a, value in step.rewards.items() if a in acted or a in outcome.observations}
         return outcome._replace(rewards=paid)
+
+    def _check_keys(self, step: Results) -> None:
+        """Values under other keys would be dropped in silence."""
+        for name, values in (("reward", step.rewards), ("flag", step.terminated), ("flag", step.truncated)):
+            if values and values.keys().isdisjoint([*self._playing, ALL]):
+                names = ", ".join(map(repr, self._playing))
+                message = (
+                    f"A {name} must be one value, or one for each agent ({names}), not {dict(values)!r}."
+                )
+                raise BadSample(message, sample_of(dict(values), name))
 
     def _read_spaces(self) -> None:
         observed, acted = as_gymnasium(self.env.observation_space), as_gymnasium(self.env.action_space)
@@ -86,21 +105,25 @@ class GymnasiumAdapter(Adapter):
     def _joined(self, actions: dict[Any, Any]) -> Any:
         if self._container is None:
             return actions[LONE]
-        if self._container is dict:
-            return actions
         self._latest |= actions
+        if self._container is dict:
+            return {agent: self._latest[agent] for agent in self._shown}
         return self._container(self._latest[agent] for agent in self._playing)
 
     def _by_agent(self, observation: Any) -> ByAgent:
         if self._container is None:
             return {LONE: observation}
-        return observations_by_agent(self._named(observation), self._playing)
+        observations = observations_by_agent(self._named(observation), self._playing)
+        self._shown = [agent for agent in self._playing if agent in observations]
+        return observations
 
     def _named(self, value: Any) -> Any:
         """A team with numbered agents may key a dict by those numbers."""
         if self._container is dict or not isinstance(value, Mapping):
             return value
-        return {f"agent_{key}" if isinstance(key, int) else key: each for key, each in value.items()}
+        return {
+            f"agent_{key}" if isinstance(key, int | np.integer) else key: each for key, each in value.items()
+        }
 
     def _infos(self, info: Any) -> ByAgent:
         if not isinstance(info, Mapping):
@@ -111,7 +134,10 @@ class GymnasiumAdapter(Adapter):
         infos = {
             agent: dict(named[agent]) for agent in self._playing if isinstance(named.get(agent), Mapping)
         }
-        for key in {MASK_KEY, "targets"} & info.keys():
+        by_agent = (
+            {MASK_KEY, "targets", TIME_LIMIT} if np.ndim(info.get(TIME_LIMIT, False)) else {MASK_KEY, "targets"}
+        )
+        for key in by_agent & info.keys():
             for agent, own in observations_by_agent(self._named(info[key]), self._playing).items():
                 infos.setdefault(agent, {})[key] = own
         return {COMMON: dict(info)} | infos
@@ -126,13 +152,7 @@ def _team_spaces(observed: Any, acted: Any, listed: bool) -> AgentSpaces:
     if not isinstance(acted, spaces.Tuple):
         return {}
     views: list[Any] = list(observed) if isinstance(observed, spaces.Tuple) else []
-    alike = listed or all(each == acted[0] for each in acted)
-    if (
-        alike
-        and isinstance(observed, spaces.Box)
-        and observed.low.ndim > 1
-        and len(observed.low) == len(acted)
-    ):
+    if isinstance(observed, spaces.Box) and _stacks_views(observed, acted, listed):
         dtype: Any = observed.dtype
         views = [spaces.Box(*bounds, dtype=dtype) for bounds in zip(observed.low, observed.high, strict=True)]
     if len(views) == len(acted):
@@ -145,13 +165,25 @@ def _team_spaces(observed: Any, acted: Any, listed: bool) -> AgentSpaces:
     return {}
 
 
+def _stacks_views(observed: spaces.Box, acted: spaces.Tuple, listed: bool) -> bool:
+    """Whether the Box's first axis is the agents."""
+    if observed.low.ndim < 2 or len(observed.low) != len(acted):
+        return False
+    one_image = observed.dtype == np.uint8 and observed.low.ndim == 3  # whose first axis is its colours
+    return listed or (all(each == acted[0] for each in acted) and not one_image)
+
+
 def _has_info(result: Any, space: Any) -> bool:
     """Whether `reset` returned `(observation, info)`, and not an observation of two parts."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         return False
     second = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
     if isinstance(result[1], Mapping):
-        return not (isinstance(second, spaces.Dict) and result[1].keys() >= set(second.keys()))
+        if not (isinstance(second, spaces.Dict) and result[1].keys() >= set(second.keys())):
+            return True
+        return isinstance(result[0], tuple | list) and any(
+            isinstance(each, Mapping) for each in result[0][1:]
+        )
     if isinstance(result[1], list | tuple) and not isinstance(second, spaces.Tuple | spaces.Sequence):
         return all(isinstance(each, Mapping) for each in result[1])
     return result[1] is None

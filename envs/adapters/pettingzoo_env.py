@@ -29,7 +29,7 @@ class ParallelAdapter(_PettingZooAdapter):
 
     def step(self, actions: dict[Any, Any]) -> Outcome:
         acted = list(actions)  # now, since some envs empty the dict
-        step = self._results(five_results(self.env.step(actions)), acted, acted)
+        step = self._results(five_results(self.env.step(actions)), self.env.possible_agents, acted)
         living = getattr(self.env, "agents", acted)
         for agent in acted:
             if agent not in step.rewards and agent in living:
@@ -38,7 +38,7 @@ class ParallelAdapter(_PettingZooAdapter):
         # Some envs never empty `agents`, so the flags count too.
         if living and not (any(step.terminated.values()) or any(step.truncated.values())):
             return Outcome(only(step.observations, living), step.infos, step.rewards)
-        return living_outcome(step, acted, living)
+        return living_outcome(step.with_all_spread([*acted, *living]), acted, living)
 
 
 class TurnAdapter(_PettingZooAdapter):

@@ -19,6 +19,7 @@ class RLlibAdapter(Adapter):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._finished: set[Hashable] = set()
+        self._order: list[Hashable] = []  # of any rows in its results
 
     def agents(self, first: Outcome) -> list[Hashable]:
         listed = list(self._attribute("possible_agents") or self._attribute("observation_spaces") or ())
@@ -36,11 +37,12 @@ class RLlibAdapter(Adapter):
     def reset(self, seed: int) -> Outcome:
         self._finished.clear()
         observations, infos = self._dict_reset(seed)
+        self._order = self._listed_agents()
         return Outcome(_without_common(observations), infos)
 
     def step(self, actions: dict[Any, Any]) -> Outcome:
         acted = list(actions)  # now, since some envs empty the dict
-        step = self._results(five_results(self.env.step(actions)), acted, acted)
+        step = self._results(five_results(self.env.step(actions)), self._order or acted, acted)
         observations, rewards, terminated, truncated, infos = step
         eventless = not (self._finished or any(terminated.values()) or any(truncated.values()))
         if eventless and observations.keys().isdisjoint(NOT_AGENTS):
@@ -61,6 +63,12 @@ class RLlibAdapter(Adapter):
             cut = truncated_among(cut, step)
         return Outcome(last(step, cut), infos, rewards, not cut, bool(cut))
 
+    def _listed_agents(self) -> list[Hashable]:
+        """In the env's own order, if it has one. RLlib makes `possible_agents` from a set of `_agent_ids`."""
+        if isinstance(listed := self._attribute("agent_ids"), list | tuple):
+            return list(listed)
+        return [] if self._attribute("_agent_ids") else list(self._attribute("possible_agents") or ())
+
     def _attribute(self, name: str) -> Any:
         """Gymnasium's wrappers do not pass attributes on."""
         found = getattr(self.env, name, None)
@@ -72,11 +80,16 @@ class RLlibAdapter(Adapter):
             # The group's space comes first: old envs often keep a stale one of their own.
             if agent in members and isinstance(joint, spaces.Tuple) and len(joint) == len(members):
                 return joint[list(members).index(agent)]
+        outer = getattr(self.env, f"{kind}_space", None)
+        if not hasattr(self.env, f"get_{kind}_space") and outer is not getattr(self.core, f"{kind}_space"):
+            return _entry(as_gymnasium(outer), agent)  # a wrapper's own
         own = self._attribute(f"get_{kind}_space")(agent)
         if own is None:
             raise ConfigError(f"{type(self.env).__name__} has no {kind} space for the agent {agent!r}.")
-        if isinstance(own, list) and isinstance(agent, int):
-            return as_gymnasium(own[agent])
+        if isinstance(own, list):
+            if not isinstance(agent, int) and (agent not in self._order or len(self._order) != len(own)):
+                raise ConfigError(f"With a list of {kind} spaces, list the agents too, in `agent_ids`.")
+            return as_gymnasium(own[agent if isinstance(agent, int) else self._order.index(agent)])
         # RLlib picks the agent's entry from Gymnasium's Dict alone.
         return own if isinstance(own, spaces.Space) else _entry(as_gymnasium(own), agent)
 

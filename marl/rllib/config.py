@@ -14,7 +14,7 @@ from ray.tune.search.variant_generator import _has_unresolved_values
 from marl.envs.groups import Team
 from marl.errors import ConfigError, Refused
 from marl.rllib import cluster
-from marl.rllib.old_keys import ALIASES, is_old
+from marl.rllib.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
 from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
 from marl.rllib.settings import Network, Settings
@@ -120,6 +120,12 @@ class TeamConfig(AlgorithmConfig):
         for key, value in ours.items():
             self._set(key, value)
         return self
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in COUNTERPARTS or key in SECTIONS:
+            self.update_from_dict({key: value})
+        else:
+            super().__setitem__(key, value)
 
     def to_dict(self) -> dict[str, Any]:
         cluster.connect_if_tune_asks(*self.wanted_cluster(), folders_of(self))

@@ -186,6 +186,8 @@ class RLlibSection(Section):
             return super().hint(key, prefix)
         if prefix.endswith("model_config."):
             return hint(f"model.{key}") or super().hint(key, prefix)
+        if key in SECTIONS:
+            return f" Do not change it in place; pass it: config.training({key}={{...}})."
         if key in COUNTERPARTS and COUNTERPARTS[key].partition(".")[0] not in cls.fields():
             return " It belongs to another algorithm."
         old = [name for name in COUNTERPARTS if COUNTERPARTS[name].partition(".")[0] in cls.fields()]

@@ -35,6 +35,8 @@ class _EpsilonGreedy(Section):
 def _exploration(value: Any, around: Surroundings) -> Changes:
     if not isinstance(value, Mapping):
         raise ValueError("It should be a mapping of keys to values.")
+    if "gamma" not in around.below and value:
+        raise ValueError("Evaluation is greedy, or with `explore: true` explores as training does.")
     if "epsilon" not in around.below:
         if value not in ({}, {"type": "StochasticSampling"}):
             raise ValueError("PPO explores by sampling from its policy. 'entropy_coeff' keeps that wide.")
@@ -94,6 +96,16 @@ def _train_batch_size(value: Any, around: Surroundings) -> Changes:
         raise ValueError("Use 'train_batch_size_per_learner' with several learners.")
     filled = {"fill_train_batch": True} if "fill_train_batch" in around.below else {}
     return {"train_batch_size_per_learner": value} | filled
+
+
+def _replay_sequence_length(value: Any, around: Surroundings) -> Changes:
+    """1 was its default, which gave way to the model's length."""
+    model = around.beside.get("model")
+    return (
+        {}
+        if value == 1 and isinstance(model, Mapping) and "max_seq_len" in model
+        else {"sequence_length": value}
+    )
 
 
 def _num_gpus(value: Any, _: Surroundings) -> Changes:
@@ -165,6 +177,8 @@ CONVERSIONS: dict[str, Callable[[Any, Surroundings], Changes]] = {
     "exploration_config": _exploration,
     "buffer_size": _buffer_size,
     "replay_buffer_config.capacity": _buffer_size,
+    "replay_sequence_length": _replay_sequence_length,
+    "replay_buffer_config.replay_sequence_length": _replay_sequence_length,
     "model.conv_filters": _conv_filters,
     "model.fcnet_activation": lambda value, _: {
         "model_config.fcnet_activation": "silu" if value == "swish" else value

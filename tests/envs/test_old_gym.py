@@ -62,6 +62,16 @@ def test_a_wrapper_that_is_also_an_rllib_env_is_truncated_by_its_info(library, g
     assert {name: each[0] for name, each in last.metrics.items()} == {"mpjpe_3d": 5}
 
 
+def test_a_reset_that_swallows_its_seed_is_seeded_all_the_same():
+    class Swallowing(Arena):
+        def reset(self, **options):
+            return super().reset()
+
+    with batch_of(Swallowing) as batch:
+        batch.reset(np.array([0]), [7])
+        assert batch.hosts[0].env.seeds == [0, 7]
+
+
 @pytest.mark.parametrize("name", ["old_style:Arena-v0", "Arena-v0"])
 def test_an_id_keeps_its_time_limit(name):
     with batch_of(lambda: registry.find_creator(name)({"populations": [3]})) as batch:
@@ -70,7 +80,7 @@ def test_an_id_keeps_its_time_limit(name):
     assert steps[-1].sight.present.tolist() == [[True] * 3] and not steps[-1].terminated[0]
 
 
-@pytest.mark.parametrize("info", [None, {}])
+@pytest.mark.parametrize("info", [None, {}, {"x": 5}])
 def test_an_old_reset_of_two_dicts_is_not_taken_for_an_observation_and_an_info(info):
     class Pair(gym.Env):
         observation_space, action_space = (
@@ -94,10 +104,12 @@ def test_creators_of_one_argument_get_the_whole_config():
     config = {"size": 3}
     assert call_with_config(lambda env_config: env_config, config) is config
     assert call_with_config(Scene, config).config is config is call_class(Scene, config).config
-    assert call_with_config(Scene, empty := {}).config is empty
+    assert call_with_config(lambda config=None: config.get("size", 2), {}) == 2
     # Keywords that fit keep their meaning, as does a None that stands for the env's own defaults.
     assert call_with_config(Scene, {"config": "a.yaml"}).config == "a.yaml"
-    assert call_with_config(lambda config=None: 7 if config is None else config["size"], {}) == 7
+    assert (
+        call_with_config(lambda config=None: ({"size": 7} if config is None else config).get("size"), {}) == 7
+    )
     with pytest.raises(ConfigError, match="Did you mean 'speed'"):
         call_with_config(lambda config=None, size=1, speed=1: None, {"size": 2, "sped": 2})
 

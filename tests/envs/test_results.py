@@ -37,6 +37,7 @@ class Keyed(Pair):
         return {"agent_0": 0, "agent_1": 1}, {}
 
     def step(self, actions):
+        assert len(actions) == 2
         return {"agent_0": 1, "agent_1": 0}, *next(self.steps)
 
 
@@ -92,6 +93,8 @@ def test_rewards(kind, reward, expected):
         ((by_agent([False], np.zeros(1)), by_agent([False], 0), {}), None),
         (([True, False], [False, True], {}), "truncated"),
         ((True, {}), "terminated"),
+        (({"__all__": True}, {}, {}), "terminated"),
+        (({}, {"__all__": True}, {}), "truncated"),
         ((True, {"TimeLimit.truncated": False}), "terminated"),
         ((True, {"TimeLimit.truncated": True}), "truncated"),
         (([True, True], [{"TimeLimit.truncated": True}] * 2), "truncated"),
@@ -111,6 +114,7 @@ def test_flags(kind, results, ended):
         (by_agent({"metrics": {"speed": 1}, "speed": 9}, None), {"speed": 1}),
         (by_agent({"speed": np.nan}, {"speed": 4}) | {"positions": np.zeros(3)}, {"speed": 4}),
         ({"metrics": {"speed": 5}}, {"speed": 5}),
+        ({"space": TWO, "time_to_crash": np.inf}, {}),
     ],
 )
 def test_numbers_in_infos_are_metrics(kind, info, expected):
@@ -130,6 +134,34 @@ def test_a_row_of_another_length_is_named(kind):
         one_step(kind, [1, 2, 3], False, False, {})
 
 
+def test_a_dict_that_names_no_agent_is_refused():
+    assert one_step(Pair, dict(zip(np.arange(2), [1, 3], strict=True)), False, False, {}).reward.tolist() == [
+        [1, 3]
+    ]
+    with pytest.raises(EnvError, match=r"each agent \('agent_0', 'agent_1'\)"):
+        one_step(Pair, {"red": 1, "blue": 2}, False, False, {})
+
+
+def test_a_row_follows_the_envs_list_of_agents_and_a_quantity_may_be_keyed_by_agent():
+    class Reversed(RLlibPair):
+        possible_agents = ("agent_0", "agent_1")
+
+        def reset(self, seed=None):
+            return {"agent_1": 1, "agent_0": 0}, {}
+
+    step = one_step(Reversed, [1, 3], False, False, {"error": by_agent(1, 2)})
+    assert step.reward.tolist() == [[1, 3]] and {k: each[0] for k, each in step.metrics.items()} == {
+        "error": 1.5
+    }
+
+
+def test_nested_actions_take_gymnasiums_masks():
+    acted = spaces.Dict(fire=TWO, move=spaces.Discrete(3), turn=spaces.Box(0, 1, (1,)))
+    info = {"action_mask": {"move": np.array([0, 1, 1]), "fire": None, "turn": None}}
+    with batch_of(lambda: Scripted([{"a": ([0], 0, False, False, info)}], {}, {"a": acted}, ["a"])) as batch:
+        assert play(batch, 0)[0].action_mask[0, 0].astype(int).tolist() == [[1, 1, 0], [0, 1, 1], [1, 0, 0]]
+
+
 def test_a_finished_member_of_a_tuple_stops_acting_and_being_paid():
     env = Pair(((-5, 1), (True, False), False, {}), ((-5, 1), (True, False), True, {}))
     with batch_of(lambda: env) as batch:
@@ -137,6 +169,11 @@ def test_a_finished_member_of_a_tuple_stops_acting_and_being_paid():
     assert [first.reward.tolist(), second.reward.tolist()] == [[[-5, 1]], [[0, 1]]]
     assert first.sight.present.tolist() == [[False, True]] and env.received == [(1, 1), (1, 1)]
     assert second.truncated[0] and second.sight.present.tolist() == [[False, True]]
+
+
+def test_a_team_with_a_dict_space_still_gets_whole_actions_after_one_has_finished():
+    with batch_of(lambda: Keyed(*[(1, by_agent(True, False), False, {})] * 2)) as batch:
+        assert play(batch, 2)[1][1].reward.tolist() == [[0, 1]]
 
 
 @KINDS
