@@ -19,10 +19,8 @@ EPISODES = 50
 LEFT, RIGHT, SHOOT = range(3)
 # What each player does in turn, whatever it sees.
 SCRIPTS = {
-    "shoot": ([SHOOT], [SHOOT]),
-    "turn apart, shooting every 2nd step": ([LEFT, SHOOT], [RIGHT, SHOOT]),
-    "turn apart, shooting every 4th step": ([LEFT] * 3 + [SHOOT], [RIGHT] * 3 + [SHOOT]),
-    "turn apart, shooting every 8th step": ([LEFT] * 7 + [SHOOT], [RIGHT] * 7 + [SHOOT]),
+    f"turn apart, shooting once in {period}": ([LEFT] * (period - 1) + [SHOOT], [RIGHT] * (period - 1) + [SHOOT])
+    for period in (4, 8, 12, 16, 24)
 }
 
 
