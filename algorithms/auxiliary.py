@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.actors import taken_actions
-from marl.algorithms.encoders import Rows
 from marl.algorithms.losses import masked_mean, mixture_loss
-from marl.algorithms.normalizers import Normalizer
-from marl.envs.groups import Group
-from marl.envs.targets import spans
+from marl.algorithms.nn.actors import taken_actions
+from marl.algorithms.nn.encoders import Rows
+from marl.algorithms.nn.normalizers import Normalizer
+from marl.envs.specs.groups import Group
+from marl.envs.specs.targets import spans
 
 COMPONENTS = 4
 
@@ -32,7 +32,7 @@ class AuxiliaryLosses(nn.Module):
             nn.Linear(inputs, features), nn.ReLU(), nn.Linear(features, sum(self._widths))
         )
 
-    def observe(self, stream: Rows) -> None:
+    def update_normalizers(self, stream: Rows) -> None:
         self.normalizer.update(stream["targets"], _known(stream))
 
     def forward(self, features: Tensor, rows: Rows) -> tuple[Tensor, Rows]:

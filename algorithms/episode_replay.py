@@ -4,7 +4,7 @@ import logging
 import math
 
 from marl.algorithms.replay import Replay
-from marl.rllib.rollout import Stream
+from marl.sampling.rollout import Stream
 
 logger = logging.getLogger("marl")
 SLACK = 0.1  # how far the capacity may be off, since changing it copies every row

@@ -9,8 +9,8 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.util import log_once
 from torch import nn
 
-from marl.algorithms.actors import Actor, QActor, restore_actor
-from marl.envs.groups import Group
+from marl.algorithms.nn.actors import Actor, QActor, restore_actor
+from marl.envs.specs.groups import Group
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This spends that once.
 log_once("RLModule(config=[RLModuleConfig object])")

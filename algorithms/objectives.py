@@ -5,16 +5,16 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.actors import FORBIDDEN, QActor, StochasticActor, legal_actions, taken_actions
 from marl.algorithms.auxiliary import AuxiliaryLosses
-from marl.algorithms.encoders import Rows, StateEncoder
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, masked_mean, n_step_returns, td_loss
-from marl.algorithms.mixers import Mixer
-from marl.algorithms.networks import agent_network
-from marl.algorithms.normalizers import Normalizer
-from marl.algorithms.settings import PPOSettings, QSettings
-from marl.envs.groups import Group
-from marl.rllib.settings import Settings
+from marl.algorithms.nn.actors import FORBIDDEN, QActor, StochasticActor, legal_actions, taken_actions
+from marl.algorithms.nn.encoders import Rows, StateEncoder
+from marl.algorithms.nn.mixers import Mixer
+from marl.algorithms.nn.networks import agent_network
+from marl.algorithms.nn.normalizers import Normalizer
+from marl.config.algorithm_settings import PPOSettings, QSettings
+from marl.config.settings import Settings
+from marl.envs.specs.groups import Group
 from marl.schema.values import scheduled
 
 HEAVIEST = 2.0  # importance weight
@@ -30,7 +30,7 @@ class Objective(nn.Module):
 
     def _observe_targets(self, stream: Rows) -> None:
         if self.auxiliary is not None:
-            self.auxiliary.observe(stream)
+            self.auxiliary.update_normalizers(stream)
 
     def _total(
         self, loss: Tensor, statistics: Rows, features: Tensor, rows: Rows, env_steps: int
@@ -51,9 +51,9 @@ class QObjective(Objective):
         self._leaders: list[Tensor] = []
         self._followers: list[Tensor] = []
 
-    def observe(self, actor: QActor, stream: Rows) -> None:
-        actor.observe(stream, self._settings.normalize_rewards)
-        self.mixer.observe(stream)
+    def update_normalizers(self, actor: QActor, stream: Rows) -> None:
+        actor.update_normalizers(stream, self._settings.normalize_rewards)
+        self.mixer.update_normalizers(stream)
         self._observe_targets(stream)
 
     def loss(self, actor: QActor, rows: Rows, env_steps: int = 0) -> tuple[Tensor, Rows]:
@@ -112,11 +112,11 @@ class PPOObjective(Objective):
         importance (PPO's decoupled objective).
         """
         settings, acted = self._settings, stream["acted"]
-        actor.observe(stream, settings.normalize_rewards)
-        self.critic.observe(stream)
+        actor.update_normalizers(stream, settings.normalize_rewards)
+        self.critic.update_normalizers(stream)
         self._observe_targets(stream)
         if self.state is not None:
-            self.state.observe(stream)
+            self.state.update_normalizers(stream)
         # In pieces, so that a batch of images needs no more memory than an update does.
         starts, size = range(0, len(acted), 4 * settings.minibatch_size), 4 * settings.minibatch_size
         pieces = [{name: rows[start : start + size] for name, rows in stream.items()} for start in starts]

@@ -6,15 +6,15 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from marl.algorithms.actors import StochasticActor, stochastic_actor
-from marl.algorithms.encoders import Rows
 from marl.algorithms.module import GroupModule
+from marl.algorithms.nn.actors import StochasticActor, stochastic_actor
+from marl.algorithms.nn.encoders import Rows
 from marl.algorithms.objectives import PPOObjective
-from marl.algorithms.settings import PPOSettings
+from marl.config.algorithm_settings import PPOSettings
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
-from marl.rllib.rollout import Stream
+from marl.sampling.rollout import Stream
 
 
 class PPOLearner(TeamLearner):
@@ -33,9 +33,9 @@ class PPOLearner(TeamLearner):
         updates = max(1, round(acted.sum() / (settings.minibatch_size * self.peers)))
         updates = min(updates, len(windows) // self.peers)
         for _ in range(settings.num_epochs):
-            parts = np.array_split(self.random.permutation(windows), updates * self.peers)
+            parts = np.array_split(self.rng.permutation(windows), updates * self.peers)
             for batch in self._batches(rows, parts[self.rank :: self.peers]):
-                self.descend(name, batch)
+                self.optimizer_step(name, batch)
 
     def _batches(self, rows: Rows, parts: list[np.ndarray]) -> Iterator[Rows]:
         most = max(1, GATHERED_BYTES // (parts[0].size * sum(column[:1].nbytes for column in rows.values())))

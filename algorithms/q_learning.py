@@ -5,20 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from marl.algorithms.actors import QActor
 from marl.algorithms.episode_replay import EpisodeReplay
-from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.module import GroupModule
+from marl.algorithms.nn.actors import QActor
+from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.objectives import QObjective
 from marl.algorithms.replay import Replay
-from marl.algorithms.settings import DQNSettings, QMIXSettings, QSettings
-from marl.faults.signals import uninterrupted
+from marl.config.algorithm_settings import DQNSettings, QMIXSettings, QSettings
+from marl.processes.signals import uninterrupted
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
-from marl.rllib.rollout import Rollout, Stream
-from marl.rllib.rounds import EPISODES
+from marl.sampling.rollout import Rollout, Stream
 from marl.schema.values import scheduled
+from marl.training.sync_loop import EPISODES
 
 
 class QLearner(TeamLearner):
@@ -44,7 +44,7 @@ class QLearner(TeamLearner):
             if isinstance(replay, EpisodeReplay) and self._episodes:
                 replay.episode_length = env_steps / self._episodes
             replay.add(stream)
-            module.objective.observe(module.actor, self.tensors(stream))
+            module.objective.update_normalizers(module.actor, self.tensors(stream))
         self.statistics |= {"epsilon": scheduled(settings.epsilon, env_steps), "replay_rows": len(replay)}
         length = settings.window - settings.n_step
         if (
@@ -59,7 +59,7 @@ class QLearner(TeamLearner):
         for batch in self._batches(
             replay, count, int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
         ):
-            self.descend(name, batch)
+            self.optimizer_step(name, batch)
             clock["trained"] += steps_per_update
             if clock["trained"] - clock["targets"] >= settings.target_network_update_freq:
                 module.objective.update_targets(module.actor, settings.tau)
@@ -86,7 +86,7 @@ class QLearner(TeamLearner):
         window = self.settings.window
         most = max(1, GATHERED_BYTES // (self.peers * count * window * replay.row_bytes))
         for done in range(0, updates, most):
-            rows = replay.sample(self.peers * count * min(most, updates - done), window, self.random)
+            rows = replay.sample(self.peers * count * min(most, updates - done), window, self.rng)
             yield from split(self.tensors(rows), count)[self.rank :: self.peers]
 
     def _new_replay(self) -> Replay:

@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 
 from marl.errors import ConfigError
-from marl.rllib.rollout import Stream
+from marl.sampling.rollout import Stream
 
 logger = logging.getLogger("marl")
 
@@ -32,9 +32,9 @@ class Replay:
             self._arrays[name][places] = rows
         self._written += len(places)
 
-    def sample(self, count: int, length: int, random: np.random.Generator) -> Stream:
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Stream:
         """`count` windows of `length` consecutive rows. None crosses from the newest row to the oldest."""
-        starts = random.integers(self._written - len(self), self._written - length + 1, count)
+        starts = rng.integers(self._written - len(self), self._written - length + 1, count)
         return self._rows(starts[:, None] + np.arange(length))
 
     def contents(self) -> Stream:

@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from marl.experiments.experiment import check_experiment, load_experiment
+from marl.config.experiment import check_experiment, load_experiment
 from marl.experiments.scoring import NO_TRAINING
-from marl.experiments.training import running_briefly
-from marl.rllib import evaluation
+from marl.experiments.training import algorithm_config, running_briefly
 from marl.runs import checkpoint
+from marl.sampling import evaluation
 
 PRESET = "active-pose-crowd"
 SCORES = {
@@ -65,7 +65,7 @@ def methods(steps: int) -> dict[str, list[str]]:
 
 def trained(overrides: list[str], steps: int, episodes: int) -> Scores:
     stage = load_experiment(PRESET).pretraining().to_json()
-    config = check_experiment(PRESET, stage, ["num_envs_per_env_runner=64", *overrides]).config()
+    config = algorithm_config(check_experiment(PRESET, stage, ["num_envs_per_env_runner=64", *overrides]))
     with running_briefly(config) as algorithm:
         start = time.monotonic()
         while algorithm.env_steps < steps:
@@ -78,7 +78,9 @@ def trained(overrides: list[str], steps: int, episodes: int) -> Scores:
 
 
 def shipped(overrides: list[str], episodes: int) -> Scores:
-    config = check_experiment(PRESET, load_experiment(PRESET).to_json() | NO_TRAINING, overrides).config()
+    config = algorithm_config(
+        check_experiment(PRESET, load_experiment(PRESET).to_json() | NO_TRAINING, overrides)
+    )
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(PRESET)
         return evaluation.compare(algorithm.env_runner_group, evaluation.unseen_seeds(0, episodes), "own")

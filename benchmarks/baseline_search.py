@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from marl.config.experiment import load_experiment
 from marl.devices.context import Context, entered
 from marl.envs.active_pose import ActivePose, baselines, flight
 from marl.envs.active_pose.options import Formation, Greedy, Options
-from marl.experiments.experiment import load_experiment
 from marl.perception.threads import threads_held_to
 
 GENERATIONS, POPULATION, ELITE = 6, 16, 5

@@ -16,8 +16,8 @@ import matplotlib.pyplot as plt
 from matplotlib.ticker import EngFormatter
 
 import marl
+from marl.config.experiment import Experiment, load_experiment
 from marl.envs.registry import find_callable
-from marl.experiments.experiment import Experiment, load_experiment
 
 SHARED = (
     "gamma",

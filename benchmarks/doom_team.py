@@ -19,7 +19,10 @@ EPISODES = 50
 LEFT, RIGHT, SHOOT = range(3)
 # What each player does in turn, whatever it sees.
 SCRIPTS = {
-    f"turn apart, shooting once in {period}": ([LEFT] * (period - 1) + [SHOOT], [RIGHT] * (period - 1) + [SHOOT])
+    f"turn apart, shooting once in {period}": (
+        [LEFT] * (period - 1) + [SHOOT],
+        [RIGHT] * (period - 1) + [SHOOT],
+    )
     for period in (4, 8, 12, 16, 24)
 }
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from marl.algorithms.settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
+from marl.config.algorithm_settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
+from marl.config.run_settings import RunSettings, Sweep
+from marl.config.settings import Settings
 from marl.envs.active_pose.options import Build, Options, PoseModel
 from marl.envs.doom_team.env import Options as DoomOptions
-from marl.experiments.run_settings import RunSettings, Sweep
-from marl.rllib.settings import Settings
 from marl.schema.section import Section
 
 PAGES = [

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.batch import EnvBatch, Transition
-from marl.envs.encoding import Sight, random_actions
-from marl.envs.native import NativeBatch
-from marl.envs.spaces import MASK_KEY, is_grid, is_image_shape, plain_array
+from marl.envs.specs.encoding import ObsBatch, random_actions
+from marl.envs.specs.spaces import MASK_KEY, is_grid, is_image_shape, plain_array
+from marl.envs.vector.batched_pool import BatchedEnvPool
+from marl.envs.vector.pool import EnvPool, Transition
 
 STEPS, SECONDS = 3000, 15  # whichever comes first
 REPEATED_STEPS = 10
@@ -57,16 +57,16 @@ class Findings:
     picture: np.ndarray | None = None  # of an episode's start, if the env draws
 
 
-def examine(envs: EnvBatch, pays_agents: bool, threaded: bool) -> Findings:
+def examine(envs: EnvPool, pays_agents: bool, threaded: bool) -> Findings:
     trial = _Trial(envs)
     trial.play()
     warnings = [*trial.strays.values(), *trial.doubts(), *trial.reward_doubts(pays_agents)]
-    trial.found.warnings = warnings + list(_slowness(trial.found, isinstance(envs, NativeBatch), threaded))
+    trial.found.warnings = warnings + list(_slowness(trial.found, isinstance(envs, BatchedEnvPool), threaded))
     return trial.found
 
 
 class _Trial:
-    def __init__(self, envs: EnvBatch) -> None:
+    def __init__(self, envs: EnvPool) -> None:
         self._envs, self._all = envs, np.arange(envs.num_envs)
         self.found = Findings()
         self.strays: dict[int, str] = {}  # by slot: the first observation outside its space
@@ -74,21 +74,21 @@ class _Trial:
         self._sights: dict[int, set[int]] = {}  # by slot: hashes of what it saw
 
     def play(self) -> None:
-        random, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
-        sight, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
+        rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
+        obs_batch, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
         self.found.picture = copy.copy(self._envs.render(0, insist=False))
         while self.found.steps.calls < STEPS and time.monotonic() < deadline:
             with self.found.steps.timing(len(self._all)):
-                step = self._step(sight, random)
-            sight, lengths = step.sight, lengths + 1
+                step = self._step(obs_batch, rng)
+            obs_batch, lengths = step.obs_batch, lengths + 1
             self._rewards.append(step.reward)
-            self._inspect(sight, self._all, step.reward)
+            self._inspect(obs_batch, self._all, step.reward)
             if len(ended := np.flatnonzero(step.terminated | step.truncated)):
                 self.found.episodes.update(
                     zip(lengths[ended].tolist(), step.terminated[ended].tolist(), strict=True)
                 )
                 lengths[ended] = 0
-                sight.put(ended, self._reset(ended, random.integers(2**30, size=len(ended)).tolist()))
+                obs_batch.put(ended, self._reset(ended, rng.integers(2**30, size=len(ended)).tolist()))
 
     def doubts(self) -> Iterator[str]:
         team, episodes = self._envs.team, self.found.episodes
@@ -136,38 +136,38 @@ class _Trial:
 
     def _opening(self) -> np.ndarray:
         """Everything seen and earned in a few steps from fixed seeds."""
-        random, sight = np.random.default_rng(1), self._reset(self._all, self._all.tolist())
-        seen = [sight.obs, sight.pixels]
+        rng, obs_batch = np.random.default_rng(1), self._reset(self._all, self._all.tolist())
+        seen = [obs_batch.obs, obs_batch.pixels]
         for _ in range(REPEATED_STEPS):
-            step = self._step(sight, random)
-            sight = step.sight
-            seen += [sight.obs, sight.pixels, step.reward]
+            step = self._step(obs_batch, rng)
+            obs_batch = step.obs_batch
+            seen += [obs_batch.obs, obs_batch.pixels, step.reward]
             if (step.terminated | step.truncated).any():
                 break
         return np.frombuffer(b"".join(array.tobytes() for array in seen), np.uint8)
 
-    def _step(self, sight: Sight, random: np.random.Generator) -> Transition:
+    def _step(self, obs_batch: ObsBatch, rng: np.random.Generator) -> Transition:
         team = self._envs.team
-        actions = np.zeros((*sight.present.shape, team.everyone.action_width))
+        actions = np.zeros((*obs_batch.present.shape, team.everyone.action_width))
         for group in team.groups:
             actions[:, group.index, : group.action_width] = random_actions(
-                group, sight.of(group)["action_mask"], random
+                group, obs_batch.of(group)["action_mask"], rng
             )
         return self._envs.step(actions)
 
-    def _reset(self, indices: np.ndarray, seeds: list[int]) -> Sight:
+    def _reset(self, indices: np.ndarray, seeds: list[int]) -> ObsBatch:
         with self.found.resets.timing(len(indices)):
-            sight = self._envs.reset(indices, seeds)
-        self._inspect(sight, indices, np.zeros(0))
-        return sight
+            obs_batch = self._envs.reset(indices, seeds)
+        self._inspect(obs_batch, indices, np.zeros(0))
+        return obs_batch
 
-    def _inspect(self, sight: Sight, indices: np.ndarray, reward: np.ndarray) -> None:
+    def _inspect(self, obs_batch: ObsBatch, indices: np.ndarray, reward: np.ndarray) -> None:
         envs = self._envs
-        for fault in envs.non_finite(sight, indices, reward):
+        for fault in envs.non_finite(obs_batch, indices, reward):
             raise fault.error
         for row, env in enumerate(indices.tolist()):
             for slot, value in envs.observed(env).items():
-                seen = sight.obs[row, slot].tobytes() + sight.pixels[row, slot].tobytes()
+                seen = obs_batch.obs[row, slot].tobytes() + obs_batch.pixels[row, slot].tobytes()
                 self._sights.setdefault(slot, set()).add(hash(seen))
                 if slot not in self.strays and (
                     stray := next(_strays(envs.observation_spaces[slot], value), "")

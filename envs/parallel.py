@@ -26,7 +26,7 @@ class _ParallelView(ParallelEnv):
         self.possible_agents = list(env.possible_agents)
         self.agents: list[Any] = []
         self.auxiliary_targets = env.auxiliary_targets
-        self._random = np.random.default_rng()
+        self._rng = np.random.default_rng()
 
     def observation_space(self, agent: Any) -> spaces.Space:
         return self._env.observation_space
@@ -41,10 +41,8 @@ class _ParallelView(ParallelEnv):
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[Any, Any], ...]:
         if seed is not None:
-            self._random = np.random.default_rng(seed)
-        self._take(
-            self._env.reset(np.array([0]), [int(self._random.integers(2**30)) if seed is None else seed])
-        )
+            self._rng = np.random.default_rng(seed)
+        self._take(self._env.reset(np.array([0]), [int(self._rng.integers(2**30)) if seed is None else seed]))
         return self._shown(self.agents, {})
 
     def step(self, actions: dict[Any, Any]) -> tuple[dict[Any, Any], ...]:

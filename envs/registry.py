@@ -10,7 +10,7 @@ from typing import Any
 
 import gymnasium
 
-from marl.envs import old_gym
+from marl.envs.adapters import old_gym
 from marl.envs.calling import call_with_config
 from marl.errors import ConfigError, nearest
 

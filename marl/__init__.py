@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from marl.envs.registry import register_env
     from marl.experiments.policy import load_policy
     from marl.perception.loading import load_model
-    from marl.rllib.stock import stock_config
+    from marl.rllib.stock.algorithm import stock_config
     from marl.simulators.process import Simulator
 
 __version__ = "0.1.0"

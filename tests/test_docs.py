@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 
+from marl.config.experiment import load_experiment
 from marl.envs.active_pose.options import Options
-from marl.experiments.experiment import load_experiment
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 

@@ -9,11 +9,11 @@ from harness import run
 from losses import KINDS, loss_on
 
 import marl
+from marl.devices.assignment import DeviceAssignment, visible_at_launch
 from marl.devices.context import Context, entered
-from marl.devices.holding import Holding, visible_at_launch
 from marl.devices.inventory import take_stock
-from marl.faults import events
-from marl.rllib.acting import Exploration
+from marl.processes import events
+from marl.sampling.acting import Exploration
 
 pytestmark = pytest.mark.gpu
 
@@ -28,16 +28,16 @@ def test_the_inventory_agrees_with_torch():
 
 def test_a_held_card_is_the_one_that_torch_uses():
     card = take_stock(visible_at_launch()).cards[-1]
-    holding = Holding("runner", 1, 0.5, [card.id], simulated=False)
+    assignment = DeviceAssignment("runner", 1, 0.5, [card.id], simulated=False)
     try:
-        device = holding.assign("perception", "cuda:0")
+        device = assignment.assign("perception", "cuda:0")
         assert card.uuid.endswith(str(torch.cuda.get_device_properties(device).uuid)) or not card.uuid
     finally:
-        holding.release()
+        assignment.release()
 
 
 def test_a_process_with_no_share_sees_no_gpu():
-    script = "from marl.devices.holding import Holding; import torch; Holding('runner', 1, 0, [], False)"
+    script = "from marl.devices.assignment import Holding; import torch; Holding('runner', 1, 0, [], False)"
     assert run(sys.executable, "-c", f"{script}; print(torch.cuda.is_available())").stdout.strip() == "False"
 
 
@@ -53,7 +53,7 @@ def test_weights_saved_on_cuda_load_anywhere(device, zipped):
 
 
 def test_the_pose_net_agrees_with_the_cpu():
-    from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
+    from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
 
     crops, found = np.random.default_rng(0).integers(256, size=(4, CROP, CROP, 4), dtype=np.uint8), []
     for device in ("cpu", "cuda:0"):
@@ -80,14 +80,16 @@ def test_a_capped_share_runs_out_of_memory_and_the_call_is_split():
             size = torch.cuda.get_device_properties(rows.device).total_memory // 100
             return rows + torch.zeros(len(rows), size, dtype=torch.uint8, device=rows.device)[:, 0]
 
-    holding = Holding("runner", 1, 0.05, [take_stock(visible_at_launch()).cards[0].id], False, capped=True)
+    assignment = DeviceAssignment(
+        "runner", 1, 0.05, [take_stock(visible_at_launch()).cards[0].id], False, capped=True
+    )
     try:
-        with entered(Context(device=holding.assign("perception", "cuda:0"))):
+        with entered(Context(device=assignment.assign("perception", "cuda:0"))):
             events.drain()
             np.testing.assert_equal(marl.load_model(Greedy)(np.arange(12)), np.arange(12))
             assert {event.kind for event in events.drain()} == {"out_of_memory"}
     finally:
-        holding.release()
+        assignment.release()
 
 
 @pytest.mark.parametrize(("half", "compile"), [(False, False), (True, False), (False, True), (True, True)])

@@ -11,8 +11,8 @@ from harness import ROOT, lines, marl_says
 from public_surface import surface
 from stored_runs import COMMON, RUNS, SWEEP, actions_of, resumed
 
-from marl.experiments.experiment import check_experiment
-from marl.experiments.sweep_folder import SweepFolder
+from marl.config.experiment import check_experiment
+from marl.experiments.sweeps.folder import SweepFolder
 
 STORED = ROOT / "tests/stored/f84c83e"
 

@@ -11,8 +11,8 @@ import gymnasium
 import numpy as np
 
 import marl
-from marl.experiments.experiment import load_experiment
-from marl.experiments.training import running_briefly
+from marl.config.experiment import load_experiment
+from marl.experiments.training import algorithm_config, running_briefly
 from marl.simulators import UnrealCVClient
 from races.toys import DictToy
 from races.track import Contender, Race, Turn, iteration, rate, training
@@ -50,7 +50,7 @@ def foraging_alone() -> Iterator[Turn]:
 
 @contextmanager
 def spread_training() -> Iterator[Turn]:
-    with running_briefly(load_experiment("spread").config()) as algorithm:
+    with running_briefly(algorithm_config(load_experiment("spread"))) as algorithm:
         yield rate(iteration(algorithm))
 
 
@@ -80,7 +80,7 @@ def active_pose(runners: int) -> Contender:
     @contextmanager
     def contender() -> Iterator[Turn]:
         with running_briefly(
-            load_experiment("active-pose", [f"num_env_runners={runners}"]).config()
+            algorithm_config(load_experiment("active-pose", [f"num_env_runners={runners}"]))
         ) as algorithm:
             group = algorithm.env_runner_group
             yield rate(

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import marl
-from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
+from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
 from marl.experiments.training import running_briefly
 from races.toys import DictToy
 from races.track import Race, Turn, at_its_best, config_of, rate

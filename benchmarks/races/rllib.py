@@ -9,10 +9,10 @@ import ray
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
+from marl.cluster import startup
+from marl.cluster.process_setup import launch_folders
+from marl.cluster.shipping import Folders
 from marl.experiments.training import running_briefly
-from marl.rllib import cluster
-from marl.rllib.shipping import Folders
-from marl.rllib.site import launch_folders
 from races.toys import AGENTS, BatchedToy, DictToy
 from races.track import Contender, Race, Turn, at_its_best, config_of, iteration, rate, training
 
@@ -44,7 +44,7 @@ def stock(make: Callable[[], Any], work: Callable[[Any], Callable[[], float]] = 
     @contextmanager
     def contender() -> Iterator[Turn]:
         if not ray.is_initialized():
-            cluster.connect(None, 0, Folders(*launch_folders()))
+            startup.connect(None, 0, Folders(*launch_folders()))
         network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu", "head_fcnet_hiddens": []}
         config = (
             make()

@@ -22,19 +22,19 @@ X, Y, HEADING, PHASE, SPEED, SIZE, GOAL_X, GOAL_Y, RIGHT_ARM, LEFT_ARM = range(1
 class Crowd:
     def __init__(self, count: int, seed: int, ground: Ground = SCENES["open"]) -> None:
         self.ground, self.pillars = ground, ground.pillar_array()
-        self._random = random = np.random.default_rng(seed)
+        self._rng = rng = np.random.default_rng(seed)
         self.people = people = np.zeros((count, 10))
-        people[:, [X, Y, GOAL_X, GOAL_Y]] = random.uniform(-0.9, 0.9, (count, 4)) * ground.half_width
-        people[:, [HEADING, PHASE]] = random.uniform(-math.pi, math.pi, (count, 2))
-        people[:, SPEED] = random.uniform(70, 130, count)
-        people[:, SIZE] = random.uniform(0.92, 1.08, count)
-        self.clothes = random.uniform(50, 230, (count, 2, 3))  # shirt and trousers, RGB
+        people[:, [X, Y, GOAL_X, GOAL_Y]] = rng.uniform(-0.9, 0.9, (count, 4)) * ground.half_width
+        people[:, [HEADING, PHASE]] = rng.uniform(-math.pi, math.pi, (count, 2))
+        people[:, SPEED] = rng.uniform(70, 130, count)
+        people[:, SIZE] = rng.uniform(0.92, 1.08, count)
+        self.clothes = rng.uniform(50, 230, (count, 2, 3))  # shirt and trousers, RGB
         self.joints = np.zeros((count, len(JOINTS), 3))
         for _ in range(10):  # parts those who start inside each other
             self.step()
 
     def step(self) -> None:
-        _walk(self.people, self._random.random((len(self.people), 5)), self.ground.half_width, self.pillars)
+        _walk(self.people, self._rng.random((len(self.people), 5)), self.ground.half_width, self.pillars)
         _pose(self.people, self.joints)
 
 

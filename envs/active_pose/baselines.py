@@ -10,8 +10,8 @@ import numpy as np
 
 from marl.envs.active_pose import features as f
 from marl.envs.active_pose import flight
-from marl.envs.active_pose.belief import BODY_CENTRE
 from marl.envs.active_pose.options import Formation, Greedy, Options
+from marl.envs.active_pose.vision.belief import BODY_CENTRE
 from marl.envs.batched import Observation
 
 SEARCHED = Path(__file__).with_name("baselines.json")  # by scene and number of cameras

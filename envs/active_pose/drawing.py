@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 
 from marl.envs.active_pose import flight, skeleton
-from marl.envs.active_pose.belief import MIN_CONFIDENCE, Belief
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.triangulation import in_view, project
-from marl.envs.active_pose.vision import cut_crop
+from marl.envs.active_pose.vision.belief import MIN_CONFIDENCE, Belief
+from marl.envs.active_pose.vision.crops import cut_crop
+from marl.envs.active_pose.vision.triangulation import in_view, project
 
 WIDTH, HEIGHT, COLUMNS = 320, 240, 3  # of tiles
 PAPER, INK, FAINT, WHITE = (246, 246, 242), (40, 40, 40), (170, 170, 170), (255, 255, 255)

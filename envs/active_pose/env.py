@@ -10,12 +10,12 @@ from gymnasium import spaces
 
 from marl.devices.context import context
 from marl.envs.active_pose import baselines, drawing, flight, rewards, world_dynamics
-from marl.envs.active_pose.belief import Belief
 from marl.envs.active_pose.features import observe, true_state
-from marl.envs.active_pose.keypoint_tier import KeypointTier
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.pixel_tier import PixelTier
-from marl.envs.active_pose.tier import Failures, Tier
+from marl.envs.active_pose.tiers.base import Failures, Tier
+from marl.envs.active_pose.tiers.keypoints import KeypointTier
+from marl.envs.active_pose.tiers.pixels import PixelTier
+from marl.envs.active_pose.vision.belief import Belief
 from marl.envs.batched import BatchedEnv, Observation, Step
 
 logger = logging.getLogger("marl")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from marl.envs.active_pose import flight
-from marl.envs.active_pose.belief import Belief
 from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.vision.belief import Belief
 
 OBSERVED_PILLARS = 3
 # Columns of `own` and `teammates`,

@@ -13,8 +13,8 @@ from marl.binaries.crowd_sim.crowd import Crowd
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.pose_net import CROP, JOINT_COUNT, MARGIN, PoseNet
-from marl.envs.active_pose.vision import cut_crop, find_boxes
+from marl.envs.active_pose.vision.crops import cut_crop, find_boxes
+from marl.envs.active_pose.vision.pose_net import CROP, JOINT_COUNT, MARGIN, PoseNet
 from marl.simulators.geometry import camera_axes
 
 BATCH = 32
@@ -22,22 +22,22 @@ BATCH = 32
 
 def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
     """Crops and their joints, from the whole flight envelope, so that no place is a blind spot to exploit."""
-    random = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     crops = np.empty((count, CROP, CROP, 3), np.uint8)
     joints = np.empty((count, JOINT_COUNT, 2), np.float32)
     color = np.array([int.from_bytes(mask_color(0))], np.uint32)
     done, task = 0, Options.check({})
     width, height = task.resolution
     while done < count:
-        crowd = Crowd(int(random.integers(1, 13)), int(random.integers(2**40)))
+        crowd = Crowd(int(rng.integers(1, 13)), int(rng.integers(2**40)))
         for _ in range(8):
             for _ in range(4):
                 crowd.step()
             body = crowd.joints[0]
-            distance, bearing = random.lognormal(np.log(300), 0.65), random.uniform(0, 2 * np.pi)
+            distance, bearing = rng.lognormal(np.log(300), 0.65), rng.uniform(0, 2 * np.pi)
             place = body.mean(0) + distance * np.array([np.cos(bearing), np.sin(bearing), 0])
-            place[2] = random.uniform(task.lowest, task.highest)
-            pitch, yaw = flight.aim(place, body.mean(0) + random.normal(0, [25, 25, 8]))
+            place[2] = rng.uniform(task.lowest, task.highest)
+            pitch, yaw = flight.aim(place, body.mean(0) + rng.normal(0, [25, 25, 8]))
             view = render(crowd, Camera(tuple(place), (pitch, yaw, 0.0), task.fov, task.resolution))
             (box,) = find_boxes(view.object_mask, color)
             forward, right, up = camera_axes(pitch, yaw) @ (body - place).T

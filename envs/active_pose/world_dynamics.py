@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from marl.envs.active_pose.belief import Belief
 from marl.envs.active_pose.features import Outlook, rows_of
 from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.vision.belief import Belief
 
 
 def declare(options: Options) -> dict[str, dict[str, Any]]:

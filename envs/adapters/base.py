@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl.envs import results
-from marl.envs.results import ByAgent, Results
-from marl.envs.spaces import sample_of
+from marl.envs.adapters import results
+from marl.envs.adapters.results import ByAgent, Results
+from marl.envs.specs.spaces import sample_of
 from marl.errors import BadSample, EnvError
 
 NOBODY: ByAgent = {}

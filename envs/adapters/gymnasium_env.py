@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only
-from marl.envs.old_gym import as_gymnasium
-from marl.envs.results import (
+from marl.envs.adapters.old_gym import as_gymnasium
+from marl.envs.adapters.results import (
     ALL,
     COMMON,
     TIME_LIMIT,
@@ -18,7 +18,7 @@ from marl.envs.results import (
     infos_by_agent,
     observations_by_agent,
 )
-from marl.envs.spaces import MASK_KEY, sample_of
+from marl.envs.specs.spaces import MASK_KEY, sample_of
 from marl.errors import BadSample, ConfigError
 
 LONE = "agent_0"
@@ -135,7 +135,9 @@ class GymnasiumAdapter(Adapter):
             agent: dict(named[agent]) for agent in self._playing if isinstance(named.get(agent), Mapping)
         }
         by_agent = (
-            {MASK_KEY, "targets", TIME_LIMIT} if np.ndim(info.get(TIME_LIMIT, False)) else {MASK_KEY, "targets"}
+            {MASK_KEY, "targets", TIME_LIMIT}
+            if np.ndim(info.get(TIME_LIMIT, False))
+            else {MASK_KEY, "targets"}
         )
         for key in by_agent & info.keys():
             for agent, own in observations_by_agent(self._named(info[key]), self._playing).items():

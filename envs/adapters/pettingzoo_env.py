@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only, truncated_among
-from marl.envs.old_gym import as_gymnasium
-from marl.envs.results import five_results, infos_by_agent
-from marl.envs.spaces import sample_of
+from marl.envs.adapters.old_gym import as_gymnasium
+from marl.envs.adapters.results import five_results, infos_by_agent
+from marl.envs.specs.spaces import sample_of
 from marl.errors import BadSample, ConfigError
 
 

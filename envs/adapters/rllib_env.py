@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium import spaces
 
 from marl.envs.adapters.base import Adapter, Outcome, last, only, truncated_among
-from marl.envs.old_gym import as_gymnasium
-from marl.envs.results import ALL, NOT_AGENTS, ByAgent, five_results
+from marl.envs.adapters.old_gym import as_gymnasium
+from marl.envs.adapters.results import ALL, NOT_AGENTS, ByAgent, five_results
 from marl.errors import ConfigError
 
 

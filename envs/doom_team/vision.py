@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.errors import WeightsError
-from marl.faults.events import cause_of
+from marl.processes.events import cause_of
 
 REPO = "timm/resnet18.a1_in1k"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's

@@ -9,7 +9,7 @@ import typer
 
 def _each_once(overrides: list[str] | None) -> list[str] | None:
     if overrides:
-        from marl.experiments.layers import counterpart  # slow to load
+        from marl.config.layers import counterpart  # slow to load
 
         keys = [counterpart(each.partition("=")[0].strip()) for each in overrides]
         if twice := [key for key in keys if keys.count(key) > 1]:

@@ -16,8 +16,8 @@ def check(
     local: Local = False,
 ) -> None:
     """Play an experiment's env at random, and say what is wrong or slow."""
+    from marl.config.experiment import load_experiment
     from marl.experiments.checking import check_env, save_picture
-    from marl.experiments.experiment import load_experiment
 
     with exit_status(unwrapped=local):
         checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])

@@ -3,9 +3,9 @@ from marl.cli.display import table
 
 def list_presets() -> None:
     """List the presets, the algorithms and the bundled envs."""
-    from marl.algorithms.settings import SETTINGS
+    from marl.config.algorithm_settings import SETTINGS
+    from marl.config.layers import presets
     from marl.envs.registry import BUNDLED
-    from marl.experiments.layers import presets
 
     # A preset's first line is a comment that describes it.
     rows = [[name, path.read_text().splitlines()[0].removeprefix("# ")] for name, path in presets().items()]

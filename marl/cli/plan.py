@@ -7,7 +7,7 @@ def plan(
     experiment: Source, overrides: Overrides = None, as_json: AsJson = False, local: Local = False
 ) -> None:
     """Show where each process would run, without starting any."""
-    from marl.experiments.experiment import load_experiment
+    from marl.config.experiment import load_experiment
     from marl.experiments.planning import plan_experiment
     from marl.runs.metrics_log import to_json
 

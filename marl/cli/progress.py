@@ -17,7 +17,7 @@ from rich.text import Text
 from marl.cli.display import figures_of, number, placement_text, scores_text, table
 
 if TYPE_CHECKING:
-    from marl.experiments.sweep_folder import Trial
+    from marl.experiments.sweeps.folder import Trial
 
 EVERY_S = 5  # between the lines of a run
 FIGURES = 4  # of an env's; metrics.jsonl has them all

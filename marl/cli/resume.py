@@ -7,18 +7,18 @@ from marl.errors import ConfigError
 
 def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose: Verbose = False) -> None:
     """Go on with a run from its last whole checkpoint, with any settings changed, or with a sweep."""
-    from marl.experiments import sweep_folder
     from marl.experiments.planning import plan_experiment
     from marl.experiments.resuming import Resumption
+    from marl.experiments.sweeps.folder import FILE, SweepFolder
     from marl.runs.folder import RunFolder
 
-    if (run.expanduser() / sweep_folder.FILE).exists():
+    if (run.expanduser() / FILE).exists():
         with exit_status():
             if overrides or local:
                 raise ConfigError(
                     "A sweep goes on as it began. To change one trial, resume that trial's folder."
                 )
-            sweep = sweep_folder.SweepFolder.open(run)
+            sweep = SweepFolder.open(run)
         sweep_into(sweep)
         return
     with exit_status():

@@ -9,7 +9,7 @@ from marl.cli.exits import exit_status
 from marl.errors import ConfigError, MarlError
 
 if TYPE_CHECKING:
-    from marl.experiments.sweep_folder import SweepFolder
+    from marl.experiments.sweeps.folder import SweepFolder
 
 
 def sweep(
@@ -26,8 +26,8 @@ def sweep(
     verbose: Verbose = False,
 ) -> None:
     """Train a grid or a search of settings over seeds, on Tune."""
-    from marl.experiments.experiment import load_experiment
-    from marl.experiments.sweep_folder import SweepFolder
+    from marl.config.experiment import load_experiment
+    from marl.experiments.sweeps.folder import SweepFolder
 
     with exit_status():
         changes = ({"grid": _grid(grid)} if grid else {}) | ({"seeds": seeds} if seeds else {})
@@ -46,7 +46,7 @@ def sweep(
 
 def sweep_into(folder: "SweepFolder") -> None:
     from marl.cli.progress import SweepProgress
-    from marl.experiments.sweeping import run_sweep
+    from marl.experiments.sweeps.running import run_sweep
 
     with exit_status(), closing(SweepProgress(folder.path, folder.sweep.metric)) as progress:
         try:

@@ -8,7 +8,7 @@ from marl.cli.arguments import Local, Overrides, Source, Verbose
 from marl.cli.exits import exit_status
 
 if TYPE_CHECKING:
-    from marl.experiments.experiment import Experiment
+    from marl.config.experiment import Experiment
     from marl.experiments.resuming import Resumption
     from marl.runs.folder import RunFolder
 
@@ -23,7 +23,7 @@ def train(
     verbose: Verbose = False,
 ) -> None:
     """Train an experiment, and write a run folder."""
-    from marl.experiments.experiment import load_experiment
+    from marl.config.experiment import load_experiment
     from marl.experiments.planning import plan_experiment
     from marl.runs.folder import RunFolder, new_name
 

@@ -5,10 +5,10 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from marl.devices.inventory import Card, Inventory
 from marl.devices.packing import WHOLE, Demand, pack
+from marl.devices.report import Placement, ProcessReport
 from marl.devices.request import LEARNER_GPUS, RUNNER_GPUS, Request
 from marl.errors import PlacementError
 
@@ -33,8 +33,8 @@ class Plan:
     def find(self, role: str, index: int) -> Process:
         return next(each for each in self.processes if (each.demand.role, each.demand.index) == (role, index))
 
-    def to_json(self) -> dict[str, Any]:
-        processes = []
+    def to_json(self) -> Placement:
+        processes: list[ProcessReport] = []
         for process in self.processes:
             demand, share = process.demand, process.demand.gpus
             wanted = (
@@ -69,9 +69,9 @@ class Plan:
         }
 
 
-def _model_servers(processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _model_servers(processes: list[ProcessReport]) -> list[ProcessReport]:
     """A server reserves nothing itself: it works within the shares of the runners that it serves."""
-    clients: dict[tuple[int, str], list[dict[str, Any]]] = {}
+    clients: dict[tuple[int | str, str | None], list[ProcessReport]] = {}
     for process in processes:
         if process["role"].endswith("runner"):
             clients.setdefault((process["node"], process["cuda_visible_devices"]), []).append(process)

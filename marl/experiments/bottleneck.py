@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from marl.rllib.settings import Settings
+from marl.config.settings import Settings
 
 WAITING = 0.6  # a runner that is on the CPU for less of its sampling time mostly waits
 NAMES = {"simulator": "the simulator", "policy": "the policy", "learner": "the learner", "idle": "idle time"}

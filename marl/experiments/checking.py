@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from marl.config.experiment import Experiment, check_experiment
 from marl.envs.checker import Findings
 from marl.errors import ConfigError
-from marl.experiments.experiment import Experiment, check_experiment
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_TRAINING
-from marl.experiments.training import running_briefly
-from marl.rllib import films
+from marl.experiments.training import algorithm_config, running_briefly
+from marl.sampling import video
 
 
 def check_env(experiment: Experiment) -> tuple[str, Findings]:
@@ -20,13 +20,13 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
         values["num_env_runners"], 1 if values["address"] else 0
     )  # no Ray unless it must
     values["devices"]["runners"] = values["devices"]["runners"] and values["devices"]["runners"][:1]
-    with running_briefly(check_experiment(experiment.name, values).config()) as algorithm:
+    with running_briefly(algorithm_config(check_experiment(experiment.name, values))) as algorithm:
         (findings,) = algorithm.env_runner_group.foreach_env_runner("examine")
         return algorithm.team.describe(), findings
 
 
 def save_picture(findings: Findings, path: Path) -> None:
-    content, path = films.packed(findings.picture), path.expanduser()
+    content, path = video.packed(findings.picture), path.expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 import marl
-from marl.algorithms.actors import restore_actor
-from marl.algorithms.greedy import GreedyTeam
+from marl.algorithms.nn.actors import restore_actor
+from marl.algorithms.nn.greedy import GreedyTeam
 from marl.errors import ConfigError, MarlError
-from marl.faults.events import cause_of
-from marl.faults.files import replacing
+from marl.files import replacing
+from marl.processes.events import cause_of
 from marl.runs.checkpoint import Checkpoint
 
 FORMAT = 1

@@ -2,11 +2,11 @@
 
 import os
 
-from marl.devices.holding import visible_at_launch
+from marl.cluster.shipping import Folders
+from marl.config.experiment import Experiment
+from marl.devices.assignment import visible_at_launch
 from marl.devices.inventory import take_stock
 from marl.devices.plan import Plan, make_plan
-from marl.experiments.experiment import Experiment
-from marl.rllib.shipping import Folders
 
 
 def plan_experiment(experiment: Experiment) -> Plan:
@@ -14,10 +14,10 @@ def plan_experiment(experiment: Experiment) -> Plan:
         plan_experiment(stage)
     settings = experiment.settings
     if settings.address and settings.needs_cluster:
-        from marl.rllib import cluster  # Ray is slow to load, and only a cluster needs it
+        from marl.cluster import startup  # Ray is slow to load, and only a cluster needs it
 
-        cluster.connect(
+        startup.connect(
             settings.address, settings.simulated_gpus, Folders(os.getcwd(), experiment.run.import_folders)
         )
-        return make_plan(settings.request(), cluster.take_cluster_stock(settings.simulated_gpus))
+        return make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
     return make_plan(settings.request(), take_stock(visible_at_launch(), settings.simulated_gpus))

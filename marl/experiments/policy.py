@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from marl.algorithms.actors import restore_actor
-from marl.envs.encoding import Encoder, Sight, Slots
-from marl.envs.groups import Team, agent_name, is_nameless
-from marl.envs.preprocessing import Preprocessor, raw_team
-from marl.envs.results import NOT_AGENTS
-from marl.envs.spaces import resized
-from marl.rllib.acting import TeamActor
+from marl.algorithms.nn.actors import restore_actor
+from marl.envs.adapters.results import NOT_AGENTS
+from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
+from marl.envs.specs.groups import Team, agent_name, is_nameless
+from marl.envs.specs.preprocessing import Preprocessor, raw_team
+from marl.envs.specs.spaces import resized
 from marl.runs.checkpoint import Checkpoint
+from marl.sampling.acting import TeamActor
 
 
 class Policy:
@@ -40,14 +40,14 @@ class Policy:
             raise TypeError(f"act() takes a dict from agent to observation. The agents are: {names}.")
         if self._any_size and not self._begun:
             self._resize({id: seen for id, seen in observations.items() if id not in NOT_AGENTS})
-        slots, sight = self._slots, Sight.empty(self._raw_team, 1)
+        slots, obs_batch = self._slots, ObsBatch.empty(self._raw_team, 1)
         own = {
             id: seen
             for id, seen in observations.items()
             if id not in NOT_AGENTS and slots[id] in self._played
         }
-        self._encoder.write(sight, 0, slots, own, infos or {})
-        actions, _, self._memory = self._actor.act(self._preprocessor.advance(sight), self._memory, None)
+        self._encoder.write(obs_batch, 0, slots, own, infos or {})
+        actions, _, self._memory = self._actor.act(self._preprocessor.advance(obs_batch), self._memory, None)
         (decoded,) = self._encoder.decode(actions)
         return {id: decoded[slots[id]] for id in own}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from marl.errors import ConfigError, MarlError, WeightsError
-from marl.faults.files import replace_file
+from marl.files import replace_file
 from marl.runs.folder import is_running, read_run
 
 if TYPE_CHECKING:

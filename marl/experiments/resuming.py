@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from marl.experiments.experiment import Experiment, check_experiment
+from marl.config.experiment import Experiment, check_experiment
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_run
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from marl.config.experiment import check_experiment
 from marl.experiments import videos
-from marl.experiments.experiment import check_experiment
 from marl.experiments.planning import plan_experiment
-from marl.experiments.training import running_briefly
+from marl.experiments.training import algorithm_config, running_briefly
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import enter_working_folder, read_config, read_run
 
@@ -38,9 +38,9 @@ def score_run(
     experiment = check_experiment(run.name, saved.with_own_opponents(values) | NO_TRAINING, overrides)
     plan_experiment(experiment)
 
-    from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
+    from marl.sampling import evaluation  # loads Ray, so only once the experiment has been accepted
 
-    config = experiment.config()
+    config = algorithm_config(experiment)
     config.in_evaluation = True
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(saved.folder)

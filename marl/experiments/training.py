@@ -9,19 +9,21 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import marl.algorithms
+from marl.config.experiment import Experiment
 from marl.errors import ConfigError, MarlError
 from marl.experiments import bottleneck
-from marl.experiments.experiment import Experiment
 from marl.experiments.pushing import serve_pushes
 from marl.experiments.resuming import Resumption
-from marl.faults.events import text_of
-from marl.faults.signals import uninterrupted
+from marl.processes.events import text_of
+from marl.processes.signals import uninterrupted
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
+    from marl.rllib.config import TeamConfig
 
 logger = logging.getLogger("marl")
 Rows = Generator[dict[str, Any] | None, None, None]  # those of metrics.jsonl; None for a first stage's
@@ -105,9 +107,9 @@ def _train(
     baselines: Literal["none", "own"],
     accepted: Callable[[], object] = bool,
 ) -> Rows:
-    from marl.rllib import evaluation  # loads Ray, so only once the experiment has been accepted
+    from marl.sampling import evaluation  # loads Ray, so only once the experiment has been accepted
 
-    config = experiment.config()
+    config = algorithm_config(experiment)
     config._log_dir = str(folder.path)
     with closing(folder.metrics), running(config) as algorithm:
         display.started(algorithm.placement(), algorithm.team.describe())
@@ -133,6 +135,13 @@ def _train(
         scores = evaluation.compare(algorithm.env_runner_group, seeds, baselines)
         folder.write_json("evaluation.json", scores)
         display.scored(scores)
+
+
+def algorithm_config(experiment: Experiment) -> "TeamConfig":
+    """The experiment's settings as an RLlib config. This loads Ray and torch."""
+    config = getattr(marl.algorithms, f"{experiment.algorithm.upper()}Config")()
+    config._import_folders = experiment.run.import_folders
+    return config.update_from_dict(experiment.settings.to_json())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from marl.errors import ConfigError, MarlError
-from marl.faults.files import replacing
+from marl.files import replacing
 
 FRAMES_PER_S = 10
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from marl.faults.events import cause_of
 from marl.perception import batches
 from marl.perception.batches import Call
+from marl.processes.events import cause_of
 
 logger = logging.getLogger("marl")
 TOLERANCE, CUDA_TOLERANCE = 1e-4, 1e-2  # of an output's largest value; CUDA's convolutions round to 10 bits

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from marl.errors import WeightsError
-from marl.faults.events import cause_of
 from marl.perception import batches
+from marl.processes.events import cause_of
 
 HUB = "hf:"
 

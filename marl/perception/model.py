@@ -12,7 +12,6 @@ from torch import nn
 
 from marl.devices.context import current
 from marl.errors import BadSample, PlacementError, WeightsError
-from marl.faults import events
 from marl.perception import batches, crew
 from marl.perception.batches import Call
 from marl.perception.clock import in_models
@@ -20,6 +19,7 @@ from marl.perception.engine import Engine, SpeedUps
 from marl.perception.joining import Joiner
 from marl.perception.meeting import Meeting
 from marl.perception.weights import fitting_state, load_weights
+from marl.processes import events
 
 
 class Model(ABC):

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from marl.faults.watchdog import Watchdog
 from marl.perception import batches
 from marl.perception.batches import Call
 from marl.perception.joining import Joiner
 from marl.perception.model import LocalModel
 from marl.perception.served import Recipe, UnknownModel
+from marl.processes.watchdog import Watchdog
 
 LONGEST_WAIT_S = 0.005  # for other runners' calls; never more than half of what a call takes
 RECENT_S = 1.0

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from marl.errors import ConfigError
-from marl.faults.files import read_lines
+from marl.files import read_lines
 from marl.runs.folder import MARKER, read_config, read_run
 from marl.runs.metrics_log import numbers
 

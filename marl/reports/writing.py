@@ -13,7 +13,7 @@ import jinja2
 import matplotlib
 
 from marl.errors import ConfigError
-from marl.faults.files import replacing
+from marl.files import replacing
 from marl.reports import figures, statistics
 from marl.reports.reading import Run, find_runs, gather
 

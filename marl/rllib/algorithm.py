@@ -16,18 +16,20 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.tune import PlacementGroupFactory
 
-from marl.envs.groups import Team
-from marl.envs.spaces import NOTHING
+from marl.cluster import startup
+from marl.cluster.process_setup import folders_of, results_folder, trial_folder
+from marl.envs.specs.groups import Team
+from marl.envs.specs.spaces import NOTHING
 from marl.errors import ConfigError, WeightsError
-from marl.faults.journal import Journal
 from marl.perception import loading
-from marl.rllib import cluster, evaluation, old_results
+from marl.rllib import old_results
 from marl.rllib.config import TeamConfig
 from marl.rllib.deployment import Deployment, trial_bundles
-from marl.rllib.rounds import EPISODES, STEPS, VERSION, Rounds
-from marl.rllib.site import folders_of, results_folder, trial_folder
 from marl.runs import checkpoint
+from marl.runs.event_log import EventLog
 from marl.runs.trial import TrialRecord
+from marl.sampling import evaluation
+from marl.training.sync_loop import EPISODES, STEPS, VERSION, SyncLoop
 
 logger = logging.getLogger("marl")
 
@@ -62,7 +64,7 @@ class TeamAlgorithm(Algorithm):
         )
         if isinstance(stop, Mapping) and not adds_results:
             old_results.check_stop(stop)
-        cluster.connect(*config.wanted_cluster(), folders_of(config))
+        startup.connect(*config.wanted_cluster(), folders_of(config))
 
     def setup(self, config: TeamConfig) -> None:
         """In place of RLlib's, which builds envs in this process and needs a cluster."""
@@ -83,7 +85,7 @@ class TeamAlgorithm(Algorithm):
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
             self._set_up_metrics()
-            self._rounds = Rounds(self._settings, deployment, self.metrics, self._fragments_per_round)
+            self._loop = SyncLoop(self._settings, deployment, self.metrics, self._fragments_per_round)
             self._share_weights()
             if folder := trial_folder(self):
                 values = {
@@ -120,12 +122,12 @@ class TeamAlgorithm(Algorithm):
         """RLlib's constructor clears it."""
 
     @property
-    def journal(self) -> Journal:
-        return self._deployment.journal
+    def event_log(self) -> EventLog:
+        return self._deployment.event_log
 
     @property
     def env_steps(self) -> int:
-        return self._rounds.counts[STEPS]
+        return self._loop.counts[STEPS]
 
     def placement(self) -> dict[str, Any]:
         """Each process's role, node, GPU share and devices, as it reports them itself."""
@@ -142,32 +144,32 @@ class TeamAlgorithm(Algorithm):
             raise WeightsError(f"Cannot read {path}: {error.strerror}.") from None
         name = self.env_runner_group.foreach_env_runner(lambda _: loading.model_for(weights, model))[0]
         self._share_perception({name: weights})
-        self.journal.note("perception_pushed", f"{name} has new weights, from {Path(path).name}.")
+        self.event_log.note("perception_pushed", f"{name} has new weights, from {Path(path).name}.")
         return name
 
     def training_step(self) -> None:
-        self._rounds.play()
+        self._loop.play()
         self._share_weights()
         self._deployment.write_report()
 
     def step(self) -> dict[str, Any]:
         if self._trial:
             self._trial.begin(self._time_total)
-        self._rounds.begin_iteration()
-        episodes_before = self._rounds.counts[EPISODES]
+        self._loop.begin_iteration()
+        episodes_before = self._loop.counts[EPISODES]
         results = super().step()
-        results["env_runners"] |= self._rounds.summary()
-        results[STEPS], results["events"] = self.env_steps, dict(self.journal.counts)
-        results["time_split"] = self._rounds.split.seconds()
+        results["env_runners"] |= self._loop.summary()
+        results[STEPS], results["events"] = self.env_steps, dict(self.event_log.counts)
+        results["time_split"] = self._loop.split.seconds()
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
         return results | {
             **old_results.episode_results(
-                results["env_runners"], self._rounds.counts[EPISODES] - episodes_before
+                results["env_runners"], self._loop.counts[EPISODES] - episodes_before
             ),
             "timesteps_total": self.env_steps,
             "num_env_steps_sampled": self.env_steps,
-            "episodes_total": self._rounds.counts[EPISODES],
+            "episodes_total": self._loop.counts[EPISODES],
         }
 
     def log_result(self, result: dict[str, Any]) -> None:
@@ -205,13 +207,13 @@ class TeamAlgorithm(Algorithm):
         self._share_weights()
 
     def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
-        state = self._rounds.get_state()
+        state = self._loop.get_state()
         state["progress"] |= {"training_iteration": self._iteration, "time_total_s": self._time_total}
         return state | {"learner_group": {"learner": self._deployment.learners.get_state()}}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._deployment.learners.set_state(state["learner_group"]["learner"])
-        self._rounds.set_state(state)
+        self._loop.set_state(state)
         if progress := state.get("progress"):
             self._iteration, self._time_total = progress["training_iteration"], progress["time_total_s"]
         self._share_weights()
@@ -300,8 +302,8 @@ class TeamAlgorithm(Algorithm):
         return self._deployment.learners.get_state(components="rl_module", inference_only=True)["rl_module"]
 
     def _share_weights(self) -> None:
-        with self._rounds.split.timing("transfer"):
-            version = self._rounds.counts[VERSION]
+        with self._loop.split.timing("transfer"):
+            version = self._loop.counts[VERSION]
             state = {"rl_module": self._acting_weights(), "version": version, STEPS: self.env_steps}
             for runners in self._deployment.groups:
                 runners.share(weights=state)

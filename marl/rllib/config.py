@@ -11,16 +11,16 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils import force_list
 from ray.tune.search.variant_generator import _has_unresolved_values
 
-from marl.envs.groups import Team
+from marl.cluster import startup
+from marl.cluster.process_setup import folders_of, launch_folders
+from marl.config.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
+from marl.config.settings import Network, Settings
+from marl.config.translation import translate
+from marl.envs.specs.groups import Team
 from marl.errors import ConfigError, Refused
-from marl.rllib import cluster
-from marl.rllib.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
-from marl.rllib.opponents import learning_groups
 from marl.rllib.runner import ArrayEnvRunner
-from marl.rllib.settings import Network, Settings
-from marl.rllib.site import folders_of, launch_folders
-from marl.rllib.translation import translate
 from marl.runs.checkpoint import plain
+from marl.sampling.opponents import learning_groups
 from marl.schema.yaml_text import Keys
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
@@ -128,7 +128,7 @@ class TeamConfig(AlgorithmConfig):
             super().__setitem__(key, value)
 
     def to_dict(self) -> dict[str, Any]:
-        cluster.connect_if_tune_asks(*self.wanted_cluster(), folders_of(self))
+        startup.connect_if_tune_asks(*self.wanted_cluster(), folders_of(self))
         # Search spaces go at the top, where a trial's config is read. The names tell them from defaults.
         return super().to_dict() | self._searched | {"_searched": list(self._searched)}
 

@@ -11,21 +11,22 @@ from typing import Any
 import ray
 from ray.tune import PlacementGroupFactory
 
-from marl.devices.holding import Holding
+from marl.cluster import creators, startup
+from marl.cluster.model_server import ModelServers
+from marl.cluster.process_setup import folders_of, set_up_process
+from marl.config.settings import Settings
+from marl.devices.assignment import DeviceAssignment
 from marl.devices.plan import Plan, make_plan
-from marl.envs.groups import Team
+from marl.envs.specs.groups import Team
 from marl.errors import ConfigError, PlacementError
-from marl.faults.files import replace_file
-from marl.faults.journal import Journal
-from marl.rllib import cluster, creators, opponents
+from marl.files import replace_file
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner_group import Learners
-from marl.rllib.model_server import ModelServers
-from marl.rllib.runner_envs import Briefing, placement_report
 from marl.rllib.runner_group import RunnerGroup
-from marl.rllib.settings import Settings
-from marl.rllib.site import folders_of, take_place
 from marl.runs.checkpoint import SavedActor
+from marl.runs.event_log import EventLog
+from marl.sampling import opponents
+from marl.sampling.spec import RunnerSpec, placement_report
 
 NEW_PROCESSES = ("_restart", "_recycled")  # how the kinds of such events end
 
@@ -41,23 +42,23 @@ def plan_bundles(plan: Plan) -> list[dict[str, float]]:
 def trial_bundles(settings: Settings, strategy: str) -> PlacementGroupFactory:
     """One bundle for each process of the plan. Tune asks for them in the driver, before a trial starts."""
     if settings.devices.runners is not None:
-        raise PlacementError(cluster.PINS_UNDER_TUNE)
+        raise PlacementError(startup.PINS_UNDER_TUNE)
     if ray.is_initialized():
         creators.publish(settings.env)
-    plan = make_plan(settings.request(), cluster.take_cluster_stock(settings.simulated_gpus))
+    plan = make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
     return PlacementGroupFactory(plan_bundles(plan), strategy=strategy)
 
 
 @dataclass
 class Deployment:
     plan: Plan
-    holding: Holding
+    assignment: DeviceAssignment
     team: Team
     runners: RunnerGroup
     evaluators: RunnerGroup | None
     learners: Learners
     servers: ModelServers
-    journal: Journal
+    event_log: EventLog
     folder: Path
     policies: dict[str, SavedActor]  # of fixed groups
     _changes: int = -1
@@ -66,24 +67,26 @@ class Deployment:
     @contextmanager
     def start(cls, config: TeamConfig, folder: Path) -> Iterator["Deployment"]:
         """Simulators' logs, events and `placement.json` go into `folder`."""
-        settings, folders, journal = config.settings(), folders_of(config), Journal(folder)
+        settings, folders, event_log = config.settings(), folders_of(config), EventLog(folder)
         # Before Ray starts or restarts: Tune's registry lives in it.
         packed = creators.pack(settings.env, folders.all) if settings.needs_cluster else None
         with ExitStack() as undo:
-            plan = undo.enter_context(cluster.planned(settings, folders))
-            holding = undo.enter_context(take_place(config, plan, "trainer", 0))
+            plan = undo.enter_context(startup.planned(settings, folders))
+            assignment = undo.enter_context(set_up_process(config, plan, "trainer", 0))
             policies = opponents.read_policies(settings)
-            remote = Briefing(plan, "runner", packed, folder / "logs", policies)
+            remote = RunnerSpec(plan, "runner", packed, folder / "logs", policies)
             servers = ModelServers(settings, plan, folders, folder / "logs")
             undo.callback(servers.stop)
             first_bundle = int(any(plan_bundles(plan)[0].values()))
 
             def launch(config: TeamConfig, role: str, count: int, first_bundle: int) -> RunnerGroup:
                 here = settings.local or not count
-                briefing = (
-                    replace(remote, creator=None, holding=holding) if here else replace(remote, role=role)
+                spec = (
+                    replace(remote, creator=None, assignment=assignment)
+                    if here
+                    else replace(remote, role=role)
                 )
-                group = RunnerGroup(config, briefing, count, first_bundle, servers, journal)
+                group = RunnerGroup(config, spec, count, first_bundle, servers, event_log)
                 undo.callback(group.stop)
                 group.wait_until_scheduled()
                 return group
@@ -96,10 +99,10 @@ class Deployment:
                     judging, "evaluation runner", count, first_bundle + settings.num_env_runners
                 )
             team = _build_envs([runners, evaluators] if evaluators else [runners])
-            learners = Learners(config, plan, team, journal)
+            learners = Learners(config, plan, team, event_log)
             undo.callback(learners.stop)
             deployment = cls(
-                plan, holding, team, runners, evaluators, learners, servers, journal, folder, policies
+                plan, assignment, team, runners, evaluators, learners, servers, event_log, folder, policies
             )
             deployment.write_report()
             yield deployment
@@ -110,16 +113,16 @@ class Deployment:
 
     def report(self, patient: bool = True) -> dict[str, Any]:
         """Unless `patient`, without the processes that are being replaced."""
-        reports = [self.holding.report()]
+        reports = [self.assignment.report()]
         for runners in self.groups:
             ready = runners.ready() if patient and not runners.is_stranded() else runners.up
             reports += runners.call(dict.fromkeys(ready, methodcaller("report"))).values()
-        reports += self.learners.each(lambda learner: learner.holding.report())
+        reports += self.learners.each(lambda learner: learner.assignment.report())
         return placement_report(self.plan, reports + self.servers.reports(60 if patient else 1))
 
     def write_report(self) -> None:
         """Only when processes have changed since the last time."""
-        changes = sum(count for kind, count in self.journal.counts.items() if kind.endswith(NEW_PROCESSES))
+        changes = sum(count for kind, count in self.event_log.counts.items() if kind.endswith(NEW_PROCESSES))
         changes += sum(runners.arrivals for runners in self.groups)
         if changes != self._changes:
             text = json.dumps(self.report(patient=self._changes < 0), indent=1)

@@ -18,14 +18,14 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch import Tensor
 
-from marl.devices.holding import Holding, current_holding
+from marl.cluster.process_setup import set_up_process
+from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.plan import Plan
 from marl.errors import ConfigError, MarlError
-from marl.faults.watchdog import Watchdog
-from marl.rllib.flat_weights import FlatWeights
-from marl.rllib.rollout import Rollout, Stream
-from marl.rllib.site import take_place
+from marl.processes.watchdog import Watchdog
+from marl.sampling.rollout import Rollout, Stream
 from marl.schema.values import scheduled
+from marl.training.flat_weights import FlatWeights
 
 MOST_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
@@ -40,18 +40,16 @@ class TeamLearner(TorchLearner):
         self.settings = settings = self.config.settings()
         self._place = ExitStack()
         plan: Plan = self.config.learner_config_dict["plan"]
-        holding = None if self.config.num_learners else current_holding()
-        self.holding: Holding = holding or self._place.enter_context(
-            take_place(self.config, plan, "learner", self._learner_index)
+        assignment = None if self.config.num_learners else current_assignment()
+        self.assignment: DeviceAssignment = assignment or self._place.enter_context(
+            set_up_process(self.config, plan, "learner", self._learner_index)
         )
         self._device = torch.device(
-            self.holding.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu")
+            self.assignment.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu")
         )
         self.rank, self.peers = self._learner_index, max(self.config.num_learners, 1)
-        self.random = np.random.default_rng(
-            self.config.learner_config_dict["seed"]
-        )  # the same on every learner
-        torch.manual_seed(int(self.random.integers(2**31)))
+        self.rng = np.random.default_rng(self.config.learner_config_dict["seed"])  # the same on every learner
+        torch.manual_seed(int(self.rng.integers(2**31)))
         self._skipped_in_a_row: Counter[str] = Counter()
         self._weights: dict[str, FlatWeights] = {}
         self._optimised: set[str] = set()
@@ -106,7 +104,7 @@ class TeamLearner(TorchLearner):
             for key, a in arrays.items()
         }
 
-    def descend(self, name: str, batch: dict[str, Tensor]) -> None:
+    def optimizer_step(self, name: str, batch: dict[str, Tensor]) -> None:
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
         gradient = self._weights[name].gradient(loss)
         if not math.isfinite(loss.item()):  # through the gradient, every learner comes to know
@@ -143,7 +141,7 @@ class TeamLearner(TorchLearner):
                 }
                 for name in self.module.keys()  # noqa: SIM118 (not a dict)
             }
-            state["random"] = self.random.bit_generator.state
+            state["random"] = self.rng.bit_generator.state
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -159,7 +157,7 @@ class TeamLearner(TorchLearner):
                 raise ConfigError(f"The saved optimiser of {name!r} belongs to a network of another size.")
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
         if "random" in state:
-            self.random.bit_generator.state = state["random"]
+            self.rng.bit_generator.state = state["random"]
 
     def _own(self, state: dict[str, Any], part: str) -> dict[str, Any]:
         """A group that learned then may be fixed now."""

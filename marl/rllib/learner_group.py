@@ -13,14 +13,14 @@ import ray
 from ray.rllib.core.learner import learner_group
 from ray.train.backend import BackendConfig
 
+from marl.cluster.failure import attempt, unwrap
+from marl.cluster.startup import in_worker
 from marl.devices.plan import Plan
-from marl.envs.groups import Team
+from marl.envs.specs.groups import Team
 from marl.errors import EnvError
-from marl.faults.journal import Journal
-from marl.rllib.cluster import in_worker
-from marl.rllib.failure import attempt, unwrap
 from marl.rllib.learner import TeamLearner
-from marl.rllib.rollout import Rollout
+from marl.runs.event_log import EventLog
+from marl.sampling.rollout import Rollout
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -32,12 +32,12 @@ COPY_EVERY_S = 10
 class Learners:
     """Every learner holds the whole state, so any survivor can seed the next group."""
 
-    def __init__(self, config: "TeamConfig", plan: Plan, team: Team, journal: Journal) -> None:
+    def __init__(self, config: "TeamConfig", plan: Plan, team: Team, event_log: EventLog) -> None:
         self._settings = settings = config.settings()
         self._config = config = config.copy(copy_frozen=False)
         config.learner_config_dict = {"plan": plan, "seed": np.random.SeedSequence(settings.seed).entropy}
         config.num_cpus_per_learner = settings.num_cpus_per_learner
-        self._team, self._journal, self._failures = team, journal, 0
+        self._team, self._event_log, self._failures = team, event_log, 0
         self._copy: dict[str, Any] = {}  # without replay, for when no learner survives
         self._start(0 if settings.local else settings.num_learners)
         self._take_copy()
@@ -114,7 +114,7 @@ class Learners:
         source = "a survivor's state" if state else "a recent copy of their weights, with no replay"
         who = f"{count} of {self._settings.num_learners} go" if count else "None fits, so the trainer goes"
         message = f"A learner was lost. {who} on from {source}."
-        self._journal.note("learner_restart", message)
+        self._event_log.note("learner_restart", message)
 
     def _room(self) -> int:
         """How many fit now; a node may be gone, or waiting runners may have taken the room."""

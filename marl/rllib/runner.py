@@ -12,22 +12,23 @@ from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
 
+from marl.cluster import creators
+from marl.cluster.failure import attempt
+from marl.cluster.process_setup import set_up_process
 from marl.envs.checker import Findings, examine
-from marl.envs.groups import Team
-from marl.envs.host import Host, Lodging
-from marl.envs.launch import open_envs
-from marl.faults import events
+from marl.envs.specs.groups import Team
+from marl.envs.vector.launch import open_envs
+from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.perception import loading
 from marl.perception.served import Ask
-from marl.rllib import creators, films, opponents
-from marl.rllib.acting import TeamActor
-from marl.rllib.care import Care
-from marl.rllib.env_vars import variables_set
-from marl.rllib.failure import attempt
-from marl.rllib.rollout import Episode, Rollout, summarise
-from marl.rllib.runner_envs import Answer, Briefing, creator_argument, env_contexts, runner_report
-from marl.rllib.sampler import Sampler
-from marl.rllib.site import take_place
+from marl.processes import events
+from marl.processes.env_vars import variables_set
+from marl.sampling import opponents, video
+from marl.sampling.acting import TeamActor
+from marl.sampling.monitor import RunnerMonitor
+from marl.sampling.rollout import Episode, Rollout, summarise
+from marl.sampling.sampler import Sampler
+from marl.sampling.spec import Answer, RunnerSpec, creator_argument, env_contexts, runner_report
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -38,12 +39,12 @@ LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong t
 
 
 class ArrayEnvRunner(EnvRunner):
-    def __init__(self, *, config: "TeamConfig", env_creator: Briefing, worker_index: int, **_: Any) -> None:
+    def __init__(self, *, config: "TeamConfig", env_creator: RunnerSpec, worker_index: int, **_: Any) -> None:
         """The briefing travels as EnvRunnerGroup's `env_creator`."""
-        self._briefing, self._place = env_creator, ExitStack()
+        self._spec, self._place = env_creator, ExitStack()
         # First of all: CUDA reads its variable once, and seeding may start it.
-        self.holding = env_creator.holding or self._place.enter_context(
-            take_place(config, env_creator.plan, env_creator.role, worker_index)
+        self.assignment = env_creator.assignment or self._place.enter_context(
+            set_up_process(config, env_creator.plan, env_creator.role, worker_index)
         )
         super().__init__(config=config, worker_index=worker_index)
         self.module: Any = None
@@ -53,12 +54,12 @@ class ArrayEnvRunner(EnvRunner):
         self._open: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
         self._salt: Sequence[int] = ()
         self._version = self._steps = self._episodes = 0
-        self._care = Care(self._settings, env_creator, worker_index)
-        self._place.callback(self._care.close)
+        self._monitor = RunnerMonitor(self._settings, env_creator, worker_index)
+        self._place.callback(self._monitor.close)
         self._place.callback(loading.end_run)
 
     def whereabouts(self) -> tuple[str, str]:
-        return ray.get_runtime_context().get_node_id(), self.holding.visible
+        return ray.get_runtime_context().get_node_id(), self.assignment.visible
 
     def make_env(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
         """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
@@ -68,7 +69,7 @@ class ArrayEnvRunner(EnvRunner):
         self.env = self._sampler(self.config.in_evaluation).envs
         if self._settings.evaluation_interval and not self._settings.evaluation_num_env_runners:
             self._sampler(evaluation=True)
-        self._care.settle(str(self.holding))
+        self._monitor.settle(str(self.assignment))
         return [sampler.envs.team for sampler, _ in self._open.values()]
 
     @property
@@ -79,9 +80,9 @@ class ArrayEnvRunner(EnvRunner):
         """How the trainer calls a remote runner. An exception is returned, so that it keeps its type."""
         self._steps = self._episodes = 0
         value = attempt(self.take_shared, shared) or attempt(function, self)
-        worn = self._care.worn if self._steps else ""
+        recycle_reason = self._monitor.recycle_reason if self._steps else ""
         held_up = bool(self._steps) and False in self._open and self._sampler(False).held_up
-        return Answer(value, events.drain(), self._steps, self._episodes, worn, held_up)
+        return Answer(value, events.drain(), self._steps, self._episodes, recycle_reason, held_up)
 
     def mend(self) -> None:
         with self._explaining():
@@ -97,16 +98,18 @@ class ArrayEnvRunner(EnvRunner):
     def collect(self, length: int) -> tuple[Rollout, dict[str, Any], Any]:
         """A fragment of `length` steps an env, the callbacks' metrics, and the random state after it."""
         (rollout,) = self.sample(num_timesteps=length * self.env.num_envs)
-        random = self._sampler(False).random.bit_generator.state
-        if self._care.worn and not self._care.replaceable:
+        rng = self._sampler(False).rng.bit_generator.state
+        if self._monitor.recycle_reason and not self._monitor.replaceable:
             events.report(
-                "runner_recycled", f"The trainer's envs are built again. {self._care.worn}", runner=0
+                "runner_recycled",
+                f"The trainer's envs are built again. {self._monitor.recycle_reason}",
+                runner=0,
             )
             self.make_env(salt=[self._version])
-        return rollout, self.get_metrics(), random
+        return rollout, self.get_metrics(), rng
 
-    def set_random(self, state: dict[str, Any]) -> None:
-        self._sampler(self.config.in_evaluation).set_random(state)
+    def set_rng(self, state: dict[str, Any]) -> None:
+        self._sampler(self.config.in_evaluation).set_rng(state)
 
     def sample(
         self,
@@ -169,16 +172,16 @@ class ArrayEnvRunner(EnvRunner):
         sampler, frames = self._judging(), list[bytes]()
 
         def shoot(env: int) -> None:
-            if len(frames) <= films.LONGEST:
-                frames.append(films.packed(sampler.envs.render(env, insist=True)))
+            if len(frames) <= video.LONGEST:
+                frames.append(video.packed(sampler.envs.render(env, insist=True)))
 
         with self._explaining():
             self._counted(sampler.play([seed], watch=shoot))
         return frames
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Any:
         """What this runner really got."""
-        return runner_report(self.holding, [sampler.envs for sampler, _ in self._open.values()])
+        return runner_report(self.assignment, [sampler.envs for sampler, _ in self._open.values()])
 
     def examine(self) -> Findings:
         """For `marl check`."""
@@ -215,10 +218,10 @@ class ArrayEnvRunner(EnvRunner):
         return attempt(func, self, *arguments, **keywords)
 
     def stop_envs(self) -> None:
-        with self._care.attending():
+        with self._monitor.attending():
             while self._open:
                 self._open.popitem()[1][1].close()
-        self._care.custody.end()
+        self._monitor.children.end()
 
     def stop(self) -> None:
         self.stop_envs()
@@ -242,58 +245,62 @@ class ArrayEnvRunner(EnvRunner):
             or bool(self._settings.evaluation_config.env_config)
         )
         if apart and False in self._open:  # there may be no room for both
-            with self._care.attending():
+            with self._monitor.attending():
                 self._open.pop(False)[1].close()
         return self._sampler(apart)
 
     def _sampler(self, evaluation: bool) -> Sampler:
         if evaluation not in self._open:
-            with self._explaining(), ExitStack() as stack, self._care.watchdog.patient():
+            with self._explaining(), ExitStack() as stack, self._monitor.watchdog.patient():
                 self._open[evaluation] = self._build(evaluation, stack), stack.pop_all()
         return self._open[evaluation][0]
 
     def _build(self, evaluation: bool, stack: ExitStack) -> Sampler:
         settings = self._settings
-        create = creators.unpack(settings.env, self._briefing.creator)
+        create = creators.unpack(settings.env, self._spec.creator)
         env_context = partial(creator_argument, settings)
         threaded = settings.env_stepping == "threads"
         contexts = env_contexts(
-            settings, self.holding, self.worker_index, evaluation, self._briefing.log_dir, self._salt
+            settings, self.assignment, self.worker_index, evaluation, self._spec.log_dir, self._salt
         )
-        care = self._care
-        lodging = Lodging(
-            lambda here: create(env_context(here)), threaded, care.watchdog, care.custody, not settings.local
+        monitor = self._monitor
+        worker_options = WorkerOptions(
+            lambda here: create(env_context(here)),
+            threaded,
+            monitor.watchdog,
+            monitor.children,
+            not settings.local,
         )
         retries = 0 if settings.local else min(settings.max_restarts, LAUNCH_RETRIES)
         envs = stack.enter_context(
-            open_envs(lodging, contexts, settings.env_options(), not settings.local, retries)
+            open_envs(worker_options, contexts, settings.env_options(), not settings.local, retries)
         )
         if self.module is None:
             if settings.network.conv_filters and not envs.team.has_pictures and self.worker_index <= 1:
                 logger.warning("model_config.conv_filters has no effect: the env shows no image and no grid.")
             self.module = self.config.module_spec(envs.team, inference_only=True).build()
             for module in self.module.values():
-                module.to(self.holding.assign("policy", settings.devices.policy))
+                module.to(self.assignment.assign("policy", settings.devices.policy))
 
-        def announce(host: Host) -> None:
-            self._call_back("on_environment_created", env=host.env, env_context=env_context(host.context))
+        def announce(worker: EnvWorker) -> None:
+            self._call_back("on_environment_created", env=worker.env, env_context=env_context(worker.context))
 
         envs.on_rebuilt = announce
-        for host in envs.hosts:
-            announce(host)
+        for worker in envs.workers:
+            announce(worker)
 
         def tell(event: str, episode: Episode, env_index: int) -> None:
-            env = envs.host_of(env_index).env
+            env = envs.worker_of(env_index).env
             self._call_back(event, episode=episode, env=env, env_index=env_index, rl_module=self.module)
 
         listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
         envs.scripts = opponents.scripts_for(envs, settings)
         actor = self._team_actor(envs.team, contexts[0].seed)
-        return Sampler(envs, actor, settings, listeners, care)
+        return Sampler(envs, actor, settings, listeners, monitor)
 
     def _team_actor(self, team: Team, seed: int) -> TeamActor:
-        device, fixed = self.holding.assign("policy", self._settings.devices.policy), {}
-        for name, saved in self._briefing.policies.items():
+        device, fixed = self.assignment.assign("policy", self._settings.devices.policy), {}
+        for name, saved in self._spec.policies.items():
             opponents.check_fits(saved, team.group(name))
             fixed[name] = self.config.module_class.restore_actor(saved, self._settings.network.encoder).to(
                 device
@@ -309,13 +316,13 @@ class ArrayEnvRunner(EnvRunner):
     def _call_back(self, event: str, **keywords: Any) -> None:
         keywords |= {"env_runner": self, "metrics_logger": self.metrics}
         functions = getattr(self.config, f"callbacks_{event}")
-        self._care.timed(event, make_callback)(event, self._callbacks, functions, kwargs=keywords)
+        self._monitor.timed(event, make_callback)(event, self._callbacks, functions, kwargs=keywords)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
-            with self._care.attending():
+            with self._monitor.attending():
                 yield
         except Exception as error:
-            self.holding.explain(error)
+            self.assignment.explain(error)
             raise

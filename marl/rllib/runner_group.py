@@ -10,14 +10,14 @@ from unittest import mock
 import ray
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-from marl.envs.groups import Team
-from marl.faults import events
-from marl.faults.journal import Journal
-from marl.rllib.env_vars import actor_options
-from marl.rllib.fleet import Fleet
-from marl.rllib.model_server import ModelServers
+from marl.cluster.model_server import ModelServers
+from marl.cluster.runner_pool import RunnerPool
+from marl.envs.specs.groups import Team
+from marl.processes import events
+from marl.processes.env_vars import actor_options
 from marl.rllib.runner import ArrayEnvRunner
-from marl.rllib.runner_envs import Briefing
+from marl.runs.event_log import EventLog
+from marl.sampling.spec import RunnerSpec
 
 if TYPE_CHECKING:
     from marl.rllib.config import TeamConfig
@@ -29,31 +29,29 @@ class RunnerGroup(EnvRunnerGroup):
     def __init__(
         self,
         config: "TeamConfig",
-        briefing: Briefing,
+        spec: RunnerSpec,
         count: int,
         first_bundle: int,
         servers: ModelServers,
-        journal: Journal,
+        event_log: EventLog,
     ) -> None:
         self._here: dict[int, ArrayEnvRunner] = {}
-        self._fleet: Fleet | None = None
-        self._journal, self.size = journal, max(count, 1)
+        self._pool: RunnerPool | None = None
+        self._event_log, self.size = event_log, max(count, 1)
         config = config.copy(copy_frozen=False)
-        if briefing.holding is None:
-            demand = briefing.plan.find(briefing.role, 1).demand
+        if spec.assignment is None:
+            demand = spec.plan.find(spec.role, 1).demand
             config.num_cpus_per_env_runner, config.num_gpus_per_env_runner = demand.cpus, demand.gpus
         # The constructor's one use of Ray is a `put`, which would start a cluster.
-        with mock.patch.object(ray, "put") if briefing.holding else nullcontext():
-            super().__init__(env_creator=briefing, config=config, pg_offset=first_bundle - 1, _setup=False)
+        with mock.patch.object(ray, "put") if spec.assignment else nullcontext():
+            super().__init__(env_creator=spec, config=config, pg_offset=first_bundle - 1, _setup=False)
         self._ds_shards = None
         self._remote_args |= actor_options(config.settings().env_vars)
-        if briefing.holding is None:
-            self._fleet = Fleet(count, self._launch, briefing, servers, journal, config.max_restarts)
+        if spec.assignment is None:
+            self._pool = RunnerPool(count, self._launch, spec, servers, event_log, config.max_restarts)
         else:  # numbered as they would be remotely, so that a seed gives the same run
             for index in range(min(count, 1), count + 1):
-                self._here[index] = self.env_runner_cls(
-                    config=config, env_creator=briefing, worker_index=index
-                )
+                self._here[index] = self.env_runner_cls(config=config, env_creator=spec, worker_index=index)
 
     @property
     def local_env_runner(self) -> ArrayEnvRunner | None:
@@ -61,40 +59,40 @@ class RunnerGroup(EnvRunnerGroup):
 
     @property
     def is_remote(self) -> bool:
-        return self._fleet is not None
+        return self._pool is not None
 
     @property
     def arrivals(self) -> int:
         """Grows whenever a runner joins."""
-        return self._fleet.arrivals if self._fleet else 0
+        return self._pool.arrivals if self._pool else 0
 
     def wait_until_scheduled(self) -> None:
-        if self._fleet:
-            self._fleet.wait_until("building", "up")
+        if self._pool:
+            self._pool.wait_until("building", "up")
 
     def build_envs(self) -> list[Team]:
-        if not self._fleet:
+        if not self._pool:
             return [team for teams in self.foreach_env_runner("make_env") for team in teams]
-        self._fleet.wait_until("up")
-        return [team for seat in self._fleet.seats for team in seat.teams]
+        self._pool.wait_until("up")
+        return [team for handle in self._pool.handles for team in handle.teams]
 
     def share(self, **state: Any) -> None:
         """`weights`, or pushed `perception` weights. Every runner has them before it next does anything."""
-        if self._fleet:
-            self._fleet.share(state)
+        if self._pool:
+            self._pool.share(state)
         for runner in self._here.values():
             runner.take_shared(state)
 
     @property
     def up(self) -> list[int]:
-        return [seat.index for seat in self._fleet.up] if self._fleet else list(self._here)
+        return [handle.index for handle in self._pool.up] if self._pool else list(self._here)
 
     def is_stranded(self) -> bool:
-        return self._fleet is not None and self._fleet.is_stranded()
+        return self._pool is not None and self._pool.is_stranded()
 
     def ready(self, patient: bool = True) -> list[int]:
         """The indices of the runners that can be called. `patient` waits for replacements."""
-        return self._fleet.ready(patient) if self._fleet else list(self._here)
+        return self._pool.ready(patient) if self._pool else list(self._here)
 
     def call(
         self,
@@ -103,13 +101,13 @@ class RunnerGroup(EnvRunnerGroup):
         meanwhile: Callable[[], object] = bool,
     ) -> dict[int, Any]:
         """By runner. An exception is raised here as itself; a runner that is lost is left out."""
-        if self._fleet:
-            return self._fleet.call(calls, timeout_s, meanwhile)
+        if self._pool:
+            return self._pool.call(calls, timeout_s, meanwhile)
         try:
             meanwhile()
             return {index: function(self._here[index]) for index, function in calls.items()}
         finally:
-            self._journal.record(events.drain())
+            self._event_log.record(events.drain())
 
     def deal(self, work: Callable[[Any, list[int]], Any], seeds: Sequence[int]) -> list[Any]:
         """Shares the seeds out, and again those of a runner that is lost."""
@@ -147,8 +145,8 @@ class RunnerGroup(EnvRunnerGroup):
         self.share(weights=state["learner"])
 
     def stop(self) -> None:
-        if self._fleet:
-            self._fleet.stop()
+        if self._pool:
+            self._pool.stop()
             self._worker_manager.actors().clear()
         while self._here:
             self._here.popitem()[1].stop()

@@ -71,10 +71,10 @@ def _prepare(spec: Mapping[str, Any], has_searcher: bool) -> None:
             _check_all(trainable, _trials(space))
         trainable.prepare_tune(space, spec.get("stop"))
     elif hasattr(trainable, "marl_settings"):  # one of RLlib's own, from stock_config
-        from marl.rllib import cluster
+        from marl.cluster import startup
 
         settings = trainable.marl_settings
-        cluster.connect(settings.get("address"), settings.get("simulated_gpus", 0), trainable.folders)
+        startup.connect(settings.get("address"), settings.get("simulated_gpus", 0), trainable.folders)
 
 
 def _trials(space: dict[str, Any]) -> list[dict[str, Any]]:

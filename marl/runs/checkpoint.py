@@ -16,10 +16,11 @@ import safetensors.numpy
 
 import marl
 import marl.configs
-from marl.envs.groups import Group, Team, module_id
-from marl.envs.spaces import resized
+from marl.config.architecture import Architecture
+from marl.envs.specs.groups import Group, Team, module_id
+from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
-from marl.faults.files import flush
+from marl.files import flush
 from marl.runs.former_settings import with_former_values
 
 logger = logging.getLogger("marl")
@@ -73,7 +74,7 @@ class Damaged(ConfigError):
 class SavedActor:
     group: Group
     algorithm: str
-    network: dict[str, Any]
+    network: Architecture
     weights: dict[str, np.ndarray]
 
 

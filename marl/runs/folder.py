@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import marl
 from marl.errors import ConfigError
-from marl.faults.files import LineFile, flush, replace_file
+from marl.files import LineFile, flush, replace_file
 from marl.runs.checkpoint import MANIFEST
 from marl.runs.former_settings import with_former_values
 from marl.runs.metrics_log import MetricsLog, to_json

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from marl.faults.files import LineFile, replace_file
+from marl.files import LineFile, replace_file
 
 
 class MetricsLog:

@@ -6,19 +6,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from marl.faults.signals import uninterrupted
+from marl.config.run_settings import CheckpointSettings
+from marl.processes.signals import uninterrupted
 from marl.runs.folder import RunFolder
-from marl.schema import values as kinds
-from marl.schema.section import Section, setting
-
-
-class Keeping(Section):
-    checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
-    keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, algorithm: Any, keeping: Keeping, seconds: float) -> None:
+    def __init__(
+        self, folder: RunFolder, algorithm: Any, keeping: CheckpointSettings, seconds: float
+    ) -> None:
         """`seconds` were spent training in earlier lives."""
         self._folder, self._algorithm, self._keeping = folder, algorithm, keeping
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
@@ -38,7 +34,7 @@ class Recorder:
                 self._score = None  # a later checkpoint must earn its own
             except OSError as error:
                 message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
-                self._algorithm.journal.note("checkpoint_failed", message)
+                self._algorithm.event_log.note("checkpoint_failed", message)
         return row
 
     def save(self) -> None:

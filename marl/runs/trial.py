@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from marl.config.run_settings import CheckpointSettings
 from marl.runs.folder import RunFolder
-from marl.runs.recorder import Keeping, Recorder
+from marl.runs.recorder import Recorder
 
 logger = logging.getLogger("marl")
 
@@ -27,7 +28,7 @@ class TrialRecord:
                 each for each in self._folder.checkpoints if int(each.name.removeprefix("step_")) > steps
             ]
             self._folder.set_aside(later, "abandoned")
-            self._recorder = Recorder(self._folder, self._algorithm, Keeping(), seconds)
+            self._recorder = Recorder(self._folder, self._algorithm, CheckpointSettings(), seconds)
 
     def record(self, result: Mapping[str, Any]) -> None:
         assert self._recorder is not None

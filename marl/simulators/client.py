@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from marl.errors import UnrealCVError, UnrealCVRefusal, UnrealCVTimeout
-from marl.faults import watchdog
+from marl.processes import watchdog
 from marl.simulators.launches import launches
 from marl.simulators.protocol import FrameReader, frame
 from marl.simulators.unix_sockets import STOCK_PATH, unix_sockets

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from marl.errors import SimulatorError
-from marl.faults import watchdog
-from marl.faults.files import replacing
+from marl.files import replacing
+from marl.processes import watchdog
 
 SECTION = "[UnrealCV.Core]"
 DEFAULT_SIZE = {"width": "640", "height": "480"}  # the plugin's own
@@ -30,13 +30,13 @@ def port_in(ini: Path, port: int) -> Iterator[None]:
         )
     # The file itself is set aside, so that its owner, mode, times and hard links come back too.
     original = ini.with_name(f"{ini.name}.marl-original")
-    with _turn(ini.with_name(f"{ini.name}.lock")) as journal:
-        if abandoned := journal.read():
+    with _turn(ini.with_name(f"{ini.name}.lock")) as event_log:
+        if abandoned := event_log.read():
             _recover(ini, original, abandoned)
         found = ini.exists()
         patched = _with_port(_read(ini) if found else "", port).encode()
-        journal.truncate(0)
-        journal.write(patched)
+        event_log.truncate(0)
+        event_log.write(patched)
         try:
             with replacing(ini) as partial:
                 partial.write_bytes(patched)

@@ -16,8 +16,8 @@ from typing import Self
 
 from marl.devices.context import Context, context
 from marl.errors import SimulatorError
-from marl.faults import guard, watchdog
-from marl.faults.brood import Brood
+from marl.processes import reaper_client, watchdog
+from marl.processes.process_tree import ProcessTree
 from marl.simulators.ini import port_in
 from marl.simulators.launches import Launch, launches
 from marl.simulators.ports import PortLease, is_listening
@@ -53,7 +53,7 @@ class Simulator:
             )
         self._context = here = context()
         program = _find_program(words[0])
-        self._lease, self._brood, self._killed = PortLease(for_ini=bool(ini)), Brood(), False
+        self._lease, self._tree, self._killed = PortLease(for_ini=bool(ini)), ProcessTree(), False
         self.port, self._owner = self._lease.port, os.getpid()
         # The kernel cannot tell of one that is made as the program ends, or that a crash leaves.
         self._socket_files = likely_files(self.port, [program, ini] if ini else [program])
@@ -71,7 +71,7 @@ class Simulator:
         except BaseException as error:
             self.close()
             self._lease.release()
-            guard.forget(self._brood)
+            reaper_client.forget(self._tree)
             if isinstance(error, OSError | UnicodeError):
                 raise SimulatorError(f"Cannot start the simulator {program}: {error}.") from error
             raise
@@ -82,10 +82,10 @@ class Simulator:
             return
         launches.pop(self.port, None)
         self._note_socket_files()
-        self._brood.end()
+        self._tree.end()
         self._process.poll()
         delete_stale(self.port, self._socket_files)
-        guard.forget(self._brood)
+        reaper_client.forget(self._tree)
         self._lease.release()
         with suppress(ValueError):  # another thread was first
             _running.remove(self)
@@ -94,7 +94,7 @@ class Simulator:
         """At once, as for one that has frozen."""
         self._killed = self._process.poll() is None
         self._note_socket_files()
-        self._brood.end(gently=False)
+        self._tree.end(gently=False)
 
     def ended(self) -> bool:
         """Whether the program has gone, and not by `kill`."""
@@ -102,7 +102,7 @@ class Simulator:
             self._process.wait(0.05)  # its sockets close a moment before it can be seen to have ended
         status = self._process.returncode
         # A launcher script may exit 0 and leave the real program running.
-        return status is not None and not self._killed and (status != 0 or not self._brood.members())
+        return status is not None and not self._killed and (status != 0 or not self._tree.members())
 
     def status(self, name: str = "The simulator") -> str:
         status = self._process.poll()
@@ -124,21 +124,21 @@ class Simulator:
 
     def _launch(self, variables: Mapping[str, str], cwd: str | os.PathLike[str] | None) -> None:
         self.log_path = _new_log(self._context, self.port)
-        guard.watch(self._brood)
+        reaper_client.watch(self._tree)
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **variables, self._brood.mark: "1"},
+                env={**os.environ, **variables, self._tree.mark: "1"},
                 cwd=cwd,
                 start_new_session=True,  # so that Ctrl-C reaches only us
             )
         self.pid = self._process.pid
         _running.append(self)
-        self._brood.adopt(self.pid)
-        guard.watch(self._brood)
+        self._tree.adopt(self.pid)
+        reaper_client.watch(self._tree)
 
     def _wait_until_listening(self, timeout_s: float) -> None:
         start = time.monotonic()

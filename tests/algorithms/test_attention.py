@@ -5,7 +5,7 @@ from fakes import Spotting
 from harness import built, config_for, greedy_return, learn
 
 import marl
-from marl.algorithms.attention import AttentionEncoder
+from marl.algorithms.nn.attention import AttentionEncoder
 from marl.errors import ConfigError
 
 SPOTTING = {"env": "fakes:Spotting", "num_envs_per_env_runner": 8, "gamma": 0.0, "lr": 3e-3}
@@ -22,7 +22,7 @@ def test_neither_order_nor_padding_matters():
         return network(torch.cat([own, rows.flatten()])[None], None, torch.ones(1, dtype=torch.bool))
 
     small, large, own, rows = encoder(3), encoder(5), torch.randn(2), torch.randn(3, 3)
-    small.observe(torch.randn(20, 11) + 1, None, torch.ones(20, dtype=torch.bool))
+    small.update_normalizers(torch.randn(20, 11) + 1, None, torch.ones(20, dtype=torch.bool))
     large.load_state_dict(small.state_dict())
     padded = torch.cat([torch.zeros(1, 3), rows.flip(0), torch.zeros(1, 3)])
     torch.testing.assert_close(encode(large, padded), encode(small, rows))

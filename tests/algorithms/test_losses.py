@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from losses import KINDS, loss_on
 
-from marl.algorithms.actors import QActor, stochastic_actor
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, mixture_loss, n_step_returns
-from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
-from marl.algorithms.normalizers import Normalizer, RewardScale
+from marl.algorithms.nn.actors import QActor, stochastic_actor
+from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
+from marl.algorithms.nn.normalizers import Normalizer, RewardScale
 from marl.algorithms.objectives import PPOObjective, QObjective
-from marl.algorithms.settings import PPOSettings, QMIXSettings, QSettings
-from marl.rllib.acting import Exploration
+from marl.config.algorithm_settings import PPOSettings, QMIXSettings, QSettings
+from marl.sampling.acting import Exploration
 
 
 def column(*values):

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from marl.algorithms.recurrence import unroll
+from marl.algorithms.nn.recurrence import unroll
 
 
 @settings(max_examples=30)

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from harness import built, config_for, group_of, learn, played_by
 
 import marl
-from marl.algorithms.joint_choices import JointChoices
-from marl.envs.actions import Actions, pick
+from marl.algorithms.nn.joint_choices import JointChoices
+from marl.envs.specs.actions import Actions, pick
 from marl.errors import ConfigError
 
 TWO = spaces.Discrete(2)
@@ -72,7 +72,7 @@ def test_it_is_learned_and_played(case):
     with built(config_for(algorithm, "reshaped", num_envs_per_env_runner=8, **settings)) as trained:
         learn(trained, 9.5, within=30_000)
         trained.save_to_path("saved")
-        assert not trained.journal.counts
+        assert not trained.event_log.counts
         convolves = any(each.ndim == 4 for each in trained.get_module().get_state().values())
     assert convolves == (case in ("grid", "resized"))
     assert played_by(marl.load_policy("saved"), Reshaped(**shape)) > 9

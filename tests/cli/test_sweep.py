@@ -11,10 +11,10 @@ import pytest
 from harness import MARL, command, environment, lines, marl_says, processes_marked, survivors, until
 
 import marl
-from marl.experiments import searching
-from marl.experiments.experiment import load_experiment
-from marl.experiments.sweep_folder import SweepFolder
-from marl.experiments.sweep_trial import SweepTrial
+from marl.config.experiment import load_experiment
+from marl.experiments.sweeps import search
+from marl.experiments.sweeps.folder import SweepFolder
+from marl.experiments.sweeps.trial import SweepTrial
 
 BASE = "algorithm: ppo\nenv: cue-matching\nnum_envs_per_env_runner: 8\nstop: {env_steps: 6000}\n"
 
@@ -107,7 +107,7 @@ def test_a_search_closes_in_on_what_scores_best():
     )
     folder = SweepFolder.create(load_experiment("mine.yaml"), Path("out"))
     for number in range(40):
-        folder.add(searching.next_point(folder, number))
+        folder.add(search.next_point(folder, number))
         folder.trials[-1].status, folder.trials[-1].score = (
             "done",
             abs(folder.trials[-1].changes["gamma"] - 0.8),

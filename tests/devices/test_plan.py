@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from marl.algorithms.settings import SETTINGS
+from marl.config.algorithm_settings import SETTINGS
 from marl.devices.inventory import Inventory, Node, named_cards
 from marl.devices.plan import make_plan
 from marl.errors import ConfigError, PlacementError

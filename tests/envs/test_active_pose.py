@@ -10,12 +10,13 @@ import marl
 from marl.binaries.crowd_sim.crowd import Crowd
 from marl.binaries.crowd_sim.render import Camera, mask_color, render
 from marl.binaries.crowd_sim.scenes import SCENES
-from marl.envs.active_pose import ActivePose, calibration, flight, rewards, stage
-from marl.envs.active_pose.occlusion import survey
+from marl.envs.active_pose import ActivePose, flight, rewards
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
-from marl.envs.active_pose.triangulation import in_view, project, triangulate
-from marl.envs.active_pose.vision import find_boxes
+from marl.envs.active_pose.tiers import calibration, stage
+from marl.envs.active_pose.tiers.occlusion import survey
+from marl.envs.active_pose.vision.crops import find_boxes
+from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
+from marl.envs.active_pose.vision.triangulation import in_view, project, triangulate
 from marl.errors import ConfigError
 from marl.simulators.geometry import camera_axes
 

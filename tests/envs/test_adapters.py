@@ -27,10 +27,10 @@ def test_agents_join_and_die_in_fixed_slots():
         first, (middle, last) = play(batch, 2)
     assert env.received == [{"a": 1, "b": 1}, {"a": 1, "c": 1}]
     assert first.present.tolist() == [[True, True, False]]
-    assert middle.sight.obs.ravel().tolist() == [3, 0, 6] and middle.reward.tolist() == [[1, 5, 0]]
+    assert middle.obs_batch.obs.ravel().tolist() == [3, 0, 6] and middle.reward.tolist() == [[1, 5, 0]]
     assert not middle.terminated[0] and not middle.truncated[0]
     # One terminated and one was cut short, so the team's value goes on from that one.
-    assert last.truncated[0] and not last.terminated[0] and last.sight.obs.ravel().tolist() == [0, 0, 8]
+    assert last.truncated[0] and not last.terminated[0] and last.obs_batch.obs.ravel().tolist() == [0, 0, 8]
 
 
 def test_nested_and_unequal_spaces_are_flattened_and_padded():
@@ -44,8 +44,8 @@ def test_nested_and_unequal_spaces_are_flattened_and_padded():
     acted = {"a": spaces.Discrete(4, start=10), 5: spaces.MultiDiscrete([2, 3])}
     env = Scripted([seen, seen], {"a": nested}, acted, possible=["a", 5])
     with batch_of(lambda: env) as batch:
-        sight, _ = play(batch, 1)
-    assert sight.obs.tolist() == [[[7, 9, 0, 0, 1], [1, 0, 0, 0, 0]]]
+        obs_batch, _ = play(batch, 1)
+    assert obs_batch.obs.tolist() == [[[7, 9, 0, 0, 1], [1, 0, 0, 0, 0]]]
     assert env.received[0]["a"] == 11 and env.received[0][5].tolist() == [1, 1]
 
 
@@ -93,7 +93,7 @@ def test_pettingzoo_envs_keep_their_state_in_any_wrapper(wrap):
 
     with batch_of(make) as batch:
         _, (first, second) = play(batch, 2)
-    assert first.sight.state.tolist() == [[0, 0, 1]]
+    assert first.obs_batch.state.tolist() == [[0, 0, 1]]
     assert second.reward.tolist() == [[8, 8]] and second.terminated[0]
 
 
@@ -120,8 +120,8 @@ def test_gymnasium_tuples_are_teams():
             return actions, [1, 3], False, True, {"metrics": {"food": 2}}
 
     with batch_of(Pair) as batch:
-        sight, (step,) = play(batch, 1)
-    assert sight.obs.tolist() == [[[1, 0], [0, 1]]] and step.reward.tolist() == [[1, 3]]
+        obs_batch, (step,) = play(batch, 1)
+    assert obs_batch.obs.tolist() == [[[1, 0], [0, 1]]] and step.reward.tolist() == [[1, 3]]
     assert step.truncated[0] and step.metrics["food"].tolist() == [2]
 
 
@@ -148,7 +148,7 @@ def test_rllib_groups_are_adopted_and_survive_a_death():
     with batch_of(lambda: Old().with_agent_groups({"pair": [1, 2]})) as batch:
         _, (first, second) = play(batch, 2)
     assert batch.team.members == {"pair": [0, 1], "3": [2]} and len(closed) == 1
-    assert first.sight.present.tolist() == [[True, False, True]] and not first.terminated[0]
+    assert first.obs_batch.present.tolist() == [[True, False, True]] and not first.terminated[0]
     assert second.reward.tolist() == [[1, 0, 1]] and second.terminated[0]
 
 
@@ -214,7 +214,7 @@ class Counter(BatchedEnv):
 def test_a_batched_env_may_reuse_its_buffers():
     with batch_of(Counter, 2) as batch:
         _, steps = play(batch, 2)
-    assert [step.sight.obs.max() for step in steps] == [1, 2] and steps[0].reward.tolist() == [[6, 6]] * 2
+    assert [step.obs_batch.obs.max() for step in steps] == [1, 2] and steps[0].reward.tolist() == [[6, 6]] * 2
 
 
 def test_a_batched_env_of_the_wrong_size_or_shape_is_named():

@@ -15,8 +15,8 @@ import yaml
 from harness import ROOT, active_pose, flown, mean_error, until
 
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.replies import read_joints
-from marl.envs.active_pose.templates import reset_commands, spare_people
+from marl.envs.active_pose.tiers.replies import read_joints
+from marl.envs.active_pose.tiers.templates import reset_commands, spare_people
 from marl.errors import ConfigError, UnrealCVRefusal
 
 PLACES = {"Bip01 Spine 2": [1, 2, 3], "hand_l": [4, 5, -6e-7], "Head": [7, 8, 9]}

@@ -9,8 +9,8 @@ from harness import batch_of, built, config_for, learn, play, run
 from old_style import Arena, cameras
 
 from marl.envs import registry
+from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.calling import call_class, call_with_config
-from marl.envs.old_gym import as_gymnasium
 from marl.errors import ConfigError
 
 
@@ -42,7 +42,7 @@ def test_lists_of_spaces_are_a_team_that_is_seeded_and_drawn():
 def test_a_population_may_shrink_and_with_max_agents_grow():
     with batch_of(lambda: Arena([2, 1, 3]), max_agents=3) as batch:
         for present in ([True, False, False], [True, True, True]):
-            assert play(batch, 1)[1][0].sight.present.tolist() == [present]
+            assert play(batch, 1)[1][0].obs_batch.present.tolist() == [present]
     with batch_of(lambda: Arena([2, 3])) as batch, pytest.raises(ConfigError, match=r"3 agents.*max_agents"):
         play(batch, 0)
 
@@ -58,7 +58,7 @@ def test_a_wrapper_that_is_also_an_rllib_env_is_truncated_by_its_info(library, g
     with batch_of(make) as batch:
         last = play(batch, 5)[1][-1]
     assert list(batch.team.members) == ["rig" if grouped else "default_policy"]
-    assert last.truncated[0] and not last.terminated[0] and last.sight.present.all()
+    assert last.truncated[0] and not last.terminated[0] and last.obs_batch.present.all()
     assert {name: each[0] for name, each in last.metrics.items()} == {"mpjpe_3d": 5}
 
 
@@ -69,7 +69,7 @@ def test_a_reset_that_swallows_its_seed_is_seeded_all_the_same():
 
     with batch_of(Swallowing) as batch:
         batch.reset(np.array([0]), [7])
-        assert batch.hosts[0].env.seeds == [0, 7]
+        assert batch.workers[0].env.seeds == [0, 7]
 
 
 @pytest.mark.parametrize("name", ["old_style:Arena-v0", "Arena-v0"])
@@ -77,7 +77,7 @@ def test_an_id_keeps_its_time_limit(name):
     with batch_of(lambda: registry.find_creator(name)({"populations": [3]})) as batch:
         _, steps = play(batch, 3)
     assert [bool(step.truncated[0]) for step in steps] == [False, False, True]
-    assert steps[-1].sight.present.tolist() == [[True] * 3] and not steps[-1].terminated[0]
+    assert steps[-1].obs_batch.present.tolist() == [[True] * 3] and not steps[-1].terminated[0]
 
 
 @pytest.mark.parametrize("info", [None, {}, {"x": 5}])
@@ -121,5 +121,5 @@ def test_they_learn(algorithm, env):
 
 
 def test_gym_is_never_imported_for_other_envs():
-    code = "import sys, marl.envs.launch, marl.envs.registry; print(*sys.modules)"
+    code = "import sys, marl.envs.vector.launch, marl.envs.registry; print(*sys.modules)"
     assert "gym" not in run(sys.executable, "-c", code).stdout.split()

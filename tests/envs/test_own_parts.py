@@ -12,9 +12,9 @@ import unreal_like
 from harness import active_pose, flown, mean_error, survivors, until
 
 import marl
-from marl.envs.active_pose.finder import peaks
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.stage import Stage
+from marl.envs.active_pose.tiers.stage import Stage
+from marl.envs.active_pose.vision.finder import peaks
 from marl.errors import ConfigError, WeightsError
 from marl.simulators import UnrealCVClient
 

@@ -17,12 +17,12 @@ def showing(space, *values):
 def test_a_stack_begins_full_waits_for_the_absent_and_forgets_the_last_episode():
     script = [{"a": ([1],)}, {"a": ([2],), "b": ([7],)}, {"b": ([8],)}, {"a": ([3],), "b": ([9],)}]
     with batch_of(lambda: Scripted(script, possible="ab"), frame_stack=3) as batch:
-        batch.hosts[0].env.step = _paying_all(batch.hosts[0].env.step)
+        batch.workers[0].env.step = _paying_all(batch.workers[0].env.step)
         for _ in range(2):
             first, steps = play(batch, 3)
             assert first.obs.tolist() == [[[1, 1, 1], [0, 0, 0]]]
-            assert steps[0].sight.obs.tolist() == [[[1, 1, 2], [7, 7, 7]]]
-            assert steps[2].sight.obs.tolist() == [[[1, 2, 3], [7, 8, 9]]]
+            assert steps[0].obs_batch.obs.tolist() == [[[1, 1, 2], [7, 7, 7]]]
+            assert steps[2].obs_batch.obs.tolist() == [[[1, 2, 3], [7, 8, 9]]]
 
 
 def _paying_all(step):
@@ -42,9 +42,9 @@ def test_images_are_averaged_down_and_stacked_beside_the_rest(axes, channels):
     space = spaces.Dict(camera=spaces.Box(0, 255, large.shape, np.uint8), mode=spaces.Discrete(2))
     make = showing(space, {"camera": 0 * large, "mode": 0}, {"camera": large, "mode": 1})
     with batch_of(make, image_size=[4, 6], frame_stack=2) as batch:
-        sight = play(batch, 1)[1][0].sight
-    assert np.array_equal(sight.pixels.reshape(2, *small.shape), [0 * small, small])
-    assert sight.obs.ravel().tolist() == [1, 0, 0, 1]
+        obs_batch = play(batch, 1)[1][0].obs_batch
+    assert np.array_equal(obs_batch.pixels.reshape(2, *small.shape), [0 * small, small])
+    assert obs_batch.obs.ravel().tolist() == [1, 0, 0, 1]
 
 
 def test_a_batched_env_is_resized_and_stacked_but_its_baselines_see_its_own_frames():
@@ -63,7 +63,7 @@ def test_a_batched_env_is_resized_and_stacked_but_its_baselines_see_its_own_fram
 
     with batch_of(Fading, 2, image_size=[4, 4], frame_stack=2) as batch:
         step = batch.step_baseline("width", play(batch, 0)[0])
-    assert step.sight.pixels.tolist() == [[[1] * 48 + [12] * 48]] * 2
+    assert step.obs_batch.pixels.tolist() == [[[1] * 48 + [12] * 48]] * 2
 
 
 @pytest.mark.parametrize("stack", [False, True])

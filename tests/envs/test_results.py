@@ -10,7 +10,7 @@ from harness import batch_of, play
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from marl.envs import BatchedEnv, Observation, Step
-from marl.envs.metrics import MOST_NAMES, MetricReader
+from marl.envs.adapters.metrics import MOST_NAMES, MetricReader
 from marl.errors import ConfigError, EnvError
 
 TWO = spaces.Discrete(2)
@@ -167,8 +167,8 @@ def test_a_finished_member_of_a_tuple_stops_acting_and_being_paid():
     with batch_of(lambda: env) as batch:
         _, (first, second) = play(batch, 2)
     assert [first.reward.tolist(), second.reward.tolist()] == [[[-5, 1]], [[0, 1]]]
-    assert first.sight.present.tolist() == [[False, True]] and env.received == [(1, 1), (1, 1)]
-    assert second.truncated[0] and second.sight.present.tolist() == [[False, True]]
+    assert first.obs_batch.present.tolist() == [[False, True]] and env.received == [(1, 1), (1, 1)]
+    assert second.truncated[0] and second.obs_batch.present.tolist() == [[False, True]]
 
 
 def test_a_team_with_a_dict_space_still_gets_whole_actions_after_one_has_finished():
@@ -181,7 +181,7 @@ def test_a_team_with_a_dict_space_still_gets_whole_actions_after_one_has_finishe
 def test_env_time_limit_turns_only_a_late_termination_into_a_truncation(kind, limit):
     step = one_step(kind, 0, True, False, {}, time_limit=limit)
     assert (step.terminated[0], step.truncated[0]) == (limit == 2, limit == 1)
-    assert limit == 2 or step.sight.obs.tolist() == [[[0, 1], [1, 0]]]
+    assert limit == 2 or step.obs_batch.obs.tolist() == [[[0, 1], [1, 0]]]
 
 
 def test_env_time_limit_holds_for_a_batched_env():

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import marl
 from marl.envs import BatchedEnv, Observation, Step
-from marl.envs.actions import Actions
-from marl.envs.encoding import Sight
 from marl.envs.games import CueMatching
-from marl.envs.groups import Agent, Team, agent_names, form_team
-from marl.envs.spaces import NOTHING, bytes_of, layout_of, size_of
-from marl.envs.writers import writer_of
+from marl.envs.specs.actions import Actions
+from marl.envs.specs.encoding import ObsBatch
+from marl.envs.specs.groups import Agent, Team, agent_names, form_team
+from marl.envs.specs.spaces import NOTHING, bytes_of, layout_of, size_of
+from marl.envs.specs.writers import writer_of
 from marl.errors import EnvError
 
 IDS = st.recursive(
@@ -50,10 +50,10 @@ def test_groups_share_out_every_agent_once_and_see_only_their_own(rows):
         groups.values()
     )
     assert Team.from_json(team.to_json()) == team
-    sight = Sight.empty(team, 1)
-    sight.obs[0, :, 0] = range(len(ids))
+    obs_batch = ObsBatch.empty(team, 1)
+    obs_batch.obs[0, :, 0] = range(len(ids))
     for group in team.groups:
-        seen = sight.of(group)
+        seen = obs_batch.of(group)
         assert seen["obs"][0, :, 0].tolist() == group.slots
         assert seen["action_mask"].sum((0, 2, 3)).tolist() == [rows[slot][2] for slot in group.slots]
 

@@ -7,14 +7,16 @@ import marl
 
 def test_only_the_mover_is_present_and_the_loser_is_paid_too():
     with batch_of(connect_four_v3.env) as batch:
-        sight = batch.reset(np.array([0]), [0])
+        obs_batch = batch.reset(np.array([0]), [0])
         for turn in range(7):  # the first player fills column 0, and the second column 1
-            assert sight.present.tolist() == [[turn % 2 == 0, turn % 2 == 1]] and sight.obs.sum() == turn
+            assert (
+                obs_batch.present.tolist() == [[turn % 2 == 0, turn % 2 == 1]] and obs_batch.obs.sum() == turn
+            )
             step = batch.step(np.array([[[0], [1]]]))
-            sight = step.sight
+            obs_batch = step.obs_batch
         assert step.terminated[0] and step.reward.tolist() == [[1, -1]]
         batch.reset(np.array([0]), [0])
-        masks = [batch.step(np.zeros((1, 2, 1))).sight.action_mask for _ in range(6)]
+        masks = [batch.step(np.zeros((1, 2, 1))).obs_batch.action_mask for _ in range(6)]
     assert masks[-1][0, 0, 0].tolist() == [False] + [True] * 6  # the column is full
 
 

@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from marl.algorithms.settings import PPOSettings
+from marl.config.algorithm_settings import PPOSettings
+from marl.config.experiment import load_experiment
 from marl.experiments.bottleneck import explain
-from marl.experiments.experiment import load_experiment
-from marl.rllib.timing import PARTS, TimeSplit
+from marl.sampling.timing import PARTS, TimeSplit
 
 
 @pytest.mark.parametrize(

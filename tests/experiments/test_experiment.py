@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from marl.config.experiment import load_experiment
+from marl.config.layers import presets
 from marl.errors import ConfigError
-from marl.experiments.experiment import load_experiment
-from marl.experiments.layers import presets
+from marl.experiments.training import algorithm_config
 from marl.schema import documents, yaml_text
 
 BASE = "algorithm: qmix\nenv: cue-matching\n"
@@ -22,7 +23,7 @@ def load(text, *overrides, encoding="utf-8", name="mine.yaml"):
 def test_a_presets_resolved_file_is_the_same_experiment(name):
     preset = load_experiment(name)
     assert load(documents.dump(preset.to_json())).to_json() == preset.to_json()
-    assert preset.config().settings() == preset.settings
+    assert algorithm_config(preset).settings() == preset.settings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -9,12 +9,12 @@ from gymnasium import spaces
 from harness import marl_says
 
 import marl
-from marl.algorithms.actors import QActor, stochastic_actor
-from marl.algorithms.settings import SETTINGS
-from marl.envs.actions import Actions
-from marl.envs.encoding import Encoder, Sight, Slots
-from marl.envs.groups import Agent, form_team
-from marl.envs.spaces import NOTHING, layout_of
+from marl.algorithms.nn.actors import QActor, stochastic_actor
+from marl.config.algorithm_settings import SETTINGS
+from marl.envs.specs.actions import Actions
+from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
+from marl.envs.specs.groups import Agent, form_team
+from marl.envs.specs.spaces import NOTHING, layout_of
 from marl.runs import checkpoint
 
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -108,8 +108,8 @@ def test_an_exported_policy_takes_the_policys_own_actions(kind, file):
         observations, infos = {str(id): pairs[id][0].sample() for id in present}, {}
         for id in present if kind == "masked" else ():
             infos[str(id)] = {"action_mask": random.permutation(np.arange(pairs[id][1].n) < 2)}
-        Encoder(team).write(sight := Sight.empty(team, 1), 0, Slots(team), observations, infos)
-        arrays, rows = vars(sight) | {"memory": memory}, 1 + step % 2 * 4
+        Encoder(team).write(obs_batch := ObsBatch.empty(team, 1), 0, Slots(team), observations, infos)
+        arrays, rows = vars(obs_batch) | {"memory": memory}, 1 + step % 2 * 4
         outputs = exported({name: arrays[name].repeat(rows, 0) for name in about["inputs"]})
         memory = outputs.get("next_memory", memory)[:1]
         for id, action in policy.act(observations, infos).items():

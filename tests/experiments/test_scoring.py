@@ -12,13 +12,13 @@ from harness import built, config_for, lines, marl_says
 from PIL import Image
 
 import marl
+from marl.config.experiment import load_experiment
 from marl.envs import parallel_env
 from marl.envs.active_pose import ActivePose
 from marl.errors import ConfigError
 from marl.experiments import training
-from marl.experiments.experiment import load_experiment
 from marl.experiments.scoring import score_run
-from marl.rllib.evaluation import paired_interval
+from marl.sampling.evaluation import paired_interval
 
 HERE = ["num_env_runners=0", "num_gpus_per_env_runner=0"]
 

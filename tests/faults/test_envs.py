@@ -19,7 +19,8 @@ from troubles import Troubled, first_time
 import marl
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError, EnvError, MarlError, SimulatorError
-from marl.faults import guard, journal, watchdog
+from marl.processes import reaper_client, watchdog
+from marl.runs import event_log
 
 BOTH_WAYS = pytest.mark.parametrize("stepping", ["serial", "threads"])
 FREEZE = "os.kill(self.simulator.pid, 19); self.client.request('step')"
@@ -125,7 +126,7 @@ def test_a_launch_that_fails_or_hangs_once_is_tried_again(stepping):
     marl.register_env("flaky", create)
     settings = {"num_envs_per_env_runner": 3, "env_stepping": stepping, "start_timeout_s": 1}
     with built(config_for("ppo", "flaky", **settings)) as trained:
-        assert sample(trained).steps == 120 and trained.journal.counts == {"env_restart": 2}
+        assert sample(trained).steps == 120 and trained.event_log.counts == {"env_restart": 2}
 
 
 @pytest.mark.parametrize(
@@ -156,8 +157,8 @@ def test_many_bad_samples_reach_no_weights_and_flood_nothing(caplog):
         state = trained.get_state()["learner_group"]["learner"]
     for part in ("rl_module", "replay"):
         assert all(np.isfinite(array).all() for array in state[part]["default_policy"].values())
-    assert len(list(Path("quarantine").iterdir())) == journal.KEPT_SAMPLES
-    assert caplog.text.count("bad sample") == journal.SHOWN
+    assert len(list(Path("quarantine").iterdir())) == event_log.KEPT_SAMPLES
+    assert caplog.text.count("bad sample") == event_log.SHOWN
 
 
 def test_nothing_but_bad_samples_ends_the_run():
@@ -182,7 +183,7 @@ def test_a_batched_env_restarts_one_env_if_it_can(env, whole, built_times, steps
     config = config_for("ppo", f"troubles:{env}", env_config={"whole": whole}, num_envs_per_env_runner=3)
     with built(config) as trained:
         rollout = sample(trained, 20)
-        assert trained.journal.counts == {"env_restart": 1}
+        assert trained.event_log.counts == {"env_restart": 1}
     check_stream(rollout, unit=1)
     assert len(notes(".", "env")) == built_times and rollout.steps == steps
     assert [each["index"] for each in notes(".", "restart")] == [1] * (built_times == 1)
@@ -199,7 +200,7 @@ def test_active_pose_restarts_a_killed_and_a_frozen_simulator_alone():
         killed, frozen, spared = pids()
         os.kill(killed, 9)
         os.kill(frozen, 19)
-        assert sample(trained, 5).steps == 13 and trained.journal.counts == {"env_restart": 2}
+        assert sample(trained, 5).steps == 13 and trained.event_log.counts == {"env_restart": 2}
         assert len(pids()) == 3 and spared in pids() and not survivors([killed, frozen], patience_s=0)
 
 
@@ -260,7 +261,7 @@ def test_the_trainers_own_envs_are_built_again_above_the_memory_limit():
 
 def test_the_patience_of_start_up_ends_with_it(monkeypatch):
     patience = []
-    monkeypatch.setattr(guard, "pulse", lambda patience_s, *_: patience.append(patience_s))
+    monkeypatch.setattr(reaper_client, "pulse", lambda patience_s, *_: patience.append(patience_s))
     with watchdog.Watchdog(2, 900, Path("last-words")).patient():
         pass
     assert patience == [906, 8]

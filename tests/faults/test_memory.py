@@ -3,9 +3,9 @@ import sys
 
 import numpy as np
 
-from marl.faults.brood import Brood
-from marl.faults.memory import MemoryWatch
-from marl.rllib.cluster import node_is_full
+from marl.cluster.startup import node_is_full
+from marl.processes.memory import MemoryWatch
+from marl.processes.process_tree import ProcessTree
 
 
 def test_by_default_a_runner_is_recycled_once_it_has_grown_and_its_node_is_nearly_full(monkeypatch):
@@ -15,7 +15,7 @@ def test_by_default_a_runner_is_recycled_once_it_has_grown_and_its_node_is_nearl
         watch.look()
         return watch.excess
 
-    watch = MemoryWatch(Brood(), None, node_is_full)
+    watch = MemoryWatch(ProcessTree(), None, node_is_full)
     settled = watch.settle()
     assert not excess(0)
     leak = np.ones(int(0.4 * settled * 2**17))
@@ -24,12 +24,12 @@ def test_by_default_a_runner_is_recycled_once_it_has_grown_and_its_node_is_nearl
 
 def test_simulators_count():
     script = "hoard = b'x' * 200 * 2**20; print(flush=True); input()"
-    watch = MemoryWatch(brood := Brood(), None, node_is_full)
+    watch = MemoryWatch(tree := ProcessTree(), None, node_is_full)
     before = watch.settle()
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:
         child.stdout.readline()
-        brood.adopt(child.pid)
+        tree.adopt(child.pid)
         assert 190 < watch.megabytes() - before < 250
-        brood.end()
+        tree.end()

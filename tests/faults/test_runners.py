@@ -100,7 +100,7 @@ def test_a_model_server_batches_comes_back_and_takes_new_weights():
 
     def seen():
         return trained.env_runner_group.foreach_env_runner(
-            lambda runner: runner.env.hosts[0].env.eyes(np.ones((1, 5)))[0, 0]
+            lambda runner: runner.env.workers[0].env.eyes(np.ones((1, 5)))[0, 0]
         )
 
     with troubled(**settings, min_sample_timesteps_per_iteration=0) as trained:

@@ -17,12 +17,12 @@ from harness import MARL, command, environment, lines, processes_marked, survivo
 
 import marl
 from marl.cli.progress import Progress
+from marl.config.experiment import load_experiment
 from marl.errors import ConfigError, MarlError
 from marl.experiments import training
-from marl.experiments.experiment import load_experiment
 from marl.experiments.resuming import Resumption
-from marl.faults.files import LineFile
-from marl.faults.signals import uninterrupted
+from marl.files import LineFile
+from marl.processes.signals import uninterrupted
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
 

@@ -12,10 +12,10 @@ from torch import nn
 
 import marl
 from marl.devices.context import Context, entered
-from marl.envs.active_pose.pose_net import CROP, WEIGHTS, PoseNet
+from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
 from marl.errors import EnvError, WeightsError
-from marl.faults import events
 from marl.perception import loading
+from marl.processes import events
 
 
 def net():

@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from marl.faults.watchdog import Watchdog
 from marl.perception.engine import SpeedUps
 from marl.perception.served import ServedModel
 from marl.perception.store import ModelStore
+from marl.processes.watchdog import Watchdog
 
 
 class Slow(nn.Module):

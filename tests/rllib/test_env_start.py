@@ -68,7 +68,7 @@ def test_an_env_that_hangs_in_its_turn_gives_it_up():
     config = config_for("ppo", "hanging", start_one_at_a_time=True, env_stepping="threads", start_timeout_s=1)
     start = time.monotonic()
     with built(config) as trained:
-        assert trained.journal.counts == {"env_restart": 1} and time.monotonic() - start < 19
+        assert trained.event_log.counts == {"env_restart": 1} and time.monotonic() - start < 19
 
 
 def test_the_cards_are_not_chosen_by_a_variable():

@@ -16,11 +16,11 @@ from ray.tune.utils.serialization import TuneFunctionDecoder, TuneFunctionEncode
 import marl
 from marl.algorithms import QMIX, PPOConfig, QMIXConfig
 from marl.algorithms.episode_replay import EpisodeReplay
+from marl.config.experiment import check_experiment, load_experiment
+from marl.config.layers import nested
+from marl.config.old_keys import COUNTERPARTS, UNMATCHED
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError
-from marl.experiments.experiment import check_experiment, load_experiment
-from marl.experiments.layers import nested
-from marl.rllib.old_keys import COUNTERPARTS, UNMATCHED
 from marl.schema import documents
 from marl.schema.values import scheduled
 

@@ -107,7 +107,7 @@ def test_a_config_object_gets_our_ray_from_tune_run(monkeypatch):
     def connect(address, simulated_gpus, folders):
         raise SystemExit(simulated_gpus)
 
-    monkeypatch.setattr("marl.rllib.cluster.connect", connect)
+    monkeypatch.setattr("marl.cluster.startup.connect", connect)
     ours = marl.algorithms.QMIXConfig().environment("cue-matching").resources(simulated_gpus=3)
     for config in (ours, marl.stock_config(PPOConfig().environment("cue-matching"), simulated_gpus=3)):
         with pytest.raises(SystemExit, match="3"):

@@ -12,7 +12,7 @@ import torch
 from fakes import notes
 from harness import built, config_for, events, learn, troubled, until
 
-from marl.rllib.flat_weights import FlatWeights
+from marl.training.flat_weights import FlatWeights
 
 HOLD = "[time.sleep(0.01) for _ in iter(Path('release').exists, True)]"
 
@@ -21,9 +21,9 @@ def test_a_slow_reset_holds_up_no_other_env():
     with troubled(["env == 1 and reset == 2", HOLD], env_stepping="threads", step_timeout_s=60) as trained:
         runner = trained.env_runner_group.local_env_runner
         (rollout,) = runner.sample(num_timesteps=300)
-        assert rollout.steps > 297 and runner.env.hosts[1].env.steps == 10
+        assert rollout.steps > 297 and runner.env.workers[1].env.steps == 10
         Path("release").touch()
-        until(lambda: runner.sample(num_timesteps=30) and runner.env.hosts[1].env.steps > 10)
+        until(lambda: runner.sample(num_timesteps=30) and runner.env.workers[1].env.steps > 10)
     stream = rollout.streams["default_policy"]
     going_on = np.flatnonzero(stream["acted"] & ~stream["terminated"])
     np.testing.assert_allclose(np.diff(stream["obs"][:, 0, -1])[going_on], 0.1, atol=1e-5)
@@ -59,7 +59,7 @@ def test_a_runner_samples_during_learning_and_during_anothers_restart():
         Path("release").touch()
         until(lambda: trained.train() and samples.read_text().count("2") > 3)
         assert (
-            trained.journal.counts == {"env_restart": 1}
+            trained.event_log.counts == {"env_restart": 1}
             and len({each["pid"] for each in notes(".", "env")}) == 2
         )
 

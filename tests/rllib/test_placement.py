@@ -13,10 +13,10 @@ from ray import tune
 
 import marl
 from marl.algorithms import PPO
+from marl.cluster.startup import _loopback_only
 from marl.devices import inventory
 from marl.envs.games import CueMatching
 from marl.errors import PlacementError
-from marl.rllib.cluster import _loopback_only
 from marl.simulators import UnrealCVClient
 
 

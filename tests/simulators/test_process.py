@@ -13,10 +13,10 @@ from harness import environment, survivors
 
 import marl
 from marl.devices.context import Context
-from marl.envs.host import Host, Lodging
+from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.errors import SimulatorError
-from marl.faults import brood
-from marl.faults.watchdog import Watchdog
+from marl.processes import process_tree
+from marl.processes.watchdog import Watchdog
 from marl.simulators import UnrealCVClient, ports
 
 SERVE = shlex.join(ECHO_SERVER)
@@ -34,7 +34,7 @@ def test_readiness_leaves_the_only_connection_unused():
 def test_a_slow_start_is_waited_for_also_inside_a_timed_step():
     watchdog = Watchdog(step_s=1)
     watchdog.start()
-    host = Host(Context(), Lodging(print, watchdog=watchdog))
+    host = EnvWorker(Context(), WorkerOptions(print, watchdog=watchdog))
     with closing(watchdog), watchdog.armed():
         simulator = host.call("reset", marl.Simulator, ["sh", "-c", f"sleep 15; exec {SERVE}"])
     with simulator, UnrealCVClient(simulator.port) as client:
@@ -62,7 +62,7 @@ def test_a_launcher_may_leave_the_program_in_the_background():
 
 
 def test_close_ends_the_whole_tree(monkeypatch):
-    monkeypatch.setattr(brood, "GRACE_S", 0.5)
+    monkeypatch.setattr(process_tree, "GRACE_S", 0.5)
     with marl.Simulator(
         ["sh", "-c", f"trap '' TERM; setsid sleep 60 & sleep 60 & {SERVE}; sleep 60"]
     ) as simulator:

@@ -11,9 +11,9 @@ from harness import ROOT, until
 
 import marl
 from marl.devices.context import Context
-from marl.envs.host import Host, Lodging
+from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.errors import UnrealCVError, UnrealCVTimeout
-from marl.faults.watchdog import Overdue, Watchdog
+from marl.processes.watchdog import Overdue, Watchdog
 from marl.simulators import UnrealCVClient
 from marl.simulators.launches import launches
 
@@ -28,7 +28,7 @@ def late(*arguments, **options):
 def test_the_greeting_and_the_first_reply_outlast_both_deadlines_and_no_later_one_does(threaded):
     watchdog = Watchdog(step_s=0.4)
     watchdog.start()
-    host = Host(Context(), Lodging(print, threaded, watchdog))
+    host = EnvWorker(Context(), WorkerOptions(print, threaded, watchdog))
     with (
         late(0.7, 0.7) as simulator,
         closing(watchdog),

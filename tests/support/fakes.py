@@ -16,7 +16,7 @@ from pettingzoo import ParallelEnv
 
 import marl
 from marl.envs.games import CueMatching
-from marl.envs.spaces import image_axes
+from marl.envs.specs.spaces import image_axes
 from marl.simulators import UnrealCVClient
 
 ECHO_SERVER = [sys.executable, "-S", str(Path(__file__).with_name("echo_server.py")), "{port}"]

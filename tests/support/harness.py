@@ -16,12 +16,12 @@ from typer.testing import CliRunner
 import marl.algorithms
 from marl.cli import app
 from marl.devices.context import Context, entered
-from marl.envs.actions import Actions
-from marl.envs.groups import Agent, form_team
-from marl.envs.host import Lodging
-from marl.envs.launch import open_envs
-from marl.envs.options import EnvOptions
-from marl.envs.spaces import NOTHING
+from marl.envs.specs.actions import Actions
+from marl.envs.specs.groups import Agent, form_team
+from marl.envs.specs.options import EnvOptions
+from marl.envs.specs.spaces import NOTHING
+from marl.envs.vector.launch import open_envs
+from marl.envs.vector.worker import WorkerOptions
 
 ROOT = Path(__file__).parents[2]
 MARL = [sys.executable, "-m", "marl"]
@@ -84,7 +84,7 @@ def learn(algorithm, goal, within):
 
 def batch_of(make, count=1, threaded=False, together=True, retries=0, **options):
     return open_envs(
-        Lodging(lambda here: make(), threaded),
+        WorkerOptions(lambda here: make(), threaded),
         [Context(env_index=i, num_envs=count) for i in range(count)],
         EnvOptions(**options),
         together,
@@ -93,9 +93,9 @@ def batch_of(make, count=1, threaded=False, together=True, retries=0, **options)
 
 
 def play(batch, steps, action=1):
-    sight = batch.reset(np.arange(batch.num_envs), [0] * batch.num_envs)
-    actions = np.full((*sight.present.shape, batch.team.everyone.action_width), action)
-    return sight, [batch.step(actions) for _ in range(steps)]
+    obs_batch = batch.reset(np.arange(batch.num_envs), [0] * batch.num_envs)
+    actions = np.full((*obs_batch.present.shape, batch.team.everyone.action_width), action)
+    return obs_batch, [batch.step(actions) for _ in range(steps)]
 
 
 def played_by(policy, env, episodes=5):

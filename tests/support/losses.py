@@ -4,10 +4,10 @@ import torch
 from gymnasium import spaces
 from harness import group_of, random_stream
 
-from marl.algorithms.actors import QActor, stochastic_actor
-from marl.algorithms.mixers import Mixer, MonotonicMixer, SumMixer
+from marl.algorithms.nn.actors import QActor, stochastic_actor
+from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.objectives import PPOObjective, QObjective
-from marl.algorithms.settings import SETTINGS
+from marl.config.algorithm_settings import SETTINGS
 
 TARGETS = {"a": {"size": 2, "loss": "mixture", "weight": 1}, "b": {"size": 1, "loss": "squared", "weight": 2}}
 ATTENDING = {"model_config": {"attention_dim": 8}}
@@ -63,7 +63,7 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     if "ppo" in algorithm:
         rows = objective.prepare(actor, rows)
     else:
-        objective.observe(actor, rows)
+        objective.update_normalizers(actor, rows)
         objective.update_targets(actor, 0.5)
     loss, _ = objective.loss(actor, {name: column.unflatten(0, (5, 8)) for name, column in rows.items()})
     loss.backward()

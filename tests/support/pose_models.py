@@ -4,8 +4,8 @@ import safetensors.torch
 import torch
 
 from marl.binaries.crowd_sim.crowd import JOINTS
-from marl.envs.active_pose.pose_net import CROP, MARGIN, WEIGHTS, PoseNet
 from marl.envs.active_pose.skeleton import COCO17
+from marl.envs.active_pose.vision.pose_net import CROP, MARGIN, WEIGHTS, PoseNet
 
 ABOUT = {"input_size": [CROP, CROP], "margin": MARGIN}
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import typer
 
 import marl.configs
-from marl.algorithms.settings import SETTINGS
 from marl.cli import app
+from marl.config.algorithm_settings import SETTINGS
+from marl.config.run_settings import RunSettings, Sweep
 from marl.envs.active_pose.options import Options
 from marl.envs.registry import BUNDLED
-from marl.experiments.run_settings import RunSettings, Sweep
 from marl.schema.section import Section
 
 MODULES = ["marl", "marl.algorithms", "marl.envs", "marl.envs.active_pose", "marl.errors", "marl.simulators"]

@@ -1,0 +1,1 @@
+"""Actors, critics, mixers and encoders, in plain torch."""

@@ -1,0 +1,78 @@
+"""An encoder whose weights serve any number of teammates, people or other things."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from marl.algorithms.nn.normalizers import Normalizer
+from marl.envs.specs.spaces import Layout, bytes_of, leaves_of, size_of
+from marl.errors import ConfigError
+
+HEADS = 4
+
+
+class SetAttention(nn.Module):
+    """Additive attention (Bahdanau et al. 2015) over the rows of a set, each read beside the agent's own."""
+
+    def __init__(self, features: int, own: int, width: int, normalize: bool) -> None:
+        super().__init__()
+        self.normalizer = Normalizer(features, active=normalize)
+        self.row, self.query = nn.Linear(features, width, bias=False), nn.Linear(own + 1, width, bias=False)
+        self.read = nn.Linear(width, width + HEADS)
+
+    def forward(self, rows: Tensor, own: Tensor) -> Tensor:
+        """`[B, count, features]` and `[B, own + 1]` to `[B, width]`."""
+        hidden = (self.row(self.normalizer(rows)) + self.query(own).unsqueeze(1)).relu_()
+        values, scores = self.read(hidden).split([hidden.shape[-1], HEADS], -1)
+        # A softmax with one more, empty, choice: a head may find nothing worth attending to.
+        weights = scores.clamp(max=30).exp() * _real(rows)
+        weights = weights / (1 + weights.sum(1, keepdim=True))
+        return (values.unflatten(-1, (-1, HEADS)) * weights.unsqueeze(-2)).sum(1).flatten(1)
+
+
+class AttentionEncoder(nn.Module):
+    """In Encoder's place. Each Box with two axes is a set of rows, and a row of zeros is padding."""
+
+    def __init__(self, layouts: Sequence[Layout], width: int, normalize: bool) -> None:
+        super().__init__()
+        parts = leaves_of(layout := layouts[0])
+        self._sizes = list(map(size_of, parts))
+        self._shapes = [part["shape"] if len(part.get("shape", ())) == 2 else None for part in parts]
+        if any(other != layout for other in layouts) or bytes_of(layout) or not any(self._shapes):
+            raise ConfigError(
+                "model_config.attention_dim needs one observation space for a group's agents, with no image, "
+                "and with a Box of shape (count, features) for each set that they attend over."
+            )
+        own = sum(size for size, shape in zip(self._sizes, self._shapes, strict=True) if not shape)
+        self.normalizer = Normalizer(own, active=normalize)
+        self.sets: Any = nn.ModuleList(
+            SetAttention(shape[1], own, width, normalize) for shape in self._shapes if shape
+        )
+        self.size = own + width * len(self.sets)
+
+    def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        own, sets = self._split(obs.where(present.unsqueeze(-1), 0))
+        own = self.normalizer(own)
+        query = nn.functional.pad(
+            own, (0, 1), value=1.0
+        )  # the bias, and an agent may have nothing of its own
+        pooled = [attend(rows, query) for attend, rows in zip(self.sets, sets, strict=True)]
+        return torch.cat([own, *pooled], -1).unflatten(0, present.shape)
+
+    def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        (own, sets), counted = self._split(obs), counted.reshape(-1, 1)
+        self.normalizer.update(own, counted)
+        for attend, rows in zip(self.sets, sets, strict=True):
+            attend.normalizer.update(rows, counted.unsqueeze(-1) & _real(rows))
+
+    def _split(self, obs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        flat = obs[..., : sum(self._sizes)].flatten(0, -2)
+        parts = list(zip(flat.split(self._sizes, -1), self._shapes, strict=True))
+        own = torch.cat([flat[:, :0], *(part for part, shape in parts if not shape)], -1)
+        return own, [part.unflatten(1, shape) for part, shape in parts if shape]
+
+
+def _real(rows: Tensor) -> Tensor:
+    return rows.abs().sum(-1, keepdim=True) > 0

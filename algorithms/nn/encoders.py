@@ -1,0 +1,233 @@
+"""From flat rows of floats and bytes to features: normalisers, CNNs, or the user's own network."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from marl.algorithms.nn.normalizers import Normalizer
+from marl.config.architecture import Architecture
+from marl.envs.registry import find_callable
+from marl.envs.specs.groups import Group
+from marl.envs.specs.spaces import NOTHING, Layout, bytes_of, image_axes, leaves_of, size_of
+from marl.errors import ConfigError
+
+Rows = dict[str, Tensor]
+SAMPLED_IMAGES = 16  # of each stream: a few are plenty for a mean over all their pixels
+
+
+class Picture(NamedTuple):
+    """An image in a row of bytes, or a grid in a row of floats."""
+
+    is_grid: bool
+    start: int
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # the height and the width
+
+    @property
+    def span(self) -> slice:
+        """Its columns."""
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+def _pictures(layout: Layout) -> list[Picture]:
+    found, floats, pixels = [], 0, 0
+    for leaf in leaves_of(layout):
+        if "image" in leaf:
+            axes = leaf.get("axes") or image_axes(leaf["image"])
+            found.append(Picture(False, pixels, tuple(leaf["image"]), tuple(axes)))
+        elif "axes" in leaf:
+            found.append(Picture(True, floats, tuple(leaf["shape"]), tuple(leaf["axes"])))
+        floats, pixels = floats + size_of(leaf), pixels + bytes_of(leaf)
+    return found
+
+
+class ImageEncoder(nn.Module):
+    """A CNN from a picture's columns `[B, size]` to `[B, width]`."""
+
+    def __init__(self, picture: Picture, width: int, architecture: Architecture) -> None:
+        super().__init__()
+        self._shape = shape = picture.shape
+        self._axes, sides = [1 + axis for axis in picture.axes], [shape[axis] for axis in picture.axes]
+        channels, scale = math.prod(shape) // math.prod(sides), 1.0 if picture.is_grid else 1 / 255
+        self.normalizer = Normalizer(channels, active=architecture["normalize_observations"], scale=scale)
+        # Each cell of a small grid counts, so it is not halved.
+        usual = [[16, 3, 1]] if picture.is_grid and max(sides) <= 16 else _filters(sides)
+        layers: list[nn.Module] = []
+        for outputs, kernel, stride in architecture["conv_filters"] or usual:
+            padding = max(kernel - stride + 1, 0) // 2
+            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU()]
+            channels, sides = outputs, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+            if min(sides) < 1:
+                raise ConfigError(f"model_config.conv_filters shrinks an image of shape {shape} to nothing.")
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.layers(self.normalizer(self._channels_last(pixels)).permute(0, 3, 1, 2))
+
+    def update_normalizers(self, pixels: Tensor, counted: Tensor) -> None:
+        every = -(-len(pixels) // SAMPLED_IMAGES) | 1  # odd, so as not to keep meeting the same agent of two
+        self.normalizer.update(self._channels_last(pixels[::every]), counted[::every, None, None, None])
+
+    def _channels_last(self, pixels: Tensor) -> Tensor:
+        images = pixels.unflatten(1, self._shape).movedim(self._axes, [1, 2])
+        return images.reshape(*images.shape[:3], -1)
+
+
+def _filters(sides: Sequence[int]) -> list[list[int]]:
+    """Halves an image until it is about 6 pixels wide. A large one is quartered first, to stay quick."""
+    long, short = max(sides), min(sides)
+    filters: list[list[int]] = []
+    while long > 6 and short >= 4:
+        stride = 4 if short >= 32 and not filters else 2
+        filters.append([32 if filters else 16, 2 * stride, stride])
+        long, short = long // stride, short // stride
+    return filters or [[16, 3, 1]]
+
+
+class Encoder(nn.Module):
+    """Features `[..., N, size]` for N layouts: standardised numbers, then the sum of the pictures' codes."""
+
+    columns: Tensor | None
+
+    def __init__(self, layouts: Sequence[Layout], width: int, architecture: Architecture) -> None:
+        super().__init__()
+        self._floats, self._width = max(map(size_of, layouts)), width
+        # Agents share a CNN for pictures that have the same shape and the same place in their rows.
+        self._pictures: dict[Picture, list[int]] = {}
+        flat = np.arange(self._floats) < np.array(list(map(size_of, layouts)))[:, None]
+        for slot, layout in enumerate(layouts):
+            for picture in _pictures(layout):
+                self._pictures.setdefault(picture, []).append(slot)
+                if picture.is_grid:
+                    flat[slot, picture.span] = False
+        # [N, count]: where there are grids, the columns outside them. Padding repeats another column.
+        count, columns = int(flat.sum(1).max()), None
+        if any(picture.is_grid for picture in self._pictures):
+            alike = all(layout == layouts[0] for layout in layouts)
+            columns = torch.tensor(np.argsort(~flat[: 1 if alike else None], kind="stable")[:, :count])
+        self.register_buffer("columns", columns, persistent=False)
+        # Where spaces differ, a column means something else to each agent.
+        apart = [len(layouts)] * any(layout != layouts[0] for layout in layouts)
+        self.normalizer = Normalizer(*apart, count, active=architecture["normalize_observations"])
+        self.cnns = nn.ModuleList(ImageEncoder(picture, width, architecture) for picture in self._pictures)
+        self.size = count + width * bool(self._pictures)
+
+    def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        features = self.normalizer(self._numbers(obs))
+        if self._pictures:
+            codes = features.new_zeros(*present.shape, self._width)
+            for cnn, slots, images in self._each_picture(obs, pixels):
+                codes[..., slots, :] += cnn(images).view(*present.shape[:-1], len(slots), -1)
+            features = torch.cat([features, codes.relu()], -1)
+        return features.where(present.unsqueeze(-1), 0)
+
+    def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        self.normalizer.update(self._numbers(obs), counted.unsqueeze(-1))
+        for cnn, slots, images in self._each_picture(obs, pixels):
+            cnn.update_normalizers(images, counted[..., slots].flatten())
+
+    def _numbers(self, obs: Tensor) -> Tensor:
+        if self.columns is None:
+            return obs[..., : self._floats]
+        return obs.gather(-1, self.columns.expand(*obs.shape[:-1], -1))
+
+    def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[Any, list[int], Tensor]]:
+        return [
+            (cnn, slots, (obs if picture.is_grid else pixels)[..., slots, picture.span].flatten(0, -2))
+            for cnn, (picture, slots) in zip(self.cnns, self._pictures.items(), strict=True)
+        ]
+
+
+class OwnEncoder(nn.Module):
+    """The user's module, in Encoder's place. It sees observations in their own structure."""
+
+    def __init__(self, layouts: Sequence[Layout], architecture: Architecture) -> None:
+        super().__init__()
+        self._layout = layout = layouts[0]
+        if any(other != layout for other in layouts):
+            raise ConfigError(
+                "model_config.encoder needs one observation space for the agents that share it. Part them "
+                "with `groups`, or set share_weights=false."
+            )
+        self._floats, self._bytes = size_of(layout), bytes_of(layout)
+        self.normalizer = Normalizer(self._floats, active=architecture["normalize_observations"])
+        build = find_callable(architecture["encoder"], "model_config.encoder")
+        self.module = build(_space_of(layout), **architecture["encoder_config"])
+        if not isinstance(self.module, nn.Module):
+            raise ConfigError(
+                f"model_config.encoder built a {type(self.module).__name__}, not a torch module."
+            )
+        # Dropout or batch statistics would make the learner's policy differ from the one that acted.
+        self.module.eval()
+        with torch.no_grad():
+            trial = self.module(_unflatten(layout, torch.zeros(2, self._floats), torch.zeros(2, self._bytes)))
+        if not (isinstance(trial, Tensor) and trial.ndim == 2 and len(trial) == 2):
+            found = list(trial.shape) if isinstance(trial, Tensor) else f"a {type(trial).__name__}"
+            raise ConfigError(
+                f"model_config.encoder must return [batch, features], but for 2 it gave {found}."
+            )
+        self.size = trial.shape[1]
+
+    def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        absent = ~present.unsqueeze(-1)
+        values = self.normalizer(obs[..., : self._floats]).masked_fill_(absent, 0).flatten(0, -2)
+        features = self.module(_unflatten(self._layout, values, pixels[..., : self._bytes].flatten(0, -2)))
+        return features.unflatten(0, present.shape).masked_fill(absent, 0)
+
+    def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        self.normalizer.update(obs[..., : self._floats], counted.unsqueeze(-1))
+
+
+def _keyed(layout: Layout, parts: list[Any], as_dict: Any, as_tuple: Any) -> Any:
+    keys = [key for key, _ in layout["entries"]]
+    return as_tuple(parts) if keys == list(range(len(keys))) else as_dict(list(zip(keys, parts, strict=True)))
+
+
+def _space_of(layout: Layout) -> spaces.Space:
+    if "entries" in layout:
+        return _keyed(layout, [_space_of(inner) for _, inner in layout["entries"]], spaces.Dict, spaces.Tuple)
+    if "image" in layout:
+        return spaces.Box(0, 1, tuple(layout["image"]))
+    return spaces.Box(-np.inf, np.inf, tuple(layout.get("shape", [size_of(layout)])))
+
+
+def _unflatten(layout: Layout, values: Tensor, pixels: Tensor) -> Any:
+    if "entries" in layout:
+        inner = [each for _, each in layout["entries"]]
+        floats, images = (
+            values.split(list(map(size_of, inner)), 1),
+            pixels.split(list(map(bytes_of, inner)), 1),
+        )
+        return _keyed(layout, list(map(_unflatten, inner, floats, images)), dict, tuple)
+    if "image" in layout:
+        return pixels.unflatten(1, layout["image"]) / 255
+    return values.reshape(values.shape[0], *layout.get("shape", [-1]))
+
+
+class StateEncoder(nn.Module):
+    """Features `[..., size]` of the env's state, or where it has none of the group's joined observations."""
+
+    def __init__(self, group: Group, width: int, architecture: Architecture) -> None:
+        super().__init__()
+        self._joined = group.state == NOTHING
+        layouts = [agent.observation for agent in group.agents] if self._joined else [group.state]
+        self.encoder = Encoder(layouts, width, architecture)
+        self.size = len(layouts) * self.encoder.size
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.encoder(*self._inputs(rows)).flatten(-2)
+
+    def update_normalizers(self, stream: Rows) -> None:
+        values, pixels, known = self._inputs(stream)
+        self.encoder.update_normalizers(values, pixels, known & stream["acted"].any(-1, keepdim=True))
+
+    def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        if self._joined:
+            return rows["obs"], rows["pixels"], rows["present"]
+        always = torch.ones_like(rows["present"][..., :1])
+        return rows["state"].unsqueeze(-2), rows["state_pixels"].unsqueeze(-2), always

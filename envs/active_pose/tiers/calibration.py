@@ -1,0 +1,116 @@
+"""Measuring the pose model in use on the simulator in use, once. The result is kept in the user's cache."""
+
+import hashlib
+import json
+import logging
+import os
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from marl.envs.active_pose import flight
+from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.tiers.base import Failures
+from marl.envs.active_pose.tiers.error_model import ErrorModel, describe
+from marl.envs.active_pose.tiers.pixels import PixelTier
+from marl.envs.active_pose.vision.crops import is_color
+from marl.envs.active_pose.vision.pose_net import WEIGHTS
+from marl.envs.active_pose.vision.triangulation import in_view, project
+from marl.errors import ConfigError
+from marl.processes import watchdog
+from marl.processes.locks import locked
+
+logger = logging.getLogger("marl")
+VERSION = 1  # of the method; a change makes every cached fit stale
+CAMERAS, EPISODE = 5, 25
+MATTERS = {
+    "scene",
+    "people",
+    "calibration_views",
+    "lowest",
+    "highest",
+    "reach",
+    "pillars",
+    "resolution",
+    "fov",
+}
+
+
+def error_model(options: Options) -> ErrorModel:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
+    file = folder / f"calibration-{_fingerprint(options)}.safetensors"
+    with ExitStack() as stack:
+        with suppress(OSError):  # with no cache, each runner measures for itself
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(f"{file}.lock"))
+        with suppress(OSError, TypeError, safetensors.SafetensorError):
+            return ErrorModel(**safetensors.numpy.load_file(file))
+        logger.warning(f"Calibrating the keypoint tier on {options.calibration_views:,} views, into {file}.")
+        model = ErrorModel.fit(*measure(options))
+        with suppress(OSError, safetensors.SafetensorError):
+            safetensors.numpy.save_file(vars(model), file)
+        return model
+
+
+def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
+    """Features and errors, from all over the flight envelope, so that no place is a blind spot to exploit."""
+    options, rng = options.model_copy(update={"cameras": CAMERAS}), np.random.default_rng(0)
+    failed: Failures = {}
+    features, errors = [], []
+    with closing(PixelTier(options, range(1))) as tier:
+        target = np.zeros(3)
+        for step in range(-(-options.calibration_views // CAMERAS)):
+            watchdog.progress()  # a slow build may need longer than start_timeout_s
+            if step % EPISODE == 0:
+                tier.reset(0, step, failed)
+                target = tier.look([0], *_scatter(target, options, rng), False, failed).joints[0].mean(0)
+            positions, angles = _scatter(target, options, rng)
+            sighting = tier.look([0], positions, angles, True, failed)
+            for error in failed.values():
+                raise error
+            target, seen = sighting.joints[0].mean(0), sighting.boxes[:, :, 0, 4] > 0
+            viewed = in_view(sighting.joints, positions, flight.view_axes(angles))
+            pixels, off = project(viewed, options), sighting.keypoints.copy()
+            off[..., :2] -= pixels
+            hidden = _hidden(pixels[0], tier.shots[0].masks, tier.stages[0].colors[0])[None]
+            features.append(describe(viewed, hidden, sighting.boxes, angles[..., 0], options)[seen])
+            errors.append((off * np.maximum(viewed[..., :1], 1) / options.focal)[seen])
+    if (count := sum(map(len, errors))) < 50:
+        raise ConfigError(f"The target showed in only {count} views. See what `marl check` draws on pixels.")
+    return np.concatenate(features), np.concatenate(errors)
+
+
+def _scatter(target: np.ndarray, options: Options, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    distance, bearing = rng.lognormal(np.log(200), 0.7, CAMERAS), rng.uniform(0, 2 * np.pi, CAMERAS)
+    # A third are at the ceiling, where cameras like to be.
+    height = rng.uniform(options.lowest, options.highest + (options.highest - options.lowest) / 2, CAMERAS)
+    places = np.stack(
+        [target[0] + distance * np.cos(bearing), target[1] + distance * np.sin(bearing), height], -1
+    )
+    places = flight.confine(places, options)
+    wobble = rng.normal(0, [1, 1, 0.3], (CAMERAS, 3)) * rng.choice([5, 5, 5, 50], (CAMERAS, 1))
+    return places[None], flight.aim(places, target + wobble)[None]
+
+
+def _hidden(pixels: np.ndarray, masks: list[np.ndarray], color: int) -> np.ndarray:
+    """`[C, J]`: the joints in the frame whose pixel is not the target's."""
+    size = masks[0].shape[::-1]
+    x, y = np.moveaxis(pixels.clip(0, np.subtract(size, 1)).astype(int), -1, 0)
+    shown = np.array([mask[rows, columns] for mask, rows, columns in zip(masks, y, x, strict=True)])
+    return ((pixels >= 0) & (pixels < size)).all(-1) & ~is_color(shown, color)
+
+
+def _fingerprint(options: Options) -> str:
+    about = options.pose_model
+    facts = options.model_dump(include=MATTERS | {"simulator", "pose_model"})
+    digest = hashlib.sha256(
+        json.dumps(
+            [VERSION, facts], default=lambda code: f"{code.__module__}:{getattr(code, '__qualname__', code)}"
+        ).encode()
+    )
+    for file in (about.model or WEIGHTS, about.weights):
+        with suppress(OSError, TypeError), Path(file).expanduser().open("rb") as stream:  # type: ignore[arg-type]
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,191 @@
+"""One simulator, and the UnrealCV commands that the task sends it."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from marl.envs.active_pose.options import Build, Options
+from marl.envs.active_pose.tiers.replies import read_joints, read_numbers
+from marl.envs.active_pose.tiers.templates import fill, person_names, reset_commands, spare_people
+from marl.envs.active_pose.vision.crops import find_boxes
+from marl.errors import ConfigError, MarlError, UnrealCVRefusal
+from marl.simulators import Simulator, UnrealCVClient, decode_image
+
+logger = logging.getLogger("marl")
+PARKING_HEIGHT = 1000.0  # of the pawn, above the origin
+
+
+class Shot(NamedTuple):
+    frames: list[np.ndarray]  # one per camera
+    masks: list[np.ndarray]  # likewise, as uint32
+    boxes: np.ndarray  # [cameras, people, 5], from the masks; the target is person 0
+    joints: np.ndarray  # [joints, 3]: the target's true pose
+    people: np.ndarray  # [people, 3]: where they truly stand
+
+
+def bundled(scene: str) -> Build:
+    commands = {
+        "setup": [f"vset /crowd/scene {scene}"],
+        "reset": "vset /crowd/reset {seed} {people}",
+        "step": "vset /action/game/step",
+        "location": "vget /crowd/locations",
+    }
+    program = [sys.executable, "-m", "marl.binaries.crowd_sim", "-cvport", "{port}", "-pawn", "walking"]
+    return Build.check({"command": program, "commands": commands})
+
+
+class Stage:
+    def __init__(self, options: Options, place: int) -> None:
+        """`place` is this env's among all of the run's."""
+        self._options, self._build = options, options.simulator or bundled(options.scene)
+        self._names = person_names(self._build, options.people)
+        self._heights = [self._build.origin[2]] * options.people
+        self._simulator: Simulator | None = None
+        self._pause_at: float | None = None
+        with ExitStack() as undo:
+            self._client = undo.enter_context(self._connect(place, undo))
+            try:
+                self._furnish()
+            except UnrealCVRefusal as error:  # no restart would help
+                raise ConfigError(f"{error}\nSee that env_config.simulator describes this build.") from error
+            self.close = undo.pop_all().close
+
+    def reset(self, seed: int) -> None:
+        """Begins an episode, and reads the people's colours, which that may have changed."""
+        commands = reset_commands(self._build, self._options, seed, self._heights)
+        with self._explaining():
+            replies = self._client.request_batch(
+                commands + [f"vget /object/{name}/color" for name in self._names]
+            )
+            colors = [read_numbers(reply, 4, "A colour", least=3)[:3] for reply in replies[len(commands) :]]
+        self.colors = (np.array(colors) @ [2**16, 2**8, 1]).astype(np.uint32)
+
+    def begin_step(self) -> None:
+        """For a build that can only run and pause. Call it on every stage before `shoot` on any."""
+        if not self._build.commands.step:
+            with self._explaining():
+                self._client.request(self._build.commands.resume)
+            self._pause_at = time.monotonic() + self._build.step_s
+
+    def shoot(self, positions: np.ndarray, angles: np.ndarray, advance: bool) -> Callable[[], Shot]:
+        """Places the cameras and asks for their frames; the function returned waits for them."""
+        build = self._build
+        commands = [build.commands.step or build.commands.pause] if advance else []
+        places = (positions + build.origin).tolist()
+        for id, (x, y, z), (pitch, yaw) in zip(self._cameras, places, angles.tolist(), strict=True):
+            commands.append(f"vset /camera/{id}/location {x:.3f} {y:.3f} {z:.3f}")
+            commands.append(f"vset /camera/{id}/rotation {pitch:.3f} {yaw:.3f} 0")
+        if self._pause_at is not None:
+            time.sleep(max(self._pause_at - time.monotonic(), 0))
+            self._pause_at = None
+        with self._explaining():
+            replies = self._client.submit_batch(commands + self._reads)
+
+        def wait() -> Shot:
+            with self._explaining():
+                return self._read(replies()[len(commands) :])
+
+        return wait
+
+    def _connect(self, place: int, undo: ExitStack) -> UnrealCVClient:
+        build = self._build
+        if build.command:
+            self._simulator = simulator = undo.enter_context(
+                Simulator(build.command, env=build.env, ini=build.ini, start_timeout_s=build.start_timeout_s)
+            )
+            return UnrealCVClient(simulator.port, timeout_s=build.timeout_s)
+        if place >= len(build.attach):
+            raise ConfigError(
+                f"env_config.simulator.attach names {len(build.attach)} simulators, but each env "
+                "needs its own. Lower num_env_runners and num_envs_per_env_runner."
+            )
+        host, _, port = build.attach[place].rpartition(":")
+        return UnrealCVClient(
+            int(port), host or "127.0.0.1", build.timeout_s, start_timeout_s=build.start_timeout_s
+        )
+
+    def _furnish(self) -> None:
+        """Also tries each command, so that a wrong one is refused at once."""
+        commands = self._build.commands
+        with self._explaining():
+            self._client.request_batch(commands.setup if commands.step else [*commands.setup, commands.pause])
+            self._cameras = self._prepare_cameras()
+            places = list(dict.fromkeys(fill(commands.location, person=name) for name in self._names))
+            self._prepare_people(places)
+        self._reads = [
+            *(f"vget /camera/{id}/{kind} bmp" for kind in ("lit", "object_mask") for id in self._cameras),
+            fill(commands.joints, person=self._names[0]),
+            *places,
+        ]
+        self.reset(0)
+        self.begin_step()
+        self.shoot(
+            np.tile([0.0, 0.0, self._options.highest], (len(self._cameras), 1)),
+            np.zeros((len(self._cameras), 2)),
+            True,
+        )()
+
+    def _prepare_cameras(self) -> range:
+        """Their ids. Camera 0 is the player's pawn, which may fall, collide and see from above its place."""
+        client, build, options = self._client, self._build, self._options
+        first = 1 if build.first_camera is None else build.first_camera
+        present = len(client.request("vget /cameras").split())
+        try:
+            client.request_batch(
+                [fill(build.commands.spawn, camera=id) for id in range(present, first + options.cameras)]
+            )
+        except UnrealCVRefusal as error:
+            if build.first_camera is not None or present < options.cameras:
+                raise
+            first = 0
+            logger.warning(
+                f"{error}\nSo camera 0, the player's pawn, is flown too. In env_config.simulator, set "
+                "commands.spawn, or first_camera: 0 if it sees from where it is put."
+            )
+        if build.first_camera is None and first:
+            x, y, z = build.origin
+            client.request(f"vset /camera/0/location {x:.3f} {y:.3f} {z + PARKING_HEIGHT:.3f}")
+        ids, (width, height) = range(first, first + options.cameras), options.resolution
+        with suppress(UnrealCVRefusal):  # a build may take its size from the ini alone; `_read` checks it
+            client.request_batch([f"vset /camera/{id}/size {width} {height}" for id in ids])
+        client.request_batch([f"vset /camera/{id}/fov {options.fov:.3f}" for id in ids])
+        return ids
+
+    def _prepare_people(self, places: list[str]) -> None:
+        client, commands = self._client, self._build.commands
+        if commands.remove:
+            spares = spare_people(self._build, len(self._names), client.request("vget /objects").split())
+            client.request_batch([fill(commands.remove, person=name) for name in spares])
+        if any("{z}" in command for command in commands.reset):
+            self._heights = self._places(client.request_batch(places))[:, 2].tolist()
+
+    def _places(self, replies: list[str]) -> np.ndarray:
+        return read_numbers(" ".join(replies), 3 * len(self._names), "Where people are").reshape(-1, 3)
+
+    def _read(self, replies: list) -> Shot:
+        count, origin = len(self._cameras), self._build.origin
+        images = [decode_image(image) for image in replies[: 2 * count]]
+        for image in images:
+            if (size := image.shape[1::-1]) != self._options.resolution:
+                raise UnrealCVRefusal(
+                    f"Frames come at {list(size)}, but `resolution` is {list(self._options.resolution)}."
+                )
+        masks = [mask.view(np.uint32)[..., 0] for mask in images[count:]]
+        joints = read_joints(replies[2 * count], self._build.joints, self._options.joints)
+        people = self._places(replies[2 * count + 1 :])
+        boxes = np.array([find_boxes(mask, self.colors) for mask in masks])
+        return Shot(images[:count], masks, boxes, joints - origin, people - origin)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except MarlError as error:
+            if self._simulator:
+                error.add_note(self._simulator.describe())
+            raise

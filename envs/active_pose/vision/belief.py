@@ -1,0 +1,113 @@
+"""What the cameras make of their sightings. Nothing here sees ground truth but the boxes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from marl.envs.active_pose import flight
+from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.vision.triangulation import rays, triangulate
+
+MIN_CONFIDENCE = 0.3
+HALF_CONFIDENCE_CM = 15.0  # the expected error, across the ray, at which confidence is a half
+BODY_CENTRE = 90.0  # the height of a box's middle
+PRIOR_WEIGHT = 1 / 150.0**2  # the last estimate counts as one more view, 150 cm unsure
+FASTEST = 30.0  # that a person is believed to move in a step
+
+
+@dataclass
+class Belief:
+    """For E envs, C cameras, P people (the target first) and J joints."""
+
+    positions: np.ndarray  # [E, C, 3], of the cameras
+    angles: np.ndarray  # [E, C, 2]: pitch and yaw
+    commands: np.ndarray  # [E, C, 3 or 5]: their last move and turn
+    boxes: np.ndarray  # [E, C, P, 5]
+    keypoints: np.ndarray  # [E, C, J, 3]: x, y and expected error, in pixels
+    confidence: np.ndarray  # [E, C, J]
+    joints: np.ndarray  # [E, J, 3], of the target
+    places: np.ndarray  # [E, P, 3]
+    velocities: np.ndarray  # [E, P, 3], in cm a step; a walker's heading
+
+    @classmethod
+    def initial(cls, envs: int, options: Options) -> "Belief":
+        """Before any frame: everyone is thought to stand in the middle."""
+        shape, middle = (envs, options.cameras), np.array([0, 0, BODY_CENTRE])
+        positions, joints = np.tile(flight.ring(options), (envs, 1, 1)), len(options.joints)
+        return cls(
+            positions,
+            flight.aim(positions, middle),
+            np.zeros((*shape, flight.Controls(options).axes)),
+            np.zeros((*shape, options.people, 5)),
+            np.zeros((*shape, joints, 3)),
+            np.zeros((*shape, joints)),
+            np.tile(middle, (envs, joints, 1)),
+            np.tile(middle, (envs, options.people, 1)),
+            np.zeros((envs, options.people, 3)),
+        )
+
+    def put(self, indices: np.ndarray, rows: "Belief") -> None:
+        for name, array in vars(self).items():
+            array[indices] = getattr(rows, name)
+
+    @property
+    def lost(self) -> np.ndarray:
+        """`[E, J]`: joints that fewer than two cameras are sure of."""
+        return (self.confidence > MIN_CONFIDENCE).sum(1) < 2
+
+    @property
+    def sighted(self) -> np.ndarray:
+        """`[E, P]`: the people whom any camera sees."""
+        return self.boxes[..., 4].max(1) > 0
+
+    def aim(self) -> None:
+        """Turns each camera to where the target should be next."""
+        self.angles = flight.aim(self.positions, (self.places + self.velocities)[:, :1])
+
+    def update(
+        self,
+        boxes: np.ndarray,
+        keypoints: np.ndarray,
+        subsets: np.ndarray,
+        options: Options,
+        smoothing: float,
+    ) -> np.ndarray:
+        """Returns the pose `[E, S, J, 3]` from each of `subsets` of the cameras. The last must be all."""
+        tracked = self.sighted
+        self.boxes, self.keypoints, axes = boxes, keypoints, flight.view_axes(self.angles)
+        places = self._locate_people(axes, subsets[-1:], options)
+        poses = self._locate_joints(axes, places[:, 0], subsets, options)
+        if smoothing:
+            poses += smoothing * ((self.joints + self.velocities[:, :1])[:, None] - poses)
+        self.joints = poses[:, -1].copy()
+        places[:, 0] = np.where(self.lost.all(1, keepdims=True), places[:, 0], self.joints.mean(1))
+        moved = (places - self.places).clip(-FASTEST, FASTEST) * [1, 1, 0] * tracked[..., None]
+        self.places, self.velocities = places, (self.velocities + moved) / 2
+        return poses
+
+    def _locate_people(self, axes: np.ndarray, everyone: np.ndarray, options: Options) -> np.ndarray:
+        """Where the rays through a person's boxes meet each other, and the height of a body's middle."""
+        directions = rays((self.boxes[..., :2] + self.boxes[..., 2:4]) / 2, axes, options)
+        weights = (self.boxes[..., 4] > 0) / 20.0**2
+        # With one view, take the point on its ray at that height.
+        reach = (BODY_CENTRE - self.positions[..., 2:]) / np.minimum(directions[..., 2], -1e-3)
+        guesses = self.positions[:, :, None] + directions * reach.clip(50, 1000)[..., None]
+        steep = ((weights > 0) & (directions[..., 2] < -0.1))[..., None]
+        prior = ((guesses * steep).sum(1) + 0.1 * self.places) / (steep.sum(1) + 0.1)
+        places = triangulate(self.positions, directions, weights, prior, PRIOR_WEIGHT, everyone, 0.0)[:, 0]
+        places[..., :2], places[..., 2] = places[..., :2].clip(-options.reach, options.reach), BODY_CENTRE
+        return places
+
+    def _locate_joints(
+        self, axes: np.ndarray, place: np.ndarray, subsets: np.ndarray, options: Options
+    ) -> np.ndarray:
+        distance = np.linalg.norm(self.positions - place[:, None], axis=-1, keepdims=True)
+        error_cm = np.maximum(self.keypoints[..., 2] * distance / options.focal, 0.3)
+        self.confidence = (self.boxes[:, :, :1, 4] > 0) / (1 + (error_cm / HALF_CONFIDENCE_CM) ** 2)
+        weights = (self.confidence > MIN_CONFIDENCE) / error_cm**2
+        # A joint that no one sees keeps its place on the body.
+        prior = self.joints + (place - self.joints.mean(1))[:, None]
+        directions = rays(self.keypoints[..., :2], axes, options)
+        return triangulate(
+            self.positions, directions, weights, prior, PRIOR_WEIGHT, subsets, float(options.ransac_cm)
+        )

@@ -1,0 +1,67 @@
+"""Brings PettingZoo, RLlib, Gymnasium and old gym envs to one interface of dicts keyed by agent."""
+
+from typing import Any
+
+import pettingzoo
+from gymnasium.vector import VectorEnv
+from pettingzoo.utils.conversions import aec_to_parallel
+
+from marl.envs.adapters.base import Adapter
+from marl.envs.adapters.gymnasium_env import GymnasiumAdapter
+from marl.envs.adapters.pettingzoo_env import ParallelAdapter, TurnAdapter
+from marl.envs.adapters.rllib_env import RLlibAdapter
+from marl.envs.specs.options import EnvOptions
+from marl.errors import ConfigError
+
+
+def adapt(env: Any, options: EnvOptions) -> Adapter:
+    """The adapter for this kind of env."""
+    adapter = _adapter_for(env)
+    adapter.time_limit = options.time_limit
+    if isinstance(adapter, GymnasiumAdapter) and adapter.has_lists:
+        adapter.max_agents = options.max_agents
+    elif options.max_agents:
+        raise ConfigError("max_agents is for envs whose spaces are lists, which this env's are not.")
+    return adapter
+
+
+def _adapter_for(env: Any) -> Adapter:
+    lineage = _rllib_classes(env)
+    if "GroupAgentsWrapper" in lineage:
+        # That wrapper sums rewards and raises once a member dies, so keep only its groups.
+        adapter = _adapter_for(env.env)
+        adapter.groups = env.groups
+        if isinstance(adapter, RLlibAdapter):
+            adapter.wrapper = env
+        return adapter
+    if "ParallelPettingZooEnv" in lineage:
+        return _adapter_for(env.par_env)
+    if "PettingZooEnv" in lineage:
+        return _adapter_for(env.env)
+    if isinstance(env, pettingzoo.ParallelEnv):
+        return ParallelAdapter(env)
+    if isinstance(env, pettingzoo.AECEnv):
+        together = getattr(env, "metadata", {}).get("is_parallelizable")
+        return ParallelAdapter(aec_to_parallel(env)) if together else TurnAdapter(env)
+    if "MultiAgentEnv" in lineage or _wraps_rllib(env):
+        return RLlibAdapter(env)
+    # Old gym's envs are told by their shape, since that package is optional.
+    if all(hasattr(env, name) for name in ("reset", "step", "action_space")) and not isinstance(
+        env, VectorEnv
+    ):
+        return GymnasiumAdapter(env)
+    raise ConfigError(
+        f"The env's creator returned a {type(env).__name__}. It must be a PettingZoo env, an RLlib "
+        "MultiAgentEnv, a Gymnasium or gym Env with an `action_space`, or a marl.envs.BatchedEnv."
+    )
+
+
+def _wraps_rllib(env: Any) -> bool:
+    """A wrapper with spaces of its own presents the env in its own way."""
+    core: Any = getattr(env, "unwrapped", None)
+    return "MultiAgentEnv" in _rllib_classes(core) and env.action_space is core.action_space
+
+
+def _rllib_classes(env: Any) -> set[str]:
+    """By name, since this package must work without Ray."""
+    return {kind.__name__ for kind in type(env).__mro__ if kind.__module__.startswith("ray.rllib")}

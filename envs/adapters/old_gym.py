@@ -1,0 +1,82 @@
+"""The older `gym` package's spaces and ids. It is optional, so only the user's own code imports it."""
+
+import copy
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import spaces
+
+from marl.envs.adapters.results import five_results
+
+
+def as_gymnasium(space: Any) -> Any:
+    """The same space in Gymnasium. A list of spaces becomes a Tuple, and a dict a Dict."""
+    if isinstance(space, spaces.Space):
+        return space
+    if isinstance(space, list | tuple):
+        return _joined(spaces.Tuple, list(map(as_gymnasium, space)), space)
+    kinds = {kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gym.spaces")}
+    if "Dict" in kinds or isinstance(space, dict):
+        inner = OrderedDict(
+            (key, as_gymnasium(each)) for key, each in getattr(space, "spaces", space).items()
+        )
+        return _joined(spaces.Dict, inner, space)
+    if "Tuple" in kinds:
+        return as_gymnasium(space.spaces)
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.low.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Sequence" in kinds:
+        return spaces.Sequence(as_gymnasium(space.feature_space))
+    return space  # whoever needs it refuses it by name
+
+
+def _joined(kind: Any, parts: Any, whole: Any) -> Any:
+    """Gymnasium's containers assert on a part that is no space, so that part is returned, to be refused."""
+    for part in parts.values() if isinstance(parts, dict) else parts:
+        if not isinstance(part, spaces.Space):
+            return part
+    return kind(parts) if parts else whole
+
+
+def registered_specs() -> Mapping[str, Any]:
+    """What `gym.register` has been told in this process, by id."""
+    if "gym.envs.registration" not in sys.modules:
+        return {}
+    registry = sys.modules["gym.envs.registration"].registry
+    return getattr(registry, "env_specs", registry)  # an object until gym 0.24
+
+
+def make(spec: Any, config: Mapping[str, Any]) -> Any:
+    """The env of a `gym` id. gym's own wrappers are left off, since each version knows only its own API."""
+    config, bare = dict(config), copy.copy(spec)
+    steps = config.pop("max_episode_steps", spec.max_episode_steps)
+    bare.max_episode_steps, bare.order_enforce, bare.disable_env_checker = None, False, True
+    env = bare.make(**config)
+    return TimeLimit(env, steps) if steps else env
+
+
+class TimeLimit:
+    """An env of either API, truncated after `steps`."""
+
+    def __init__(self, env: Any, steps: int) -> None:
+        self.env, self._limit, self._steps = env, steps, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def reset(self, **options: Any) -> Any:
+        self._steps = 0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        observation, reward, terminated, truncated, info = five_results(self.env.step(action))
+        self._steps += 1
+        return observation, reward, terminated, True if self._steps >= self._limit else truncated, info

@@ -1,0 +1,141 @@
+"""What `reset` and `step` return, in the shapes that envs really use, as dicts keyed by agent."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marl.envs.specs.spaces import plain_array, sample_of
+from marl.errors import BadSample, EnvError
+
+ALL, COMMON = NOT_AGENTS = ("__all__", "__common__")
+TIME_LIMIT = "TimeLimit.truncated"  # how old gym's info says that `done` is a truncation
+ByAgent = Mapping[Any, Any]
+
+
+class Results(NamedTuple):
+    """One step's. The flags may also hold `__all__`, and the infos `__common__`."""
+
+    observations: ByAgent
+    rewards: ByAgent
+    terminated: ByAgent
+    truncated: ByAgent
+    infos: ByAgent
+
+    def with_time_limit(self, agents: Sequence[Hashable]) -> "Results":
+        """With the terminations of these `agents` as truncations."""
+        ended = [agent for agent in agents if self.terminated.get(agent) or self.terminated.get(ALL)]
+        if not ended:
+            return self
+        return self._replace(
+            terminated={**self.terminated, **dict.fromkeys(ended, False)},
+            truncated={**self.truncated, **dict.fromkeys(ended, True)},
+        )
+
+    def with_all_spread(self, agents: Sequence[Hashable]) -> "Results":
+        """With `__all__` as the flag of each of the `agents` whose own flags do not end it."""
+        terminated, truncated = dict(self.terminated), dict(self.truncated)
+        for agent in agents:
+            if not (terminated.get(agent) or truncated.get(agent)):
+                terminated[agent], truncated[agent] = terminated.get(ALL, False), truncated.get(ALL, False)
+        return self._replace(terminated=terminated, truncated=truncated)
+
+
+def five_results(result: Any) -> Sequence[Any]:
+    """Observation, reward, terminated, truncated and info, also from old gym's four."""
+    if isinstance(result, tuple | list) and len(result) in (4, 5):
+        return result if len(result) == 5 else (*result[:3], False, result[3])
+    found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+    raise EnvError(
+        "step() must return (observation, reward, terminated, truncated, info), or (observation, reward, "
+        f"done, info), not {found}."
+    )
+
+
+def observations_by_agent(observations: Any, agents: Sequence[Hashable]) -> ByAgent:
+    """From a dict, or from a list or stacked array in the order of `agents`."""
+    if isinstance(observations, Mapping):
+        return observations
+    if not hasattr(observations, "__len__") or len(observations) != len(agents):
+        message = f"The observations must be a dict by agent, or {len(agents)} in a row, one for each agent."
+        raise BadSample(message, sample_of(observations, "observation"))
+    return dict(zip(agents, observations, strict=True))
+
+
+def rewards_by_agent(rewards: Any, agents: Sequence[Hashable], acted: Sequence[Hashable]) -> ByAgent:
+    """A lone number is the reward of all who `acted`. A row has one for each of them, or of all `agents`."""
+    if not isinstance(rewards, Mapping):
+        values = _row(rewards, agents, acted, "reward")
+        return dict.fromkeys(acted, values[0]) if len(values) == 1 else _named(values, agents, acted)
+    if len(rewards) == 1 and (key := next(iter(rewards))) in NOT_AGENTS:
+        return dict.fromkeys(acted, rewards[key])
+    return rewards
+
+
+def flags_by_agent(flags: Any, agents: Sequence[Hashable], acted: Sequence[Hashable], name: str) -> ByAgent:
+    """A lone flag is everyone's, and so `__all__`'s too."""
+    if isinstance(flags, Mapping):
+        for flag in flags.values():
+            if type(flag) is not bool:
+                return {key: bool(_row(each, [key], [key], name)[0]) for key, each in flags.items()}
+        return flags
+    values = [flags] if type(flags) is bool else _row(flags, agents, acted, name)
+    if len(values) == 1:
+        return dict.fromkeys([*agents, ALL], True) if values[0] else {}
+    return _named(list(map(bool, values)), agents, acted)
+
+
+def infos_by_agent(infos: Any, agents: Sequence[Hashable], acted: Sequence[Hashable] = ()) -> ByAgent:
+    """Each is a mapping. Whatever else a dict of infos holds goes under `__common__`."""
+    if isinstance(infos, list | tuple | np.ndarray) and len(infos) in (1, len(agents), len(acted)):
+        infos = {COMMON: infos[0]} if len(infos) == 1 < len(agents) else _named(list(infos), agents, acted)
+    if not isinstance(infos, Mapping):
+        return {}
+    if all(type(info) is dict and key in agents for key, info in infos.items()):
+        return infos
+    sorted_out: dict[Any, dict[Any, Any]] = {}
+    for key, info in infos.items():
+        if not isinstance(info, Mapping) or key == "metrics":
+            if key not in agents:
+                sorted_out.setdefault(COMMON, {})[key] = info
+        elif key not in agents and info and all(inner in agents for inner in info):  # one quantity, by agent
+            for agent, value in info.items():
+                sorted_out.setdefault(agent, {})[key] = value
+        else:
+            sorted_out.setdefault(key, {}).update(info)
+    return sorted_out
+
+
+def out_of_time(results: Results, agents: Sequence[Hashable]) -> list[Hashable]:
+    """Those whose info, or the common one, has `TimeLimit.truncated`."""
+    infos = results.infos
+    everyone = any(np.all(infos.get(key, {}).get(TIME_LIMIT)) for key in NOT_AGENTS)
+    return [agent for agent in agents if everyone or np.all(infos.get(agent, {}).get(TIME_LIMIT))]
+
+
+def number(agent: Hashable, reward: Any) -> float:
+    """An agent's reward, from anything that holds one number. None is no reward."""
+    try:
+        return 0.0 if reward is None else float(plain_array(reward).item())
+    except (TypeError, ValueError, RuntimeError):
+        message = f"The reward of {agent!r} must be one number, not {reward!r}."
+        raise BadSample(message, sample_of(reward, "reward")) from None
+
+
+def _named(values: list[Any], agents: Sequence[Hashable], acted: Sequence[Hashable]) -> ByAgent:
+    if len(values) != len(agents):
+        agents = [agent for agent in agents if agent in acted]
+    return dict(zip(agents, values, strict=True))
+
+
+def _row(value: Any, agents: Sequence[Hashable], acted: Sequence[Hashable], name: str) -> list[Any]:
+    """One value, or one for each agent, or for each that acted."""
+    try:
+        parts = value if isinstance(value, list | tuple) else [value]
+        values = [each for part in parts for each in plain_array(part).reshape(-1).tolist()]
+    except (TypeError, ValueError, RuntimeError):
+        values = []
+    if not values or len(values) not in (1, len(agents), len(acted)):
+        wanted = f"one value, or one for each of the {len(agents)} agents" if len(agents) > 1 else "one value"
+        raise BadSample(f"The {name} must be {wanted}, not {value!r}.", sample_of(value, name))
+    return values

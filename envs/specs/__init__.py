@@ -1,0 +1,1 @@
+"""Spaces, actions and groups as plain data, and their mapping to arrays."""

@@ -1,0 +1,242 @@
+"""A team: its agents in fixed slots, and the groups that share a policy."""
+
+import enum
+import re
+from collections.abc import Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from marl.envs.specs.actions import Actions
+from marl.envs.specs.spaces import NOTHING, Layout, bytes_of, images_of, is_grid, leaves_of, size_of
+from marl.envs.specs.targets import Targets
+from marl.errors import ConfigError
+
+DEFAULT_GROUP = "default_policy"  # RLlib's name for a lone module, which get_module() assumes
+
+
+def agent_name(id: Hashable) -> str:
+    """An agent's id as text that is the same in every process."""
+    if isinstance(id, tuple | list):  # YAML and JSON turn a tuple into a list
+        return f"({', '.join(map(agent_name, id))})"
+    if isinstance(id, frozenset):  # its order differs between processes
+        return f"{{{', '.join(sorted(map(agent_name, id)))}}}"
+    if isinstance(id, enum.Enum):  # a file can give its value
+        return agent_name(id.value)
+    return repr(id.item() if isinstance(id, np.generic) else id)
+
+
+def is_nameless(id: Hashable) -> bool:
+    """Whether an id shows nothing but its address, which means nothing in another process."""
+    return not isinstance(id, str) and " at 0x" in agent_name(id)
+
+
+def agent_names(ids: Sequence[Hashable]) -> list[str]:
+    """A nameless agent is called by its place in the list."""
+    return [f"#{slot}" if is_nameless(id) else agent_name(id) for slot, id in enumerate(ids)]
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    observation: Layout
+    actions: Actions
+
+    def to_json(self) -> dict[str, Any]:
+        """As checkpoints and exported policies hold it."""
+        return {"name": self.name, "observation": self.observation, "actions": self.actions.to_json()}
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    slots: list[int]  # places on the team's agent axis
+    agents: list[Agent]
+    state: Layout  # NOTHING when the env has no global state
+    targets: Targets = field(default_factory=dict)
+
+    @cached_property
+    def obs_size(self) -> int:
+        return max(size_of(agent.observation) for agent in self.agents)
+
+    @cached_property
+    def image_bytes(self) -> int:
+        return max(bytes_of(agent.observation) for agent in self.agents)
+
+    @cached_property
+    def action_width(self) -> int:
+        return max(agent.actions.width for agent in self.agents)
+
+    @cached_property
+    def choices(self) -> int:
+        """The most options that any one choice has; 0 for continuous actions."""
+        return max(max(agent.actions.choices, default=0) for agent in self.agents)
+
+    @cached_property
+    def continuous(self) -> np.ndarray:
+        """`[N, K]`: the entries of an action that are neither choices nor padding."""
+        spans = [range(len(agent.actions.choices), agent.actions.width) for agent in self.agents]
+        return np.array([[entry in span for entry in range(self.action_width)] for span in spans])
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        """Whether its actions are choices alone."""
+        return not self.continuous.any()
+
+    @cached_property
+    def real_actions(self) -> np.ndarray:
+        """`[N, K, A]`: the options that are not padding. A padded choice keeps one, of probability 1."""
+        real = np.zeros((len(self.agents), self.action_width, self.choices), bool)
+        real[..., :1] = True
+        for slot, agent in enumerate(self.agents):
+            for entry, count in enumerate(agent.actions.choices):
+                real[slot, entry, :count] = True
+        return real
+
+    @cached_property
+    def index(self) -> slice | list[int]:
+        """Selects the group on the agent axis, without a copy where it can."""
+        span = range(self.slots[0], self.slots[0] + len(self.slots))
+        return slice(span.start, span.stop) if self.slots == list(span) else self.slots
+
+    def cancelling(self, rewards: np.ndarray) -> str | None:
+        """A warning, if the members' `rewards` `[steps, N]` leave the team nothing to learn from."""
+        if np.abs(rewards.sum(1)).max() >= 1e-5 * np.abs(rewards).max():
+            return None
+        return (
+            f"The rewards in the group {self.name!r} cancel out, so its team reward is 0. If its agents "
+            "compete, part them with `groups`, or set individual_rewards=true with dqn, ppo or mappo."
+        )
+
+    def describe(self) -> str:
+        layouts = [agent.observation for agent in self.agents]
+        shown = [(shape, "image") for layout in layouts for shape in images_of(layout)]
+        leaves = [leaf for layout in layouts for leaf in leaves_of(layout)]
+        shown += [(leaf["shape"], "grid") for leaf in leaves if is_grid(leaf)]
+        pictures = dict.fromkeys(f"{'x'.join(map(str, shape))} {kind}" for shape, kind in shown)
+        seen = [f"{self.obs_size} observed values", *pictures]
+        actions = f"{self.choices} actions" if self.choices else "continuous actions"
+        if self.choices and not self.is_discrete:
+            actions += " and continuous ones"
+        return (
+            f"{self.name} = {', '.join(agent.name for agent in self.agents)} ({', '.join([*seen, actions])})"
+        )
+
+
+@dataclass(frozen=True)
+class Team:
+    agents: list[Agent]
+    members: dict[str, list[int]]  # each group's slots
+    state: Layout
+    targets: Targets = field(default_factory=dict)
+
+    @cached_property
+    def state_sizes(self) -> tuple[int, int]:
+        """In floats and in bytes."""
+        return size_of(self.state), bytes_of(self.state)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return [
+            Group(name, slots, [self.agents[slot] for slot in slots], self.state, self.targets)
+            for name, slots in self.members.items()
+        ]
+
+    @cached_property
+    def everyone(self) -> Group:
+        """Has the padded sizes of the env's arrays."""
+        return Group("", list(range(len(self.agents))), self.agents, self.state)
+
+    @property
+    def leaves(self) -> list[Layout]:
+        """The parts of all its observations, and of its state."""
+        layouts = [*(agent.observation for agent in self.agents), self.state]
+        return [leaf for layout in layouts for leaf in leaves_of(layout)]
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether anything goes through a CNN."""
+        return any("image" in leaf or is_grid(leaf) for leaf in self.leaves)
+
+    def to_json(self) -> dict[str, Any]:
+        agents = [agent.to_json() for agent in self.agents]
+        return {"agents": agents, "members": self.members, "state": self.state, "targets": self.targets}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Team":
+        agents = [Agent(a["name"], a["observation"], Actions.from_json(a["actions"])) for a in data["agents"]]
+        return cls(agents, dict(data["members"]), data["state"], data["targets"])
+
+    def describe(self) -> str:
+        state = [f"a state of {sum(self.state_sizes)} values"] * (self.state != NOTHING)
+        targets = [f"auxiliary targets {', '.join(self.targets)}"] * bool(self.targets)
+        return "; ".join([*(group.describe() for group in self.groups), *state, *targets])
+
+    def group(self, name: object) -> Group:
+        for group in self.groups:
+            if group.name == module_id(name):
+                return group
+        raise ConfigError(f"There is no group {name!r}. The groups are: {', '.join(self.members)}.")
+
+
+def form_team(
+    agents: list[Agent],
+    groups: Mapping[str, Sequence[Any]] | None,
+    state: Layout,
+    targets: Targets | None = None,
+) -> Team:
+    """With no `groups`, all agents form one. An agent that `groups` leaves out gets a group of its own."""
+    slots = {agent.name: slot for slot, agent in enumerate(agents)}
+    real = f"The env's agents are: {', '.join(slots)}."
+    if not agents or len(slots) < len(agents):
+        raise ConfigError(f"An env needs agents with distinct ids, not {[agent.name for agent in agents]}.")
+    if not groups:
+        members = {DEFAULT_GROUP: list(slots.values())}
+    else:
+        members, taken = {}, set()
+        for group, names in _expanded(groups, list(slots), real).items():
+            if not names:
+                raise ConfigError(f"The group {group!r} is empty. {real}")
+            for name in names:
+                if name not in slots:
+                    raise ConfigError(f"The group {group!r} names an unknown agent, {name}. {real}")
+                if name in taken:
+                    raise ConfigError(f"The agent {name} is in `groups` twice. {real}")
+                taken.add(name)
+            members[module_id(group, members)] = [slots[name] for name in names]
+        for name, slot in slots.items():
+            if name not in taken:
+                members[module_id(name, members)] = [slot]
+    return Team(agents, members, state, targets or {})
+
+
+def is_pattern(id: Any) -> bool:
+    """Whether an entry of `groups` has a wildcard."""
+    return isinstance(id, str) and any(character in id for character in "*?[")
+
+
+def _expanded(groups: Mapping[str, Sequence[Any]], names: list[str], real: str) -> dict[str, list[str]]:
+    """Each group's agents by name. A pattern takes those that it matches, unless a group names them."""
+    named = {agent_name(id) for ids in groups.values() for id in ids}
+    expanded: dict[str, list[str]] = {}
+    for group, ids in groups.items():
+        own = expanded[group] = []
+        for id in ids:
+            if agent_name(id) in names or not is_pattern(id):
+                own.append(agent_name(id))
+            elif matching := [name for name in names if fnmatchcase(name.strip("'"), id)]:
+                own += [name for name in matching if name not in named and name not in own]
+            else:
+                raise ConfigError(f"The pattern {id!r} of the group {group!r} matches no agent. {real}")
+    return expanded
+
+
+def module_id(name: object, taken: Container[str] = ()) -> str:
+    """RLlib's module ids may not hold path characters."""
+    id = re.sub(r"[^\w-]+", "_", str(name)).strip("_") or "group"
+    while id in taken:
+        id += "_"
+    return id

@@ -1,0 +1,157 @@
+"""How observation spaces map to flat arrays. Layouts are plain data, so that checkpoints can hold them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.envs.specs.options import MAX_OBSERVED_ROWS
+from marl.errors import ConfigError
+
+# {"shape": [...]}, {"image": [...]}, {"sizes": [...], "starts": [...]} or {"entries": [[key, layout]]}.
+# A padded Sequence is a shape with `row` and `stacked`. preprocessing.py adds `source`, `frames` and `axes`.
+Layout = dict[str, Any]
+NOTHING: Layout = {"entries": []}
+MASK_KEY = "action_mask"
+SMALLEST_IMAGE = 4
+ADVICE = {
+    "Graph": "Show its nodes as a Sequence, or as a padded Box of shape (count, features), and set "
+    "model_config.attention_dim.",
+    "Text": "Leave it out of the observation space, or show it as a Discrete, or as a Box that holds its "
+    "embedding (see marl.load_model).",
+    "Sequence": "Show its images as one uint8 Box, padded with black ones.",
+}
+
+
+def layout_of(space: Any, rows: int = MAX_OBSERVED_ROWS) -> Layout:
+    """The layout of one of Gymnasium's spaces. A Sequence is padded to `rows`."""
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        image = space.dtype == np.uint8 and is_image_shape(space.shape)
+        return {"image" if image else "shape": list(space.shape)}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return {"sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return {"entries": [[key, layout_of(inner, rows)] for key, inner in observed_parts(space)]}
+    if isinstance(space, spaces.Sequence) and not bytes_of(row := layout_of(space.feature_space, rows)):
+        # One more column marks the real rows, since those may be zeros too.
+        return {"shape": [rows, size_of(row) + 1], "row": row, "stacked": space.stack}
+    advice = ADVICE.get(
+        type(space).__name__,
+        "Use a Box, Discrete, MultiDiscrete, MultiBinary or Sequence, or a Dict or Tuple of those.",
+    )
+    raise ConfigError(f"Cannot observe the space {space!r}. {advice}")
+
+
+def observed_parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
+    """Its keys and spaces, without a mask or a global state."""
+    if isinstance(space, spaces.Tuple):
+        return list(enumerate(space))
+    hidden = (MASK_KEY, "state") if carries_state(space) else (MASK_KEY,)
+    return [(key, inner) for key, inner in space.items() if key not in hidden]
+
+
+def bounds_of(space: spaces.Space, layout: Layout) -> np.ndarray:
+    """`[2, size]`: the lowest and highest value that the space allows in each column of a row of floats."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = [bounds_of(space[key], inner) for key, inner in layout["entries"]]
+        return np.concatenate([np.zeros((2, 0)), *parts], 1)
+    if isinstance(space, spaces.Sequence):
+        row = np.append(bounds_of(space.feature_space, layout["row"]), [[0], [1]], 1)
+        return np.tile(row, layout["shape"][0])
+    if isinstance(space, spaces.Box) and "shape" in layout:
+        return np.stack([space.low.ravel(), space.high.ravel()])
+    return np.array([[0], [1]]).repeat(size_of(layout), 1)
+
+
+def space_like(value: Any) -> spaces.Space:
+    """For a state that has no declared space."""
+    if isinstance(value, dict):
+        return spaces.Dict({key: space_like(item) for key, item in value.items()})
+    if isinstance(value, tuple):
+        return spaces.Tuple(map(space_like, value))
+    array = plain_array(value)
+    if array.dtype == np.uint8:
+        return spaces.Box(0, 255, array.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, array.shape)
+
+
+def carries_state(space: spaces.Space) -> bool:
+    """Envs written for RLlib's former QMIX put the global state beside each agent's `obs`."""
+    return isinstance(space, spaces.Dict) and {"obs", "state"} <= set(space.keys())
+
+
+def image_axes(shape: Sequence[int]) -> tuple[int, int]:
+    """Which axes are the height and the width. The others are channels, or a stack of frames."""
+    count = len(shape)
+    channels_last = count > 2 and shape[-3] >= min(shape[-2:])
+    return (count - 3, count - 2) if channels_last else (count - 2, count - 1)
+
+
+def is_image_shape(shape: Sequence[int]) -> bool:
+    return 2 <= len(shape) <= 4 and min(shape[axis] for axis in image_axes(shape)) >= SMALLEST_IMAGE
+
+
+def size_of(layout: Layout) -> int:
+    """The numbers that it takes in a row of floats. Images go to a row of bytes instead."""
+    if "entries" in layout:
+        return sum(size_of(inner) for _, inner in layout["entries"])
+    return math.prod(layout["shape"]) if "shape" in layout else sum(layout.get("sizes", []))
+
+
+def resized(layout: Layout, value: Any = None) -> Layout:
+    """With as many rows in each set, a Box of two axes, as `value` has; without one, with none."""
+    if "entries" in layout:
+        entries = layout["entries"]
+        return {
+            "entries": [
+                [key, resized(inner, None if value is None else value[key])] for key, inner in entries
+            ]
+        }
+    if len(layout.get("shape", ())) == 2 and (value is None or "row" not in layout):
+        return layout | {"shape": [0 if value is None else len(value), layout["shape"][1]]}
+    return layout
+
+
+def leaves_of(layout: Layout) -> list[Layout]:
+    """Its parts that have no entries, in the order of their columns."""
+    if "entries" in layout:
+        return [leaf for _, inner in layout["entries"] for leaf in leaves_of(inner)]
+    return [layout]
+
+
+def is_grid(leaf: Layout) -> bool:
+    """Whether these floats go through a CNN."""
+    return "axes" in leaf and "shape" in leaf
+
+
+def images_of(layout: Layout) -> list[tuple[int, ...]]:
+    return [tuple(leaf["image"]) for leaf in leaves_of(layout) if "image" in leaf]
+
+
+def bytes_of(layout: Layout) -> int:
+    return sum(map(math.prod, images_of(layout)))
+
+
+def sample_of(value: Any, name: str) -> dict[str, np.ndarray]:
+    """Any value as named arrays that NumPy can save without a pickle."""
+    if isinstance(value, dict):
+        return {k: a for key, item in value.items() for k, a in sample_of(item, f"{name}.{key}").items()}
+    with suppress(ValueError, TypeError, RuntimeError):
+        if (array := np.array(plain_array(value))).dtype.kind in "biuf":
+            return {name: array}
+    return {name: np.array(repr(value)[:10_000])}
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    """An agent's action mask, from its observation or else its info; None if it has none."""
+    if isinstance(observation, Mapping) and MASK_KEY in observation:
+        return observation[MASK_KEY]
+    return info.get(MASK_KEY) if isinstance(info, Mapping) else None
+
+
+def plain_array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)

@@ -1,0 +1,45 @@
+"""What an env asks its agents' network to predict, for auxiliary losses."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from marl.envs.specs.spaces import plain_array, sample_of
+from marl.errors import BadSample, ConfigError, nearest
+from marl.schema import values as kinds
+from marl.schema.section import Section, setting
+
+Targets = dict[str, dict[str, Any]]  # each a Target as plain data, in the order of their columns
+
+
+class Target(Section):
+    size: kinds.PositiveCount = setting(..., "How many numbers an agent predicts.")
+    loss: Literal["mixture", "squared"] = setting("mixture", "A mixture density's, or the squared error.")
+    weight: kinds.Amount = setting(1.0, "Beside the env's other targets.")
+
+
+def declared_by(env: Any) -> Targets:
+    declared = getattr(env, "auxiliary_targets", None) or {}
+    if not isinstance(declared, Mapping):
+        raise ConfigError('auxiliary_targets must map names to settings, as in {"next_place": {"size": 2}}.')
+    return {str(k): Target.check(each, f"auxiliary_targets.{k}.").to_json() for k, each in declared.items()}
+
+
+def spans(targets: Targets) -> dict[str, slice]:
+    stops = np.cumsum([each["size"] for each in targets.values()]).tolist()
+    return {
+        name: slice(stop - targets[name]["size"], stop) for name, stop in zip(targets, stops, strict=True)
+    }
+
+
+def write(rows: np.ndarray, columns: Mapping[str, slice], given: Mapping[str, Any]) -> None:
+    """Into `rows` `[..., all targets' sizes]`, which stay NaN where nothing is given."""
+    for name, value in given.items():
+        if name not in columns:
+            raise ConfigError(f"The env's auxiliary_targets do not declare {name!r}.{nearest(name, columns)}")
+        place, array = rows[..., columns[name]], plain_array(value)
+        if array.size != place.size or array.shape[: place.ndim - 1] != place.shape[:-1]:
+            message = f"The target {name!r} has shape {array.shape}; it must be {place.shape}."
+            raise BadSample(message, sample_of(array, name))
+        place[...] = array.reshape(place.shape)

@@ -1,0 +1,1 @@
+"""A runner's envs as one pool: building, stepping and restarting them."""

@@ -1,0 +1,108 @@
+"""Building a runner's envs, and closing them whatever happens."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from marl.devices.context import Context, process_default
+from marl.envs.adapters.detection import adapt
+from marl.envs.batched import BatchedEnv
+from marl.envs.specs.options import EnvOptions
+from marl.envs.vector.batched_pool import BatchedEnvPool
+from marl.envs.vector.pool import EnvPool
+from marl.envs.vector.single_pool import SingleEnvPool
+from marl.envs.vector.worker import START_UP, EnvWorker, WorkerOptions
+from marl.errors import INCURABLE
+from marl.processes import events
+from marl.processes.backoff import pause_after
+from marl.simulators.process import simulators_of
+
+logger = logging.getLogger("marl")
+T = TypeVar("T")
+
+
+@contextmanager
+def open_envs(
+    worker_options: WorkerOptions,
+    contexts: Sequence[Context],
+    options: EnvOptions,
+    together: bool = True,
+    retries: int = 0,
+) -> Iterator[EnvPool]:
+    """One env for each context, or one BatchedEnv for them all.
+
+    Without `together`, envs that have threads still take turns, for a debugger.
+    """
+    if options.one_at_a_time:
+        worker_options.finish_start = partial(_first_reset, options)
+    workers = [
+        EnvWorker(contexts[0], worker_options)
+    ]  # the batch shares this list, and puts successors into it
+    together = together and worker_options.threaded
+
+    def survey() -> EnvPool:
+        if isinstance(workers[0].env, BatchedEnv):
+            worker_options.also_owned[:] = [stray]
+            return BatchedEnvPool(workers, options)
+        return SingleEnvPool(workers, len(contexts), options, together)
+
+    stray = replace(
+        contexts[0]
+    )  # for threads that envs start; a copy, so that no one env owns their simulators
+    with process_default(stray):
+        try:
+            batch = _build(workers, 0, None, survey, retries)
+            if isinstance(batch, SingleEnvPool):
+                workers += [EnvWorker(context, worker_options) for context in contexts[1:]]
+                begun = [worker.start(START_UP, worker.build) if together else None for worker in workers[1:]]
+                for index, building in enumerate(begun, 1):
+                    _build(workers, index, building, partial(batch.take, index), retries)
+            yield batch
+        finally:
+            for worker in workers:
+                try:
+                    worker.close()
+                except Exception:  # the other envs must still close
+                    logger.exception("An env did not close.")
+            for simulator in simulators_of([stray]):
+                simulator.close()
+
+
+def _first_reset(options: EnvOptions, env: Any, context: Context) -> None:
+    """Some envs launch their simulator only then."""
+    if isinstance(env, BatchedEnv):
+        env.reset(np.arange(env.num_envs), [context.seed + index for index in range(env.num_envs)])
+    else:
+        adapt(env, options).reset(context.seed)
+
+
+def _build(
+    workers: list[EnvWorker], index: int, begun: Future[Any] | None, then: Callable[[], T], retries: int
+) -> T:
+    failures = 0
+    while True:
+        worker = workers[index]
+        try:
+            begun.result() if begun and not failures else worker.call(START_UP, worker.build)
+            return then()
+        except Exception as error:
+            failures += 1
+            if isinstance(error, INCURABLE) or failures > retries:
+                if failures > 1:
+                    error.add_note(f"It was tried {failures} times.")
+                raise
+            runner = worker.context.runner_index
+            message = f"{worker.name.capitalize()} of runner {runner} did not start, and is tried again."
+            events.report(
+                "env_restart", f"{message} {events.cause_of(error)}", error, runner=runner, env=index
+            )
+        workers[index] = worker.successor()
+        worker.close(failed=True)
+        time.sleep(pause_after(failures + 1))

@@ -1,0 +1,149 @@
+"""A runner's envs behind one array interface, whatever their kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+
+from marl.envs.specs.encoding import ObsBatch
+from marl.envs.specs.groups import Team
+from marl.envs.specs.options import EnvOptions
+from marl.envs.specs.preprocessing import Preprocessor, processed_team
+from marl.envs.specs.spaces import bounds_of
+from marl.envs.vector.scripts import Script
+from marl.envs.vector.worker import START_UP, EnvWorker
+from marl.errors import BadSample, ConfigError
+
+
+class Transition(NamedTuple):
+    obs_batch: ObsBatch
+    reward: np.ndarray  # float32 [E, N]
+    terminated: np.ndarray  # bool [E]
+    truncated: np.ndarray
+    metrics: dict[str, np.ndarray]  # each [E]; NaN where an env gave none
+    targets: np.ndarray  # float32 [E, N, T]: auxiliary ones, NaN likewise
+
+    @classmethod
+    def blank(cls, team: Team, count: int) -> "Transition":
+        reward = np.zeros((count, len(team.agents)), np.float32)
+        ends = np.zeros(count, bool), np.zeros(count, bool)
+        return cls(ObsBatch.empty(team, count), reward, *ends, {}, no_targets(team, count))
+
+
+def no_targets(team: Team, count: int) -> np.ndarray:
+    size = sum(each["size"] for each in team.targets.values())
+    return np.full((count, len(team.agents), size), np.nan, np.float32)
+
+
+class Fault(NamedTuple):
+    envs: list[int]
+    error: Exception
+
+
+def _raise(fault: Fault) -> None:
+    raise fault.error
+
+
+class EnvPool(ABC):
+    """The arrays that it returns are new, and the caller's to keep."""
+
+    team: Team  # as the policy sees it
+    raw_team: Team  # before resizing and stacking
+    observation_spaces: list[gymnasium.Space]  # the env's own, by slot
+    steps_apart: bool  # whether it can step while some envs are idle
+    together = False  # whether its envs run side by side, on their threads
+    baselines: Sequence[str] = ()
+    stand_in = False  # as in BatchedEnv
+    scripts: Sequence[Script] = ()  # their actions replace those given to `step`
+
+    def __init__(self, workers: list[EnvWorker], num_envs: int) -> None:
+        self.workers, self.num_envs = workers, num_envs
+        self.idle: set[int] = set()  # `step` passes these over
+        self.on_fault: Callable[[Fault], None] = _raise  # if it returns, those envs' rows mean nothing
+        self.on_rebuilt: Callable[[EnvWorker], None] = lambda worker: None
+
+    def _adopt(self, team: Team, state_space: gymnasium.Space, options: EnvOptions) -> None:
+        """Call once the env's own team and `observation_spaces` are known."""
+        self.raw_team, self.team = team, processed_team(team, options)
+        self._preprocessor = Preprocessor(self.team, self.num_envs)
+        # Two rows, for the lower and the upper bounds, that are 1 in the columns that have none.
+        self._unbounded = ObsBatch.empty(team, 2)
+        self._unbounded.present[:] = True
+        self._unbounded.state[:] = np.isinf(bounds_of(state_space, team.state))
+        for slot, (agent, space) in enumerate(zip(team.agents, self.observation_spaces, strict=True)):
+            bounds = bounds_of(space, agent.observation)
+            self._unbounded.obs[:, slot, : bounds.shape[1]] = np.isinf(bounds)
+        self._unbounded = Preprocessor(self.team, 2).begin(self._unbounded, np.arange(2))
+
+    @abstractmethod
+    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> ObsBatch: ...
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> Transition:
+        """`actions` is `[E, N, width]`."""
+
+    @abstractmethod
+    def observed(self, env: int) -> dict[int, Any]:
+        """The latest observations as the env gave them, by slot."""
+
+    @abstractmethod
+    def take(self, index: int) -> None:
+        """Begins to use the object that `hosts[index]` has built."""
+
+    @abstractmethod
+    def render(self, env: int, insist: bool) -> np.ndarray | None:
+        """An RGB picture, if the env draws one. `insist` switches it to `rgb_array`, if it can."""
+
+    def unsupervised(self) -> Self:
+        self.on_fault, self.idle = _raise, set()
+        return self
+
+    def begin_resets(self, indices: np.ndarray, seeds: Sequence[int]) -> list[Future[ObsBatch]]:
+        """One row each. Only for envs that run `together`."""
+        raise NotImplementedError
+
+    def worker_of(self, env: int) -> EnvWorker:
+        return self.workers[min(env, len(self.workers) - 1)]
+
+    def restarted_with(self, envs: list[int]) -> list[int]:
+        """All that must restart if these do."""
+        return envs
+
+    def relaunch(self, envs: list[int]) -> Future[None]:
+        """Closes these envs' object, and builds another."""
+        index = self.workers.index(old := self.worker_of(envs[0]))
+        self.workers[index] = new = old.successor()
+
+        def rebuild() -> None:
+            old.close(failed=True)
+            new.build()
+            self.take(index)
+            self.on_rebuilt(new)
+
+        return new.start(START_UP, rebuild)
+
+    def non_finite(self, obs_batch: ObsBatch, indices: np.ndarray, reward: np.ndarray) -> list[Fault]:
+        """One NaN would poison every later gradient. An infinity passes where its space allows it."""
+        faults: dict[int, Fault] = {}
+        for noun, values, unbounded in (
+            ("observation", obs_batch.obs, self._unbounded.obs),
+            ("state", obs_batch.state, self._unbounded.state),
+            ("reward", reward, np.zeros(2)),
+        ):
+            if values.size and not np.isfinite(values).all():
+                below, above = unbounded > 0
+                allowed = np.isfinite(values) | (below & (values < 0)) | (above & (values > 0))
+                for row, slot in np.argwhere(~allowed)[:, :2].tolist():
+                    if row not in faults:
+                        whose = "" if noun == "state" else f" of {self.team.agents[slot].name}"
+                        sample = {name: array[row].copy() for name, array in vars(obs_batch).items()}
+                        message = f"The {noun}{whose} holds a NaN or an infinity."
+                        error = BadSample(message, sample | {"reward": reward[row].copy()})
+                        faults[row] = Fault([int(indices[row])], error)
+        return list(faults.values())
+
+    def step_baseline(self, name: str, obs_batch: ObsBatch) -> Transition:
+        raise ConfigError(f"The env has no baseline {name!r}.")

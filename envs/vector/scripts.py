@@ -1,0 +1,38 @@
+"""A user's script that plays a group, on the env's own observations and actions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from marl.envs.specs.encoding import Slots
+from marl.envs.specs.groups import Group
+from marl.errors import ConfigError, EnvError
+
+
+class Script:
+    """`source` is a function `(observations, infos)`, or a class with such an `act`, and maybe `reset`."""
+
+    def __init__(self, source: Any, group: Group, envs: int) -> None:
+        self._name, self._slots = group.name, set(group.slots)
+        if isinstance(source, type) and not hasattr(source, "act"):
+            raise ConfigError(f"The script {source.__name__} needs a method act(observations, infos).")
+        # An object for each env, since a script may remember its episode.
+        self._players = [source() if isinstance(source, type) else source for _ in range(envs)]
+
+    def reset(self, env: int) -> None:
+        if hasattr(self._players[env], "reset"):
+            self._players[env].reset()
+
+    def act(
+        self, env: int, slots: Slots, observations: Mapping[Any, Any], infos: Mapping[Any, Any]
+    ) -> dict[Any, Any]:
+        own = {agent: seen for agent, seen in observations.items() if slots[agent] in self._slots}
+        if not own:
+            return {}
+        player = self._players[env]
+        actions = getattr(player, "act", player)(own, {agent: infos.get(agent, {}) for agent in own})
+        if not (isinstance(actions, Mapping) and own.keys() <= actions.keys()):
+            raise EnvError(
+                f"The script of the group {self._name!r} must return a dict with an action for each of "
+                f"{list(own)}, not {actions!r}."
+            )
+        return {agent: actions[agent] for agent in own}

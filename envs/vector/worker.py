@@ -1,0 +1,187 @@
+"""Where one env object lives: its context, its deadline, and perhaps a thread of its own."""
+
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from marl.devices.context import Context, current
+from marl.perception import crew
+from marl.processes.child_tracker import ChildTracker
+from marl.processes.locks import locked
+from marl.processes.watchdog import Overdue, Stuck, Watchdog
+from marl.simulators.process import Simulator, simulators_of
+
+START_UP = "start-up"
+CLOSE_TIMEOUT_S = 20.0
+
+
+@dataclass
+class WorkerOptions:
+    """What all the hosts of a batch have in common."""
+
+    create: Callable[[Context], Any]
+    threaded: bool = False
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    children: ChildTracker = field(default_factory=ChildTracker)
+    supervised: bool = False  # if not, an env's `sys.exit` ends the process, as its author meant
+    also_owned: list[Context] = field(default_factory=list)  # by a lone host: its own threads' context
+    # With this, envs start one at a time on a machine. It does whatever else may launch an env's simulator.
+    finish_start: Callable[[Any, Context], None] | None = None
+
+
+class EnvWorker:
+    def __init__(self, context: Context, worker_options: WorkerOptions) -> None:
+        self.context, self._worker_options = context, worker_options
+        self.env: Any = None
+        self.abandoned = False  # its thread missed a deadline, and must touch nothing more
+        self.name = f"{'evaluation env' if context.evaluation else 'env'} {context.env_index}"
+        self._watchdog = worker_options.watchdog
+        self._timer = self._watchdog.timer(
+            self.name.capitalize(), self._abandon if worker_options.threaded else None
+        )
+        self._calls: queue.SimpleQueue[Any] | None = None
+        self._unanswered: list[Future[Any]] = []
+        self._member = crew.Member(context.env_index)
+        self.build_s = 0.0
+        self._turn = ExitStack()  # to start
+        if worker_options.threaded:
+            self._calls = queue.SimpleQueue()
+            # A daemon, so that one which is stuck cannot keep the process from ending.
+            threading.Thread(target=self._serve, args=[self._calls], name=self.name, daemon=True).start()
+
+    def successor(self) -> "EnvWorker":
+        """With an equal context, but one of its own: a context tells whose a simulator is."""
+        worker = EnvWorker(replace(self.context), self._worker_options)
+        worker.build_s = self.build_s
+        return worker
+
+    @property
+    def threaded(self) -> bool:
+        return self._worker_options.threaded
+
+    def simulators(self) -> list[Simulator]:
+        return simulators_of([self.context, *self._worker_options.also_owned])
+
+    def build(self) -> None:
+        worker_options = self._worker_options
+        with self._watchdog.patient(), self._turn:
+            if worker_options.finish_start:
+                self._turn.enter_context(locked(f"{tempfile.gettempdir()}/marl-start-{os.getuid()}.lock"))
+            start = time.monotonic()
+            with worker_options.children.marking():
+                self.env = worker_options.create(self.context)
+                if worker_options.finish_start:
+                    worker_options.finish_start(self.env, self.context)
+        self.build_s = time.monotonic() - start
+        self._worker_options.children.adopt()
+
+    def expect(self, activity: str) -> None:
+        """Its next call runs beside other envs', so their calls to a model may wait for its own."""
+        self._member.begin(activity)
+
+    def start(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Begins a call. Without a thread it has ended when this returns."""
+        future: Future[Any] = Future()
+        if self._calls is not None:
+            self._unanswered = [*(each for each in self._unanswered if not each.done()), future]
+            self._calls.put((future, activity, function, arguments))
+            return future
+        try:
+            future.set_result(self._run(activity, function, arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def call(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self._calls is None:
+            return self._run(activity, function, arguments)
+        return self.start(activity, function, *arguments).result()
+
+    def close(self, failed: bool = False) -> None:
+        """A `failed` env loses its simulators first, so that its `close` cannot wait for a frozen one."""
+        if failed:
+            self._end_simulators(gently=False)
+        try:
+            if self._calls is None:
+                self._run("close", self._close_env, ())
+            else:
+                closing = self.start("close", self._close_env)
+                self._calls.put(None)
+                closing.result(1 if self.abandoned else CLOSE_TIMEOUT_S)  # the thread may be stuck in a step
+        except Exception:
+            if not failed:
+                raise
+        finally:
+            if self._calls is None:
+                self._watchdog.discard(self._timer)
+            self._end_simulators(gently=True)  # those that the env forgot, or that it left half built
+
+    def _close_env(self) -> None:
+        env, self.env = self.env, None
+        # RLlib's group wrapper never closes the env inside it.
+        env = env.env if type(env).__name__ == "GroupAgentsWrapper" else env
+        if hasattr(env, "close"):
+            env.close()
+
+    def _end_simulators(self, gently: bool) -> None:
+        for simulator in self.simulators():
+            simulator.close() if gently else simulator.kill()
+
+    def _abandon(self, error: Overdue) -> None:
+        """A thread cannot be interrupted, but it is usually waiting for its simulator."""
+        self.abandoned = True
+        self._turn.close()
+        self._member.end()
+        for future in self._unanswered:
+            with suppress(InvalidStateError):
+                future.set_exception(error)
+        self._end_simulators(gently=False)
+
+    def _serve(self, calls: queue.SimpleQueue[Any]) -> None:
+        crew.current.set(self._member)
+        with self._worker_options.children.taking():
+            for future, *call in iter(calls.get, None):
+                try:
+                    settle = partial(future.set_result, self._run(*call))
+                except BaseException as error:
+                    settle = partial(future.set_exception, error)
+                self._member.end()  # before the answer, which may bring the next call at once
+                with suppress(InvalidStateError):
+                    settle()
+        self._watchdog.discard(self._timer)
+
+    def _run(self, activity: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        here, timer, watchdog = self.context, self._timer, self._watchdog
+        token = current.set(here)
+        if activity == START_UP:
+            timer.start(activity, watchdog.start_s, "start_timeout_s")
+        elif activity == "close":
+            timer.start(activity, min(watchdog.step_s, watchdog.start_s, CLOSE_TIMEOUT_S * 3))
+        else:
+            timer.start(activity, watchdog.step_s)
+        try:
+            try:
+                return function(*arguments)
+            except Stuck as stuck:
+                raise Overdue(str(stuck)) from stuck
+            except SystemExit as error:  # many simulator wrappers leave this way when they lose their binary
+                # Ray's handler of SIGTERM leaves this way too.
+                if not self._worker_options.supervised or error.code == signal.SIGTERM:
+                    raise
+                raise RuntimeError(f"the env called sys.exit({error.code!r})") from error
+        except Exception as error:
+            # A note, so that the exception keeps its type and its traceback.
+            error.add_note(f"In {self.name} of runner {here.runner_index}, during {activity}.")
+            raise
+        finally:
+            timer.stop()
+            current.reset(token)

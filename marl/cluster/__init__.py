@@ -1,0 +1,1 @@
+"""Starting Ray, and the runners and model servers that live in it."""

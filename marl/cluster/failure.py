@@ -1,0 +1,64 @@
+"""Carrying an exception from a remote process to the trainer, with its type and its traceback."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ray import cloudpickle
+
+from marl.errors import EnvError, GaveUp
+from marl.processes.events import text_of
+
+
+class RemoteTraceback(Exception):
+    pass
+
+
+class Failure:
+    """Returned, not raised: RLlib would log a raised error whole and take the actor out of service."""
+
+    def __init__(self, error: Exception) -> None:
+        self._text = "".join(traceback.format_exception(error))
+        self.summary = text_of(error)
+        self.gave_up = isinstance(error, GaveUp)
+        try:
+            self._pickled = cloudpickle.dumps(error)
+        except Exception:
+            self._pickled = b""
+
+    def throw(self) -> NoReturn:
+        try:
+            error = pickle.loads(self._pickled)
+        except Exception:  # many exception classes do not survive pickling
+            error = EnvError(self.summary)
+        raise error from self.origin()
+
+    def origin(self) -> RemoteTraceback:
+        return RemoteTraceback(f"\n{self._text}")
+
+
+def attempt(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """The function's result, or its Failure."""
+    try:
+        return function(*arguments, **keywords)
+    except Exception as error:
+        return Failure(error)
+
+
+def crash_reason(note: Path) -> str:
+    """Why a watchdog ended its process, if it did and this node can see the note."""
+    try:
+        text = note.read_text()
+        note.unlink()
+    except OSError:
+        return ""
+    return text
+
+
+def unwrap(results: list[Any]) -> list[Any]:
+    for result in results:
+        if isinstance(result, Failure):
+            result.throw()
+    return results

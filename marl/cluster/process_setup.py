@@ -1,0 +1,102 @@
+"""Setting a process up for its role: its cards, threads, working folder and import path."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from marl.cluster.shipping import Folders
+from marl.cluster.startup import in_worker
+from marl.devices.assignment import DeviceAssignment
+from marl.devices.plan import Plan
+from marl.errors import PlacementError
+from marl.perception.threads import threads_held_to
+
+if TYPE_CHECKING:
+    from marl.rllib.config import TeamConfig
+
+SCHEDULING_TIMEOUT_S = 180  # a cold worker can take a minute to import RLlib
+
+
+@contextmanager
+def set_up_process(config: "TeamConfig", plan: Plan, role: str, index: int) -> Iterator[DeviceAssignment]:
+    process = plan.find(role, index)
+    demand, ids = process.demand, [card.id for card in process.cards]
+    with ExitStack() as undo:
+        if in_worker():
+            if not plan.pinned:
+                ids = ray.get_gpu_ids() if demand.gpus else []
+            if demand.gpus and not ids:
+                raise PlacementError(
+                    f"This Ray worker was given no GPU, but needs a share of {demand.gpus:g}. Pass the "
+                    "algorithm's class to tune.Tuner, which then reserves what the plan needs."
+                )
+        elif demand.gpus and len(plan.processes) > 1:
+            reserved = undo.enter_context(_reserved(demand.gpus))
+            ids = ids if plan.pinned else reserved
+        assignment = DeviceAssignment(
+            role, index, demand.gpus, ids, plan.request.simulated, getattr(config, "limit_gpu_memory", False)
+        )
+        undo.callback(assignment.release)
+        # More threads than its share would fight the simulators and the other runners for cores.
+        undo.enter_context(threads_held_to(max(1, int(demand.cpus)), in_worker()))
+        # A full collection would walk all that torch and Ray have imported, for a quarter of a second.
+        gc.freeze()
+        undo.callback(gc.unfreeze)
+        folders_of(config).enter(move=in_worker())
+        if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
+            del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
+        yield assignment
+
+
+def launch_folders() -> tuple[str, list[str]]:
+    """The working folder, which Tune changes, and the user's own part of the import path."""
+    own = [
+        os.path.abspath(folder) for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))
+    ]
+    return os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd(), own
+
+
+def trial_folder(trainable: Any) -> Path | None:
+    """A Tune trial's own folder, if this process can see it."""
+    storage = trainable._storage
+    if storage and storage.storage_filesystem.type_name == "local" and os.path.isdir(storage.trial_fs_path):
+        return Path(storage.trial_fs_path)
+    return None
+
+
+def results_folder(trainable: Any) -> Path:
+    """Under Tune, `logdir` is a scratch folder."""
+    return trial_folder(trainable) or Path(trainable.logdir)
+
+
+def folders_of(config: "TeamConfig") -> Folders:
+    return Folders(config._working_dir, config._import_folders)
+
+
+class _Placeholder:
+    def cards(self) -> list[str]:
+        return ray.get_gpu_ids()
+
+
+@contextmanager
+def _reserved(share: float) -> Iterator[list[str]]:
+    """Ray keeps no books for a driver, and would give its card away. An idle actor holds the share for it."""
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+        ray.get_runtime_context().get_node_id(), soft=False
+    )
+    actor = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=here)(_Placeholder).remote()
+    try:
+        try:
+            ids = ray.get(actor.cards.remote(), timeout=SCHEDULING_TIMEOUT_S)
+        except ray.exceptions.RayError as error:
+            raise PlacementError(f"The trainer's own node has no GPU share of {share:g} free.") from error
+        yield ids
+    finally:
+        if ray.is_initialized():
+            ray.kill(actor)

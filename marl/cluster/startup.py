@@ -1,0 +1,202 @@
+"""Starting or joining Ray, and planning against what it has."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import ray
+from ray._common.utils import get_system_memory
+from ray._private import ray_constants
+from ray._private.utils import get_used_memory
+from ray.job_config import JobConfig
+from ray.tune.registry import _global_registry
+
+from marl.cluster import ray_logging
+from marl.cluster.shipping import Folders
+from marl.config.settings import Settings
+from marl.devices.assignment import showing, visible_at_launch
+from marl.devices.inventory import Inventory, Node, named_cards, take_stock
+from marl.devices.plan import Plan, make_plan
+from marl.errors import PlacementError
+
+TUNE_ENTRY_POINTS = ("ray.tune.impl.tuner_internal", "ray.tune.tune")
+MEMORY_MARGIN = 0.07
+BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
+PINS_UNDER_TUNE = (
+    "devices.runners pins cards, but under Tune Ray must choose them, since trials run side by side. "
+    "Remove devices.runners, and limit the cards with CUDA_VISIBLE_DEVICES."
+)
+
+
+class _Ours:
+    """The Ray that we started, if it still runs."""
+
+    node_id: str | None = None
+    inventory: Inventory | None = None
+    users = 0
+
+
+def in_worker() -> bool:
+    return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+
+
+def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
+    """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback."""
+    if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
+        _shut_down()  # an earlier algorithm's, with other GPUs
+    if ray.is_initialized():
+        return
+    level = ray_logging.hush()
+    if address:
+        try:
+            with showing(visible_at_launch()), folders.packed() as code, _own_sigterm():
+                ray.init(address=address, logging_level=level, runtime_env={"working_dir": code})
+        except ConnectionError as error:
+            raise PlacementError(f"address: found no Ray cluster at {address!r}. {error}") from None
+        return
+    machine = _machine(simulated_gpus)
+    # Ray misreads values such as -1, so it gets the list as CUDA understands it.
+    with showing(",".join(card.id for card in machine.cards)), _loopback_only(), _own_sigterm():
+        ray.init(
+            address="local",
+            num_cpus=int(machine.cpus),
+            num_gpus=len(machine.cards),
+            include_dashboard=False,
+            job_config=JobConfig(_py_driver_sys_path=folders.all),  # callbacks are unpickled before set-up
+            logging_level=level,
+        )
+    _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
+
+
+def connect_if_tune_asks(address: str | None, simulated_gpus: int, folders: Folders) -> None:
+    """For a config's `to_dict`, which a Tuner calls before its bare ray.init(), whatever the trainable.
+
+    That Ray would listen on the network, join any cluster that it finds, and know nothing of simulated GPUs.
+    """
+    if sys._getframe(2).f_globals.get("__name__") in TUNE_ENTRY_POINTS:
+        connect(address, simulated_gpus, folders)
+
+
+@contextmanager
+def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
+    """The plan, with Ray running if it needs Ray. What cannot fit is refused before Ray starts."""
+    request = settings.request()
+    if in_worker():  # a Tune trial, whose resources are reserved already
+        if request.pins is not None:
+            raise PlacementError(PINS_UNDER_TUNE)
+        yield make_plan(request, take_cluster_stock(settings.simulated_gpus))
+    elif not settings.needs_cluster:
+        yield make_plan(request, _machine(settings.simulated_gpus))
+    else:
+        if not ray.is_initialized() and not settings.address:
+            make_plan(request, _machine(settings.simulated_gpus))
+        connect(settings.address, settings.simulated_gpus, folders)
+        plan = make_plan(request, take_cluster_stock(settings.simulated_gpus))
+        _wait_until_free(plan)
+        _Ours.users += 1
+        try:
+            yield plan
+        finally:
+            _Ours.users -= 1
+
+
+def take_cluster_stock(simulated_gpus: int) -> Inventory:
+    """What the running Ray has, or would have if we started it."""
+    if not ray.is_initialized():
+        return _machine(simulated_gpus)
+    sizes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    counts = [int(size.get("GPU", 0)) for size in sizes]
+    if sum(counts) < simulated_gpus:
+        raise PlacementError(
+            f"simulated_gpus is {simulated_gpus}, but the running Ray has {sum(counts)} GPUs. Start it with "
+            f"ray.init(num_gpus={simulated_gpus}), or leave starting it to marl."
+        )
+    nodes = [
+        Node(size.get("CPU", 0), tuple(named_cards([str(index) for index in range(count)])))
+        for size, count in zip(sizes, counts, strict=True)
+    ]
+    source = "in the Ray cluster"
+    if len(nodes) == 1 and not in_worker():  # the driver knows the cards' real names
+        machine = _machine(simulated_gpus)
+        source = f"{source}; {machine.source}"
+        if len(machine.cards) >= counts[0]:
+            nodes = [replace(nodes[0], cards=tuple(machine.cards[: counts[0]]))]
+    return Inventory(tuple(nodes), source)
+
+
+def _shut_down() -> None:
+    """What was registered with Tune lives in Ray, so it is carried over to the next."""
+    names = [name for name in _global_registry._registered if _global_registry.contains(*name)]
+    entries = [(*name, _global_registry.get(*name)) for name in names]
+    ray.shutdown()
+    for entry in entries:
+        _global_registry.register(*entry)
+
+
+def _machine(simulated_gpus: int) -> Inventory:
+    return take_stock(visible_at_launch(), simulated_gpus)
+
+
+def _is_ours() -> bool:
+    return ray.is_initialized() and ray.get_runtime_context().get_node_id() == _Ours.node_id
+
+
+def _wait_until_free(plan: Plan) -> None:
+    """Ray would wait forever for shares that another job holds."""
+    demands = [process.demand for process in plan.processes]
+    wanted = {
+        "CPU": sum(demand.cpus for demand in demands[1:]),
+        "GPU": sum(demand.gpus for demand in demands),
+    }
+    deadline = time.monotonic() + BUSY_WAIT_S
+    while True:
+        free = ray.available_resources()
+        short = [kind for kind, amount in wanted.items() if amount > free.get(kind, 0) + 1e-6]
+        if not short:
+            return
+        if time.monotonic() > deadline:
+            kind = short[0]
+            raise PlacementError(
+                f"Cannot place this experiment. Wanted: {wanted[kind]:g} {kind}s. Available: "
+                f"{free.get(kind, 0):g}, since others in this Ray cluster hold the rest. Call stop() on "
+                f"earlier algorithms, or lower num_{kind.lower()}s_per_env_runner."
+            )
+        time.sleep(0.2)
+
+
+def node_is_full() -> bool:
+    """True a little before Ray's memory monitor would kill a worker."""
+    threshold = float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112 (Ray's own name)
+    return get_used_memory() > (threshold - MEMORY_MARGIN) * get_system_memory()
+
+
+@contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """`ray.init` would replace a handler that the program has set."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    """Ray's processes read these variables; this one read the first when it imported Ray.
+
+    The API server starts even with no dashboard, and asks the clouds' metadata addresses where it runs.
+    """
+    variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""Settings and experiment files. Checking them needs neither Ray nor torch."""

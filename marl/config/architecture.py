@@ -1,0 +1,21 @@
+"""The settings that saved weights depend on."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class Architecture(TypedDict):
+    """A checkpoint's `network`. The optional keys are one family's."""
+
+    fcnet_hiddens: list[int]
+    fcnet_activation: str
+    conv_filters: list[list[int]] | None
+    attention_dim: int
+    encoder: Any  # `module:callable`, a callable, or None
+    encoder_config: dict[str, object]
+    recurrent: bool
+    share_weights: bool
+    normalize_observations: bool
+    dueling: NotRequired[bool]
+    mixing_embed_dim: NotRequired[int]
+    other_mixer: NotRequired[str | None]
+    normalize_values: NotRequired[bool]

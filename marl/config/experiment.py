@@ -1,0 +1,145 @@
+"""An experiment, checked before anything starts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from marl.config.algorithm_settings import SETTINGS
+from marl.config.layers import (
+    Override,
+    Places,
+    algorithm_of,
+    find,
+    merge,
+    parse_override,
+    placed,
+    read,
+    with_counterparts,
+)
+from marl.config.old_keys import canonical
+from marl.config.run_settings import RunSettings
+from marl.config.settings import Settings
+from marl.config.translation import translate
+from marl.envs.registry import check_name
+from marl.errors import ConfigError, Refused, nearest
+from marl.schema import documents
+from marl.schema.yaml_text import Keys
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    algorithm: str
+    settings: Settings
+    run: RunSettings
+    given: dict[str, Any]  # without the defaults, which depend on the algorithm
+    places: Places
+
+    def to_json(self) -> dict[str, Any]:
+        return {"algorithm": self.algorithm, **self.settings.to_json(), **self.run.to_json()}
+
+    def pretraining(self) -> "Experiment | None":
+        if self.run.pretrain is None:
+            return None
+        changes = canonical(self.run.pretrain)
+        try:
+            values = merge(self.to_json() | {"pretrain": None, "stop": {}}, changes)
+            stage = check_experiment(self.name, values) if "pretrain" not in changes else None
+        except Refused as error:
+            raise Refused(
+                {f"In `pretrain`: {text}": ("pretrain", *keys) for text, keys in error.problems.items()}
+            ) from None
+        if stage is None or stage.run.stop.never:
+            raise Refused(
+                {"`pretrain` needs a `stop` of its own, and no `pretrain` of its own.": ("pretrain",)}
+            )
+        if (stage.algorithm, stage.settings.architecture()) != (self.algorithm, self.settings.architecture()):
+            raise ConfigError(
+                "`pretrain` must keep the algorithm and the network, or its weights would not fit."
+            )
+        return stage
+
+
+def load_experiment(source: str, overrides: Sequence[Override] = ()) -> Experiment:
+    path, places = find(source, Path.cwd()), Places()
+    return check_experiment(path.stem, read(path, [], places), overrides, places)
+
+
+def check_experiment(
+    name: str, values: Mapping[str, Any], overrides: Sequence[Override] = (), places: Places | None = None
+) -> Experiment:
+    """A refusal names the place of its key, if `places` or `overrides` has it."""
+    places = dict(places or {})
+    layers = [parse_override(each) if isinstance(each, str) else canonical(each) for each in overrides]
+    algorithm = algorithm_of(values, *layers)
+    values = merge({}, values, algorithm_of(values) or algorithm)
+    for override, changes in zip(overrides, layers, strict=True):
+        values = merge(values, changes, algorithm)
+        place = "On the command line" if isinstance(override, str) else ""
+        places |= with_counterparts(dict.fromkeys(documents.keys_of(changes), place))
+    with placed(places):
+        return _check(name, dict(values), places)
+
+
+def _misplaced(key: str, algorithm: str) -> str:
+    """The refusal of a key that the algorithm does not have, if it is known from elsewhere."""
+    owners = [other for other, kind in SETTINGS.items() if key in kind.fields()]
+    if owners and algorithm in SETTINGS:
+        return f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}."
+    if key == "extends":
+        return "`extends` belongs at the top of a file."
+    if "." in key:
+        outer, inner = key.split(".", 1)
+        return f"Dotted keys are for the command line. Write `{outer}: {{{inner}: ...}}`."
+    own = [*RunSettings.fields(), "extends", "algorithm"]
+    hint = "" if owners else nearest(key.lower(), own, cutoff=0.75)
+    return f"{key!r} is not a setting.{hint}" if hint else ""
+
+
+def _sections(values: dict[str, Any]) -> tuple[str, Settings, RunSettings]:
+    """The algorithm's name and the checked settings. Every problem is in the one refusal."""
+    algorithm, named = algorithm_of(values), values.pop("algorithm", "")
+    kind, problems = SETTINGS.get(algorithm, Settings), dict[str, Keys]()
+    for_run = {key: values.pop(key) for key in RunSettings.fields() if key in values}
+    if algorithm in SETTINGS:
+        values, _, problems = translate(values, algorithm, kind, {})
+    for key in [key for key in values if key not in kind.fields()]:
+        if problem := _misplaced(key, algorithm):
+            problems[problem] = (key,)
+            del values[key]
+    if algorithm not in SETTINGS:
+        problem = f"algorithm cannot be {named!r}" if algorithm else "The experiment names no `algorithm`"
+        choices = f"Choose from {', '.join(SETTINGS)}.{nearest(algorithm, SETTINGS)}"
+        raise Refused(problems or {f"{problem}. {choices}": ("algorithm",)})
+    try:
+        run = RunSettings.check(for_run)
+    except Refused as error:
+        problems |= error.problems
+    try:
+        settings = kind.check(values)
+    except Refused as error:
+        problems |= error.problems
+    if problems:
+        raise Refused(problems)
+    return algorithm, settings, run
+
+
+def _check(name: str, given: dict[str, Any], places: Places) -> Experiment:
+    algorithm, settings, run = _sections(dict(given))
+    folders = list(
+        dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in [*run.import_folders, "."])
+    )
+    try:
+        if not (isinstance(settings.env, str) and settings.env):
+            raise ConfigError(
+                "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id."
+            )
+        check_name(settings.env, folders)
+    except ConfigError as error:
+        raise Refused({str(error): ("env",)}) from None
+    found = {"import_folders": folders}
+    experiment = Experiment(name, algorithm, settings, run.model_copy(update=found), given | found, places)
+    experiment.pretraining()  # so that it is refused now
+    return experiment

@@ -1,0 +1,106 @@
+"""The keys of an experiment that govern a run or a sweep, not its algorithm."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from marl.schema import values as kinds
+from marl.schema.section import Section, setting
+
+
+class Stop(Section):
+    env_steps: kinds.PositiveCount | None = setting(
+        None, "Ends the run after the iteration that reaches this."
+    )
+    seconds: kinds.PositiveAmount | None = setting(None, "Likewise, for the time spent training.")
+
+    @property
+    def never(self) -> bool:
+        return not (self.env_steps or self.seconds)
+
+    def reached(self, env_steps: int, seconds: float) -> bool:
+        return env_steps >= (self.env_steps or math.inf) or seconds >= (self.seconds or math.inf)
+
+
+class Range(Section):
+    low: int | float | None = None
+    high: int | float | None = None
+    log: bool = False
+    choices: list[Any] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.choices is None and (self.low is None or self.high is None or not self.low < self.high):
+            raise ValueError("give a list of choices, or `low` and a greater `high`")
+        if self.log and (self.low or 0) <= 0:
+            raise ValueError("with `log`, `low` must be above 0")
+        return self
+
+
+Searched = Annotated[
+    Range, BeforeValidator(lambda value: {"choices": value} if isinstance(value, list) else value)
+]
+Logger = Annotated[
+    dict[str, Any] | None,
+    BeforeValidator(lambda value: {} if value is True else None if value is False else value),
+]
+
+
+class Sweep(Section):
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = setting(
+        {}, "The values of each dotted key. Every combination runs."
+    )
+    seeds: kinds.PositiveCount = setting(
+        1, "Runs of each combination, with seeds counted up from `seed`.", le=10_000
+    )
+    search: dict[str, Searched] = setting(
+        {}, "In place of a grid, for Optuna: each key's choices, or `{low, high, log}`."
+    )
+    samples: kinds.PositiveCount = setting(20, "The combinations that a search tries.")
+    metric: str = setting(
+        "episode_return", "What ranks trials: a key of `metrics.jsonl`, such as `metrics/mpjpe_mm`."
+    )
+    mode: Literal["max", "min"] = setting("max", "`max` or `min`.")
+    early_stopping: bool = setting(False, "ASHA: at each rung, only the best third of the trials go on.")
+    grace_env_steps: kinds.PositiveCount | None = setting(
+        None, "The first rung; each later one is three times the last. Default: a ninth of `stop.env_steps`."
+    )
+    max_concurrent: kinds.PositiveCount | None = setting(
+        None, "The most trials at once. Default: all that fit."
+    )
+    loggers: dict[Literal["tensorboard", "wandb", "mlflow"], Logger] = setting(
+        {}, "Tune's callbacks for `tensorboard`, `wandb` or `mlflow`, each `true` or its keyword arguments."
+    )
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.grid and self.search:
+            raise ValueError("give a `grid` or a `search`, not both; a search takes a list of choices too")
+        if self.seeds * math.prod(map(len, self.grid.values())) > 10_000:
+            raise ValueError("that is more than 10,000 trials")
+        if "seed" in {*self.grid, *self.search} and self.seeds > 1:
+            raise ValueError("vary `seed` or give `seeds`, not both")
+        return self
+
+
+class CheckpointSettings(Section):
+    checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
+    keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
+
+
+class RunSettings(CheckpointSettings):
+    stop: Stop = setting({}, "", validate_default=True)
+    final_evaluation_episodes: kinds.Count = setting(
+        0, "Unseen episodes that end a run, beside the env's baselines."
+    )
+    start_from: str | None = setting(
+        None, "A run, a checkpoint or a preset's policy, whose weights it begins with."
+    )
+    pretrain: dict[str, Any] | None = setting(
+        None, "Settings that differ in a [first stage](runs.md#pre-training), with its own `stop`."
+    )
+    sweep: Sweep | None = setting(None, "For [`marl sweep`](sweeps.md).")
+    import_folders: list[str] = setting(
+        [], "Where modules are found. The file's own folder and the working folder are added."
+    )

@@ -1,0 +1,318 @@
+"""The settings that every algorithm has, with their defaults. Checking them needs neither Ray nor torch."""
+
+import os
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from marl.config.architecture import Architecture
+from marl.config.old_keys import RLlibSection, canonical
+from marl.devices import request as keys
+from marl.envs.specs.options import MAX_OBSERVED_ROWS, EnvOptions
+from marl.schema import values as kinds
+from marl.schema.section import Section, setting
+
+
+def _numbered(value: Any) -> Any:
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _variable_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+def _variables(values: dict[str, str]) -> dict[str, str]:
+    for name, value in values.items():
+        if name == "CUDA_VISIBLE_DEVICES":
+            raise ValueError(f"marl sets {name} for each process; choose cards with devices.runners")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} cannot be set to {value!r}")
+    return values
+
+
+def _square(value: Any) -> Any:
+    return [value, value] if isinstance(value, int) else value
+
+
+Variables = Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_variables)]
+ImageSize = Annotated[
+    list[Annotated[kinds.Count, Field(ge=4, le=4096)]],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(_square),
+]
+
+
+class Devices(Section):
+    perception: kinds.Device = setting(
+        "auto", "For vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs."
+    )
+    policy: kinds.Device = setting("cpu", "For the acting policy, likewise.")
+    runners: list[kinds.Count] | None = setting(
+        None, "Pins each runner to one of the visible cards, counted from 0."
+    )
+    render: Annotated[dict[kinds.Count, kinds.Count] | None, BeforeValidator(_numbered)] = setting(
+        None, "The renderer's number for each card, in `nvidia-smi` order, where the two differ."
+    )
+
+
+class Network(RLlibSection):
+    fcnet_hiddens: list[kinds.PositiveCount] = setting(
+        [64, 64], "The widths of the hidden layers.", min_length=1
+    )
+    fcnet_activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Their activation.")
+    conv_filters: list[Annotated[list[kinds.PositiveCount], Field(min_length=3, max_length=3)]] | None = (
+        setting(
+            None,
+            "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
+        )
+    )
+    attention_dim: kinds.Count = setting(
+        0,
+        "Above 0, the width of [attention](teams.md#attention) over the sets in an observation.",
+        multiple_of=4,
+    )
+    encoder: kinds.Code | None = setting(None, "Your own network for observations, as `module:callable`.")
+    encoder_config: dict[str, Any] = setting({}, "Its keyword arguments.")
+
+
+class Evaluation(RLlibSection):
+    env_config: dict[str, Any] = setting({}, "Laid over `env_config` for evaluation envs.")
+    max_episode_steps: kinds.PositiveCount = setting(
+        10_000, "Cuts an evaluation episode short, with a warning, since an env may never end one."
+    )
+    explore: bool = setting(False, "Whether evaluation explores as training does.")
+    num_envs_per_env_runner: kinds.PositiveCount | None = setting(None, "As in training unless given.")
+    num_cpus_per_env_runner: kinds.Amount | None = setting(
+        None, "For evaluation runners; as in training unless given."
+    )
+    num_gpus_per_env_runner: kinds.Share | None = setting(None, "Likewise.")
+
+
+class Settings(RLlibSection):
+    env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
+    env_config: dict[str, Any] = setting({}, "Passed to the env's creator.")
+    env_vars: Variables = setting({}, "Environment variables, set before the env's module is imported.")
+    groups: dict[Any, Annotated[list[Any], BeforeValidator(_listed)]] | None = setting(
+        None,
+        "The agents that share a policy, by group name, as ids or patterns such as `red_*`. Default: the "
+        "env's own groups, or one for all.",
+    )
+    team_reward: Literal["mean", "sum"] = setting(
+        "mean", "How a group's rewards become one: `mean` or `sum`."
+    )
+    fixed_groups: dict[Any, kinds.Player] = setting(
+        {}, "Groups that do not learn, each `random`, `{script: module:callable}` or `{policy: RUN}`."
+    )
+    max_episode_steps: kinds.PositiveCount | None = setting(None, "Truncates every episode at this length.")
+    env_time_limit: kinds.PositiveCount | None = setting(
+        None, "The step at which the env's own time limit falls. A termination from then on is a truncation."
+    )
+    max_agents: Annotated[kinds.PositiveCount, Field(le=10_000)] | None = setting(
+        None, "For an env whose lists of spaces grow between episodes: the most agents that it can have."
+    )
+    max_observed_rows: kinds.PositiveCount = setting(
+        MAX_OBSERVED_ROWS, "The rows to which a `Sequence` is padded. A longer one ends the run.", le=100_000
+    )
+    resize_images: ImageSize | None = setting(None, "`[height, width]` for every image and grid.")
+    frame_stack: kinds.PositiveCount = setting(1, "How many of its latest observations an agent sees.", le=64)
+    conv_grids: bool | None = setting(
+        None,
+        "A `Box` of 2 to 4 axes that is not uint8 goes through a CNN too. Default: if `conv_filters` is "
+        "given and the observations hold no uint8 image.",
+    )
+    seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(None, "Makes a run repeat.")
+
+    num_env_runners: kinds.Count = setting(
+        0, "Remote runners. With 0, the trainer samples and holds the runner's share.", le=10_000
+    )
+    num_envs_per_env_runner: kinds.PositiveCount = setting(1, "Envs on each runner.")
+    num_cpus_per_env_runner: kinds.PositiveAmount = setting(
+        1, "CPUs reserved for a runner and its simulators.", ge=0.0001
+    )
+    num_gpus_per_env_runner: kinds.ShareOrAuto = setting(
+        0, "A runner's GPU share, or `auto` to split the GPUs there are, if any."
+    )
+    env_stepping: Literal["serial", "threads"] = setting(
+        "serial", "`threads` builds and steps each env on a thread of its own."
+    )
+    start_one_at_a_time: bool = setting(
+        False, "Envs on a machine take turns to be built and first reset, as those that share an ini must."
+    )
+    step_timeout_s: kinds.PositiveAmount | None = setting(
+        600, "The longest wait for one step or reset. Off in local mode."
+    )
+    start_timeout_s: kinds.PositiveAmount | None = setting(
+        900, "Likewise, for building one env or loading a model on a server."
+    )
+    max_restarts: kinds.Count = setting(
+        6, "Restarts in a row, with no progress between them, before the run ends. Off in local mode."
+    )
+    runner_memory_limit_mb: kinds.PositiveAmount | None = setting(
+        None, "A runner, with its simulators, is recycled above this. Default: when it has filled its node."
+    )
+    limit_gpu_memory: bool = setting(False, "Caps torch's GPU memory in each process at its share.")
+    perception_sharing: Literal["runner", "gpu"] = setting(
+        "runner", "One copy of each model per `runner`, or per `gpu` on a server that batches their calls."
+    )
+
+    num_learners: kinds.Count = setting(
+        0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000
+    )
+    num_cpus_per_learner: Annotated[
+        kinds.Amount, BeforeValidator(lambda value: 0 if value == "auto" else value)
+    ] = setting(
+        0,
+        "CPUs reserved for a learner, and its torch threads. With 0 it uses the cores of the "
+        "waiting runners.",
+    )
+    num_gpus_per_learner: kinds.Share = setting(0, "A learner's GPU share.")
+    num_cpus_for_main_process: kinds.Amount = setting(0, "CPUs reserved for the trainer.")
+    devices: Devices = setting({}, "", validate_default=True)
+    simulated_gpus: kinds.Count = setting(0, "Rehearses placement on this many pretend GPUs.", le=1024)
+    local: bool = setting(False, "Runs every runner and the learner in this process, with no Ray cluster.")
+    address: str | None = setting(None, "A Ray cluster to join, such as `auto`.")
+
+    network: Network = setting({}, "", alias="model_config", validate_default=True)
+    recurrent: bool = setting(False, "Gives the policy a GRU.")
+    share_weights: bool = setting(
+        True, "A group's agents share one network, told apart by their ids. Otherwise each has its own."
+    )
+    normalize_observations: bool = setting(
+        True, "Standardises observations and the state by running statistics."
+    )
+    normalize_rewards: bool = setting(
+        False, "Divides rewards by the running root mean square of those that are not 0."
+    )
+    sequence_length: kinds.PositiveCount = setting(
+        8, "The steps that a GRU, or a Q-learning target, is unrolled over."
+    )
+    gamma: kinds.Fraction = setting(0.99, "The discount.")
+    lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
+    grad_clip: kinds.PositiveAmount | None = setting(10, "The largest gradient norm.")
+    auxiliary_loss_coeff: kinds.Schedule = setting(
+        0.1, "The weight of an env's [auxiliary targets](envs.md#auxiliary-losses), or a schedule."
+    )
+    rollout_fragment_length: Annotated[
+        kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)
+    ] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
+    max_weights_lag: Annotated[kinds.Count, Field(le=1)] | None = setting(
+        None,
+        "With 1, runners sample the next round while the learner learns from the last. With 0 they take "
+        "turns. Default: 1 for Q-learning with remote runners, else 0.",
+    )
+    min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
+    min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
+    metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(
+        100, "How many of the latest episodes the training metrics cover."
+    )
+
+    evaluation_interval: kinds.Count | None = setting(None, "Iterations between evaluations.")
+    evaluation_duration: kinds.PositiveCount = setting(10, "The length of an evaluation.")
+    evaluation_duration_unit: Literal["episodes", "timesteps"] = setting(
+        "episodes", "`episodes` or `timesteps`."
+    )
+    evaluation_num_env_runners: kinds.Count = setting(
+        0, "Runners for evaluation alone. With 0, each training runner builds evaluation envs too.", le=10_000
+    )
+    evaluation_config: Annotated[
+        Evaluation,
+        BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {}),
+    ] = setting({}, "", validate_default=True)
+
+    @model_validator(mode="after")
+    def _one_encoder(self) -> Self:
+        if self.network.attention_dim and self.network.encoder:
+            raise ValueError("model_config.attention_dim and model_config.encoder are two encoders; set one")
+        if self.network.attention_dim and (self.frame_stack > 1 or self.conv_grids):
+            raise ValueError(
+                "model_config.attention_dim reads sets, which frame_stack and conv_grids would undo"
+            )
+        return self
+
+    @property
+    def total_envs(self) -> int:
+        return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
+
+    @property
+    def evaluation_envs(self) -> int:
+        return self.evaluation_config.num_envs_per_env_runner or self.num_envs_per_env_runner
+
+    @property
+    def steps_per_round(self) -> int:
+        """The env steps, over all envs, to sample between weight updates."""
+        raise NotImplementedError
+
+    @property
+    def pays_agents(self) -> bool:
+        """Whether each agent learns from its own reward, and not its group's."""
+        return False
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether sampling goes on during learning."""
+        return bool(self.max_weights_lag)
+
+    @property
+    def fragment_length(self) -> int:
+        return self.rollout_fragment_length or -(-self.steps_per_round // self.total_envs)
+
+    @property
+    def needs_cluster(self) -> bool:
+        return not self.local and bool(
+            self.num_env_runners or self.evaluation_num_env_runners or self.num_learners
+        )
+
+    def env_options(self) -> EnvOptions:
+        """Those that say how to read the env."""
+        network, grids = self.network, self.conv_grids
+        if grids is None and (not network.conv_filters or network.attention_dim):
+            grids = False
+        return EnvOptions(
+            groups=self.groups,
+            one_at_a_time=self.start_one_at_a_time,
+            time_limit=self.env_time_limit,
+            max_agents=self.max_agents,
+            max_observed_rows=self.max_observed_rows,
+            frame_stack=self.frame_stack,
+            image_size=self.resize_images,
+            conv_grids=grids,
+        )
+
+    def architecture(self) -> Architecture:
+        """What saved weights depend on, besides the team."""
+        keys = ("recurrent", "share_weights", "normalize_observations")
+        return cast(Architecture, self.network.to_json() | {key: getattr(self, key) for key in keys})
+
+    def request(self) -> keys.Request:
+        auto, evaluation = self.num_gpus_per_env_runner == "auto", self.evaluation_config
+        shares = {
+            keys.RUNNER_GPUS: 0 if auto else self.num_gpus_per_env_runner,
+            keys.RUNNER_CPUS: self.num_cpus_per_env_runner,
+            keys.EVALUATOR_GPUS: evaluation.num_gpus_per_env_runner,
+            keys.EVALUATOR_CPUS: evaluation.num_cpus_per_env_runner,
+            keys.LEARNER_GPUS: self.num_gpus_per_learner,
+            keys.LEARNER_CPUS: self.num_cpus_per_learner,
+            keys.TRAINER_CPUS: self.num_cpus_for_main_process,
+        }
+        evaluates = self.evaluation_interval or self.evaluation_num_env_runners
+        return keys.Request(
+            shares={key: share for key, share in shares.items() if share is not None},
+            auto=auto,
+            runners=self.num_env_runners,
+            envs=self.num_envs_per_env_runner,
+            evaluators=self.evaluation_num_env_runners,
+            evaluation_envs=self.evaluation_envs if evaluates else 0,
+            learners=self.num_learners,
+            perception=self.devices.perception,
+            policy=self.devices.policy,
+            pins=None if self.devices.runners is None else tuple(self.devices.runners),
+            local=self.local,
+            simulated=bool(self.simulated_gpus),
+            served=self.perception_sharing == "gpu",
+        )

@@ -1,0 +1,161 @@
+"""The cards that one process holds, and the torch devices that follow."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from marl.devices.inventory import VISIBLE, installed_cards, named_cards, quote_visible, select_cards
+from marl.devices.report import ProcessReport
+from marl.errors import PlacementError
+
+logger = logging.getLogger("marl")
+NO_CUDA = re.compile(
+    r"deserialize object on (a )?CUDA|not compiled with CUDA|No CUDA GPUs|no NVIDIA driver"
+    r"|invalid device ordinal|CUDA is not available|no CUDA-capable device",
+    re.IGNORECASE,
+)
+_open: list["DeviceAssignment"] = []
+_at_launch: str | None = None
+
+
+class DeviceAssignment:
+    """Hides every other card from this process and its children, until `release`."""
+
+    def __init__(
+        self,
+        role: str,
+        index: int,
+        share: float,
+        ids: Sequence[object],
+        simulated: bool,
+        capped: bool = False,
+    ) -> None:
+        """`capped` holds torch's allocator to the share."""
+        global _at_launch
+        self._capped = capped
+        self.role, self.index, self.share, self.simulated = role, index, share, simulated
+        self.visible = ",".join(map(str, ids))
+        self.cards = [] if simulated or not ids else select_cards(self.visible, installed_cards())
+        self.cards = self.cards or named_cards(list(map(str, ids)))
+        self.devices: dict[str, str] = {}
+        self.notes: list[str] = []
+        _at_launch = visible_at_launch()
+        _open.append(self)
+        _show(self.visible)
+        if ids:  # by default CUDA counts from the fastest card, and would disagree with NVML
+            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+    def release(self) -> None:
+        if self in _open:
+            _open.remove(self)
+            for device in self.devices.values():
+                self._cap(device, 1)
+            _show(_open[-1].visible if _open else _at_launch)
+
+    def assign(self, use: str, wanted: str) -> str:
+        """The torch device for a setting of `auto`, `cpu` or `cuda:N`. It is noted for the report."""
+        if use not in self.devices:
+            on_cpu = wanted == "cpu" or self.simulated or not self.cards
+            self.devices[use] = "cpu" if on_cpu else self._cuda_device(use, wanted)
+            self._cap(self.devices[use], self.share)
+        return self.devices[use]
+
+    def render_gpu(self, override: Mapping[int, int] | None) -> int | None:
+        """The renderer's number for the first card held."""
+        if not self.cards:
+            return None
+        index = self.cards[0].index
+        if override and index not in override:
+            raise PlacementError(f"devices.render has no entry for GPU {index}, which {self} holds.")
+        return override[index] if override else index
+
+    def report(self) -> ProcessReport:
+        return {
+            "role": self.role,
+            "index": self.index,
+            "node": socket.gethostname(),
+            "pid": os.getpid(),
+            "gpu_share": self.share,
+            "cuda_visible_devices": os.environ.get(VISIBLE),
+            "gpus": [{"name": "simulated" if self.simulated else c.name, "uuid": c.uuid} for c in self.cards],
+            "devices": dict(self.devices),
+            "notes": list(self.notes),
+        }
+
+    def explain(self, error: BaseException) -> None:
+        """Adds the placement and the cure to an error that came from asking for CUDA where there is none."""
+        if not NO_CUDA.search(str(error)):
+            return
+        if self.simulated and self.cards:
+            reason = "its GPU is simulated (simulated_gpus), so tensors must stay on the CPU"
+        elif self.cards:
+            reason = f"it has a GPU share of {self.share:g}, and counts its own cards from cuda:0"
+        else:
+            reason = "it holds no GPU share, so it sees no GPU; num_gpus_per_env_runner gives it one"
+        error.add_note(
+            f"This env asked for a CUDA device that {self} does not have: {reason} "
+            f"({quote_visible(os.environ.get(VISIBLE))}). Load the model with "
+            "marl.load_model(Net, weights=path), "
+            "or call torch.load(path, map_location=marl.context().device) and move the model to that device."
+        )
+
+    def __str__(self) -> str:
+        return "the trainer" if self.role == "trainer" else f"{self.role} {self.index}"
+
+    def _cap(self, device: str, share: float) -> None:
+        if self._capped and device.startswith("cuda"):
+            import torch
+
+            torch.cuda.set_per_process_memory_fraction(float(min(share, 1)), device)
+
+    def _cuda_device(self, use: str, wanted: str) -> str:
+        import torch
+
+        position = 0 if wanted == "auto" else int(wanted.removeprefix("cuda:"))
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            card = self.cards[position]
+            # If CUDA started before the other cards were hidden, it still counts them: match by UUID.
+            for ordinal in range(torch.cuda.device_count()):
+                if card.uuid.endswith(str(torch.cuda.get_device_properties(ordinal).uuid)):
+                    return f"cuda:{ordinal}"
+            if not card.uuid:  # a MIG slice
+                return f"cuda:{position}"
+        problem = (
+            f"{self} holds a GPU ({quote_visible(self.visible)}) that torch {torch.__version__} cannot use: "
+            "torch is a CPU build, the driver does not suit it, or CUDA started earlier in this process"
+        )
+        if wanted != "auto":
+            raise PlacementError(f"devices.{use} is {wanted}, but {problem}.")
+        self.notes.append(f"The {use} device is the CPU, since {problem}.")
+        logger.warning(self.notes[-1])
+        return "cpu"
+
+
+def current_assignment() -> DeviceAssignment | None:
+    return _open[-1] if _open else None
+
+
+def visible_at_launch() -> str | None:
+    """CUDA_VISIBLE_DEVICES as it was before this process held anything."""
+    return _at_launch if _open else os.environ.get(VISIBLE)
+
+
+@contextmanager
+def showing(visible: str | None) -> Iterator[None]:
+    before = os.environ.get(VISIBLE)
+    _show(visible)
+    try:
+        yield
+    finally:
+        _show(before)
+
+
+def _show(visible: str | None) -> None:
+    if visible is None:
+        os.environ.pop(VISIBLE, None)
+    else:
+        os.environ[VISIBLE] = visible

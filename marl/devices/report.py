@@ -1,0 +1,35 @@
+"""The types of `placement.json`, which docs/devices.md describes."""
+
+from typing import TypedDict
+
+
+class ProcessReport(TypedDict, total=False):
+    """One process, as it is planned or as it finds itself."""
+
+    role: str
+    index: int
+    node: int | str
+    pid: int
+    cpus: float
+    gpu_share: float
+    cuda_visible_devices: str | None
+    gpus: list[dict[str, str | None]]
+    devices: dict[str, str]
+    notes: list[str]
+    envs: int
+    batched: bool
+    simulators: list[dict[str, int]]
+    models: list[dict[str, str]]
+    serves: list[str]  # a model server's runners
+    calls: int  # that it has answered
+    batches: int  # that it ran for them
+
+
+class Placement(TypedDict):
+    """All the processes of a run."""
+
+    simulated_gpus: int
+    local: bool
+    available: dict[str, float]
+    envs: int
+    processes: list[ProcessReport]

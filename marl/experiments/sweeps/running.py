@@ -1,0 +1,214 @@
+"""Running a sweep's trials on Tune, as many at once as their shares allow."""
+
+import importlib
+import importlib.util
+import inspect
+import logging
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from unittest import mock
+
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Searcher
+
+from marl.cluster import ray_logging, startup
+from marl.cluster.shipping import Folders
+from marl.errors import ConfigError
+from marl.experiments.planning import plan_experiment
+from marl.experiments.sweeps import search
+from marl.experiments.sweeps.folder import SweepFolder, Trial
+from marl.experiments.sweeps.trial import SweepTrial
+from marl.rllib.deployment import trial_bundles
+
+LOGGERS = {
+    "tensorboard": ("tensorboardX", "ray.tune.logger", "TBXLoggerCallback"),
+    "wandb": ("wandb", "ray.air.integrations.wandb", "WandbLoggerCallback"),
+    "mlflow": ("mlflow", "ray.air.integrations.mlflow", "MLflowLoggerCallback"),
+}
+TUNE_VARIABLES = {
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # there is no score until an episode has ended
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each trial's own folder has the same
+}
+Watcher = Callable[[list[Trial]], None]
+
+
+def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
+    """Every trial is checked before any starts. An interrupt leaves each a checkpoint."""
+    experiment, sweep = folder.experiment, folder.sweep
+    points = [trial.changes for trial in folder.trials] + (
+        search.corners(sweep.search) if sweep.search else []
+    )
+    for point in points:
+        _bundles(folder, point)
+    scheduler, loggers = (
+        _scheduler(folder),
+        [_logger(*each) for each in sweep.loggers.items() if each[1] is not None],
+    )
+    folder.claim()
+    watch(folder.trials)
+    settings, progress = experiment.settings, _Progress(folder, watch)
+    if not progress.has_more():
+        return
+    startup.connect(
+        settings.address, settings.simulated_gpus, Folders(os.getcwd(), experiment.run.import_folders)
+    )
+    trial = tune.with_parameters(
+        SweepTrial,
+        folder=folder.path,
+        experiment_of=folder.experiment_of,
+        working_folder=os.getcwd(),
+        metric=sweep.metric,
+    )
+    tuner = tune.Tuner(
+        tune.with_resources(
+            trial, lambda config: _bundles(folder, {k: v for k, v in config.items() if k != "trial"})
+        ),
+        tune_config=tune.TuneConfig(
+            search_alg=_Source(progress),
+            scheduler=scheduler,
+            num_samples=-1,
+            max_concurrent_trials=sweep.max_concurrent,
+            trial_name_creator=lambda trial: trial.config["trial"],
+            trial_dirname_creator=lambda trial: f"{trial.config['trial']}_{trial.trial_id}",
+        ),
+        run_config=tune.RunConfig(
+            name="tune",
+            storage_path=str(folder.path),
+            callbacks=[progress, *loggers],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            verbose=0,
+        ),
+    )
+    if not ray_logging.is_wanted():  # a lost trial gets a line of ours
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    earlier = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # which Tune heeds
+    try:
+        with mock.patch.dict(os.environ, TUNE_VARIABLES):
+            tuner.fit()
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    if progress.has_more() or any(trial.status == "running" for trial in folder.trials):
+        raise KeyboardInterrupt
+
+
+class _Progress(tune.Callback):
+    """Deals trials out, and books what becomes of them."""
+
+    def __init__(self, folder: SweepFolder, watch: Watcher) -> None:
+        self._folder, self._watch, self._dealt = folder, watch, dict[str, Trial]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # Tune pickles its state, which sweep.json makes needless
+
+    def has_more(self) -> bool:
+        sweep, trials = self._folder.sweep, self._folder.trials
+        return any(each.status == "waiting" for each in trials) or (
+            bool(sweep.search) and len(trials) < sweep.samples * sweep.seeds
+        )
+
+    def deal(self) -> dict[str, Any] | None:
+        folder, repeats = self._folder, 0
+        while True:
+            for trial in folder.trials:
+                if trial.status == "waiting" and trial.name not in self._dealt:
+                    self._dealt[trial.name] = trial
+                    try:
+                        _bundles(folder, trial.changes)
+                        return {"trial": trial.name, **trial.changes}
+                    except ConfigError as error:  # a searched combination
+                        self._book(trial, "failed", str(error))
+            if not folder.sweep.search or len(folder.trials) >= folder.sweep.samples * folder.sweep.seeds:
+                return None
+            if (repeats := repeats + 1) > 100:  # the choices are used up
+                folder.sweep = folder.sweep.model_copy(update={"search": {}})
+            else:
+                folder.add(search.next_point(folder, 101 * len(folder.trials) + repeats))
+
+    def on_trial_start(self, trial: Any, **_: Any) -> None:
+        self._book(self._dealt[trial.config["trial"]], "running")
+
+    def on_trial_result(self, trial: Any, result: Mapping[str, Any], **_: Any) -> None:
+        self._take(trial, result)
+        self._watch(self._folder.trials)
+
+    def on_trial_complete(self, trial: Any, **_: Any) -> None:
+        result = trial.last_result
+        self._book(
+            self._take(trial, result), result.get("outcome", "stopped early"), result.get("problem", "")
+        )
+
+    def on_trial_error(self, trial: Any, **_: Any) -> None:
+        cause = str(trial.get_error() or "").strip().split("\n")[0]
+        self._book(self._dealt[trial.config["trial"]], "failed", f"Its process was lost. {cause}")
+
+    def _take(self, trial: Any, result: Mapping[str, Any]) -> Trial:
+        own = self._dealt[trial.config["trial"]]
+        own.env_steps, own.score = result.get("env_steps", own.env_steps), result.get("score", own.score)
+        return own
+
+    def _book(self, trial: Trial, status: Any, problem: str = "") -> None:
+        trial.status, trial.problem = status, problem
+        with suppress(OSError):  # a full disk must not end the other trials
+            self._folder.save()
+        self._watch(self._folder.trials)
+
+
+class _Source(Searcher):
+    def __init__(self, progress: _Progress) -> None:
+        super().__init__()
+        self._progress = progress
+
+    def suggest(self, trial_id: str) -> Any:
+        return self._progress.deal() or Searcher.FINISHED
+
+    def on_trial_complete(self, *_: Any, **__: Any) -> None:
+        """The callback has booked it."""
+
+    def save(self, path: str) -> None:
+        open(path, "wb").close()  # sweep.json is the state
+
+
+def _bundles(folder: SweepFolder, changes: Mapping[str, Any]) -> tune.PlacementGroupFactory:
+    experiment = folder.experiment_of(changes)
+    if experiment.run.stop.never:
+        raise ConfigError("A sweep's trials need a `stop`, such as stop.env_steps=100000.")
+    if (experiment.settings.address, experiment.settings.simulated_gpus) != (
+        folder.experiment.settings.address,
+        folder.experiment.settings.simulated_gpus,
+    ):
+        raise ConfigError("A sweep's trials share one Ray, so `address` and `simulated_gpus` cannot vary.")
+    plan_experiment(experiment)
+    bundles, stage = trial_bundles(experiment.settings, "PACK"), experiment.pretraining()
+    if stage and trial_bundles(stage.settings, "PACK") != bundles:
+        raise ConfigError(
+            "A trial keeps its runners and shares from start to end, but `pretrain` has others. Make them "
+            "the same, or set pretrain=null and start_from."
+        )
+    return bundles
+
+
+def _scheduler(folder: SweepFolder) -> ASHAScheduler | None:
+    sweep = folder.sweep
+    if not sweep.early_stopping:
+        return None
+    if not (grace := sweep.grace_env_steps or (folder.experiment.run.stop.env_steps or 0) // 9):
+        raise ConfigError("sweep.early_stopping needs stop.env_steps or sweep.grace_env_steps.")
+    return ASHAScheduler(
+        "env_steps", "race_score", sweep.mode, max_t=2**62, grace_period=grace, reduction_factor=3
+    )
+
+
+def _logger(name: str, options: Any) -> tune.Callback:
+    package, module, kind = LOGGERS[name]
+    if not importlib.util.find_spec(package):
+        raise ConfigError(f"sweep.loggers.{name} needs its package. Run: pip install {package}")
+    build = getattr(importlib.import_module(module), kind)
+    try:
+        return build(**options)
+    except TypeError as error:
+        keys = ", ".join(inspect.signature(build).parameters) or "none"
+        raise ConfigError(f"sweep.loggers.{name}: {error}. Its keys are: {keys}.") from None

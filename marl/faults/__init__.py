@@ -1,1 +1,0 @@
-"""Noticing faults, reporting them, and ending the processes that they leave."""

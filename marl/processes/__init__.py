@@ -1,0 +1,1 @@
+"""Deadlines, events, and ending the processes that a fault leaves."""

@@ -1,0 +1,50 @@
+"""Watching the memory of a process and its brood."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from marl.processes.process_tree import ProcessTree
+
+MB = 2**20
+GROWTH = 1.25  # a runner that has grown less is not what fills a node
+
+
+class MemoryWatch:
+    """Sets `excess` above `limit_mb`. With no limit, it does so if it has grown and `node_is_full`."""
+
+    def __init__(self, tree: ProcessTree, limit_mb: float | None, node_is_full: Callable[[], bool]) -> None:
+        self._tree, self._limit_mb, self._node_is_full = tree, limit_mb, node_is_full
+        self._settled_mb: float | None = None
+        self._next_look = 0.0
+        self.excess = ""
+
+    def megabytes(self) -> float:
+        """Without mapped files and shared memory, which the processes would each count again."""
+        total = 0
+        for pid in [os.getpid(), *self._tree.members()]:
+            with suppress(psutil.Error):
+                info = psutil.Process(pid).memory_info()
+                total += info.rss - info.shared
+        return total / MB
+
+    def settle(self) -> float:
+        """Call once everything is loaded; growth counts from here."""
+        self._settled_mb, self.excess = self.megabytes(), ""
+        return self._settled_mb
+
+    def look(self) -> None:
+        start, cpu = time.monotonic(), time.thread_time()  # waiting for a busy core is no cost
+        if self._settled_mb is None or self.excess or start < self._next_look:
+            return
+        if self._limit_mb is not None:
+            if (used := self.megabytes()) > self._limit_mb:
+                self.excess = f"It took {used:,.0f} MB, above runner_memory_limit_mb={self._limit_mb:g}."
+        elif self._node_is_full() and (used := self.megabytes()) > GROWTH * self._settled_mb:
+            self.excess = (
+                f"It grew from {self._settled_mb:,.0f} to {used:,.0f} MB, and its node is nearly full."
+            )
+        self._next_look = start + min(100 * (time.thread_time() - cpu), 5)

@@ -1,0 +1,106 @@
+"""A set of processes and all that they start, however those hide. The reaper needs it free of imports."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+GRACE_S = 3.0  # between SIGTERM and SIGKILL
+# Shared by all of a Python process, and ends by itself once it has cleaned up.
+SPARED = b"multiprocessing.resource_tracker"
+
+
+class Entry(NamedTuple):
+    state: str
+    parent: int
+    session: int
+    born: int  # tells a process from a later one with the same pid
+
+
+def entry_of(pid: int) -> Entry | None:
+    """None for a process that has ended."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    if not fields or (fields[0] in (b"Z", b"X") and fields[17] == b"1"):  # its other threads may outlive it
+        return None
+    return Entry(fields[0].decode(), int(fields[1]), int(fields[3]), int(fields[19]))
+
+
+def process_table() -> dict[int, Entry]:
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return {pid: entry for pid in pids if (entry := entry_of(pid))}
+
+
+class ProcessTree:
+    """A member was adopted, descends from a member, is in a member's own session, or inherited `mark`.
+
+    `mark` is the name of an environment variable.
+    """
+
+    def __init__(self, mark: str = "") -> None:
+        self.mark = mark or f"MARL_BROOD_{os.urandom(8).hex()}"
+        self.known: dict[int, int] = {}  # when each was born, by pid
+        self._leaders: dict[int, int] = {}  # likewise; a session outlives its leader
+        self._lock = threading.RLock()
+
+    def adopt(self, pid: int, born: int | None = None) -> None:
+        entry = entry_of(pid)
+        if entry and born in (None, entry.born):
+            with self._lock:
+                self.known[pid] = entry.born
+                if entry.session == pid:
+                    self._leaders[pid] = entry.born
+
+    def members(self) -> list[int]:
+        table, mark = process_table(), f"{self.mark}=".encode()
+        with self._lock:
+            for pid in table.keys() - self.known.keys() - {os.getpid()}:
+                if mark in _read(pid, "environ"):
+                    self.known[pid] = table[pid].born
+            return [pid for pid in self.follow(table) if SPARED not in _read(pid, "cmdline")]
+
+    def follow(self, table: dict[int, Entry]) -> list[int]:
+        """Notes the members' descendants, while they can still be told by their parents."""
+        with self._lock:
+            known = {
+                pid: born for pid, born in self.known.items() if pid in table and table[pid].born == born
+            }
+            sessions = {entry.session for entry in table.values()}
+            leaders = {
+                pid: born
+                for pid, born in self._leaders.items()
+                if pid in sessions and (pid not in table or table[pid].born == born)
+            }
+            while True:
+                leaders |= {pid: born for pid, born in known.items() if table[pid].session == pid}
+                found = {
+                    pid: entry.born
+                    for pid, entry in table.items()
+                    if pid not in known and (entry.parent in known or entry.session in leaders)
+                }
+                if not found:
+                    self.known, self._leaders = known, leaders
+                    return list(known)
+                known |= found
+
+    def end(self, gently: bool = True) -> None:
+        """Repeats, since a member may start another as it dies."""
+        for number in [signal.SIGTERM] * gently + [signal.SIGKILL] * 3:
+            if not (members := self.members()):
+                return
+            for pid in members:
+                with suppress(OSError):
+                    os.kill(pid, number)
+                    os.kill(pid, signal.SIGCONT)  # a stopped process would sit on a SIGTERM
+            deadline = time.monotonic() + GRACE_S
+            while any(map(entry_of, members)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

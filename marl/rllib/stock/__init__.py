@@ -1,0 +1,1 @@
+"""RLlib's own algorithms, on our envs and under our device rules."""

@@ -1,0 +1,81 @@
+"""The types of what training and evaluation report. docs/runs.md says what each key means."""
+
+from typing import NotRequired, TypedDict
+
+
+class EpisodeSummary(TypedDict):
+    """Statistics of some episodes, under RLlib's names. They are NaN if there are none."""
+
+    episode_return_mean: float
+    episode_return_min: float
+    episode_return_max: float
+    episode_summed_return_mean: float
+    episode_summed_return_min: float
+    episode_summed_return_max: float
+    episode_len_mean: float
+    episode_len_min: float
+    episode_len_max: float
+    module_episode_returns_mean: dict[str, float]
+    metrics: dict[str, float]
+
+
+class SamplingSummary(EpisodeSummary):
+    """The latest training episodes, and the run's counters."""
+
+    num_env_steps_sampled_lifetime: int
+    num_episodes_lifetime: int
+    weights_version: int
+    weights_lag: NotRequired[int]
+    reward_per_step: float
+    cpu_seconds: float
+
+
+class EvaluationResult(TypedDict):
+    """What `Algorithm.evaluate` returns, as far as marl reads it."""
+
+    env_runners: EpisodeSummary
+
+
+class IterationResult(TypedDict):
+    """What `Algorithm.train` returns, as far as marl reads it."""
+
+    training_iteration: int
+    env_runners: SamplingSummary
+    learners: dict[str, dict[str, float]]
+    time_split: dict[str, float]
+    events: dict[str, int]
+    evaluation: NotRequired[EvaluationResult]
+    simulated_gpus: NotRequired[int]
+
+
+class Interval(TypedDict):
+    """A mean and its 95% interval, which a single value does not have."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
+
+class Score(TypedDict):
+    """How one player did on some episodes."""
+
+    episode_return: float
+    group_returns: dict[str, float]
+    metrics: dict[str, float]
+    by_episode: list[dict[str, float]]
+
+
+class RivalScore(Score):
+    """A baseline's score, with the policy's paired differences from it."""
+
+    policy_minus_this: dict[str, Interval]
+
+
+class Scores(Score):
+    """`evaluation.json`: the policy's score beside its baselines'. `marl eval` adds the last two keys."""
+
+    episodes: int
+    baselines: dict[str, RivalScore]
+    stand_in: NotRequired[RivalScore]
+    checkpoint: NotRequired[str]
+    simulated_gpus: NotRequired[int]

@@ -1,0 +1,56 @@
+"""Each group's actor, behind the team's arrays."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from marl.envs.specs.encoding import ObsBatch, random_actions
+from marl.envs.specs.groups import Team
+
+
+class Exploration(NamedTuple):
+    rng: np.random.Generator
+    env_steps: int  # of the whole run, for schedules
+    uniform: bool = False  # ignore the policy altogether
+
+
+class Acting(Protocol):
+    memory_size: int
+
+    def act(
+        self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Actions `[E, N, K]`, their log-probabilities `[E, N]`, and the next memory `[E, N, H]`."""
+
+
+class TeamActor:
+    """`fixed` actors never explore. A group with no actor plays at random, unless a script takes over."""
+
+    def __init__(
+        self, team: Team, learning: Mapping[str, Acting], fixed: Mapping[str, Acting], seed: int = 0
+    ) -> None:
+        self._team, self.learning, self._actors = team, learning, {**learning, **fixed}
+        self._rng = np.random.default_rng([seed, 2])
+        self._dtype = np.int64 if team.everyone.is_discrete else np.float32
+
+    def blank_memory(self, envs: int) -> np.ndarray:
+        size = max((actor.memory_size for actor in self._actors.values()), default=0)
+        return np.zeros((envs, len(self._team.agents), size), np.float32)
+
+    def act(
+        self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        shape = obs_batch.present.shape
+        actions = np.zeros((*shape, self._team.everyone.action_width), self._dtype)
+        log_probs, remembered = np.zeros(shape, np.float32), np.zeros_like(memory)
+        for group in self._team.groups:
+            own, width, seen = group.index, group.action_width, obs_batch.of(group)
+            actor, exploring = self._actors.get(group.name), explore if group.name in self.learning else None
+            if actor is None or (exploring and exploring.uniform):
+                actions[:, own, :width] = random_actions(group, seen["action_mask"], self._rng)
+                continue
+            size = actor.memory_size
+            chosen = actor.act(seen, memory[:, own, :size], exploring)
+            actions[:, own, :width], log_probs[:, own], remembered[:, own, :size] = chosen
+        return actions, log_probs, remembered

@@ -1,0 +1,44 @@
+"""The rows that sampling produces and losses take.
+
+A stream is a Batch whose arrays are `[R, ...]`. Each env's steps follow one another, so the row after one
+that `acted` holds its next observation. A row that did not act only supplies that: after a truncation, before
+a fault and at the end of a fragment. Losses take windows of a stream, `[B, T, ...]`. The keys are stored in
+checkpoints.
+"""
+
+from collections.abc import Callable
+from typing import Generic, TypedDict, TypeVar, cast
+
+Array = TypeVar("Array")
+Other = TypeVar("Other")
+
+
+class Batch(TypedDict, Generic[Array], total=False):
+    """One group's columns, as NumPy arrays or tensors. Shapes are one row's, for N agents."""
+
+    obs: Array  # [N, D]
+    pixels: Array  # uint8 [N, P]
+    state: Array  # [S]
+    state_pixels: Array  # uint8 [Q]
+    present: Array  # [N]
+    action_mask: Array  # [N, K, A]
+    action: Array  # [N, K]
+    log_prob: Array  # [N]
+    reward: Array  # [1], or [N] with individual rewards
+    terminated: Array  # likewise
+    acted: Array  # likewise
+    memory: Array  # [N, H]: the GRU's state before the row; H is 0 without one
+    fresh: Array  # []: the row does not follow the one before, so a GRU starts from `memory`
+    targets: Array  # [N, T]: only where the env declares auxiliary ones; NaN where it gave none
+    advantage: Array  # [N]: added by PPO
+    target: Array  # [N]: likewise, for its critic
+
+
+def columns(batch: Batch[Array]) -> dict[str, Array]:
+    """The same dict, typed for loops over its keys."""
+    return cast(dict[str, Array], batch)
+
+
+def map_columns(function: Callable[[Array], Other], batch: Batch[Array]) -> Batch[Other]:
+    """A batch of what `function` makes of each column."""
+    return cast(Batch[Other], {name: function(column) for name, column in columns(batch).items()})

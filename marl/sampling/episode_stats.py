@@ -1,0 +1,86 @@
+"""The running totals of a batch of episodes."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+import numpy as np
+
+from marl.envs.specs.groups import Team
+from marl.envs.vector.pool import Transition
+from marl.sampling.rollout import Episode
+
+Listeners = dict[str, Callable[[Episode, int], None]]  # by callback name; only those that someone uses
+
+
+class EpisodeStats:
+    def __init__(
+        self, team: Team, learning: Container[str], envs: int, team_reward: str, listeners: Listeners
+    ) -> None:
+        self._names = [group.name for group in team.groups]
+        # A column for each group, and a last one for all that learn.
+        self._members = np.zeros((len(team.agents), len(team.groups) + 1), np.float32)
+        for column, group in enumerate(team.groups):
+            self._members[group.slots, column] = 1
+            self._members[group.slots, -1] = group.name in learning
+        self._mean, self._listeners = team_reward == "mean", listeners
+        self._returns = np.zeros((envs, len(team.groups) + 1))
+        self._summed_returns = np.zeros(envs)
+        self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
+        self._metrics: dict[str, np.ndarray] = {}  # [2, E]: sums and counts
+        self._episodes: dict[int, Episode] = {}
+
+    def begin(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
+        for totals in (self._returns, self._summed_returns, self.lengths, self._agent_lengths):
+            totals[indices] = 0
+        for totals in self._metrics.values():
+            totals[:, indices] = 0
+        for env, seed in zip(indices.tolist(), seeds, strict=True):
+            self._episodes[env] = Episode(f"{seed:08x}", seed)
+            self._tell("on_episode_created", env)
+            self._tell("on_episode_start", env)
+
+    def add(self, acted: np.ndarray, step: Transition) -> np.ndarray:
+        """Books a step, and returns the rewards `[E, groups + 1]`."""
+        rewards = step.reward @ self._members
+        if self._mean:  # over those who acted or were paid, so that a shared reward counts once
+            rewards /= np.maximum((acted | (step.reward != 0)) @ self._members, 1)
+        self._returns += rewards
+        self._summed_returns += step.reward.sum(1)
+        self.lengths += 1
+        self._agent_lengths += acted.sum(1)
+        for name, values in step.metrics.items():
+            totals = self._metrics.setdefault(name, np.zeros((2, len(values))))
+            given = ~np.isnan(values)
+            totals[0] += np.where(given, values, 0)
+            totals[1] += given
+        if "on_episode_step" in self._listeners:
+            for env in self._episodes:
+                self._settle(env, step)
+                self._tell("on_episode_step", env)
+        return rewards
+
+    def drop(self, envs: Iterable[int]) -> None:
+        """Their episodes were cut by a fault, and count for nothing."""
+        for env in envs:
+            self._episodes.pop(env, None)
+
+    def finish(self, env: int, step: Transition) -> Episode:
+        self._settle(env, step)
+        self._tell("on_episode_end", env)
+        return self._episodes.pop(env)
+
+    def _settle(self, env: int, step: Transition) -> None:
+        episode = self._episodes[env]
+        *by_group, episode.team_return = self._returns[env].tolist()
+        episode.group_returns = dict(zip(self._names, by_group, strict=True))
+        episode.summed_return = float(self._summed_returns[env])
+        episode.length, episode.agent_length = int(self.lengths[env]), int(self._agent_lengths[env])
+        episode.is_terminated, episode.is_truncated = bool(step.terminated[env]), bool(step.truncated[env])
+        episode.metrics = {
+            name: float(sums[env] / counts[env])
+            for name, (sums, counts) in self._metrics.items()
+            if counts[env]
+        }
+
+    def _tell(self, event: str, env: int) -> None:
+        if event in self._listeners:
+            self._listeners[event](self._episodes[env], env)

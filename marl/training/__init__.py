@@ -1,0 +1,1 @@
+"""The loop of sampling and learning. It needs no Ray."""
