@@ -72,7 +72,7 @@ def trained(overrides: list[str], steps: int, episodes: int) -> Scores:
             algorithm.train()
         spent = {"env_steps": algorithm.env_steps, "seconds": time.monotonic() - start}
         return (
-            evaluation.compare(algorithm.env_runner_group, evaluation.unseen_seeds(0, episodes), "none")
+            evaluation.compare(algorithm.env_runner_group.pool, evaluation.unseen_seeds(0, episodes), "none")
             | spent
         )
 
@@ -83,7 +83,9 @@ def shipped(overrides: list[str], episodes: int) -> Scores:
     )
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(PRESET)
-        return evaluation.compare(algorithm.env_runner_group, evaluation.unseen_seeds(0, episodes), "own")
+        return evaluation.compare(
+            algorithm.env_runner_group.pool, evaluation.unseen_seeds(0, episodes), "own"
+        )
 
 
 def kept(file: Path, measure: Callable[[], Scores]) -> Scores:

@@ -3,15 +3,15 @@
 from functools import partial
 
 from ray import cloudpickle, tune
-from ray.tune.registry import ENV_CREATOR, _global_registry
 
+from marl.cluster.compat import env_registered_with_tune
 from marl.envs import registry
 from marl.envs.calling import call_class
 from marl.envs.registry import Creator
 
 
 def publish(env: object) -> None:
-    """Tune's registry reaches trials; ours is only in this process."""
+    """Registers the env with Tune, whose registry reaches trials. Ours is only in this process."""
     if not isinstance(env, str):
         return
     if env in registry.registered:
@@ -34,12 +34,11 @@ def pack(env: str | type, folders: list[str]) -> bytes | None:
 
 
 def unpack(env: str | type, packed: bytes | None) -> Creator:
+    """The creator, from what `pack` returned."""
     if packed is not None:
         return cloudpickle.loads(packed)
     return partial(call_class, env) if isinstance(env, type) else registry.find_creator(env, _registered)
 
 
 def _registered(name: str) -> Creator | None:
-    if name in registry.registered:
-        return registry.registered[name]
-    return _global_registry.get(ENV_CREATOR, name) if _global_registry.contains(ENV_CREATOR, name) else None
+    return registry.registered[name] if name in registry.registered else env_registered_with_tune(name)

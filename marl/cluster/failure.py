@@ -4,20 +4,22 @@ import pickle
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 from ray import cloudpickle
 
 from marl.errors import EnvError, GaveUp
 from marl.processes.events import text_of
 
+T = TypeVar("T")
+
 
 class RemoteTraceback(Exception):
-    pass
+    """The text of a traceback from another process."""
 
 
 class Failure:
-    """Returned, not raised: RLlib would log a raised error whole and take the actor out of service."""
+    """An exception as a return value. RLlib would log a raised one whole, and stop using the actor."""
 
     def __init__(self, error: Exception) -> None:
         self._text = "".join(traceback.format_exception(error))
@@ -29,6 +31,7 @@ class Failure:
             self._pickled = b""
 
     def throw(self) -> NoReturn:
+        """Raises the exception here."""
         try:
             error = pickle.loads(self._pickled)
         except Exception:  # many exception classes do not survive pickling
@@ -36,10 +39,11 @@ class Failure:
         raise error from self.origin()
 
     def origin(self) -> RemoteTraceback:
+        """Where it was first raised."""
         return RemoteTraceback(f"\n{self._text}")
 
 
-def attempt(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def attempt(function: Callable[..., T], /, *arguments: object, **keywords: object) -> T | Failure:
     """The function's result, or its Failure."""
     try:
         return function(*arguments, **keywords)
@@ -57,8 +61,8 @@ def crash_reason(note: Path) -> str:
     return text
 
 
-def unwrap(results: list[Any]) -> list[Any]:
-    for result in results:
-        if isinstance(result, Failure):
-            result.throw()
-    return results
+def unwrap(result: T | Failure) -> T:
+    """What `attempt` returned, unless it is a Failure, which is raised."""
+    if isinstance(result, Failure):
+        result.throw()
+    return result

@@ -1,4 +1,4 @@
-"""`perception_sharing: gpu`: a Ray actor for each card, and the runners' line to it.
+"""`perception_sharing: gpu`: a Ray actor for each card, and the runners' client of it.
 
 It imports no RLlib, so that it comes back quickly.
 """
@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from marl.cluster.failure import Failure, crash_reason
+from marl.cluster.failure import Failure, crash_reason, unwrap
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
@@ -37,8 +38,10 @@ POLL_S = 0.2
 
 
 class ModelServer:
+    """The actor that holds one card's vision models."""
+
     def __init__(
-        self, settings: Settings, planned: dict[str, Any], visible: str, folders: Folders, log_dir: Path
+        self, settings: Settings, planned: ProcessReport, visible: str, folders: Folders, log_dir: Path
     ) -> None:
         index, ids = planned["index"], visible.split(",") if visible else []
         simulated, capped = bool(settings.simulated_gpus), settings.limit_gpu_memory
@@ -62,7 +65,8 @@ class ModelServer:
         guard.start()
         self._store = ModelStore(device, guard)
 
-    def ask(self, caller: Hashable, method: str, *arguments: Any) -> tuple[Any, list[events.Event]]:
+    def ask(self, caller: Hashable, method: str, *arguments: object) -> tuple[object, list[events.Event]]:
+        """The result of one of ModelStore's methods, or its Failure, and the events since the last."""
         try:
             return self._store.ask(caller, method, *arguments), events.drain()
         except Exception as error:
@@ -74,6 +78,7 @@ class ModelServer:
             return Failure(error), events.drain()
 
     def report(self) -> ProcessReport:
+        """Its devices and models, and how much it has batched."""
         store = self._store
         models = [
             {"class": type(each.module).__name__, "device": each.device} for each in store.models.values()
@@ -82,13 +87,13 @@ class ModelServer:
 
 
 @dataclass
-class Line:
-    """A call that the server's death cut off is made again."""
+class ModelClient:
+    """A runner's way to call its server. A call that the server's death cut off is made again."""
 
-    server: Any
+    server: ActorHandle
     settings: Settings
 
-    def __call__(self, method: str, *arguments: Any) -> Any:
+    def __call__(self, method: str, *arguments: object) -> Any:
         deaths, patience_s = 0, self.settings.start_timeout_s or sys.float_info.max
         deadline, pending = time.monotonic() + patience_s, None
         while deaths <= min(self.settings.max_restarts, 2) and time.monotonic() < deadline:
@@ -105,10 +110,10 @@ class Line:
                 self._await_restart(deadline)
                 continue
             events.forward(happened)
-            if isinstance(answer, Failure):
-                answer.throw()
             # What comes from Ray is read-only, and a model's own outputs are not.
-            return batches.map_leaves(lambda leaf: leaf.copy() if hasattr(leaf, "flags") else leaf, answer)
+            return batches.map_leaves(
+                lambda leaf: leaf.copy() if hasattr(leaf, "flags") else leaf, unwrap(answer)
+            )
         problem = f"died {deaths} times on one call" if deaths else f"gave no answer in {patience_s:g} s"
         raise EnvError(f"The model server {problem}.")
 
@@ -125,19 +130,20 @@ class Line:
 
 
 class ModelServers:
-    """The trainer owns them, so that they outlive any runner."""
+    """A run's model servers. The trainer owns them, so that they outlive any runner."""
 
     def __init__(self, settings: Settings, plan: Plan, folders: Folders, log_dir: Path) -> None:
         self._settings, self._folders, self._log_dir = settings, folders, log_dir
         self._planned = [each for each in plan.to_json()["processes"] if each["role"] == ROLE]
-        self._servers: dict[tuple[str, str], Any] = {}
+        self._servers: dict[tuple[str, str], ActorHandle] = {}
 
-    def line_for(self, runner: str, node: str, visible: str) -> Line | None:
-        """For a runner on this Ray node, with this CUDA_VISIBLE_DEVICES."""
+    def client_for(self, runner: str, node: str, visible: str) -> ModelClient | None:
+        """A client for a runner on this node with this CUDA_VISIBLE_DEVICES, if models are served."""
         if not self._planned:
             return None
         if (node, visible) not in self._servers:
             planned = next(each for each in self._planned if runner in each["serves"])
+            planned = planned | {"index": len(self._servers) + 1}
             self._servers[node, visible] = ray.remote(
                 num_cpus=0,
                 max_restarts=-1,
@@ -145,16 +151,11 @@ class ModelServers:
                 enable_task_events=False,  # or Ray's head would keep a record of the last 100,000 calls
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
                 **actor_options(self._settings.env_vars),
-            )(ModelServer).remote(
-                self._settings,
-                planned | {"index": len(self._servers) + 1},
-                visible,
-                self._folders,
-                self._log_dir,
-            )
-        return Line(self._servers[node, visible], self._settings)
+            )(ModelServer).remote(self._settings, planned, visible, self._folders, self._log_dir)
+        return ModelClient(self._servers[node, visible], self._settings)
 
     def reports(self, patience_s: float) -> list[ProcessReport]:
+        """The report of each server that answers in time."""
         found = []
         for pending in [server.report.remote() for server in self._servers.values()]:
             with suppress(ray.exceptions.RayError):
@@ -162,5 +163,6 @@ class ModelServers:
         return found
 
     def stop(self) -> None:
+        """Ends them all."""
         while self._servers and ray.is_initialized():
             ray.kill(self._servers.popitem()[1])

@@ -5,26 +5,29 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
+from marl.cluster.compat import in_worker
 from marl.cluster.shipping import Folders
-from marl.cluster.startup import in_worker
+from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
 from marl.devices.plan import Plan
 from marl.errors import PlacementError
 from marl.perception.threads import threads_held_to
 
 if TYPE_CHECKING:
-    from marl.rllib.config import TeamConfig
+    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 SCHEDULING_TIMEOUT_S = 180  # a cold worker can take a minute to import RLlib
 
 
 @contextmanager
-def set_up_process(config: "TeamConfig", plan: Plan, role: str, index: int) -> Iterator[DeviceAssignment]:
+def set_up_process(
+    settings: Settings, folders: Folders, plan: Plan, role: str, index: int
+) -> Iterator[DeviceAssignment]:
+    """The devices of one process of the plan, which this one becomes for the time."""
     process = plan.find(role, index)
     demand, ids = process.demand, [card.id for card in process.cards]
     with ExitStack() as undo:
@@ -40,7 +43,7 @@ def set_up_process(config: "TeamConfig", plan: Plan, role: str, index: int) -> I
             reserved = undo.enter_context(_reserved(demand.gpus))
             ids = ids if plan.pinned else reserved
         assignment = DeviceAssignment(
-            role, index, demand.gpus, ids, plan.request.simulated, getattr(config, "limit_gpu_memory", False)
+            role, index, demand.gpus, ids, plan.request.simulated, settings.limit_gpu_memory
         )
         undo.callback(assignment.release)
         # More threads than its share would fight the simulators and the other runners for cores.
@@ -48,7 +51,7 @@ def set_up_process(config: "TeamConfig", plan: Plan, role: str, index: int) -> I
         # A full collection would walk all that torch and Ray have imported, for a quarter of a second.
         gc.freeze()
         undo.callback(gc.unfreeze)
-        folders_of(config).enter(move=in_worker())
+        folders.enter(move=in_worker())
         if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
             del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
         yield assignment
@@ -62,25 +65,16 @@ def launch_folders() -> tuple[str, list[str]]:
     return os.environ.get("TUNE_ORIG_WORKING_DIR") or os.getcwd(), own
 
 
-def trial_folder(trainable: Any) -> Path | None:
-    """A Tune trial's own folder, if this process can see it."""
-    storage = trainable._storage
-    if storage and storage.storage_filesystem.type_name == "local" and os.path.isdir(storage.trial_fs_path):
-        return Path(storage.trial_fs_path)
-    return None
-
-
-def results_folder(trainable: Any) -> Path:
-    """Under Tune, `logdir` is a scratch folder."""
-    return trial_folder(trainable) or Path(trainable.logdir)
-
-
-def folders_of(config: "TeamConfig") -> Folders:
+def folders_of(config: "AlgorithmConfig") -> Folders:
+    """The folders that were noted when the config was made."""
     return Folders(config._working_dir, config._import_folders)
 
 
 class _Placeholder:
+    """An actor that only holds a GPU share."""
+
     def cards(self) -> list[str]:
+        """The cards that Ray gave it."""
         return ray.get_gpu_ids()
 
 

@@ -4,10 +4,8 @@ import logging
 import os
 import re
 import sys
-from typing import Any
 
-import ray
-from ray._private.worker import print_to_stdstream
+from marl.cluster import compat
 
 # Its Python loggers' lines, its C++ ones, and warnings from its own files.
 RAYS_LINE = re.compile(
@@ -18,22 +16,16 @@ RAYS_LINE = re.compile(
 
 
 def is_wanted() -> bool:
+    """Whether the user has asked for Ray's messages."""
     return bool(os.environ.get("MARL_VERBOSE"))
 
 
-def hush() -> int:
-    """Returns the level for Ray's logging in this process."""
+def silence() -> int:
+    """Filters the workers' output, and returns the level for Ray's logging in this process."""
     if not sys.stdout.isatty():  # a log wants no colours
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if is_wanted():
         return logging.INFO
-    ray._private.worker.print_to_stdstream = _print_the_users_own
+    # What envs print is kept. Ray prints a page for each death, which an event has said in a line.
+    compat.filter_worker_output(lambda line: not RAYS_LINE.match(line))
     return logging.ERROR
-
-
-def _print_the_users_own(data: dict[str, Any], ignore_prefix: bool) -> None:
-    """What envs print is kept. Ray prints a page for each death, and the journal has said that in a line."""
-    if data.get("pid") not in ("raylet", "autoscaler", "gcs_server"):
-        print_to_stdstream(
-            data | {"lines": [line for line in data["lines"] if not RAYS_LINE.match(line)]}, ignore_prefix
-        )

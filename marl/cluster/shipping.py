@@ -20,15 +20,21 @@ NOT_CODE = ("pyvenv.cfg", "conda-meta", "run.json")  # what marks an environment
 
 @dataclass(frozen=True)
 class Folders:
+    """The user's working folder, and those that their modules are imported from."""
+
     working: str
     imports: Sequence[str]
 
     @property
     def all(self) -> list[str]:
+        """Each of them once."""
         return list(dict.fromkeys([*self.imports, self.working]))
 
     def enter(self, move: bool = True) -> None:
-        """A node's own folders serve if they hold the same code: large files and binaries are only there."""
+        """Puts them on the import path, and with `move` goes to the working one.
+
+        A node's own folders serve if they hold the same code: large files and binaries are only there.
+        """
         shipped = Path.cwd() / MANIFEST  # Ray starts a worker in the copy
         own = [folder for folder in self.all if folder not in sys.path]
         if shipped.is_file() and any(
@@ -59,7 +65,8 @@ class Folders:
                     Path(staging, name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy(file, Path(staging, name))
                     room -= size
-                    checksums |= {str(file): _checksum(file)} if name.suffix == ".py" else {}
+                    if name.suffix == ".py":
+                        checksums[str(file)] = _checksum(file)
             if left_out:
                 logger.warning(
                     "%d files, such as %s, are too large or too many to send to the cluster. Nodes that need "

@@ -2,22 +2,15 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from unittest import mock
 
 import ray
-from ray._common.utils import get_system_memory
-from ray._private import ray_constants
-from ray._private.utils import get_used_memory
-from ray.job_config import JobConfig
-from ray.tune.registry import _global_registry
 
-from marl.cluster import ray_logging
+from marl.cluster import compat, ray_logging
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import showing, visible_at_launch
@@ -25,7 +18,6 @@ from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import PlacementError
 
-TUNE_ENTRY_POINTS = ("ray.tune.impl.tuner_internal", "ray.tune.tune")
 MEMORY_MARGIN = 0.07
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
 PINS_UNDER_TUNE = (
@@ -42,17 +34,17 @@ class _Ours:
     users = 0
 
 
-def in_worker() -> bool:
-    return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
-
-
 def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
-    """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback."""
+    """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback.
+
+    Tune must not get there first: its bare `ray.init()` listens on the network, joins any cluster that it
+    finds, and knows nothing of simulated GPUs.
+    """
     if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
-        _shut_down()  # an earlier algorithm's, with other GPUs
+        compat.shut_down_keeping_registry()  # an earlier algorithm's, with other GPUs
     if ray.is_initialized():
         return
-    level = ray_logging.hush()
+    level = ray_logging.silence()
     if address:
         try:
             with showing(visible_at_launch()), folders.packed() as code, _own_sigterm():
@@ -62,32 +54,23 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
         return
     machine = _machine(simulated_gpus)
     # Ray misreads values such as -1, so it gets the list as CUDA understands it.
-    with showing(",".join(card.id for card in machine.cards)), _loopback_only(), _own_sigterm():
+    with showing(",".join(card.id for card in machine.cards)), compat.loopback_only(), _own_sigterm():
         ray.init(
             address="local",
             num_cpus=int(machine.cpus),
             num_gpus=len(machine.cards),
             include_dashboard=False,
-            job_config=JobConfig(_py_driver_sys_path=folders.all),  # callbacks are unpickled before set-up
+            job_config=compat.job_importing_from(folders.all),
             logging_level=level,
         )
     _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
-
-
-def connect_if_tune_asks(address: str | None, simulated_gpus: int, folders: Folders) -> None:
-    """For a config's `to_dict`, which a Tuner calls before its bare ray.init(), whatever the trainable.
-
-    That Ray would listen on the network, join any cluster that it finds, and know nothing of simulated GPUs.
-    """
-    if sys._getframe(2).f_globals.get("__name__") in TUNE_ENTRY_POINTS:
-        connect(address, simulated_gpus, folders)
 
 
 @contextmanager
 def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
     """The plan, with Ray running if it needs Ray. What cannot fit is refused before Ray starts."""
     request = settings.request()
-    if in_worker():  # a Tune trial, whose resources are reserved already
+    if compat.in_worker():  # a Tune trial, whose resources are reserved already
         if request.pins is not None:
             raise PlacementError(PINS_UNDER_TUNE)
         yield make_plan(request, take_cluster_stock(settings.simulated_gpus))
@@ -122,21 +105,12 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
         for size, count in zip(sizes, counts, strict=True)
     ]
     source = "in the Ray cluster"
-    if len(nodes) == 1 and not in_worker():  # the driver knows the cards' real names
+    if len(nodes) == 1 and not compat.in_worker():  # the driver knows the cards' real names
         machine = _machine(simulated_gpus)
         source = f"{source}; {machine.source}"
         if len(machine.cards) >= counts[0]:
             nodes = [replace(nodes[0], cards=tuple(machine.cards[: counts[0]]))]
     return Inventory(tuple(nodes), source)
-
-
-def _shut_down() -> None:
-    """What was registered with Tune lives in Ray, so it is carried over to the next."""
-    names = [name for name in _global_registry._registered if _global_registry.contains(*name)]
-    entries = [(*name, _global_registry.get(*name)) for name in names]
-    ray.shutdown()
-    for entry in entries:
-        _global_registry.register(*entry)
 
 
 def _machine(simulated_gpus: int) -> Inventory:
@@ -171,9 +145,9 @@ def _wait_until_free(plan: Plan) -> None:
 
 
 def node_is_full() -> bool:
-    """True a little before Ray's memory monitor would kill a worker."""
+    """Whether the node's memory is nearly so full that Ray would kill a worker."""
     threshold = float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112 (Ray's own name)
-    return get_used_memory() > (threshold - MEMORY_MARGIN) * get_system_memory()
+    return compat.memory_share_used() > threshold - MEMORY_MARGIN
 
 
 @contextmanager
@@ -185,18 +159,3 @@ def _own_sigterm() -> Iterator[None]:
     finally:
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
-
-
-@contextmanager
-def _loopback_only() -> Iterator[None]:
-    """Ray's processes read these variables; this one read the first when it imported Ray.
-
-    The API server starts even with no dashboard, and asks the clouds' metadata addresses where it runs.
-    """
-    variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        mock.patch.dict(os.environ, variables),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield

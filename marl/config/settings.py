@@ -263,6 +263,11 @@ class Settings(RLlibSection):
         return self.rollout_fragment_length or -(-self.steps_per_round // self.total_envs)
 
     @property
+    def fragments_per_round(self) -> int:
+        """How many fragments each env samples between weight updates."""
+        return 1
+
+    @property
     def needs_cluster(self) -> bool:
         return not self.local and bool(
             self.num_env_runners or self.evaluation_num_env_runners or self.num_learners

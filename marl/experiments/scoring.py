@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from marl.config.experiment import check_experiment
 from marl.experiments import videos
@@ -10,6 +9,7 @@ from marl.experiments.planning import plan_experiment
 from marl.experiments.training import algorithm_config, running_briefly
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import enter_working_folder, read_config, read_run
+from marl.runs.results import Scores
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
 NO_TRAINING = {
@@ -22,9 +22,7 @@ NO_TRAINING = {
 }
 
 
-def score_run(
-    run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None
-) -> dict[str, Any]:
+def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None) -> Scores:
     video, saved = video and videos.check_path(video), Checkpoint(run)
     run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
@@ -45,11 +43,9 @@ def score_run(
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(saved.folder)
         seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
-        runners = algorithm.env_runner_group
+        runners = algorithm.env_runner_group.pool
         if video:  # first, so that an env that cannot draw is refused at once
-            (frames,) = runners.foreach_env_runner(
-                lambda runner: runner.film(seeds[0]), remote_worker_ids=runners.ready()[:1]
-            )
+            (frames,) = runners.each(lambda runner: runner.record_video(seeds[0]), only=runners.ready()[:1])
             videos.write(video, frames)
         scores = evaluation.compare(runners, seeds, baselines="all")
     return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}

@@ -132,7 +132,7 @@ def _train(
             + (" and with each baseline." if baselines == "own" else ".")
         )
         seeds = evaluation.unseen_seeds(experiment.settings.seed, episodes)
-        scores = evaluation.compare(algorithm.env_runner_group, seeds, baselines)
+        scores = evaluation.compare(algorithm.env_runner_group.pool, seeds, baselines)
         folder.write_json("evaluation.json", scores)
         display.scored(scores)
 

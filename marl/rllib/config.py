@@ -3,24 +3,22 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from ray.rllib.utils import force_list
-from ray.tune.search.variant_generator import _has_unresolved_values
 
 from marl.cluster import startup
+from marl.cluster.compat import ConfigInternals, TuneDict, is_called_by_tune, is_search_space
 from marl.cluster.process_setup import folders_of, launch_folders
 from marl.config.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
 from marl.config.settings import Network, Settings
 from marl.config.translation import translate
-from marl.envs.specs.groups import Team
 from marl.errors import ConfigError, Refused
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain
-from marl.sampling.opponents import learning_groups
 from marl.schema.yaml_text import Keys
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
@@ -33,9 +31,7 @@ PYTHON_ONLY = {
     "log_level",
     "log_sys_usage",
     "placement_strategy",
-    "_learner_class",
-    "_model_config",
-    "_train_batch_size_per_learner",
+    *ConfigInternals.PRIVATE_KEYS,
     "_import_folders",
     "_log_dir",
     "_searched",
@@ -47,15 +43,15 @@ MULTIAGENT = {"policies", "policy_mapping_fn", "policies_to_train"}  # which onl
 OLD_ARGUMENTS = {"worker", "base_env", "policies", "trainer"}  # of Ray 1.x's callbacks
 
 
-def _differs(value: Any, default: Any) -> bool:
+def _differs(value: object, default: object) -> bool:
     """Tune stores a trial's config as JSON, so a restored one has lists for tuples."""
     return value != default and plain(value) != plain(default)
 
 
-def _taking(name: str) -> Callable[..., Any]:
+def _taking(name: str) -> Callable[..., "TeamConfig"]:
     """One of RLlib's setters, extended to take our settings as keywords too."""
 
-    def setter(self: "TeamConfig", *arguments: Any, **keywords: Any) -> "TeamConfig":
+    def setter(self: "TeamConfig", *arguments: object, **keywords: object) -> "TeamConfig":
         if name == "multi_agent" and (together := {k: keywords.pop(k) for k in keywords.keys() & MULTIAGENT}):
             keywords["multiagent"] = together
         stock_setter = getattr(AlgorithmConfig, name)
@@ -67,22 +63,20 @@ def _taking(name: str) -> Callable[..., Any]:
             self._set(key, value)
         return self
 
-    setter.__name__, setter.__doc__ = (
-        name,
-        f"As in RLlib; see docs/settings.md for the keys that `{name}` adds.",
-    )
+    setter.__name__ = name
+    setter.__doc__ = f"As in RLlib; see docs/settings.md for the keys that `{name}` adds."
     return setter
 
 
-class TeamConfig(AlgorithmConfig):
-    """Values are checked by `validate`, not as they are set, so that any may be a Tune search space."""
+class TeamConfig(ConfigInternals, AlgorithmConfig):
+    """An algorithm's config. Values are checked by `validate`, so that any may be a Tune search space."""
 
     settings_class: ClassVar[type[Settings]]
-    module_class: ClassVar[Any]
+    module_class: ClassVar[type[RLModule]]
     default_learner: ClassVar[type]
     # Set by the algorithm that names this config. Not the class itself: Ray walks class attributes
     # without guarding against a cycle.
-    algorithms: ClassVar[list[Any]]
+    algorithms: ClassVar[list[type[Algorithm]]]
 
     environment = _taking("environment")
     env_runners = _taking("env_runners")
@@ -97,7 +91,7 @@ class TeamConfig(AlgorithmConfig):
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class or self.algorithms[0])
-        self.devices: dict[str, Any] = {}
+        self.devices: dict[str, object] = {}
         for key, field in self.settings_class.fields().items():
             if key not in (*MERGED, "env_config", "evaluation_config"):
                 setattr(self, key, field.get_default())
@@ -105,41 +99,44 @@ class TeamConfig(AlgorithmConfig):
         self.restart_failed_env_runners = False
         self.validate_env_runners_after_construction = False
         self.log_sys_usage = False
-        self._dont_auto_sync_env_runner_states = True  # weights travel with each request
+        self._turn_off_weight_syncing()  # weights travel with each request
         self._working_dir, self._import_folders = launch_folders()
         self._log_dir: str | None = None
-        self._searched: dict[str, Any] = {}  # old keys that hold search spaces, until Tune has chosen
+        self._searched: dict[str, object] = {}  # old keys that hold search spaces, until Tune has chosen
 
-    def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
+    def update_from_dict(self, config_dict: Mapping[str, object]) -> Self:
         """Takes older RLlib's keys too. Whatever it cannot take is refused in one message."""
         given = {key: value for key, value in config_dict.items() if key not in IGNORED}
         if "_working_dir" in given:
             given = self._without_old_defaults(given)
-        ours, theirs = self._sort(given, self._is_attribute)
+        ours, theirs = self._sort(given, self._has_key)
         super().update_from_dict(theirs)
         for key, value in ours.items():
             self._set(key, value)
         return self
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if key in COUNTERPARTS or key in SECTIONS:
             self.update_from_dict({key: value})
         else:
             super().__setitem__(key, value)
 
-    def to_dict(self) -> dict[str, Any]:
-        startup.connect_if_tune_asks(*self.wanted_cluster(), folders_of(self))
+    def to_dict(self) -> TuneDict:
+        """Its keys. A Tuner asks for them first of all, whatever its trainable, so our Ray starts here."""
+        if is_called_by_tune():
+            self.connect()
         # Search spaces go at the top, where a trial's config is read. The names tell them from defaults.
         return super().to_dict() | self._searched | {"_searched": list(self._searched)}
 
-    def get_state(self) -> dict[str, Any]:
-        # RLlib drops any value of -1, its mark for "deprecated", so a share of -1 would pass as the default.
+    def get_state(self) -> TuneDict:
+        """Its attributes. RLlib drops any -1, its mark for "deprecated", which would pass as a default."""
         own = {k: v for k, v in vars(self).items() if k in self.settings_class.fields()}
         return super().get_state() | own
 
-    def wanted_cluster(self) -> tuple[str | None, int]:
-        """The `address` and the `simulated_gpus` of the Ray that all trials share."""
-        return self.address, self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0
+    def connect(self) -> None:
+        """Starts or joins the Ray that all trials share."""
+        simulated = self.simulated_gpus if isinstance(self.simulated_gpus, int) else 0
+        startup.connect(self.address, simulated, folders_of(self))
 
     def settings(self) -> Settings:
         """The checked values."""
@@ -149,6 +146,7 @@ class TeamConfig(AlgorithmConfig):
         return self.settings_class.check(values)
 
     def validate(self) -> None:
+        """Refuses, in one message, every value that is wrong or would not be honoured."""
         problems = self._unhonoured(self.to_dict()) | self._old_callbacks()
         try:
             settings = self.settings()
@@ -163,32 +161,20 @@ class TeamConfig(AlgorithmConfig):
             )
 
     def get_default_learner_class(self) -> type:
+        """The algorithm's Learner."""
         return self.default_learner
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
+        """The algorithm's kind of RLModule."""
         return RLModuleSpec(module_class=self.module_class)
 
-    def module_spec(self, team: Team, inference_only: bool) -> MultiRLModuleSpec:
-        """One RLModule for each group that learns."""
-        module_class, settings = self.module_class, self.settings()
-        specs = {
-            group.name: RLModuleSpec(
-                module_class=module_class,
-                inference_only=inference_only,
-                model_config={"group": group, "settings": settings},
-                **module_class.spaces(group),
-            )
-            for group in learning_groups(team, settings)
-        }
-        return MultiRLModuleSpec(rl_module_specs=specs)
-
     def _sort(
-        self, given: Mapping[str, Any], is_rllibs: Callable[[str], bool]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        self, given: Mapping[str, object], is_rllibs: Callable[[str], bool]
+    ) -> tuple[TuneDict, TuneDict]:
         """What `_set` takes, with old keys translated, and what is left to RLlib."""
         kind, fields = self.settings_class, self.settings_class.fields()
         old = {key for key in given if is_old(key) and key not in PYTHON_ONLY}
-        waiting = {key for key in old - ALIASES.keys() if _has_unresolved_values({key: given[key]})}
+        waiting = {key for key in old - ALIASES.keys() if is_search_space(given[key])}
         # RLlib sets `explore` on its copy for evaluation, so `validate` is the one to refuse it.
         theirs = {key: given[key] for key in given.keys() & {*PYTHON_ONLY, "explore"}}
         below = {key: getattr(self, key) for key in fields}
@@ -211,7 +197,7 @@ class TeamConfig(AlgorithmConfig):
         searched |= {key: given[key] for key in waiting}
         return ours | {"_searched": searched}, theirs
 
-    def _without_old_defaults(self, whole: Mapping[str, Any]) -> dict[str, Any]:
+    def _without_old_defaults(self, whole: TuneDict) -> TuneDict:
         """A whole config has RLlib's own `model`, `num_gpus` and so on, though nobody set them.
 
         Nor do our keys count as given while they have their defaults, if an old one says otherwise.
@@ -231,14 +217,11 @@ class TeamConfig(AlgorithmConfig):
         taken = translate(old, self.algorithms[0].name, self.settings_class, {}).values
         return {k: v for k, v in kept.items() if k in old or k not in taken or v != defaults.get(k, ...)}
 
-    def _defaults(self) -> dict[str, Any]:
+    def _defaults(self) -> TuneDict:
         fresh = type(self)()
         return vars(fresh) | fresh.to_dict()
 
-    def _is_attribute(self, key: str) -> bool:
-        return self._translate_special_keys(key, warn_deprecated=False) in vars(self)
-
-    def _unhonoured(self, values: Mapping[str, Any]) -> dict[str, Keys]:
+    def _unhonoured(self, values: Mapping[str, object]) -> dict[str, Keys]:
         """RLlib's own settings that are off their defaults. Being no slips, they get no spelling hint."""
         kind, defaults = self.settings_class, self._defaults()
         honoured = {*kind.fields(), *PYTHON_ONLY, "callbacks_class", "lambda"}
@@ -250,10 +233,10 @@ class TeamConfig(AlgorithmConfig):
             and _differs(value, defaults.get(key))
         }
 
-    def _invalid(self, values: Mapping[str, Any]) -> dict[str, Keys]:
+    def _invalid(self, values: Mapping[str, object]) -> dict[str, Keys]:
         """The problems of single values, other than search spaces."""
         try:
-            self.settings_class.check({k: v for k, v in values.items() if not _has_unresolved_values({k: v})})
+            self.settings_class.check({k: v for k, v in values.items() if not is_search_space(v)})
         except Refused as error:
             return {text: keys for text, keys in error.problems.items() if keys}
         return {}
@@ -275,7 +258,7 @@ class TeamConfig(AlgorithmConfig):
                     problems[text] = ("callbacks",)
         return problems
 
-    def _set(self, key: str, value: Any) -> None:
+    def _set(self, key: str, value: object) -> None:
         if key == "model_config" and dataclasses.is_dataclass(value) and not isinstance(value, type):
             stock = dataclasses.asdict(type(value)())  # RLlib's DefaultModelConfig
             value = {
@@ -283,4 +266,4 @@ class TeamConfig(AlgorithmConfig):
             }
         if key in (*MERGED, "env_config") and isinstance(value, dict) and "grid_search" not in value:
             value = {**getattr(self, key), **value}
-        setattr(self, "_model_config" if key == "model_config" else key, value)
+        self._set_key(key, value)

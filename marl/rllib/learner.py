@@ -18,7 +18,7 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch import Tensor
 
-from marl.cluster.process_setup import set_up_process
+from marl.cluster.process_setup import folders_of, set_up_process
 from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.plan import Plan
 from marl.errors import ConfigError, MarlError
@@ -37,12 +37,12 @@ class TeamLearner(TorchLearner):
     adam_epsilon = 1e-5
 
     def build(self) -> None:
-        self.settings = settings = self.config.settings()
+        self.settings = settings = self.config.learner_config_dict["settings"]
         self._place = ExitStack()
         plan: Plan = self.config.learner_config_dict["plan"]
         assignment = None if self.config.num_learners else current_assignment()
         self.assignment: DeviceAssignment = assignment or self._place.enter_context(
-            set_up_process(self.config, plan, "learner", self._learner_index)
+            set_up_process(settings, folders_of(self.config), plan, "learner", self._learner_index)
         )
         self._device = torch.device(
             self.assignment.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu")
@@ -81,7 +81,7 @@ class TeamLearner(TorchLearner):
         for name, stream in rollout.streams.items():
             self.get_optimizer(name).param_groups[0]["lr"] = lr
             self.statistics: dict[str, Any] = {"lr": lr, "skipped_updates": 0}
-            self.learn(name, stream)
+            self.learn(name, stream)  # type: ignore[arg-type]
             results[name] = {key: float(value) for key, value in self.statistics.items()}
         self._weights_seq_no += 1
         return results
@@ -163,7 +163,7 @@ class TeamLearner(TorchLearner):
         """A group that learned then may be fixed now."""
         return {name: saved for name, saved in state.get(part, {}).items() if name in self.module}
 
-    def open_meeting(self) -> tuple[str, int]:
+    def open_rendezvous(self) -> tuple[str, int]:
         """Listens for the other learners, on this node's Ray address alone."""
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0))
@@ -173,7 +173,7 @@ class TeamLearner(TorchLearner):
         )
         return host, port
 
-    def join_meeting(self, host: str, port: int) -> None:
+    def join_rendezvous(self, host: str, port: int) -> None:
         # Left to itself, Gloo takes the address of the host's name, which peers often cannot reach.
         mine = "127.0.0.1" if host.startswith("127.") else ray.util.get_node_ip_address()
         for interface, addresses in psutil.net_if_addrs().items():

@@ -1,9 +1,9 @@
 """Results under the keys of Ray 1.x."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from marl.errors import Refused
+from marl.runs.results import EpisodeSummary
 
 # Beginnings of its keys that are never reported, and what is. A trial that waits for one would never stop.
 ABSENT = {
@@ -30,9 +30,12 @@ def check_stop(keys: Iterable[str]) -> None:
         raise Refused(problems)
 
 
-def episode_results(summary: Mapping[str, Any], episodes: int) -> dict[str, Any]:
-    """From `summarise`'s statistics. As in Ray 1.x, an episode's reward is the sum over all its agents."""
-    results = {"episode_len_mean": summary["episode_len_mean"], "episodes_this_iter": episodes}
-    for statistic in ("mean", "min", "max"):
-        results[f"episode_reward_{statistic}"] = summary[f"episode_summed_return_{statistic}"]
-    return results
+def episode_results(summary: EpisodeSummary, episodes: int) -> dict[str, float]:
+    """The summary under the old keys. As in Ray 1.x, an episode's reward is the sum over all its agents."""
+    return {
+        "episode_len_mean": summary["episode_len_mean"],
+        "episodes_this_iter": episodes,
+        "episode_reward_mean": summary["episode_summed_return_mean"],
+        "episode_reward_min": summary["episode_summed_return_min"],
+        "episode_reward_max": summary["episode_summed_return_max"],
+    }

@@ -1,328 +1,142 @@
-"""The env runner: a batch of envs and the acting policy, in a process that holds their resources."""
+"""A Runner as RLlib's EnvRunner: its RLModules, callbacks and metrics, and its side of a remote call."""
 
+import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 
+import gymnasium
 import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
 
 from marl.cluster import creators
 from marl.cluster.failure import attempt
-from marl.cluster.process_setup import set_up_process
-from marl.envs.checker import Findings, examine
+from marl.cluster.process_setup import folders_of, set_up_process
+from marl.cluster.remote_runners import Reply
+from marl.cluster.startup import node_is_full
+from marl.config.settings import Settings
+from marl.devices.context import Context
 from marl.envs.specs.groups import Team
-from marl.envs.vector.launch import open_envs
-from marl.envs.vector.worker import EnvWorker, WorkerOptions
-from marl.perception import loading
-from marl.perception.served import Ask
+from marl.envs.vector.worker import EnvWorker
 from marl.processes import events
-from marl.processes.env_vars import variables_set
-from marl.sampling import opponents, video
+from marl.rllib.module_spec import module_spec
+from marl.sampling import opponents
 from marl.sampling.acting import TeamActor
-from marl.sampling.monitor import RunnerMonitor
-from marl.sampling.rollout import Episode, Rollout, summarise
-from marl.sampling.sampler import Sampler
-from marl.sampling.spec import Answer, RunnerSpec, creator_argument, env_contexts, runner_report
-
-if TYPE_CHECKING:
-    from marl.rllib.config import TeamConfig
+from marl.sampling.rollout import Episode, summarise
+from marl.sampling.runner import EPISODE_EVENTS, PolicyState, Runner, SharedState, Weights
+from marl.sampling.spec import RunnerSpec
 
 logger = logging.getLogger("marl")
-EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
-LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong than unlucky
 
 
-class ArrayEnvRunner(EnvRunner):
-    def __init__(self, *, config: "TeamConfig", env_creator: RunnerSpec, worker_index: int, **_: Any) -> None:
-        """The briefing travels as EnvRunnerGroup's `env_creator`."""
-        self._spec, self._place = env_creator, ExitStack()
+def env_argument(settings: Settings, here: Context) -> EnvContext:
+    """What an env's creator is given: its own copy of `env_config`, and its place."""
+    values, runners = settings.env_config, settings.num_env_runners
+    if here.evaluation:
+        values = values | settings.evaluation_config.env_config
+        runners = settings.evaluation_num_env_runners or runners
+    return EnvContext(copy.deepcopy(values), here.runner_index, here.env_index, num_workers=runners)
+
+
+class ArrayEnvRunner(Runner, EnvRunner):
+    """The EnvRunner of marl's algorithms. Its spec travels as EnvRunnerGroup's `env_creator`."""
+
+    def __init__(
+        self, *, config: AlgorithmConfig, env_creator: RunnerSpec, worker_index: int, **_: object
+    ) -> None:
+        spec, self._process = env_creator, ExitStack()
         # First of all: CUDA reads its variable once, and seeding may start it.
-        self.assignment = env_creator.assignment or self._place.enter_context(
-            set_up_process(config, env_creator.plan, env_creator.role, worker_index)
+        assignment = spec.assignment or self._process.enter_context(
+            set_up_process(spec.settings, folders_of(config), spec.plan, spec.role, worker_index)
         )
-        super().__init__(config=config, worker_index=worker_index)
-        self.module: Any = None
-        self._settings = config.settings()
-        self._place.enter_context(variables_set(self._settings.env_vars))
-        self._callbacks = [kind() for kind in force_list(config.callbacks_class)]
-        self._open: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
-        self._salt: Sequence[int] = ()
-        self._version = self._steps = self._episodes = 0
-        self._monitor = RunnerMonitor(self._settings, env_creator, worker_index)
-        self._place.callback(self._monitor.close)
-        self._place.callback(loading.end_run)
+        EnvRunner.__init__(self, config=config, worker_index=worker_index)
+        Runner.__init__(self, spec, worker_index, assignment, node_is_full)
+        self.module: MultiRLModule = None
+        self._user_callbacks = [kind() for kind in force_list(config.callbacks_class)]
 
-    def whereabouts(self) -> tuple[str, str]:
+    def location(self) -> tuple[str, str]:
+        """Its Ray node, and its CUDA_VISIBLE_DEVICES."""
         return ray.get_runtime_context().get_node_id(), self.assignment.visible
 
-    def make_env(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
-        """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
-        self.stop_envs()
-        loading.use_server(server)
-        self._salt = salt
-        self.env = self._sampler(self.config.in_evaluation).envs
-        if self._settings.evaluation_interval and not self._settings.evaluation_num_env_runners:
-            self._sampler(evaluation=True)
-        self._monitor.settle(str(self.assignment))
-        return [sampler.envs.team for sampler, _ in self._open.values()]
-
-    @property
-    def team(self) -> Team:
-        return self.env.team
-
-    def answer(self, function: Callable[[Any], Any], shared: dict[str, Any]) -> Answer:
-        """How the trainer calls a remote runner. An exception is returned, so that it keeps its type."""
+    def reply(self, function: Callable[[Runner], object], shared: SharedState) -> Reply:
+        """The function's result, for the trainer. An exception is returned, so that it keeps its type."""
         self._steps = self._episodes = 0
-        value = attempt(self.take_shared, shared) or attempt(function, self)
-        recycle_reason = self._monitor.recycle_reason if self._steps else ""
-        held_up = bool(self._steps) and False in self._open and self._sampler(False).held_up
-        return Answer(value, events.drain(), self._steps, self._episodes, recycle_reason, held_up)
-
-    def mend(self) -> None:
-        with self._explaining():
-            self._sampler(False).supervisor.mend()
-
-    def take_shared(self, shared: dict[str, Any]) -> None:
-        if pushed := shared.get("perception"):
-            for sampler, _ in self._open.values():  # or a reset could see with half of each
-                sampler.supervisor.resets.wait()
-            loading.push(pushed)
-        self.set_state(shared.get("weights", {}))
-
-    def collect(self, length: int) -> tuple[Rollout, dict[str, Any], Any]:
-        """A fragment of `length` steps an env, the callbacks' metrics, and the random state after it."""
-        (rollout,) = self.sample(num_timesteps=length * self.env.num_envs)
-        rng = self._sampler(False).rng.bit_generator.state
-        if self._monitor.recycle_reason and not self._monitor.replaceable:
-            events.report(
-                "runner_recycled",
-                f"The trainer's envs are built again. {self._monitor.recycle_reason}",
-                runner=0,
-            )
-            self.make_env(salt=[self._version])
-        return rollout, self.get_metrics(), rng
-
-    def set_rng(self, state: dict[str, Any]) -> None:
-        self._sampler(self.config.in_evaluation).set_rng(state)
-
-    def sample(
-        self,
-        *,
-        num_timesteps: int | None = None,
-        num_episodes: int | None = None,
-        explore: bool | None = None,
-        force_reset: bool = False,
-        **_: Any,
-    ) -> list[Any]:
-        """As RLlib calls it: a list of Episodes for `num_episodes`, else a list of one Rollout."""
-        sampler, settings = self._sampler(self.config.in_evaluation), self._settings
-        if explore is None:
-            explore = settings.evaluation_config.explore or not self.config.in_evaluation
-        samples: list[Any]
-        with self._explaining():
-            if num_episodes is not None:
-                explore_at = self.num_env_steps_sampled_lifetime if explore else None
-                samples = sampler.play(sampler.draw_seeds(num_episodes), explore_at=explore_at)
-                for name, value in summarise(samples).items():
-                    if samples and not isinstance(value, dict):
-                        self.metrics.log_value(name, value, window=1)
-            else:
-                if force_reset:
-                    sampler.restart()
-                steps = (
-                    -(-num_timesteps // sampler.envs.num_envs) if num_timesteps else settings.fragment_length
-                )
-                samples = [self._collect(sampler, steps, explore)]
-        self._call_back("on_sample_end", samples=samples)
-        return samples
-
-    def evaluate(self, seeds: Sequence[int], timesteps: int = 0) -> tuple[list[Episode], int]:
-        """Plays one episode a seed, or `timesteps`, on evaluation envs. Returns episodes and steps."""
-        planned, explore = True in self._open, self._settings.evaluation_config.explore
-        sampler, env_steps = self._sampler(evaluation=True), self.num_env_steps_sampled_lifetime
-        try:
-            with self._explaining():
-                if timesteps:
-                    sampler.restart()
-                    rollout = self._collect(sampler, -(-timesteps // sampler.envs.num_envs), explore)
-                    return rollout.episodes, rollout.steps
-                episodes = self._counted(sampler.play(seeds, explore_at=env_steps if explore else None))
-                return episodes, sum(map(len, episodes))
-        finally:
-            if not planned:
-                self._open.pop(True)[1].close()
-
-    def play(self, seeds: Sequence[int], baseline: str | None, for_evaluation: bool = True) -> list[Episode]:
-        """Greedy or baseline episodes. The envs' own episodes are dropped."""
-        with self._explaining():
-            sampler = self._judging() if for_evaluation else self._sampler(False)
-            return self._counted(sampler.play(seeds, baseline))
-
-    def baselines(self) -> list[str]:
-        return list(self._judging().envs.baselines)
-
-    def film(self, seed: int) -> list[bytes]:
-        """The frames of one greedy episode."""
-        sampler, frames = self._judging(), list[bytes]()
-
-        def shoot(env: int) -> None:
-            if len(frames) <= video.LONGEST:
-                frames.append(video.packed(sampler.envs.render(env, insist=True)))
-
-        with self._explaining():
-            self._counted(sampler.play([seed], watch=shoot))
-        return frames
-
-    def report(self) -> Any:
-        """What this runner really got."""
-        return runner_report(self.assignment, [sampler.envs for sampler, _ in self._open.values()])
-
-    def examine(self) -> Findings:
-        """For `marl check`."""
-        settings = self._settings
-        with self._explaining():
-            return examine(self.env.unsupervised(), settings.pays_agents, settings.env_stepping == "threads")
-
-    def get_spaces(self) -> dict[str, Any]:
-        specs = self.config.module_spec(self.team, inference_only=True).rl_module_specs
-        return {name: (spec.observation_space, spec.action_space) for name, spec in specs.items()}
-
-    def get_metrics(self) -> dict[str, Any]:
-        return self.metrics.reduce()
-
-    def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
-        return {
-            "rl_module": self.module.get_state(),
-            "num_env_steps_sampled_lifetime": self.num_env_steps_sampled_lifetime,
-        }
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        if "rl_module" in state:
-            self.module.set_state(state["rl_module"])
-        self._version = state.get("version", self._version)
-        self.num_env_steps_sampled_lifetime: int = state.get(
-            "num_env_steps_sampled_lifetime", self.num_env_steps_sampled_lifetime
+        value: object = attempt(self.take_shared, shared) or attempt(function, self)
+        if not self._steps:
+            return Reply(value, events.drain(), 0, self._episodes, "", False)
+        held_up = False in self._samplers and self._sampler(evaluation=False).held_up
+        return Reply(
+            value, events.drain(), self._steps, self._episodes, self._monitor.recycle_reason, held_up
         )
 
-    def assert_healthy(self) -> None:
-        assert self._open, "this runner has no envs"
-
-    def apply(self, func: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """RLlib's own would end the process on an exception, and the trainer would never see it."""
+    def apply(self, func: Callable[..., object], *arguments: object, **keywords: object) -> object:
+        """The function's result, or its Failure. RLlib's own would end the process on an exception."""
         return attempt(func, self, *arguments, **keywords)
 
-    def stop_envs(self) -> None:
-        with self._monitor.attending():
-            while self._open:
-                self._open.popitem()[1][1].close()
-        self._monitor.children.end()
+    def get_spaces(self) -> dict[str, tuple[gymnasium.Space, gymnasium.Space]]:
+        """The padded observation and action spaces of each group that learns."""
+        return {name: (each.observation_space, each.action_space) for name, each in self.module.items()}
+
+    def get_metrics(self) -> Mapping[str, object]:
+        return self.metrics.reduce()
+
+    def get_state(self, *_: object, **__: object) -> PolicyState:
+        """The acting weights, and the run's env steps."""
+        steps = self.num_env_steps_sampled_lifetime
+        return {"rl_module": self.module.get_state(), "num_env_steps_sampled_lifetime": steps}
+
+    def assert_healthy(self) -> None:
+        """Fails if the envs are not built."""
+        assert self._samplers, "this runner has no envs"
 
     def stop(self) -> None:
-        self.stop_envs()
-        self._place.close()
+        super().stop()
+        self._process.close()
 
-    def _collect(self, sampler: Sampler, steps: int, explore: bool) -> Rollout:
-        rollout = sampler.collect(steps, self.num_env_steps_sampled_lifetime, explore)
-        rollout.version = self._version
-        self._steps, self._episodes = self._steps + rollout.steps, self._episodes + len(rollout.episodes)
-        return rollout
+    def _find_creator(self) -> Callable[[Context], object]:
+        create = creators.unpack(self.settings.env, self.spec.creator)
+        return lambda here: create(env_argument(self.settings, here))
 
-    def _counted(self, episodes: list[Episode]) -> list[Episode]:
-        self._steps, self._episodes = self._steps + sum(map(len, episodes)), self._episodes + len(episodes)
-        return episodes
-
-    def _judging(self) -> Sampler:
-        """The training envs serve, which saves starting simulators again, unless evaluation's differ."""
-        apart = (
-            self.config.in_evaluation
-            or self.env.stand_in
-            or bool(self._settings.evaluation_config.env_config)
-        )
-        if apart and False in self._open:  # there may be no room for both
-            with self._monitor.attending():
-                self._open.pop(False)[1].close()
-        return self._sampler(apart)
-
-    def _sampler(self, evaluation: bool) -> Sampler:
-        if evaluation not in self._open:
-            with self._explaining(), ExitStack() as stack, self._monitor.watchdog.patient():
-                self._open[evaluation] = self._build(evaluation, stack), stack.pop_all()
-        return self._open[evaluation][0]
-
-    def _build(self, evaluation: bool, stack: ExitStack) -> Sampler:
-        settings = self._settings
-        create = creators.unpack(settings.env, self._spec.creator)
-        env_context = partial(creator_argument, settings)
-        threaded = settings.env_stepping == "threads"
-        contexts = env_contexts(
-            settings, self.assignment, self.worker_index, evaluation, self._spec.log_dir, self._salt
-        )
-        monitor = self._monitor
-        worker_options = WorkerOptions(
-            lambda here: create(env_context(here)),
-            threaded,
-            monitor.watchdog,
-            monitor.children,
-            not settings.local,
-        )
-        retries = 0 if settings.local else min(settings.max_restarts, LAUNCH_RETRIES)
-        envs = stack.enter_context(
-            open_envs(worker_options, contexts, settings.env_options(), not settings.local, retries)
-        )
+    def _build_actor(self, team: Team, seed: int) -> TeamActor:
+        settings, module_class = self.settings, self.config.module_class
+        device = self.assignment.assign("policy", settings.devices.policy)
         if self.module is None:
-            if settings.network.conv_filters and not envs.team.has_pictures and self.worker_index <= 1:
+            if settings.network.conv_filters and not team.has_pictures and self.worker_index <= 1:
                 logger.warning("model_config.conv_filters has no effect: the env shows no image and no grid.")
-            self.module = self.config.module_spec(envs.team, inference_only=True).build()
-            for module in self.module.values():
-                module.to(self.assignment.assign("policy", settings.devices.policy))
-
-        def announce(worker: EnvWorker) -> None:
-            self._call_back("on_environment_created", env=worker.env, env_context=env_context(worker.context))
-
-        envs.on_rebuilt = announce
-        for worker in envs.workers:
-            announce(worker)
-
-        def tell(event: str, episode: Episode, env_index: int) -> None:
-            env = envs.worker_of(env_index).env
-            self._call_back(event, episode=episode, env=env, env_index=env_index, rl_module=self.module)
-
-        listeners: Any = {event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)}
-        envs.scripts = opponents.scripts_for(envs, settings)
-        actor = self._team_actor(envs.team, contexts[0].seed)
-        return Sampler(envs, actor, settings, listeners, monitor)
-
-    def _team_actor(self, team: Team, seed: int) -> TeamActor:
-        device, fixed = self.assignment.assign("policy", self._settings.devices.policy), {}
-        for name, saved in self._spec.policies.items():
+            self.module = module_spec(module_class, team, settings, inference_only=True).build()
+        learning = {name: module.to(device).actor for name, module in self.module.items()}
+        fixed = {}
+        for name, saved in self.spec.policies.items():
             opponents.check_fits(saved, team.group(name))
-            fixed[name] = self.config.module_class.restore_actor(saved, self._settings.network.encoder).to(
-                device
-            )
-        return TeamActor(team, {name: module.actor for name, module in self.module.items()}, fixed, seed)
+            fixed[name] = module_class.restore_actor(saved, settings.network.encoder).to(device)
+        return TeamActor(team, learning, fixed, seed)
+
+    def _load_weights(self, weights: Weights) -> None:
+        self.module.set_state(weights)
 
     def _listens(self, event: str) -> bool:
-        overridden = (
-            getattr(type(each), event) is not getattr(RLlibCallback, event) for each in self._callbacks
-        )
-        return bool(getattr(self.config, f"callbacks_{event}")) or any(overridden)
+        unchanged = getattr(RLlibCallback, event)
+        overridden = any(getattr(type(each), event) is not unchanged for each in self._user_callbacks)
+        return overridden or bool(getattr(self.config, f"callbacks_{event}"))
 
-    def _call_back(self, event: str, **keywords: Any) -> None:
+    def _call_back(self, event: str, **keywords: object) -> None:
         keywords |= {"env_runner": self, "metrics_logger": self.metrics}
+        if event in EPISODE_EVENTS:
+            keywords["rl_module"] = self.module
         functions = getattr(self.config, f"callbacks_{event}")
-        self._monitor.timed(event, make_callback)(event, self._callbacks, functions, kwargs=keywords)
+        self._monitor.timed(event, make_callback)(event, self._user_callbacks, functions, kwargs=keywords)
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            with self._monitor.attending():
-                yield
-        except Exception as error:
-            self.assignment.explain(error)
-            raise
+    def _announce(self, worker: EnvWorker) -> None:
+        argument = env_argument(self.settings, worker.context)
+        self._call_back("on_environment_created", env=worker.env, env_context=argument)
+
+    def _log_episodes(self, episodes: list[Episode]) -> None:
+        for name, value in summarise(episodes).items():
+            if episodes and not isinstance(value, dict):
+                self.metrics.log_value(name, value, window=1)

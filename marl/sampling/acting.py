@@ -10,12 +10,16 @@ from marl.envs.specs.groups import Team
 
 
 class Exploration(NamedTuple):
+    """What an actor needs to explore."""
+
     rng: np.random.Generator
     env_steps: int  # of the whole run, for schedules
     uniform: bool = False  # ignore the policy altogether
 
 
 class Acting(Protocol):
+    """One group's policy, on NumPy arrays."""
+
     memory_size: int
 
     def act(
@@ -25,7 +29,7 @@ class Acting(Protocol):
 
 
 class TeamActor:
-    """`fixed` actors never explore. A group with no actor plays at random, unless a script takes over."""
+    """All the groups' actors. `fixed` ones never explore, and a group with none plays at random."""
 
     def __init__(
         self, team: Team, learning: Mapping[str, Acting], fixed: Mapping[str, Acting], seed: int = 0
@@ -35,12 +39,14 @@ class TeamActor:
         self._dtype = np.int64 if team.everyone.is_discrete else np.float32
 
     def blank_memory(self, envs: int) -> np.ndarray:
+        """The memory `[E, N, H]` at the start of an episode."""
         size = max((actor.memory_size for actor in self._actors.values()), default=0)
         return np.zeros((envs, len(self._team.agents), size), np.float32)
 
     def act(
         self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `Acting.act`, for the whole team."""
         shape = obs_batch.present.shape
         actions = np.zeros((*shape, self._team.everyone.action_width), self._dtype)
         log_probs, remembered = np.zeros(shape, np.float32), np.zeros_like(memory)

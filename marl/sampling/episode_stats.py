@@ -12,6 +12,8 @@ Listeners = dict[str, Callable[[Episode, int], None]]  # by callback name; only 
 
 
 class EpisodeStats:
+    """The returns, lengths and metrics of the episodes under way, one for each env."""
+
     def __init__(
         self, team: Team, learning: Container[str], envs: int, team_reward: str, listeners: Listeners
     ) -> None:
@@ -26,9 +28,11 @@ class EpisodeStats:
         self._summed_returns = np.zeros(envs)
         self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
         self._metrics: dict[str, np.ndarray] = {}  # [2, E]: sums and counts
+        self._terminated = self._truncated = np.zeros(envs, bool)  # by the latest step
         self._episodes: dict[int, Episode] = {}
 
     def begin(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
+        """Starts an episode in each of these envs."""
         for totals in (self._returns, self._summed_returns, self.lengths, self._agent_lengths):
             totals[indices] = 0
         for totals in self._metrics.values():
@@ -39,10 +43,11 @@ class EpisodeStats:
             self._tell("on_episode_start", env)
 
     def add(self, acted: np.ndarray, step: Transition) -> np.ndarray:
-        """Books a step, and returns the rewards `[E, groups + 1]`."""
+        """Adds a step, and returns each group's reward and then the team's, `[E, groups + 1]`."""
         rewards = step.reward @ self._members
         if self._mean:  # over those who acted or were paid, so that a shared reward counts once
             rewards /= np.maximum((acted | (step.reward != 0)) @ self._members, 1)
+        self._terminated, self._truncated = step.terminated, step.truncated
         self._returns += rewards
         self._summed_returns += step.reward.sum(1)
         self.lengths += 1
@@ -54,27 +59,28 @@ class EpisodeStats:
             totals[1] += given
         if "on_episode_step" in self._listeners:
             for env in self._episodes:
-                self._settle(env, step)
+                self._update_episode(env)
                 self._tell("on_episode_step", env)
         return rewards
 
     def drop(self, envs: Iterable[int]) -> None:
-        """Their episodes were cut by a fault, and count for nothing."""
+        """Forgets these envs' episodes, which a fault has cut."""
         for env in envs:
             self._episodes.pop(env, None)
 
-    def finish(self, env: int, step: Transition) -> Episode:
-        self._settle(env, step)
+    def finish(self, env: int) -> Episode:
+        """The episode that the latest step has ended."""
+        self._update_episode(env)
         self._tell("on_episode_end", env)
         return self._episodes.pop(env)
 
-    def _settle(self, env: int, step: Transition) -> None:
+    def _update_episode(self, env: int) -> None:
         episode = self._episodes[env]
         *by_group, episode.team_return = self._returns[env].tolist()
         episode.group_returns = dict(zip(self._names, by_group, strict=True))
         episode.summed_return = float(self._summed_returns[env])
         episode.length, episode.agent_length = int(self.lengths[env]), int(self._agent_lengths[env])
-        episode.is_terminated, episode.is_truncated = bool(step.terminated[env]), bool(step.truncated[env])
+        episode.is_terminated, episode.is_truncated = bool(self._terminated[env]), bool(self._truncated[env])
         episode.metrics = {
             name: float(sums[env] / counts[env])
             for name, (sums, counts) in self._metrics.items()

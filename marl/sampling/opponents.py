@@ -10,6 +10,7 @@ from marl.runs.checkpoint import Checkpoint, SavedActor
 
 
 def learning_groups(team: Team, settings: Settings) -> list[Group]:
+    """The groups that are not fixed."""
     try:
         fixed = {team.group(name).name for name in settings.fixed_groups}
     except ConfigError as error:
@@ -20,7 +21,7 @@ def learning_groups(team: Team, settings: Settings) -> list[Group]:
 
 
 def read_policies(settings: Settings) -> dict[str, SavedActor]:
-    """Read once, by the trainer, so that every runner has the same even if that run goes on."""
+    """The saved actors of fixed groups. The trainer reads them once, since their run may go on."""
     found = {}
     for name, player in settings.fixed_groups.items():
         if isinstance(player, dict) and "policy" in player:
@@ -36,7 +37,7 @@ def read_policies(settings: Settings) -> dict[str, SavedActor]:
 
 
 def check_fits(saved: SavedActor, group: Group) -> None:
-    """Names may differ, so that one side's policy can play the other."""
+    """Refuses an actor of other spaces. Names may differ, so that one side's policy can play the other."""
     then, now = (
         [(agent.observation, agent.actions) for agent in each.agents] for each in (saved.group, group)
     )
@@ -48,6 +49,7 @@ def check_fits(saved: SavedActor, group: Group) -> None:
 
 
 def scripts_for(envs: EnvPool, settings: Settings) -> list[Script]:
+    """The scripts of fixed groups, for these envs."""
     return [
         Script(find_callable(player["script"], f"fixed_groups.{name}"), envs.team.group(name), envs.num_envs)
         for name, player in settings.fixed_groups.items()

@@ -1,29 +1,20 @@
-"""What sampling produces: streams of rows, and finished episodes.
-
-A stream maps field names to arrays `[R, ...]`; N is the group's agents. Each env's steps follow one another,
-so the row after one that `acted` holds its next observation. A row that did not act only supplies that, after
-a truncation, before a fault and at the end of a fragment. Losses take windows of a stream, `[B, T, N, ...]`.
-
-    obs [R, N, D]   pixels [R, N, P]   state [R, S]   state_pixels [R, Q]   (the pixels are uint8)
-    present [R, N]   action_mask [R, N, K, A]   action [R, N, K]   log_prob [R, N]
-    reward, terminated, acted [R, 1]; with individual rewards [R, N]
-    memory [R, N, H]: the GRU's state before the row; H is 0 without one
-    targets [R, N, T]: only where the env declares auxiliary ones; NaN where it gave none
-    fresh [R]: the row does not follow the one before, so a GRU starts from `memory`
-"""
+"""What sampling produces: rollouts, and finished episodes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+
+from marl.runs.results import EpisodeSummary
+from marl.sampling.batch import Batch, columns
 
 Stream = dict[str, np.ndarray]
 
 
 @dataclass
 class Episode:
-    """What callbacks get. It keeps totals, not steps."""
+    """One episode's totals, as callbacks get them. Its methods are those of RLlib's episodes."""
 
     id_: str
     seed: int
@@ -39,15 +30,19 @@ class Episode:
 
     @property
     def is_done(self) -> bool:
+        """Whether it has ended."""
         return self.is_terminated or self.is_truncated
 
     def get_return(self) -> float:
+        """The team's return so far."""
         return self.team_return
 
     def env_steps(self) -> int:
+        """Its length."""
         return self.length
 
     def agent_steps(self) -> int:
+        """The actions taken in it."""
         return self.agent_length
 
     def __len__(self) -> int:
@@ -56,7 +51,9 @@ class Episode:
 
 @dataclass
 class Rollout:
-    streams: dict[str, Stream]  # by group
+    """What runners sampled in one go."""
+
+    streams: dict[str, Batch[np.ndarray]]  # by group
     episodes: list[Episode]  # those that ended
     steps: int
     reward: float = 0.0  # the team's, over all the steps
@@ -64,27 +61,27 @@ class Rollout:
     seconds: dict[str, float] = field(default_factory=dict)  # that one runner spent on it; see timing.py
 
     def env_steps(self) -> int:
+        """Its steps, under RLlib's name."""
         return self.steps
 
     def agent_steps(self) -> int:
+        """The actions that learning groups took in it."""
         return sum(int((stream["present"] & stream["acted"]).sum()) for stream in self.streams.values())
 
     @classmethod
     def join(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        """The parts, one after another."""
         if len(parts) == 1:
             return parts[0]
-        streams = {
-            group: {name: np.concatenate([part.streams[group][name] for part in parts]) for name in stream}
-            for group, stream in parts[0].streams.items()
-        }
+        streams = {group: _joined([part.streams[group] for part in parts]) for group in parts[0].streams}
         episodes = [episode for part in parts for episode in part.episodes]
         steps, reward = sum(part.steps for part in parts), sum(part.reward for part in parts)
         return cls(streams, episodes, steps, reward, min(part.version for part in parts))
 
 
-def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """Statistics under RLlib's names; NaN before any episode has ended."""
-    summary: dict[str, Any] = {}
+def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
+    """The statistics of these episodes."""
+    summary: dict[str, object] = {}
     for name, values in (
         ("return", [each.team_return for each in episodes]),
         ("summed_return", [each.summed_return for each in episodes]),
@@ -94,12 +91,17 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
             summary[f"episode_{name}_{statistic}"] = float(function(values)) if values else float("nan")
     summary["module_episode_returns_mean"] = _means(episode.group_returns for episode in episodes)
     summary["metrics"] = _means(episode.metrics for episode in episodes)
-    return summary
+    return cast(EpisodeSummary, summary)
+
+
+def _joined(streams: list[Batch[np.ndarray]]) -> Batch[np.ndarray]:
+    joined = {name: np.concatenate([columns(each)[name] for each in streams]) for name in streams[0]}
+    return cast(Batch[np.ndarray], joined)
 
 
 def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
-    columns: dict[str, list[float]] = {}
+    found: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
-            columns.setdefault(name, []).append(value)
-    return {name: sum(values) / len(values) for name, values in columns.items()}
+            found.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in found.items()}

@@ -1,52 +1,64 @@
-"""From the blocks that sampling leaves, one a step, to each group's stream. rollout.py gives the fields."""
-
-from typing import Any
+"""From the steps of a pool of envs, in order of time, to each group's stream of rows."""
 
 import numpy as np
 
 from marl.envs.specs.encoding import ObsBatch
 from marl.envs.specs.groups import Group
-from marl.sampling.rollout import Stream
+from marl.sampling.batch import Batch
 
+Columns = dict[str, np.ndarray]  # the whole team's, by name
 LARGE_BYTES = 16_000  # of a step's array: above this, a second copy costs more than a call for each step
 
 
-def sort_by_env(blocks: list[dict[str, np.ndarray]]) -> Stream:
-    """Blocks are in order of time. What one lacks is zero."""
-    order = np.argsort(np.concatenate([block["env"] for block in blocks]), kind="stable")
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    rows = {}
-    for name, like in max(blocks, key=len).items():
-        if not like.size or like.nbytes > LARGE_BYTES:
+class RolloutBuffer:
+    """The rows of one rollout. It keeps the arrays that it is given, so that a step costs no copy."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[np.ndarray, Columns]] = []
+
+    def append(self, envs: np.ndarray, columns: Columns) -> None:
+        """Adds one row for each of these envs. A column that it lacks is zero."""
+        self._blocks.append((envs, columns))
+
+    def rows(self) -> Columns:
+        """All the rows, env by env, and for each in order of time."""
+        order = np.argsort(np.concatenate([envs for envs, _ in self._blocks]), kind="stable")
+        places, rows = np.argsort(order), {}
+        for name, like in max((columns for _, columns in self._blocks), key=len).items():
+            if 0 < like.nbytes <= LARGE_BYTES:
+                parts = [
+                    columns[name] if name in columns else np.zeros((len(envs), *like.shape[1:]), like.dtype)
+                    for envs, columns in self._blocks
+                ]
+                rows[name] = np.concatenate(parts)[order]
+                continue
             rows[name], stop = np.zeros((len(order), *like.shape[1:]), like.dtype), 0
-            for block in blocks if like.size else []:
-                start, stop = stop, stop + len(block["env"])
-                if name in block:
-                    rows[name][places[start:stop]] = block[name]
-            continue
-        parts: list[Any] = [
-            block[name] if name in block else np.zeros((len(block["env"]), *like.shape[1:]), like.dtype)
-            for block in blocks
-        ]
-        rows[name] = np.concatenate(parts)[order]
-    return rows
+            for envs, columns in self._blocks if like.size else []:
+                start, stop = stop, stop + len(envs)
+                if name in columns:
+                    rows[name][places[start:stop]] = columns[name]
+        return rows
 
 
-def group_stream(rows: Stream, group: Group, team_reward: np.ndarray | None, memory_size: int) -> Stream:
-    """Without the group's `team_reward` `[R]`, each agent has its own, and its own ends of episodes."""
+def group_stream(
+    rows: Columns, group: Group, team_reward: np.ndarray | None, memory_size: int
+) -> Batch[np.ndarray]:
+    """One group's part of the rows. Without a `team_reward` `[R]`, each agent has its own reward and ends."""
     own = group.index
     seen = ObsBatch(**{name: rows[name] for name in ObsBatch.__dataclass_fields__}).of(group)
-    cut: Any = rows["cut"][:, own]
+    cut = rows["cut"][:, own]
     if team_reward is not None:  # a team goes on while any member does
         cut = cut & ~seen["present"].any(1, keepdims=True)
     present = seen["present"] | cut
-    remains: Any = np.roll(present, -1, 0)
+    remains = np.roll(present, -1, 0)
     if team_reward is not None:
-        cut, remains = cut.any(1, keepdims=True), remains.any(1, keepdims=True)
+        cut, remains = np.any(cut, axis=1, keepdims=True), np.any(remains, axis=1, keepdims=True)
     action = rows["action"][:, own, : group.action_width]
-    return seen | {
+    stream: Batch[np.ndarray] = {
+        "obs": seen["obs"],
+        "pixels": seen["pixels"],
         "present": present,
+        "action_mask": seen["action_mask"],
         "acted": rows["acted"][:, None] & ~cut,
         # Whoever is gone when an episode is truncated has nothing to bootstrap from.
         "terminated": rows["terminated"][:, None] | (rows["truncated"][:, None] & ~remains),
@@ -54,6 +66,10 @@ def group_stream(rows: Stream, group: Group, team_reward: np.ndarray | None, mem
         "action": action.astype(np.int64, copy=False) if group.is_discrete else action,
         "log_prob": rows["log_prob"][:, own],
         "memory": rows["memory"][:, own, :memory_size],
-        **{name: rows[name] for name in ("state", "state_pixels", "fresh")},
-        **({"targets": rows["targets"][:, own]} if group.targets else {}),
+        "state": rows["state"],
+        "state_pixels": rows["state_pixels"],
+        "fresh": rows["fresh"],
     }
+    if group.targets:
+        stream["targets"] = rows["targets"][:, own]
+    return stream

@@ -18,11 +18,13 @@ class Laps:
         self._last, self._cpu, self._models = time.perf_counter(), time.process_time(), in_models.seconds
 
     def end(self, part: str) -> None:
+        """Adds the time since the last call to this part."""
         now = time.perf_counter()
         self._seconds[part] += now - self._last
         self._last = now
 
     def totals(self) -> dict[str, float]:
+        """The seconds of each part, and of CPU time."""
         in_envs = self._seconds["simulator"]
         seeing = min(in_models.seconds - self._models, in_envs)
         cpu = time.process_time() - self._cpu
@@ -37,10 +39,12 @@ class TimeSplit:
 
     @property
     def cpu_seconds(self) -> float:
+        """The average runner's CPU time while it sampled."""
         return self._seconds["cpu"]
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
+        """A context whose duration is added to this part."""
         start = time.perf_counter()
         yield
         self._seconds[part] += time.perf_counter() - start
@@ -48,7 +52,7 @@ class TimeSplit:
     def add_round(
         self, runners: Sequence[Mapping[str, float]], side_by_side: int, wall_s: float, learning_s: float
     ) -> None:
-        """`wall_s` covers the sampling, and any learning beside it. `side_by_side` is 0 in one process."""
+        """Adds a sampling call that took `wall_s`, with any learning. `side_by_side` is 0 in one process."""
         for spent in runners:
             for part, seconds in spent.items():
                 self._seconds[part] += seconds / max(side_by_side, 1)
@@ -60,5 +64,6 @@ class TimeSplit:
             self._seconds["transfer"] += max(wall_s - sampling_s - waited_s, 0)
 
     def seconds(self) -> dict[str, float]:
+        """The seconds of each part so far. What is unaccounted for is `idle`."""
         known = {part: self._seconds[part] for part in PARTS}
         return known | {"idle": max(time.perf_counter() - self._start - sum(known.values()), 0.0)}

@@ -1,7 +1,6 @@
 """An env's pictures, packed for the way from its runner."""
 
 import io
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,8 +11,8 @@ from marl.errors import ConfigError
 LONGEST = 1000  # steps
 
 
-def packed(picture: Any) -> bytes:
-    """As a PNG file."""
+def packed(picture: object) -> bytes:
+    """What an env's `render` returned, as a PNG file."""
     if picture is None:
         raise ConfigError(
             "The env draws nothing. Its render() must return an RGB array; many envs do with "

@@ -1,65 +1,105 @@
-"""The training loop's rounds of sampling and learning, and their books."""
+"""The training loop: rounds of sampling and learning, and their counters."""
 
 import time
 from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from operator import methodcaller
-from typing import Any
+from typing import Any, Final, Protocol
 
 from marl.config.settings import Settings
 from marl.envs.specs.groups import module_id
-from marl.rllib.deployment import Deployment
+from marl.runs.event_log import EventLog
+from marl.runs.results import SamplingSummary
 from marl.sampling.rollout import Episode, Rollout, summarise
+from marl.sampling.runner import Collected
+from marl.sampling.runner_pool import RunnerPool
+from marl.sampling.sampler import RngState
 from marl.sampling.timing import TimeSplit
 
-STEPS, EPISODES = "num_env_steps_sampled_lifetime", "num_episodes_lifetime"
-VERSION = "weights_version"  # the rounds of learning behind the weights
+STEPS: Final = "num_env_steps_sampled_lifetime"
+EPISODES: Final = "num_episodes_lifetime"
+VERSION: Final = "weights_version"  # the rounds of learning behind the weights
+Statistics = dict[str, dict[str, float]]  # of the last update, by group
+Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
+
+
+class Metrics(Protocol):
+    """The part of RLlib's MetricsLogger that the loop uses."""
+
+    def log_value(self, key: tuple[str, ...], value: float, *, reduce: str) -> None:
+        """Adds a value to the iteration's."""
+
+    def log_dict(self, values: Statistics, *, key: str, window: int) -> None:
+        """Adds nested values, of which the latest `window` are averaged."""
+
+    def log_time(self, key: tuple[str, ...]) -> AbstractContextManager[object]:
+        """A context whose duration is added."""
+
+    def aggregate(self, logged: Sequence[Mapping[str, object]], *, key: str) -> None:
+        """Adds what several runners have logged."""
 
 
 class SyncLoop:
-    """Where learning overlaps sampling, a round still ends with both done.
+    """Samples and learns in rounds. Where the two overlap, a round still ends with both done.
 
-    So which weights sampled what never depends on timing, and nothing runs between calls to `train`.
+    So which weights sampled what never depends on timing, and nothing runs between calls to `run_round`.
     """
 
-    def __init__(self, settings: Settings, deployment: Deployment, metrics: Any, fragments: int) -> None:
-        """A round samples `fragments` times from each env."""
-        self._settings, self._deployment, self._metrics = settings, deployment, metrics
-        self._fragments = fragments
-        self.counts = {STEPS: 0, EPISODES: 0, VERSION: 0}
-        self._rng: dict[str, Any] = {}  # each runner's, after its latest rollout
+    def __init__(
+        self, settings: Settings, runners: RunnerPool, learn: Learn, metrics: Metrics, log: EventLog
+    ) -> None:
+        self._settings, self._runners, self._update, self._metrics, self._log = (
+            settings,
+            runners,
+            learn,
+            metrics,
+            log,
+        )
+        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
+        self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
         self._unlearned: Rollout | None = None
         self.begin_iteration()
 
     def begin_iteration(self) -> None:
+        """Starts the figures that cover one iteration afresh."""
         self.split, self._earned, self._steps_before = TimeSplit(), 0.0, self.counts[STEPS]
 
-    def summary(self) -> dict[str, Any]:
-        pace = self._earned / max(self.counts[STEPS] - self._steps_before, 1)  # for endless episodes
-        own = {"reward_per_step": pace, "cpu_seconds": self.split.cpu_seconds}
-        return summarise(self._recent) | self.counts | own
+    def summary(self) -> SamplingSummary:
+        """The latest episodes' statistics, and the counters."""
+        return {
+            **summarise(self._recent),
+            STEPS: self.counts[STEPS],
+            EPISODES: self.counts[EPISODES],
+            VERSION: self.counts[VERSION],
+            "reward_per_step": self._earned / max(self.counts[STEPS] - self._steps_before, 1),
+            "cpu_seconds": self.split.cpu_seconds,
+        }
 
-    def play(self) -> None:
+    def run_round(self) -> None:
+        """Samples one batch and learns from it, or, with overlap, from the one before."""
         if not self._settings.overlaps:
-            self._sample_round(learning=False)
+            self._sample_batch(learning=False)
             with self.split.timing("learner"):
                 self._learn()
             return
         if self._unlearned is None:
-            self._sample_round(learning=False)
-        self._sample_round(learning=True)
+            self._sample_batch(learning=False)
+        self._sample_batch(learning=True)
 
     def get_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"progress": dict(self.counts), "runner_random": dict(self._rng)}
+        """The counters, the runners' generators, and any rollout that awaits learning."""
+        state: dict[str, object] = {"progress": dict(self.counts), "runner_random": dict(self._rngs)}
         if left := self._unlearned:
             state["unlearned"] = {"streams": left.streams, "steps": left.steps, "version": left.version}
         return state
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        runners = self._deployment.runners
-        self._rng = saved = dict(state.get("runner_random", {}))
-        ready = [index for index in runners.ready() if str(index) in saved]
-        runners.call({index: methodcaller("set_rng", saved[str(index)]) for index in ready})
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        self._rngs = dict(state.get("runner_random", {}))
+        ready = [index for index in self._runners.ready() if str(index) in self._rngs]
+        self._runners.call({index: methodcaller("set_rng", self._rngs[str(index)]) for index in ready})
         self._unlearned = None
         if left := state.get("unlearned"):
             fixed = set(map(module_id, self._settings.fixed_groups))  # a group that learned may be fixed now
@@ -69,14 +109,14 @@ class SyncLoop:
             self.counts = {key: progress[key] for key in self.counts}
             self._recent.clear()
 
-    def _sample_round(self, learning: bool) -> None:
-        self._sample(learning)
-        for _ in range(self._fragments - 1):
-            self._sample(learning=False)
+    def _sample_batch(self, learning: bool) -> None:
+        self._sample_fragment(learning)
+        for _ in range(self._settings.fragments_per_round - 1):
+            self._sample_fragment(learning=False)
 
-    def _sample(self, learning: bool) -> None:
+    def _sample_fragment(self, learning: bool) -> None:
         """From the runners that are up. They make up for any that is not, so that a batch keeps its size."""
-        runners, settings, learning_s = self._deployment.runners, self._settings, 0.0
+        runners, settings, learning_s = self._runners, self._settings, 0.0
 
         def meanwhile() -> None:
             nonlocal learning_s
@@ -84,25 +124,22 @@ class SyncLoop:
                 self._learn()
                 learning_s = time.perf_counter() - start
 
-        answers: dict[int, Any] = {}
-        while not answers:
+        collected: dict[int, Collected] = {}
+        while not collected:
             ready = runners.ready(patient=False)
-            length = settings.rollout_fragment_length or -(
-                -settings.fragment_length * runners.size // len(ready)
-            )
+            share = -(-settings.fragment_length * runners.size // len(ready))
+            collect = methodcaller("collect", settings.rollout_fragment_length or share)
             start = time.perf_counter()
             with self._metrics.log_time(("timers", "env_runner_sampling_timer")):
-                answers = runners.call(dict.fromkeys(ready, methodcaller("collect", length)), None, meanwhile)
-        parts = [rollout for rollout, _, _ in answers.values()]
-        self._rng |= {str(index): rng for index, (_, _, rng) in answers.items()}
-        self._metrics.aggregate([metrics for _, metrics, _ in answers.values()], key="env_runners")
+                collected = runners.call(dict.fromkeys(ready, collect), None, meanwhile)
+        self._rngs |= {str(index): each.rng for index, each in collected.items()}
+        self._metrics.aggregate([each.metrics for each in collected.values()], key="env_runners")
+        parts = [each.rollout for each in collected.values()]
         for part in parts:
             self._count(part)
         self._unlearned = Rollout.join([self._unlearned, *parts] if self._unlearned else parts)
-        seconds = [part.seconds for part in parts]
-        self.split.add_round(
-            seconds, runners.size * runners.is_remote, time.perf_counter() - start, learning_s
-        )
+        side_by_side, wall_s = runners.size if runners.is_remote else 0, time.perf_counter() - start
+        self.split.add_round([part.seconds for part in parts], side_by_side, wall_s, learning_s)
 
     def _count(self, rollout: Rollout) -> None:
         self._recent.extend(rollout.episodes)
@@ -110,9 +147,7 @@ class SyncLoop:
         self.counts[STEPS] += rollout.steps
         self.counts[EPISODES] += len(rollout.episodes)
         log = self._metrics.log_value
-        log(
-            ("env_runners", STEPS), rollout.steps, reduce="lifetime_sum"
-        )  # tells RLlib when to end an iteration
+        log(("env_runners", STEPS), rollout.steps, reduce="lifetime_sum")  # RLlib ends an iteration by this
         log(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
         log(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
 
@@ -122,9 +157,8 @@ class SyncLoop:
         lag = self.counts[VERSION] - rollout.version
         metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
         with metrics.log_time(("timers", "learner_update_timer")):
-            batch = Rollout(rollout.streams, [], rollout.steps)
             progress = {STEPS: self.counts[STEPS], EPISODES: self.counts[EPISODES], "weights_lag": lag}
-            results = self._deployment.learners.update(batch, progress)
+            results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
         self.counts[VERSION] += 1
         for name, statistics in results.items():
             skipped = int(statistics.pop("skipped_updates"))
@@ -133,5 +167,5 @@ class SyncLoop:
                 message = (
                     f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient was not finite."
                 )
-                self._deployment.event_log.note("update_skipped", message, group=name, count=skipped)
+                self._log.note("update_skipped", message, group=name, count=skipped)
         metrics.log_dict(results, key="learners", window=1)

@@ -74,7 +74,8 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
     assert re.search(r"Time: simulator \d+%.*\nThe bottleneck is .*[Tt]ry ", done.stdout)
     assert "an env that prints" in done.stdout  # the user's own output is kept, and Ray's is not
     assert "\x1b" not in done.stdout + done.stderr
-    assert done.stderr and all("and one that warns" in line for line in done.stderr.splitlines())
+    said = [line for line in done.stderr.splitlines() if "authentication token" not in line]  # once a machine
+    assert said and all("and one that warns" in line for line in said)
     rows = lines("my run/metrics.jsonl")
     assert [row["env_steps"] for row in rows] == list(range(2048, 7000, 1024)) and rows[0]["seconds"] > 0
     assert rows[-1]["weights_lag"] == 1 and rows[-1]["time_split"]["simulator"] > 0

@@ -13,7 +13,7 @@ from ray import tune
 
 import marl
 from marl.algorithms import PPO
-from marl.cluster.startup import _loopback_only
+from marl.cluster.compat import loopback_only
 from marl.devices import inventory
 from marl.envs.games import CueMatching
 from marl.errors import PlacementError
@@ -153,7 +153,7 @@ def test_an_envs_own_torch_load_gets_the_placement_and_the_cure():
 @pytest.mark.slow
 def test_the_callers_own_ray_is_used_and_left_running():
     ray.shutdown()
-    with _loopback_only():
+    with loopback_only():
         ray.init(address="local", num_cpus=3, num_gpus=1, include_dashboard=False)
     with built(config_for("ppo", num_env_runners=1, num_gpus_per_env_runner=1, simulated_gpus=1)) as trained:
         assert trained.placement()["available"] == {"cpus": 3, "gpus": 1}

@@ -150,7 +150,7 @@ def random_stream(group, rows=40, memory_size=0, seed=0, individual=False):
         "state": normal(rows, *group.state.get("shape", [0])),
         "state_pixels": np.zeros((rows, 0), np.uint8),
         "present": random.random(shape) < 0.8,
-        "action_mask": np.ones((*width, group.choices), bool),
+        "action_mask": group.real_actions[None].repeat(rows, 0),
         "action": random.integers(2, size=width).astype(np.int64 if group.is_discrete else np.float32)
         if group.choices
         else normal(*width),

@@ -16,13 +16,13 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from marl.cluster import ray_logging, startup
+from marl.cluster.bundles import trial_bundles
 from marl.cluster.shipping import Folders
 from marl.errors import ConfigError
 from marl.experiments.planning import plan_experiment
 from marl.experiments.sweeps import search
 from marl.experiments.sweeps.folder import SweepFolder, Trial
 from marl.experiments.sweeps.trial import SweepTrial
-from marl.rllib.deployment import trial_bundles
 
 LOGGERS = {
     "tensorboard": ("tensorboardX", "ray.tune.logger", "TBXLoggerCallback"),

@@ -1,24 +1,29 @@
-"""RLlib's own algorithms, on our envs and under our device rules."""
+"""`marl.stock_config`, and the placing of one of RLlib's own Algorithms."""
 
 import json
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import PlacementGroupFactory
 
 from marl.cluster import creators, startup
-from marl.cluster.process_setup import launch_folders, results_folder, set_up_process
+from marl.cluster.bundles import trial_bundles
+from marl.cluster.compat import StockAlgorithmInternals, TuneDict, is_called_by_tune
+from marl.cluster.process_setup import launch_folders, set_up_process
 from marl.cluster.shipping import Folders
 from marl.config.settings import Evaluation, Settings
+from marl.devices.report import Placement
 from marl.envs.specs.groups import DEFAULT_GROUP, agent_name, is_pattern, module_id
 from marl.errors import ConfigError, nearest
-from marl.rllib.deployment import trial_bundles
-from marl.rllib.stock.env import StockRunner, stock_id
-from marl.sampling.spec import RunnerSpec, placement_report
+from marl.rllib.deployment import placement_report
+from marl.rllib.stock.env import stock_id
+from marl.rllib.stock.runner import StockRunner
+from marl.sampling.spec import RunnerSpec
 
 logger = logging.getLogger("marl")
 LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent
@@ -32,7 +37,7 @@ THEIRS = (
 )
 
 
-def stock_config(config: AlgorithmConfig, **settings: Any) -> AlgorithmConfig:
+def stock_config(config: AlgorithmConfig, **settings: object) -> AlgorithmConfig:
     """A copy of one of RLlib's own configs, whose `env` may be any that marl takes, placed as marl places it.
 
     `settings` are marl's own for groups, placement and reading the env; docs/python.md lists them. Build the
@@ -48,8 +53,9 @@ def stock_config(config: AlgorithmConfig, **settings: Any) -> AlgorithmConfig:
     checked, folders = Settings.check(settings), Folders(*launch_folders())
     config, stock = config.copy(copy_frozen=False), type(config)
 
-    def to_dict(self: Any) -> dict[str, Any]:
-        startup.connect_if_tune_asks(checked.address, checked.simulated_gpus, folders)
+    def to_dict(self: AlgorithmConfig) -> TuneDict:
+        if is_called_by_tune():
+            startup.connect(checked.address, checked.simulated_gpus, folders)
         return stock.to_dict(self)
 
     config.__class__ = type(stock.__name__, (stock,), {"to_dict": to_dict})
@@ -58,30 +64,37 @@ def stock_config(config: AlgorithmConfig, **settings: Any) -> AlgorithmConfig:
     return config
 
 
-class Placed:
-    """Mixed into one of RLlib's Algorithms."""
+class Placed(StockAlgorithmInternals, Algorithm):
+    """What puts one of RLlib's Algorithms under our plan, as its first base class."""
 
-    marl_settings: ClassVar[Mapping[str, Any]]
+    marl_settings: ClassVar[Mapping[str, object]]
     folders: ClassVar[Folders]
-    config: Any
+    config: AlgorithmConfig
 
     @classmethod
-    def default_resource_request(cls: Any, config: Any) -> PlacementGroupFactory:
+    def prepare_tune(cls, space: TuneDict, stop: object) -> None:
+        """In Tune's driver, before any trial: starts our Ray."""
+        settings = Settings.check(cls.marl_settings)
+        startup.connect(settings.address, settings.simulated_gpus, cls.folders)
+
+    @classmethod
+    def default_resource_request(cls, config: AlgorithmConfig | TuneDict) -> PlacementGroupFactory:
+        """What Tune must reserve for a trial."""
         config = cls.get_default_config().update_from_dict(config)
         # RLlib counts bundles from the trainer's, and Tune drops one that is empty.
         settings = cls._settings_of(config, trainer_cpus=config.num_cpus_for_main_process or 0.001)
         return trial_bundles(settings, config.placement_strategy)
 
-    def setup(self: Any, config: Any) -> None:
+    def setup(self, config: AlgorithmConfig) -> None:
+        """Takes the trainer's share, and then lets RLlib start its runners."""
         config = config.copy(copy_frozen=False)
         settings = self._settings_of(config, trainer_cpus=0)
-        config._working_dir, config._import_folders = self.folders.working, self.folders.imports
         packed = creators.pack(settings.env, self.folders.all) if settings.needs_cluster else None
         with ExitStack() as undo:
             self._plan = plan = undo.enter_context(startup.planned(settings, self.folders))
             # RLlib needs Ray even with no runners.
             startup.connect(settings.address, settings.simulated_gpus, self.folders)
-            self._assignment = undo.enter_context(set_up_process(config, plan, "trainer", 0))
+            self._assignment = undo.enter_context(set_up_process(settings, self.folders, plan, "trainer", 0))
             if (
                 self._assignment.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu")
                 == "cpu"
@@ -92,36 +105,30 @@ class Placed:
             if settings.evaluation_num_env_runners != self.config.evaluation_num_env_runners:
                 logger.warning("Evaluation gets a runner of its own, so that no env is built in the trainer.")
             attributes = {
-                "briefing": RunnerSpec(plan, "runner", packed, results_folder(self) / "logs", {}),
-                "settings": settings,
+                "spec": RunnerSpec(settings, plan, self._results_folder() / "logs", creator=packed),
+                "folders": self.folders,
                 "expected_groups": None if config.is_multi_agent else _share_policies(config, settings),
             }
             config.env_runner_cls = type("StockRunner", (StockRunner,), attributes)
             config.freeze()
             self.config = config
-            undo.callback(super().cleanup)  # type: ignore[misc]
-            super().setup(config)  # type: ignore[misc]
-            (results_folder(self) / "placement.json").write_text(json.dumps(self.placement(), indent=1))
+            undo.callback(super().cleanup)
+            super().setup(config)
+            (self._results_folder() / "placement.json").write_text(json.dumps(self.placement(), indent=1))
             self._undo = undo.pop_all()
 
-    def placement(self: Any) -> dict[str, Any]:
+    def placement(self) -> Placement:
         """Each process's role, node, GPU share and devices, as it reports them itself."""
         groups = filter(None, [self.env_runner_group, self.eval_env_runner_group])
-        reports = [
-            each for group in groups for each in group.foreach_env_runner(lambda runner: runner.report())
-        ]
+        reports = [each for group in groups for each in group.foreach_env_runner("report")]
         return placement_report(self._plan, [self._assignment.report(), *reports])
 
-    def cleanup(self: Any) -> None:
+    def cleanup(self) -> None:
+        """Ends every process."""
         self._undo.close()
 
-    @staticmethod
-    def _get_env_id_and_creator(env: Any, config: Any) -> tuple[Any, None]:
-        """RLlib's would import the env's module here, in the trainer."""
-        return env, None
-
     @classmethod
-    def _settings_of(cls, config: Any, trainer_cpus: float) -> Settings:
+    def _settings_of(cls, config: AlgorithmConfig, trainer_cpus: float) -> Settings:
         if config.num_learners:
             raise ConfigError("stock_config cannot place RLlib's remote learners. Set num_learners=0.")
         if config.create_env_on_local_worker and config.num_env_runners:
@@ -136,7 +143,7 @@ class Placed:
         return Settings.check({**values, **cls.marl_settings, "num_cpus_for_main_process": trainer_cpus})
 
 
-def _share_policies(config: Any, settings: Settings) -> set[str]:
+def _share_policies(config: AlgorithmConfig, settings: Settings) -> set[str]:
     """Gives each group a policy, and returns the groups' names."""
     policies = {
         stock_id(agent_name(id)): module_id(group)
@@ -145,7 +152,7 @@ def _share_policies(config: Any, settings: Settings) -> set[str]:
     }
     patterns = [id for ids in (settings.groups or {}).values() for id in ids if is_pattern(id)]
 
-    def policy_of(id: str, *_: Any, **__: Any) -> str:
+    def policy_of(id: str, *_: object, **__: object) -> str:
         matching = (policies[pattern] for pattern in patterns if fnmatchcase(id, pattern))
         return policies.get(id) or next(matching, LONE)
 
