@@ -33,6 +33,7 @@ TABLES = {
 
 
 def rows(section: type[Section], base: type[Section] = Section, prefix: str = "") -> Iterator[str]:
+    """A section's lines of Markdown, less those of the keys that `base` has with the same default."""
     for key, field in section.fields().items():
         if key in base.fields() and field.default == base.fields()[key].default:
             continue
@@ -45,10 +46,11 @@ def rows(section: type[Section], base: type[Section] = Section, prefix: str = ""
 
 
 def refreshed(page: str) -> str:
+    """A page with each marked table written anew."""
+
     def table(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n| Key | Default | Meaning |\n|---|---|---|\n" + "".join(
-            rows(*TABLES[match[1]])
-        )
+        head = f"<!-- {match[1]} -->\n| Key | Default | Meaning |\n|---|---|---|\n"
+        return head + "".join(rows(*TABLES[match[1]]))
 
     return re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", table, page)
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from marl.lazy import after_import, lazy_exports
+from marl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from marl.devices.context import context
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from marl.rllib.stock.algorithm import stock_config
     from marl.simulators.process import Simulator
 
-__version__ = "0.1.0"
 __all__ = ["Simulator", "context", "load_model", "load_policy", "register_env", "stock_config"]
 
 __getattr__ = lazy_exports(
@@ -22,7 +22,7 @@ __getattr__ = lazy_exports(
         "envs.registry": ["register_env"],
         "experiments.policy": ["load_policy"],
         "perception.loading": ["load_model"],
-        "rllib.stock": ["stock_config"],
+        "rllib.stock.algorithm": ["stock_config"],
         "simulators.process": ["Simulator"],
     },
 )

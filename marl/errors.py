@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 __all__ = [
     "ConfigError",
@@ -17,7 +16,7 @@ __all__ = [
 
 
 class MarlError(Exception):
-    """The base of them all."""
+    """The base of marl's own errors."""
 
 
 class ConfigError(MarlError, ValueError):
@@ -39,7 +38,7 @@ class GaveUp(EnvError):
 class BadSample(EnvError):
     """Data that must not be learned from, though the env may go on. `sample` holds arrays to inspect."""
 
-    def __init__(self, message: str, sample: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, message: str, sample: Mapping[str, object] | None = None) -> None:
         super().__init__(message)
         self.sample = sample or {}
 
@@ -71,7 +70,7 @@ class Refused(ConfigError):
         super().__init__("\n".join(problems))
         self.problems = problems
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Refused, (self.problems,), vars(self)
 
 

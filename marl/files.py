@@ -9,8 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+Json = dict[str, Any]  # a stored JSON object, whose content nothing has checked
+
 
 def replace_file(path: Path, text: str) -> None:
+    """Writes `text` to `path`, whole or not at all."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
@@ -28,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """A file or a folder, to the disk. After a power cut a rename may otherwise outlive the data."""
+    """Syncs a file or a folder to the disk. After a power cut a rename may otherwise outlive the data."""
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -39,8 +42,8 @@ def flush(path: Path) -> None:
         os.close(handle)
 
 
-def read_lines(file: Path) -> list[dict[str, Any]]:
-    """Of JSON. One that a crash tore, or that is still being written, is passed over."""
+def read_lines(file: Path) -> list[Json]:
+    """The objects of a JSON Lines file, less any that a crash tore or that is still being written."""
     found = []
     for line in file.read_bytes().splitlines() if file.is_file() else []:
         with suppress(ValueError):
@@ -49,13 +52,14 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
 
 
 class LineFile:
-    """Lines that find no room wait in memory, and go out with a later one."""
+    """A file of whole lines. On a full disk they wait in memory, and go out with a later one."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._waiting: deque[bytes] = deque(maxlen=100_000)
 
     def append(self, line: str) -> None:
+        """Adds a line, and never raises."""
         self._waiting.append(f"{line}\n".encode())
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             while self._waiting:

@@ -14,11 +14,11 @@ from typing import Any
 
 def lazy_exports(package: str, modules: dict[str, list[str]]) -> Callable[[str], Any]:
     """A module `__getattr__` that serves the names listed for each submodule, and subpackages."""
-    homes = {name: module for module, names in modules.items() for name in names}
+    owners = {name: module for module, names in modules.items() for name in names}
 
-    def attribute(name: str) -> Any:
-        if name in homes:
-            return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+    def attribute(name: str) -> object:
+        if name in owners:
+            return getattr(importlib.import_module(f"{package}.{owners[name]}"), name)
         if not name.startswith("_") and importlib.util.find_spec(f"{package}.{name}"):
             return importlib.import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
@@ -45,6 +45,7 @@ class _Watcher:
         self._module, self._action = module, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """The watched module's spec, with the action added. None for any other module."""
         spec = PathFinder.find_spec(name, path) if name == self._module else None
         if spec and spec.loader:
             execute = spec.loader.exec_module

@@ -33,4 +33,5 @@ app.command("list")(list_presets)
 
 
 def main() -> None:
+    """Runs the `marl` command."""
     app(prog_name="marl")

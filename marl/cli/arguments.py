@@ -7,6 +7,12 @@ from typing import Annotated
 import typer
 
 
+def with_local(overrides: list[str] | None, local: bool) -> list[str]:
+    """A command's overrides, and the one that --local stands for."""
+    given = overrides or []
+    return [*given, "local=true"] if local else given
+
+
 def _each_once(overrides: list[str] | None) -> list[str] | None:
     if overrides:
         from marl.config.layers import counterpart  # slow to load
@@ -17,7 +23,7 @@ def _each_once(overrides: list[str] | None) -> list[str] | None:
     return overrides
 
 
-def _tell_ray(verbose: bool) -> None:
+def _show_ray(verbose: bool) -> None:
     if verbose:
         os.environ["MARL_VERBOSE"] = "1"
 
@@ -36,7 +42,7 @@ Overrides = Annotated[
         metavar="[KEY=VALUE]...", help="Settings to change, as in env_config.cameras=4.", callback=_each_once
     ),
 ]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own messages too.", callback=_tell_ray)]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own messages too.", callback=_show_ray)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Local = Annotated[
     bool, typer.Option("--local", help="Run in one process with no Ray cluster, for debugging.")

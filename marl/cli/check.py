@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from marl.cli.arguments import Local, Overrides, Source
+from marl.cli.arguments import Local, Overrides, Source, with_local
 from marl.cli.exits import exit_status
 
 
@@ -20,15 +20,17 @@ def check(
     from marl.experiments.checking import check_env, save_picture
 
     with exit_status(unwrapped=local):
-        checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
+        checked = load_experiment(experiment, with_local(overrides, local))
         team, found = check_env(checked)
-        if drawn := picture or found.picture is not None:
-            save_picture(found, picture := picture or Path("runs", f"{checked.name}-check.png"))
+        if picture is None and found.picture is not None:
+            picture = Path("runs", f"{checked.name}-check.png")
+        if picture:
+            save_picture(found, picture)
     print(
         f"Groups: {team}\nPlayed {found.steps.calls:,} steps and {found.episodes.total():,} episodes "
         f"at random: {found.steps.milliseconds:.2f} ms a step, {found.resets.milliseconds:.2f} ms a reset."
     )
-    if drawn:
+    if picture:
         print(f"Drew the start of an episode: {picture}")
     for warning in found.warnings:
         print(f"Warning: {warning}")

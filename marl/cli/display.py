@@ -1,23 +1,27 @@
 """Placements and scores, as plain text."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
+
+from marl.devices.report import Placement
+from marl.runs.results import Interval, MetricsRow, Score, Scores
+
+COUNTED: tuple[Literal["simulators", "models"], ...] = ("simulators", "models")  # a plan has neither
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
+    """Rows as indented text, in aligned columns."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows
-    )
+    lines = ("  ".join(map(str.ljust, map(str, row), widths)) for row in rows)
     return "\n".join(f"  {line}".rstrip() for line in lines)
 
 
-def placement_text(placement: Mapping[str, Any]) -> str:
-    """For a plan, or for what the processes reported."""
+def placement_text(placement: Placement) -> str:
+    """A table of the processes, as they are planned or as they reported."""
     available, processes = placement["available"], placement["processes"]
     gpus = "simulated GPUs; tensors stay on the CPU" if placement["simulated_gpus"] else "GPUs"
-    reported = [key for key in ("simulators", "models") if key in processes[0]]
+    reported = [key for key in COUNTED if key in processes[0]]
     rows: list[list[object]] = [["process", "GPU share", "cards", "devices", "envs", *reported]]
     for process in processes:
         name = process["role"] if process["role"] == "trainer" else f"{process['role']} {process['index']}"
@@ -25,48 +29,54 @@ def placement_text(placement: Mapping[str, Any]) -> str:
         cards += "".join(f" ({gpu['name']})" for gpu in process.get("gpus", [])[:1] if gpu["name"])
         devices = ", ".join(f"{use} {device}" for use, device in process["devices"].items()) or "-"
         counts = [process["envs"], *(len(process[key]) for key in reported)]
-        share = f"{process['gpu_share']:g}" + " (its runners')" * (process["role"] == "model server")
+        share = f"{process['gpu_share']:g}"
+        if process["role"] == "model server":
+            share += " (its runners')"
         rows.append([name, share, cards, devices, *counts])
     mode = ", in local mode" if placement["local"] else ""
     return f"Placement{mode}, on {available['cpus']:g} CPUs and {available['gpus']} {gpus}:\n{table(rows)}"
 
 
-def scores_text(scores: Mapping[str, Any]) -> str:
-    players = {"policy": scores, **scores["baselines"]}
+def scores_text(scores: Scores) -> str:
+    """Tables of each player's means, and of the policy's differences from the others."""
+    rivals = dict(scores["baselines"])
     if "stand_in" in scores:
-        players["policy on the stand-in"] = scores["stand_in"]
+        rivals["policy on the stand-in"] = scores["stand_in"]
+    players: dict[str, Score] = {"policy": scores, **rivals}
     names = list(figures_of(scores))
     rows: list[list[object]] = [["", "episode_return", *names]]
     for player, score in players.items():
         values = [score["episode_return"], *(figures_of(score).get(name) for name in names)]
         rows.append([player, *map(number, values)])
     note = " (simulated GPUs)" if scores.get("simulated_gpus") else ""
-    text = f"Means over {scores['episodes']} unseen episodes{note}:\n{table(_turned(rows))}"
-    others = {name: score["policy_minus_this"] for name, score in players.items() if name != "policy"}
+    text = f"Means over {scores['episodes']} unseen episodes{note}:\n{table(_columns(rows))}"
+    others = {name: score["policy_minus_this"] for name, score in rivals.items() if name != "policy"}
     if not others:
         return text
-    rows = [["", "episode_return", *scores["metrics"]]]
-    rows += [[name, *(_interval(each.get(key)) for key in rows[0][1:])] for name, each in others.items()]
-    return f"{text}\nThe policy minus each, episode by episode, with 95% intervals:\n{table(_turned(rows))}"
+    keys = ["episode_return", *scores["metrics"]]
+    rows = [["", *keys]]
+    rows += [[name, *(_interval(each.get(key)) for key in keys)] for name, each in others.items()]
+    return f"{text}\nThe policy minus each, episode by episode, with 95% intervals:\n{table(_columns(rows))}"
 
 
-def figures_of(score: Mapping[str, Any]) -> dict[str, float]:
+def figures_of(score: Score | MetricsRow) -> dict[str, float]:
     """The env's metrics, and each group's return where there are several."""
     groups = score["group_returns"]
     return {**(groups if len(groups) > 1 else {}), **score["metrics"]}
 
 
-def _turned(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
+def _columns(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
     return list(zip(*rows, strict=True))
 
 
-def _interval(difference: Mapping[str, Any] | None) -> str:
+def _interval(difference: Interval | None) -> str:
     if difference is None or difference["high"] is None:
         return number(difference["mean"] if difference else None)
     return f"{difference['mean']:+.3g} +/- {difference['high'] - difference['mean']:.2g}"
 
 
 def number(value: float | None) -> str:
+    """A figure for a table, or a dash if there is none."""
     if value is None or math.isnan(value):
         return "-"
     return f"{value:.1f}" if abs(value) >= 20 else f"{value:.3f}"

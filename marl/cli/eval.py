@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from marl.cli.arguments import AsJson, Local, Overrides, Trained, Verbose
+from marl.cli.arguments import AsJson, Local, Overrides, Trained, Verbose, with_local
 from marl.cli.display import scores_text
 from marl.cli.exits import exit_status, own_stdout
 
@@ -26,5 +26,5 @@ def evaluate(
     from marl.runs.metrics_log import to_json
 
     with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:
-        scores = score_run(run, [*(overrides or []), *["local=true"] * local], episodes, video)
+        scores = score_run(run, with_local(overrides, local), episodes, video)
         print(to_json(scores, indent=1) if as_json else scores_text(scores), file=output)

@@ -17,8 +17,9 @@ FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 @contextmanager
 def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]:
-    """With `unwrapped`, a failure goes on to Python itself, which prints its whole traceback.
+    """Turns an error into a message and an exit status.
 
+    With `unwrapped`, a failure goes on to Python itself, which prints its whole traceback.
     `logged` says that the command keeps the traceback in a file, so the screen needs only the message.
     """
     # A scheduler's stop is a Ctrl-C. A shell starts background jobs deaf to SIGINT, and so to `kill -INT`.
@@ -27,7 +28,7 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
     try:
         yield
     except ConfigError as error:
-        print(f"Error: {summary(error)}", file=sys.stderr)
+        print(f"Error: {_summary(error)}", file=sys.stderr)
         raise typer.Exit(REFUSED) from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -37,11 +38,11 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
             raise
         if not isinstance(error, MarlError) and not logged:
             traceback.print_exception(error)
-        print(f"Failed: {summary(error)}", file=sys.stderr)
+        print(f"Failed: {_summary(error)}", file=sys.stderr)
         raise typer.Exit(FAILED) from None
 
 
-def summary(error: BaseException) -> str:
+def _summary(error: BaseException) -> str:
     if isinstance(error, MarlError):
         return "\n".join([str(error), *getattr(error, "__notes__", [])])
     return "".join(traceback.format_exception_only(error)).strip()
@@ -49,7 +50,7 @@ def summary(error: BaseException) -> str:
 
 @contextmanager
 def own_stdout() -> Iterator[TextIO]:
-    """Sends all other output to standard error for good, since Ray relays runners' prints until exit."""
+    """A private standard output. All else goes to standard error for good: Ray relays prints until exit."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as private:
         os.dup2(2, 1)

@@ -6,12 +6,12 @@ import typer
 from marl.cli.arguments import Trained
 from marl.cli.exits import exit_status
 
+OUT = Path("policy.onnx")
+
 
 def export(
     run: Trained,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="`.onnx`, or `.pt2` for torch.export.")] = Path(
-        "policy.onnx"
-    ),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="`.onnx`, or `.pt2` for torch.export.")] = OUT,
     encoder: Annotated[
         str | None,
         typer.Option(metavar="MODULE:CALLABLE", help="Your own network, if it was trained with one."),

@@ -1,4 +1,4 @@
-from marl.cli.arguments import AsJson, Local, Overrides, Source
+from marl.cli.arguments import AsJson, Local, Overrides, Source, with_local
 from marl.cli.display import placement_text
 from marl.cli.exits import exit_status
 
@@ -12,12 +12,10 @@ def plan(
     from marl.runs.metrics_log import to_json
 
     with exit_status():
-        checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
+        checked = load_experiment(experiment, with_local(overrides, local))
         placement = plan_experiment(checked).to_json()
     if as_json:
         print(to_json(placement, indent=1))
     else:
-        print(
-            f"{placement_text(placement)}\nIn all, {placement['envs']} envs, each with any "
-            "simulator that it starts."
-        )
+        print(placement_text(placement))
+        print(f"In all, {placement['envs']} envs, each with any simulator that it starts.")

@@ -5,9 +5,8 @@ import shlex
 import sys
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.live import Live
@@ -15,17 +14,18 @@ from rich.table import Table
 from rich.text import Text
 
 from marl.cli.display import figures_of, number, placement_text, scores_text, table
-
-if TYPE_CHECKING:
-    from marl.experiments.sweeps.folder import Trial
+from marl.devices.report import Placement
+from marl.experiments.sweeps.folder import Trial
+from marl.experiments.training import Display
+from marl.runs.results import MetricsRow, Scores
 
 EVERY_S = 5  # between the lines of a run
 FIGURES = 4  # of an env's; metrics.jsonl has them all
 LIVE_ROWS = 8
 
 
-class Screen:
-    """`plain` leaves a terminal to a debugger's prompt."""
+class Screen(Display):
+    """Standard output, with a live table if it is a terminal. `plain` leaves it to a debugger's prompt."""
 
     def __init__(self, plain: bool = False) -> None:
         self._console = Console()
@@ -33,6 +33,7 @@ class Screen:
         self.is_live = not plain and sys.stdout.isatty() and not self._console.is_dumb_terminal
 
     def draw(self, rows: Sequence[Sequence[object]]) -> None:
+        """Replaces the live table. The first row has the titles."""
         grid = Table(box=None)
         for column, title in enumerate(rows[0]):  # as Text, so that no name is taken for markup
             grid.add_column(Text(str(title)), justify="right" if column else "left", no_wrap=True)
@@ -48,35 +49,40 @@ class Screen:
         print(text, flush=True)
 
     def close(self) -> None:
+        """Ends the live table, and leaves it on the screen."""
         live, self._live = self._live, None
         if live is not None:
             live.stop()
 
 
 class Progress(Screen):
+    """Shows a run's iterations."""
+
     def __init__(self, plain: bool = False) -> None:
         super().__init__(plain)
         self._shown_at = -math.inf
-        self._held: Mapping[str, Any] | None = None
+        self._held: MetricsRow | None = None
         self._earlier: deque[dict[str, str]] = deque(maxlen=LIVE_ROWS)
 
-    def started(self, placement: Mapping[str, Any], team: str) -> None:
+    def started(self, placement: Placement, team: str) -> None:
         self._earlier.clear()
         self.say(f"{placement_text(placement)}\nGroups: {team}")
 
-    def progressed(self, row: Mapping[str, Any]) -> None:
-        if due := "evaluation" in row or time.monotonic() - self._shown_at >= EVERY_S:
+    def progressed(self, row: MetricsRow) -> None:
+        due = "evaluation" in row or time.monotonic() - self._shown_at >= EVERY_S
+        if due:
             self._shown_at = time.monotonic()
         if not self.is_live:
             self._held = row
             self._print_held(due)
             return
-        rows = [*self._earlier, latest := _cells(row)]
+        rows = [*self._earlier, _cells(row)]
         titles = list(dict.fromkeys(title for each in reversed(rows) for title in each))
         self.draw([titles, *([each.get(title, "") for title in titles] for each in rows)])
-        self._earlier += [latest] * due
+        if due:
+            self._earlier.append(rows[-1])
 
-    def scored(self, scores: Mapping[str, Any]) -> None:
+    def scored(self, scores: Scores) -> None:
         self.say(scores_text(scores))
 
     def say(self, text: str) -> None:
@@ -91,38 +97,40 @@ class Progress(Screen):
 
 
 class SweepProgress(Screen):
+    """Shows a sweep's trials."""
+
     def __init__(self, path: Path, metric: str) -> None:
         super().__init__()
         self.quoted_path, self._metric = shlex.quote(str(path)), metric
         self._statuses: dict[str, str] | None = None
 
-    def show(self, trials: Sequence["Trial"]) -> None:
+    def show(self, trials: Sequence[Trial]) -> None:
+        """Redraws the trials, or in a log prints those whose status has changed."""
         if self._statuses is None:
             self.say(f"Sweeping, into {self.quoted_path}")
             self._statuses = {trial.name: trial.status for trial in trials}
         if self.is_live:
             busiest = sorted(trials, key=lambda trial: (trial.status != "running", trial.status == "waiting"))
-            counts = ", ".join(
-                f"{count} {status}" for status, count in Counter(t.status for t in trials).items()
-            )
+            statuses = Counter(trial.status for trial in trials)
+            counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
             rows = [[t.name, t.status, f"{t.env_steps:,}", number(t.score)] for t in busiest[: 2 * LIVE_ROWS]]
             self.draw([[counts, "status", "steps", self._metric], *rows])
             return
         for trial in trials:
             if self._statuses.get(trial.name, "waiting") != trial.status:
                 self._statuses[trial.name] = trial.status
-                score = f", {trial.env_steps:,} steps, {self._metric} {number(trial.score)}" * trial.is_over
-                self.say(
-                    f"{trial.name}: {trial.status}{score}. {trial.problem.partition(chr(10))[0]}".rstrip()
-                )
+                line = f"{trial.name}: {trial.status}"
+                if trial.is_over:
+                    line += f", {trial.env_steps:,} steps, {self._metric} {number(trial.score)}"
+                self.say(f"{line}. {trial.problem.partition(chr(10))[0]}".rstrip())
 
-    def finish(self, trials: Sequence["Trial"], mode: str) -> None:
+    def finish(self, trials: Sequence[Trial], mode: str) -> None:
+        """Prints the combinations, ranked by their mean scores."""
         by_point = defaultdict(list)
         for trial in trials:
             if trial.score is not None and trial.is_over:
-                by_point[
-                    " ".join(f"{key}={value}" for key, value in trial.point.items()) or "as given"
-                ].append(trial)
+                point = " ".join(f"{key}={value}" for key, value in trial.point.items())
+                by_point[point or "as given"].append(trial)
         means = {point: sum(t.score or 0 for t in each) / len(each) for point, each in by_point.items()}
         rows: list[list[object]] = [["", f"last {self._metric}", "runs", "stopped early"]]
         for point in sorted(means, key=means.__getitem__, reverse=mode == "max"):
@@ -132,16 +140,13 @@ class SweepProgress(Screen):
         self.say(f"{found}\nFor curves and intervals: marl report {self.quoted_path}")
 
 
-def _cells(row: Mapping[str, Any]) -> dict[str, str]:
+def _cells(row: MetricsRow) -> dict[str, str]:
     figures = {"return": row["episode_return"], **dict(list(figures_of(row).items())[:FIGURES])}
     if not row["episodes"]:
         figures["reward per step"] = row["reward_per_step"]
     if "evaluation" in row:
         figures["evaluation return"] = row["evaluation"]["episode_return"]
     steps, seconds = row["env_steps"], row["seconds"]
-    pace = {
-        "seconds": f"{seconds:.0f}",
-        "steps": f"{steps:,}",
-        "steps/s": f"{steps / max(seconds, 1e-3):,.0f}",
-    }
+    speed = steps / max(seconds, 1e-3)
+    pace = {"seconds": f"{seconds:.0f}", "steps": f"{steps:,}", "steps/s": f"{speed:,.0f}"}
     return pace | {name: number(value) for name, value in figures.items() if name not in pace}

@@ -19,4 +19,5 @@ def report(
 
     with exit_status():
         count, extras = write_report(folders, out.expanduser())
-    print(f"Wrote {out}, on {count} run{'s' * (count > 1)}. The figures and numbers are in {extras}.")
+    runs = f"{count} runs" if count > 1 else f"{count} run"
+    print(f"Wrote {out}, on {runs}. The figures and numbers are in {extras}.")

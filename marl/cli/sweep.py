@@ -1,6 +1,6 @@
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -30,21 +30,20 @@ def sweep(
     from marl.experiments.sweeps.folder import SweepFolder
 
     with exit_status():
-        changes = ({"grid": _grid(grid)} if grid else {}) | ({"seeds": seeds} if seeds else {})
-        folder = SweepFolder.create(
-            load_experiment(experiment, [*(overrides or []), {"sweep": changes}]), out
-        )
-        for key in {each.partition("=")[0] for each in overrides or []} & {
-            *folder.sweep.grid,
-            *folder.sweep.search,
-        }:
-            raise ConfigError(
-                f"{key} is both set and swept. To hold it at one value, give --grid {key}=VALUE."
-            )
+        changes: dict[str, object] = {"grid": _grid(grid)} if grid else {}
+        if seeds:
+            changes["seeds"] = seeds
+        overrides = overrides or []
+        folder = SweepFolder.create(load_experiment(experiment, [*overrides, {"sweep": changes}]), out)
+        for key in (each.partition("=")[0] for each in overrides):
+            if key in folder.sweep.grid or key in folder.sweep.search:
+                cure = f"To hold it at one value, give --grid {key}=VALUE."
+                raise ConfigError(f"{key} is both set and swept. {cure}")
     sweep_into(folder)
 
 
 def sweep_into(folder: "SweepFolder") -> None:
+    """Runs a sweep's waiting trials, and shows their progress and their ranking."""
     from marl.cli.progress import SweepProgress
     from marl.experiments.sweeps.running import run_sweep
 
@@ -62,7 +61,7 @@ def sweep_into(folder: "SweepFolder") -> None:
             )
 
 
-def _grid(options: list[str]) -> dict[str, Any]:
+def _grid(options: list[str]) -> dict[str, object]:
     from marl.schema.documents import read_value
 
     grid = {}

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from marl.cli.arguments import Local, Overrides, Source, Verbose
+from marl.cli.arguments import Local, Overrides, Source, Verbose, with_local
 from marl.cli.exits import exit_status
 
 if TYPE_CHECKING:
@@ -28,23 +28,21 @@ def train(
     from marl.runs.folder import RunFolder, new_name
 
     with exit_status():
-        checked = load_experiment(experiment, [*(overrides or []), *["local=true"] * local])
+        checked = load_experiment(experiment, with_local(overrides, local))
         plan_experiment(checked)
         folder = RunFolder.create(checked.to_json(), out or new_name(checked.name))
     train_into(folder, checked)
 
 
 def train_into(folder: "RunFolder", checked: "Experiment", resumption: "Resumption | None" = None) -> None:
+    """Trains into an open run folder, shows the progress, and closes the folder."""
     from marl.cli.progress import Progress
     from marl.experiments import training
 
-    local, endless = checked.settings.local, ", until Ctrl-C (there is no `stop`)" * checked.run.stop.never
-    with (
-        exit_status(unwrapped=local, logged=True),
-        closing(folder),
-        closing(Progress(plain=local)) as progress,
-    ):
+    local = checked.settings.local
+    endless = ", until Ctrl-C (there is no `stop`)" if checked.run.stop.never else ""
+    with exit_status(unwrapped=local, logged=True), closing(folder), closing(Progress(local)) as progress:
         progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
-        with training.accounted(folder, resumed=resumption is not None):
+        with training.noting_failure(folder, resumed=resumption is not None):
             training.train(checked, folder, progress, resumption)
         progress.say(f"Done. The run is in {folder.path}")

@@ -11,7 +11,7 @@ from marl.schema.section import setting
 
 
 class _OwnRewards(Settings):
-    """For algorithms that fit a value to each agent."""
+    """The settings of algorithms that fit a value to each agent."""
 
     individual_rewards: bool = setting(False, "Each agent learns from its own reward, not from its group's.")
 
@@ -21,6 +21,8 @@ class _OwnRewards(Settings):
 
 
 class QSettings(Settings):
+    """The settings of VDN, which all Q-learning shares."""
+
     train_batch_size_per_learner: kinds.PositiveCount = setting(128, "Replayed env steps in one update.")
     training_intensity: kinds.PositiveAmount = setting(16, "Env steps replayed for each one sampled.")
     epsilon: kinds.ChanceSchedule = setting(
@@ -77,10 +79,12 @@ class QSettings(Settings):
 
 
 class DQNSettings(QSettings, _OwnRewards):
-    pass
+    """The settings of independent Q-learning."""
 
 
 class QMIXSettings(QSettings):
+    """The settings of QMIX."""
+
     mixer: Literal["qmix", "vdn"] | None = setting(
         "qmix", "`qmix`, `vdn`, or `null` for independent learners, each with its own reward."
     )
@@ -97,6 +101,8 @@ class QMIXSettings(QSettings):
 
 
 class PPOSettings(_OwnRewards):
+    """The settings of PPO and MAPPO."""
+
     train_batch_size_per_learner: kinds.PositiveCount = setting(
         1024, "Env steps sampled for one round of updates."
     )
@@ -121,7 +127,7 @@ class PPOSettings(_OwnRewards):
 
     @property
     def fragments_per_round(self) -> int:
-        """From each env."""
+        """The fragments that each env samples between weight updates."""
         if not self.fill_train_batch:
             return 1
         return -(-self.steps_per_round // (self.fragment_length * self.total_envs))

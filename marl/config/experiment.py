@@ -1,23 +1,13 @@
 """An experiment, checked before anything starts."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from marl.config import layers
 from marl.config.algorithm_settings import SETTINGS
-from marl.config.layers import (
-    Override,
-    Places,
-    algorithm_of,
-    find,
-    merge,
-    parse_override,
-    placed,
-    read,
-    with_counterparts,
-)
+from marl.config.layers import Override, Places, algorithm_of, merge
 from marl.config.old_keys import canonical
 from marl.config.run_settings import RunSettings
 from marl.config.settings import Settings
@@ -25,62 +15,47 @@ from marl.config.translation import translate
 from marl.envs.registry import check_name
 from marl.errors import ConfigError, Refused, nearest
 from marl.schema import documents
+from marl.schema.section import Values
 from marl.schema.yaml_text import Keys
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """An algorithm, its settings and those of its run, all checked."""
+
     name: str
     algorithm: str
     settings: Settings
     run: RunSettings
-    given: dict[str, Any]  # without the defaults, which depend on the algorithm
+    given: Values  # without the defaults, which depend on the algorithm
     places: Places
+    pretraining: "Experiment | None" = None  # the first stage, if `pretrain` asks for one
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Values:
+        """All its settings, with their defaults: what a run's config.yaml holds."""
         return {"algorithm": self.algorithm, **self.settings.to_json(), **self.run.to_json()}
-
-    def pretraining(self) -> "Experiment | None":
-        if self.run.pretrain is None:
-            return None
-        changes = canonical(self.run.pretrain)
-        try:
-            values = merge(self.to_json() | {"pretrain": None, "stop": {}}, changes)
-            stage = check_experiment(self.name, values) if "pretrain" not in changes else None
-        except Refused as error:
-            raise Refused(
-                {f"In `pretrain`: {text}": ("pretrain", *keys) for text, keys in error.problems.items()}
-            ) from None
-        if stage is None or stage.run.stop.never:
-            raise Refused(
-                {"`pretrain` needs a `stop` of its own, and no `pretrain` of its own.": ("pretrain",)}
-            )
-        if (stage.algorithm, stage.settings.architecture()) != (self.algorithm, self.settings.architecture()):
-            raise ConfigError(
-                "`pretrain` must keep the algorithm and the network, or its weights would not fit."
-            )
-        return stage
 
 
 def load_experiment(source: str, overrides: Sequence[Override] = ()) -> Experiment:
-    path, places = find(source, Path.cwd()), Places()
-    return check_experiment(path.stem, read(path, [], places), overrides, places)
+    """The checked experiment of a file or a preset, with `overrides` laid over it."""
+    path, places = layers.find(source, Path.cwd()), Places()
+    return check_experiment(path.stem, layers.read(path, [], places), overrides, places)
 
 
 def check_experiment(
-    name: str, values: Mapping[str, Any], overrides: Sequence[Override] = (), places: Places | None = None
+    name: str, values: Values, overrides: Sequence[Override] = (), places: Places | None = None
 ) -> Experiment:
-    """A refusal names the place of its key, if `places` or `overrides` has it."""
+    """The experiment that `values` and `overrides` give. A refusal names its key's place, if known."""
     places = dict(places or {})
-    layers = [parse_override(each) if isinstance(each, str) else canonical(each) for each in overrides]
-    algorithm = algorithm_of(values, *layers)
+    parsed = [layers.parse_override(each) if isinstance(each, str) else canonical(each) for each in overrides]
+    algorithm = algorithm_of(values, *parsed)
     values = merge({}, values, algorithm_of(values) or algorithm)
-    for override, changes in zip(overrides, layers, strict=True):
+    for override, changes in zip(overrides, parsed, strict=True):
         values = merge(values, changes, algorithm)
         place = "On the command line" if isinstance(override, str) else ""
-        places |= with_counterparts(dict.fromkeys(documents.keys_of(changes), place))
-    with placed(places):
-        return _check(name, dict(values), places)
+        places |= layers.with_counterparts(dict.fromkeys(documents.keys_of(changes), place))
+    with layers.placed(places):
+        return _check(name, values, places)
 
 
 def _misplaced(key: str, algorithm: str) -> str:
@@ -98,7 +73,7 @@ def _misplaced(key: str, algorithm: str) -> str:
     return f"{key!r} is not a setting.{hint}" if hint else ""
 
 
-def _sections(values: dict[str, Any]) -> tuple[str, Settings, RunSettings]:
+def _sections(values: Values) -> tuple[str, Settings, RunSettings]:
     """The algorithm's name and the checked settings. Every problem is in the one refusal."""
     algorithm, named = algorithm_of(values), values.pop("algorithm", "")
     kind, problems = SETTINGS.get(algorithm, Settings), dict[str, Keys]()
@@ -126,11 +101,10 @@ def _sections(values: dict[str, Any]) -> tuple[str, Settings, RunSettings]:
     return algorithm, settings, run
 
 
-def _check(name: str, given: dict[str, Any], places: Places) -> Experiment:
+def _check(name: str, given: Values, places: Places) -> Experiment:
     algorithm, settings, run = _sections(dict(given))
-    folders = list(
-        dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in [*run.import_folders, "."])
-    )
+    paths = (os.path.abspath(os.path.expanduser(each)) for each in [*run.import_folders, "."])
+    folders = list(dict.fromkeys(paths))
     try:
         if not (isinstance(settings.env, str) and settings.env):
             raise ConfigError(
@@ -141,5 +115,21 @@ def _check(name: str, given: dict[str, Any], places: Places) -> Experiment:
         raise Refused({str(error): ("env",)}) from None
     found = {"import_folders": folders}
     experiment = Experiment(name, algorithm, settings, run.model_copy(update=found), given | found, places)
-    experiment.pretraining()  # so that it is refused now
-    return experiment
+    if run.pretrain is None:
+        return experiment
+    return replace(experiment, pretraining=_first_stage(experiment, canonical(run.pretrain)))
+
+
+def _first_stage(experiment: Experiment, changes: Values) -> Experiment:
+    try:
+        values = merge(experiment.to_json() | {"pretrain": None, "stop": {}}, changes)
+        stage = check_experiment(experiment.name, values) if "pretrain" not in changes else None
+    except Refused as error:
+        problems = {f"In `pretrain`: {text}": ("pretrain", *keys) for text, keys in error.problems.items()}
+        raise Refused(problems) from None
+    if stage is None or stage.run.stop.never:
+        raise Refused({"`pretrain` needs a `stop` of its own, and no `pretrain` of its own.": ("pretrain",)})
+    same_network = stage.settings.architecture() == experiment.settings.architecture()
+    if stage.algorithm != experiment.algorithm or not same_network:
+        raise ConfigError("`pretrain` must keep the algorithm and the network, or its weights would not fit.")
+    return stage

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import marl.configs
 from marl.config.algorithm_settings import SETTINGS
@@ -12,23 +11,25 @@ from marl.config.old_keys import COUNTERPARTS, canonical
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused, nearest
 from marl.schema import documents
+from marl.schema.section import Values
 from marl.schema.yaml_text import MAX_DEPTH, Keys
 
 PRESETS = Path(marl.configs.__file__).parent
 REPLACED_WHOLE = ("groups", "fixed_groups")
-Override = str | Mapping[str, Any]  # KEY=VALUE, or nested values
+Override = str | Values  # KEY=VALUE, or nested values
 Places = dict[Keys, str]
 OLD_STOPS = {"timesteps_total": "env_steps", "time_total_s": "seconds"}
 
 
 def presets() -> dict[str, Path]:
+    """Each preset's file, by name."""
     return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
 
 
-def nested(key: str, value: Any) -> dict[str, Any]:
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+def nested(key: str, value: object) -> Values:
+    """The nested dicts that give a dotted key its value."""
+    first, dot, rest = key.partition(".")
+    return {first: nested(rest, value) if dot else value}
 
 
 def counterpart(key: str) -> str:
@@ -44,6 +45,7 @@ def with_counterparts(places: Places) -> Places:
 
 @contextmanager
 def placed(places: Places) -> Iterator[None]:
+    """Puts the file and line of each key before its problem, in any refusal raised inside."""
     try:
         yield
     except Refused as error:
@@ -55,6 +57,7 @@ def placed(places: Places) -> Iterator[None]:
 
 
 def find(source: str, folder: Path) -> Path:
+    """The file that `source` names: one relative to `folder`, or else a preset's."""
     path = folder / os.path.expanduser(source)
     if os.path.isfile(path):
         return path.resolve()
@@ -66,8 +69,8 @@ def find(source: str, folder: Path) -> Path:
     )
 
 
-def read(path: Path, chain: list[Path], places: Places) -> dict[str, Any]:
-    """Adds the place of each key to `places`."""
+def read(path: Path, chain: list[Path], places: Places) -> Values:
+    """A file's values, laid over those that it extends. Adds the place of each key to `places`."""
     if path in chain or len(chain) > MAX_DEPTH:
         problem = "goes round in a circle" if path in chain else f"goes more than {MAX_DEPTH} deep"
         raise ConfigError(f"`extends` {problem}: {' -> '.join(map(str, [*chain, path]))}.")
@@ -83,16 +86,16 @@ def read(path: Path, chain: list[Path], places: Places) -> dict[str, Any]:
         base = read(parent, [*chain, path], places)
     places |= here
     if not isinstance(own := values.get("import_folders", []), list):
-        raise ConfigError(
-            f"{here.get(('import_folders',), path)}: import_folders must be a list, as in [lib]."
-        )
+        place = here.get(("import_folders",), path)
+        raise ConfigError(f"{place}: import_folders must be a list, as in [lib].")
     if path.parent != PRESETS:
         folders = [str(path.parent / os.path.expanduser(str(folder))) for folder in [*own, "."]]
         values["import_folders"] = folders + base.get("import_folders", [])
     return merge(base, values)
 
 
-def parse_override(override: str) -> dict[str, Any]:
+def parse_override(override: str) -> Values:
+    """The nested values of a KEY=VALUE."""
     key, equals, text = override.partition("=")
     key = key.strip()
     if not (equals and all(key.split(".")) and key.count(".") < MAX_DEPTH):
@@ -100,13 +103,13 @@ def parse_override(override: str) -> dict[str, Any]:
     return canonical(nested(key, documents.read_value(text, f"On the command line, {key}")))
 
 
-def algorithm_of(*layers: Mapping[str, Any]) -> str:
+def algorithm_of(*layers: Values) -> str:
     """The name that the last layer with one gives, or nothing."""
     names = [str(layer["algorithm"]).strip().lower() for layer in layers if "algorithm" in layer]
     return names[-1] if names else ""
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any], algorithm: str = "") -> dict[str, Any]:
+def merge(base: Values, changes: Values, algorithm: str = "") -> Values:
     """`changes` laid over `base`. A change of algorithm drops the settings that only the old one has.
 
     Old keys are translated first, so that either name overrides the other. `algorithm` is the one that
@@ -121,8 +124,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any], algorithm: str = 
     return _overlay(merged, changes) | {key: changes[key] for key in REPLACED_WHOLE if key in changes}
 
 
-def _translated(layer: Mapping[str, Any], algorithm: str, below: Mapping[str, Any]) -> dict[str, Any]:
-    """What cannot be taken stays, to be refused with the rest. With no algorithm yet, all stays."""
+def _translated(layer: Values, algorithm: str, below: Values) -> Values:
+    """A layer in marl's keys. Old ones that cannot be taken stay, as all do with no algorithm yet."""
     layer = dict(layer)
     if isinstance(stop := layer.get("stop"), Mapping):
         renamed = {OLD_STOPS.get(key, key): value for key, value in stop.items()}
@@ -133,7 +136,9 @@ def _translated(layer: Mapping[str, Any], algorithm: str, below: Mapping[str, An
     return _overlay(values, refused)
 
 
-def _overlay(base: Any, changes: Any) -> Any:
-    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
-        return changes
-    return {**base, **{key: _overlay(base.get(key), value) for key, value in changes.items()}}
+def _overlay(base: Mapping[str, object], changes: Mapping[str, object]) -> Values:
+    merged = {**base, **changes}
+    for key, value in changes.items():
+        if isinstance(below := base.get(key), Mapping) and isinstance(value, Mapping):
+            merged[key] = _overlay(below, value)
+    return merged

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from marl.errors import Refused, nearest
-from marl.schema.section import CLOSE_SPELLING, Section
+from marl.schema.section import CLOSE_SPELLING, Section, Values
 
 # Other names that mean the same to every algorithm, and inside `evaluation_config`.
 ALIASES = {
@@ -52,13 +52,13 @@ SECTIONS = ("model", "replay_buffer_config")  # whose keys are looked up one by 
 
 
 class Unmatched(NamedTuple):
-    """Of a key with no counterpart: what to do instead, and the values that describe what marl does."""
+    """An old key with no counterpart: what to do instead, and the values that describe what marl does."""
 
     hint: str
-    taken: tuple[Any, ...] = ()
+    taken: tuple[object, ...] = ()
 
 
-def _each(keys: str, hint: str, *taken: Any) -> dict[str, Unmatched]:
+def _each(keys: str, hint: str, *taken: object) -> dict[str, Unmatched]:
     return dict.fromkeys(keys.split(), Unmatched(hint, taken))
 
 
@@ -177,7 +177,7 @@ class RLlibSection(Section):
     """Settings in RLlib's vocabulary, whose refusals know its older keys."""
 
     @classmethod
-    def check(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+    def check(cls, values: Mapping[str, object], prefix: str = "") -> Self:
         return super().check(canonical(values), prefix)
 
     @classmethod
@@ -194,8 +194,8 @@ class RLlibSection(Section):
         return hint(key) or nearest(key, [*cls.fields(), *old, *SECTIONS], CLOSE_SPELLING)
 
 
-def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With the `ALIASES` replaced."""
+def canonical(values: Mapping[str, object]) -> Values:
+    """`values`, with the `ALIASES` replaced."""
     names: dict[str, str] = {}
     for key in values:
         new = ALIASES.get(key, key)

@@ -10,21 +10,21 @@ from typing import Any, Literal
 
 from marl.errors import Refused
 from marl.schema import values as kinds
-from marl.schema.section import Section
-
-Changes = dict[str, Any]
+from marl.schema.section import Section, Values
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Context:
     """What an old value's meaning may depend on."""
 
     algorithm: str
-    beside: Mapping[str, Any]  # the keys that were given with it
-    below: Mapping[str, Any]  # the settings so far, with their defaults
+    beside: Mapping[str, object]  # the keys that were given with it
+    below: Mapping[str, object]  # the settings so far, with their defaults
 
 
 class _EpsilonGreedy(Section):
+    """RLlib's old `exploration_config` for Q-learning."""
+
     type: Literal["EpsilonGreedy"] = "EpsilonGreedy"
     initial_epsilon: kinds.Fraction
     final_epsilon: kinds.Fraction
@@ -32,12 +32,12 @@ class _EpsilonGreedy(Section):
     epsilon_timesteps: kinds.Count
 
 
-def _exploration(value: Any, around: Surroundings) -> Changes:
+def _exploration(value: object, context: Context) -> Values:
     if not isinstance(value, Mapping):
         raise ValueError("It should be a mapping of keys to values.")
-    if "gamma" not in around.below and value:
+    if "gamma" not in context.below and value:
         raise ValueError("Evaluation is greedy, or with `explore: true` explores as training does.")
-    if "epsilon" not in around.below:
+    if "epsilon" not in context.below:
         if value not in ({}, {"type": "StochasticSampling"}):
             raise ValueError("PPO explores by sampling from its policy. 'entropy_coeff' keeps that wide.")
         return {}
@@ -49,7 +49,7 @@ def _exploration(value: Any, around: Surroundings) -> Changes:
     if given.get("type") == "SoftQ":
         raise ValueError("Use 'temperature', with `epsilon: 0`. It divides values of normalised rewards.")
     try:
-        greedy = _EpsilonGreedy.check(_parts_of(around.below["epsilon"]) | given)
+        greedy = _EpsilonGreedy.check(_parts_of(context.below["epsilon"]) | given)
     except Refused as error:
         raise ValueError(" ".join(error.problems)) from None
     warmup = [[greedy.warmup_timesteps, greedy.initial_epsilon]] if greedy.warmup_timesteps else []
@@ -57,7 +57,7 @@ def _exploration(value: Any, around: Surroundings) -> Changes:
     return {"epsilon": [[0, greedy.initial_epsilon], *warmup, end]}
 
 
-def _parts_of(epsilon: Any) -> dict[str, Any]:
+def _parts_of(epsilon: object) -> Values:
     """The old keys that describe a schedule, so that one of them can be changed alone."""
     points = kinds.points_of(epsilon)
     (_, initial), (end, final) = points[0], points[-1]
@@ -70,7 +70,7 @@ def _parts_of(epsilon: Any) -> dict[str, Any]:
     }
 
 
-def _schedule(setting: str, value: Any, around: Surroundings) -> Changes:
+def _schedule(setting: str, value: object, context: Context) -> Values:
     if value is not None:
         try:
             points = kinds.points_of(value)
@@ -79,53 +79,51 @@ def _schedule(setting: str, value: Any, around: Surroundings) -> Changes:
         if points[0][0]:  # Ray 1.x used the last value until then
             raise ValueError("A schedule must begin at step 0.")
         return {setting: points}
-    if setting not in around.beside and isinstance(earlier := around.below.get(setting), list):
+    if setting not in context.beside and isinstance(earlier := context.below.get(setting), list):
         return {setting: kinds.points_of(earlier)[0][1]}  # the schedule is switched off
     return {}
 
 
-def _buffer_size(value: Any, around: Surroundings) -> Changes:
+def _buffer_size(value: object, context: Context) -> Values:
     # QMIX's buffer had a slot for each sampled batch, and that was an episode.
-    unit = "timesteps" if around.algorithm == "dqn" else "episodes"
+    unit = "timesteps" if context.algorithm == "dqn" else "episodes"
     return {"replay_capacity": value, "replay_capacity_unit": unit}
 
 
-def _train_batch_size(value: Any, around: Surroundings) -> Changes:
-    learners = around.beside.get("num_learners", around.below.get("num_learners"))
+def _train_batch_size(value: object, context: Context) -> Values:
+    learners = context.beside.get("num_learners", context.below.get("num_learners"))
     if isinstance(learners, int) and learners > 1:
         raise ValueError("Use 'train_batch_size_per_learner' with several learners.")
-    filled = {"fill_train_batch": True} if "fill_train_batch" in around.below else {}
+    filled = {"fill_train_batch": True} if "fill_train_batch" in context.below else {}
     return {"train_batch_size_per_learner": value} | filled
 
 
-def _replay_sequence_length(value: Any, around: Surroundings) -> Changes:
+def _replay_sequence_length(value: object, context: Context) -> Values:
     """1 was its default, which gave way to the model's length."""
-    model = around.beside.get("model")
-    return (
-        {}
-        if value == 1 and isinstance(model, Mapping) and "max_seq_len" in model
-        else {"sequence_length": value}
-    )
+    model = context.beside.get("model")
+    if value == 1 and isinstance(model, Mapping) and "max_seq_len" in model:
+        return {}
+    return {"sequence_length": value}
 
 
-def _num_gpus(value: Any, _: Surroundings) -> Changes:
+def _num_gpus(value: object, _: Context) -> Values:
     if isinstance(value, int | float) and value > 1:
         raise ValueError(f"A learner uses one GPU. Use `num_learners: {value:g}, num_gpus_per_learner: 1`.")
     return {"num_gpus_per_learner": value}
 
 
-def _observation_filter(value: Any, _: Surroundings) -> Changes:
+def _observation_filter(value: object, _: Context) -> Values:
     if value not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
         raise ValueError("It is NoFilter or MeanStdFilter.")
     return {"normalize_observations": value != "NoFilter"}
 
 
-def _multiagent(value: Any, _: Surroundings) -> Changes:
+def _multiagent(value: object, _: Context) -> Values:
     """One plain policy for all is what marl does. Which agents others are for, only the env could tell."""
     if not isinstance(value, Mapping):
         raise ValueError("It should be a mapping of keys to values.")
     policies, reasons = value.get("policies") or {}, []
-    taken: dict[str, Any] = {"count_steps_by": "env_steps", "replay_mode": "lockstep"}
+    taken: dict[str, str] = {"count_steps_by": "env_steps", "replay_mode": "lockstep"}
     if not isinstance(policies, Mapping | set | list | tuple) or len(policies) > 1:
         reasons.append("Use 'groups' to say which agents share a policy.")
     elif isinstance(policies, Mapping) and not all(map(_is_plain, policies.values())):
@@ -133,7 +131,8 @@ def _multiagent(value: Any, _: Surroundings) -> Changes:
     elif not policies and value.get("policy_mapping_fn"):
         reasons.append("Use 'groups' to say which agents share a policy.")
     trained = value.get("policies_to_train")
-    if trained is not None and not (isinstance(trained, set | list | tuple) and _same(trained, policies)):
+    listed = isinstance(trained, set | list | tuple) and isinstance(policies, Mapping | set | list | tuple)
+    if trained is not None and not (listed and set(trained) == set(policies)):
         reasons.append("Use 'fixed_groups' for those that do not learn.")
     for key, item in value.items():
         if key not in ("policies", "policy_mapping_fn", "policies_to_train") and item != taken.get(key):
@@ -143,19 +142,15 @@ def _multiagent(value: Any, _: Surroundings) -> Changes:
     return {"groups": None} if policies else {}
 
 
-def _same(names: Any, policies: Any) -> bool:
-    return isinstance(policies, Mapping | set | list | tuple) and set(names) == set(policies)
-
-
 def _is_plain(spec: Any) -> bool:
-    """Of a PolicySpec, or of the tuple (class, observation space, action space, config)."""
+    """Whether a PolicySpec, or a tuple (class, two spaces, config), has no class or config of its own."""
     if isinstance(spec, list | tuple):
         return len(spec) == 4 and spec[0] is None and not spec[3]
     return spec is None or (getattr(spec, "policy_class", spec) is None and not spec.config)
 
 
-def _conv_filters(value: Any, _: Surroundings) -> Changes:
-    def side(size: Any) -> Any:
+def _conv_filters(value: object, _: Context) -> Values:
+    def side(size: object) -> object:
         if not isinstance(size, list | tuple):
             return size
         if len(size) != 2 or size[0] != size[1]:
@@ -167,7 +162,7 @@ def _conv_filters(value: Any, _: Surroundings) -> Changes:
     return {"model_config.conv_filters": value}
 
 
-CONVERSIONS: dict[str, Callable[[Any, Surroundings], Changes]] = {
+CONVERSIONS: dict[str, Callable[[object, Context], Values]] = {
     "num_gpus": _num_gpus,
     "observation_filter": _observation_filter,
     "multiagent": _multiagent,

@@ -1,15 +1,17 @@
 """The keys of an experiment that govern a run or a sweep, not its algorithm."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from marl.schema import values as kinds
-from marl.schema.section import Section, setting
+from marl.schema.section import Section, Values, setting
 
 
 class Stop(Section):
+    """When a run ends: at the first limit that it reaches."""
+
     env_steps: kinds.PositiveCount | None = setting(
         None, "Ends the run after the iteration that reaches this."
     )
@@ -17,17 +19,21 @@ class Stop(Section):
 
     @property
     def never(self) -> bool:
+        """Whether there is no limit."""
         return not (self.env_steps or self.seconds)
 
     def reached(self, env_steps: int, seconds: float) -> bool:
+        """Whether a run that has come this far is over."""
         return env_steps >= (self.env_steps or math.inf) or seconds >= (self.seconds or math.inf)
 
 
 class Range(Section):
+    """The values that a search may try for one key."""
+
     low: int | float | None = None
     high: int | float | None = None
     log: bool = False
-    choices: list[Any] | None = Field(None, min_length=1)
+    choices: list[object] | None = Field(None, min_length=1)
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -38,17 +44,24 @@ class Range(Section):
         return self
 
 
-Searched = Annotated[
-    Range, BeforeValidator(lambda value: {"choices": value} if isinstance(value, list) else value)
-]
-Logger = Annotated[
-    dict[str, Any] | None,
-    BeforeValidator(lambda value: {} if value is True else None if value is False else value),
-]
+def _as_range(value: object) -> object:
+    return {"choices": value} if isinstance(value, list) else value
+
+
+def _as_options(value: object) -> object:
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
+Searched = Annotated[Range, BeforeValidator(_as_range)]
+Logger = Annotated[Values | None, BeforeValidator(_as_options)]
 
 
 class Sweep(Section):
-    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = setting(
+    """The trials of `marl sweep`, and how they are ranked."""
+
+    grid: dict[str, Annotated[list[object], Field(min_length=1)]] = setting(
         {}, "The values of each dotted key. Every combination runs."
     )
     seeds: kinds.PositiveCount = setting(
@@ -85,11 +98,15 @@ class Sweep(Section):
 
 
 class CheckpointSettings(Section):
+    """How often checkpoints are saved, and how many are kept."""
+
     checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
     keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
 
 
 class RunSettings(CheckpointSettings):
+    """The keys of an experiment that are not its algorithm's."""
+
     stop: Stop = setting({}, "", validate_default=True)
     final_evaluation_episodes: kinds.Count = setting(
         0, "Unseen episodes that end a run, beside the env's baselines."
@@ -97,7 +114,7 @@ class RunSettings(CheckpointSettings):
     start_from: str | None = setting(
         None, "A run, a checkpoint or a preset's policy, whose weights it begins with."
     )
-    pretrain: dict[str, Any] | None = setting(
+    pretrain: Values | None = setting(
         None, "Settings that differ in a [first stage](runs.md#pre-training), with its own `stop`."
     )
     sweep: Sweep | None = setting(None, "For [`marl sweep`](sweeps.md).")

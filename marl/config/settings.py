@@ -10,18 +10,18 @@ from marl.config.old_keys import RLlibSection, canonical
 from marl.devices import request as keys
 from marl.envs.specs.options import MAX_OBSERVED_ROWS, EnvOptions
 from marl.schema import values as kinds
-from marl.schema.section import Section, setting
+from marl.schema.section import Section, Values, setting
 
 
-def _numbered(value: Any) -> Any:
+def _numbered(value: object) -> object:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else value
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _variable_text(value: Any) -> Any:
+def _variable_text(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float | os.PathLike) else value
@@ -36,11 +36,16 @@ def _variables(values: dict[str, str]) -> dict[str, str]:
     return values
 
 
-def _square(value: Any) -> Any:
+def _square(value: object) -> object:
     return [value, value] if isinstance(value, int) else value
 
 
+def _auto_means(meaning: int | None) -> BeforeValidator:
+    return BeforeValidator(lambda value: meaning if value == "auto" else value)
+
+
 Variables = Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_variables)]
+ConvLayer = Annotated[list[kinds.PositiveCount], Field(min_length=3, max_length=3)]
 ImageSize = Annotated[
     list[Annotated[kinds.Count, Field(ge=4, le=4096)]],
     Field(min_length=2, max_length=2),
@@ -49,6 +54,8 @@ ImageSize = Annotated[
 
 
 class Devices(Section):
+    """Where a runner's models, policy and rendering go."""
+
     perception: kinds.Device = setting(
         "auto", "For vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs."
     )
@@ -62,15 +69,15 @@ class Devices(Section):
 
 
 class Network(RLlibSection):
+    """`model_config`: the shape of the networks."""
+
     fcnet_hiddens: list[kinds.PositiveCount] = setting(
         [64, 64], "The widths of the hidden layers.", min_length=1
     )
     fcnet_activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Their activation.")
-    conv_filters: list[Annotated[list[kinds.PositiveCount], Field(min_length=3, max_length=3)]] | None = (
-        setting(
-            None,
-            "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
-        )
+    conv_filters: list[ConvLayer] | None = setting(
+        None,
+        "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
     )
     attention_dim: kinds.Count = setting(
         0,
@@ -78,11 +85,13 @@ class Network(RLlibSection):
         multiple_of=4,
     )
     encoder: kinds.Code | None = setting(None, "Your own network for observations, as `module:callable`.")
-    encoder_config: dict[str, Any] = setting({}, "Its keyword arguments.")
+    encoder_config: Values = setting({}, "Its keyword arguments.")
 
 
 class Evaluation(RLlibSection):
-    env_config: dict[str, Any] = setting({}, "Laid over `env_config` for evaluation envs.")
+    """`evaluation_config`: what differs from training in evaluation."""
+
+    env_config: Values = setting({}, "Laid over `env_config` for evaluation envs.")
     max_episode_steps: kinds.PositiveCount = setting(
         10_000, "Cuts an evaluation episode short, with a warning, since an env may never end one."
     )
@@ -95,8 +104,10 @@ class Evaluation(RLlibSection):
 
 
 class Settings(RLlibSection):
+    """The checked, frozen settings that every algorithm has."""
+
     env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
-    env_config: dict[str, Any] = setting({}, "Passed to the env's creator.")
+    env_config: Values = setting({}, "Passed to the env's creator.")
     env_vars: Variables = setting({}, "Environment variables, set before the env's module is imported.")
     groups: dict[Any, Annotated[list[Any], BeforeValidator(_listed)]] | None = setting(
         None,
@@ -164,12 +175,10 @@ class Settings(RLlibSection):
     num_learners: kinds.Count = setting(
         0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000
     )
-    num_cpus_per_learner: Annotated[
-        kinds.Amount, BeforeValidator(lambda value: 0 if value == "auto" else value)
-    ] = setting(
+    num_cpus_per_learner: Annotated[kinds.Amount, _auto_means(0)] = setting(
         0,
-        "CPUs reserved for a learner, and its torch threads. With 0 it uses the cores of the "
-        "waiting runners.",
+        "CPUs reserved for a learner, and its torch threads. "
+        "With 0 it uses the cores of the waiting runners.",
     )
     num_gpus_per_learner: kinds.Share = setting(0, "A learner's GPU share.")
     num_cpus_for_main_process: kinds.Amount = setting(0, "CPUs reserved for the trainer.")
@@ -198,9 +207,9 @@ class Settings(RLlibSection):
     auxiliary_loss_coeff: kinds.Schedule = setting(
         0.1, "The weight of an env's [auxiliary targets](envs.md#auxiliary-losses), or a schedule."
     )
-    rollout_fragment_length: Annotated[
-        kinds.PositiveCount | None, BeforeValidator(lambda value: None if value == "auto" else value)
-    ] = setting(None, "Steps per env between weight updates; chosen from the batch size unless given.")
+    rollout_fragment_length: Annotated[kinds.PositiveCount | None, _auto_means(None)] = setting(
+        None, "Steps per env between weight updates; chosen from the batch size unless given."
+    )
     max_weights_lag: Annotated[kinds.Count, Field(le=1)] | None = setting(
         None,
         "With 1, runners sample the next round while the learner learns from the last. With 0 they take "
@@ -237,10 +246,12 @@ class Settings(RLlibSection):
 
     @property
     def total_envs(self) -> int:
+        """The training envs of all runners."""
         return max(self.num_env_runners, 1) * self.num_envs_per_env_runner
 
     @property
     def evaluation_envs(self) -> int:
+        """The evaluation envs of one runner."""
         return self.evaluation_config.num_envs_per_env_runner or self.num_envs_per_env_runner
 
     @property
@@ -260,16 +271,17 @@ class Settings(RLlibSection):
 
     @property
     def fragment_length(self) -> int:
+        """The steps that each env takes in one fragment."""
         return self.rollout_fragment_length or -(-self.steps_per_round // self.total_envs)
 
     @property
     def needs_cluster(self) -> bool:
-        return not self.local and bool(
-            self.num_env_runners or self.evaluation_num_env_runners or self.num_learners
-        )
+        """Whether any runner or learner is a process of its own, on Ray."""
+        remote = self.num_env_runners + self.evaluation_num_env_runners + self.num_learners
+        return remote > 0 and not self.local
 
     def env_options(self) -> EnvOptions:
-        """Those that say how to read the env."""
+        """The settings that say how to read the env."""
         network, grids = self.network, self.conv_grids
         if grids is None and (not network.conv_filters or network.attention_dim):
             grids = False
@@ -290,6 +302,7 @@ class Settings(RLlibSection):
         return cast(Architecture, self.network.to_json() | {key: getattr(self, key) for key in keys})
 
     def request(self) -> keys.Request:
+        """The processes, shares and devices that these settings ask for."""
         auto, evaluation = self.num_gpus_per_env_runner == "auto", self.evaluation_config
         shares = {
             keys.RUNNER_GPUS: 0 if auto else self.num_gpus_per_env_runner,

@@ -1,16 +1,16 @@
 """Naming what held a run back, and the setting to try."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from marl.config.settings import Settings
+from marl.devices.report import Placement
 
 WAITING = 0.6  # a runner that is on the CPU for less of its sampling time mostly waits
 NAMES = {"simulator": "the simulator", "policy": "the policy", "learner": "the learner", "idle": "idle time"}
 
 
-def explain(spent: Mapping[str, float], settings: Settings, placement: Mapping[str, Any]) -> str:
-    """`spent` is a time split, with the runners' CPU time as `cpu`."""
+def explain(spent: Mapping[str, float], settings: Settings, placement: Placement) -> str:
+    """A time split and its bottleneck, with advice. `spent` also has the runners' CPU time, as `cpu`."""
     parts = {part: seconds for part, seconds in spent.items() if part != "cpu"}
     total, worst = sum(parts.values()), max(parts, key=parts.__getitem__)
     shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
@@ -19,12 +19,12 @@ def explain(spent: Mapping[str, float], settings: Settings, placement: Mapping[s
     return f"Time: {shares}.\nThe bottleneck is {NAMES.get(worst, worst)}. {advice}"
 
 
-def _advice(part: str, waiting: bool, settings: Settings, placement: Mapping[str, Any]) -> str:
+def _advice(part: str, waiting: bool, settings: Settings, placement: Placement) -> str:
     processes, available = placement["processes"], placement["available"]
     batched = any(process.get("batched") for process in processes)
     envs, runners = settings.num_envs_per_env_runner, settings.num_env_runners
     more_envs = f"num_envs_per_env_runner={max(2 * envs, 4)}"
-    threads = f"env_stepping=threads{f' {more_envs}' * (envs == 1)}"
+    threads = f"env_stepping=threads {more_envs}" if envs == 1 else "env_stepping=threads"
     one_by_one = not batched and settings.env_stepping == "serial"
     more_runners = f"num_env_runners={max(2 * runners, 2)}"
     if runners >= available["cpus"]:
@@ -51,7 +51,7 @@ def _advice(part: str, waiting: bool, settings: Settings, placement: Mapping[str
         return f"Each step and each round has a fixed cost: try {more_envs}."
     if part == "learner":
         if not (runners and settings.overlaps):
-            overlap = f"{'num_env_runners=1 ' * (not runners)}max_weights_lag=1"
+            overlap = "max_weights_lag=1" if runners else "num_env_runners=1 max_weights_lag=1"
             return f"Sampling waits for it: try {overlap}, which samples meanwhile."
         fewer = "num_epochs" if hasattr(settings, "num_epochs") else "training_intensity"
         gpu = "num_gpus_per_learner=0.25" if has_gpu and not settings.num_gpus_per_learner else ""

@@ -12,38 +12,33 @@ from typing import Any
 
 import torch
 
-import marl
 from marl.algorithms.nn.actors import restore_actor
 from marl.algorithms.nn.greedy import GreedyTeam
 from marl.errors import ConfigError, MarlError
-from marl.files import replacing
+from marl.files import Json, replacing
 from marl.processes.events import cause_of
 from marl.runs.checkpoint import Checkpoint
+from marl.version import __version__
 
 FORMAT = 1
 
 
-def export_policy(run: Path, out: Path, encoder: str | None = None) -> dict[str, Any]:
-    """Returns the description that is stored in the file."""
+def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
+    """Writes a run's greedy policy to `out`, and returns the description that is stored in it."""
     if (kind := out.suffix.lower()) not in (".onnx", ".pt2"):
         raise ConfigError(f"--out {out.name} must end in .onnx, or in .pt2 for torch.export.")
     if kind == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise ConfigError("ONNX needs onnxscript. Run: pip install 'marl-sim[export]'")
     saved = Checkpoint(run)
-    sys.path += [os.getcwd()] * bool(encoder)
-    module = GreedyTeam(
-        saved.team, {name: restore_actor(each, encoder) for name, each in saved.actors().items()}
-    )
+    if encoder:
+        sys.path.append(os.getcwd())
+    actors = {name: restore_actor(each, encoder) for name, each in saved.actors().items()}
+    module = GreedyTeam(saved.team, actors)
     inputs = module.example(rows=3)
     outputs = module(**inputs)
     agents = [agent.to_json() for agent in saved.team.agents]
-    about = {
-        "format": FORMAT,
-        "marl": marl.__version__,
-        "agents": agents,
-        "inputs": _kinds(inputs),
-        "outputs": _kinds(outputs),
-    }
+    signature = {"inputs": _kinds(inputs), "outputs": _kinds(outputs)}
+    about = {"format": FORMAT, "marl": __version__, "agents": agents, **signature}
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"), replacing(out) as partial:

@@ -10,14 +10,14 @@ from marl.devices.plan import Plan, make_plan
 
 
 def plan_experiment(experiment: Experiment) -> Plan:
-    if stage := experiment.pretraining():
-        plan_experiment(stage)
+    """Where each process would run. Refuses an experiment, or a first stage, that does not fit."""
+    if experiment.pretraining:
+        plan_experiment(experiment.pretraining)
     settings = experiment.settings
     if settings.address and settings.needs_cluster:
         from marl.cluster import startup  # Ray is slow to load, and only a cluster needs it
 
-        startup.connect(
-            settings.address, settings.simulated_gpus, Folders(os.getcwd(), experiment.run.import_folders)
-        )
+        folders = Folders(os.getcwd(), experiment.run.import_folders)
+        startup.connect(settings.address, settings.simulated_gpus, folders)
         return make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
     return make_plan(settings.request(), take_stock(visible_at_launch(), settings.simulated_gpus))

@@ -17,19 +17,21 @@ from marl.sampling.acting import TeamActor
 
 
 class Policy:
-    def __init__(self, saved: Checkpoint, encoder: Callable[..., Any] | None) -> None:
+    """A team's trained actors, which play one episode at a time."""
+
+    def __init__(self, saved: Checkpoint, encoder: Callable[..., object] | None) -> None:
         self._saved, self._build_encoder = saved.actors(), encoder
         network = saved.manifest["network"]
         self._any_size = network["attention_dim"] and network["share_weights"] and len(saved.team.groups) == 1
-        self._take(saved.team)
+        self._set_team(saved.team)
 
     def reset(self) -> None:
-        """Call at each episode's start: a recurrent policy, or one that stacks frames, forgets the last."""
+        """Starts an episode: a recurrent policy, or one that stacks frames, forgets the last."""
         self._memory, self._slots = self._actor.blank_memory(1), Slots(self._team)
         self._preprocessor, self._begun = Preprocessor(self._team, 1), False
 
     def act(
-        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None
+        self, observations: Mapping[Any, object], infos: Mapping[Any, object] | None = None
     ) -> dict[Hashable, Any]:
         """The greedy action of each agent in `observations`, but for those that a script or chance played.
 
@@ -38,20 +40,17 @@ class Policy:
         if not isinstance(observations, Mapping):
             names = ", ".join(agent.name for agent in self._team.agents)
             raise TypeError(f"act() takes a dict from agent to observation. The agents are: {names}.")
+        observations = {id: seen for id, seen in observations.items() if id not in NOT_AGENTS}
         if self._any_size and not self._begun:
-            self._resize({id: seen for id, seen in observations.items() if id not in NOT_AGENTS})
+            self._resize(observations)
         slots, obs_batch = self._slots, ObsBatch.empty(self._raw_team, 1)
-        own = {
-            id: seen
-            for id, seen in observations.items()
-            if id not in NOT_AGENTS and slots[id] in self._played
-        }
+        own = {id: seen for id, seen in observations.items() if slots[id] in self._played}
         self._encoder.write(obs_batch, 0, slots, own, infos or {})
         actions, _, self._memory = self._actor.act(self._preprocessor.advance(obs_batch), self._memory, None)
         (decoded,) = self._encoder.decode(actions)
         return {id: decoded[slots[id]] for id in own}
 
-    def _take(self, team: Team) -> None:
+    def _set_team(self, team: Team) -> None:
         actors = {
             name: restore_actor(replace(each, group=team.group(name)), self._build_encoder)
             for name, each in self._saved.items()
@@ -61,7 +60,7 @@ class Policy:
         self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(self._raw_team)
         self.reset()
 
-    def _resize(self, observations: Mapping[Any, Any]) -> None:
+    def _resize(self, observations: Mapping[Hashable, object]) -> None:
         """A policy with attention serves the agents and the sets that an episode begins with."""
         team, new = self._team, [agent_name(id) for id in observations if not is_nameless(id)]
         with suppress(LookupError, TypeError, StopIteration):  # the encoder explains what does not fit
@@ -69,13 +68,12 @@ class Policy:
             names = dict.fromkeys([*(agent.name for agent in team.agents), *new])
             agents = [replace(team.agents[0], name=name, observation=layout) for name in names]
             if agents != team.agents:
-                self._take(
-                    replace(team, agents=agents, members={team.groups[0].name: list(range(len(agents)))})
-                )
+                members = {team.groups[0].name: list(range(len(agents)))}
+                self._set_team(replace(team, agents=agents, members=members))
         self._begun = True
 
 
-def load_policy(path: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = None) -> Policy:
+def load_policy(path: str | os.PathLike[str], *, encoder: Callable[..., object] | None = None) -> Policy:
     """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
     One that was trained with `model_config.encoder` needs that class or function again.

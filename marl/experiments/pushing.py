@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from marl.errors import ConfigError, MarlError, WeightsError
 from marl.files import replace_file
-from marl.runs.folder import is_running, read_run
+from marl.runs.folder import is_running, read_marker
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
 
 
 def request_push(run: Path, weights: Path, model: str | None) -> str:
-    """Returns the name of the model that took the weights."""
-    read_run(run)
+    """Has a running job take the weights, and returns the name of the model that took them."""
+    read_marker(run)
     if not weights.is_file():
         raise ConfigError(f"There is no weights file at {weights}.")
     if not is_running(run):
@@ -41,6 +41,7 @@ def request_push(run: Path, weights: Path, model: str | None) -> str:
 
 
 def serve_pushes(run: Path, algorithm: "TeamAlgorithm") -> None:
+    """Answers the requests that wait in the run folder."""
     for request in sorted(run.glob("push-*.request")):
         with suppress(OSError):  # it was withdrawn
             wanted = json.loads(request.read_text())

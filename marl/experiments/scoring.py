@@ -2,36 +2,35 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from marl.config.experiment import check_experiment
 from marl.experiments import videos
 from marl.experiments.planning import plan_experiment
 from marl.experiments.training import algorithm_config, running_briefly
 from marl.runs.checkpoint import Checkpoint
-from marl.runs.folder import enter_working_folder, read_config, read_run
+from marl.runs.folder import enter_working_folder, read_config, read_marker
+from marl.runs.results import Scores
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
-NO_TRAINING = {
+NO_LEARNERS = {
     "num_learners": 0,
-    "num_gpus_per_learner": 0,
+    "num_gpus_per_learner": 0.0,
     "evaluation_interval": None,
     "evaluation_num_env_runners": 0,
-    "pretrain": None,
-    "start_from": None,
 }
+NO_TRAINING = NO_LEARNERS | {"pretrain": None, "start_from": None}
 
 
-def score_run(
-    run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None
-) -> dict[str, Any]:
-    video, saved = video and videos.check_path(video), Checkpoint(run)
+def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None) -> Scores:
+    """A saved policy's scores on unseen episodes, beside the env's baselines and random play."""
+    video = videos.check_path(video) if video else None
+    saved = Checkpoint(run)
     run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
             values = read_config(file.parent).values
-            enter_working_folder(read_run(file.parent))
+            enter_working_folder(read_marker(file.parent))
             break
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})
@@ -47,9 +46,8 @@ def score_run(
         seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
         runners = algorithm.env_runner_group
         if video:  # first, so that an env that cannot draw is refused at once
-            (frames,) = runners.foreach_env_runner(
-                lambda runner: runner.film(seeds[0]), remote_worker_ids=runners.ready()[:1]
-            )
+            first = runners.ready()[:1]
+            (frames,) = runners.foreach_env_runner(lambda each: each.film(seeds[0]), remote_worker_ids=first)
             videos.write(video, frames)
         scores = evaluation.compare(runners, seeds, baselines="all")
     return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}

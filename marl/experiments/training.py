@@ -1,16 +1,16 @@
 """A run, from launch to its last checkpoint."""
 
-import logging
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 import marl.algorithms
 from marl.config.experiment import Experiment
+from marl.devices.report import Placement
 from marl.errors import ConfigError, MarlError
 from marl.experiments import bottleneck
 from marl.experiments.pushing import serve_pushes
@@ -20,26 +20,35 @@ from marl.processes.signals import uninterrupted
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder
+from marl.runs.results import MetricsRow, Scores
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
     from marl.rllib.config import TeamConfig
 
-logger = logging.getLogger("marl")
-Rows = Generator[dict[str, Any] | None, None, None]  # those of metrics.jsonl; None for a first stage's
+Rows = Generator[MetricsRow | None, None, None]  # those of metrics.jsonl; None for a first stage's
 
 
-class Display(Protocol):
-    def started(self, placement: Mapping[str, Any], team: str) -> None: ...
-    def progressed(self, row: Mapping[str, Any]) -> None: ...
-    def scored(self, scores: Mapping[str, Any]) -> None: ...
-    def say(self, text: str) -> None: ...
+class Display:
+    """What a run tells as it goes. This base shows none of it."""
+
+    def started(self, placement: Placement, team: str) -> None:
+        """A stage's processes are up."""
+
+    def progressed(self, row: MetricsRow) -> None:
+        """An iteration has ended."""
+
+    def scored(self, scores: Scores) -> None:
+        """The final evaluation has ended."""
+
+    def say(self, text: str) -> None:
+        """Shows a message."""
 
 
 def train(
     experiment: Experiment, folder: RunFolder, display: Display, resumption: Resumption | None = None
 ) -> None:
-    """An interrupt or a failure still leaves a checkpoint."""
+    """Runs an experiment to its end. An interrupt or a failure still leaves a checkpoint."""
     with closing(iterations(experiment, folder, display, resumption)) as rows:
         for _ in rows:
             pass
@@ -51,7 +60,7 @@ def iterations(
     """The run, an iteration at a time. Closing it early leaves a checkpoint too."""
     start = None
     if not (resumption and resumption.saved):
-        if stage := experiment.pretraining():
+        if stage := experiment.pretraining:
             recorded = resumption.recorded if resumption else experiment
             with closing(_pretrain(stage, folder, display, recorded)) as rows:
                 yield from (None for _ in rows)
@@ -62,7 +71,7 @@ def iterations(
 
 
 @contextmanager
-def accounted(folder: RunFolder, resumed: bool) -> Iterator[None]:
+def noting_failure(folder: RunFolder, resumed: bool) -> Iterator[None]:
     """Notes in the folder how a run was cut short. One that was refused leaves none."""
     try:
         yield
@@ -85,11 +94,10 @@ def _chosen_start(experiment: Experiment) -> Checkpoint | None:
 
 
 def _pretrain(stage: Experiment, parent: RunFolder, display: Display, recorded: Experiment) -> Rows:
-    """An ordinary run, in a folder inside the parent's."""
+    """The first stage: an ordinary run, in a folder inside the parent's."""
     with closing(parent.pretraining(stage.to_json())) as folder:
-        resumption = (
-            Resumption(stage, stage, Checkpoint(folder.path, "training")) if folder.checkpoints else None
-        )
+        saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
+        resumption = Resumption(stage, stage, saved) if saved else None
         if not (resumption and resumption.is_over(folder)):
             display.say(f"Pre-training, into {folder.path}")
             start = None if resumption else _chosen_start(stage)
@@ -105,7 +113,7 @@ def _train(
     resumption: Resumption | None,
     start: Checkpoint | None,
     baselines: Literal["none", "own"],
-    accepted: Callable[[], object] = bool,
+    on_accepted: Callable[[], None] | None = None,
 ) -> Rows:
     from marl.sampling import evaluation  # loads Ray, so only once the experiment has been accepted
 
@@ -117,20 +125,18 @@ def _train(
             algorithm.start_from(start)
         if resumption:
             display.say(resumption.apply(algorithm, folder))
-        accepted()
-        spent = yield from _iterate(
-            algorithm, experiment, folder, display, resumption.seconds if resumption else 0.0
-        )
+        if on_accepted:
+            on_accepted()
+        seconds = resumption.seconds if resumption else 0.0
+        spent = yield from _iterate(algorithm, experiment, folder, display, seconds)
         placement = algorithm.placement()  # envs may have loaded models since
         folder.write_json("placement.json", placement)
         if spent:
             display.say(bottleneck.explain(spent, experiment.settings, placement))
         if not (episodes := experiment.run.final_evaluation_episodes):
             return
-        display.say(
-            f"Playing {episodes} unseen episodes with the policy"
-            + (" and with each baseline." if baselines == "own" else ".")
-        )
+        others = " and with each baseline" if baselines == "own" else ""
+        display.say(f"Playing {episodes} unseen episodes with the policy{others}.")
         seeds = evaluation.unseen_seeds(experiment.settings.seed, episodes)
         scores = evaluation.compare(algorithm.env_runner_group, seeds, baselines)
         folder.write_json("evaluation.json", scores)
@@ -145,7 +151,8 @@ def algorithm_config(experiment: Experiment) -> "TeamConfig":
 
 
 @contextmanager
-def running(config: Any) -> Iterator["TeamAlgorithm"]:
+def running(config: "TeamConfig") -> Iterator["TeamAlgorithm"]:
+    """The built algorithm, which is stopped on the way out."""
     algorithm = config.build_algo()
     try:
         yield algorithm
@@ -155,8 +162,8 @@ def running(config: Any) -> Iterator["TeamAlgorithm"]:
 
 
 @contextmanager
-def running_briefly(config: Any) -> Iterator["TeamAlgorithm"]:
-    """With no run folder. Its logs are kept only after a failure, whose message points into them."""
+def running_briefly(config: "TeamConfig") -> Iterator["TeamAlgorithm"]:
+    """As `running`, with no run folder. Logs are kept only after a failure, whose message names them."""
     config._log_dir = tempfile.mkdtemp(prefix="marl-")
     with running(config) as algorithm:
         yield algorithm
@@ -165,22 +172,20 @@ def running_briefly(config: Any) -> Iterator["TeamAlgorithm"]:
 
 def _iterate(
     algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display, seconds: float
-) -> Generator[dict[str, Any], None, Counter[str]]:
+) -> Generator[MetricsRow, None, Counter[str]]:
     """Returns the time split of all its iterations, with the runners' CPU time as `cpu`."""
     spent, recorder = Counter[str](), Recorder(folder, algorithm, experiment.run, seconds)
     try:
         while not experiment.run.stop.reached(algorithm.env_steps, recorder.seconds):
             result = algorithm.train()
             spent.update(result["time_split"], cpu=result["env_runners"]["cpu_seconds"])
-            display.progressed(row := recorder.record(result))
+            row = recorder.record(result)
+            display.progressed(row)
             serve_pushes(folder.path, algorithm)
             yield row
     except BaseException:
         if algorithm.env_steps or not folder.checkpoints:
-            try:
-                recorder.save()
-            except Exception as second:  # must not hide the first
-                logger.warning("No last checkpoint could be saved: %s", second)
+            recorder.save_or_warn()
         raise
     try:
         recorder.save()

@@ -13,7 +13,7 @@ FRAMES_PER_S = 10
 
 
 def check_path(path: Path) -> Path:
-    """Before anything is played."""
+    """The video's absolute path. Refuses a bad one before anything is played."""
     path = path.expanduser().absolute()
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video {path.name} must end in .mp4 or .gif.")
@@ -23,10 +23,11 @@ def check_path(path: Path) -> Path:
 
 
 def write(path: Path, frames: Sequence[bytes]) -> None:
-    """`frames` are PNG files. An earlier video stands until this one is whole."""
+    """Writes PNG `frames` as a video. An earlier one stands until this one is whole."""
     try:
         with replacing(path) as partial:
-            (_gif if path.suffix.lower() == ".gif" else _mp4)(partial, _images(frames))
+            encode = _gif if path.suffix.lower() == ".gif" else _mp4
+            encode(partial, _images(frames))
     except OSError as error:
         raise MarlError(f"Cannot write {path}: {error}") from error
 

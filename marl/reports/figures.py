@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
@@ -24,25 +25,16 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-COLORS = [
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#d55e00",
-    "#56b4e9",
-    "#555555",
-    "#8c6d31",
-]  # Okabe and Ito's, mostly
+# Okabe and Ito's, mostly.
+COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31"]
 LONGEST_NAME = 60
 
 
 def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) -> Figure:
-    """`labels` are all the variants', so that each keeps its look in every figure."""
+    """One metric's curves. `labels` are all the variants', so that each keeps its look in every figure."""
     figure, axes = _figure(3.2 + 0.2 * len(curves))
-    looks = dict(
-        zip(labels, itertools.cycle(itertools.product(["-", "--", ":", "-."], COLORS)), strict=False)
-    )
+    styles = itertools.cycle(itertools.product(["-", "--", ":", "-."], COLORS))
+    looks = dict(zip(labels, styles, strict=False))
     lines = []
     for curve in curves:
         (dashes, color), (iqm, low, high) = looks[curve.variant], curve.estimate
@@ -51,21 +43,16 @@ def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) ->
     axes.set(xlabel="env steps", ylabel=_short(key.removeprefix("metrics/")))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)
-    _legend(
-        figure,
-        lines,
-        [f"{_short(each.variant)} ({each.runs} run{'s' * (each.runs > 1)})" for each in curves],
-        1,
-    )
+    names = [f"{_short(each.variant)} ({each.runs} run{'s' if each.runs > 1 else ''})" for each in curves]
+    _legend(figure, lines, names, 1)
     return figure
 
 
 def time_split(splits: Mapping[str, Mapping[str, float]]) -> Figure:
+    """A stacked bar of each variant's shares of time."""
     figure, axes = _figure(1.1 + 0.3 * len(splits))
-    parts, left = (
-        list(dict.fromkeys(part for split in splits.values() for part in split)),
-        np.zeros(len(splits)),
-    )
+    parts = list(dict.fromkeys(part for split in splits.values() for part in split))
+    left = np.zeros(len(splits))
     bars = []
     for part, color in zip(parts, itertools.cycle(COLORS), strict=False):
         shares = [split.get(part, 0) for split in splits.values()]
@@ -79,6 +66,7 @@ def time_split(splits: Mapping[str, Mapping[str, float]]) -> Figure:
 
 
 def timeline(runs: Sequence[Run]) -> Figure:
+    """Each run's events, along its env steps."""
     figure, axes = _figure(1.5 + 0.3 * len(runs))
     marks = defaultdict(list)
     for row, run in enumerate(runs):
@@ -98,12 +86,14 @@ def timeline(runs: Sequence[Run]) -> Figure:
 
 
 def steps_of_events(run: Run) -> np.ndarray:
+    """The env steps at each of a run's events, interpolated from the clock."""
     times, steps = run.series("env_steps", along="time")
     when = [event.get("time", 0) for event in run.events]
     return np.interp(when, times, steps, left=0) if len(times) else np.zeros(len(when))
 
 
 def shares_of_time(variant: Variant) -> dict[str, float]:
+    """Each part's share of the time that a variant's runs took."""
     spent: dict[str, float] = defaultdict(float)
     for row in [row for run in variant.runs for row in run.rows]:
         for key in filter(lambda key: key.startswith("time_split/"), row):
@@ -112,31 +102,30 @@ def shares_of_time(variant: Variant) -> dict[str, float]:
 
 
 def saved(figure: Figure, kind: str) -> bytes:
+    """A figure as the content of a `pdf` or `svg` file."""
     logging.getLogger("fontTools").setLevel(logging.ERROR)
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has more fonts
-        figure.savefig(file := io.BytesIO(), format=kind)
+        file = io.BytesIO()
+        figure.savefig(file, format=kind)
     return file.getvalue()
 
 
-def _figure(height: float) -> tuple[Figure, Any]:
+def _figure(height: float) -> tuple[Figure, Axes]:
     figure = Figure((6.4, height), layout="constrained")
     return figure, figure.subplots()
 
 
 def _legend(figure: Figure, handles: list[Any], labels: list[str], columns: int) -> None:
     """The texts are set afterwards, since matplotlib would drop those that begin with an underscore."""
-    legend = figure.legend(
-        handles, ["x"] * len(labels), loc="outside lower center", ncols=columns, frameon=False
-    )
+    blanks = ["x"] * len(labels)
+    legend = figure.legend(handles, blanks, loc="outside lower center", ncols=columns, frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
 
 
 def _short(name: str) -> str:
     name = "".join(each if each.isprintable() else "\ufffd" for each in name)
-    return (
-        name
-        if len(name) <= LONGEST_NAME + 10
-        else f"{name[: LONGEST_NAME // 2]}...{name[-LONGEST_NAME // 2 :]}"
-    )
+    if len(name) <= LONGEST_NAME + 10:
+        return name
+    return f"{name[: LONGEST_NAME // 2]}...{name[-LONGEST_NAME // 2 :]}"

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from marl.errors import ConfigError
-from marl.files import read_lines
-from marl.runs.folder import MARKER, read_config, read_run
+from marl.files import Json, read_lines
+from marl.runs.folder import MARKER, read_config, read_marker
 from marl.runs.metrics_log import numbers
 
 logger = logging.getLogger("marl")
@@ -24,30 +23,32 @@ LONGEST_LABEL = 70
 
 @dataclass
 class Run:
+    """What a report reads of one run folder."""
+
     name: str
     path: Path
     seed: int | None
     settings: dict[str, str]  # by dotted key, as text
     rows: list[dict[str, float]]  # of metrics.jsonl, by keys such as `metrics/mpjpe_mm`
-    events: list[dict[str, Any]]
-    placement: dict[str, Any]
-    evaluation: dict[str, Any]
+    events: list[Json]
+    placement: Json
+    evaluation: Json
 
     @property
     def env_steps(self) -> int:
+        """The env steps of its last logged iteration."""
         return int(self.rows[-1]["env_steps"]) if self.rows else 0
 
     def series(self, key: str, along: str = "env_steps") -> np.ndarray:
-        """`[2, points]`."""
-        return (
-            np.array([(row[along], row[key]) for row in self.rows if key in row and along in row])
-            .reshape(-1, 2)
-            .T
-        )
+        """The values of `along` and of `key` in the rows that have both: `[2, points]`."""
+        points = [(row[along], row[key]) for row in self.rows if key in row and along in row]
+        return np.array(points).reshape(-1, 2).T
 
 
 @dataclass
 class Variant:
+    """Runs that differ only in their seeds."""
+
     label: str
     runs: list[Run]
 
@@ -69,6 +70,7 @@ class Variant:
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
+    """The runs in and under `folders`. Of several, one that cannot be read is left out with a warning."""
     paths: dict[Path, None] = {}
     for folder in [each.expanduser() for each in folders]:
         if not (found := list(_run_folders(folder))):
@@ -96,21 +98,19 @@ def gather(runs: Sequence[Run]) -> tuple[list[Variant], list[str]]:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
     # A key that one algorithm lacks says no more than its name does.
-    telling = [
-        key for key in differing if len({run.settings[key] for run in runs if key in run.settings}) > 1
-    ]
+    telling = [key for key in keys if len({run.settings[key] for run in runs if key in run.settings}) > 1]
     variants: list[Variant] = []
     for members in alike.values():
         first = members[0]
         label = ", ".join(f"{key}={first.settings[key]}" for key in telling if key in first.settings)
         if not label or len(label) > LONGEST_LABEL or label in [each.label for each in variants]:
-            label = first.name + f" and {len(members) - 1} more" * (len(members) > 1)
+            label = f"{first.name} and {len(members) - 1} more" if len(members) > 1 else first.name
         variants.append(Variant(label, members))
     return variants, differing
 
 
 def _run_folders(top: Path) -> Iterator[Path]:
-    """Not those inside a run, such as its first stage."""
+    """The run folders under `top`, but not those inside a run, such as its first stage."""
     seen = set()
     for folder, inner, files in os.walk(top, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:  # a link may lead back
@@ -123,25 +123,17 @@ def _run_folders(top: Path) -> Iterator[Path]:
 
 
 def _read(path: Path, name: str) -> Run:
-    read_run(path)
+    read_marker(path)
     config = read_config(path).values
-    values = {key: value for key, value in config.items() if key not in INCIDENTAL}
+    settings = dict(_flat({key: value for key, value in config.items() if key not in INCIDENTAL}))
     rows = [dict(numbers(row)) for row in read_lines(path / "metrics.jsonl")]
-    placement, evaluation = (_document(path / f"{each}.json") for each in ("placement", "evaluation"))
     rows = [row for row in rows if "env_steps" in row]
-    return Run(
-        name,
-        path,
-        config.get("seed"),
-        dict(_flat(values)),
-        rows,
-        read_lines(path / "events.jsonl"),
-        placement,
-        evaluation,
-    )
+    events = read_lines(path / "events.jsonl")
+    placement, evaluation = _document(path / "placement.json"), _document(path / "evaluation.json")
+    return Run(name, path, config.get("seed"), settings, rows, events, placement, evaluation)
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flat(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{key}.")
@@ -150,7 +142,7 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _document(file: Path) -> dict[str, Any]:
+def _document(file: Path) -> Json:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(file.read_bytes()))
     return {}

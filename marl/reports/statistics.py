@@ -13,12 +13,16 @@ FINAL_SHARE = 0.1  # of a run's env steps
 
 
 class Estimate(NamedTuple):
+    """An interquartile mean and its 95% interval."""
+
     iqm: np.ndarray
     low: np.ndarray  # NaN for a lone run
     high: np.ndarray
 
 
 class Score(NamedTuple):
+    """A variant's result on one metric, at the end of training or in an evaluation."""
+
     variant: str
     source: str
     metric: str
@@ -27,6 +31,8 @@ class Score(NamedTuple):
 
 
 class Curve(NamedTuple):
+    """A variant's estimate of one metric, over env steps."""
+
     variant: str
     runs: int
     env_steps: np.ndarray
@@ -34,7 +40,7 @@ class Curve(NamedTuple):
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    """Over the first axis. The interval is the middle 95% of the IQMs of resampled runs."""
+    """The IQM over the first axis. The interval is the middle 95% of the IQMs of resampled runs."""
     iqm = trim_mean(values, 0.25)
     if len(values) < 2:
         return Estimate(iqm, iqm * np.nan, iqm * np.nan)
@@ -43,31 +49,31 @@ def estimate(values: np.ndarray) -> Estimate:
 
 
 def curve_keys(runs: Sequence[Run]) -> list[str]:
+    """The keys of `metrics.jsonl` that get a curve."""
     keys = dict.fromkeys(key for run in runs for row in run.rows for key in row)
     groups = [key for key in keys if key.startswith("group_returns/")]
-    wanted = [
-        "episode_return" if "episode_return" in keys else "reward_per_step",
-        *groups * (len(groups) > 1),
-    ]
-    return [key for key in wanted if key in keys] + [
-        key for key in keys if key.startswith(("evaluation/", "metrics/"))
-    ]
+    wanted = ["episode_return" if "episode_return" in keys else "reward_per_step"]
+    if len(groups) > 1:
+        wanted += groups
+    others = [key for key in keys if key.startswith(("evaluation/", "metrics/"))]
+    return [key for key in wanted if key in keys] + others
 
 
 def curve(variant: Variant, key: str) -> Curve | None:
-    """Only over the steps that all its runs cover: those that stopped early would else drop out unseen."""
-    if not (series := [each for run in variant.runs if (each := run.series(key)).size]):
+    """A curve over the steps that all the runs cover: those that stopped early would else drop out unseen."""
+    series = [each for run in variant.runs if (each := run.series(key)).size]
+    if not series:
         return None
     first, last = max(steps[0] for steps, _ in series), min(steps[-1] for steps, _ in series)
     if first > last:
         return None
     grid = np.unique(np.linspace(first, last, POINTS).round())
-    return Curve(
-        variant.label, len(series), grid, estimate(np.array([np.interp(grid, *each) for each in series]))
-    )
+    values = np.array([np.interp(grid, *each) for each in series])
+    return Curve(variant.label, len(series), grid, estimate(values))
 
 
 def scores(variant: Variant, keys: Sequence[str]) -> Iterator[Score]:
+    """A variant's scores at the end of training, in the final evaluation, and of each baseline."""
     found: dict[tuple[str, str], list[float]] = {}
     for run in variant.runs:
         for key in keys:

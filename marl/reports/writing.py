@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +16,16 @@ import matplotlib
 from marl.errors import ConfigError
 from marl.files import replacing
 from marl.reports import figures, statistics
-from marl.reports.reading import Run, find_runs, gather
+from marl.reports.reading import Run, Variant, find_runs, gather
 
 VIDEO_TYPES = {".mp4": "video/mp4", ".gif": "image/gif"}
 VIDEO_BYTES = 50 * 2**20  # in all
 LISTED_EVENTS = 200
+Rows = Iterable[Sequence[object]]  # of a CSV file, its header first
 
 
 def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
-    """Returns the number of runs, and the folder of PDFs and CSVs."""
+    """Writes the page at `out`. Returns the number of runs, and the folder of PDFs and CSVs."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out {out.name} must end in .html.")
     runs = find_runs(folders)
@@ -35,9 +37,9 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     with matplotlib.rc_context(figures.STYLE):
         labels = [variant.label for variant in variants]
         drawn = {key: figures.learning_curves(key, each, labels) for key, each in curves.items() if each}
-        others = ({"time_split": figures.time_split(splits)} if splits else {}) | (
-            {"faults": figures.timeline(troubled)} if troubled else {}
-        )
+        others = {"time_split": figures.time_split(splits)} if splits else {}
+        if troubled:
+            others["faults"] = figures.timeline(troubled)
     events = [
         (run.name, round(steps), event.get("kind"), event.get("message"))
         for run in troubled
@@ -47,39 +49,14 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
         f"{_file_name(key, place)}.pdf": figures.saved(each, "pdf")
         for place, (key, each) in enumerate((drawn | others).items(), 1)
     }
-    doubts = {variant.label: " ".join(variant.doubts) for variant in variants}
-    files["scores.csv"] = _csv(
-        ["variant", "source", "metric", "runs", "iqm", "low", "high", "caution"],
-        ([*each[:3], len(each.values), *map(float, each.estimate), doubts[each.variant]] for each in scores),
-    )
-    files["curves.csv"] = _csv(
-        ["variant", "metric", "runs", "env_steps", "iqm", "low", "high"],
-        (
-            [curve.variant, key, curve.runs, int(steps), *map(float, point)]
-            for key, each in curves.items()
-            for curve in each
-            for steps, *point in zip(curve.env_steps, *curve.estimate, strict=True)
-        ),
-    )
-    files["runs.csv"] = _csv(
-        ["variant", "run", "env_steps", "metric", "value"],
-        (
-            [each.label, run.name, int(steps), key, value]
-            for each in variants
-            for run in each.runs
-            for key in keys
-            for steps, value in run.series(key).T.tolist()
-        ),
-    )
-    files["time_split.csv"] = _csv(
-        ["variant", "part", "share"],
-        ([label, *part] for label, split in splits.items() for part in split.items()),
-    )
-    files["faults.csv"] = _csv(["run", "env_steps", "kind", "message"], events)
-    template = jinja2.Environment(autoescape=True).from_string(
-        Path(__file__).with_name("page.html").read_text()
-    )
-    page = template.render(
+    files["scores.csv"] = _csv(_score_rows(scores, variants))
+    files["curves.csv"] = _csv(_curve_rows(curves))
+    files["runs.csv"] = _csv(_run_rows(variants, keys))
+    shares = [(label, *part) for label, split in splits.items() for part in split.items()]
+    files["time_split.csv"] = _csv([("variant", "part", "share"), *shares])
+    files["faults.csv"] = _csv([("run", "env_steps", "kind", "message"), *events])
+    template = Path(__file__).with_name("page.html").read_text()
+    page = jinja2.Template(template, autoescape=True).render(
         variants=variants,
         count=len(runs),
         differing=differing,
@@ -91,9 +68,8 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
         videos=list(_videos(runs)),
     )
     extras = out.with_name(f"{out.stem}-files")
-    contents = {extras / name: content for name, content in files.items()} | {
-        out: page.encode(errors="replace")
-    }
+    contents = {extras / name: content for name, content in files.items()}
+    contents[out] = page.encode(errors="replace")
     try:
         extras.mkdir(parents=True, exist_ok=True)
         for path, content in contents.items():
@@ -104,6 +80,29 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     except OSError as error:
         raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
     return len(runs), extras
+
+
+def _score_rows(scores: Sequence[statistics.Score], variants: Sequence[Variant]) -> Rows:
+    doubts = {variant.label: " ".join(variant.doubts) for variant in variants}
+    yield "variant", "source", "metric", "runs", "iqm", "low", "high", "caution"
+    for score in scores:
+        yield *score[:3], len(score.values), *map(float, score.estimate), doubts[score.variant]
+
+
+def _curve_rows(curves: dict[str, list[statistics.Curve]]) -> Rows:
+    yield "variant", "metric", "runs", "env_steps", "iqm", "low", "high"
+    for key, of_variants in curves.items():
+        for curve in of_variants:
+            for steps, *point in zip(curve.env_steps, *curve.estimate, strict=True):
+                yield curve.variant, key, curve.runs, int(steps), *map(float, point)
+
+
+def _run_rows(variants: Sequence[Variant], keys: Sequence[str]) -> Rows:
+    yield "variant", "run", "env_steps", "metric", "value"
+    for variant in variants:
+        for run, key in itertools.product(variant.runs, keys):
+            for steps, value in run.series(key).T.tolist():
+                yield variant.label, run.name, int(steps), key, value
 
 
 def _score_tables(scores: Sequence[statistics.Score]) -> dict[str, dict[str, Any]]:
@@ -117,20 +116,17 @@ def _score_tables(scores: Sequence[statistics.Score]) -> dict[str, dict[str, Any
     return tables
 
 
-def _videos(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
+def _videos(runs: Sequence[Run]) -> Iterator[dict[str, object]]:
     room = VIDEO_BYTES
     for run in runs:
         for file in sorted([*run.path.glob("*"), *run.path.glob("videos/*")]):
             if (kind := VIDEO_TYPES.get(file.suffix.lower())) and file.is_file():
-                fits = (size := file.stat().st_size) <= room
-                room -= size * fits
-                source = _inline(file.read_bytes(), kind) if fits else None
-                yield {
-                    "name": f"{run.name}/{file.name}",
-                    "kind": kind,
-                    "source": source,
-                    "megabytes": size / 2**20,
-                }
+                size, source = file.stat().st_size, None
+                if size <= room:
+                    room -= size
+                    source = _inline(file.read_bytes(), kind)
+                name = f"{run.name}/{file.name}"
+                yield {"name": name, "kind": kind, "source": source, "megabytes": size / 2**20}
 
 
 def _inline(content: bytes, kind: str) -> str:
@@ -141,13 +137,14 @@ def _file_name(key: str, place: int) -> str:
     return f"{place:02d}-{re.sub(r'[^A-Za-z0-9_]+', '-', key)[:80]}"
 
 
-def _csv(header: list[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    """With a byte-order mark, by which spreadsheets know UTF-8."""
+def _csv(rows: Rows) -> bytes:
+    """A CSV file's content, with a byte-order mark, by which spreadsheets know UTF-8."""
 
-    def cell(value: Any) -> Any:
+    def cell(value: object) -> object:
         if isinstance(value, str):  # a spreadsheet would run it as a formula
             return f"'{value}" if re.match(r"\s*[=+@-]|[\t\r]", value) else value
         return "" if isinstance(value, float) and math.isnan(value) else value
 
-    csv.writer(file := io.StringIO()).writerows([header, *(map(cell, row) for row in rows)])
+    file = io.StringIO()
+    csv.writer(file).writerows(map(cell, row) for row in rows)
     return file.getvalue().encode("utf-8-sig", "replace")

@@ -8,30 +8,65 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-import marl
 import marl.configs
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
-from marl.files import flush
-from marl.runs.former_settings import with_former_values
+from marl.files import Json, flush
+from marl.schema.section import Values
+from marl.version import __version__
 
 logger = logging.getLogger("marl")
 FORMAT = 2
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
+# What a stored run did before a setting existed, where that is not the setting's default today.
+FORMER_VALUES = {"conv_grids": False}
 
 
-def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any]) -> None:
-    """Each part is a nested dict. Its arrays go to `<part>.safetensors`, and the rest into the manifest."""
+class RunProgress(TypedDict, total=False):
+    """How far a run had come at a checkpoint. It is empty for one saved outside a run folder."""
+
+    env_steps: int
+    seconds: float
+    score: float | None
+
+
+class PolicyKind(TypedDict):
+    """What is needed to rebuild a saved policy."""
+
+    algorithm: str
+    network: Architecture
+
+
+class Manifest(PolicyKind):
+    """`checkpoint.json`."""
+
+    format: int
+    marl: str
+    team: Json
+    fixed: dict[str, PolicyKind]
+    settings: Values
+    run: RunProgress
+    parts: dict[str, Json]
+    crc32: dict[str, int]
+
+
+def with_former_values(stored: Values) -> Values:
+    """Stored settings, completed so that the run goes on as it began."""
+    return stored | {key: value for key, value in FORMER_VALUES.items() if key not in stored}
+
+
+def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, object]) -> None:
+    """Saves a checkpoint. Each part's arrays go to `<part>.safetensors`, and its nesting to the manifest."""
     folder.mkdir(parents=True, exist_ok=True)
     skeletons, checksums = {}, {}
     names = [*(f"{name}.safetensors" for name in parts), MANIFEST]
@@ -44,18 +79,11 @@ def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any])
             except safetensors.SafetensorError as error:
                 raise OSError(f"Cannot write {file.stem}: {error}") from error
             checksums[name] = _checksum(file)
-        document = {
-            "format": FORMAT,
-            "marl": marl.__version__,
-            **manifest,
-            "parts": skeletons,
-            "crc32": checksums,
-        }
-        (folder / f"{MANIFEST}.part").write_text(json.dumps(document, indent=1))
+        document = {"format": FORMAT, "marl": __version__, **manifest, "parts": skeletons, "crc32": checksums}
+        written = folder / f"{MANIFEST}.part"
+        written.write_text(json.dumps(document, indent=1))
         for name in names:
-            shutil.copymode(
-                folder / f"{MANIFEST}.part", folder / f"{name}.part"
-            )  # safetensors keeps others out
+            shutil.copymode(written, folder / f"{name}.part")  # safetensors keeps other users out
             flush(folder / f"{name}.part")
         # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
         for name in names:
@@ -67,11 +95,13 @@ def write(folder: Path, manifest: Mapping[str, Any], **parts: Mapping[str, Any])
 
 
 class Damaged(ConfigError):
-    pass
+    """A checkpoint's file is missing or corrupt."""
 
 
 @dataclass(frozen=True)
 class SavedActor:
+    """One group's acting weights, and what is needed to rebuild its network."""
+
     group: Group
     algorithm: str
     network: Architecture
@@ -79,15 +109,15 @@ class SavedActor:
 
 
 class Checkpoint:
+    """A checkpoint that is open for reading."""
+
     def __init__(self, path: Any, *needed: str) -> None:
         """`path` is a checkpoint, a run folder or a Tune trial's folder, Tune's Checkpoint, or a preset.
 
         Of several, it is the latest whose policy and `needed` parts are whole. `damaged` has the others.
         """
         self.damaged: dict[Path, str] = {}
-        for self.folder in _locate(
-            Path(getattr(getattr(path, "checkpoint", path), "path", path)).expanduser()
-        ):
+        for self.folder in _locate(Path(getattr(getattr(path, "checkpoint", path), "path", path))):
             try:
                 self._open({"policy", "perception", *needed})
                 break
@@ -96,12 +126,14 @@ class Checkpoint:
         else:
             raise Damaged(" ".join(self.damaged.values()))
         if self.damaged:
-            logger.warning(self.excuse())
+            logger.warning(self.fallback_message())
 
-    def excuse(self) -> str:
+    def fallback_message(self) -> str:
+        """Which later checkpoints are damaged, and which is used in their place."""
         return f"{' '.join(self.damaged.values())} Falling back to {self.folder.name}."
 
-    def read(self, part: str) -> dict[str, Any]:
+    def read(self, part: str) -> Json:
+        """One part, as the nested dict that was written."""
         file = self.folder / f"{part}.safetensors"
         try:
             return _join(self.manifest["parts"][part], safetensors.numpy.load_file(file))
@@ -116,7 +148,7 @@ class Checkpoint:
     def _open(self, needed: set[str]) -> None:
         file = self.folder / MANIFEST
         try:
-            self.manifest: dict[str, Any] = json.loads(file.read_bytes())
+            self.manifest: Manifest = json.loads(file.read_bytes())
             if self.manifest["format"] > FORMAT:
                 raise ConfigError(
                     f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
@@ -134,14 +166,14 @@ class Checkpoint:
             raise Damaged(f"{self.folder / MANIFEST} is damaged: {error!r}.") from error
 
     def actors(self) -> dict[str, SavedActor]:
-        """Those that learned, and those that saved policies played."""
+        """The actors by group: those that learned, and the saved policies that played fixed groups."""
         actors = {}
         for name, weights in self.read("policy").items():
-            maker = self.manifest["fixed"].get(name, self.manifest)
-            actors[name] = SavedActor(self.team.group(name), maker["algorithm"], maker["network"], weights)
+            kind = self.manifest["fixed"].get(name, self.manifest)
+            actors[name] = SavedActor(self.team.group(name), kind["algorithm"], kind["network"], weights)
         return actors
 
-    def with_own_opponents(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def with_own_opponents(self, values: Values) -> Values:
         """Settings whose saved policies come from here, since the runs that made them may be gone."""
         fixed = {
             name: {"policy": str(self.folder)} if module_id(name) in self.manifest["fixed"] else player
@@ -150,10 +182,10 @@ class Checkpoint:
         return {**values, "fixed_groups": fixed}
 
     def check_fits(
-        self, algorithm: str, team: Team, network: Mapping[str, Any], learning: list[str], whole: bool
+        self, algorithm: str, team: Team, architecture: Architecture, learning: list[str], whole: bool
     ) -> None:
-        """Unless the `whole` of it is wanted, only its actors must fit."""
-        saved, network = self.manifest, plain(network)
+        """Refuses another algorithm, team or network. Unless `whole`, only the actors must fit."""
+        saved, network = self.manifest, plain(architecture)
         if network["encoder"] and saved["network"]["encoder"]:  # code may move; its weights must still fit
             network["encoder"] = saved["network"]["encoder"]
         differing = [key for key in network if saved["network"].get(key) != network[key]]
@@ -173,7 +205,7 @@ class Checkpoint:
                 )
 
 
-def _acting(team: Team, any_size: bool) -> dict[str, Any]:
+def _acting(team: Team, any_size: bool) -> dict[str, object]:
     """What the shapes and the meaning of a team's actors depend on."""
     if not any_size:
         return {group.name: (group.slots, group.agents) for group in team.groups}
@@ -182,7 +214,7 @@ def _acting(team: Team, any_size: bool) -> dict[str, Any]:
     }
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Settings as JSON can hold them."""
     if isinstance(value, Mapping):
         return {key if isinstance(key, int) else str(key): plain(item) for key, item in value.items()}
@@ -198,23 +230,20 @@ def plain(value: Any) -> Any:
 
 
 def _locate(path: Path) -> list[Path]:
-    """The latest first."""
-    for folder in [path] if path.exists() else [SHIPPED / path]:
-        if (folder / MANIFEST).is_file():
-            return [folder]
-    found = [
-        *path.glob("checkpoints/step_*/"),
-        *(each.parent for each in path.glob(f"checkpoint*/{MANIFEST}")),
-    ]
+    """The checkpoints at or under `path`, the latest first."""
+    path = path.expanduser()
+    folder = path if path.exists() else SHIPPED / path
+    if (folder / MANIFEST).is_file():
+        return [folder]
+    found = list(path.glob("checkpoints/step_*/"))
+    found += [each.parent for each in path.glob(f"checkpoint*/{MANIFEST}")]
     if not found and (path / "pretrain").is_dir():
         raise ConfigError(f"{path} is not past its first stage. Give {path / 'pretrain'}.")
     if not found:
         shipped = ", ".join(sorted(each.name for each in SHIPPED.glob("*")))
         problem = "holds no marl checkpoint" if path.exists() else "does not exist"
-        raise ConfigError(
-            f"{path} {problem}. Give a run folder, a checkpoint's folder, or a preset with a policy: "
-            f"{shipped}."
-        )
+        cure = f"Give a run folder, a checkpoint's folder, or a preset with a policy: {shipped}."
+        raise ConfigError(f"{path} {problem}. {cure}")
     return sorted(found, reverse=True)
 
 
@@ -226,7 +255,7 @@ def _checksum(file: Path) -> int:
     return checksum
 
 
-def _split(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+def _split(value: object, path: str, arrays: dict[str, np.ndarray]) -> object:
     if isinstance(value, np.ndarray):
         arrays[path] = np.require(value, requirements="C")
         return {"__array__": path}
@@ -235,7 +264,7 @@ def _split(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     return value
 
 
-def _join(skeleton: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def _join(skeleton: object, arrays: Mapping[str, np.ndarray]) -> Any:
     if not isinstance(skeleton, dict):
         return skeleton
     if "__array__" in skeleton:

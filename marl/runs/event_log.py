@@ -15,11 +15,12 @@ from marl.processes.events import Event
 
 logger = logging.getLogger("marl")
 SHOWN, WRITTEN = 10, 500  # of one kind in one minute
+LAST_SHOWN = " For up to a minute, more like this go to events.jsonl alone."
 KEPT_SAMPLES, KEPT_TRACEBACKS = 20, 100
 
 
 class EventLog:
-    """Bounded in all that a recurring fault could flood, and never a cause of failure itself."""
+    """A run's log of events. It bounds all that a recurring fault could flood, and never fails itself."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lines = folder, LineFile(folder / "events.jsonl")
@@ -30,17 +31,18 @@ class EventLog:
         self._samples = len(list(folder.glob("quarantine/*.npz")))
 
     def note(self, kind: str, message: str, **facts: object) -> None:
+        """Records one event of this process."""
         self.record([Event(kind, message, facts)])
 
     def record(self, events: Iterable[Event]) -> None:
+        """Counts the events, and shows and writes those within this minute's limits."""
         for event in events:
             if time.monotonic() - self._minute_began > 60:
                 self._this_minute, self._minute_began = Counter(), time.monotonic()
             self.counts[event.kind] += 1
             self._this_minute[event.kind] += 1
             if (count := self._this_minute[event.kind]) <= SHOWN:
-                last = " For up to a minute, more like this go to events.jsonl alone." * (count == SHOWN)
-                logger.warning("%s%s", event.message, last)
+                logger.warning("%s%s", event.message, LAST_SHOWN if count == SHOWN else "")
             if count <= WRITTEN:
                 self._write(event)
 

@@ -6,25 +6,33 @@ import os
 import shutil
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict
 
-import marl
 from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
-from marl.runs.checkpoint import MANIFEST
-from marl.runs.former_settings import with_former_values
+from marl.runs.checkpoint import MANIFEST, with_former_values
 from marl.runs.metrics_log import MetricsLog, to_json
 from marl.schema import documents
+from marl.schema.section import Values
+from marl.version import __version__
 
 FORMAT = 1
 MARKER, LOCK = "run.json", "run.lock"
 
 
+class Marker(TypedDict):
+    """`run.json`, and the beginning of `sweep.json`."""
+
+    format: int
+    marl: str
+    working_folder: str
+
+
 class RunFolder:
-    """Open for writing, by this process alone until it is closed."""
+    """A run folder that is open for writing, by this process alone until it is closed."""
 
     def __init__(self, path: Path, made: bool) -> None:
         self.path, self._made = path, made
@@ -32,8 +40,8 @@ class RunFolder:
         self.metrics, self._events = MetricsLog(path), LineFile(path / "events.jsonl")
 
     @classmethod
-    def create(cls, experiment: Mapping[str, Any], out: Path) -> Self:
-        """Never takes over a folder that holds anything."""
+    def create(cls, experiment: Values, out: Path) -> Self:
+        """A new run folder. Refuses one that holds anything."""
         path = out.expanduser().absolute()
         try:
             folder = cls(path, made=not path.exists())
@@ -44,7 +52,7 @@ class RunFolder:
                 folder._lock = lock(path)
                 json.dump(marker(FORMAT), file)
             folder.write_config(experiment)
-            folder._furnish()
+            folder._prepare_files()
         except FileExistsError:
             cure = ", or go on with `marl resume`" if (path / MARKER).exists() else ""
             raise ConfigError(
@@ -56,23 +64,26 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        """An existing run folder. Refuses one that another process is writing."""
         folder = cls(path.expanduser().absolute(), made=False)
-        read_run(folder.path)
+        read_marker(folder.path)
         try:
             folder._lock = lock(folder.path)
-            folder._furnish()
+            folder._prepare_files()
         except OSError as error:
             raise ConfigError(f"Cannot write to {folder.path}: {error.strerror}.") from None
         return folder
 
     @classmethod
-    def adopt(cls, path: Path, experiment: Mapping[str, Any], working_folder: str) -> Self:
-        """A folder that Tune has made, and may have given to an earlier life of the same trial."""
+    def adopt(cls, path: Path, experiment: Values, working_folder: str) -> Self:
+        """The run folder of a Tune trial, which Tune has made and may have used before a restart."""
         replace_file(path / MARKER, json.dumps(marker(FORMAT) | {"working_folder": working_folder}))
-        (folder := cls.open(path)).write_config(experiment)
+        folder = cls.open(path)
+        folder.write_config(experiment)
         return folder
 
     def close(self) -> None:
+        """Closes the metrics and releases the lock."""
         self.metrics.close()
         handle, self._lock = self._lock, None
         if handle is not None:
@@ -80,41 +91,51 @@ class RunFolder:
 
     @property
     def has_results(self) -> bool:
+        """Whether any stage has logged an iteration."""
         return any(file.stat().st_size for file in self.path.glob("**/metrics.jsonl"))
 
     @property
     def checkpoints(self) -> list[Path]:
+        """The checkpoints' folders, the earliest first."""
         return sorted(self.path.glob("checkpoints/step_*"))
 
-    def pretraining(self, stage: Mapping[str, Any]) -> "RunFolder":
+    def pretraining(self, stage: Values) -> "RunFolder":
+        """The first stage's own run folder, which is made if need be."""
         path = self.path / "pretrain"
         return self.open(path) if (path / MARKER).exists() else self.create(stage, path)
 
-    def write_config(self, experiment: Mapping[str, Any]) -> None:
+    def write_config(self, experiment: Values) -> None:
+        """Replaces config.yaml."""
         replace_file(self.path / "config.yaml", documents.dump(experiment))
 
     def discard(self) -> None:
         """Takes back a run that was refused, so that the same command can be given again."""
         self.metrics.close()
         for entry in self.path.iterdir():
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
         if self._made:
             self.path.rmdir()
 
     def log_event(self, kind: str, message: str) -> None:
+        """Adds a line to events.jsonl."""
         self._events.append(to_json({"time": time.time(), "kind": kind, "message": message}))
 
     def log_error(self, error: BaseException) -> Path:
+        """Adds the traceback to the error log, and returns that log's path."""
         path = self.path / "logs" / "error.log"
         with suppress(OSError), path.open("a", encoding="utf-8") as log:
             log.writelines([f"{time.ctime()}\n", *traceback.format_exception(error)])
         return path
 
-    def write_json(self, name: str, document: Mapping[str, Any]) -> None:
+    def write_json(self, name: str, document: object) -> None:
+        """Replaces one of the folder's JSON files."""
         replace_file(self.path / name, to_json(document, indent=1))
 
     def add_checkpoint(self, env_steps: int, save: Callable[[Path], object], keep: int) -> None:
-        """A checkpoint gets its name only once it is whole, and only then does an older one go."""
+        """Saves a checkpoint. It gets its name only once it is whole, and only then does an older one go."""
         folder = self.path / "checkpoints"
         final, partial = folder / f"step_{env_steps:012d}", folder / "partial"
         if not final.exists():
@@ -133,10 +154,11 @@ class RunFolder:
             shutil.rmtree(old.rename(partial))
 
     def set_aside(self, checkpoints: Iterable[Path], reason: str = "damaged") -> None:
+        """Renames checkpoints, so that they are kept but never loaded."""
         for folder in checkpoints:
             folder.rename(folder.with_name(f"{reason}_{int(time.time())}_{folder.name}"))
 
-    def _furnish(self) -> None:
+    def _prepare_files(self) -> None:
         for name in ("logs", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
         for name in ("metrics.jsonl", "events.jsonl"):
@@ -146,7 +168,7 @@ class RunFolder:
 
 
 def lock(path: Path) -> int:
-    """A POSIX lock: it ends with this process however that ends, and no child inherits it."""
+    """The handle of a POSIX lock, which ends with this process however that ends. No child inherits it."""
     handle = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         os.lockf(handle, os.F_TLOCK, 0)
@@ -160,29 +182,25 @@ def lock(path: Path) -> int:
     return handle
 
 
-def marker(version: int) -> dict[str, Any]:
-    """What the file that marks a run's or a sweep's folder begins with."""
-    return {"format": version, "marl": marl.__version__, "working_folder": os.getcwd()}
+def marker(version: int) -> Marker:
+    """The marker of a folder that this process makes."""
+    return {"format": version, "marl": __version__, "working_folder": os.getcwd()}
 
 
-def read_marker(path: Path, name: str, version: int) -> dict[str, Any]:
+def read_marker(path: Path, name: str = MARKER, version: int = FORMAT) -> Marker:
+    """A folder's marker. Refuses one that is missing, damaged or newer than `version`."""
     try:
         found = json.loads((path / name).read_bytes())
         newer = found["format"] > version
     except OSError:
         problem = f"has no {name}" if path.exists() else "does not exist"
-        raise ConfigError(
-            f"{path} {problem}. Give a folder that `marl train` or `marl sweep` made."
-        ) from None
+        cure = "Give a folder that `marl train` or `marl sweep` made."
+        raise ConfigError(f"{path} {problem}. {cure}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"{path / name} is damaged: {error!r}.") from None
     if newer:
         raise ConfigError(f"{path} has format {found['format']}, from a newer marl. Upgrade marl.")
     return found
-
-
-def read_run(path: Path) -> dict[str, Any]:
-    return read_marker(path, MARKER, FORMAT)
 
 
 def read_config(path: Path) -> documents.Document:
@@ -192,6 +210,7 @@ def read_config(path: Path) -> documents.Document:
 
 
 def is_running(path: Path) -> bool:
+    """Whether another process holds the folder's lock."""
     try:
         with (path / LOCK).open("r+b") as file:
             os.lockf(file.fileno(), os.F_TEST, 0)
@@ -200,8 +219,8 @@ def is_running(path: Path) -> bool:
     return False
 
 
-def enter_working_folder(marked: Mapping[str, Any]) -> None:
-    """So that relative paths keep the meaning that they had at launch, if that folder is still there."""
+def enter_working_folder(marked: Marker) -> None:
+    """Moves to the folder of the launch, if it is still there, so that relative paths keep their meaning."""
     with suppress(OSError, KeyError):
         os.chdir(marked["working_folder"])
 
@@ -214,6 +233,7 @@ def _score(checkpoint: Path) -> float:
 
 
 def new_name(name: str) -> Path:
+    """An unused path in runs/, from `name` and the time."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", f"{stem}-{count}" if count > 1 else stem) for count in range(1, 10**6))
     return next(path for path in paths if not path.exists())

@@ -9,37 +9,38 @@ from pathlib import Path
 from typing import Any
 
 from marl.files import LineFile, replace_file
+from marl.runs.results import MetricsRow
 
 
 class MetricsLog:
+    """The writer of a run's metrics."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._file = folder, folder / "metrics.jsonl"
         self._lines = LineFile(self._file)
         self._board: Any = None
         self._first_step = 0
 
-    def append(self, row: Mapping[str, Any]) -> None:
+    def append(self, row: MetricsRow) -> None:
+        """Logs one iteration."""
         # Slow to load. Its SummaryWriter has a thread, whose death on a full disk would block the run.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.proto.summary_pb2 import Summary
 
         self._lines.append(to_json(row))
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers(row)]
+        summary = Summary(value=[Summary.Value(tag=key, simple_value=value) for key, value in numbers(row)])
+        now = time.time()
         with suppress(OSError):
             if self._board is None:
                 self._board = EventsWriter(str(self._folder / "events"))
-                start = SessionLog(status=SessionLog.START)  # hides what an earlier life logged past here
-                self._board.write_event(
-                    Event(wall_time=time.time(), step=self._first_step, session_log=start)
-                )
-            self._board.write_event(
-                Event(wall_time=time.time(), step=row["env_steps"], summary=Summary(value=values))
-            )
+                start = SessionLog(status=SessionLog.START)  # hides what an earlier launch logged past here
+                self._board.write_event(Event(wall_time=now, step=self._first_step, session_log=start))
+            self._board.write_event(Event(wall_time=now, step=row["env_steps"], summary=summary))
             self._board.flush()
 
     def rewind(self, env_steps: int) -> None:
-        """Lines past a checkpoint describe training that is lost. They move to `logs/`."""
+        """Moves the lines past `env_steps` to `logs/`, since they describe training that is lost."""
         kept: list[str] = []
         lost: list[str] = []
         for line in self._file.read_text("utf-8", "replace").splitlines() if self._file.exists() else []:
@@ -54,16 +55,17 @@ class MetricsLog:
         self._first_step = env_steps + 1
 
     def close(self) -> None:
+        """Closes TensorBoard's file. A later `append` opens another."""
         board, self._board = self._board, None
         if board is not None:
             with suppress(OSError):
                 board.close()
 
 
-def to_json(document: Any, indent: int | None = None) -> str:
+def to_json(document: object, indent: int | None = None) -> str:
     """Strict JSON: a NaN becomes null."""
 
-    def strict(value: Any) -> Any:
+    def strict(value: object) -> object:
         if isinstance(value, Mapping):
             return {str(key): strict(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -75,7 +77,8 @@ def to_json(document: Any, indent: int | None = None) -> str:
     return json.dumps(strict(document), indent=indent, default=repr)
 
 
-def numbers(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def numbers(row: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """A row's finite numbers, under keys such as `metrics/mpjpe_mm`."""
     for key, value in row.items():
         if isinstance(value, Mapping):
             yield from numbers(value, f"{prefix}{key}/")

@@ -1,54 +1,86 @@
 """Keeping a run folder up to date, iteration by iteration."""
 
+import logging
 import math
 import time
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from marl.config.run_settings import CheckpointSettings
 from marl.processes.signals import uninterrupted
+from marl.runs.checkpoint import RunProgress
+from marl.runs.event_log import EventLog
 from marl.runs.folder import RunFolder
+from marl.runs.results import IterationResult, MetricsRow
+
+logger = logging.getLogger("marl")
+
+
+class Trainer(Protocol):
+    """What a recorder needs of an algorithm."""
+
+    config: Any  # RLlib's AlgorithmConfig
+
+    @property
+    def env_steps(self) -> int:
+        """The env steps sampled so far."""
+
+    @property
+    def event_log(self) -> EventLog:
+        """The run's log of events."""
+
+    def save_to_path(self, path: Path, _run: RunProgress) -> object:
+        """Writes a checkpoint."""
 
 
 class Recorder:
+    """Writes a run's metrics and checkpoints. `seconds` were spent training before this launch."""
+
     def __init__(
-        self, folder: RunFolder, algorithm: Any, keeping: CheckpointSettings, seconds: float
+        self, folder: RunFolder, trainer: Trainer, rules: CheckpointSettings, seconds: float
     ) -> None:
-        """`seconds` were spent training in earlier lives."""
-        self._folder, self._algorithm, self._keeping = folder, algorithm, keeping
+        self._folder, self._trainer, self._rules = folder, trainer, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
         self._score: float | None = None  # decides which checkpoint is the best
 
-    def record(self, result: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the line of `metrics.jsonl`."""
+    def record(self, result: IterationResult) -> MetricsRow:
+        """Logs an iteration, saves a checkpoint if one is due, and returns the line of `metrics.jsonl`."""
         self.seconds = time.monotonic() - self._start
-        self._folder.metrics.append(row := _row(result, self.seconds))
-        judged = row.get("evaluation") if self._algorithm.config.evaluation_interval else row
-        if judged and math.isfinite(judged["episode_return"]):
-            self._score = judged["episode_return"]
-        if self.seconds - self._saved_at >= self._keeping.checkpoint_every_s:
+        row = _row(result, self.seconds)
+        self._folder.metrics.append(row)
+        scored = row.get("evaluation") if self._trainer.config.evaluation_interval else row
+        if scored and math.isfinite(scored["episode_return"]):
+            self._score = scored["episode_return"]
+        if self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
             self._saved_at = self.seconds
             try:
                 self.save()
                 self._score = None  # a later checkpoint must earn its own
             except OSError as error:
                 message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
-                self._algorithm.event_log.note("checkpoint_failed", message)
+                self._trainer.event_log.note("checkpoint_failed", message)
         return row
 
     def save(self) -> None:
-        steps = self._algorithm.env_steps
-        facts = {"env_steps": steps, "seconds": self.seconds, "score": self._score}
+        """Adds a checkpoint to the folder."""
+        steps = self._trainer.env_steps
+        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=self._score)
+        write = partial(self._trainer.save_to_path, _run=progress)
         with uninterrupted():
-            self._folder.add_checkpoint(
-                steps, partial(self._algorithm.save_to_path, _run=facts), self._keeping.keep_checkpoints
-            )
+            self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints)
+
+    def save_or_warn(self) -> None:
+        """Saves a last checkpoint on the way out, where a failure must not hide another or stop clean-up."""
+        try:
+            self.save()
+        except Exception as error:
+            logger.warning("No last checkpoint could be saved: %s", error)
 
 
-def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+def _row(result: IterationResult, seconds: float) -> MetricsRow:
     sampled = result["env_runners"]
-    row = {
+    row: MetricsRow = {
         "iteration": result["training_iteration"],
         "env_steps": sampled["num_env_steps_sampled_lifetime"],
         "seconds": round(seconds, 3),
@@ -65,6 +97,8 @@ def _row(result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
         "events": result["events"],
         "learners": result["learners"],
     }
-    if judged := result.get("evaluation", {}).get("env_runners"):
-        row["evaluation"] = {"episode_return": judged["episode_return_mean"], "metrics": judged["metrics"]}
-    return row | {key: result[key] for key in ["simulated_gpus"] if key in result}
+    if "evaluation" in result and (scored := result["evaluation"].get("env_runners")):
+        row["evaluation"] = {"episode_return": scored["episode_return_mean"], "metrics": scored["metrics"]}
+    if "simulated_gpus" in result:
+        row["simulated_gpus"] = result["simulated_gpus"]
+    return row

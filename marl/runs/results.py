@@ -79,3 +79,32 @@ class Scores(Score):
     stand_in: NotRequired[RivalScore]
     checkpoint: NotRequired[str]
     simulated_gpus: NotRequired[int]
+
+
+class EvaluationRow(TypedDict):
+    """An evaluation, as a line of `metrics.jsonl` holds it."""
+
+    episode_return: float
+    metrics: dict[str, float]
+
+
+class MetricsRow(TypedDict):
+    """A line of `metrics.jsonl`: one iteration."""
+
+    iteration: int
+    env_steps: int
+    seconds: float
+    time: float
+    episodes: int
+    episode_return: float
+    reward_per_step: float
+    episode_length: float
+    group_returns: dict[str, float]
+    metrics: dict[str, float]
+    weights_version: int
+    weights_lag: int
+    time_split: dict[str, float]
+    events: dict[str, int]
+    learners: dict[str, dict[str, float]]
+    evaluation: NotRequired[EvaluationRow]
+    simulated_gpus: NotRequired[int]

@@ -5,13 +5,14 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
 from marl.errors import ConfigError
 from marl.schema import yaml_text
-from marl.schema.yaml_text import MAX_DEPTH, MAX_VALUES, Keys, Mistake
+from marl.schema.section import Values
+from marl.schema.yaml_text import MAX_DEPTH, MAX_VALUES, Dumper, Keys, Mistake, whole_if_meant
 
 MAX_BYTES = 1 << 20
 # For a line that did not parse.
@@ -34,11 +35,14 @@ TOML_CURES = [
 
 
 class Document(NamedTuple):
-    values: dict[str, Any]
+    """A settings file's content."""
+
+    values: Values
     places: dict[Keys, str]  # the file and line of each key
 
 
 def read(path: Path) -> Document:
+    """The settings in a file. A refusal names the line, and where it can the cure."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -54,7 +58,7 @@ def read(path: Path) -> Document:
             f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
         ) from None
     kind = path.suffix.lower()
-    if kind == ".json":  # as YAML, for its lines and its care; only JSON may be laid out with tabs
+    if kind == ".json":  # as YAML, for its line numbers and its checks; only JSON may be laid out with tabs
         text = text.replace("\t", " ")
     try:
         values, lines = _toml(text) if kind == ".toml" else yaml_text.parse(text)
@@ -64,13 +68,12 @@ def read(path: Path) -> Document:
         cures = CURES[1:] + TOML_CURES if kind == ".toml" else CURES + YAML_CURES
         cure = _cure(text, mistake.line, cures) if mistake.wants_cure else ""
         raise ConfigError(f"{path}, line {mistake.line}: {mistake}{cure}") from None
-    return Document(
-        {str(k): v for k, v in values.items()}, {k: f"{path}, line {n}" for k, n in lines.items()}
-    )
+    places = {keys: f"{path}, line {line}" for keys, line in lines.items()}
+    return Document({str(key): value for key, value in values.items()}, places)
 
 
-def read_value(text: str, source: str) -> Any:
-    """What follows the `=` of an override. Unless it opens a list, a mapping or a quote, it is one value."""
+def read_value(text: str, source: str) -> object:
+    """The value after an override's `=`: a scalar, unless it opens a list, a mapping or a quote."""
     try:
         if text.lstrip().startswith(("[", "{", '"', "'")):
             return yaml_text.parse(text)[0]
@@ -79,20 +82,21 @@ def read_value(text: str, source: str) -> Any:
         raise ConfigError(f"{source}: {mistake}") from None
 
 
-def dump(values: Any) -> str:
-    return yaml.dump(
-        values, Dumper=yaml_text.Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
-    )
+def dump(values: object) -> str:
+    """YAML that `read` takes back unchanged."""
+    return yaml.dump(values, None, Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
-def keys_of(values: Any, above: Keys = ()) -> Iterator[Keys]:
-    for key, value in values.items() if isinstance(values, Mapping) else ():
-        yield (*above, str(key))
-        yield from keys_of(value, (*above, str(key)))
+def keys_of(values: object, above: Keys = ()) -> Iterator[Keys]:
+    """The path of every key in nested mappings."""
+    if isinstance(values, Mapping):
+        for key, value in values.items():
+            yield (*above, str(key))
+            yield from keys_of(value, (*above, str(key)))
 
 
 def _cure(text: str, line: int, cures: list[tuple[str, str]]) -> str:
-    """A parser often notices only on the next line."""
+    """Advice on the line, or on the one before: a parser often notices only on the next."""
     for candidate in reversed(text.split("\n")[max(line - 2, 0) : line]):
         for pattern, cure in cures:
             if re.search(pattern, candidate):
@@ -100,14 +104,12 @@ def _cure(text: str, line: int, cures: list[tuple[str, str]]) -> str:
     return " Check the indentation, brackets and quotes here and just above."
 
 
-def _toml(text: str) -> tuple[Any, dict[Keys, int]]:
+def _toml(text: str) -> tuple[object, dict[Keys, int]]:
     too_deep = f"it nests more than {MAX_DEPTH} deep."
     if found := re.search(rf"(?m)^[ \t\[]*[\w\"' -]+(\.[\w\"' -]+){{{MAX_DEPTH}}}", text):  # slow to parse
         raise Mistake(text.count("\n", 0, found.start()) + 1, too_deep)
     try:
-        values = tomllib.loads(
-            text, parse_float=lambda number: yaml_text.whole_if_meant(number, float(number))
-        )
+        values = tomllib.loads(text, parse_float=lambda number: whole_if_meant(number, float(number)))
     except RecursionError:
         raise Mistake(1, too_deep) from None
     except ValueError as error:
@@ -119,12 +121,9 @@ def _toml(text: str) -> tuple[Any, dict[Keys, int]]:
         raise Mistake(line, f"{problem}.", wants_cure=not twice) from None
     level, count = [values], 0
     for _ in range(MAX_DEPTH + 1):
-        nests = [
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        ]
-        count += len(level := [inner for each in nests for inner in each])
+        nests = [each for each in level if isinstance(each, dict | list)]
+        level = [inner for each in nests for inner in (each.values() if isinstance(each, dict) else each)]
+        count += len(level)
     if level or count > MAX_VALUES:
         raise Mistake(1, too_deep if level else f"it holds more than {MAX_VALUES:,} values.")
     return json.loads(json.dumps(values, default=str)), dict(_toml_lines(text))  # dates stay text, as in YAML

@@ -5,37 +5,42 @@ from typing import Any, Self, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from marl.errors import Refused, nearest
 
 CLOSE_SPELLING = 0.8  # below this, difflib's nearest key is more often another thing than a slip
 FEW_KEYS = 12
+Values = dict[str, Any]  # settings as a user wrote them, unchecked
 
 
-def setting(default: Any, description: str, **options: Any) -> Any:
+def setting(default: object, description: str, **options: Any) -> Any:
+    """A field of a section. Its description goes into the docs' tables."""
     return pydantic.Field(default, description=description, **options)
 
 
 class Section(pydantic.BaseModel):
+    """A frozen set of checked settings, which refuses unknown keys."""
+
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:
-        """By the names that users write."""
+        """The fields, by the names that users write."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
-    def check(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+    def check(cls, values: Mapping[str, object], prefix: str = "") -> Self:
+        """The section that `values` give, or one `Refused` with all their problems."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            problems = error.errors()
-            raise Refused(
-                {cls._explain(each, prefix): tuple(map(str, each["loc"])) for each in problems}
-            ) from None
+            problems = {cls._explain(each, prefix): tuple(map(str, each["loc"])) for each in error.errors()}
+            raise Refused(problems) from None
 
     @classmethod
     def refusal(cls, key: str, prefix: str = "") -> str:
+        """The message for an unknown key. `prefix` is the dotted path of this section."""
         return f"{prefix + key!r} is not a setting that marl honours here.{cls.hint(key, prefix)}"
 
     @classmethod
@@ -45,11 +50,12 @@ class Section(pydantic.BaseModel):
             return nearest(key, keys, CLOSE_SPELLING)
         return nearest(key, keys, cutoff=0.7) or f" The keys here are: {', '.join(keys)}."
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Values:
+        """The settings as nested dicts, under the names that users write."""
         return self.model_dump(by_alias=True)
 
     @classmethod
-    def _explain(cls, problem: Mapping[str, Any], prefix: str) -> str:
+    def _explain(cls, problem: ErrorDetails, prefix: str) -> str:
         *outer, key = map(str, problem["loc"] or ["the settings"])
         prefix += "".join(f"{name}." for name in outer)
         if problem["type"] == "extra_forbidden":
@@ -70,7 +76,7 @@ class Section(pydantic.BaseModel):
         return f"{prefix}{key} cannot be {repr(problem['input'])[:200]}: {reason}."
 
 
-def _section_in(kind: Any) -> type[Section] | None:
+def _section_in(kind: object) -> type[Section] | None:
     if get_args(kind) or not isinstance(kind, type):
         return next(filter(None, map(_section_in, get_args(kind))), None)
     return kind if issubclass(kind, Section) else None

@@ -3,32 +3,34 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
+ScheduleValue = float | list[list[float]]  # a constant, or `[env steps, value]` points
 
-def _no_flag(value: Any) -> Any:
+
+def _no_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float | np.number) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _unquoted(value: Any) -> Any:
+def _unquoted(value: object) -> object:
     """As for any other number, `"0.0005"` will do."""
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value
 
 
-def _share(value: Any) -> float:
+def _share(value: object) -> float:
     value = _unquoted(value)
     if not _is_number(value) or value < 0:
         raise ValueError("a share is a number, 0 or more")
@@ -41,42 +43,42 @@ def _share(value: Any) -> float:
     return math.floor(round(value * 10_000, 6)) / 10_000  # down, so that three thirds fit
 
 
-def _device(value: Any) -> str:
+def _device(value: object) -> str:
     if not (isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", value)):
         raise ValueError("a device is auto, cpu or cuda:N")
     return "cuda:0" if value == "cuda" else value
 
 
-def _schedule(value: Any) -> float | list[list[float]]:
+def _schedule(value: object) -> ScheduleValue:
     value = _unquoted(value)
-    points = value if isinstance(value, list | tuple) else [[0, value]]
+    points: Sequence[Any] = value if isinstance(value, list | tuple) else [[0, value]]
     pairs = all(isinstance(p, list | tuple) and len(p) == 2 and all(map(_is_number, p)) for p in points)
     if not (points and pairs and all(level >= 0 for _, level in points)):
         raise ValueError("it is a number, 0 or more, or a schedule such as [[0, 1.0], [50000, 0.05]]")
     if any(first[0] > second[0] for first, second in itertools.pairwise(points)):
         raise ValueError("a schedule's env steps must rise, or repeat to make a jump")
-    return [[int(step), float(level)] for step, level in points] if points is value else float(value)
+    return [[int(step), float(level)] for step, level in points] if points is value else float(points[0][1])
 
 
-def points_of(value: Any) -> list[list[float]]:
+def points_of(value: object) -> list[list[float]]:
     """The checked `[env steps, value]` points of a schedule or a constant."""
     schedule = _schedule(value)
     return schedule if isinstance(schedule, list) else [[0, schedule]]
 
 
-def _chance_schedule(value: Any) -> float | list[list[float]]:
+def _chance_schedule(value: object) -> ScheduleValue:
     if max(level for _, level in points_of(value)) > 1:
         raise ValueError("a probability is at most 1")
     return _schedule(value)
 
 
-def _code(value: Any) -> Any:
+def _code(value: object) -> object:
     if not (callable(value) or (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value))):
         raise ValueError("code is named as module:callable")
     return value
 
 
-def _player(value: Any) -> Any:
+def _player(value: object) -> object:
     if value == "random":
         return value
     if isinstance(value, Mapping) and value.keys() == {"script"}:
@@ -86,8 +88,8 @@ def _player(value: Any) -> Any:
     raise ValueError("it is random, {script: module:callable}, {policy: RUN} or {policy: RUN, group: NAME}")
 
 
-def scheduled(schedule: float | list[list[float]], env_steps: int) -> float:
-    """Linear between a schedule's points, and level beyond them. At a jump, the later value holds."""
+def scheduled(schedule: ScheduleValue, env_steps: int) -> float:
+    """A schedule's value: linear between its points, level beyond them, and the later one at a jump."""
     if not isinstance(schedule, list):
         return schedule
     return float(np.interp(env_steps, [step for step, _ in schedule], [level for _, level in schedule]))
@@ -98,10 +100,11 @@ PositiveCount = Annotated[Count, Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, allow_inf_nan=False)]
 PositiveAmount = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]
-Share = Annotated[Any, PlainValidator(_share)]
+Share = Annotated[float, PlainValidator(_share)]
 ShareOrAuto = Annotated[Any, PlainValidator(lambda value: value if value == "auto" else _share(value))]
 Device = Annotated[str, PlainValidator(_device)]
 Code = Annotated[Any, PlainValidator(_code)]
 Player = Annotated[Any, PlainValidator(_player)]
+# Typed loosely, since pydantic warns when it dumps a list that a plain validator gave to a union.
 Schedule = Annotated[Any, PlainValidator(_schedule)]
 ChanceSchedule = Annotated[Any, PlainValidator(_chance_schedule)]

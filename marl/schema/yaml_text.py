@@ -20,20 +20,31 @@ LOOKALIKES = {
 
 
 class Mistake(Exception):
+    """A problem on a line of a settings file. `wants_cure` asks for advice on that line's syntax."""
+
     def __init__(self, line: int, problem: str, wants_cure: bool = False) -> None:
         super().__init__(problem)
         self.line, self.wants_cure = line, wants_cure
 
 
 class Loader(yaml.SafeLoader):
-    def construct_scalar(self, node: Any) -> Any:
-        """JSON spells a rare character as two escapes."""
+    """PyYAML's safe loader, with the number rules of this module."""
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        """A scalar's text, with surrogate pairs joined: JSON spells a rare character as two escapes."""
         return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 class Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    """PyYAML's safe dumper, which quotes what `Loader` would misread or refuse."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        """True: repeated values are written out."""
         return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Text, in quotes if it has a character that would be refused without them."""
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if _lookalike(data) else None)
 
 
 def _number(loader: Loader, node: yaml.ScalarNode) -> int | float:
@@ -43,12 +54,9 @@ def _number(loader: Loader, node: yaml.ScalarNode) -> int | float:
 
 
 def whole_if_meant(text: str, value: float) -> int | float:
-    """`2e5` is a whole number, for an env that counts with it."""
-    return (
-        int(value)
-        if re.search(r"[eE]\+?[0-9]", text) and value.is_integer() and abs(value) < 2**53
-        else value
-    )
+    """`value`, as an int if it was written like `2e5`, for an env that counts with it."""
+    is_whole = re.search(r"[eE]\+?[0-9]", text) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 _FLOAT = "tag:yaml.org,2002:float"
@@ -60,18 +68,11 @@ Loader.add_constructor(_FLOAT, _number)
 for _kind in (Loader, Dumper):
     _kind.add_implicit_resolver(_FLOAT, re.compile(f"({NUMBER})$"), list("-+.0123456789"))
     _kind.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
-Dumper.add_implicit_resolver(
-    "!comma", re.compile(f"({COMMA})$"), list("-+0123456789")
-)  # so that it is quoted
-Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, '"' if _lookalike(text) else None
-    ),
-)
+Dumper.add_implicit_resolver("!comma", re.compile(f"({COMMA})$"), list("-+0123456789"))  # to quote it
+Dumper.add_representer(str, Dumper.represent_str)
 
 
-def parse(text: str) -> tuple[Any, dict[Keys, int]]:
+def parse(text: str) -> tuple[object, dict[Keys, int]]:
     """The values, and the line of each key."""
     lines: dict[Keys, int] = {}
     try:
@@ -86,14 +87,14 @@ def parse(text: str) -> tuple[Any, dict[Keys, int]]:
         mark = error.context_mark if unclosed else error.problem_mark
         raise Mistake(mark.line + 1 if mark else 1, f"{error.problem}.", wants_cure=True) from None
     except yaml.reader.ReaderError as error:
-        raise Mistake(
-            text.count("\n", 0, error.position) + 1, "it holds a control character. Remove that."
-        ) from None
+        line = text.count("\n", 0, error.position) + 1
+        raise Mistake(line, "it holds a control character. Remove that.") from None
     except (ValueError, LookupError, AttributeError) as error:  # from a tag, such as `!!int x`
         raise Mistake(1, f"a value cannot be read: {error}.") from None
 
 
-def scalar(text: str) -> Any:
+def scalar(text: str) -> object:
+    """The value of one unquoted word or number."""
     _check_plain(text, 1)
     loader = Loader("")
     tag = loader.resolve(yaml.ScalarNode, text, (True, False))
@@ -101,7 +102,7 @@ def scalar(text: str) -> Any:
 
 
 def _check_size(text: str) -> None:
-    """As the values would be with every alias written out, and before any is built."""
+    """Refuses too many values or too deep a nest, with aliases written out, before any is built."""
     sizes: dict[str | None, tuple[int, int]] = {}  # by anchor: its values, and its depth
     nests: list[list[Any]] = [[None, 0, 0]]  # each one's anchor, the count before it, and its depth so far
     count = 0
@@ -113,12 +114,12 @@ def _check_size(text: str) -> None:
             count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, depth = nests.pop()
-            sizes[anchor] = count - before, (depth := depth + 1)
+            depth += 1
+            sizes[anchor] = count - before, depth
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in sizes:
-                raise Mistake(
-                    line, f"*{event.anchor} names nothing that is complete above it. If it is text, quote it."
-                )
+                problem = "names nothing that is complete above it. If it is text, quote it."
+                raise Mistake(line, f"*{event.anchor} {problem}")
             count, depth = count + sizes[event.anchor][0], sizes[event.anchor][1]
         elif isinstance(event, yaml.ScalarEvent):
             count, sizes[event.anchor] = count + 1, (1, 0)
@@ -138,7 +139,7 @@ def _check(node: yaml.Node, above: Keys, lines: dict[Keys, int]) -> None:
         for index, item in enumerate(node.value):
             _check(item, (*above, str(index)), lines)
     elif isinstance(node, yaml.MappingNode):
-        seen: dict[Any, int] = {}
+        seen: dict[tuple[str, str], int] = {}
         for place, (key, value) in enumerate(node.value):
             line, name = key.start_mark.line + 1, (key.tag, str(key.value))
             if name in seen:  # PyYAML would keep the last in silence
@@ -160,23 +161,16 @@ def _check_commas(items: list[yaml.Node]) -> None:
     pairs = [(a, b, b.start_mark.index - a.end_mark.index) for a, b in itertools.pairwise(items)]
     spaced = any(gap > 1 for *_, gap in pairs)
     for a, b, gap in pairs:
-        if (
-            gap == 1
-            and isinstance(a, yaml.ScalarNode)
-            and isinstance(b, yaml.ScalarNode)
-            and not (a.style or b.style)
-            and (spaced or re.match("0[0-9]", b.value))
-        ):
+        if not (isinstance(a, yaml.ScalarNode) and isinstance(b, yaml.ScalarNode)) or a.style or b.style:
+            continue
+        if gap == 1 and (spaced or re.match("0[0-9]", b.value)):
             _check_plain(f"{a.value},{b.value}", b.start_mark.line + 1)
 
 
 def _check_plain(text: str, line: int) -> None:
     if re.fullmatch(COMMA, text):
-        thousands = (
-            f", or {text.replace(',', '_')}"
-            if re.fullmatch(r"[-+]?[1-9][0-9]*(,[0-9]{3})+(\.[0-9]+)?", text)
-            else ""
-        )
+        in_thousands = re.fullmatch(r"[-+]?[1-9][0-9]*(,[0-9]{3})+(\.[0-9]+)?", text)
+        thousands = f", or {text.replace(',', '_')}" if in_thousands else ""
         raise Mistake(
             line,
             f"{text} has a comma. Write {text.replace(',', '.', 1)}{thousands}; "

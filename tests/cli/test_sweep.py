@@ -169,14 +169,14 @@ def test_a_trials_last_row_is_out_of_the_race_and_its_score_outlives_it():
     Path("mine.yaml").write_text(BASE)
     folder = SweepFolder.create(load_experiment("mine.yaml", ["stop.env_steps=2000"]), Path("out"))
 
-    def life(steps):
+    def launch(steps):
         trial = SweepTrial.__new__(SweepTrial)
         trial.setup({"trial": "one"}, folder.path, folder.experiment_of, os.getcwd(), "episode_return")
         return [trial.step() for _ in range(steps)]
 
-    first, last, end = life(3)
+    first, last, end = launch(3)
     assert "race_score" in first and "race_score" not in last and end["outcome"] == "done"
-    assert life(1)[0]["score"] == end["score"] == last["episode_return"]
+    assert launch(1)[0]["score"] == end["score"] == last["episode_return"]
 
 
 def test_a_terminal_gets_a_live_table():

@@ -6,12 +6,12 @@ import inspect
 import logging
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 from unittest import mock
 
 from ray import tune
+from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
@@ -20,9 +20,10 @@ from marl.cluster.shipping import Folders
 from marl.errors import ConfigError
 from marl.experiments.planning import plan_experiment
 from marl.experiments.sweeps import search
-from marl.experiments.sweeps.folder import SweepFolder, Trial
-from marl.experiments.sweeps.trial import SweepTrial
+from marl.experiments.sweeps.folder import Status, SweepFolder, Trial
+from marl.experiments.sweeps.trial import SweepTrial, changes_of
 from marl.rllib.deployment import trial_bundles
+from marl.schema.section import Values
 
 LOGGERS = {
     "tensorboard": ("tensorboardX", "ray.tune.logger", "TBXLoggerCallback"),
@@ -37,25 +38,22 @@ Watcher = Callable[[list[Trial]], None]
 
 
 def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
-    """Every trial is checked before any starts. An interrupt leaves each a checkpoint."""
+    """Runs the waiting trials, once all have been checked. An interrupt leaves each a checkpoint."""
     experiment, sweep = folder.experiment, folder.sweep
-    points = [trial.changes for trial in folder.trials] + (
-        search.corners(sweep.search) if sweep.search else []
-    )
+    points = [trial.changes for trial in folder.trials]
+    if sweep.search:
+        points += search.corners(sweep.search)
     for point in points:
         _bundles(folder, point)
-    scheduler, loggers = (
-        _scheduler(folder),
-        [_logger(*each) for each in sweep.loggers.items() if each[1] is not None],
-    )
+    scheduler = _scheduler(folder)
+    loggers = [_logger(name, options) for name, options in sweep.loggers.items() if options is not None]
     folder.claim()
     watch(folder.trials)
-    settings, progress = experiment.settings, _Progress(folder, watch)
-    if not progress.has_more():
+    settings, queue = experiment.settings, _TrialQueue(folder, watch)
+    if not queue.has_more():
         return
-    startup.connect(
-        settings.address, settings.simulated_gpus, Folders(os.getcwd(), experiment.run.import_folders)
-    )
+    folders = Folders(os.getcwd(), experiment.run.import_folders)
+    startup.connect(settings.address, settings.simulated_gpus, folders)
     trial = tune.with_parameters(
         SweepTrial,
         folder=folder.path,
@@ -64,11 +62,9 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         metric=sweep.metric,
     )
     tuner = tune.Tuner(
-        tune.with_resources(
-            trial, lambda config: _bundles(folder, {k: v for k, v in config.items() if k != "trial"})
-        ),
+        tune.with_resources(trial, lambda config: _bundles(folder, changes_of(config))),
         tune_config=tune.TuneConfig(
-            search_alg=_Source(progress),
+            search_alg=_QueueSearcher(queue),
             scheduler=scheduler,
             num_samples=-1,
             max_concurrent_trials=sweep.max_concurrent,
@@ -78,7 +74,7 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         run_config=tune.RunConfig(
             name="tune",
             storage_path=str(folder.path),
-            callbacks=[progress, *loggers],
+            callbacks=[queue, *loggers],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),
@@ -91,98 +87,101 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
             tuner.fit()
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    if progress.has_more() or any(trial.status == "running" for trial in folder.trials):
+    if queue.has_more() or any(trial.status == "running" for trial in folder.trials):
         raise KeyboardInterrupt
 
 
-class _Progress(tune.Callback):
-    """Deals trials out, and books what becomes of them."""
+class _TrialQueue(tune.Callback):
+    """Hands waiting trials to Tune, and records what becomes of them."""
 
     def __init__(self, folder: SweepFolder, watch: Watcher) -> None:
-        self._folder, self._watch, self._dealt = folder, watch, dict[str, Trial]()
+        self._folder, self._watch, self._started = folder, watch, dict[str, Trial]()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return tune.Callback, ()  # Tune pickles its state, which sweep.json makes needless
 
     def has_more(self) -> bool:
-        sweep, trials = self._folder.sweep, self._folder.trials
-        return any(each.status == "waiting" for each in trials) or (
-            bool(sweep.search) and len(trials) < sweep.samples * sweep.seeds
-        )
+        """Whether any trial is waiting, or is still to be drawn."""
+        return any(each.status == "waiting" for each in self._folder.trials) or self._is_searching()
 
-    def deal(self) -> dict[str, Any] | None:
+    def _is_searching(self) -> bool:
+        sweep = self._folder.sweep
+        return bool(sweep.search) and len(self._folder.trials) < sweep.samples * sweep.seeds
+
+    def next_config(self) -> Values | None:
+        """Tune's config for the next trial, or None if there is none left."""
         folder, repeats = self._folder, 0
         while True:
             for trial in folder.trials:
-                if trial.status == "waiting" and trial.name not in self._dealt:
-                    self._dealt[trial.name] = trial
+                if trial.status == "waiting" and trial.name not in self._started:
+                    self._started[trial.name] = trial
                     try:
                         _bundles(folder, trial.changes)
                         return {"trial": trial.name, **trial.changes}
                     except ConfigError as error:  # a searched combination
-                        self._book(trial, "failed", str(error))
-            if not folder.sweep.search or len(folder.trials) >= folder.sweep.samples * folder.sweep.seeds:
+                        self._set_status(trial, "failed", str(error))
+            if not self._is_searching():
                 return None
-            if (repeats := repeats + 1) > 100:  # the choices are used up
+            repeats += 1
+            if repeats > 100:  # the choices are used up
                 folder.sweep = folder.sweep.model_copy(update={"search": {}})
             else:
                 folder.add(search.next_point(folder, 101 * len(folder.trials) + repeats))
 
-    def on_trial_start(self, trial: Any, **_: Any) -> None:
-        self._book(self._dealt[trial.config["trial"]], "running")
+    def on_trial_start(self, trial: TuneTrial, **_: object) -> None:
+        self._set_status(self._started[trial.config["trial"]], "running")
 
-    def on_trial_result(self, trial: Any, result: Mapping[str, Any], **_: Any) -> None:
-        self._take(trial, result)
+    def on_trial_result(self, trial: TuneTrial, result: Values, **_: object) -> None:
+        self._update(trial, result)
         self._watch(self._folder.trials)
 
-    def on_trial_complete(self, trial: Any, **_: Any) -> None:
+    def on_trial_complete(self, trial: TuneTrial, **_: object) -> None:
         result = trial.last_result
-        self._book(
-            self._take(trial, result), result.get("outcome", "stopped early"), result.get("problem", "")
-        )
+        outcome = result.get("outcome", "stopped early")
+        self._set_status(self._update(trial, result), outcome, result.get("problem", ""))
 
-    def on_trial_error(self, trial: Any, **_: Any) -> None:
+    def on_trial_error(self, trial: TuneTrial, **_: object) -> None:
         cause = str(trial.get_error() or "").strip().split("\n")[0]
-        self._book(self._dealt[trial.config["trial"]], "failed", f"Its process was lost. {cause}")
+        self._set_status(self._started[trial.config["trial"]], "failed", f"Its process was lost. {cause}")
 
-    def _take(self, trial: Any, result: Mapping[str, Any]) -> Trial:
-        own = self._dealt[trial.config["trial"]]
+    def _update(self, trial: TuneTrial, result: Values) -> Trial:
+        own = self._started[trial.config["trial"]]
         own.env_steps, own.score = result.get("env_steps", own.env_steps), result.get("score", own.score)
         return own
 
-    def _book(self, trial: Trial, status: Any, problem: str = "") -> None:
+    def _set_status(self, trial: Trial, status: Status, problem: str = "") -> None:
         trial.status, trial.problem = status, problem
         with suppress(OSError):  # a full disk must not end the other trials
             self._folder.save()
         self._watch(self._folder.trials)
 
 
-class _Source(Searcher):
-    def __init__(self, progress: _Progress) -> None:
+class _QueueSearcher(Searcher):
+    """A Tune searcher that suggests the queue's trials."""
+
+    def __init__(self, queue: _TrialQueue) -> None:
         super().__init__()
-        self._progress = progress
+        self._queue = queue
 
-    def suggest(self, trial_id: str) -> Any:
-        return self._progress.deal() or Searcher.FINISHED
+    def suggest(self, trial_id: str) -> Values | str:
+        return self._queue.next_config() or Searcher.FINISHED
 
-    def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        """The callback has booked it."""
+    def on_trial_complete(self, *_: object, **__: object) -> None:
+        """Does nothing: the queue has recorded it."""
 
     def save(self, path: str) -> None:
         open(path, "wb").close()  # sweep.json is the state
 
 
-def _bundles(folder: SweepFolder, changes: Mapping[str, Any]) -> tune.PlacementGroupFactory:
+def _bundles(folder: SweepFolder, changes: Values) -> tune.PlacementGroupFactory:
     experiment = folder.experiment_of(changes)
     if experiment.run.stop.never:
         raise ConfigError("A sweep's trials need a `stop`, such as stop.env_steps=100000.")
-    if (experiment.settings.address, experiment.settings.simulated_gpus) != (
-        folder.experiment.settings.address,
-        folder.experiment.settings.simulated_gpus,
-    ):
+    own, shared = experiment.settings, folder.experiment.settings
+    if (own.address, own.simulated_gpus) != (shared.address, shared.simulated_gpus):
         raise ConfigError("A sweep's trials share one Ray, so `address` and `simulated_gpus` cannot vary.")
     plan_experiment(experiment)
-    bundles, stage = trial_bundles(experiment.settings, "PACK"), experiment.pretraining()
+    bundles, stage = trial_bundles(own, "PACK"), experiment.pretraining
     if stage and trial_bundles(stage.settings, "PACK") != bundles:
         raise ConfigError(
             "A trial keeps its runners and shares from start to end, but `pretrain` has others. Make them "
@@ -202,7 +201,7 @@ def _scheduler(folder: SweepFolder) -> ASHAScheduler | None:
     )
 
 
-def _logger(name: str, options: Any) -> tune.Callback:
+def _logger(name: str, options: Values) -> tune.Callback:
     package, module, kind = LOGGERS[name]
     if not importlib.util.find_spec(package):
         raise ConfigError(f"sweep.loggers.{name} needs its package. Run: pip install {package}")

@@ -2,14 +2,15 @@
 
 import json
 from collections import defaultdict
-from typing import Any
+from types import ModuleType
 
 from marl.config.run_settings import Range
 from marl.errors import ConfigError
 from marl.experiments.sweeps.folder import SweepFolder
+from marl.schema.section import Values
 
 
-def corners(search: dict[str, Range]) -> list[dict[str, Any]]:
+def corners(search: dict[str, Range]) -> list[Values]:
     """Combinations that hold each key's extremes, to be checked before launch."""
     _optuna()
     values = {key: each.choices or [each.low, each.high] for key, each in search.items()}
@@ -17,7 +18,8 @@ def corners(search: dict[str, Range]) -> list[dict[str, Any]]:
     return [first | {key: value} for key, each in values.items() for value in each]
 
 
-def next_point(folder: SweepFolder, number: int) -> dict[str, Any]:
+def next_point(folder: SweepFolder, number: int) -> Values:
+    """The combination to try next, given the scores so far. `number` varies the sampler's seed."""
     optuna, search = _optuna(), folder.sweep.search
     spaces = {key: _distribution(each) for key, each in search.items()}
     sampler = optuna.samplers.TPESampler(seed=(folder.experiment.settings.seed or 0) + number)
@@ -28,20 +30,19 @@ def next_point(folder: SweepFolder, number: int) -> dict[str, Any]:
             scores[json.dumps({key: trial.changes.get(key) for key in search})].append(trial.score)
     for point, each in scores.items():
         try:
-            told = {
-                k: (choices.index(v) if (choices := search[k].choices) else v)
-                for k, v in json.loads(point).items()
-            }
-            study.add_trial(
-                optuna.trial.create_trial(params=told, distributions=spaces, value=sum(each) / len(each))
-            )
+            params = json.loads(point)
+            for key, span in search.items():
+                if span.choices:
+                    params[key] = span.choices.index(params[key])
+            mean = sum(each) / len(each)
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=spaces, value=mean))
         except (ValueError, TypeError):  # from before the ranges were changed
             continue
     asked = study.ask(spaces).params
     return {key: each.choices[asked[key]] if each.choices else asked[key] for key, each in search.items()}
 
 
-def _distribution(span: Range) -> Any:
+def _distribution(span: Range) -> object:
     """Choices go by their places, since Optuna takes no lists or mappings."""
     kinds = _optuna().distributions
     if span.choices:
@@ -50,7 +51,7 @@ def _distribution(span: Range) -> Any:
     return (kinds.IntDistribution if whole else kinds.FloatDistribution)(span.low, span.high, log=span.log)
 
 
-def _optuna() -> Any:
+def _optuna() -> ModuleType:
     try:
         import optuna
     except ModuleNotFoundError:
