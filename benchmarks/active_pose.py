@@ -64,7 +64,7 @@ def methods(steps: int) -> dict[str, list[str]]:
 
 
 def trained(overrides: list[str], steps: int, episodes: int) -> Scores:
-    stage = load_experiment(PRESET).pretraining().to_json()
+    stage = load_experiment(PRESET).pretraining.to_json()
     config = algorithm_config(check_experiment(PRESET, stage, ["num_envs_per_env_runner=64", *overrides]))
     with running_briefly(config) as algorithm:
         start = time.monotonic()
