@@ -8,28 +8,29 @@ from marl.experiments import videos
 from marl.experiments.planning import plan_experiment
 from marl.experiments.training import algorithm_config, running_briefly
 from marl.runs.checkpoint import Checkpoint
-from marl.runs.folder import enter_working_folder, read_config, read_run
+from marl.runs.folder import enter_working_folder, read_config, read_marker
 from marl.runs.results import Scores
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
-NO_TRAINING = {
+NO_LEARNERS = {
     "num_learners": 0,
-    "num_gpus_per_learner": 0,
+    "num_gpus_per_learner": 0.0,
     "evaluation_interval": None,
     "evaluation_num_env_runners": 0,
-    "pretrain": None,
-    "start_from": None,
 }
+NO_TRAINING = NO_LEARNERS | {"pretrain": None, "start_from": None}
 
 
 def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None) -> Scores:
-    video, saved = video and videos.check_path(video), Checkpoint(run)
+    """A saved policy's scores on unseen episodes, beside the env's baselines and random play."""
+    video = videos.check_path(video) if video else None
+    saved = Checkpoint(run)
     run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
             values = read_config(file.parent).values
-            enter_working_folder(read_run(file.parent))
+            enter_working_folder(read_marker(file.parent))
             break
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})
