@@ -11,6 +11,8 @@ import numpy as np
 
 @dataclass
 class Observation:
+    """What the envs show after a reset or a step."""
+
     obs: Any  # an array [E, N, ...], or a dict of them for a Dict space
     state: np.ndarray | None = None  # [E, ...], for the mixer and the critic, never for the actor
     present: np.ndarray | None = None  # bool [E, N]: who acts now; None means everyone
@@ -21,6 +23,8 @@ class Observation:
 
 @dataclass
 class Step:
+    """The result of one step of every env."""
+
     observation: Observation  # where an episode ended, its last observation
     reward: np.ndarray  # [E, N], or [E] for a reward that all share
     terminated: np.ndarray  # bool [E]: no more reward can follow

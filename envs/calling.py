@@ -4,7 +4,6 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from marl.errors import ConfigError, nearest
 
@@ -13,14 +12,14 @@ RLLIB_NAMES = ("config", "env_config", "env_context", "cfg", "_")  # of the one 
 LIKELY_NAMES = re.compile(r".*(config|conf|cfg|context|ctx|args|params|options|settings)|c")
 
 
-def call_class(kind: type, config: Mapping[str, Any]) -> Any:
-    """For `env=SomeClass`, where RLlib's convention of one argument comes first."""
+def call_class(kind: type, config: Mapping[str, object]) -> object:
+    """Builds the env of `env=SomeClass`. RLlib's convention of one argument comes first."""
     first = next(iter(inspect.signature(kind).parameters), "")
     return kind(config) if first in RLLIB_NAMES else call_with_config(kind, config)
 
 
-def call_with_config(target: Callable[..., Any], config: Mapping[str, Any]) -> Any:
-    """With `config` as keywords if it fits, or else whole, if the first parameter's name asks for that."""
+def call_with_config(target: Callable[..., object], config: Mapping[str, object]) -> object:
+    """Calls `target` with `config` as keywords, or else whole if its first parameter's name asks for that."""
     signature = inspect.signature(target)
     parameters = signature.parameters
     first = next(iter(parameters), "")
@@ -28,11 +27,8 @@ def call_with_config(target: Callable[..., Any], config: Mapping[str, Any]) -> A
     try:
         signature.bind(**config)
     except TypeError as error:
-        if (
-            takes_one
-            and (first in RLLIB_NAMES or LIKELY_NAMES.fullmatch(first))
-            and _fits_whole(signature, config)
-        ):
+        asks_for_whole = takes_one and (first in RLLIB_NAMES or LIKELY_NAMES.fullmatch(first))
+        if asks_for_whole and _fits_whole(signature, config):
             return target(config)
         unknown = next((key for key in config if key not in parameters), "")
         raise ConfigError(
@@ -55,8 +51,8 @@ def call_with_config(target: Callable[..., Any], config: Mapping[str, Any]) -> A
     return target(config)
 
 
-def _fits_whole(signature: inspect.Signature, config: Mapping[str, Any]) -> bool:
-    """Not if a key names a parameter: then keywords were meant, and one of them is wrong."""
+def _fits_whole(signature: inspect.Signature, config: Mapping[str, object]) -> bool:
+    """Whether `config` can be the one argument. If a key names a parameter, keywords were meant."""
     try:
         signature.bind(config)
     except TypeError:

@@ -4,16 +4,15 @@ import copy
 import resource
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from marl.envs.specs.encoding import ObsBatch, random_actions
-from marl.envs.specs.spaces import MASK_KEY, is_grid, is_image_shape, plain_array
+from marl.envs.specs.spaces import MASK_KEY, EnvValue, is_grid, is_image_shape, plain_array
 from marl.envs.vector.batched_pool import BatchedEnvPool
 from marl.envs.vector.pool import EnvPool, Transition
 
@@ -22,14 +21,17 @@ REPEATED_STEPS = 10
 
 
 @dataclass
-class Clock:
+class Timing:
+    """The time that a number of calls took."""
+
     calls: int = 0
     seconds: float = 0.0
     busy: float = 0.0  # on this process's CPU
     sleeps: int = 0
 
     @contextmanager
-    def timing(self, calls: int) -> Iterator[None]:
+    def measure(self, calls: int) -> Iterator[None]:
+        """Adds the block's time, as that of this many calls."""
         start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
         yield
         after = resource.getrusage(resource.RUSAGE_SELF)
@@ -40,6 +42,7 @@ class Clock:
 
     @property
     def milliseconds(self) -> float:
+        """The mean time of a call."""
         return 1000 * self.seconds / max(self.calls, 1)
 
     @property
@@ -50,47 +53,54 @@ class Clock:
 
 @dataclass
 class Findings:
-    steps: Clock = field(default_factory=Clock)
-    resets: Clock = field(default_factory=Clock)
+    """What random play measured, and the warnings that it gave rise to."""
+
+    steps: Timing = field(default_factory=Timing)
+    resets: Timing = field(default_factory=Timing)
     episodes: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by length, and whether terminated
     warnings: list[str] = field(default_factory=list)
     picture: np.ndarray | None = None  # of an episode's start, if the env draws
 
 
 def examine(envs: EnvPool, pays_agents: bool, threaded: bool) -> Findings:
-    trial = _Trial(envs)
-    trial.play()
-    warnings = [*trial.strays.values(), *trial.doubts(), *trial.reward_doubts(pays_agents)]
-    trial.found.warnings = warnings + list(_slowness(trial.found, isinstance(envs, BatchedEnvPool), threaded))
-    return trial.found
+    """The findings of random play in `envs`. `pays_agents` says that rewards are individual."""
+    play = _RandomPlay(envs)
+    play.run()
+    found = play.found
+    found.warnings += [*play.space_errors.values(), *play.warnings(), *play.reward_warnings(pays_agents)]
+    found.warnings += _speed_warnings(found, isinstance(envs, BatchedEnvPool), threaded)
+    return found
 
 
-class _Trial:
+class _RandomPlay:
+    """Random play in a pool of envs, and a record of it."""
+
     def __init__(self, envs: EnvPool) -> None:
         self._envs, self._all = envs, np.arange(envs.num_envs)
         self.found = Findings()
-        self.strays: dict[int, str] = {}  # by slot: the first observation outside its space
+        self.space_errors: dict[int, str] = {}  # by slot: the first observation outside its space
         self._rewards: list[np.ndarray] = []
-        self._sights: dict[int, set[int]] = {}  # by slot: hashes of what it saw
+        self._hashes: dict[int, set[int]] = {}  # by slot: hashes of what it saw
 
-    def play(self) -> None:
+    def run(self) -> None:
+        """Plays for STEPS steps, or for SECONDS."""
         rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
         obs_batch, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
         self.found.picture = copy.copy(self._envs.render(0, insist=False))
         while self.found.steps.calls < STEPS and time.monotonic() < deadline:
-            with self.found.steps.timing(len(self._all)):
+            with self.found.steps.measure(len(self._all)):
                 step = self._step(obs_batch, rng)
             obs_batch, lengths = step.obs_batch, lengths + 1
             self._rewards.append(step.reward)
             self._inspect(obs_batch, self._all, step.reward)
             if len(ended := np.flatnonzero(step.terminated | step.truncated)):
-                self.found.episodes.update(
-                    zip(lengths[ended].tolist(), step.terminated[ended].tolist(), strict=True)
-                )
+                ends = zip(lengths[ended].tolist(), step.terminated[ended].tolist(), strict=True)
+                self.found.episodes.update(ends)
                 lengths[ended] = 0
                 obs_batch.put(ended, self._reset(ended, rng.integers(2**30, size=len(ended)).tolist()))
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
+        """Warnings about episode ends, seeding and observations."""
         team, episodes = self._envs.team, self.found.episodes
         length, terminated = max(episodes, default=(0, False))
         if not episodes:
@@ -104,17 +114,16 @@ class _Trial:
                 f"observations tell the time, report it as a truncation or set env_time_limit={length}, "
                 "so that values are bootstrapped."
             )
-        if not np.array_equal(self._opening(), self._opening()):
+        if self._first_steps() != self._first_steps():
             yield "The same seed and actions gave different episodes. See that reset() uses its `seed` alone."
         for slot, agent in enumerate(team.agents):
-            if slot not in self._sights:
+            if slot not in self._hashes:
                 yield f"The agent {agent.name} never acted."
-            elif len(self._sights[slot]) == 1:
+            elif len(self._hashes[slot]) == 1:
                 yield f"The observation of {agent.name} never changed."
         convolved = any(map(is_grid, team.leaves))
-        for key, box in dict(
-            leaf for space in self._envs.observation_spaces for leaf in _boxes(space)
-        ).items():
+        boxes = dict(leaf for space in self._envs.observation_spaces for leaf in _boxes(space))
+        for key, box in boxes.items():
             if not convolved and box.dtype != np.uint8 and len(box.shape) > 2 and is_image_shape(box.shape):
                 yield (
                     f"The observation{key} is {box.dtype} {box.shape}, and will be flattened. If it is an "
@@ -122,7 +131,8 @@ class _Trial:
                     "floats, set conv_grids=true."
                 )
 
-    def reward_doubts(self, pays_agents: bool) -> Iterator[str]:
+    def reward_warnings(self, pays_agents: bool) -> Iterator[str]:
+        """Warnings about groups whose rewards leave nothing to learn from."""
         rewards = np.concatenate(self._rewards)
         for group in self._envs.team.groups:
             own = rewards[:, group.index]
@@ -131,10 +141,10 @@ class _Trial:
                     f"Random play earned the group {group.name!r} no reward. If rewards are not that rare, "
                     "see that they are keyed by the agents' ids."
                 )
-            elif not pays_agents and (doubt := group.cancelling(own)):
-                yield doubt
+            elif not pays_agents and (warning := group.cancelling(own)):
+                yield warning
 
-    def _opening(self) -> np.ndarray:
+    def _first_steps(self) -> bytes:
         """Everything seen and earned in a few steps from fixed seeds."""
         rng, obs_batch = np.random.default_rng(1), self._reset(self._all, self._all.tolist())
         seen = [obs_batch.obs, obs_batch.pixels]
@@ -144,19 +154,18 @@ class _Trial:
             seen += [obs_batch.obs, obs_batch.pixels, step.reward]
             if (step.terminated | step.truncated).any():
                 break
-        return np.frombuffer(b"".join(array.tobytes() for array in seen), np.uint8)
+        return b"".join(array.tobytes() for array in seen)
 
     def _step(self, obs_batch: ObsBatch, rng: np.random.Generator) -> Transition:
         team = self._envs.team
         actions = np.zeros((*obs_batch.present.shape, team.everyone.action_width))
         for group in team.groups:
-            actions[:, group.index, : group.action_width] = random_actions(
-                group, obs_batch.of(group)["action_mask"], rng
-            )
+            mask = obs_batch.of(group)["action_mask"]
+            actions[:, group.index, : group.action_width] = random_actions(group, mask, rng)
         return self._envs.step(actions)
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> ObsBatch:
-        with self.found.resets.timing(len(indices)):
+        with self.found.resets.measure(len(indices)):
             obs_batch = self._envs.reset(indices, seeds)
         self._inspect(obs_batch, indices, np.zeros(0))
         return obs_batch
@@ -168,14 +177,13 @@ class _Trial:
         for row, env in enumerate(indices.tolist()):
             for slot, value in envs.observed(env).items():
                 seen = obs_batch.obs[row, slot].tobytes() + obs_batch.pixels[row, slot].tobytes()
-                self._sights.setdefault(slot, set()).add(hash(seen))
-                if slot not in self.strays and (
-                    stray := next(_strays(envs.observation_spaces[slot], value), "")
-                ):
-                    self.strays[slot] = f"The observation of {envs.team.agents[slot].name}{stray}."
+                self._hashes.setdefault(slot, set()).add(hash(seen))
+                errors = _space_errors(envs.observation_spaces[slot], value)
+                if slot not in self.space_errors and (error := next(errors, "")):
+                    self.space_errors[slot] = f"The observation of {envs.team.agents[slot].name}{error}."
 
 
-def _parts(space: spaces.Space) -> list[tuple[Any, spaces.Space]]:
+def _parts(space: spaces.Space) -> list[tuple[Hashable, spaces.Space]]:
     if isinstance(space, spaces.Dict):
         return [(key, inner) for key, inner in space.items() if key != MASK_KEY]
     return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
@@ -188,8 +196,8 @@ def _boxes(space: spaces.Space, path: str = "") -> Iterator[tuple[str, spaces.Bo
         yield from _boxes(inner, f"{path}[{key!r}]")
 
 
-def _strays(space: spaces.Space, value: Any, path: str = "") -> Iterator[str]:
-    """Gymnasium's `contains` would also object to a float64, which does no harm."""
+def _space_errors(space: spaces.Space, value: EnvValue, path: str = "") -> Iterator[str]:
+    """Where `value` is outside `space`. Gymnasium's `contains` would also object to a harmless float64."""
     if isinstance(space, spaces.Box):
         array = plain_array(value)
         if array.squeeze().shape != space.low.squeeze().shape:
@@ -200,10 +208,10 @@ def _strays(space: spaces.Space, value: Any, path: str = "") -> Iterator[str]:
             low, high = space.low[outside][0], space.high[outside][0]
             yield f"{path} holds {array[outside][0]:g}, outside its space's bounds, {low:g} to {high:g}"
     for key, inner in _parts(space):
-        yield from _strays(inner, value[key], f"{path}[{key!r}]")
+        yield from _space_errors(inner, value[key], f"{path}[{key!r}]")
 
 
-def _slowness(found: Findings, batched: bool, threaded: bool) -> Iterator[str]:
+def _speed_warnings(found: Findings, batched: bool, threaded: bool) -> Iterator[str]:
     steps, resets = found.steps, found.resets
     if steps.waiting > 0.5 and steps.milliseconds > 0.5 and not (threaded or batched):
         yield (

@@ -1,12 +1,12 @@
 """Small games with known answers, for trying a set-up in seconds."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-Results = tuple[dict[str, Any], ...]
+Results = tuple[Mapping[str, object], ...]
 
 
 class _Game(ParallelEnv):
@@ -24,8 +24,9 @@ class _Game(ParallelEnv):
     def action_space(self, agent: str) -> spaces.Space:
         return self._acted
 
-    def _results(self, observations: dict[str, Any], reward: float, over: bool) -> Results:
-        agents, self.agents = self.agents, [] if over else self.agents
+    def _results(self, observations: Mapping[str, object], reward: float, over: bool) -> Results:
+        agents = self.agents
+        self.agents = [] if over else agents
         flags = dict.fromkeys(agents, over), dict.fromkeys(agents, False)
         return observations, dict.fromkeys(agents, reward), *flags, {agent: {} for agent in agents}
 
@@ -41,7 +42,7 @@ class CueMatching(_Game):
         self._count, self._steps = cues, steps
         self._random = np.random.default_rng()
 
-    def reset(self, seed: int | None = None, options: Any = None) -> Results:
+    def reset(self, seed: int | None = None, options: object = None) -> Results:
         if seed is not None:
             self._random = np.random.default_rng(seed)
         self.agents, self._time = list(self.possible_agents), 0
@@ -71,7 +72,7 @@ class TwoStep(_Game):
     def state(self) -> int:
         return self._state
 
-    def reset(self, seed: int | None = None, options: Any = None) -> Results:
+    def reset(self, seed: int | None = None, options: object = None) -> Results:
         self.agents, self._state = list(self.possible_agents), 0
         return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
 

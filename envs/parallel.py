@@ -1,8 +1,7 @@
 """A BatchedEnv of one, as a PettingZoo ParallelEnv, for other libraries and for playing by hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -10,28 +9,33 @@ from pettingzoo import ParallelEnv
 
 from marl.devices.context import context, entered
 from marl.envs.batched import BatchedEnv, Observation
+from marl.envs.specs.spaces import EnvValue
+
+ByAgent = dict[Hashable, EnvValue]
 
 
-def parallel_env(create: Callable[..., BatchedEnv], /, **config: Any) -> ParallelEnv:
+def parallel_env(create: Callable[..., BatchedEnv], /, **config: object) -> ParallelEnv:
     """Builds `create(**config)` as a batch of one. Masks and the env's metrics are in the infos."""
     with entered(replace(context(), num_envs=1)):
         return _ParallelView(create(**config))
 
 
 class _ParallelView(ParallelEnv):
+    """The only env of a BatchedEnv, with its arrays as dicts by agent."""
+
     render_mode = "rgb_array"
 
     def __init__(self, env: BatchedEnv) -> None:
         self._env, self.metadata = env, {"name": type(env).__name__}
         self.possible_agents = list(env.possible_agents)
-        self.agents: list[Any] = []
+        self.agents: list[Hashable] = []
         self.auxiliary_targets = env.auxiliary_targets
         self._rng = np.random.default_rng()
 
-    def observation_space(self, agent: Any) -> spaces.Space:
+    def observation_space(self, agent: Hashable) -> spaces.Space:
         return self._env.observation_space
 
-    def action_space(self, agent: Any) -> spaces.Space:
+    def action_space(self, agent: Hashable) -> spaces.Space:
         return self._env.action_space
 
     def state(self) -> np.ndarray:
@@ -39,31 +43,28 @@ class _ParallelView(ParallelEnv):
             raise NotImplementedError(f"{self.metadata['name']} has no global state.")
         return np.array(self._seen.state[0])
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[Any, Any], ...]:
+    def reset(self, seed: int | None = None, options: object = None) -> tuple[ByAgent, ...]:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
-        self._take(self._env.reset(np.array([0]), [int(self._rng.integers(2**30)) if seed is None else seed]))
-        return self._shown(self.agents, {})
+        else:
+            seed = int(self._rng.integers(2**30))
+        self._record(self._env.reset(np.array([0]), [seed]))
+        return self._by_agent(self.agents, {}, {})
 
-    def step(self, actions: dict[Any, Any]) -> tuple[dict[Any, Any], ...]:
+    def step(self, actions: Mapping[Hashable, EnvValue]) -> tuple[ByAgent, ...]:
         space, before = self._env.action_space, self.agents
         rows = np.zeros((1, len(self.possible_agents), *(space.shape or ())), space.dtype)
         for agent, action in actions.items():
             rows[0, self.possible_agents.index(agent)] = action
         step = self._env.step(rows)
-        self._take(step.observation)
+        self._record(step.observation)
         agents = list(dict.fromkeys([*before, *self.agents]))
-        observations, infos = self._shown(
-            agents, {name: float(each[0]) for name, each in step.metrics.items()}
-        )
-        for agent in agents if step.targets else ():
-            slot = self.possible_agents.index(agent)
-            infos[agent]["targets"] = {name: each[0, slot] for name, each in step.targets.items()}
+        metrics = {name: float(each[0]) for name, each in step.metrics.items()}
+        observations, infos = self._by_agent(agents, metrics, step.targets)
         paid = np.broadcast_to(step.reward[0], len(self.possible_agents)).tolist()
         over = step.terminated[0] or step.truncated[0]
-        terminated = {
-            agent: bool(step.terminated[0] or not (over or agent in self.agents)) for agent in agents
-        }
+        left = set() if over else set(agents) - set(self.agents)
+        terminated = {agent: bool(step.terminated[0]) or agent in left for agent in agents}
         truncated = {agent: bool(over and not terminated[agent]) for agent in agents}
         self.agents = [] if over else self.agents
         rewards = {agent: paid[self.possible_agents.index(agent)] for agent in agents}
@@ -75,26 +76,29 @@ class _ParallelView(ParallelEnv):
     def close(self) -> None:
         self._env.close()
 
-    def _take(self, seen: Observation) -> None:
+    def _record(self, seen: Observation) -> None:
         for error in seen.failed.values():
             raise error
         self._seen = seen
         slots = enumerate(self.possible_agents)
         self.agents = [agent for slot, agent in slots if seen.present is None or seen.present[0, slot]]
 
-    def _shown(self, agents: list[Any], metrics: dict[str, float]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        observations, infos = {}, {}
+    def _by_agent(
+        self, agents: list[Hashable], metrics: dict[str, float], targets: Mapping[str, np.ndarray]
+    ) -> tuple[ByAgent, ByAgent]:
+        observations: ByAgent = {}
+        infos: ByAgent = {agent: {"metrics": metrics} if metrics else {} for agent in agents}
         for agent in agents:
-            slot, masks = self.possible_agents.index(agent), self._seen.action_mask
-            observations[agent] = _own(self._seen.obs, self._env.observation_space, slot)
-            info: dict[str, Any] = {"metrics": metrics} if metrics else {}
-            infos[agent] = (
-                info if masks is None else info | {"action_mask": np.array(masks[0, slot], np.int8)}
-            )
+            slot = self.possible_agents.index(agent)
+            observations[agent] = _agent_obs(self._seen.obs, self._env.observation_space, slot)
+            if self._seen.action_mask is not None:
+                infos[agent]["action_mask"] = np.array(self._seen.action_mask[0, slot], np.int8)
+            if targets:
+                infos[agent]["targets"] = {name: each[0, slot] for name, each in targets.items()}
         return observations, infos
 
 
-def _own(obs: Any, space: spaces.Space, slot: int) -> Any:
+def _agent_obs(obs: EnvValue, space: spaces.Space, slot: int) -> object:
     if isinstance(space, spaces.Dict):
-        return {key: _own(obs[key], inner, slot) for key, inner in space.items()}
+        return {key: _agent_obs(obs[key], inner, slot) for key, inner in space.items()}
     return np.array(obs[0, slot], space.dtype)

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -14,7 +15,7 @@ from marl.envs.adapters import old_gym
 from marl.envs.calling import call_with_config
 from marl.errors import ConfigError, nearest
 
-Creator = Callable[[Any], Any]  # takes RLlib's EnvContext: a dict of `env_config`
+Creator = Callable[[Any], object]  # takes RLlib's EnvContext: a dict of `env_config`
 
 BUNDLED = {
     "active-pose": "marl.envs.active_pose:ActivePose",
@@ -39,39 +40,34 @@ def register_env(name: str, creator: Creator) -> None:
 
 def check_name(env: str, folders: list[str]) -> None:
     """Refuses a name that cannot resolve. It imports none of the user's code, which may need a GPU."""
-    module, colon, _ = env.partition(":")
     if env in registered:
         return
     if env in BUNDLED:
         extra, needed = EXTRAS.get(env, ("", []))
-        if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-            raise ConfigError(
-                f"env: {env} needs {' and '.join(missing)}. Run: pip install 'marl-sim[{extra}]'"
-            )
-        return
-    if colon:
-        top = module.partition(".")[0]
-        if not top or module.endswith(".py") or "/" in module:
-            raise ConfigError(
-                f"env: {env!r} must be a module's name and a callable, as in my_scene:make_env."
-            )
-        found = importlib.machinery.PathFinder.find_spec(top, folders)
-        if not (found or top in sys.modules or importlib.util.find_spec(top)):
-            cure = f" Run: pip install {top}" if top in OUTSIDE_PACKAGES else ""
-            raise ConfigError(
-                f"env: there is no module {top!r}, installed or in {' or '.join(folders)}.{cure}"
-            )
-        return
-
-    if not id_creator(env):
+        if missing := " and ".join(name for name in needed if not importlib.util.find_spec(name)):
+            raise ConfigError(f"env: {env} needs {missing}. Run: pip install 'marl-sim[{extra}]'")
+    elif ":" in env:
+        _check_module(env, folders)
+    elif not id_creator(env):
         raise ConfigError(
             f"env: {env!r} is not registered.{nearest(env, [*BUNDLED, *_known_names()])} "
             "Name your own as module:callable, or as module:Id if importing that module registers it."
         )
 
 
+def _check_module(env: str, folders: list[str]) -> None:
+    module = env.partition(":")[0]
+    top = module.partition(".")[0]
+    if not top or module.endswith(".py") or "/" in module:
+        raise ConfigError(f"env: {env!r} must be a module's name and a callable, as in my_scene:make_env.")
+    found = importlib.machinery.PathFinder.find_spec(top, folders)
+    if not (found or top in sys.modules or importlib.util.find_spec(top)):
+        advice = f" Run: pip install {top}" if top in OUTSIDE_PACKAGES else ""
+        raise ConfigError(f"env: there is no module {top!r}, installed or in {' or '.join(folders)}.{advice}")
+
+
 def find_creator(env: str, elsewhere: Callable[[str], Creator | None] = lambda name: None) -> Creator:
-    """`elsewhere` looks a name up in another registry, such as Tune's."""
+    """The creator that `env` names. `elsewhere` looks a name up in another registry, such as Tune's."""
     if creator := registered.get(env) or elsewhere(env):
         return creator
     module_name, _, name = BUNDLED.get(env, env).rpartition(":")
@@ -92,7 +88,7 @@ def find_creator(env: str, elsewhere: Callable[[str], Creator | None] = lambda n
 
 
 def id_creator(name: str) -> Creator | None:
-    """For an id that this process has registered with Gymnasium, or else with old gym."""
+    """The creator of an id that this process has registered with Gymnasium, or else with old gym."""
     if spec := gymnasium.registry.get(name):
         # Gymnasium's checker warns about a list of rewards, which is how teams report theirs.
         return lambda config: gymnasium.make(spec, **{"disable_env_checker": True, **config})
@@ -101,7 +97,7 @@ def id_creator(name: str) -> Creator | None:
     return None
 
 
-def find_callable(source: Any, key: str) -> Any:
+def find_callable(source: str | Callable[..., Any], key: str) -> Callable[..., Any]:
     """What a setting names as `module:callable`, or in Python holds itself."""
     if callable(source):
         return source
@@ -116,13 +112,13 @@ def _known_names() -> list[str]:
     return [*registered, *gymnasium.registry, *old_gym.registered_specs()]
 
 
-def _attribute(target: Any, dotted: str) -> Any:
+def _attribute(target: object, dotted: str) -> object:
     for part in dotted.split("."):
         target = getattr(target, part, None)
     return target
 
 
-def _import(name: str, key: str = "env") -> Any:
+def _import(name: str, key: str = "env") -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -8,15 +8,16 @@ import torch
 from gymnasium import spaces
 
 from marl.devices.context import context
+from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.batched import BatchedEnv, Observation, Step
 from marl.errors import ConfigError
 
 
 class Vmas(BatchedEnv):
-    """Runs on the runner's device. Other keywords go to `vmas.make_env`, and from there to the scenario."""
+    """A VMAS scenario on the runner's device. Other keywords go through `vmas.make_env` to the scenario."""
 
     def __init__(
-        self, scenario: Any, continuous_actions: bool = False, max_steps: int | None = 100, **options: Any
+        self, scenario: Any, continuous_actions: bool = False, max_steps: int | None = 100, **options: object
     ) -> None:
         try:
             import vmas
@@ -45,7 +46,7 @@ class Vmas(BatchedEnv):
                 f"any BatchedEnv. They observe {seen}, and act in {acted}."
             )
         self.observation_space = spaces.Box(-np.inf, np.inf, seen[0].shape)
-        self.action_space = _gymnasium_space(acted[0])
+        self.action_space = as_gymnasium(acted[0])
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
         env = self._env
@@ -65,10 +66,3 @@ class Vmas(BatchedEnv):
 
 def _stacked(by_agent: list[torch.Tensor]) -> np.ndarray:
     return torch.stack(by_agent, 1).cpu().numpy()
-
-
-def _gymnasium_space(space: Any) -> spaces.Space:
-    """VMAS's are from the older Gym."""
-    if hasattr(space, "nvec"):
-        return spaces.MultiDiscrete(space.nvec)
-    return spaces.Discrete(space.n) if hasattr(space, "n") else spaces.Box(space.low, space.high)

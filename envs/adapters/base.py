@@ -2,37 +2,28 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium.spaces import Space
 
 from marl.envs.adapters import results
-from marl.envs.adapters.results import ByAgent, Results
-from marl.envs.specs.spaces import sample_of
-from marl.errors import BadSample, EnvError
+from marl.envs.adapters.results import AgentIds, ByAgent, Outcome, Results
+from marl.envs.specs.options import Grouping
+from marl.envs.specs.spaces import EnvValue
+from marl.errors import EnvError
 
-NOBODY: ByAgent = {}
-
-
-class Outcome(NamedTuple):
-    """A reset or a step, as the team sees it."""
-
-    observations: ByAgent  # of the agents that act next, or would but for a truncation
-    infos: ByAgent
-    rewards: ByAgent = NOBODY
-    terminated: bool = False
-    truncated: bool = False
-    cut: ByAgent = NOBODY  # the last observations of agents truncated while the others go on
+UserEnv: TypeAlias = Any  # an env of any library and version
 
 
 class Adapter(ABC):
     """One env. Its agents and spaces are asked for only after a first `reset`."""
 
-    groups: Mapping[str, Sequence[Any]] | None = None  # the env's own
+    groups: Grouping | None = None  # the env's own
     time_limit: int | None = None  # from this step on, a termination is a truncation
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         self.env, self._takes_seed, self._steps = env, True, 0
         self._names_seed = "seed" in inspect.signature(env.reset).parameters
 
@@ -41,7 +32,7 @@ class Adapter(ABC):
         """Every agent that can ever act."""
 
     @abstractmethod
-    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+    def spaces_of(self, agent: Hashable) -> tuple[Space, Space]:
         """Observation and action space, as Gymnasium's."""
 
     @abstractmethod
@@ -49,16 +40,16 @@ class Adapter(ABC):
         """Begins an episode."""
 
     @abstractmethod
-    def step(self, actions: dict[Any, Any]) -> Outcome:
+    def step(self, actions: dict[Hashable, object]) -> Outcome:
         """Takes an action for each agent in the last outcome's observations."""
 
     @property
-    def inner(self) -> Any:
+    def inner(self) -> UserEnv:
         """The object that may have `state()` and `state_space`."""
         return self.env
 
     @property
-    def core(self) -> Any:
+    def core(self) -> UserEnv:
         """The env inside its wrappers."""
         return getattr(self.env, "unwrapped", self.env)
 
@@ -78,7 +69,7 @@ class Adapter(ABC):
         except NotImplementedError:
             return None
 
-    def _seeded_reset(self, seed: int) -> Any:
+    def _seeded_reset(self, seed: int) -> EnvValue:
         """What the env's `reset` returns. An older env gets its seed through `seed()`."""
         self._steps = 0
         set_seed = getattr(self.env, "seed", None) or getattr(self.core, "seed", None)
@@ -108,9 +99,7 @@ class Adapter(ABC):
             )
         return result[0], results.infos_by_agent(result[1], list(result[0]))
 
-    def _results(
-        self, result: Sequence[Any], agents: Sequence[Hashable], acted: Sequence[Hashable]
-    ) -> Results:
+    def _results(self, result: Sequence[object], agents: AgentIds, acted: AgentIds) -> Results:
         """A step's five results by agent, with any time limit as a truncation. Rows follow `agents`."""
         observations, rewards, terminated, truncated, infos = result
         step = Results(
@@ -125,32 +114,4 @@ class Adapter(ABC):
             return step
         involved = list(dict.fromkeys([*acted, *step.observations]))
         late = self.time_limit is not None and self._steps >= self.time_limit
-        return step.with_time_limit(involved if late else results.out_of_time(step, involved))
-
-
-def living_outcome(step: Results, acted: Iterable[Hashable], candidates: Iterable[Hashable]) -> Outcome:
-    """The outcome where the episode goes on while any of the `candidates` has no flag."""
-    living = [agent for agent in candidates if not (step.terminated.get(agent) or step.truncated.get(agent))]
-    cut = truncated_among(acted, step)
-    if living:
-        return Outcome(only(step.observations, living), step.infos, step.rewards, cut=last(step, cut))
-    return Outcome(last(step, cut), step.infos, step.rewards, not cut, bool(cut))
-
-
-def only(observations: ByAgent, agents: Iterable[Hashable]) -> dict[Any, Any]:
-    """The observations of these agents, who must each have one."""
-    try:
-        return {agent: observations[agent] for agent in agents}
-    except KeyError as error:
-        sample = sample_of(dict(observations), "observation")
-        raise BadSample(f"The agent {error} is alive, but has no observation.", sample) from None
-
-
-def truncated_among(agents: Iterable[Hashable], step: Results) -> list[Hashable]:
-    """Those of the `agents` that are truncated and not terminated."""
-    return [agent for agent in agents if step.truncated.get(agent) and not step.terminated.get(agent)]
-
-
-def last(step: Results, agents: Iterable[Hashable]) -> dict[Any, Any]:
-    """Their last observations, which some envs leave out."""
-    return {agent: step.observations[agent] for agent in agents if agent in step.observations}
+        return step.with_time_limit(involved if late else step.out_of_time(involved))

@@ -1,12 +1,10 @@
 """Brings PettingZoo, RLlib, Gymnasium and old gym envs to one interface of dicts keyed by agent."""
 
-from typing import Any
-
 import pettingzoo
 from gymnasium.vector import VectorEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
-from marl.envs.adapters.base import Adapter
+from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.gymnasium_env import GymnasiumAdapter
 from marl.envs.adapters.pettingzoo_env import ParallelAdapter, TurnAdapter
 from marl.envs.adapters.rllib_env import RLlibAdapter
@@ -14,7 +12,7 @@ from marl.envs.specs.options import EnvOptions
 from marl.errors import ConfigError
 
 
-def adapt(env: Any, options: EnvOptions) -> Adapter:
+def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
     """The adapter for this kind of env."""
     adapter = _adapter_for(env)
     adapter.time_limit = options.time_limit
@@ -25,7 +23,7 @@ def adapt(env: Any, options: EnvOptions) -> Adapter:
     return adapter
 
 
-def _adapter_for(env: Any) -> Adapter:
+def _adapter_for(env: UserEnv) -> Adapter:
     lineage = _rllib_classes(env)
     if "GroupAgentsWrapper" in lineage:
         # That wrapper sums rewards and raises once a member dies, so keep only its groups.
@@ -46,9 +44,8 @@ def _adapter_for(env: Any) -> Adapter:
     if "MultiAgentEnv" in lineage or _wraps_rllib(env):
         return RLlibAdapter(env)
     # Old gym's envs are told by their shape, since that package is optional.
-    if all(hasattr(env, name) for name in ("reset", "step", "action_space")) and not isinstance(
-        env, VectorEnv
-    ):
+    gym_like = all(hasattr(env, name) for name in ("reset", "step", "action_space"))
+    if gym_like and not isinstance(env, VectorEnv):
         return GymnasiumAdapter(env)
     raise ConfigError(
         f"The env's creator returned a {type(env).__name__}. It must be a PettingZoo env, an RLlib "
@@ -56,12 +53,12 @@ def _adapter_for(env: Any) -> Adapter:
     )
 
 
-def _wraps_rllib(env: Any) -> bool:
-    """A wrapper with spaces of its own presents the env in its own way."""
-    core: Any = getattr(env, "unwrapped", None)
+def _wraps_rllib(env: UserEnv) -> bool:
+    """Whether this wraps a MultiAgentEnv. A wrapper with spaces of its own does not count."""
+    core: UserEnv = getattr(env, "unwrapped", None)
     return "MultiAgentEnv" in _rllib_classes(core) and env.action_space is core.action_space
 
 
-def _rllib_classes(env: Any) -> set[str]:
-    """By name, since this package must work without Ray."""
+def _rllib_classes(env: object) -> set[str]:
+    """The names of RLlib's classes among its bases. Names, since this package must work without Ray."""
     return {kind.__name__ for kind in type(env).__mro__ if kind.__module__.startswith("ray.rllib")}

@@ -6,40 +6,32 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only
+from marl.envs.adapters import results
+from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.old_gym import as_gymnasium
-from marl.envs.adapters.results import (
-    ALL,
-    COMMON,
-    TIME_LIMIT,
-    ByAgent,
-    Results,
-    five_results,
-    infos_by_agent,
-    observations_by_agent,
-)
-from marl.envs.specs.spaces import MASK_KEY, sample_of
+from marl.envs.adapters.results import ALL, COMMON, TIME_LIMIT, ByAgent, Outcome, Results
+from marl.envs.specs.spaces import MASK_KEY, EnvValue, sample_of
 from marl.errors import BadSample, ConfigError
 
 LONE = "agent_0"
-AgentSpaces = dict[Hashable, tuple[Any, Any]]  # each one's observation and action space
+AgentSpaces = dict[Hashable, tuple[spaces.Space, spaces.Space]]  # observation and action space
 
 
 class GymnasiumAdapter(Adapter):
-    """With `max_agents`, an env with lists of spaces may make them longer at a reset."""
+    """A Gymnasium or gym Env. With `max_agents`, its lists of spaces may grow at a reset."""
 
     max_agents: int | None = None
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         super().__init__(env)
         self._spaces: AgentSpaces = {}  # of all that can ever act
         self._playing: list[Hashable] = []  # in this episode
         self._shown: list[Hashable] = []  # in its latest observation
         self._container: type | None = None  # of the team's actions; None for a team of one
-        self._latest: dict[Hashable, Any] = {}  # actions, since the env wants one from finished agents too
+        self._latest: dict[Hashable, object] = {}  # actions, since the env wants one from finished agents too
 
     @property
-    def inner(self) -> Any:
+    def inner(self) -> UserEnv:
         return self.core
 
     @property
@@ -50,7 +42,7 @@ class GymnasiumAdapter(Adapter):
     def agents(self, first: Outcome) -> list[Hashable]:
         return list(self._spaces)
 
-    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+    def spaces_of(self, agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
         return self._spaces[agent]
 
     def reset(self, seed: int) -> Outcome:
@@ -60,30 +52,29 @@ class GymnasiumAdapter(Adapter):
         observation, info = result if _has_info(result, self._observation_space) else (result, {})
         observations = self._by_agent(observation)
         playing = [agent for agent in self._playing if agent in observations]
-        return Outcome(only(observations, playing), self._infos(info))
+        return Outcome(results.only(observations, playing), self._infos(info))
 
-    def step(self, actions: dict[Any, Any]) -> Outcome:
+    def step(self, actions: dict[Hashable, object]) -> Outcome:
         acted, playing = list(actions), self._playing
-        observation, reward, terminated, truncated, info = five_results(self.env.step(self._joined(actions)))
+        returned = self.env.step(self._joined(actions))
+        observation, reward, terminated, truncated, info = results.five_results(returned)
         terminated, truncated, reward = map(self._named, (terminated, truncated, reward))
         result = (self._by_agent(observation), reward, terminated, truncated, self._infos(info))
         step = self._results(result, playing, acted)
         self._check_keys(step)
         if step.terminated.get(ALL) or step.truncated.get(ALL):
             step = step.with_all_spread(playing)
-        outcome = living_outcome(step, acted, [agent for agent in playing if agent in step.observations])
+        outcome = step.outcome_by_flags(acted, [agent for agent in playing if agent in step.observations])
         # A finished agent's last reward may stay in the row for the rest of the episode.
         paid = {a: value for a, value in step.rewards.items() if a in acted or a in outcome.observations}
         return outcome._replace(rewards=paid)
 
     def _check_keys(self, step: Results) -> None:
-        """Values under other keys would be dropped in silence."""
+        """Refuses rewards or flags with no agent's key, which would be dropped in silence."""
         for name, values in (("reward", step.rewards), ("flag", step.terminated), ("flag", step.truncated)):
             if values and values.keys().isdisjoint([*self._playing, ALL]):
-                names = ", ".join(map(repr, self._playing))
-                message = (
-                    f"A {name} must be one value, or one for each agent ({names}), not {dict(values)!r}."
-                )
+                wanted = f"one value, or one for each agent ({', '.join(map(repr, self._playing))})"
+                message = f"A {name} must be {wanted}, not {dict(values)!r}."
                 raise BadSample(message, sample_of(dict(values), name))
 
     def _read_spaces(self) -> None:
@@ -102,7 +93,7 @@ class GymnasiumAdapter(Adapter):
                 f"{self.max_agents or len(self._spaces)}. Set max_agents to the most that it can have."
             )
 
-    def _joined(self, actions: dict[Any, Any]) -> Any:
+    def _joined(self, actions: dict[Hashable, object]) -> object:
         if self._container is None:
             return actions[LONE]
         self._latest |= actions
@@ -110,50 +101,44 @@ class GymnasiumAdapter(Adapter):
             return {agent: self._latest[agent] for agent in self._shown}
         return self._container(self._latest[agent] for agent in self._playing)
 
-    def _by_agent(self, observation: Any) -> ByAgent:
+    def _by_agent(self, observation: object) -> ByAgent:
         if self._container is None:
             return {LONE: observation}
-        observations = observations_by_agent(self._named(observation), self._playing)
+        observations = results.observations_by_agent(self._named(observation), self._playing)
         self._shown = [agent for agent in self._playing if agent in observations]
         return observations
 
-    def _named(self, value: Any) -> Any:
-        """A team with numbered agents may key a dict by those numbers."""
+    def _named(self, value: object) -> object:
+        """`value` with agents' names for keys, where a team of numbered agents keys it by number."""
         if self._container is dict or not isinstance(value, Mapping):
             return value
-        return {
-            f"agent_{key}" if isinstance(key, int | np.integer) else key: each for key, each in value.items()
-        }
+        return {f"agent_{k}" if isinstance(k, int | np.integer) else k: each for k, each in value.items()}
 
-    def _infos(self, info: Any) -> ByAgent:
+    def _infos(self, info: object) -> ByAgent:
         if not isinstance(info, Mapping):
-            return infos_by_agent(info, self._playing)
+            return results.infos_by_agent(info, self._playing)
         if self._container is None:
             return {LONE: dict(info)}
-        named = self._named(info)
-        infos = {
-            agent: dict(named[agent]) for agent in self._playing if isinstance(named.get(agent), Mapping)
-        }
-        by_agent = (
-            {MASK_KEY, "targets", TIME_LIMIT}
-            if np.ndim(info.get(TIME_LIMIT, False))
-            else {MASK_KEY, "targets"}
-        )
+        named: EnvValue = self._named(info)
+        infos = {id: dict(named[id]) for id in self._playing if isinstance(named.get(id), Mapping)}
+        by_agent = {MASK_KEY, "targets"}
+        if np.ndim(info.get(TIME_LIMIT, False)):
+            by_agent.add(TIME_LIMIT)
         for key in by_agent & info.keys():
-            for agent, own in observations_by_agent(self._named(info[key]), self._playing).items():
+            for agent, own in results.observations_by_agent(self._named(info[key]), self._playing).items():
                 infos.setdefault(agent, {})[key] = own
         return {COMMON: dict(info)} | infos
 
 
-def _team_spaces(observed: Any, acted: Any, listed: bool) -> AgentSpaces:
-    """Empty for a team of one, whose Tuple or Dict of actions holds the parts of one action."""
+def _team_spaces(observed: spaces.Space, acted: spaces.Space, listed: bool) -> AgentSpaces:
+    """Each agent's spaces. Empty for a team of one, whose Tuple or Dict holds the parts of one action."""
     if isinstance(acted, spaces.Dict):
         if isinstance(observed, spaces.Dict) and set(observed.keys()) == set(acted.keys()):
             return {key: (observed[key], acted[key]) for key in acted}
         return {}
     if not isinstance(acted, spaces.Tuple):
         return {}
-    views: list[Any] = list(observed) if isinstance(observed, spaces.Tuple) else []
+    views: list[spaces.Space] = list(observed) if isinstance(observed, spaces.Tuple) else []
     if isinstance(observed, spaces.Box) and _stacks_views(observed, acted, listed):
         dtype: Any = observed.dtype
         views = [spaces.Box(*bounds, dtype=dtype) for bounds in zip(observed.low, observed.high, strict=True)]
@@ -175,7 +160,7 @@ def _stacks_views(observed: spaces.Box, acted: spaces.Tuple, listed: bool) -> bo
     return listed or (all(each == acted[0] for each in acted) and not one_image)
 
 
-def _has_info(result: Any, space: Any) -> bool:
+def _has_info(result: object, space: spaces.Space) -> bool:
     """Whether `reset` returned `(observation, info)`, and not an observation of two parts."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         return False
@@ -183,9 +168,8 @@ def _has_info(result: Any, space: Any) -> bool:
     if isinstance(result[1], Mapping):
         if not (isinstance(second, spaces.Dict) and result[1].keys() >= set(second.keys())):
             return True
-        return isinstance(result[0], tuple | list) and any(
-            isinstance(each, Mapping) for each in result[0][1:]
-        )
+        first = result[0]
+        return isinstance(first, tuple | list) and any(isinstance(each, Mapping) for each in first[1:])
     if isinstance(result[1], list | tuple) and not isinstance(second, spaces.Tuple | spaces.Sequence):
         return all(isinstance(each, Mapping) for each in result[1])
     return result[1] is None

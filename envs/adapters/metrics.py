@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from numbers import Real
-from typing import Any
 
 from marl.envs.adapters.results import TIME_LIMIT, ByAgent
 from marl.envs.specs.spaces import MASK_KEY
@@ -44,7 +43,7 @@ class MetricReader:
         return name in self._names
 
 
-def _numbers(info: Mapping[Any, Any]) -> Iterator[tuple[str, float]]:
+def _numbers(info: Mapping[Hashable, object]) -> Iterator[tuple[str, float]]:
     for name, value in info.items():
         if hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's
             value = value.item()

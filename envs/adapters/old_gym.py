@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gymnasium import spaces
@@ -19,10 +19,8 @@ def as_gymnasium(space: Any) -> Any:
         return _joined(spaces.Tuple, list(map(as_gymnasium, space)), space)
     kinds = {kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gym.spaces")}
     if "Dict" in kinds or isinstance(space, dict):
-        inner = OrderedDict(
-            (key, as_gymnasium(each)) for key, each in getattr(space, "spaces", space).items()
-        )
-        return _joined(spaces.Dict, inner, space)
+        parts = space.spaces if hasattr(space, "spaces") else space
+        return _joined(spaces.Dict, OrderedDict((key, as_gymnasium(parts[key])) for key in parts), space)
     if "Tuple" in kinds:
         return as_gymnasium(space.spaces)
     if "Box" in kinds:
@@ -38,15 +36,15 @@ def as_gymnasium(space: Any) -> Any:
     return space  # whoever needs it refuses it by name
 
 
-def _joined(kind: Any, parts: Any, whole: Any) -> Any:
-    """Gymnasium's containers assert on a part that is no space, so that part is returned, to be refused."""
+def _joined(kind: type, parts: Iterable[object], whole: object) -> object:
+    """`kind(parts)`, or a part that is no space, to be refused: Gymnasium would assert on it."""
     for part in parts.values() if isinstance(parts, dict) else parts:
         if not isinstance(part, spaces.Space):
             return part
     return kind(parts) if parts else whole
 
 
-def registered_specs() -> Mapping[str, Any]:
+def registered_specs() -> Mapping[str, object]:
     """What `gym.register` has been told in this process, by id."""
     if "gym.envs.registration" not in sys.modules:
         return {}
@@ -54,7 +52,7 @@ def registered_specs() -> Mapping[str, Any]:
     return getattr(registry, "env_specs", registry)  # an object until gym 0.24
 
 
-def make(spec: Any, config: Mapping[str, Any]) -> Any:
+def make(spec: Any, config: Mapping[str, Any]) -> object:
     """The env of a `gym` id. gym's own wrappers are left off, since each version knows only its own API."""
     config, bare = dict(config), copy.copy(spec)
     steps = config.pop("max_episode_steps", spec.max_episode_steps)
@@ -69,14 +67,16 @@ class TimeLimit:
     def __init__(self, env: Any, steps: int) -> None:
         self.env, self._limit, self._steps = env, steps, 0
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.env, name)
 
-    def reset(self, **options: Any) -> Any:
+    def reset(self, **options: object) -> object:
+        """What the env's `reset` returns."""
         self._steps = 0
         return self.env.reset(**options)
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: object) -> tuple[object, ...]:
+        """The env's results, always five."""
         observation, reward, terminated, truncated, info = five_results(self.env.step(action))
         self._steps += 1
         return observation, reward, terminated, True if self._steps >= self._limit else truncated, info

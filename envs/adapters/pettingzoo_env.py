@@ -1,22 +1,25 @@
 """PettingZoo's envs: those whose agents act together, and those that take turns."""
 
 from collections.abc import Hashable
-from typing import Any
 
-from marl.envs.adapters.base import Adapter, Outcome, living_outcome, only, truncated_among
+from gymnasium.spaces import Space
+
+from marl.envs.adapters.base import Adapter
 from marl.envs.adapters.old_gym import as_gymnasium
-from marl.envs.adapters.results import five_results, infos_by_agent
+from marl.envs.adapters.results import ByAgent, Outcome, five_results, infos_by_agent, only
 from marl.envs.specs.spaces import sample_of
 from marl.errors import BadSample, ConfigError
 
 
 class _PettingZooAdapter(Adapter):
+    """A PettingZoo env of either API."""
+
     def agents(self, first: Outcome) -> list[Hashable]:
         if not hasattr(self.env, "possible_agents"):
             raise ConfigError(f"{type(self.env).__name__} must list its agents in `possible_agents`.")
         return list(self.env.possible_agents)
 
-    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+    def spaces_of(self, agent: Hashable) -> tuple[Space, Space]:
         return as_gymnasium(self.env.observation_space(agent)), as_gymnasium(self.env.action_space(agent))
 
 
@@ -27,7 +30,7 @@ class ParallelAdapter(_PettingZooAdapter):
         observations, infos = self._dict_reset(seed)
         return Outcome(only(observations, getattr(self.env, "agents", observations)), infos)
 
-    def step(self, actions: dict[Any, Any]) -> Outcome:
+    def step(self, actions: dict[Hashable, object]) -> Outcome:
         acted = list(actions)  # now, since some envs empty the dict
         step = self._results(five_results(self.env.step(actions)), self.env.possible_agents, acted)
         living = getattr(self.env, "agents", acted)
@@ -38,7 +41,7 @@ class ParallelAdapter(_PettingZooAdapter):
         # Some envs never empty `agents`, so the flags count too.
         if living and not (any(step.terminated.values()) or any(step.truncated.values())):
             return Outcome(only(step.observations, living), step.infos, step.rewards)
-        return living_outcome(step.with_all_spread([*acted, *living]), acted, living)
+        return step.with_all_spread([*acted, *living]).outcome_by_flags(acted, living)
 
 
 class TurnAdapter(_PettingZooAdapter):
@@ -46,25 +49,23 @@ class TurnAdapter(_PettingZooAdapter):
 
     def reset(self, seed: int) -> Outcome:
         self._seeded_reset(seed)
-        return Outcome(self._mover(), infos_by_agent(dict(self.env.infos), self.env.agents))
+        return Outcome(self._observe(), infos_by_agent(dict(self.env.infos), self.env.agents))
 
-    def step(self, actions: dict[Any, Any]) -> Outcome:
+    def step(self, actions: dict[Hashable, object]) -> Outcome:
         env = self.env
         playing = list(env.agents)
         env.step(actions[env.agent_selection])
         # Copies, since the env clears these as agents leave.
         rest = map(dict, (env.rewards, env.terminations, env.truncations, env.infos))
         step = self._results(({}, *rest), playing, playing)
-        cut = {agent: env.observe(agent) for agent in truncated_among(playing, step)}
+        cut = {agent: env.observe(agent) for agent in step.truncated_among(playing)}
         while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
             env.step(None)
-        if env.agents:
-            return Outcome(self._mover(), {**step.infos, **self._mover_info()}, step.rewards, cut=cut)
-        return Outcome(cut, step.infos, step.rewards, not cut, bool(cut))
+        if not env.agents:
+            return Outcome(cut, step.infos, step.rewards, not cut, bool(cut))
+        observations, agent = self._observe(), env.agent_selection
+        infos = {**step.infos, agent: env.infos.get(agent) or {}}  # its mask may change while others leave
+        return Outcome(observations, infos, step.rewards, cut=cut)
 
-    def _mover(self) -> dict[Any, Any]:
+    def _observe(self) -> ByAgent:
         return {self.env.agent_selection: self.env.observe(self.env.agent_selection)}
-
-    def _mover_info(self) -> dict[Any, Any]:
-        """Its mask may have changed while others left."""
-        return {self.env.agent_selection: self.env.infos.get(self.env.agent_selection) or {}}

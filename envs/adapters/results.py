@@ -1,20 +1,33 @@
 """What `reset` and `step` return, in the shapes that envs really use, as dicts keyed by agent."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from marl.envs.specs.spaces import plain_array, sample_of
+from marl.envs.specs.spaces import EnvValue, plain_array, sample_of
 from marl.errors import BadSample, EnvError
 
 ALL, COMMON = NOT_AGENTS = ("__all__", "__common__")
 TIME_LIMIT = "TimeLimit.truncated"  # how old gym's info says that `done` is a truncation
-ByAgent = Mapping[Any, Any]
+AgentIds = Sequence[Hashable]
+ByAgent = Mapping[Hashable, EnvValue]
+NOBODY: ByAgent = {}
+
+
+class Outcome(NamedTuple):
+    """A reset or a step, as the team sees it."""
+
+    observations: ByAgent  # of the agents that act next, or would but for a truncation
+    infos: ByAgent
+    rewards: ByAgent = NOBODY
+    terminated: bool = False
+    truncated: bool = False
+    cut: ByAgent = NOBODY  # the last observations of agents truncated while the others go on
 
 
 class Results(NamedTuple):
-    """One step's. The flags may also hold `__all__`, and the infos `__common__`."""
+    """One step's five results by agent. The flags may also hold `__all__`, and the infos `__common__`."""
 
     observations: ByAgent
     rewards: ByAgent
@@ -22,8 +35,8 @@ class Results(NamedTuple):
     truncated: ByAgent
     infos: ByAgent
 
-    def with_time_limit(self, agents: Sequence[Hashable]) -> "Results":
-        """With the terminations of these `agents` as truncations."""
+    def with_time_limit(self, agents: AgentIds) -> "Results":
+        """A copy in which the terminations of these `agents` are truncations."""
         ended = [agent for agent in agents if self.terminated.get(agent) or self.terminated.get(ALL)]
         if not ended:
             return self
@@ -32,16 +45,46 @@ class Results(NamedTuple):
             truncated={**self.truncated, **dict.fromkeys(ended, True)},
         )
 
-    def with_all_spread(self, agents: Sequence[Hashable]) -> "Results":
-        """With `__all__` as the flag of each of the `agents` whose own flags do not end it."""
+    def with_all_spread(self, agents: AgentIds) -> "Results":
+        """A copy with `__all__` as the flag of each of the `agents` whose own flags do not end it."""
         terminated, truncated = dict(self.terminated), dict(self.truncated)
         for agent in agents:
             if not (terminated.get(agent) or truncated.get(agent)):
                 terminated[agent], truncated[agent] = terminated.get(ALL, False), truncated.get(ALL, False)
         return self._replace(terminated=terminated, truncated=truncated)
 
+    def out_of_time(self, agents: AgentIds) -> list[Hashable]:
+        """Those of the `agents` whose info, or the common one, has `TimeLimit.truncated`."""
+        everyone = any(np.all(self.infos.get(key, {}).get(TIME_LIMIT)) for key in NOT_AGENTS)
+        return [agent for agent in agents if everyone or np.all(self.infos.get(agent, {}).get(TIME_LIMIT))]
 
-def five_results(result: Any) -> Sequence[Any]:
+    def truncated_among(self, agents: AgentIds) -> list[Hashable]:
+        """Those of the `agents` that are truncated and not terminated."""
+        return [agent for agent in agents if self.truncated.get(agent) and not self.terminated.get(agent)]
+
+    def outcome(self, living: AgentIds, cut: AgentIds, over: bool) -> Outcome:
+        """The outcome in which the `living` act next and the `cut` are truncated."""
+        last = {agent: self.observations[agent] for agent in cut if agent in self.observations}  # if given
+        if over:
+            return Outcome(last, self.infos, self.rewards, not cut, bool(cut))
+        return Outcome(only(self.observations, living), self.infos, self.rewards, cut=last)
+
+    def outcome_by_flags(self, acted: AgentIds, candidates: AgentIds) -> Outcome:
+        """The outcome in which the episode goes on while any of the `candidates` has no flag."""
+        living = [each for each in candidates if not (self.terminated.get(each) or self.truncated.get(each))]
+        return self.outcome(living, self.truncated_among(acted), over=not living)
+
+
+def only(observations: ByAgent, agents: Iterable[Hashable]) -> ByAgent:
+    """The observations of these agents, who must each have one."""
+    try:
+        return {agent: observations[agent] for agent in agents}
+    except KeyError as error:
+        sample = sample_of(dict(observations), "observation")
+        raise BadSample(f"The agent {error} is alive, but has no observation.", sample) from None
+
+
+def five_results(result: object) -> Sequence[EnvValue]:
     """Observation, reward, terminated, truncated and info, also from old gym's four."""
     if isinstance(result, tuple | list) and len(result) in (4, 5):
         return result if len(result) == 5 else (*result[:3], False, result[3])
@@ -52,8 +95,8 @@ def five_results(result: Any) -> Sequence[Any]:
     )
 
 
-def observations_by_agent(observations: Any, agents: Sequence[Hashable]) -> ByAgent:
-    """From a dict, or from a list or stacked array in the order of `agents`."""
+def observations_by_agent(observations: EnvValue, agents: AgentIds) -> ByAgent:
+    """Observations by agent, from a dict, or from a list or stacked array in the order of `agents`."""
     if isinstance(observations, Mapping):
         return observations
     if not hasattr(observations, "__len__") or len(observations) != len(agents):
@@ -62,8 +105,8 @@ def observations_by_agent(observations: Any, agents: Sequence[Hashable]) -> ByAg
     return dict(zip(agents, observations, strict=True))
 
 
-def rewards_by_agent(rewards: Any, agents: Sequence[Hashable], acted: Sequence[Hashable]) -> ByAgent:
-    """A lone number is the reward of all who `acted`. A row has one for each of them, or of all `agents`."""
+def rewards_by_agent(rewards: object, agents: AgentIds, acted: AgentIds) -> ByAgent:
+    """Rewards by agent. One number goes to all who `acted`; a row has one for each, or for all `agents`."""
     if not isinstance(rewards, Mapping):
         values = _row(rewards, agents, acted, "reward")
         return dict.fromkeys(acted, values[0]) if len(values) == 1 else _named(values, agents, acted)
@@ -72,8 +115,8 @@ def rewards_by_agent(rewards: Any, agents: Sequence[Hashable], acted: Sequence[H
     return rewards
 
 
-def flags_by_agent(flags: Any, agents: Sequence[Hashable], acted: Sequence[Hashable], name: str) -> ByAgent:
-    """A lone flag is everyone's, and so `__all__`'s too."""
+def flags_by_agent(flags: object, agents: AgentIds, acted: AgentIds, name: str) -> ByAgent:
+    """Booleans by agent. A lone flag is everyone's, and so `__all__`'s too."""
     if isinstance(flags, Mapping):
         for flag in flags.values():
             if type(flag) is not bool:
@@ -85,15 +128,15 @@ def flags_by_agent(flags: Any, agents: Sequence[Hashable], acted: Sequence[Hasha
     return _named(list(map(bool, values)), agents, acted)
 
 
-def infos_by_agent(infos: Any, agents: Sequence[Hashable], acted: Sequence[Hashable] = ()) -> ByAgent:
-    """Each is a mapping. Whatever else a dict of infos holds goes under `__common__`."""
+def infos_by_agent(infos: object, agents: AgentIds, acted: AgentIds = ()) -> ByAgent:
+    """A mapping for each agent. Whatever else a dict of infos holds goes under `__common__`."""
     if isinstance(infos, list | tuple | np.ndarray) and len(infos) in (1, len(agents), len(acted)):
         infos = {COMMON: infos[0]} if len(infos) == 1 < len(agents) else _named(list(infos), agents, acted)
     if not isinstance(infos, Mapping):
         return {}
     if all(type(info) is dict and key in agents for key, info in infos.items()):
         return infos
-    sorted_out: dict[Any, dict[Any, Any]] = {}
+    sorted_out: dict[Hashable, dict[Hashable, object]] = {}
     for key, info in infos.items():
         if not isinstance(info, Mapping) or key == "metrics":
             if key not in agents:
@@ -106,14 +149,7 @@ def infos_by_agent(infos: Any, agents: Sequence[Hashable], acted: Sequence[Hasha
     return sorted_out
 
 
-def out_of_time(results: Results, agents: Sequence[Hashable]) -> list[Hashable]:
-    """Those whose info, or the common one, has `TimeLimit.truncated`."""
-    infos = results.infos
-    everyone = any(np.all(infos.get(key, {}).get(TIME_LIMIT)) for key in NOT_AGENTS)
-    return [agent for agent in agents if everyone or np.all(infos.get(agent, {}).get(TIME_LIMIT))]
-
-
-def number(agent: Hashable, reward: Any) -> float:
+def number(agent: Hashable, reward: object) -> float:
     """An agent's reward, from anything that holds one number. None is no reward."""
     try:
         return 0.0 if reward is None else float(plain_array(reward).item())
@@ -122,13 +158,13 @@ def number(agent: Hashable, reward: Any) -> float:
         raise BadSample(message, sample_of(reward, "reward")) from None
 
 
-def _named(values: list[Any], agents: Sequence[Hashable], acted: Sequence[Hashable]) -> ByAgent:
+def _named(values: Sequence[object], agents: AgentIds, acted: AgentIds) -> ByAgent:
     if len(values) != len(agents):
         agents = [agent for agent in agents if agent in acted]
     return dict(zip(agents, values, strict=True))
 
 
-def _row(value: Any, agents: Sequence[Hashable], acted: Sequence[Hashable], name: str) -> list[Any]:
+def _row(value: object, agents: AgentIds, acted: AgentIds, name: str) -> list[object]:
     """One value, or one for each agent, or for each that acted."""
     try:
         parts = value if isinstance(value, list | tuple) else [value]

@@ -1,22 +1,22 @@
 """RLlib's MultiAgentEnv, of any version."""
 
 from collections.abc import Hashable
-from typing import Any
 
 from gymnasium import spaces
 
-from marl.envs.adapters.base import Adapter, Outcome, last, only, truncated_among
+from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.old_gym import as_gymnasium
-from marl.envs.adapters.results import ALL, NOT_AGENTS, ByAgent, five_results
+from marl.envs.adapters.results import ALL, NOT_AGENTS, ByAgent, Outcome, five_results
+from marl.envs.specs.spaces import EnvValue
 from marl.errors import ConfigError
 
 
 class RLlibAdapter(Adapter):
-    """Older envs have one space for all, no list of agents, no `seed`, and four results a step."""
+    """A MultiAgentEnv. Older ones have one space for all, no list of agents, no `seed`, and four results."""
 
-    wrapper: Any = None  # from `with_agent_groups`, which may be where the spaces are
+    wrapper: object = None  # from `with_agent_groups`, which may be where the spaces are
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         super().__init__(env)
         self._finished: set[Hashable] = set()
         self._order: list[Hashable] = []  # of any rows in its results
@@ -31,7 +31,7 @@ class RLlibAdapter(Adapter):
         grouped = [agent for members in (self.groups or {}).values() for agent in members]
         return list(dict.fromkeys([*grouped, *sorted(first.observations, key=repr)]))
 
-    def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
+    def spaces_of(self, agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
         return self._space(agent, "observation"), self._space(agent, "action")
 
     def reset(self, seed: int) -> Outcome:
@@ -40,7 +40,7 @@ class RLlibAdapter(Adapter):
         self._order = self._listed_agents()
         return Outcome(_without_common(observations), infos)
 
-    def step(self, actions: dict[Any, Any]) -> Outcome:
+    def step(self, actions: dict[Hashable, object]) -> Outcome:
         acted = list(actions)  # now, since some envs empty the dict
         step = self._results(five_results(self.env.step(actions)), self._order or acted, acted)
         observations, rewards, terminated, truncated, infos = step
@@ -53,28 +53,26 @@ class RLlibAdapter(Adapter):
         living = [agent for agent in before if agent not in self._finished]
         all_done = not living and bool(acted) and self._finished.issuperset(acted)
         if not (terminated.get(ALL) or truncated.get(ALL) or (all_done and ALL not in terminated)):
-            return Outcome(
-                only(observations, living), infos, rewards, cut=last(step, truncated_among(before, step))
-            )
+            return step.outcome(living, step.truncated_among(before), over=False)
         # An env may leave out the last observations, so those who acted count too.
         cut = [agent for agent in dict.fromkeys([*before, *acted]) if not terminated.get(agent)]
         if terminated.get(ALL):
             # Many envs set it for any end, and tell a time limit only agent by agent.
-            cut = truncated_among(cut, step)
-        return Outcome(last(step, cut), infos, rewards, not cut, bool(cut))
+            cut = step.truncated_among(cut)
+        return step.outcome(living, cut, over=True)
 
     def _listed_agents(self) -> list[Hashable]:
-        """In the env's own order, if it has one. RLlib makes `possible_agents` from a set of `_agent_ids`."""
+        """The agents in the env's own order, if it has one. RLlib makes `possible_agents` from a set."""
         if isinstance(listed := self._attribute("agent_ids"), list | tuple):
             return list(listed)
         return [] if self._attribute("_agent_ids") else list(self._attribute("possible_agents") or ())
 
-    def _attribute(self, name: str) -> Any:
-        """Gymnasium's wrappers do not pass attributes on."""
+    def _attribute(self, name: str) -> EnvValue:
+        """An attribute of the env or else of its core, since Gymnasium's wrappers pass none on."""
         found = getattr(self.env, name, None)
         return getattr(self.core, name, None) if found is None else found
 
-    def _space(self, agent: Hashable, kind: str) -> Any:
+    def _space(self, agent: Hashable, kind: str) -> spaces.Space:
         for group, members in (self.groups or {}).items():
             joint = _entry(as_gymnasium(getattr(self.wrapper, f"{kind}_space", None)), group)
             # The group's space comes first: old envs often keep a stale one of their own.
@@ -94,7 +92,7 @@ class RLlibAdapter(Adapter):
         return own if isinstance(own, spaces.Space) else _entry(as_gymnasium(own), agent)
 
 
-def _entry(space: Any, key: Any) -> Any:
+def _entry(space: spaces.Space, key: EnvValue) -> spaces.Space:
     return space[key] if isinstance(space, spaces.Dict) and key in space.spaces else space
 
 

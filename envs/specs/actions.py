@@ -1,9 +1,9 @@
 """An action space as plain data, and how rows of actions map to it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from gymnasium import spaces
@@ -11,6 +11,16 @@ from gymnasium import spaces
 from marl.errors import ConfigError
 
 MOST_OPTIONS = 1000  # of each entry of a Box of integers
+
+
+class ActionsJson(TypedDict):
+    """The fields of `Actions`, as checkpoints and exported policies hold them."""
+
+    shape: list[int]
+    dtype: str
+    low: list[float | None]
+    high: list[float | None]
+    parts: NotRequired[list[list[Any]]]  # pairs of a key and an ActionsJson
 
 
 @dataclass(frozen=True)
@@ -24,11 +34,11 @@ class Actions:
     dtype: str  # or "dict" or "tuple"
     low: list[float | None]  # None where a Box is unbounded
     high: list[float | None]  # for choices, the last one
-    parts: list[tuple[Any, "Actions"]] | None = None  # with their keys
+    parts: list[tuple[Hashable, "Actions"]] | None = None  # with their keys
 
     @classmethod
-    def of(cls, space: Any) -> "Actions":
-        """From one of Gymnasium's spaces."""
+    def of(cls, space: spaces.Space) -> "Actions":
+        """The plain form of one of Gymnasium's spaces."""
         if isinstance(space, spaces.Dict) and space.spaces:
             return cls._joined("dict", [(key, cls.of(inner)) for key, inner in space.items()])
         if isinstance(space, spaces.Tuple) and space.spaces:
@@ -38,16 +48,17 @@ class Actions:
         return cls(list(space.shape or ()), str(space.dtype), low, high)
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Actions":
+    def from_json(cls, data: ActionsJson) -> "Actions":
         """The inverse of `to_json`."""
-        parts = data.get("parts") and [(key, cls.from_json(part)) for key, part in data["parts"]]
-        return cls(data["shape"], data["dtype"], data["low"], data["high"], parts)
+        parts = [(key, cls.from_json(part)) for key, part in data.get("parts") or ()]
+        return cls(data["shape"], data["dtype"], data["low"], data["high"], parts or None)
 
-    def to_json(self) -> dict[str, Any]:
-        """As checkpoints and exported policies hold it."""
-        data = asdict(self)
-        del data["parts"]
-        return data | {"parts": [[key, part.to_json()] for key, part in self.parts]} if self.parts else data
+    def to_json(self) -> ActionsJson:
+        """The space as checkpoints and exported policies hold it."""
+        data = ActionsJson(shape=[*self.shape], dtype=self.dtype, low=[*self.low], high=[*self.high])
+        if self.parts:
+            data["parts"] = [[key, part.to_json()] for key, part in self.parts]
+        return data
 
     @property
     def is_discrete(self) -> bool:
@@ -56,7 +67,7 @@ class Actions:
 
     @property
     def width(self) -> int:
-        """The entries of a row."""
+        """The number of entries in a row."""
         return len(self.low)
 
     @cached_property
@@ -68,7 +79,7 @@ class Actions:
         return [] if self.dtype.startswith("float") else (high - low + 1).astype(int).tolist()
 
     def ranges(self) -> tuple[np.ndarray, ...]:
-        """A row `x` means `centre + scale * x`, kept from `low` to `high`. Those four, in that order."""
+        """`centre, scale, low, high`: a row `x` means `centre + scale * x`, kept from `low` to `high`."""
         low, high = self._bounds()
         continuous = np.arange(self.width) >= len(self.choices)
         bounded = np.isfinite(low) & np.isfinite(high) & continuous
@@ -83,20 +94,20 @@ class Actions:
         (centre, scale, low, high), width = self.ranges(), self.width
         spans, start = {}, 0
         for leaf in self._in_row_order():
-            spans[id(leaf)], start = slice(start, start + leaf.width), start + leaf.width
+            spans[id(leaf)] = slice(start, start + leaf.width)
+            start += leaf.width
 
-        def shaped(part: Actions, values: np.ndarray) -> Any:
+        def shaped(part: Actions, values: np.ndarray) -> object:
             if part.parts is None:
-                return (
-                    values[..., spans[id(part)]].astype(part.dtype).reshape(*values.shape[:-1], *part.shape)
-                )
+                own = values[..., spans[id(part)]]
+                return own.astype(part.dtype).reshape(*values.shape[:-1], *part.shape)
             inner = {key: shaped(each, values) for key, each in part.parts}
             return inner if part.dtype == "dict" else tuple(inner.values())
 
         return lambda rows: shaped(self, (centre + scale * rows[..., :width]).clip(low, high))
 
     @classmethod
-    def _joined(cls, kind: str, parts: list[tuple[Any, "Actions"]]) -> "Actions":
+    def _joined(cls, kind: str, parts: list[tuple[Hashable, "Actions"]]) -> "Actions":
         leaves = cls([], kind, [], [], parts)._in_row_order()
         low, high = [x for leaf in leaves for x in leaf.low], [x for leaf in leaves for x in leaf.high]
         return cls([len(low)], kind, low, high, parts)
@@ -115,7 +126,7 @@ class Actions:
         return low, np.array([np.inf if x is None else x for x in self.high], float)
 
 
-def pick(decoded: Any, index: tuple[int, ...]) -> Any:
+def pick(decoded: Any, index: tuple[int, ...]) -> object:
     """One agent's action, from what a decoder gave. A Discrete one is Python's own int."""
     if isinstance(decoded, dict):
         return {key: pick(part, index) for key, part in decoded.items()}
@@ -125,7 +136,7 @@ def pick(decoded: Any, index: tuple[int, ...]) -> Any:
     return int(action) if isinstance(action, np.integer) else action
 
 
-def _ends(space: Any) -> tuple[Any, Any]:
+def _ends(space: spaces.Space) -> tuple[np.ndarray | int, np.ndarray | int]:
     if isinstance(space, spaces.Discrete):
         return int(space.start), int(space.start) + int(space.n) - 1
     if isinstance(space, spaces.MultiDiscrete):

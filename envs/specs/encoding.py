@@ -1,16 +1,16 @@
-"""Between one env's dicts and the rows of the team's arrays."""
+"""Between one env's own values and the rows of the team's arrays."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from marl.envs.specs.actions import Actions, pick
 from marl.envs.specs.groups import Group, Team, agent_name, is_nameless
-from marl.envs.specs.spaces import find_mask, plain_array, sample_of
-from marl.envs.specs.writers import writer_of
+from marl.envs.specs.spaces import EnvValue, Layout, bytes_of, find_mask, plain_array, sample_of, size_of
 from marl.errors import BadSample, ConfigError, EnvError
+
+Writer = Callable[[object, np.ndarray, np.ndarray], None]
 
 
 @dataclass
@@ -27,6 +27,7 @@ class ObsBatch:
 
     @classmethod
     def empty(cls, team: Team, count: int) -> "ObsBatch":
+        """Zeros for `count` envs, with no agent present and every real action allowed."""
         everyone, shape = team.everyone, (count, len(team.agents))
         return cls(
             np.zeros((*shape, everyone.obs_size), np.float32),
@@ -39,9 +40,11 @@ class ObsBatch:
         )
 
     def rows(self, indices: np.ndarray) -> "ObsBatch":
+        """A copy of the envs at `indices`."""
         return ObsBatch(*(array[indices] for array in vars(self).values()))
 
     def put(self, indices: np.ndarray | slice, rows: "ObsBatch") -> None:
+        """Overwrites the envs at `indices` with `rows`."""
         for name, array in vars(self).items():
             array[indices] = getattr(rows, name)
 
@@ -89,6 +92,8 @@ class Slots(dict[Hashable, int]):
 
 
 class Encoder:
+    """Writes an env's observations into an ObsBatch, and turns rows of actions into the env's own."""
+
     def __init__(self, team: Team) -> None:
         self._writers = [writer_of(agent.observation) for agent in team.agents]
         kinds: dict[str, list[int]] = {}
@@ -105,16 +110,12 @@ class Encoder:
         obs_batch: ObsBatch,
         env: int,
         slots: Slots,
-        observations: Mapping[Any, Any],
-        infos: Mapping[Any, Any],
+        observations: Mapping[Hashable, object],
+        infos: Mapping[Hashable, object],
         over: bool = False,
     ) -> None:
-        """`over` says that these agents will not act, so an empty mask is no fault."""
-        if (
-            self._stacked
-            and list(observations) == slots.ids
-            and self._write_all(obs_batch, env, observations)
-        ):
+        """Fills the row `env`. With `over` these agents will not act, so an empty mask is no fault."""
+        if self._stacked and list(observations) == slots.ids and self._stack(obs_batch, env, observations):
             for agent, info in infos.items():
                 if info and (mask := find_mask(None, info)) is not None and agent in slots:
                     slot = slots[agent]
@@ -135,9 +136,9 @@ class Encoder:
             if (mask := find_mask(observation, infos.get(agent))) is not None:
                 _write_mask(agent, mask, self._actions[slot], obs_batch.action_mask[env, slot], over)
 
-    def decode(self, actions: np.ndarray) -> Sequence[Sequence[Any]]:
+    def decode(self, actions: np.ndarray) -> Sequence[Sequence[EnvValue]]:
         """The envs' own actions, by env and slot, from the team's `[E, N, width]`."""
-        columns: list[Any] = [None] * actions.shape[1]
+        columns: list[Sequence[object]] = [()] * actions.shape[1]
         for slots, decode in self._decoders:
             decoded = decode(actions[:, slots].swapaxes(0, 1))
             if not isinstance(decoded, np.ndarray):
@@ -149,8 +150,8 @@ class Encoder:
                 columns[slot] = column
         return list(zip(*columns, strict=True))
 
-    def _write_all(self, obs_batch: ObsBatch, env: int, observations: Mapping[Any, Any]) -> bool:
-        """The usual case, in one copy. Anything odd is left to the agents' own writers to explain."""
+    def _stack(self, obs_batch: ObsBatch, env: int, observations: Mapping[Hashable, object]) -> bool:
+        """Writes arrays of one shape in one copy. If it returns False, the agents' own writers take over."""
         values = list(observations.values())
         try:
             if type(values[0]) is not np.ndarray or (rows := np.array(values)).shape != self._stacked:
@@ -162,33 +163,109 @@ class Encoder:
         return True
 
 
-def _flat_mask(mask: Any, actions: Actions) -> np.ndarray:
-    """With several choices, a mask is an array for each, as in Gymnasium, or those joined, as in RLlib."""
+def _flat_mask(mask: EnvValue, actions: Actions) -> np.ndarray:
+    """A mask as one row. It may come as an array for each choice, as in Gymnasium, or joined, as in RLlib."""
     if mask is None:  # Gymnasium's, for a part that has no mask
         return np.ones(sum(actions.choices))
     nested = isinstance(mask, tuple | list) and any(each is None or np.iterable(each) for each in mask[:1])
     if actions.parts and isinstance(mask, Mapping):
         return np.concatenate([_flat_mask(mask.get(key), part) for key, part in actions.parts])
     if actions.parts and nested and len(mask) == len(actions.parts):
-        return np.concatenate(
-            [_flat_mask(own, part) for own, (_, part) in zip(mask, actions.parts, strict=True)]
-        )
+        pairs = zip(mask, actions.parts, strict=True)
+        return np.concatenate([_flat_mask(own, part) for own, (_, part) in pairs])
     return np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
 
 
-def _write_mask(agent: Any, mask: Any, actions: Actions, rows: np.ndarray, over: bool) -> None:
+def _write_mask(agent: Hashable, mask: object, actions: Actions, rows: np.ndarray, over: bool) -> None:
     flat, choices = _flat_mask(mask, actions), actions.choices
     if len(flat) != sum(choices):
         wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
-        raise BadSample(
-            f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}.",
-            sample_of(flat, "mask"),
-        )
+        message = f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}."
+        raise BadSample(message, sample_of(flat, "mask"))
     start = 0
     for row, count in zip(rows, choices, strict=False):
-        allowed, start = flat[start : start + count], start + count
+        allowed = flat[start : start + count]
+        start += count
         if allowed.any():
             row[:count] = allowed
         elif not over:
             message = f"The action mask of {agent!r} allows no action, yet that agent must act."
             raise BadSample(message, sample_of(flat, "mask"))
+
+
+def writer_of(layout: Layout, offset: int = 0, byte_offset: int = 0) -> Writer:
+    """A function that flattens a value into zeroed rows of floats and bytes. Discrete values turn one-hot."""
+    size = size_of(layout)
+    if "image" in layout:
+        place, wanted = slice(byte_offset, byte_offset + bytes_of(layout)), tuple(layout["image"])
+
+        def write_image(value: object, row: np.ndarray, pixels: np.ndarray) -> None:
+            value = plain_array(value)
+            if value.shape != wanted or value.dtype.kind == "f":  # a cast would turn 0.9 into 0
+                raise ValueError(f"it is {value.dtype} {value.shape}, but its space is uint8 {wanted}")
+            pixels[place].reshape(wanted)[...] = value
+
+        return write_image
+
+    if "row" in layout:
+        return _sequence_writer(layout, offset)
+
+    if "shape" in layout:
+        span, shape = slice(offset, offset + size), (size,)
+
+        def write_box(value: object, row: np.ndarray, pixels: np.ndarray) -> None:
+            if type(value) is not np.ndarray or value.shape != shape:
+                value = plain_array(value).reshape(-1)
+                if value.size != size:
+                    raise ValueError(f"it has {value.size} values, but its space has shape {layout['shape']}")
+            row[span] = value
+
+        return write_box
+
+    if "sizes" in layout:
+        ranges = list(zip(layout["starts"], layout["sizes"], strict=True))
+
+        def write_one_hot(value: object, row: np.ndarray, pixels: np.ndarray) -> None:
+            position = offset
+            for choice, (start, count) in zip(plain_array(value).reshape(-1).tolist(), ranges, strict=True):
+                if not start <= choice < start + count:
+                    raise ValueError(f"{choice} is outside its space, {start} to {start + count - 1}")
+                row[position + int(choice) - start] = 1
+                position += count
+
+        return write_one_hot
+
+    writers = []
+    for key, inner in layout["entries"]:
+        writers.append((key, writer_of(inner, offset, byte_offset)))
+        offset, byte_offset = offset + size_of(inner), byte_offset + bytes_of(inner)
+
+    def write_entries(value: EnvValue, row: np.ndarray, pixels: np.ndarray) -> None:
+        for key, write in writers:
+            write(value[key], row, pixels)
+
+    return write_entries
+
+
+def _sequence_writer(layout: Layout, offset: int) -> Writer:
+    (most, width), write_item = layout["shape"], writer_of(layout["row"])
+
+    def write_sequence(value: EnvValue, row: np.ndarray, pixels: np.ndarray) -> None:
+        items = _unstacked(layout["row"], value) if layout["stacked"] else value
+        if len(items) > most:
+            raise ConfigError(
+                f"An observed Sequence has {len(items)} rows, but max_observed_rows is {most}. Raise it."
+            )
+        for item, own in zip(items, row[offset : offset + most * width].reshape(most, width), strict=False):
+            write_item(item, own, pixels)
+            own[-1] = 1
+
+    return write_sequence
+
+
+def _unstacked(layout: Layout, value: EnvValue) -> list[object]:
+    """The items of a Sequence that holds each of its parts as one array."""
+    if "entries" not in layout:
+        return list(value)
+    parts = {key: _unstacked(inner, value[key]) for key, inner in layout["entries"]}
+    return [dict(zip(parts, item, strict=True)) for item in zip(*parts.values(), strict=True)]

@@ -6,12 +6,13 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from marl.envs.specs.actions import Actions
-from marl.envs.specs.spaces import NOTHING, Layout, bytes_of, images_of, is_grid, leaves_of, size_of
+from marl.envs.specs.options import Grouping
+from marl.envs.specs.spaces import NOTHING, Layout, bytes_of, is_grid, leaves_of, size_of
 from marl.envs.specs.targets import Targets
 from marl.errors import ConfigError
 
@@ -35,23 +36,27 @@ def is_nameless(id: Hashable) -> bool:
 
 
 def agent_names(ids: Sequence[Hashable]) -> list[str]:
-    """A nameless agent is called by its place in the list."""
+    """The `agent_name` of each id, or for a nameless one its place in the list."""
     return [f"#{slot}" if is_nameless(id) else agent_name(id) for slot, id in enumerate(ids)]
 
 
 @dataclass(frozen=True)
 class Agent:
+    """One agent's name and spaces."""
+
     name: str
     observation: Layout
     actions: Actions
 
-    def to_json(self) -> dict[str, Any]:
-        """As checkpoints and exported policies hold it."""
+    def to_json(self) -> dict[str, object]:
+        """The agent as checkpoints and exported policies hold it."""
         return {"name": self.name, "observation": self.observation, "actions": self.actions.to_json()}
 
 
 @dataclass(frozen=True)
 class Group:
+    """The agents that share a policy. Their arrays are padded to the largest among them."""
+
     name: str
     slots: list[int]  # places on the team's agent axis
     agents: list[Agent]
@@ -60,14 +65,17 @@ class Group:
 
     @cached_property
     def obs_size(self) -> int:
+        """The most floats that an agent observes."""
         return max(size_of(agent.observation) for agent in self.agents)
 
     @cached_property
     def image_bytes(self) -> int:
+        """The most bytes of images that an agent observes."""
         return max(bytes_of(agent.observation) for agent in self.agents)
 
     @cached_property
     def action_width(self) -> int:
+        """The most entries that an action has."""
         return max(agent.actions.width for agent in self.agents)
 
     @cached_property
@@ -112,22 +120,23 @@ class Group:
         )
 
     def describe(self) -> str:
-        layouts = [agent.observation for agent in self.agents]
-        shown = [(shape, "image") for layout in layouts for shape in images_of(layout)]
-        leaves = [leaf for layout in layouts for leaf in leaves_of(layout)]
+        """One line on its agents, observations and actions."""
+        leaves = [leaf for agent in self.agents for leaf in leaves_of(agent.observation)]
+        shown = [(leaf["image"], "image") for leaf in leaves if "image" in leaf]
         shown += [(leaf["shape"], "grid") for leaf in leaves if is_grid(leaf)]
         pictures = dict.fromkeys(f"{'x'.join(map(str, shape))} {kind}" for shape, kind in shown)
         seen = [f"{self.obs_size} observed values", *pictures]
         actions = f"{self.choices} actions" if self.choices else "continuous actions"
         if self.choices and not self.is_discrete:
             actions += " and continuous ones"
-        return (
-            f"{self.name} = {', '.join(agent.name for agent in self.agents)} ({', '.join([*seen, actions])})"
-        )
+        names = ", ".join(agent.name for agent in self.agents)
+        return f"{self.name} = {names} ({', '.join([*seen, actions])})"
 
 
 @dataclass(frozen=True)
 class Team:
+    """All the agents of an env, in the order of their slots."""
+
     agents: list[Agent]
     members: dict[str, list[int]]  # each group's slots
     state: Layout
@@ -135,11 +144,12 @@ class Team:
 
     @cached_property
     def state_sizes(self) -> tuple[int, int]:
-        """In floats and in bytes."""
+        """The state's size in floats and in bytes."""
         return size_of(self.state), bytes_of(self.state)
 
     @cached_property
     def groups(self) -> list[Group]:
+        """Its groups, in the order of `members`."""
         return [
             Group(name, slots, [self.agents[slot] for slot in slots], self.state, self.targets)
             for name, slots in self.members.items()
@@ -147,7 +157,7 @@ class Team:
 
     @cached_property
     def everyone(self) -> Group:
-        """Has the padded sizes of the env's arrays."""
+        """All agents as one group, which has the padded sizes of the env's arrays."""
         return Group("", list(range(len(self.agents))), self.agents, self.state)
 
     @property
@@ -162,20 +172,27 @@ class Team:
         return any("image" in leaf or is_grid(leaf) for leaf in self.leaves)
 
     def to_json(self) -> dict[str, Any]:
+        """The team as checkpoints hold it."""
         agents = [agent.to_json() for agent in self.agents]
         return {"agents": agents, "members": self.members, "state": self.state, "targets": self.targets}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Team":
+        """The inverse of `to_json`."""
         agents = [Agent(a["name"], a["observation"], Actions.from_json(a["actions"])) for a in data["agents"]]
         return cls(agents, dict(data["members"]), data["state"], data["targets"])
 
     def describe(self) -> str:
-        state = [f"a state of {sum(self.state_sizes)} values"] * (self.state != NOTHING)
-        targets = [f"auxiliary targets {', '.join(self.targets)}"] * bool(self.targets)
-        return "; ".join([*(group.describe() for group in self.groups), *state, *targets])
+        """One line on its groups, state and auxiliary targets."""
+        parts = [group.describe() for group in self.groups]
+        if self.state != NOTHING:
+            parts.append(f"a state of {sum(self.state_sizes)} values")
+        if self.targets:
+            parts.append(f"auxiliary targets {', '.join(self.targets)}")
+        return "; ".join(parts)
 
     def group(self, name: object) -> Group:
+        """The group of this name, as a user writes it."""
         for group in self.groups:
             if group.name == module_id(name):
                 return group
@@ -183,42 +200,38 @@ class Team:
 
 
 def form_team(
-    agents: list[Agent],
-    groups: Mapping[str, Sequence[Any]] | None,
-    state: Layout,
-    targets: Targets | None = None,
+    agents: list[Agent], groups: Grouping | None, state: Layout, targets: Targets | None = None
 ) -> Team:
-    """With no `groups`, all agents form one. An agent that `groups` leaves out gets a group of its own."""
+    """A team of one group, or of `groups` and a group for each agent that those leave out."""
     slots = {agent.name: slot for slot, agent in enumerate(agents)}
-    real = f"The env's agents are: {', '.join(slots)}."
+    hint = f"The env's agents are: {', '.join(slots)}."
     if not agents or len(slots) < len(agents):
         raise ConfigError(f"An env needs agents with distinct ids, not {[agent.name for agent in agents]}.")
     if not groups:
-        members = {DEFAULT_GROUP: list(slots.values())}
-    else:
-        members, taken = {}, set()
-        for group, names in _expanded(groups, list(slots), real).items():
-            if not names:
-                raise ConfigError(f"The group {group!r} is empty. {real}")
-            for name in names:
-                if name not in slots:
-                    raise ConfigError(f"The group {group!r} names an unknown agent, {name}. {real}")
-                if name in taken:
-                    raise ConfigError(f"The agent {name} is in `groups` twice. {real}")
-                taken.add(name)
-            members[module_id(group, members)] = [slots[name] for name in names]
-        for name, slot in slots.items():
-            if name not in taken:
-                members[module_id(name, members)] = [slot]
+        return Team(agents, {DEFAULT_GROUP: list(slots.values())}, state, targets or {})
+    members: dict[str, list[int]] = {}
+    ungrouped = dict(slots)
+    for group, names in _expanded(groups, list(slots), hint).items():
+        if not names:
+            raise ConfigError(f"The group {group!r} is empty. {hint}")
+        for name in names:
+            if name not in slots:
+                raise ConfigError(f"The group {group!r} names an unknown agent, {name}. {hint}")
+            if name not in ungrouped:
+                raise ConfigError(f"The agent {name} is in `groups` twice. {hint}")
+            del ungrouped[name]
+        members[module_id(group, members)] = [slots[name] for name in names]
+    for name, slot in ungrouped.items():
+        members[module_id(name, members)] = [slot]
     return Team(agents, members, state, targets or {})
 
 
-def is_pattern(id: Any) -> bool:
+def is_pattern(id: object) -> TypeGuard[str]:
     """Whether an entry of `groups` has a wildcard."""
     return isinstance(id, str) and any(character in id for character in "*?[")
 
 
-def _expanded(groups: Mapping[str, Sequence[Any]], names: list[str], real: str) -> dict[str, list[str]]:
+def _expanded(groups: Grouping, names: list[str], hint: str) -> dict[str, list[str]]:
     """Each group's agents by name. A pattern takes those that it matches, unless a group names them."""
     named = {agent_name(id) for ids in groups.values() for id in ids}
     expanded: dict[str, list[str]] = {}
@@ -230,12 +243,12 @@ def _expanded(groups: Mapping[str, Sequence[Any]], names: list[str], real: str) 
             elif matching := [name for name in names if fnmatchcase(name.strip("'"), id)]:
                 own += [name for name in matching if name not in named and name not in own]
             else:
-                raise ConfigError(f"The pattern {id!r} of the group {group!r} matches no agent. {real}")
+                raise ConfigError(f"The pattern {id!r} of the group {group!r} matches no agent. {hint}")
     return expanded
 
 
 def module_id(name: object, taken: Container[str] = ()) -> str:
-    """RLlib's module ids may not hold path characters."""
+    """`name` as an RLlib module id, which may hold no path characters, and is none of those `taken`."""
     id = re.sub(r"[^\w-]+", "_", str(name)).strip("_") or "group"
     while id in taken:
         id += "_"

@@ -1,17 +1,17 @@
 """The settings that say how to read an env."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 MAX_OBSERVED_ROWS = 32
+Grouping = Mapping[str, Sequence[Hashable]]  # each group's agents, as ids or patterns
 
 
 @dataclass(frozen=True)
 class EnvOptions:
-    """Each is the setting of the same meaning in docs/settings.md."""
+    """How to read an env. Each field is the setting of the same meaning in docs/settings.md."""
 
-    groups: Mapping[str, Sequence[Any]] | None = None
+    groups: Grouping | None = None
     one_at_a_time: bool = False
     time_limit: int | None = None
     max_agents: int | None = None

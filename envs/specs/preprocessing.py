@@ -1,8 +1,4 @@
-"""Resizing and frame stacking. A team's layouts record both, so that a saved policy does the same.
-
-A leaf that differs from the env's own holds that one as `source`, and how many steps it stacks as `frames`.
-`axes` are its height and width; a leaf of floats that has them is a grid, and goes through a CNN.
-"""
+"""Resizing and frame stacking. A team's layouts record both, so that a saved policy does the same."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -43,7 +39,7 @@ def raw_team(team: Team) -> Team:
 
 
 class Preprocessor:
-    """From what `envs` envs show to what the policy of the processed `team` sees."""
+    """Turns what `envs` envs show into what the policy of the processed `team` sees."""
 
     def __init__(self, team: Team, envs: int) -> None:
         self._team, self._active = team, team != raw_team(team)
@@ -55,24 +51,19 @@ class Preprocessor:
             self._pixels = np.zeros((*shape, everyone.image_bytes), np.uint8)
 
     def begin(self, obs_batch: ObsBatch, envs: np.ndarray) -> ObsBatch:
-        """For the first observations of these envs, one row each."""
+        """The first observations of these envs, one row each, processed."""
         self._known[envs] = False
         return self._process(obs_batch, envs) if self._active else obs_batch
 
     def advance(self, obs_batch: ObsBatch) -> ObsBatch:
-        """For the next observations of all envs. An absent agent's stack waits for it."""
+        """The next observations of all envs, processed. An absent agent's stack stays as it is."""
         return self._process(obs_batch, np.arange(len(self._known))) if self._active else obs_batch
 
     def _process(self, raw: ObsBatch, envs: np.ndarray) -> ObsBatch:
         obs_batch = ObsBatch.empty(self._team, len(envs))
         obs_batch.present, obs_batch.cut, obs_batch.action_mask = raw.present, raw.cut, raw.action_mask
-        unknown = np.zeros(len(envs), bool)
-        _push(
-            self._team.state,
-            (raw.state, raw.state_pixels),
-            (obs_batch.state, obs_batch.state_pixels),
-            unknown,
-        )
+        state, unknown = (obs_batch.state, obs_batch.state_pixels), np.zeros(len(envs), bool)
+        _push(self._team.state, (raw.state, raw.state_pixels), state, unknown)
         for slot, agent in enumerate(self._team.agents):
             rows = np.flatnonzero(raw.present[:, slot] | raw.cut[:, slot])
             own = envs[rows]
@@ -82,30 +73,26 @@ class Preprocessor:
                 obs, pixels = obs_batch.obs[rows, slot], obs_batch.pixels[rows, slot]
             newest = raw.obs[rows, slot], raw.pixels[rows, slot]
             _push(agent.observation, newest, (obs, pixels), self._known[own, slot])
-            obs_batch.obs[rows, slot], obs_batch.pixels[rows, slot], self._known[own, slot] = (
-                obs,
-                pixels,
-                True,
-            )
+            obs_batch.obs[rows, slot], obs_batch.pixels[rows, slot] = obs, pixels
+            self._known[own, slot] = True
             if self._stacks:
                 self._obs[own, slot], self._pixels[own, slot] = obs, pixels
         return obs_batch
 
 
-def _push(
-    layout: Layout, newest: Sequence[np.ndarray], stacks: Sequence[np.ndarray], known: np.ndarray
-) -> None:
+def _push(layout: Layout, raw: Sequence[np.ndarray], into: Sequence[np.ndarray], known: np.ndarray) -> None:
     """Adds raw rows of floats and of bytes to their stacks. A first frame fills its whole stack."""
-    newest, stacks = list(newest), list(stacks)
-    for leaf in leaves_of(layout) if len(known) else ():
+    if not len(known):
+        return
+    newest, stacks = list(raw), list(into)
+    for leaf in leaves_of(layout):
         kind, measure = (1, bytes_of) if "image" in leaf else (0, size_of)
         frame, newest[kind] = np.split(newest[kind], [measure(_source(leaf))], 1)
         place, stacks[kind] = np.split(stacks[kind], [measure(leaf)], 1)
         if "axes" in leaf:
             frame = _resized(frame, leaf)
-        older = np.where(
-            known[:, None], place[:, frame.shape[1] :], np.tile(frame, leaf.get("frames", 1) - 1)
-        )
+        repeated = np.tile(frame, leaf.get("frames", 1) - 1)
+        older = np.where(known[:, None], place[:, frame.shape[1] :], repeated)
         place[...] = np.concatenate([older, frame], 1)
 
 
@@ -128,29 +115,31 @@ def _resized(rows: np.ndarray, leaf: Layout) -> np.ndarray:
             # Averaging would turn an infinite depth into a NaN.
             method = cv2.INTER_AREA if np.isfinite(part).all() else cv2.INTER_NEAREST
             small[..., some] = cv2.resize(part, size[::-1], interpolation=method).reshape(*size, -1)
-    return np.moveaxis(result.reshape(len(rows), *size, *images.shape[3:]), [1, 2], axes).reshape(
-        len(rows), -1
-    )
+    result = result.reshape(len(rows), *size, *images.shape[3:])
+    return np.moveaxis(result, [1, 2], axes).reshape(len(rows), -1)
 
 
 def _processed(leaf: Layout, grids: bool, size: Sequence[int] | None, frames: int) -> Layout:
-    stacked: Layout = {"source": leaf, "frames": frames}
+    result: Layout = {"source": leaf, "frames": frames}
     if "sizes" in leaf:
-        return leaf if frames == 1 else stacked | {key: leaf[key] * frames for key in ("sizes", "starts")}
-    kind, shape = "image" if "image" in leaf else "shape", list(_shape(leaf))
+        result |= {"sizes": leaf["sizes"] * frames, "starts": leaf["starts"] * frames}
+        return leaf if frames == 1 else result
+    image, shape = "image" in leaf, list(_shape(leaf))
     grid = grids and leaf.keys() == {"shape"} and is_image_shape(shape)
-    if not (grid or frames > 1 or (size and kind == "image")):
+    if not (grid or frames > 1 or (size and image)):
         return leaf
-    if grid or kind == "image":
+    stack = [frames] if frames > 1 else []
+    if grid or image:
         axes = _grid_axes(shape) if grid else image_axes(shape)
         if size:
             shape[axes[0]], shape[axes[1]] = size
-        stacked["axes"] = [axis + (frames > 1) for axis in axes]
-    return stacked | {kind: [frames, *shape] if frames > 1 else shape}
+        result["axes"] = [len(stack) + axis for axis in axes]
+    result["image" if image else "shape"] = stack + shape
+    return result
 
 
 def _grid_axes(shape: Sequence[int]) -> tuple[int, int]:
-    """A grid may have more channels than cells a side, but is usually square."""
+    """The height and width axes. A grid may have more channels than cells a side, but is usually square."""
     count = len(shape)
     if count > 2 and shape[-3] != shape[-2] == shape[-1]:
         return count - 2, count - 1

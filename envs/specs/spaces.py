@@ -1,9 +1,9 @@
 """How observation spaces map to flat arrays. Layouts are plain data, so that checkpoints can hold them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from gymnasium import spaces
@@ -11,9 +11,24 @@ from gymnasium import spaces
 from marl.envs.specs.options import MAX_OBSERVED_ROWS
 from marl.errors import ConfigError
 
-# {"shape": [...]}, {"image": [...]}, {"sizes": [...], "starts": [...]} or {"entries": [[key, layout]]}.
-# A padded Sequence is a shape with `row` and `stacked`. preprocessing.py adds `source`, `frames` and `axes`.
-Layout = dict[str, Any]
+EnvValue: TypeAlias = Any  # an observation, action, reward, info or space, in a user's env's own structure
+
+
+class Layout(TypedDict, total=False):
+    """An observation space as plain data. It has one of `entries`, `shape`, `image` and `sizes`."""
+
+    entries: list[list[Any]]  # of a Dict or a Tuple: pairs of a key and a Layout
+    shape: list[int]  # of floats
+    image: list[int]  # the shape of a uint8 image
+    sizes: list[int]  # of discrete values, which turn one-hot
+    starts: list[int]  # their lowest values
+    row: "Layout"  # with `shape`: one item of a padded Sequence
+    stacked: bool  # whether that Sequence holds each of its parts as one array
+    source: "Layout"  # the env's own leaf, where preprocessing changed it
+    frames: int  # how many steps it stacks
+    axes: list[int]  # its height and width; floats that have them are a grid, and go through a CNN
+
+
 NOTHING: Layout = {"entries": []}
 MASK_KEY = "action_mask"
 SMALLEST_IMAGE = 4
@@ -26,11 +41,11 @@ ADVICE = {
 }
 
 
-def layout_of(space: Any, rows: int = MAX_OBSERVED_ROWS) -> Layout:
+def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS) -> Layout:
     """The layout of one of Gymnasium's spaces. A Sequence is padded to `rows`."""
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         image = space.dtype == np.uint8 and is_image_shape(space.shape)
-        return {"image" if image else "shape": list(space.shape)}
+        return {"image": list(space.shape)} if image else {"shape": list(space.shape)}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {"sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
@@ -46,7 +61,7 @@ def layout_of(space: Any, rows: int = MAX_OBSERVED_ROWS) -> Layout:
     raise ConfigError(f"Cannot observe the space {space!r}. {advice}")
 
 
-def observed_parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
+def observed_parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Hashable, spaces.Space]]:
     """Its keys and spaces, without a mask or a global state."""
     if isinstance(space, spaces.Tuple):
         return list(enumerate(space))
@@ -67,8 +82,8 @@ def bounds_of(space: spaces.Space, layout: Layout) -> np.ndarray:
     return np.array([[0], [1]]).repeat(size_of(layout), 1)
 
 
-def space_like(value: Any) -> spaces.Space:
-    """For a state that has no declared space."""
+def space_like(value: object) -> spaces.Space:
+    """A space that holds `value`, for a state that declares none."""
     if isinstance(value, dict):
         return spaces.Dict({key: space_like(item) for key, item in value.items()})
     if isinstance(value, tuple):
@@ -80,7 +95,7 @@ def space_like(value: Any) -> spaces.Space:
 
 
 def carries_state(space: spaces.Space) -> bool:
-    """Envs written for RLlib's former QMIX put the global state beside each agent's `obs`."""
+    """Whether the global state is beside each agent's `obs`, as in envs for RLlib's former QMIX."""
     return isinstance(space, spaces.Dict) and {"obs", "state"} <= set(space.keys())
 
 
@@ -92,6 +107,7 @@ def image_axes(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def is_image_shape(shape: Sequence[int]) -> bool:
+    """Whether an array of this shape could go through a CNN."""
     return 2 <= len(shape) <= 4 and min(shape[axis] for axis in image_axes(shape)) >= SMALLEST_IMAGE
 
 
@@ -102,15 +118,11 @@ def size_of(layout: Layout) -> int:
     return math.prod(layout["shape"]) if "shape" in layout else sum(layout.get("sizes", []))
 
 
-def resized(layout: Layout, value: Any = None) -> Layout:
-    """With as many rows in each set, a Box of two axes, as `value` has; without one, with none."""
+def resized(layout: Layout, value: EnvValue = None) -> Layout:
+    """The layout with as many rows in each set, a Box of two axes, as `value` has; without one, none."""
     if "entries" in layout:
-        entries = layout["entries"]
-        return {
-            "entries": [
-                [key, resized(inner, None if value is None else value[key])] for key, inner in entries
-            ]
-        }
+        parts = [(key, inner, None if value is None else value[key]) for key, inner in layout["entries"]]
+        return {"entries": [[key, resized(inner, own)] for key, inner, own in parts]}
     if len(layout.get("shape", ())) == 2 and (value is None or "row" not in layout):
         return layout | {"shape": [0 if value is None else len(value), layout["shape"][1]]}
     return layout
@@ -128,15 +140,12 @@ def is_grid(leaf: Layout) -> bool:
     return "axes" in leaf and "shape" in leaf
 
 
-def images_of(layout: Layout) -> list[tuple[int, ...]]:
-    return [tuple(leaf["image"]) for leaf in leaves_of(layout) if "image" in leaf]
-
-
 def bytes_of(layout: Layout) -> int:
-    return sum(map(math.prod, images_of(layout)))
+    """The size of its images, in a row of bytes."""
+    return sum(math.prod(leaf["image"]) for leaf in leaves_of(layout) if "image" in leaf)
 
 
-def sample_of(value: Any, name: str) -> dict[str, np.ndarray]:
+def sample_of(value: object, name: str) -> dict[str, np.ndarray]:
     """Any value as named arrays that NumPy can save without a pickle."""
     if isinstance(value, dict):
         return {k: a for key, item in value.items() for k, a in sample_of(item, f"{name}.{key}").items()}
@@ -146,12 +155,13 @@ def sample_of(value: Any, name: str) -> dict[str, np.ndarray]:
     return {name: np.array(repr(value)[:10_000])}
 
 
-def find_mask(observation: Any, info: Any) -> Any:
+def find_mask(observation: object, info: object) -> object:
     """An agent's action mask, from its observation or else its info; None if it has none."""
     if isinstance(observation, Mapping) and MASK_KEY in observation:
         return observation[MASK_KEY]
     return info.get(MASK_KEY) if isinstance(info, Mapping) else None
 
 
-def plain_array(value: Any) -> np.ndarray:
+def plain_array(value: object) -> np.ndarray:
+    """`value` as a NumPy array, even if it is a torch tensor on a GPU."""
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)

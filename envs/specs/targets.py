@@ -14,12 +14,15 @@ Targets = dict[str, dict[str, Any]]  # each a Target as plain data, in the order
 
 
 class Target(Section):
+    """One entry of an env's `auxiliary_targets`."""
+
     size: kinds.PositiveCount = setting(..., "How many numbers an agent predicts.")
     loss: Literal["mixture", "squared"] = setting("mixture", "A mixture density's, or the squared error.")
     weight: kinds.Amount = setting(1.0, "Beside the env's other targets.")
 
 
-def declared_by(env: Any) -> Targets:
+def declared_by(env: object) -> Targets:
+    """The env's `auxiliary_targets`, checked and with defaults filled in."""
     declared = getattr(env, "auxiliary_targets", None) or {}
     if not isinstance(declared, Mapping):
         raise ConfigError('auxiliary_targets must map names to settings, as in {"next_place": {"size": 2}}.')
@@ -27,14 +30,13 @@ def declared_by(env: Any) -> Targets:
 
 
 def spans(targets: Targets) -> dict[str, slice]:
-    stops = np.cumsum([each["size"] for each in targets.values()]).tolist()
-    return {
-        name: slice(stop - targets[name]["size"], stop) for name, stop in zip(targets, stops, strict=True)
-    }
+    """The columns of each target."""
+    edges = np.cumsum([0, *(each["size"] for each in targets.values())]).tolist()
+    return {name: slice(edges[place], edges[place + 1]) for place, name in enumerate(targets)}
 
 
-def write(rows: np.ndarray, columns: Mapping[str, slice], given: Mapping[str, Any]) -> None:
-    """Into `rows` `[..., all targets' sizes]`, which stay NaN where nothing is given."""
+def write(rows: np.ndarray, columns: Mapping[str, slice], given: Mapping[str, object]) -> None:
+    """Copies the `given` targets into `rows` `[..., all targets' sizes]`. The other columns stay NaN."""
     for name, value in given.items():
         if name not in columns:
             raise ConfigError(f"The env's auxiliary_targets do not declare {name!r}.{nearest(name, columns)}")

@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -15,44 +14,24 @@ from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import ObsBatch, Slots
 from marl.envs.specs.groups import Agent, agent_names, form_team
 from marl.envs.specs.options import EnvOptions
-from marl.envs.specs.spaces import layout_of, plain_array, sample_of, space_like
+from marl.envs.specs.spaces import EnvValue, Layout, layout_of, plain_array, sample_of, space_like
 from marl.envs.vector.pool import EnvPool, Fault, Transition, no_targets
 from marl.envs.vector.worker import START_UP, EnvWorker
 from marl.errors import BadSample, ConfigError
 
 
 class BatchedEnvPool(EnvPool):
+    """The envs of one BatchedEnv, which has one worker."""
+
     steps_apart = False
 
     def __init__(self, workers: list[EnvWorker], options: EnvOptions) -> None:
         (worker,) = workers
         super().__init__(workers, worker.context.num_envs)
-        self._env: BatchedEnv = worker.env
-        env, name = self._env, type(worker.env).__name__
-        for attribute in ("num_envs", "possible_agents", "observation_space", "action_space"):
-            if not hasattr(env, attribute):
-                raise ConfigError(f"{name} is a BatchedEnv, so it must set `{attribute}`.")
-        if env.num_envs != worker.context.num_envs:
-            raise ConfigError(
-                f"{name} holds {env.num_envs} envs, but num_envs_per_env_runner is "
-                f"{worker.context.num_envs}. Size it by marl.context().num_envs."
-            )
-        space = env.observation_space
-        boxes: dict[Any, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-        if not all(isinstance(each, spaces.Box) for each in boxes.values()):
-            raise ConfigError(
-                f"A BatchedEnv observes through a Box or a Dict of them, but {name} has {space}."
-            )
-        layout, actions = layout_of(space), Actions.of(env.action_space)
-        if actions.parts:
-            raise ConfigError(
-                f"A BatchedEnv takes its actions as one array, but {name} has {env.action_space}."
-            )
-        if options.max_agents:
-            raise ConfigError(f"max_agents is for envs whose spaces are lists, and {name} is a BatchedEnv.")
-        self._parts = dict(layout.get("entries", [(None, layout)]))
-        if self._parts.keys() != boxes.keys():
-            raise ConfigError(f"{name} must give its masks and state as the Observation's own fields.")
+        env: BatchedEnv = worker.env
+        layout, actions = _checked_spaces(env, self.num_envs, options)
+        leaves = layout.get("entries", [[None, layout]])
+        self._parts = [(key, kind, shape) for key, leaf in leaves for kind, shape in leaf.items()]
         first = worker.call("reset", env.reset, np.array([0]), [worker.context.seed])
         for error in first.failed.values():
             raise error
@@ -60,36 +39,30 @@ class BatchedEnvPool(EnvPool):
         self._ids = list(env.possible_agents)
         agents = [Agent(id, layout, actions) for id in agent_names(self._ids)]
         self.observation_spaces = [env.observation_space] * len(self._ids)
-        self._adopt(
-            form_team(agents, options.groups, layout_of(state), targets.declared_by(env)), state, options
-        )
+        team = form_team(agents, options.groups, layout_of(state), targets.declared_by(env))
+        self._set_team(team, state, options)
         self._time_limit, self._lengths = options.time_limit or math.inf, np.zeros(self.num_envs, int)
-        self._target_columns, self.stand_in = targets.spans(self.team.targets), env.stand_in
         self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
         self.take(0)
-        self.baselines = list(self._baselines)
+        self.baselines, self.stand_in = list(self._baselines), env.stand_in
         self._latest = ObsBatch.empty(self.raw_team, self.num_envs)
 
-    @property
-    def _worker(self) -> EnvWorker:
-        return self.workers[0]
-
     def take(self, index: int) -> None:
-        self._env = self._worker.env
-        self._baselines: Mapping[str, Callable[[Observation], np.ndarray]] = self._env.baselines()
+        self._env: BatchedEnv = self.workers[0].env
+        self._baselines = self._env.baselines()
 
     def restarted_with(self, envs: list[int]) -> list[int]:
         alone = len(envs) == 1 and type(self._env).restart is not BatchedEnv.restart
-        return envs if alone and not self._worker.abandoned else list(range(self.num_envs))
+        return envs if alone and not self.workers[0].abandoned else list(range(self.num_envs))
 
     def relaunch(self, envs: list[int]) -> Future[None]:
         if len(envs) == self.num_envs:
             return super().relaunch(envs)
-        return self._worker.start(START_UP, self._env.restart, *envs)
+        return self.workers[0].start(START_UP, self._env.restart, envs[0])
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> ObsBatch:
         try:
-            observation = self._worker.call("reset", self._env.reset, indices, seeds)
+            observation = self.workers[0].call("reset", self._env.reset, indices, seeds)
             obs_batch = self._obs_batch(observation, indices, np.zeros(len(indices), bool))
         except Exception as error:
             touched = indices.tolist() if isinstance(error, BadSample) else list(range(self.num_envs))
@@ -105,30 +78,29 @@ class BatchedEnvPool(EnvPool):
     def step(self, actions: np.ndarray) -> Transition:
         return self._advance(self._decode(actions))
 
-    def observed(self, env: int) -> dict[int, Any]:
-        return {slot: self._shown(env, slot) for slot in np.flatnonzero(self._latest.present[env]).tolist()}
+    def observed(self, env: int) -> dict[int, EnvValue]:
+        present = np.flatnonzero(self._latest.present[env]).tolist()
+        return {slot: self._unflatten(env, slot) for slot in present}
 
     def render(self, env: int, insist: bool) -> np.ndarray | None:
-        return self._worker.call("render", self._env.render, env)
+        return self.workers[0].call("render", self._env.render, env)
 
     def step_baseline(self, name: str, obs_batch: ObsBatch) -> Transition:
         # No state: a baseline knows what the policy knows.
-        seen = Observation(self._shown(), None, obs_batch.present, self._own_mask(obs_batch.action_mask))
-        return self._advance(self._worker.call(f"the baseline {name}", self._baselines[name], seen))
+        seen = Observation(self._unflatten(), None, obs_batch.present, self._own_mask(obs_batch.action_mask))
+        return self._advance(self.workers[0].call(f"the baseline {name}", self._baselines[name], seen))
 
-    def _shown(self, *index: int) -> Any:
+    def _unflatten(self, *index: int) -> EnvValue:
         """The latest observations in the env's own structure."""
         rest, parts = {"image": self._latest.pixels[index], "shape": self._latest.obs[index]}, {}
-        for key, layout in self._parts.items():
-            ((kind, shape),) = layout.items()
+        for key, kind, shape in self._parts:
             own, rest[kind] = np.split(rest[kind], [math.prod(shape)], -1)
             parts[key] = own.reshape(*own.shape[:-1], *shape)
         return parts.get(None, parts)
 
-    def _flatten(self, obs: Any, obs_batch: ObsBatch) -> None:
+    def _flatten(self, obs: EnvValue, obs_batch: ObsBatch) -> None:
         shape, flat = obs_batch.present.shape, defaultdict(list)
-        for key, layout in self._parts.items():
-            ((kind, size),) = layout.items()
+        for key, kind, size in self._parts:
             if key is not None and not (isinstance(obs, Mapping) and key in obs):
                 raise BadSample(f"The BatchedEnv's `obs` lacks the key {key!r}.", sample_of(obs, "obs"))
             name, value = ("obs", obs) if key is None else (f"obs[{key!r}]", obs[key])
@@ -138,7 +110,7 @@ class BatchedEnvPool(EnvPool):
             setattr(obs_batch, name, np.concatenate(arrays, -1) if len(arrays) > 1 else arrays[0])
 
     def _own_mask(self, mask: np.ndarray) -> np.ndarray:
-        """A view in the env's shape."""
+        """A view of the mask in the env's shape."""
         return mask[:, :, 0] if self.team.agents[0].actions.is_discrete else mask
 
     def _run_scripts(self, actions: np.ndarray) -> np.ndarray:
@@ -162,8 +134,8 @@ class BatchedEnvPool(EnvPool):
 
     def _step(self, actions: np.ndarray) -> Transition:
         if self.scripts:
-            actions = self._worker.call("a group's script", self._run_scripts, actions)
-        step, acted = self._worker.call("step", self._env.step, actions), self._latest.present
+            actions = self.workers[0].call("a group's script", self._run_scripts, actions)
+        step, acted = self.workers[0].call("step", self._env.step, actions), self._latest.present
         envs, agents = self.num_envs, len(self.team.agents)
         if np.ndim(step.reward) == 1:
             reward = np.repeat(_checked("reward", step.reward, (envs,), np.float32)[:, None], agents, 1)
@@ -175,15 +147,15 @@ class BatchedEnvPool(EnvPool):
         late = terminated & (self._lengths >= self._time_limit)
         terminated, truncated = terminated & ~late, truncated | late
         metrics = {name: _checked(name, value, (envs,), float) for name, value in step.metrics.items()}
-        targets.write(wanted := no_targets(self.team, envs), self._target_columns, step.targets)
+        wanted = no_targets(self.team, envs)
+        targets.write(wanted, self._target_columns, step.targets)
         self._latest = obs_batch = self._obs_batch(step.observation, np.arange(envs), terminated | truncated)
         if step.observation.present is not None:
             # Some envs show no one once an episode is over, but a truncation needs agents to bootstrap from.
             empty = truncated & ~obs_batch.present.any(1)
             obs_batch.present[empty] = acted[empty]
-        return Transition(
-            self._preprocessor.advance(obs_batch), reward, terminated, truncated, metrics, wanted
-        )
+        obs_batch = self._preprocessor.advance(obs_batch)
+        return Transition(obs_batch, reward, terminated, truncated, metrics, wanted)
 
     def _obs_batch(self, seen: Observation, indices: np.ndarray, over: np.ndarray) -> ObsBatch:
         for env, error in seen.failed.items():
@@ -195,9 +167,8 @@ class BatchedEnvPool(EnvPool):
             pixels = _checked("state", seen.state, (count, *state["image"]), np.uint8)
             obs_batch.state_pixels = pixels.reshape(count, -1)
         elif "shape" in state:
-            obs_batch.state = _checked("state", seen.state, (count, *state["shape"]), np.float32).reshape(
-                count, -1
-            )
+            values = _checked("state", seen.state, (count, *state["shape"]), np.float32)
+            obs_batch.state = values.reshape(count, -1)
         if seen.present is None:
             obs_batch.present[:] = True
         else:
@@ -215,7 +186,32 @@ class BatchedEnvPool(EnvPool):
         return obs_batch
 
 
-def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+def _checked_spaces(env: BatchedEnv, num_envs: int, options: EnvOptions) -> tuple[Layout, Actions]:
+    """One agent's layout and actions. Refuses an env that breaks the protocol."""
+    name = type(env).__name__
+    for attribute in ("num_envs", "possible_agents", "observation_space", "action_space"):
+        if not hasattr(env, attribute):
+            raise ConfigError(f"{name} is a BatchedEnv, so it must set `{attribute}`.")
+    if env.num_envs != num_envs:
+        raise ConfigError(
+            f"{name} holds {env.num_envs} envs, but num_envs_per_env_runner is {num_envs}. "
+            "Size it by marl.context().num_envs."
+        )
+    space = env.observation_space
+    boxes = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    if not all(isinstance(each, spaces.Box) for each in boxes.values()):
+        raise ConfigError(f"A BatchedEnv observes through a Box or a Dict of them, but {name} has {space}.")
+    layout, actions = layout_of(space), Actions.of(env.action_space)
+    if actions.parts:
+        raise ConfigError(f"A BatchedEnv takes its actions as one array, but {name} has {env.action_space}.")
+    if options.max_agents:
+        raise ConfigError(f"max_agents is for envs whose spaces are lists, and {name} is a BatchedEnv.")
+    if dict(layout.get("entries", [(None, layout)])).keys() != boxes.keys():
+        raise ConfigError(f"{name} must give its masks and state as the Observation's own fields.")
+    return layout, actions
+
+
+def _checked(name: str, value: object, shape: tuple[int, ...], dtype: type) -> np.ndarray:
     array = plain_array(value)
     if array.shape != shape:
         message = f"The BatchedEnv returned `{name}` with shape {array.shape}; it must be {shape}."

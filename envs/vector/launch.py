@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -36,47 +36,44 @@ def open_envs(
     together: bool = True,
     retries: int = 0,
 ) -> Iterator[EnvPool]:
-    """One env for each context, or one BatchedEnv for them all.
+    """A pool of one env for each context, or of one BatchedEnv for them all.
 
     Without `together`, envs that have threads still take turns, for a debugger.
     """
     if options.one_at_a_time:
         worker_options.finish_start = partial(_first_reset, options)
-    workers = [
-        EnvWorker(contexts[0], worker_options)
-    ]  # the batch shares this list, and puts successors into it
+    workers = [EnvWorker(contexts[0], worker_options)]  # the pool shares this list, and replaces failed ones
     together = together and worker_options.threaded
 
-    def survey() -> EnvPool:
+    def new_pool() -> EnvPool:
         if isinstance(workers[0].env, BatchedEnv):
-            worker_options.also_owned[:] = [stray]
+            worker_options.also_owned[:] = [thread_context]
             return BatchedEnvPool(workers, options)
         return SingleEnvPool(workers, len(contexts), options, together)
 
-    stray = replace(
-        contexts[0]
-    )  # for threads that envs start; a copy, so that no one env owns their simulators
-    with process_default(stray):
+    # For threads that envs start; a copy, so that no one env owns their simulators.
+    thread_context = replace(contexts[0])
+    with process_default(thread_context):
         try:
-            batch = _build(workers, 0, None, survey, retries)
-            if isinstance(batch, SingleEnvPool):
+            pool = _build(workers, 0, None, new_pool, retries)
+            if isinstance(pool, SingleEnvPool):
                 workers += [EnvWorker(context, worker_options) for context in contexts[1:]]
                 begun = [worker.start(START_UP, worker.build) if together else None for worker in workers[1:]]
                 for index, building in enumerate(begun, 1):
-                    _build(workers, index, building, partial(batch.take, index), retries)
-            yield batch
+                    _build(workers, index, building, partial(pool.take, index), retries)
+            yield pool
         finally:
             for worker in workers:
                 try:
                     worker.close()
                 except Exception:  # the other envs must still close
                     logger.exception("An env did not close.")
-            for simulator in simulators_of([stray]):
+            for simulator in simulators_of([thread_context]):
                 simulator.close()
 
 
-def _first_reset(options: EnvOptions, env: Any, context: Context) -> None:
-    """Some envs launch their simulator only then."""
+def _first_reset(options: EnvOptions, env: object, context: Context) -> None:
+    """Resets a new env, since some launch their simulator only then."""
     if isinstance(env, BatchedEnv):
         env.reset(np.arange(env.num_envs), [context.seed + index for index in range(env.num_envs)])
     else:
@@ -84,13 +81,17 @@ def _first_reset(options: EnvOptions, env: Any, context: Context) -> None:
 
 
 def _build(
-    workers: list[EnvWorker], index: int, begun: Future[Any] | None, then: Callable[[], T], retries: int
+    workers: list[EnvWorker], index: int, begun: Future[None] | None, then: Callable[[], T], retries: int
 ) -> T:
+    """Builds `workers[index]`, unless that has `begun`, and returns `then()`. Retries if either fails."""
     failures = 0
     while True:
         worker = workers[index]
         try:
-            begun.result() if begun and not failures else worker.call(START_UP, worker.build)
+            if begun and not failures:
+                begun.result()
+            else:
+                worker.call(START_UP, worker.build)
             return then()
         except Exception as error:
             failures += 1
@@ -99,10 +100,8 @@ def _build(
                     error.add_note(f"It was tried {failures} times.")
                 raise
             runner = worker.context.runner_index
-            message = f"{worker.name.capitalize()} of runner {runner} did not start, and is tried again."
-            events.report(
-                "env_restart", f"{message} {events.cause_of(error)}", error, runner=runner, env=index
-            )
+            what = f"{worker.name.capitalize()} of runner {runner} did not start, and is tried again."
+            events.report("env_restart", f"{what} {events.cause_of(error)}", error, runner=runner, env=index)
         workers[index] = worker.successor()
         worker.close(failed=True)
         time.sleep(pause_after(failures + 1))

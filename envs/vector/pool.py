@@ -13,12 +13,15 @@ from marl.envs.specs.groups import Team
 from marl.envs.specs.options import EnvOptions
 from marl.envs.specs.preprocessing import Preprocessor, processed_team
 from marl.envs.specs.spaces import bounds_of
+from marl.envs.specs.targets import spans
 from marl.envs.vector.scripts import Script
 from marl.envs.vector.worker import START_UP, EnvWorker
 from marl.errors import BadSample, ConfigError
 
 
 class Transition(NamedTuple):
+    """The result of one step of a pool."""
+
     obs_batch: ObsBatch
     reward: np.ndarray  # float32 [E, N]
     terminated: np.ndarray  # bool [E]
@@ -28,17 +31,21 @@ class Transition(NamedTuple):
 
     @classmethod
     def blank(cls, team: Team, count: int) -> "Transition":
+        """A step of `count` envs in which nothing happened."""
         reward = np.zeros((count, len(team.agents)), np.float32)
         ends = np.zeros(count, bool), np.zeros(count, bool)
         return cls(ObsBatch.empty(team, count), reward, *ends, {}, no_targets(team, count))
 
 
 def no_targets(team: Team, count: int) -> np.ndarray:
+    """Auxiliary targets for `count` envs, all NaN."""
     size = sum(each["size"] for each in team.targets.values())
     return np.full((count, len(team.agents), size), np.nan, np.float32)
 
 
 class Fault(NamedTuple):
+    """An error, and the envs whose episodes it ends."""
+
     envs: list[int]
     error: Exception
 
@@ -48,7 +55,7 @@ def _raise(fault: Fault) -> None:
 
 
 class EnvPool(ABC):
-    """The arrays that it returns are new, and the caller's to keep."""
+    """A runner's envs, stepped as arrays. Those that it returns are new, and the caller's to keep."""
 
     team: Team  # as the policy sees it
     raw_team: Team  # before resizing and stacking
@@ -65,25 +72,27 @@ class EnvPool(ABC):
         self.on_fault: Callable[[Fault], None] = _raise  # if it returns, those envs' rows mean nothing
         self.on_rebuilt: Callable[[EnvWorker], None] = lambda worker: None
 
-    def _adopt(self, team: Team, state_space: gymnasium.Space, options: EnvOptions) -> None:
-        """Call once the env's own team and `observation_spaces` are known."""
+    def _set_team(self, team: Team, state_space: gymnasium.Space, options: EnvOptions) -> None:
+        """Sets the teams from the env's own. `observation_spaces` must be known."""
         self.raw_team, self.team = team, processed_team(team, options)
         self._preprocessor = Preprocessor(self.team, self.num_envs)
+        self._target_columns = spans(team.targets)
         # Two rows, for the lower and the upper bounds, that are 1 in the columns that have none.
-        self._unbounded = ObsBatch.empty(team, 2)
-        self._unbounded.present[:] = True
-        self._unbounded.state[:] = np.isinf(bounds_of(state_space, team.state))
+        unbounded = ObsBatch.empty(team, 2)
+        unbounded.present[:] = True
+        unbounded.state[:] = np.isinf(bounds_of(state_space, team.state))
         for slot, (agent, space) in enumerate(zip(team.agents, self.observation_spaces, strict=True)):
             bounds = bounds_of(space, agent.observation)
-            self._unbounded.obs[:, slot, : bounds.shape[1]] = np.isinf(bounds)
-        self._unbounded = Preprocessor(self.team, 2).begin(self._unbounded, np.arange(2))
+            unbounded.obs[:, slot, : bounds.shape[1]] = np.isinf(bounds)
+        self._unbounded = Preprocessor(self.team, 2).begin(unbounded, np.arange(2))
 
     @abstractmethod
-    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> ObsBatch: ...
+    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> ObsBatch:
+        """Starts new episodes in the envs at `indices`, and returns one row for each."""
 
     @abstractmethod
     def step(self, actions: np.ndarray) -> Transition:
-        """`actions` is `[E, N, width]`."""
+        """Advances the envs that are not idle. `actions` is `[E, N, width]`."""
 
     @abstractmethod
     def observed(self, env: int) -> dict[int, Any]:
@@ -91,30 +100,33 @@ class EnvPool(ABC):
 
     @abstractmethod
     def take(self, index: int) -> None:
-        """Begins to use the object that `hosts[index]` has built."""
+        """Begins to use the object that `workers[index]` has built."""
 
     @abstractmethod
     def render(self, env: int, insist: bool) -> np.ndarray | None:
         """An RGB picture, if the env draws one. `insist` switches it to `rgb_array`, if it can."""
 
     def unsupervised(self) -> Self:
+        """The same pool, now with no idle env, and raising its faults."""
         self.on_fault, self.idle = _raise, set()
         return self
 
     def begin_resets(self, indices: np.ndarray, seeds: Sequence[int]) -> list[Future[ObsBatch]]:
-        """One row each. Only for envs that run `together`."""
+        """Starts resets that each give one row. Only for envs that run `together`."""
         raise NotImplementedError
 
     def worker_of(self, env: int) -> EnvWorker:
+        """The worker that holds this env."""
         return self.workers[min(env, len(self.workers) - 1)]
 
     def restarted_with(self, envs: list[int]) -> list[int]:
-        """All that must restart if these do."""
+        """All the envs that must restart if these do."""
         return envs
 
     def relaunch(self, envs: list[int]) -> Future[None]:
-        """Closes these envs' object, and builds another."""
-        index = self.workers.index(old := self.worker_of(envs[0]))
+        """Starts to restart these envs: by default, it closes their object and builds another."""
+        old = self.worker_of(envs[0])
+        index = self.workers.index(old)
         self.workers[index] = new = old.successor()
 
         def rebuild() -> None:
@@ -126,7 +138,7 @@ class EnvPool(ABC):
         return new.start(START_UP, rebuild)
 
     def non_finite(self, obs_batch: ObsBatch, indices: np.ndarray, reward: np.ndarray) -> list[Fault]:
-        """One NaN would poison every later gradient. An infinity passes where its space allows it."""
+        """A fault for each env with a NaN, or an infinity outside its space: it would spoil all gradients."""
         faults: dict[int, Fault] = {}
         for noun, values, unbounded in (
             ("observation", obs_batch.obs, self._unbounded.obs),
@@ -146,4 +158,5 @@ class EnvPool(ABC):
         return list(faults.values())
 
     def step_baseline(self, name: str, obs_batch: ObsBatch) -> Transition:
+        """Advances the envs with the actions of the env's own baseline `name`."""
         raise ConfigError(f"The env has no baseline {name!r}.")

@@ -4,8 +4,8 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,30 +16,35 @@ QUICK_S = 0.02  # such resets are waited for, so that envs stay in step and a se
 PATIENCE_S = 0.25  # for one that was quick until now
 
 
-@dataclass
-class Reset:
+class Reset(NamedTuple):
+    """A reset that has begun, and its future result."""
+
     seed: int
     obs_batch: Future[ObsBatch]
     began: float
 
 
 class Resets:
+    """The resets under way in a pool whose envs run `together`."""
+
     def __init__(self, envs: EnvPool) -> None:
         self._envs = envs
         self.under_way: dict[int, Reset] = {}
-        self._took: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=2))  # one may be a hiccup
+        self._took: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=2))  # one may be an outlier
 
     def begin(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
+        """Starts resets of the envs at `indices`."""
         now, futures = time.monotonic(), self._envs.begin_resets(indices, seeds)
         for env, seed, future in zip(indices.tolist(), seeds, futures, strict=True):
             self.under_way[env] = Reset(seed, future, now)
             future.add_done_callback(partial(_note_time, self._took[env], now))
 
     def wait(self) -> None:
+        """Returns once every reset has ended."""
         wait([reset.obs_batch for reset in self.under_way.values()])
 
     def take(self, patient: bool, anyone_stepping: bool) -> dict[int, Reset]:
-        """Those that have ended; with `patient`, all."""
+        """Removes and returns the resets that have ended, by env; with `patient`, it waits for all."""
         if not (resets := self.under_way):
             return {}
         futures = [reset.obs_batch for reset in resets.values()]

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from marl.envs.adapters.results import ByAgent
 from marl.envs.specs.encoding import Slots
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError, EnvError
 
 
 class Script:
-    """`source` is a function `(observations, infos)`, or a class with such an `act`, and maybe `reset`."""
+    """Plays a group. `source` is a function `(observations, infos)`, or a class with such an `act`."""
 
     def __init__(self, source: Any, group: Group, envs: int) -> None:
         self._name, self._slots = group.name, set(group.slots)
@@ -19,12 +20,12 @@ class Script:
         self._players = [source() if isinstance(source, type) else source for _ in range(envs)]
 
     def reset(self, env: int) -> None:
+        """Calls the `reset` of this env's script, if it has one."""
         if hasattr(self._players[env], "reset"):
             self._players[env].reset()
 
-    def act(
-        self, env: int, slots: Slots, observations: Mapping[Any, Any], infos: Mapping[Any, Any]
-    ) -> dict[Any, Any]:
+    def act(self, env: int, slots: Slots, observations: ByAgent, infos: ByAgent) -> ByAgent:
+        """The script's action for each agent of its group that is in `observations`."""
         own = {agent: seen for agent, seen in observations.items() if slots[agent] in self._slots}
         if not own:
             return {}

@@ -2,48 +2,49 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.adapters.base import Adapter, Outcome
+from marl.envs.adapters.base import Adapter
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.metrics import MetricReader
 from marl.envs.adapters.old_gym import as_gymnasium
-from marl.envs.adapters.results import number
+from marl.envs.adapters.results import Outcome, number
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
-from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
+from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, writer_of
 from marl.envs.specs.groups import Agent, agent_names, form_team, is_nameless
 from marl.envs.specs.options import EnvOptions
-from marl.envs.specs.spaces import carries_state, layout_of, sample_of, space_like
-from marl.envs.specs.writers import writer_of
+from marl.envs.specs.spaces import EnvValue, carries_state, layout_of, sample_of, space_like
 from marl.envs.vector.pool import EnvPool, Fault, Transition
 from marl.envs.vector.worker import EnvWorker
 from marl.errors import BadSample
 
-StateReader = Callable[[Adapter, Outcome], Any]
-Calls = dict[int, tuple[Any, ...]]  # arguments, by env
+StateReader = Callable[[Adapter, Outcome], object]
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+Calls = dict[int, tuple[*Args]]  # arguments, by env
 
 
 class SingleEnvPool(EnvPool):
-    """With `together`, envs that have threads of their own step at the same time."""
+    """Envs that each have a worker. With `together`, they step at the same time on their threads."""
 
     steps_apart = True
 
     def __init__(self, workers: list[EnvWorker], count: int, options: EnvOptions, together: bool) -> None:
-        """Only the first host need be built; `take` adds each of the others."""
+        """Only the first worker need be built; `take` adds each of the others."""
         super().__init__(workers, count)
         self.together, self._options, self._metrics = together, options, MetricReader()
         self._adapters = {0: adapt(workers[0].env, options)}
         self._latest = [Outcome({}, {})] * count
-        workers[0].call("the first reset", self._survey, self._adapters[0], workers[0].context.seed)
+        workers[0].call("the first reset", self._read_team, self._adapters[0], workers[0].context.seed)
 
     def take(self, index: int) -> None:
         self._adapters[index] = adapt(self.workers[index].env, self._options)
 
-    def _survey(self, adapter: Adapter, seed: int) -> None:
+    def _read_team(self, adapter: Adapter, seed: int) -> None:
         """Resets once, since agents and a state are often known only then."""
         options, first = self._options, adapter.reset(seed)
         ids = adapter.agents(first)
@@ -53,12 +54,11 @@ class SingleEnvPool(EnvPool):
             for name, (observed, acted) in zip(agent_names(ids), pairs, strict=True)
         ]
         self.observation_spaces = [observed for observed, _ in pairs]
-        self._read_state, state_space = _find_state(adapter, first, self.observation_spaces)
+        self._read_state, state_space = _find_state(adapter, self.observation_spaces)
         state_layout = layout_of(state_space, options.max_observed_rows)
         self._write_state = writer_of(state_layout)
         groups, declared = options.groups or adapter.groups, targets.declared_by(adapter.core)
-        self._adopt(form_team(agents, groups, state_layout, declared), state_space, options)
-        self._target_columns = targets.spans(self.team.targets)
+        self._set_team(form_team(agents, groups, state_layout, declared), state_space, options)
         self._encoder = Encoder(self.raw_team)
         self._slots = [Slots(self.team, ids)] * self.num_envs
         self._own_ids = any(map(is_nameless, ids))  # objects, which each env makes for itself
@@ -70,7 +70,7 @@ class SingleEnvPool(EnvPool):
         return self._preprocessor.begin(obs_batch, indices)
 
     def begin_resets(self, indices: np.ndarray, seeds: Sequence[int]) -> list[Future[ObsBatch]]:
-        calls: Calls = {env: (env, seed) for env, seed in zip(indices.tolist(), seeds, strict=True)}
+        calls = {env: (env, seed) for env, seed in zip(indices.tolist(), seeds, strict=True)}
         return self._begin("reset", self._reset_alone, calls)
 
     def step(self, actions: np.ndarray) -> Transition:
@@ -79,27 +79,31 @@ class SingleEnvPool(EnvPool):
         self._each("step", self._step_one, calls)
         return step._replace(obs_batch=self._preprocessor.advance(step.obs_batch))
 
-    def observed(self, env: int) -> dict[int, Any]:
+    def observed(self, env: int) -> dict[int, EnvValue]:
         return {self._slots[env][agent]: seen for agent, seen in self._latest[env].observations.items()}
 
     def render(self, env: int, insist: bool) -> np.ndarray | None:
         return self.workers[env].call("render", self._adapters[env].render, insist)
 
-    def _begin(self, activity: str, function: Callable[..., Any], calls: Calls) -> list[Future[Any]]:
+    def _begin(self, activity: str, function: Callable[[*Args], T], calls: Calls[*Args]) -> list[Future[T]]:
         for env in calls:  # all before any, or the first to reach a model would think itself alone
             self.workers[env].expect(activity)
         return [self.workers[env].start(activity, function, *arguments) for env, arguments in calls.items()]
 
-    def _each(self, activity: str, function: Callable[..., Any], calls: Calls) -> None:
-        workers, begun = self.workers, self._begin(activity, function, calls) if self.together else []
+    def _each(self, activity: str, function: Callable[[*Args], None], calls: Calls[*Args]) -> None:
+        begun = self._begin(activity, function, calls) if self.together else []
         for place, (env, arguments) in enumerate(calls.items()):
             try:
-                begun[place].result() if begun else workers[env].call(activity, function, *arguments)
+                if begun:
+                    begun[place].result()
+                else:
+                    self.workers[env].call(activity, function, *arguments)
             except Exception as error:
                 self.on_fault(Fault([env], error))
 
     def _reset_alone(self, env: int, seed: int) -> ObsBatch:
-        self._reset_one(obs_batch := ObsBatch.empty(self.raw_team, 1), 0, env, seed)
+        obs_batch = ObsBatch.empty(self.raw_team, 1)
+        self._reset_one(obs_batch, 0, env, seed)
         return self._preprocessor.begin(obs_batch, np.array([env]))
 
     def _reset_one(self, obs_batch: ObsBatch, row: int, env: int, seed: int) -> None:
@@ -112,7 +116,7 @@ class SingleEnvPool(EnvPool):
             for script in self.scripts:
                 script.reset(env)
 
-    def _step_one(self, step: Transition, env: int, actions: Sequence[Any]) -> None:
+    def _step_one(self, step: Transition, env: int, actions: Sequence[object]) -> None:
         before, slots, worker = self._latest[env], self._slots[env], self.workers[env]
         chosen = {agent: actions[slots[agent]] for agent in before.observations}
         for script in self.scripts:
@@ -129,9 +133,10 @@ class SingleEnvPool(EnvPool):
         for agent, value in outcome.rewards.items():
             if agent in slots:  # dicts may hold keys that are not agents
                 reward[env, slots[agent]] = value if type(value) is float else number(agent, value)
-        for agent in outcome.rewards if self._target_columns else ():
-            if agent in slots and "targets" in (info := outcome.infos.get(agent) or {}):
-                targets.write(step.targets[env, slots[agent]], self._target_columns, info["targets"])
+        if self._target_columns:
+            for agent in outcome.rewards:
+                if agent in slots and "targets" in (info := outcome.infos.get(agent) or {}):
+                    targets.write(step.targets[env, slots[agent]], self._target_columns, info["targets"])
         if any(outcome.infos.values()):
             for name, value in self._metrics.read(outcome.infos).items():
                 step.metrics.setdefault(name, np.full(self.num_envs, np.nan))[env] = value
@@ -153,9 +158,8 @@ class SingleEnvPool(EnvPool):
                 raise BadSample(message, sample_of(state, "state")) from error
 
 
-def _find_state(
-    adapter: Adapter, first: Outcome, observed: list[Any]
-) -> tuple[StateReader | None, spaces.Space]:
+def _find_state(adapter: Adapter, observed: list[EnvValue]) -> tuple[StateReader | None, spaces.Space]:
+    """A function that reads the env's global state, if it has one, and the state's space."""
     if observed and all(map(carries_state, observed)):
         return lambda _, outcome: next(iter(outcome.observations.values()))["state"], observed[0]["state"]
     try:

@@ -1,4 +1,4 @@
-"""Keeps a batch of envs going: a bad sample costs its episode, and a failure its env's process as well."""
+"""Keeps a pool of envs going: a bad sample costs its episode, and a failure its env's process as well."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,9 @@ QUARANTINES_PER_RESTART = 4
 LONG_RESTART_S = 2.0
 
 
-class Beginning(NamedTuple):
+class EpisodeStarts(NamedTuple):
+    """The envs that were just reset, with their seeds and first observations."""
+
     envs: np.ndarray
     seeds: list[int]
     obs_batch: ObsBatch
@@ -28,23 +30,25 @@ class Beginning(NamedTuple):
 
 @dataclass
 class _Restart:
+    """A restart of `envs`, to be launched at the time `due`."""
+
     envs: list[int]
     due: float
     launch: Future[None] | None = None
 
 
 class Supervisor:
-    """With no `max_restarts`, as in local mode, an env's exception goes on to the caller."""
+    """Resets and restarts a pool's envs. With no `max_restarts`, as in local mode, errors are raised."""
 
     def __init__(self, envs: EnvPool, max_restarts: int | None) -> None:
         self._envs, self._max_restarts = envs, max_restarts
         self._faults: list[Fault] = []
         self._restarts: list[_Restart] = []
-        self.resets, self._clock = Resets(envs), 0
+        self.resets, self._steps = Resets(envs), 0
         count = envs.num_envs
-        self._began = np.zeros(count, int)  # the clock at each episode's start
+        self._began = np.zeros(count, int)  # `_steps` at each episode's start
         self._failures, self._quarantines = np.zeros(count, int), np.zeros(count, int)  # since any progress
-        envs.on_fault = self._note
+        envs.on_fault = self._record
         self.drop_episodes()
 
     @property
@@ -54,6 +58,7 @@ class Supervisor:
 
     @property
     def can_step(self) -> bool:
+        """Whether enough envs are in an episode for the pool to step."""
         return len(self.idle) < self._envs.num_envs if self._envs.steps_apart else not self.idle
 
     @property
@@ -69,20 +74,23 @@ class Supervisor:
         return False
 
     def mend(self) -> None:
+        """Carries out restarts until the pool is no longer `held_up`."""
         while self.held_up:
             self._ready()
             time.sleep(0.01)
 
     def drop_episodes(self) -> None:
+        """Makes every env idle, once the resets under way have ended."""
         self._finish_resets(patient=True)
         self.idle.update(range(self._envs.num_envs))
 
     def finish(self, ended: np.ndarray) -> None:
+        """Makes idle the envs whose episodes `ended`, and clears their counts of failures."""
         self.idle.update(ended.tolist())
         self._failures[ended] = self._quarantines[ended] = 0
 
     def _ready(self) -> np.ndarray:
-        """The idle envs that can be reset now."""
+        """Launches the restarts that are due, and returns the idle envs that can be reset now."""
         for restart in list(self._restarts):
             if restart.launch is None and time.monotonic() >= restart.due:
                 restart.launch = self._envs.relaunch(restart.envs)
@@ -91,30 +99,30 @@ class Supervisor:
                 if error := restart.launch.exception():
                     if not isinstance(error, Exception):
                         raise error
-                    self._treat(Fault(restart.envs, error), launching=True)
+                    self._handle(Fault(restart.envs, error), launching=True)
         down = {env for restart in self._restarts for env in restart.envs}
         down.update(self.resets.under_way)
         return np.array([] if down and not self._envs.steps_apart else sorted(self.idle - down), int)
 
-    def reset(self, seeds_for: Callable[[np.ndarray], list[int]], patient: bool) -> Beginning | None:
+    def reset(self, seeds_for: Callable[[np.ndarray], list[int]], patient: bool) -> EpisodeStarts | None:
         """Resets the envs that are ready. Those that fail stay idle, as do slow ones unless `patient`."""
         ready = self._ready()
         seeds = seeds_for(ready) if len(ready) else []
         if self._envs.together:
             self.resets.begin(ready, seeds)
             return self._finish_resets(patient)
-        return self._admit(Beginning(ready, seeds, self._envs.reset(ready, seeds))) if seeds else None
+        return self._activate(ready, seeds, self._envs.reset(ready, seeds)) if seeds else None
 
     def screen(self, step: Transition) -> Transition:
-        """Call with each step. Envs that are idle afterwards did not take it; their rows are blank."""
-        self._clock += 1
+        """The step, with its faults handled. Envs that are now idle did not take it; their rows are blank."""
+        self._steps += 1
         self._screen(step.obs_batch, np.arange(self._envs.num_envs), step.reward)
         if self.idle:
             lost = list(self.idle)
             step.terminated[lost] = step.truncated[lost] = False
         return step
 
-    def _finish_resets(self, patient: bool) -> Beginning | None:
+    def _finish_resets(self, patient: bool) -> EpisodeStarts | None:
         if not (ended := self.resets.take(patient, self.can_step)):
             return None
         obs_batch = ObsBatch.empty(self._envs.team, len(ended))
@@ -122,19 +130,16 @@ class Supervisor:
             try:
                 obs_batch.put(slice(row, row + 1), reset.obs_batch.result())
             except Exception as error:
-                self._note(Fault([env], error))
-        return self._admit(
-            Beginning(np.array(list(ended)), [each.seed for each in ended.values()], obs_batch)
-        )
+                self._record(Fault([env], error))
+        return self._activate(np.array(list(ended)), [each.seed for each in ended.values()], obs_batch)
 
-    def _admit(self, beginning: Beginning) -> Beginning:
-        indices, _, obs_batch = beginning
+    def _activate(self, indices: np.ndarray, seeds: list[int], obs_batch: ObsBatch) -> EpisodeStarts:
         self.idle.difference_update(indices.tolist())
-        self._began[indices] = self._clock
+        self._began[indices] = self._steps
         self._screen(obs_batch, indices, np.zeros(obs_batch.present.shape, np.float32))
-        return beginning
+        return EpisodeStarts(indices, seeds, obs_batch)
 
-    def _note(self, fault: Fault) -> None:
+    def _record(self, fault: Fault) -> None:
         if self._max_restarts is None and not isinstance(fault.error, BadSample):
             raise fault.error
         self._faults.append(fault)
@@ -144,18 +149,18 @@ class Supervisor:
         while self._faults:
             fault = self._faults.pop(0)
             if not self.idle.issuperset(fault.envs):  # else its episode is lost already
-                self._treat(fault)
+                self._handle(fault)
         if self.idle and len(rows := np.flatnonzero(np.isin(indices, list(self.idle)))):
             obs_batch.put(rows, ObsBatch.empty(self._envs.team, len(rows)))
             reward[rows] = 0
 
-    def _treat(self, fault: Fault, launching: bool = False) -> None:
+    def _handle(self, fault: Fault, launching: bool = False) -> None:
         envs, error = fault
         if isinstance(error, INCURABLE):
-            raise EnvError(self._account(fault, "cannot go on")) from error
+            raise EnvError(self._error_text(fault, "cannot go on")) from error
         if not launching:
-            rested = [env for env in envs if self._clock - self._began[env] > PROGRESS_STEPS]
-            self._failures[rested] = self._quarantines[rested] = 0
+            progressed = [env for env in envs if self._steps - self._began[env] > PROGRESS_STEPS]
+            self._failures[progressed] = self._quarantines[progressed] = 0
         self.idle.update(envs)
         if isinstance(error, BadSample) and not launching:
             self._quarantines[envs] += 1
@@ -168,7 +173,7 @@ class Supervisor:
             often = f"failed {failures} times in a row with no progress" if failures > 1 else "failed"
             if self._max_restarts is None:
                 raise error
-            raise GaveUp(self._account(fault, f"{often} (max_restarts={self._max_restarts})")) from error
+            raise GaveUp(self._error_text(fault, f"{often} (max_restarts={self._max_restarts})")) from error
         envs = self._envs.restarted_with(envs)
         self._report("env_restart", Fault(envs, error), "restarts")
         self.idle.update(envs)
@@ -176,14 +181,12 @@ class Supervisor:
         self._restarts.append(_Restart(envs, time.monotonic() + pause_after(failures)))
 
     def _report(self, kind: str, fault: Fault, what: str) -> None:
-        ends = [
-            f" {each.status()}" for each in self._simulators(fault) if kind != "quarantine" and each.ended()
-        ]
-        message = f"{self._subject(fault)} {what}. {events.cause_of(fault.error)}{''.join(ends[:1])}"
+        ends = [each.status() for each in self._simulators(fault) if kind != "quarantine" and each.ended()]
+        message = " ".join([f"{self._subject(fault)} {what}.", events.cause_of(fault.error), *ends[:1]])
         env = fault.envs[0] if len(fault.envs) == 1 else None
         events.report(kind, message, fault.error, runner=self._envs.workers[0].context.runner_index, env=env)
 
-    def _account(self, fault: Fault, what: str) -> str:
+    def _error_text(self, fault: Fault, what: str) -> str:
         lines = [f"{self._subject(fault)} {what}.", events.text_of(fault.error)]
         if not any("The simulator `" in line for line in lines):
             simulators = self._simulators(fault)
@@ -193,7 +196,8 @@ class Supervisor:
     def _subject(self, fault: Fault) -> str:
         here = self._envs.workers[0].context
         which = f"env {fault.envs[0]}" if len(fault.envs) == 1 else "env batch"
-        return f"{'evaluation ' * here.evaluation}{which} of runner {here.runner_index}".capitalize()
+        prefix = "evaluation " if here.evaluation else ""
+        return f"{prefix}{which} of runner {here.runner_index}".capitalize()
 
     def _simulators(self, fault: Fault) -> list[Simulator]:
         return self._envs.worker_of(fault.envs[0]).simulators()

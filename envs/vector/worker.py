@@ -1,4 +1,4 @@
-"""Where one env object lives: its context, its deadline, and perhaps a thread of its own."""
+"""Runs the calls to one env object, in its context and under a deadline."""
 
 import os
 import queue
@@ -11,7 +11,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 from marl.devices.context import Context, current
 from marl.perception import crew
@@ -22,25 +22,30 @@ from marl.simulators.process import Simulator, simulators_of
 
 START_UP = "start-up"
 CLOSE_TIMEOUT_S = 20.0
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 @dataclass
 class WorkerOptions:
-    """What all the hosts of a batch have in common."""
+    """What all the workers of a pool have in common."""
 
-    create: Callable[[Context], Any]
+    create: Callable[[Context], object]
     threaded: bool = False
     watchdog: Watchdog = field(default_factory=Watchdog)
     children: ChildTracker = field(default_factory=ChildTracker)
     supervised: bool = False  # if not, an env's `sys.exit` ends the process, as its author meant
-    also_owned: list[Context] = field(default_factory=list)  # by a lone host: its own threads' context
+    also_owned: list[Context] = field(default_factory=list)  # by a lone worker: its own threads' context
     # With this, envs start one at a time on a machine. It does whatever else may launch an env's simulator.
-    finish_start: Callable[[Any, Context], None] | None = None
+    finish_start: Callable[[object, Context], None] | None = None
 
 
 class EnvWorker:
+    """Holds one env object and runs its calls, on a thread of its own if `threaded`."""
+
     def __init__(self, context: Context, worker_options: WorkerOptions) -> None:
         self.context, self._worker_options = context, worker_options
+        self.threaded = worker_options.threaded
         self.env: Any = None
         self.abandoned = False  # its thread missed a deadline, and must touch nothing more
         self.name = f"{'evaluation env' if context.evaluation else 'env'} {context.env_index}"
@@ -59,19 +64,17 @@ class EnvWorker:
             threading.Thread(target=self._serve, args=[self._calls], name=self.name, daemon=True).start()
 
     def successor(self) -> "EnvWorker":
-        """With an equal context, but one of its own: a context tells whose a simulator is."""
+        """A new worker with a copy of the context, since a context's identity tells whose a simulator is."""
         worker = EnvWorker(replace(self.context), self._worker_options)
         worker.build_s = self.build_s
         return worker
 
-    @property
-    def threaded(self) -> bool:
-        return self._worker_options.threaded
-
     def simulators(self) -> list[Simulator]:
+        """The simulators that its env has launched."""
         return simulators_of([self.context, *self._worker_options.also_owned])
 
     def build(self) -> None:
+        """Creates the env, and notes in `build_s` how long that took."""
         worker_options = self._worker_options
         with self._watchdog.patient(), self._turn:
             if worker_options.finish_start:
@@ -85,12 +88,12 @@ class EnvWorker:
         self._worker_options.children.adopt()
 
     def expect(self, activity: str) -> None:
-        """Its next call runs beside other envs', so their calls to a model may wait for its own."""
+        """Announces a call that runs beside other envs', so that their model calls may wait for its own."""
         self._member.begin(activity)
 
-    def start(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def start(self, activity: str, function: Callable[[*Args], T], *arguments: *Args) -> Future[T]:
         """Begins a call. Without a thread it has ended when this returns."""
-        future: Future[Any] = Future()
+        future: Future[T] = Future()
         if self._calls is not None:
             self._unanswered = [*(each for each in self._unanswered if not each.done()), future]
             self._calls.put((future, activity, function, arguments))
@@ -101,13 +104,14 @@ class EnvWorker:
             future.set_exception(error)
         return future
 
-    def call(self, activity: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, activity: str, function: Callable[[*Args], T], *arguments: *Args) -> T:
+        """What `function` returns, run within the time limit of `activity`."""
         if self._calls is None:
             return self._run(activity, function, arguments)
         return self.start(activity, function, *arguments).result()
 
     def close(self, failed: bool = False) -> None:
-        """A `failed` env loses its simulators first, so that its `close` cannot wait for a frozen one."""
+        """Closes the env. A `failed` one loses its simulators first, lest it wait for a frozen one."""
         if failed:
             self._end_simulators(gently=False)
         try:
@@ -134,10 +138,13 @@ class EnvWorker:
 
     def _end_simulators(self, gently: bool) -> None:
         for simulator in self.simulators():
-            simulator.close() if gently else simulator.kill()
+            if gently:
+                simulator.close()
+            else:
+                simulator.kill()
 
     def _abandon(self, error: Overdue) -> None:
-        """A thread cannot be interrupted, but it is usually waiting for its simulator."""
+        """Fails the open calls, and kills the simulators that the uninterruptible thread likely waits for."""
         self.abandoned = True
         self._turn.close()
         self._member.end()
@@ -159,7 +166,7 @@ class EnvWorker:
                     settle()
         self._watchdog.discard(self._timer)
 
-    def _run(self, activity: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def _run(self, activity: str, function: Callable[[*Args], T], arguments: tuple[*Args]) -> T:
         here, timer, watchdog = self.context, self._timer, self._watchdog
         token = current.set(here)
         if activity == START_UP:

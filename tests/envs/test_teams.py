@@ -15,10 +15,9 @@ import marl
 from marl.envs import BatchedEnv, Observation, Step
 from marl.envs.games import CueMatching
 from marl.envs.specs.actions import Actions
-from marl.envs.specs.encoding import ObsBatch
+from marl.envs.specs.encoding import ObsBatch, writer_of
 from marl.envs.specs.groups import Agent, Team, agent_names, form_team
 from marl.envs.specs.spaces import NOTHING, bytes_of, layout_of, size_of
-from marl.envs.specs.writers import writer_of
 from marl.errors import EnvError
 
 IDS = st.recursive(
