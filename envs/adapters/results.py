@@ -134,14 +134,15 @@ def infos_by_agent(infos: object, agents: AgentIds, acted: AgentIds = ()) -> ByA
         infos = {COMMON: infos[0]} if len(infos) == 1 < len(agents) else _named(list(infos), agents, acted)
     if not isinstance(infos, Mapping):
         return {}
-    if all(type(info) is dict and key in agents for key, info in infos.items()):
+    known = set(agents)  # a list would compare ids, which fails between a tuple and a NumPy integer
+    if all(type(info) is dict and key in known for key, info in infos.items()):
         return infos
     sorted_out: dict[Hashable, dict[Hashable, object]] = {}
     for key, info in infos.items():
         if not isinstance(info, Mapping) or key == "metrics":
-            if key not in agents:
+            if key not in known:
                 sorted_out.setdefault(COMMON, {})[key] = info
-        elif key not in agents and info and all(inner in agents for inner in info):  # one quantity, by agent
+        elif key not in known and info and all(inner in known for inner in info):  # one quantity, by agent
             for agent, value in info.items():
                 sorted_out.setdefault(agent, {})[key] = value
         else:
