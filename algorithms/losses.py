@@ -1,4 +1,4 @@
-"""Returns and losses, as pure functions. Time is axis 1."""
+"""Returns and losses, as pure functions. Shapes: `[B, T, N]` for batch, time and agents."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """sum(mask * values) / max(sum(mask), 1). `mask` broadcasts to `values`."""
     return values.where(mask, 0).sum() / _count(mask, values)
 
 
@@ -58,10 +59,9 @@ def _links(terminated: Tensor, acted: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def td_loss(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """The mean of (value - target)^2 / 2."""
-    return nn.functional.mse_loss(value.where(mask, 0), target.where(mask, 0), reduction="sum") / (
-        2 * _count(mask, value)
-    )
+    """The mean of (value - target)^2 / 2 over `mask`, which broadcasts to their `[B, T, N or 1]`."""
+    squares = nn.functional.mse_loss(value.where(mask, 0), target.where(mask, 0), reduction="sum")
+    return squares / (2 * _count(mask, value))
 
 
 def mixture_loss(components: Tensor, target: Tensor, mask: Tensor) -> Tensor:
@@ -73,13 +73,16 @@ def mixture_loss(components: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     size = target.shape[-1]
     logit, mean, log_sigma = components.split([1, size, size], -1)
     log_sigma = log_sigma.clamp(-2, 3)
-    surprise = ((target.unsqueeze(-2) - mean) * (-log_sigma).exp()).square() / 2 + log_sigma
-    surprise = (surprise + math.log(2 * math.pi) / 2).where(mask.unsqueeze(-2), 0).sum(-1)
-    return (logit.squeeze(-1).log_softmax(-1) - surprise).logsumexp(-1).sum() / -_count(mask, target)
+    nll = ((target.unsqueeze(-2) - mean) * (-log_sigma).exp()).square() / 2 + log_sigma
+    nll = (nll + math.log(2 * math.pi) / 2).where(mask.unsqueeze(-2), 0).sum(-1)
+    return (logit.squeeze(-1).log_softmax(-1) - nll).logsumexp(-1).sum() / -_count(mask, target)
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, mask: Tensor, clip: float) -> Tensor:
-    """The mean of -min(ratio * A, clip(ratio, 1 - c, 1 + c) * A) (Schulman et al. 2017, eq. 7)."""
+    """The mean of -min(ratio * A, clip(ratio, 1 - c, 1 + c) * A) (Schulman et al. 2017, eq. 7).
+
+    The tensors are `[B, T, N]`, and the mean is over `mask`.
+    """
     ratio, advantage = log_ratio.where(mask, 0).clamp(max=20).exp(), advantage.where(mask, 0)
-    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-    return gain.sum() / -_count(mask, gain)
+    surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return surrogate.sum() / -_count(mask, surrogate)

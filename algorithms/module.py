@@ -1,34 +1,34 @@
-"""A group's RLModule: an actor, and on a learner the objective that trains it."""
-
-from typing import Any
+"""The base of the algorithms' RLModules."""
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.util import log_once
-from torch import nn
+from torch import Tensor
 
 from marl.algorithms.nn.actors import Actor, QActor, restore_actor
+from marl.algorithms.objectives.base import Objective
 from marl.envs.specs.groups import Group
+from marl.sampling.batch import Batch
 
-# RLModule's constructor warns of its own use of a deprecated class, once a process. This spends that once.
+# RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
 log_once("RLModule(config=[RLModuleConfig object])")
 
 
 class GroupModule(TorchRLModule):
+    """A group's RLModule: an actor, and on a learner the objective that trains it."""
+
     restore_actor = staticmethod(restore_actor)  # for runners, which may not import the algorithms
 
     @staticmethod
     def spaces(group: Group) -> dict[str, spaces.Space]:
-        """Of the group's padded arrays."""
+        """The spaces of the group's padded arrays, as arguments of an RLModuleSpec."""
+        observed = spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size))
         shape = (len(group.agents), group.action_width)
-        return {
-            "observation_space": spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size)),
-            "action_space": spaces.MultiDiscrete(np.full(shape, group.choices))
-            if group.is_discrete
-            else spaces.Box(-1, 1, shape),
-        }
+        counts = np.full(shape, group.choices)
+        acted = spaces.MultiDiscrete(counts) if group.is_discrete else spaces.Box(-1, 1, shape)
+        return {"observation_space": observed, "action_space": acted}
 
     def setup(self) -> None:
         self.group, self.settings = self.model_config["group"], self.model_config["settings"]
@@ -36,34 +36,37 @@ class GroupModule(TorchRLModule):
         self.objective = None if self.inference_only else self.build_objective()
 
     def build_actor(self) -> Actor:
+        """A new actor for `self.group`."""
         raise NotImplementedError
 
-    def build_objective(self) -> nn.Module:
+    def build_objective(self) -> Objective:
+        """A new objective for `self.actor`."""
         raise NotImplementedError
 
-    def get_state(self, *_: Any, inference_only: bool = False, **__: Any) -> dict[str, np.ndarray]:
+    def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
         tensors = self.actor.state_dict(prefix="actor.") if inference_only else self.state_dict()
         return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
-        """Takes a whole state, or an actor's alone."""
+        """Loads a whole state, or an actor's alone."""
         for name, tensor in self.state_dict().items():
             if name in state or name.startswith("actor."):
                 tensor.copy_(torch.tensor(state[name]))
 
-    def _forward(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
+    def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
         """For RLlib's `forward_inference`: scores `[B, N, K * A]` for `obs` `[B, N, D]`.
 
         `batch` may also hold a stream's other fields. Action values are in the env's own units of reward.
         """
         group, obs = self.group, batch["obs"]
         shape = obs.shape[:2]
-        rows = {
+        defaults: Batch[Tensor] = {
             "pixels": obs.new_zeros(*shape, group.image_bytes, dtype=torch.uint8),
             "present": obs.new_ones(shape, dtype=torch.bool),
             "action_mask": torch.tensor(group.real_actions, device=obs.device),
             "memory": batch.get("state_in", obs.new_zeros(*shape, self.actor.memory_size)),
-        } | batch
+        }
+        rows = defaults | batch
         outputs, memory = self.actor.network.step(rows)
         scores = self.actor.scores(outputs, rows).flatten(2)
         unit = self.actor.reward_scale.size if isinstance(self.actor, QActor) else 1

@@ -1,52 +1,53 @@
 """Sequence replay: a ring of a stream's rows, in flat arrays."""
 
 import logging
+import math
 
 import numpy as np
 import psutil
 
 from marl.errors import ConfigError
-from marl.sampling.rollout import Stream
+from marl.sampling.batch import Batch, columns, map_columns
 
 logger = logging.getLogger("marl")
+SLACK = 0.1  # how far a capacity in episodes may be off, since changing it copies every row
 
 
 class Replay:
-    """Holds `capacity` rows, or as many as fit in `megabytes`; fewer than `least` are refused."""
+    """A ring of `capacity` rows, or as many as fit in `megabytes`; fewer than `least` are refused."""
 
     def __init__(self, capacity: int, megabytes: float, least: int = 1) -> None:
         self._capacity, self._megabytes, self._least = capacity, megabytes, least
-        self._arrays: Stream = {}
+        self._arrays: Batch[np.ndarray] = {}
         self._written = self.row_bytes = 0
 
     def __len__(self) -> int:
         return min(self._written, self._capacity)
 
-    def add(self, stream: Stream) -> None:
-        stream = {name: rows for name, rows in stream.items() if name != "log_prob"}
+    def add(self, stream: Batch[np.ndarray]) -> None:
+        """Appends a stream's rows, over the oldest ones once it is full."""
         if not self._arrays:
             self._allocate(stream)
-        stream = {name: rows[-self._capacity :] for name, rows in stream.items()}
-        places = (self._written + np.arange(len(stream["acted"]))) % self._capacity
-        for name, rows in stream.items():
-            self._arrays[name][places] = rows
+        places = (self._written + np.arange(min(len(stream["acted"]), self._capacity))) % self._capacity
+        for name, rows in _stored(stream).items():
+            columns(self._arrays)[name][places] = rows[-self._capacity :]
         self._written += len(places)
 
-    def sample(self, count: int, length: int, rng: np.random.Generator) -> Stream:
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Batch[np.ndarray]:
         """`count` windows of `length` consecutive rows. None crosses from the newest row to the oldest."""
         starts = rng.integers(self._written - len(self), self._written - length + 1, count)
         return self._rows(starts[:, None] + np.arange(length))
 
-    def contents(self) -> Stream:
-        """Oldest first, as `add` takes them."""
+    def contents(self) -> Batch[np.ndarray]:
+        """All the rows, oldest first, as `add` takes them."""
         return self._rows(np.arange(self._written - len(self), self._written))
 
-    def _rows(self, times: np.ndarray) -> Stream:
+    def _rows(self, times: np.ndarray) -> Batch[np.ndarray]:
         places = times % self._capacity
-        return {name: array.take(places, 0) for name, array in self._arrays.items()}
+        return map_columns(lambda array: array.take(places, 0), self._arrays)
 
-    def _allocate(self, stream: Stream) -> None:
-        self.row_bytes = row_bytes = sum(rows[:1].nbytes for rows in stream.values())
+    def _allocate(self, stream: Batch[np.ndarray]) -> None:
+        self.row_bytes = row_bytes = _row_bytes(stream)
         wanted, memory = self._capacity, psutil.virtual_memory().total
         self._capacity = min(wanted, int(self._megabytes * 2**20 // row_bytes))
         if self._capacity < self._least:
@@ -64,4 +65,46 @@ class Replay:
                 f"Replay holds {self._capacity:,} env steps, not {wanted:,}: each takes {row_bytes:,} bytes, "
                 f"and replay_memory_mb is {self._megabytes:g}."
             )
-        self._arrays = {name: np.zeros((self._capacity, *a.shape[1:]), a.dtype) for name, a in stream.items()}
+        for name, rows in _stored(stream).items():
+            columns(self._arrays)[name] = np.zeros((self._capacity, *rows.shape[1:]), rows.dtype)
+
+
+class EpisodeReplay(Replay):
+    """A replay of about `episodes` times `episode_length` rows, or as many as fit in `megabytes`.
+
+    It grows as it fills, and drops nothing for want of a length.
+    """
+
+    def __init__(self, episodes: int, megabytes: float, least: int = 1) -> None:
+        super().__init__(least, megabytes, least)
+        self.episode_length = math.inf
+        self._episodes, self._warned = episodes, False
+
+    def add(self, stream: Batch[np.ndarray]) -> None:
+        rows, row_bytes = len(self) + len(stream["acted"]), _row_bytes(stream)
+        wanted, fitting = self._episodes * self.episode_length, self._megabytes * 2**20 // row_bytes
+        most = int(max(min(wanted, fitting), self._least))
+        must_grow = rows > self._capacity and (most > (1 + SLACK) * self._capacity or not self._arrays)
+        if must_grow or most < (1 - SLACK) * self._capacity:
+            self._resize(min(most, max(2 * rows, self._least)))
+        if rows > self._capacity and wanted > fitting and not self._warned:
+            self._warned = True
+            logger.warning(
+                f"Replay holds {self._capacity:,} env steps, less than {self._episodes:,} episodes: each "
+                f"step takes {row_bytes:,} bytes, and replay_memory_mb is {self._megabytes:g}."
+            )
+        super().add(stream)
+
+    def _resize(self, capacity: int) -> None:
+        held = self.contents()
+        self._capacity, self._arrays, self._written = capacity, {}, 0
+        if held:
+            super().add(held)
+
+
+def _stored(stream: Batch[np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: rows for name, rows in columns(stream).items() if name != "log_prob"}
+
+
+def _row_bytes(stream: Batch[np.ndarray]) -> int:
+    return sum(rows[:1].nbytes for rows in _stored(stream).values())

@@ -37,7 +37,7 @@ def test_a_held_card_is_the_one_that_torch_uses():
 
 
 def test_a_process_with_no_share_sees_no_gpu():
-    script = "from marl.devices.assignment import Holding; import torch; Holding('runner', 1, 0, [], False)"
+    script = "import torch, marl.devices.assignment as a; a.DeviceAssignment('runner', 1, 0, [], False)"
     assert run(sys.executable, "-c", f"{script}; print(torch.cuda.is_available())").stdout.strip() == "False"
 
 

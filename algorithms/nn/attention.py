@@ -1,7 +1,6 @@
 """An encoder whose weights serve any number of teammates, people or other things."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ class SetAttention(nn.Module):
         self.read = nn.Linear(width, width + HEADS)
 
     def forward(self, rows: Tensor, own: Tensor) -> Tensor:
-        """`[B, count, features]` and `[B, own + 1]` to `[B, width]`."""
+        """The pooled set `[B, width]`, of `rows` `[B, count, features]` and `own` `[B, own + 1]`."""
         hidden = (self.row(self.normalizer(rows)) + self.query(own).unsqueeze(1)).relu_()
         values, scores = self.read(hidden).split([hidden.shape[-1], HEADS], -1)
         # A softmax with one more, empty, choice: a head may find nothing worth attending to.
@@ -33,11 +32,14 @@ class SetAttention(nn.Module):
 
 
 class AttentionEncoder(nn.Module):
-    """In Encoder's place. Each Box with two axes is a set of rows, and a row of zeros is padding."""
+    """An encoder that attends over sets. Each Box with two axes is a set; a row of zeros is padding."""
+
+    sets: Sequence[SetAttention]
 
     def __init__(self, layouts: Sequence[Layout], width: int, normalize: bool) -> None:
         super().__init__()
-        parts = leaves_of(layout := layouts[0])
+        layout = layouts[0]
+        parts = leaves_of(layout)
         self._sizes = list(map(size_of, parts))
         self._shapes = [part["shape"] if len(part.get("shape", ())) == 2 else None for part in parts]
         if any(other != layout for other in layouts) or bytes_of(layout) or not any(self._shapes):
@@ -47,22 +49,22 @@ class AttentionEncoder(nn.Module):
             )
         own = sum(size for size, shape in zip(self._sizes, self._shapes, strict=True) if not shape)
         self.normalizer = Normalizer(own, active=normalize)
-        self.sets: Any = nn.ModuleList(
-            SetAttention(shape[1], own, width, normalize) for shape in self._shapes if shape
-        )
+        sets = [SetAttention(shape[1], own, width, normalize) for shape in self._shapes if shape]
+        self.add_module("sets", nn.ModuleList(sets))
         self.size = own + width * len(self.sets)
 
     def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        """Features `[..., N, size]`: the agent's own numbers, then each pooled set."""
         own, sets = self._split(obs.where(present.unsqueeze(-1), 0))
         own = self.normalizer(own)
-        query = nn.functional.pad(
-            own, (0, 1), value=1.0
-        )  # the bias, and an agent may have nothing of its own
+        query = nn.functional.pad(own, (0, 1), value=1.0)  # the bias; an agent may have nothing of its own
         pooled = [attend(rows, query) for attend, rows in zip(self.sets, sets, strict=True)]
         return torch.cat([own, *pooled], -1).unflatten(0, present.shape)
 
     def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
-        (own, sets), counted = self._split(obs), counted.reshape(-1, 1)
+        """Updates the normalisers from the rows that are `counted`, leaving out padding."""
+        own, sets = self._split(obs)
+        counted = counted.reshape(-1, 1)
         self.normalizer.update(own, counted)
         for attend, rows in zip(self.sets, sets, strict=True):
             attend.normalizer.update(rows, counted.unsqueeze(-1) & _real(rows))

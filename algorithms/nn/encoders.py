@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
 from marl.envs.specs.spaces import NOTHING, Layout, bytes_of, image_axes, leaves_of, size_of
 from marl.errors import ConfigError
+from marl.sampling.batch import Batch
 
-Rows = dict[str, Tensor]
 SAMPLED_IMAGES = 16  # of each stream: a few are plenty for a mean over all their pixels
 
 
@@ -30,7 +30,7 @@ class Picture(NamedTuple):
 
     @property
     def span(self) -> slice:
-        """Its columns."""
+        """Its columns in the row."""
         return slice(self.start, self.start + math.prod(self.shape))
 
 
@@ -47,12 +47,13 @@ def _pictures(layout: Layout) -> list[Picture]:
 
 
 class ImageEncoder(nn.Module):
-    """A CNN from a picture's columns `[B, size]` to `[B, width]`."""
+    """A CNN for one picture."""
 
     def __init__(self, picture: Picture, width: int, architecture: Architecture) -> None:
         super().__init__()
         self._shape = shape = picture.shape
-        self._axes, sides = [1 + axis for axis in picture.axes], [shape[axis] for axis in picture.axes]
+        self._axes = [1 + axis for axis in picture.axes]
+        sides = [shape[axis] for axis in picture.axes]
         channels, scale = math.prod(shape) // math.prod(sides), 1.0 if picture.is_grid else 1 / 255
         self.normalizer = Normalizer(channels, active=architecture["normalize_observations"], scale=scale)
         # Each cell of a small grid counts, so it is not halved.
@@ -67,10 +68,12 @@ class ImageEncoder(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), width))
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """The code `[B, width]` of the picture's columns `[B, size]`."""
         return self.layers(self.normalizer(self._channels_last(pixels)).permute(0, 3, 1, 2))
 
     def update_normalizers(self, pixels: Tensor, counted: Tensor) -> None:
-        every = -(-len(pixels) // SAMPLED_IMAGES) | 1  # odd, so as not to keep meeting the same agent of two
+        """Updates the channels' statistics from a few of the pictures."""
+        every = math.ceil(len(pixels) / SAMPLED_IMAGES) | 1  # odd, or of two agents only one is sampled
         self.normalizer.update(self._channels_last(pixels[::every]), counted[::every, None, None, None])
 
     def _channels_last(self, pixels: Tensor) -> Tensor:
@@ -90,9 +93,10 @@ def _filters(sides: Sequence[int]) -> list[list[int]]:
 
 
 class Encoder(nn.Module):
-    """Features `[..., N, size]` for N layouts: standardised numbers, then the sum of the pictures' codes."""
+    """The default encoder of N layouts: a normaliser for numbers, and CNNs for pictures."""
 
     columns: Tensor | None
+    cnns: Sequence[ImageEncoder]
 
     def __init__(self, layouts: Sequence[Layout], width: int, architecture: Architecture) -> None:
         super().__init__()
@@ -107,17 +111,19 @@ class Encoder(nn.Module):
                     flat[slot, picture.span] = False
         # [N, count]: where there are grids, the columns outside them. Padding repeats another column.
         count, columns = int(flat.sum(1).max()), None
+        alike = all(layout == layouts[0] for layout in layouts)
         if any(picture.is_grid for picture in self._pictures):
-            alike = all(layout == layouts[0] for layout in layouts)
-            columns = torch.tensor(np.argsort(~flat[: 1 if alike else None], kind="stable")[:, :count])
+            columns = torch.tensor(np.argsort(~(flat[:1] if alike else flat), kind="stable")[:, :count])
         self.register_buffer("columns", columns, persistent=False)
         # Where spaces differ, a column means something else to each agent.
-        apart = [len(layouts)] * any(layout != layouts[0] for layout in layouts)
-        self.normalizer = Normalizer(*apart, count, active=architecture["normalize_observations"])
-        self.cnns = nn.ModuleList(ImageEncoder(picture, width, architecture) for picture in self._pictures)
-        self.size = count + width * bool(self._pictures)
+        shape = [count] if alike else [len(layouts), count]
+        self.normalizer = Normalizer(*shape, active=architecture["normalize_observations"])
+        cnns = [ImageEncoder(picture, width, architecture) for picture in self._pictures]
+        self.add_module("cnns", nn.ModuleList(cnns))
+        self.size = count + width if cnns else count
 
     def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        """Features `[..., N, size]`: standardised numbers, then the sum of the pictures' codes."""
         features = self.normalizer(self._numbers(obs))
         if self._pictures:
             codes = features.new_zeros(*present.shape, self._width)
@@ -127,6 +133,7 @@ class Encoder(nn.Module):
         return features.where(present.unsqueeze(-1), 0)
 
     def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        """Updates the normalisers from the rows that are `counted` `[..., N]`."""
         self.normalizer.update(self._numbers(obs), counted.unsqueeze(-1))
         for cnn, slots, images in self._each_picture(obs, pixels):
             cnn.update_normalizers(images, counted[..., slots].flatten())
@@ -136,15 +143,15 @@ class Encoder(nn.Module):
             return obs[..., : self._floats]
         return obs.gather(-1, self.columns.expand(*obs.shape[:-1], -1))
 
-    def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[Any, list[int], Tensor]]:
+    def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[ImageEncoder, list[int], Tensor]]:
         return [
             (cnn, slots, (obs if picture.is_grid else pixels)[..., slots, picture.span].flatten(0, -2))
             for cnn, (picture, slots) in zip(self.cnns, self._pictures.items(), strict=True)
         ]
 
 
-class OwnEncoder(nn.Module):
-    """The user's module, in Encoder's place. It sees observations in their own structure."""
+class UserEncoder(nn.Module):
+    """The user's module as an encoder. It sees observations in their own structure."""
 
     def __init__(self, layouts: Sequence[Layout], architecture: Architecture) -> None:
         super().__init__()
@@ -159,58 +166,56 @@ class OwnEncoder(nn.Module):
         build = find_callable(architecture["encoder"], "model_config.encoder")
         self.module = build(_space_of(layout), **architecture["encoder_config"])
         if not isinstance(self.module, nn.Module):
-            raise ConfigError(
-                f"model_config.encoder built a {type(self.module).__name__}, not a torch module."
-            )
+            found = type(self.module).__name__
+            raise ConfigError(f"model_config.encoder built a {found}, not a torch module.")
         # Dropout or batch statistics would make the learner's policy differ from the one that acted.
         self.module.eval()
         with torch.no_grad():
             trial = self.module(_unflatten(layout, torch.zeros(2, self._floats), torch.zeros(2, self._bytes)))
         if not (isinstance(trial, Tensor) and trial.ndim == 2 and len(trial) == 2):
-            found = list(trial.shape) if isinstance(trial, Tensor) else f"a {type(trial).__name__}"
-            raise ConfigError(
-                f"model_config.encoder must return [batch, features], but for 2 it gave {found}."
-            )
+            got = list(trial.shape) if isinstance(trial, Tensor) else f"a {type(trial).__name__}"
+            raise ConfigError(f"model_config.encoder must return [batch, features], but for 2 it gave {got}.")
         self.size = trial.shape[1]
 
     def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        """The module's features `[..., N, size]`, and zeros for absent agents."""
         absent = ~present.unsqueeze(-1)
         values = self.normalizer(obs[..., : self._floats]).masked_fill_(absent, 0).flatten(0, -2)
         features = self.module(_unflatten(self._layout, values, pixels[..., : self._bytes].flatten(0, -2)))
         return features.unflatten(0, present.shape).masked_fill(absent, 0)
 
     def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        """Updates the normaliser from the rows that are `counted` `[..., N]`."""
         self.normalizer.update(obs[..., : self._floats], counted.unsqueeze(-1))
 
 
-def _keyed(layout: Layout, parts: list[Any], as_dict: Any, as_tuple: Any) -> Any:
-    keys = [key for key, _ in layout["entries"]]
-    return as_tuple(parts) if keys == list(range(len(keys))) else as_dict(list(zip(keys, parts, strict=True)))
+def _is_tuple(layout: Layout) -> bool:
+    return all(key == index for index, (key, _) in enumerate(layout["entries"]))
 
 
 def _space_of(layout: Layout) -> spaces.Space:
     if "entries" in layout:
-        return _keyed(layout, [_space_of(inner) for _, inner in layout["entries"]], spaces.Dict, spaces.Tuple)
+        parts = [(key, _space_of(inner)) for key, inner in layout["entries"]]
+        return spaces.Tuple(part for _, part in parts) if _is_tuple(layout) else spaces.Dict(parts)
     if "image" in layout:
         return spaces.Box(0, 1, tuple(layout["image"]))
     return spaces.Box(-np.inf, np.inf, tuple(layout.get("shape", [size_of(layout)])))
 
 
-def _unflatten(layout: Layout, values: Tensor, pixels: Tensor) -> Any:
+def _unflatten(layout: Layout, values: Tensor, pixels: Tensor) -> object:
     if "entries" in layout:
-        inner = [each for _, each in layout["entries"]]
-        floats, images = (
-            values.split(list(map(size_of, inner)), 1),
-            pixels.split(list(map(bytes_of, inner)), 1),
-        )
-        return _keyed(layout, list(map(_unflatten, inner, floats, images)), dict, tuple)
+        inner = dict(layout["entries"])
+        floats = values.split([size_of(each) for each in inner.values()], 1)
+        images = pixels.split([bytes_of(each) for each in inner.values()], 1)
+        parts = map(_unflatten, inner.values(), floats, images)
+        return tuple(parts) if _is_tuple(layout) else dict(zip(inner, parts, strict=True))
     if "image" in layout:
         return pixels.unflatten(1, layout["image"]) / 255
     return values.reshape(values.shape[0], *layout.get("shape", [-1]))
 
 
 class StateEncoder(nn.Module):
-    """Features `[..., size]` of the env's state, or where it has none of the group's joined observations."""
+    """An encoder of the env's state, or where it has none of the group's joined observations."""
 
     def __init__(self, group: Group, width: int, architecture: Architecture) -> None:
         super().__init__()
@@ -219,14 +224,16 @@ class StateEncoder(nn.Module):
         self.encoder = Encoder(layouts, width, architecture)
         self.size = len(layouts) * self.encoder.size
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: Batch[Tensor]) -> Tensor:
+        """Features `[..., size]`."""
         return self.encoder(*self._inputs(rows)).flatten(-2)
 
-    def update_normalizers(self, stream: Rows) -> None:
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
+        """Updates the normalisers from newly sampled rows."""
         values, pixels, known = self._inputs(stream)
         self.encoder.update_normalizers(values, pixels, known & stream["acted"].any(-1, keepdim=True))
 
-    def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    def _inputs(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         if self._joined:
             return rows["obs"], rows["pixels"], rows["present"]
         always = torch.ones_like(rows["present"][..., :1])

@@ -1,9 +1,7 @@
 """A team's greedy policy as one torch module, for export."""
 
-import copy
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -12,24 +10,27 @@ from torch import Tensor, nn
 from marl.algorithms.nn.actors import Actor
 from marl.algorithms.nn.networks import SharedNetwork
 from marl.envs.specs.groups import Group, Team
+from marl.sampling.batch import Batch, map_columns
 
 
 class GreedyTeam(nn.Module):
     """From the team's arrays `[B, N, ...]` to the env's own actions `[B, N, K]`, and any next memory.
 
-    The absent, and groups that a script or chance played, get zeros. It takes the actors over.
+    Absent agents, and groups that a script or chance played, get zeros. It modifies the actors.
     """
+
+    actors: Sequence[Actor]
 
     def __init__(self, team: Team, actors: Mapping[str, Actor]) -> None:
         super().__init__()
         self._team, self._groups = team, [team.group(name) for name in actors]
-        self.actors: Any = nn.ModuleList(actors.values())
-        self.decoders: Any = nn.ModuleList(map(_Decoder, self._groups, actors.values()))
+        self.add_module("actors", nn.ModuleList(actors.values()))
+        self.decoders = nn.ModuleList(map(_Decoder, self._groups))
         self._memory_size = max(actor.memory_size for actor in actors.values())
         self._dtype = torch.int64 if all(group.is_discrete for group in self._groups) else torch.float32
         for network in self.modules():
             if isinstance(network, SharedNetwork) and network.gru is not None:
-                network.gru = _GruStep(network.gru)  # type: ignore[assignment]
+                network.add_module("gru", _GruStep(network.gru))
         self.eval().requires_grad_(False)
 
     def example(self, rows: int) -> dict[str, Tensor]:
@@ -46,39 +47,32 @@ class GreedyTeam(nn.Module):
 
     def forward(
         self,
-        *,
+        *,  # torch.export needs each input by name
         present: Tensor,
-        obs: Any = None,
-        pixels: Any = None,
-        action_mask: Any = None,
-        memory: Any = None,
+        obs: Tensor | None = None,
+        pixels: Tensor | None = None,
+        action_mask: Tensor | None = None,
+        memory: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        given = {
-            "obs": obs,
-            "pixels": pixels,
-            "present": present,
-            "action_mask": action_mask,
-            "memory": memory,
-        }
+        """`actions`, and `next_memory` if an actor is recurrent, for inputs like those of `example`."""
         width = self._team.everyone.action_width
         empty = torch.zeros_like(present, dtype=torch.float32).unsqueeze(-1)[..., :0]
-        rows = {"obs": empty, "pixels": empty, "memory": empty} | {
-            k: v for k, v in given.items() if v is not None
-        }
+        obs, pixels, memory = (empty if each is None else each for each in (obs, pixels, memory))
+        rows = Batch(obs=obs, pixels=pixels, present=present, memory=memory)
+        if action_mask is not None:
+            rows["action_mask"] = action_mask
         actions = list(present.new_zeros(*present.shape, width, dtype=self._dtype).unbind(1))
         memories = list(rows["memory"].unbind(1))
         for group, actor, decode in zip(self._groups, self.actors, self.decoders, strict=True):
-            own = {name: tensor[:, group.index] for name, tensor in rows.items()}
+            own = map_columns(itemgetter((slice(None), group.index)), rows)
             outputs, memory = actor.network.step(own | {"memory": own["memory"][..., : actor.memory_size]})
-            # A dueling head's last output is the same for every action, so it cannot change the choice.
-            chosen = decode(outputs[..., : math.prod(actor.shape)], own.get("action_mask")).to(self._dtype)
+            chosen = decode(actor, outputs, own.get("action_mask")).to(self._dtype)
             chosen = nn.functional.pad(chosen * own["present"].unsqueeze(-1), (0, width - group.action_width))
             for member, slot in enumerate(group.slots):
                 actions[slot] = chosen[:, member]
                 if actor.memory_size:
-                    memories[slot] = nn.functional.pad(
-                        memory[:, member], (0, self._memory_size - actor.memory_size)
-                    )
+                    padding = (0, self._memory_size - actor.memory_size)
+                    memories[slot] = nn.functional.pad(memory[:, member], padding)
         remembered = {"next_memory": torch.stack(memories, 1)} if self._memory_size else {}
         return {"actions": torch.stack(actions, 1)} | remembered
 
@@ -88,36 +82,21 @@ class _Decoder(nn.Module):
 
     real: Tensor
     ranges: Tensor
-    continuous: Tensor
 
-    def __init__(self, group: Group, actor: Actor) -> None:
+    def __init__(self, group: Group) -> None:
         super().__init__()
-        self.joint, self._shape, self._is_discrete = (
-            copy.deepcopy(actor.joint),
-            actor.shape,
-            group.is_discrete,
-        )
-        self.register_buffer("continuous", torch.tensor(group.continuous))
         ranges = np.zeros((4, len(group.agents), group.action_width), np.float32)
         for member, agent in enumerate(group.agents):
             ranges[:, member, : agent.actions.width] = agent.actions.ranges()
         self.register_buffer("ranges", torch.tensor(ranges))
         self.register_buffer("real", torch.tensor(group.real_actions))
 
-    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, actor: Actor, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """The greedy actions `[B, N, K]`, in the env's own ranges."""
         width, choices = self.real.shape[1:]
-        if mask is not None and choices:
-            legal = mask[:, :, :width, :choices] & self.real
-            scores = outputs.unflatten(-1, self._shape)
-            outputs = scores.masked_fill(
-                ~(self.joint.mask(legal) if self.joint else legal), -math.inf
-            ).argmax(-1)
-            if self.joint:
-                outputs = self.joint.split(outputs)
-            elif not self._is_discrete:
-                outputs = scores[..., 0].where(self.continuous, outputs.to(scores.dtype))
+        legal = mask[:, :, :width, :choices] & self.real if mask is not None and choices else self.real
         centre, scale, low, high = self.ranges
-        return torch.minimum(torch.maximum(centre + scale * outputs, low), high)
+        return torch.minimum(torch.maximum(centre + scale * actor.greedy_actions(outputs, legal), low), high)
 
 
 class _GruStep(nn.Module):
@@ -128,6 +107,7 @@ class _GruStep(nn.Module):
         self.weights = nn.ParameterList(gru.parameters())
 
     def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The next state, as both the output and the state, like `nn.GRU`."""
         given = nn.functional.linear(inputs, self.weights[0], self.weights[2]).chunk(3, -1)
         kept = nn.functional.linear(state, self.weights[1], self.weights[3]).chunk(3, -1)
         reset, update = (given[0] + kept[0]).sigmoid(), (given[1] + kept[1]).sigmoid()

@@ -3,29 +3,31 @@
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.nn.encoders import Rows, StateEncoder
+from marl.algorithms.nn.encoders import StateEncoder
 from marl.algorithms.nn.networks import start_near_zero
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group
+from marl.sampling.batch import Batch
 
 
 class Mixer(nn.Module):
-    """DQN's: none. Every agent's own value is fitted, `[B, T, N]`.
+    """The identity, for DQN: every agent's own value is fitted, `[B, T, N]`.
 
     An absent agent's value stays in, and learns what its team goes on to earn.
     """
 
-    def forward(self, values: Tensor, rows: Rows) -> Tensor:
+    def forward(self, values: Tensor, rows: Batch[Tensor]) -> Tensor:
+        """The values to fit, from those of the agents' actions."""
         return values
 
-    def update_normalizers(self, stream: Rows) -> None:
-        """Takes note of newly sampled rows."""
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
+        """Updates any normalisers from newly sampled rows."""
 
 
 class SumMixer(Mixer):
     """VDN (Sunehag et al. 2018): the sum over the agents present, `[B, T, 1]`."""
 
-    def forward(self, values: Tensor, rows: Rows) -> Tensor:
+    def forward(self, values: Tensor, rows: Batch[Tensor]) -> Tensor:
         return values.where(rows["present"], 0).sum(-1, keepdim=True)
 
 
@@ -44,7 +46,7 @@ class MonotonicMixer(Mixer):
         start_near_zero(self.from_state, outputs=width)
         start_near_zero(self.last_bias)
 
-    def forward(self, values: Tensor, rows: Rows) -> Tensor:
+    def forward(self, values: Tensor, rows: Batch[Tensor]) -> Tensor:
         first_bias, *codes = self.from_state(self.state(rows).flatten(0, -2)).split(self._sizes, 1)
         first, last, bias = map(torch.relu, codes)
         own = values.where(rows["present"], 0).reshape(-1, values.shape[-1], 1)  # [B * T, N, 1]
@@ -53,5 +55,5 @@ class MonotonicMixer(Mixer):
         total = torch.sum(hidden * self.last_weights(last).abs(), 1, keepdim=True) + self.last_bias(bias)
         return total.view(*values.shape[:-1], 1)
 
-    def update_normalizers(self, stream: Rows) -> None:
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
         self.state.update_normalizers(stream)

@@ -1,27 +1,26 @@
 """The networks of a group's agents. Shapes: `[B, T, N, ...]` for batch, time and agents."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from marl.algorithms.nn.attention import AttentionEncoder
-from marl.algorithms.nn.encoders import Encoder, OwnEncoder, Rows
+from marl.algorithms.nn.encoders import Encoder, UserEncoder
 from marl.algorithms.nn.recurrence import unroll
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group
 from marl.envs.specs.spaces import Layout
+from marl.sampling.batch import Batch, columns
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
 class SharedNetwork(nn.Module):
-    """From each agent's own observations, and with `recurrent` its history, to `outputs` numbers.
+    """One network for all agents, from each one's own observations, and any memory, to `outputs` numbers.
 
-    It reads `extra` more inputs from `rows["extra"]`, and `common` from `rows["common"]`, which has no agent
-    axis.
+    It also reads `extra` inputs from `rows["extra"]`, and `common` from `rows["common"]`.
     """
 
     def __init__(
@@ -30,13 +29,12 @@ class SharedNetwork(nn.Module):
         super().__init__()
         hiddens, activation = architecture["fcnet_hiddens"], ACTIVATIONS[architecture["fcnet_activation"]]
         self._extra, self._common = extra, common
-        self.memory_size = hiddens[-1] * architecture["recurrent"]
+        self.memory_size = hiddens[-1] if architecture["recurrent"] else 0
         self.encoder = _encoder(layouts, architecture)
         self.first = nn.Linear(self.encoder.size + extra + common, hiddens[0])
         # Each agent's own first bias is the same as a one-hot id among the inputs.
-        self.identity = nn.Parameter(
-            torch.empty(identities(len(layouts), architecture), hiddens[0]).uniform_(-0.1, 0.1)
-        )
+        agents = identities(len(layouts), architecture)
+        self.identity = nn.Parameter(torch.empty(agents, hiddens[0]).uniform_(-0.1, 0.1))
         layers: list[nn.Module] = [activation()]
         for before, after in itertools.pairwise(hiddens):
             layers += [nn.Linear(before, after), activation()]
@@ -44,24 +42,24 @@ class SharedNetwork(nn.Module):
         self.gru = nn.GRU(hiddens[-1], hiddens[-1]) if self.memory_size else None
         self.head = nn.Linear(hiddens[-1], outputs)
 
-    def update_normalizers(self, stream: Rows) -> None:
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
         """Updates the normalisers from newly sampled rows."""
         self.encoder.update_normalizers(stream["obs"], stream["pixels"], stream["present"] & stream["acted"])
 
-    def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """One step of `[B, N, ...]`: the outputs and the next memory."""
+    def step(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        """The outputs and the next memory, for one step `[B, N, ...]`."""
         features, memory, present = self._features(rows), rows["memory"], rows["present"]
         if self.gru is not None:
             updated = self.gru(features[None], memory.flatten(0, 1)[None].contiguous())[1].view(memory.shape)
-            memory = updated.where(present.unsqueeze(-1), memory)  # an absent agent's waits for it
+            memory = updated.where(present.unsqueeze(-1), memory)  # an absent agent's stays as it is
             features = features + memory.flatten(0, 1)
         return self.head(features).view(*present.shape, -1), memory
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: Batch[Tensor]) -> Tensor:
         """The outputs `[B, T, N, outputs]` for windows of a stream."""
         return self.with_features(rows)[0]
 
-    def with_features(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def with_features(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
         """The outputs, and the last layer's inputs."""
         features, present = self._features(rows), rows["present"]
         if self.gru is not None:
@@ -70,7 +68,7 @@ class SharedNetwork(nn.Module):
             features = features + memories.view_as(features)
         return self.head(features).view(*present.shape, -1), features.view(*present.shape, -1)
 
-    def _features(self, rows: Rows) -> Tensor:
+    def _features(self, rows: Batch[Tensor]) -> Tensor:
         """One row for each agent in each step."""
         inputs = self.encoder(rows["obs"], rows["pixels"], rows["present"])
         if self._extra:
@@ -85,61 +83,64 @@ class SharedNetwork(nn.Module):
 class SeparateNetworks(nn.Module):
     """A network for each agent, behind SharedNetwork's interface."""
 
+    members: Sequence[SharedNetwork]
+
     def __init__(
         self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int, common: int
     ) -> None:
         super().__init__()
-        self.members: Any = nn.ModuleList(
-            SharedNetwork([each], outputs, architecture, extra, common) for each in layouts
-        )
-        self.memory_size = architecture["fcnet_hiddens"][-1] * architecture["recurrent"]
+        members = [SharedNetwork([each], outputs, architecture, extra, common) for each in layouts]
+        self.add_module("members", nn.ModuleList(members))
+        self.memory_size = members[0].memory_size
 
-    def update_normalizers(self, stream: Rows) -> None:
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
+        """Updates each network's normalisers from its agent's rows."""
         stream = stream | {"acted": stream["acted"].expand_as(stream["present"])}
         for member, own in self._split(stream, "acted"):
             member.update_normalizers(own)
 
-    def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def step(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        """The outputs and the next memory, for one step `[B, N, ...]`."""
         outputs, memories = zip(*(member.step(own) for member, own in self._split(rows)), strict=True)
         return torch.cat(outputs, -2), torch.cat(memories, -2)
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: Batch[Tensor]) -> Tensor:
+        """The outputs `[B, T, N, outputs]` for windows of a stream."""
         return torch.cat([member(own) for member, own in self._split(rows)], -2)
 
-    def with_features(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        outputs, features = zip(
-            *(member.with_features(own) for member, own in self._split(rows)), strict=True
-        )
+    def with_features(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        """The outputs, and the last layers' inputs."""
+        outputs, features = zip(*(each.with_features(own) for each, own in self._split(rows)), strict=True)
         return torch.cat(outputs, -2), torch.cat(features, -2)
 
-    def _split(self, rows: Rows, *also: str) -> list[tuple[SharedNetwork, Rows]]:
+    def _split(self, rows: Batch[Tensor], *also: str) -> Iterator[tuple[SharedNetwork, Batch[Tensor]]]:
         axis = rows["present"].ndim - 1
         names = {"obs", "pixels", "present", "memory", "extra", *also} & rows.keys()
-        columns = {name: rows[name].split(1, axis) for name in names}
-        return [
-            (member, rows | {name: parts[slot] for name, parts in columns.items()})
-            for slot, member in enumerate(self.members)
-        ]
+        parts = {name: columns(rows)[name].split(1, axis) for name in names}
+        for slot, member in enumerate(self.members):
+            own = rows.copy()
+            columns(own).update({name: parts[name][slot] for name in names})
+            yield member, own
 
 
 def _encoder(
     layouts: Sequence[Layout], architecture: Architecture
-) -> Encoder | OwnEncoder | AttentionEncoder:
+) -> Encoder | UserEncoder | AttentionEncoder:
     if architecture["encoder"]:
-        return OwnEncoder(layouts, architecture)
+        return UserEncoder(layouts, architecture)
     if width := architecture["attention_dim"]:
         return AttentionEncoder(layouts, width, architecture["normalize_observations"])
     return Encoder(layouts, architecture["fcnet_hiddens"][0], architecture)
 
 
 def identities(agents: int, architecture: Architecture) -> int:
-    """With attention, agents have no weights of their own, so that a team may be of any size."""
+    """How many sets of per-agent weights there are: 1 with attention, so a team may be of any size."""
     return 1 if architecture["attention_dim"] and architecture["share_weights"] else agents
 
 
 @torch.no_grad()
-def start_near_zero(layer: Any, outputs: int | None = None) -> None:
-    """Random first outputs would be a policy's prejudice, or values that long drown rare rewards."""
+def start_near_zero(layer: nn.Linear, outputs: int | None = None) -> None:
+    """Shrinks a layer's first `outputs`: random ones would bias a policy, or long drown rare rewards."""
     layer.weight[:outputs] *= 0.01
     layer.bias[:outputs] = 0
 
@@ -147,5 +148,6 @@ def start_near_zero(layer: Any, outputs: int | None = None) -> None:
 def agent_network(
     group: Group, outputs: int, architecture: Architecture, extra: int = 0, common: int = 0
 ) -> SharedNetwork | SeparateNetworks:
+    """The network of a group's agents, shared or separate as `share_weights` says."""
     kind = SharedNetwork if architecture["share_weights"] else SeparateNetworks
     return kind([agent.observation for agent in group.agents], outputs, architecture, extra, common)

@@ -26,17 +26,19 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.full(shape, scale))
 
     def forward(self, values: Tensor) -> Tensor:
+        """The standardised values."""
         scaled = (values - self.mean).mul_(self.scale)
         if self._active:
             return scaled.clamp_(-self._limit, self._limit)
         return scaled.where(scaled.abs() < INFINITE, scaled.clamp(-self._limit, self._limit))
 
     def undo(self, values: Tensor) -> Tensor:
+        """Standardised values in their original units."""
         return values / self.scale + self.mean
 
     @torch.no_grad()
     def update(self, values: Tensor, counted: Tensor) -> None:
-        """`counted` broadcasts to `values`. The merge is Chan's, for parallel variances."""
+        """Adds the values where `counted`, which broadcasts. The merge is Chan's, for parallel variances."""
         if not (self._active and self.mean.numel()):
             return
         counted = counted.expand_as(values).reshape(-1, *self.mean.shape)
@@ -46,8 +48,8 @@ class Normalizer(nn.Module):
         mean = values.where(counted, 0).sum(0) / count.clamp(min=1)
         variance = (values - mean).where(counted, 0).square().sum(0) / count.clamp(min=1)
         # Values so large that their squares overflow would ruin the statistics for good.
-        sound = (variance + (mean - self.mean).square()).isfinite()
-        count, mean, variance = count * sound, mean.where(sound, self.mean), variance.where(sound, 0)
+        finite = (variance + (mean - self.mean).square()).isfinite()
+        count, mean, variance = count * finite, mean.where(finite, self.mean), variance.where(finite, 0)
         self.count += count
         share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.mean += share * shift
@@ -73,10 +75,12 @@ class RewardScale(nn.Module):
         self.register_buffer("size", torch.ones(()))
 
     def forward(self, rewards: Tensor) -> Tensor:
+        """The scaled rewards."""
         return rewards / self.size
 
     @torch.no_grad()
     def update(self, rewards: Tensor, counted: Tensor) -> None:
+        """Adds the rewards where `counted` to the root mean square."""
         squares = rewards.where(counted & (rewards.abs() < 1e14), 0).square()  # larger ones could overflow
         total = self.count * self.size.square() + squares.sum()
         self.count += (squares > 0).sum()

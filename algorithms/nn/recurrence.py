@@ -10,7 +10,7 @@ warnings.filterwarnings("ignore", "RNN module weights are not part of single con
 
 
 def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: Tensor) -> Tensor:
-    """The state after each step, `[B, T, N, H]`. An absent agent's waits for it.
+    """The state after each step, `[B, T, N, H]`. An absent agent's state stays as it is.
 
     A window is cut into pieces, each of which starts from `memory`: at its first row, and at any that is
     `fresh` `[B, T]`. Each agent's steps in a piece are closed up, and all run as one padded batch.
@@ -18,11 +18,10 @@ def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: 
     shape, agents = memory.shape, torch.arange(present.shape[-1], device=present.device)
     starts = torch.cat([torch.ones_like(fresh[:, :1]), fresh[:, 1:]], 1).flatten()
     inputs, memory, present = (column.flatten(0, 1) for column in (inputs, memory, present))  # [R, N, ...]
-    # The meta device has no values, so it takes the largest sizes.
-    firsts = starts.long() if starts.is_meta else starts.nonzero().squeeze(1)  # [P]
+    firsts = starts.nonzero().squeeze(1)  # [P]
     piece, count = starts.cumsum(0) - 1, present.cumsum(0)
     taken = count - (count - present.long())[firsts[piece]]  # [R, N]: the agent's steps so far in its piece
-    longest = shape[1] if starts.is_meta else max(int(taken.max()), 1)
+    longest = max(int(taken.max()), 1)
 
     # Rows of a table [longest + 1, P, N], whose first layer stands for "before any step".
     layer, column = len(firsts) * len(agents), piece[:, None] * len(agents) + agents

@@ -4,10 +4,11 @@ import math
 import os
 import socket
 from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack
 from datetime import timedelta
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -16,6 +17,8 @@ import torch
 import torch.distributed as distributed
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.learner.training_data import TrainingData
+from ray.rllib.utils.typing import StateDict
 from torch import Tensor
 
 from marl.cluster.process_setup import set_up_process
@@ -23,30 +26,32 @@ from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.plan import Plan
 from marl.errors import ConfigError, MarlError
 from marl.processes.watchdog import Watchdog
-from marl.sampling.rollout import Rollout, Stream
+from marl.sampling.batch import Batch, map_columns
+from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
 from marl.training.flat_weights import FlatWeights
 
-MOST_SKIPPED = 200  # updates in a row
+MAX_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
+Components = str | Collection[str] | None  # RLlib's names for parts of a state
+Statistics = dict[str, dict[str, float]]  # by group
 
 
 class TeamLearner(TorchLearner):
-    """Every learner gets the whole rollout, so their normalisers agree, and trains on its own part of it."""
+    """Trains every group. Each learner gets the whole rollout, so normalisers agree, and fits its share."""
 
     adam_epsilon = 1e-5
 
     def build(self) -> None:
         self.settings = settings = self.config.settings()
-        self._place = ExitStack()
+        self._exit_stack = ExitStack()
         plan: Plan = self.config.learner_config_dict["plan"]
         assignment = None if self.config.num_learners else current_assignment()
-        self.assignment: DeviceAssignment = assignment or self._place.enter_context(
+        self.assignment: DeviceAssignment = assignment or self._exit_stack.enter_context(
             set_up_process(self.config, plan, "learner", self._learner_index)
         )
-        self._device = torch.device(
-            self.assignment.assign("learner", "auto" if settings.num_gpus_per_learner else "cpu")
-        )
+        wanted = "auto" if settings.num_gpus_per_learner else "cpu"
+        self._device = torch.device(self.assignment.assign("learner", wanted))
         self.rank, self.peers = self._learner_index, max(self.config.num_learners, 1)
         self.rng = np.random.default_rng(self.config.learner_config_dict["seed"])  # the same on every learner
         torch.manual_seed(int(self.rng.integers(2**31)))
@@ -57,11 +62,11 @@ class TeamLearner(TorchLearner):
             Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
         Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
 
-    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+    def configure_optimizers_for_module(self, module_id: str, config: object = None) -> None:
         self._weights[module_id] = FlatWeights(self.module[module_id].to(self._device))
 
-    def get_optimizer(self, module_id: str, *arguments: Any, **keywords: Any) -> Any:
-        """Made at first use: torch takes seconds to import what its first optimiser needs."""
+    def get_optimizer(self, module_id: str, *arguments: str, **keywords: str) -> torch.optim.Optimizer:
+        """A group's Adam, made at first use: torch takes seconds to import what its first one needs."""
         if module_id not in self._optimised:
             self._optimised.add(module_id)
             parameters = [self._weights[module_id].vector]
@@ -69,42 +74,38 @@ class TeamLearner(TorchLearner):
             self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
         return super().get_optimizer(module_id, *arguments, **keywords)
 
-    def update(self, *, training_data: Any, timesteps: dict[str, int], **_: Any) -> dict[str, Any]:
+    def update(self, *, training_data: TrainingData, timesteps: dict[str, int], **_: object) -> Statistics:
         return self.learn_from(training_data.batch or training_data.batches[0], timesteps)
 
-    def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> dict[str, Any]:
-        self.env_steps, self.lag = (
-            timesteps["num_env_steps_sampled_lifetime"],
-            timesteps.get("weights_lag", 0),
-        )
+    def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
+        """Trains every group on a rollout, and returns their statistics."""
+        self.timesteps, self.env_steps = timesteps, timesteps["num_env_steps_sampled_lifetime"]
         lr, results = scheduled(self.settings.lr, self.env_steps), {}
         for name, stream in rollout.streams.items():
             self.get_optimizer(name).param_groups[0]["lr"] = lr
-            self.statistics: dict[str, Any] = {"lr": lr, "skipped_updates": 0}
+            self.statistics: dict[str, float | Tensor] = {"lr": lr, "skipped_updates": 0}
             self.learn(name, stream)
             results[name] = {key: float(value) for key, value in self.statistics.items()}
         self._weights_seq_no += 1
         return results
 
-    def learn(self, name: str, stream: Stream) -> None:
-        """Trains one group on its new rows, by calls to `descend`."""
+    def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
+        """Trains one group on its new rows, by calls to `optimizer_step`."""
         raise NotImplementedError
 
-    def compute_loss_for_module(self, *, module_id: str, batch: dict[str, Tensor], **_: Any) -> Tensor:
-        """RLlib's hook to change the loss, or to stop in it. `batch` is windows of a stream."""
+    def compute_loss_for_module(self, *, module_id: str, batch: Batch[Tensor], **_: object) -> Tensor:
+        """The loss on windows of a stream. It is RLlib's hook to change the loss, or to stop in it."""
         module = self.module[module_id]
         loss, statistics = module.objective.loss(module.actor, batch, self.env_steps)
         self.statistics |= statistics
         return loss
 
-    def tensors(self, arrays: Stream) -> dict[str, Tensor]:
-        # Arrays from Ray's object store are read-only.
-        return {
-            key: torch.from_numpy(np.require(a, requirements="W")).to(self._device)
-            for key, a in arrays.items()
-        }
+    def tensors(self, arrays: Batch[np.ndarray]) -> Batch[Tensor]:
+        """The arrays on the learner's device. Read-only ones, from Ray's object store, are copied."""
+        return map_columns(lambda a: torch.from_numpy(np.require(a, None, "W")).to(self._device), arrays)
 
-    def optimizer_step(self, name: str, batch: dict[str, Tensor]) -> None:
+    def optimizer_step(self, name: str, batch: Batch[Tensor]) -> None:
+        """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
         gradient = self._weights[name].gradient(loss)
         if not math.isfinite(loss.item()):  # through the gradient, every learner comes to know
@@ -112,23 +113,25 @@ class TeamLearner(TorchLearner):
         if self.peers > 1:
             distributed.all_reduce(gradient)
             gradient /= self.peers
-        if math.isfinite(norm := torch.linalg.vector_norm(gradient).item()):
-            if norm > (limit := self.settings.grad_clip or math.inf):
-                gradient *= limit / norm
+        norm = torch.linalg.vector_norm(gradient).item()
+        if math.isfinite(norm):
+            if self.settings.grad_clip and norm > self.settings.grad_clip:
+                gradient *= self.settings.grad_clip / norm
             self.get_optimizer(name).step()
-            self.statistics["total_loss"], self._skipped_in_a_row[name] = loss.detach(), 0
+            self.statistics["total_loss"] = loss.detach()
+            self._skipped_in_a_row[name] = 0
             return
         self.statistics["skipped_updates"] += 1
         self._skipped_in_a_row[name] += 1
-        if self._skipped_in_a_row[name] >= MOST_SKIPPED:
+        if self._skipped_in_a_row[name] >= MAX_SKIPPED:
             raise MarlError(
-                f"The loss of the group {name!r}, or its gradient, was not finite in {MOST_SKIPPED} updates "
+                f"The loss of the group {name!r}, or its gradient, was not finite in {MAX_SKIPPED} updates "
                 "in a row. Check the size of the rewards and observations, `lr`, and any network of your own."
             )
 
     def get_state(
-        self, components: Any = None, *, not_components: Any = None, **options: Any
-    ) -> dict[str, Any]:
+        self, components: Components = None, *, not_components: Components = None, **options: object
+    ) -> StateDict:
         state = {}
         if self._check_component("rl_module", components, not_components):
             inner = self._get_subcomponents("rl_module", components)
@@ -144,14 +147,12 @@ class TeamLearner(TorchLearner):
             state["random"] = self.rng.bit_generator.state
         return state
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Unlike RLlib's, this also goes back to older weights."""
-        self.module.set_state(self._own(state, "rl_module"))
-        for name, saved in self._own(state, "optimizer").items():
+    def set_state(self, state: StateDict) -> None:
+        """Loads what `get_state` gave. Unlike RLlib's, this also goes back to older weights."""
+        self.module.set_state(self._trained_groups(state, "rl_module"))
+        for name, saved in self._trained_groups(state, "optimizer").items():
             optimizer = self.get_optimizer(name)
-            moments = {
-                int(i): {key: torch.tensor(a) for key, a in entry.items()} for i, entry in saved.items()
-            }
+            moments = {int(i): {key: torch.tensor(a) for key, a in each.items()} for i, each in saved.items()}
             sizes = {entry["exp_avg"].shape for entry in moments.values()}
             if sizes - {self._weights[name].vector.shape}:  # the fused step would write past their ends
                 raise ConfigError(f"The saved optimiser of {name!r} belongs to a network of another size.")
@@ -159,12 +160,12 @@ class TeamLearner(TorchLearner):
         if "random" in state:
             self.rng.bit_generator.state = state["random"]
 
-    def _own(self, state: dict[str, Any], part: str) -> dict[str, Any]:
-        """A group that learned then may be fixed now."""
+    def _trained_groups(self, state: StateDict, part: str) -> StateDict:
+        """A part of a state, without groups that learned then but are fixed now."""
         return {name: saved for name, saved in state.get(part, {}).items() if name in self.module}
 
-    def open_meeting(self) -> tuple[str, int]:
-        """Listens for the other learners, on this node's Ray address alone."""
+    def open_rendezvous(self) -> tuple[str, int]:
+        """Listens for the other learners, on this node's Ray address alone; returns where."""
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0))
         port = listener.getsockname()[1]
@@ -173,7 +174,8 @@ class TeamLearner(TorchLearner):
         )
         return host, port
 
-    def join_meeting(self, host: str, port: int) -> None:
+    def join_rendezvous(self, host: str, port: int) -> None:
+        """Joins the learners' process group, at the address that `open_rendezvous` gave."""
         # Left to itself, Gloo takes the address of the host's name, which peers often cannot reach.
         mine = "127.0.0.1" if host.startswith("127.") else ray.util.get_node_ip_address()
         for interface, addresses in psutil.net_if_addrs().items():
@@ -189,7 +191,7 @@ class TeamLearner(TorchLearner):
         )
 
 
-def split(columns: dict[str, Tensor], sizes: int | list[int]) -> list[dict[str, Tensor]]:
-    """Batches that were gathered together, since one large copy is cheaper than many small ones."""
-    parts = zip(*(column.split(sizes) for column in columns.values()), strict=True)
-    return [dict(zip(columns, part, strict=True)) for part in parts]
+def split(gathered: Batch[Tensor], sizes: int | list[int]) -> list[Batch[Tensor]]:
+    """The batches that were gathered together, since one large copy is cheaper than many small ones."""
+    parts = map_columns(lambda column: column.split(sizes), gathered)
+    return [map_columns(itemgetter(index), parts) for index in range(len(parts["acted"]))]

@@ -32,13 +32,16 @@ class Batch(TypedDict, Generic[Array], total=False):
     targets: Array  # [N, T]: only where the env declares auxiliary ones; NaN where it gave none
     advantage: Array  # [N]: added by PPO
     target: Array  # [N]: likewise, for its critic
+    extra: Array  # [N, X]: more inputs of a critic
+    common: Array  # [C]: likewise, the same for every agent
+    state_in: Array  # RLlib's name for `memory`, in `forward_inference`
 
 
 def columns(batch: Batch[Array]) -> dict[str, Array]:
     """The same dict, typed for loops over its keys."""
-    return cast(dict[str, Array], batch)
+    return cast("dict[str, Array]", batch)
 
 
 def map_columns(function: Callable[[Array], Other], batch: Batch[Array]) -> Batch[Other]:
     """A batch of what `function` makes of each column."""
-    return cast(Batch[Other], {name: function(column) for name, column in columns(batch).items()})
+    return cast("Batch[Other]", {name: function(column) for name, column in columns(batch).items()})

@@ -5,16 +5,17 @@ from torch import Tensor, nn
 
 
 class FlatWeights:
+    """A module's trainable parameters, which become views of one `vector`."""
+
     def __init__(self, module: nn.Module) -> None:
-        """The module's parameters become views of `vector`."""
         self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.vector = nn.Parameter(torch.cat([each.detach().flatten() for each in self._parameters]))
         parts = self.vector.data.split([each.numel() for each in self._parameters])
-        self._places = [part.view(each.shape) for part, each in zip(parts, self._parameters, strict=True)]
+        self._views = [part.view(each.shape) for part, each in zip(parts, self._parameters, strict=True)]
         self._link()
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """Also left in `vector.grad`."""
+        """The gradient of `loss` as one vector, which is also left in `vector.grad`."""
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward()
@@ -24,6 +25,6 @@ class FlatWeights:
         return self.vector.grad
 
     def _link(self) -> None:
-        for parameter, place in zip(self._parameters, self._places, strict=True):
-            if parameter.data_ptr() != place.data_ptr():
-                parameter.data = place.copy_(parameter.data)
+        for parameter, view in zip(self._parameters, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.data)

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 from losses import KINDS, loss_on
 
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, mixture_loss, n_step_returns
-from marl.algorithms.nn.actors import QActor, stochastic_actor
+from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.nn.normalizers import Normalizer, RewardScale
-from marl.algorithms.objectives import PPOObjective, QObjective
+from marl.algorithms.objectives.ppo import PPOObjective
+from marl.algorithms.objectives.q_learning import QObjective
 from marl.config.algorithm_settings import PPOSettings, QMIXSettings, QSettings
 from marl.sampling.acting import Exploration
 
@@ -144,7 +146,8 @@ def test_the_qmix_loss_on_paper():
 def test_a_dueling_head_centres_on_the_legal_actions():
     actor = QActor(group_of(spaces.Discrete(3), agents=2), QSettings(dueling=True).architecture())
     answer(actor.network, 1.0, 3, 98, 10)
-    masked, free = actor(two_steps())[0, 1, :, 0].tolist()
+    rows = two_steps()
+    masked, free = actor.scores(actor.network(rows), rows)[0, 1, :, 0].tolist()
     assert masked[:2] == [9, 11] and masked[2] < -1e9 and free == [-23, -21, 74]
 
 
@@ -162,7 +165,7 @@ def test_the_ppo_loss_on_paper():
         gamma=0.5, lambda_=0.5, entropy_coeff=[[0, 0.3], [20, 0.1]], normalize_values=False
     )
     group = group_of(spaces.Discrete(3), agents=2)
-    actor = stochastic_actor(group, settings.architecture())
+    actor = StochasticActor(group, settings.architecture())
     objective = PPOObjective(actor, group, False, settings)
     answer(actor.network, 0.0, 0, 0), answer(objective.critic, 4.0)
     # Every action had probability 1/3. Now the masked agent's second has 1/2.
@@ -187,7 +190,8 @@ def test_the_learner_finds_the_probabilities_that_the_runner_acted_with(kind):
     for time in range(len(stream["acted"])):
         now = {name: rows[time : time + 1] for name, rows in stream.items()}
         now["action"][:], now["log_prob"][:], memory = actor.act(now, memory, explore)
-    found, _ = actor.likelihood({name: torch.tensor(rows[None]) for name, rows in stream.items()})
+    window = {name: torch.tensor(rows[None]) for name, rows in stream.items()}
+    found, _ = actor.likelihood(actor.network(window), window)
     present = stream["present"]
     np.testing.assert_allclose(found.detach()[0].numpy()[present], stream["log_prob"][present], atol=1e-3)
 
@@ -211,11 +215,24 @@ def test_the_mixer_is_monotonic_and_uses_the_state():
     assert not total.allclose(mixer(values, rows | {"state": -state}))
 
 
+class MadeUpSizes(torch.overrides.TorchFunctionMode):
+    """Answers the calls whose result sizes a later tensor, since the meta device has no values to read."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.nonzero:
+            return arguments[0].new_zeros(arguments[0].numel(), arguments[0].ndim, dtype=torch.int64)
+        if function is torch.Tensor.__int__:
+            return 2
+        return function(*arguments, **(keywords or {}))
+
+
 @pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 class TestEveryLoss:
     def test_runs_on_the_meta_device(self, kind, recurrent):
-        loss, actor, _ = loss_on("meta", kind, recurrent)
+        """A tensor that is made on the wrong device cannot be combined with the others."""
+        with MadeUpSizes() if recurrent else nullcontext():
+            loss, actor, _ = loss_on("meta", kind, recurrent)
         assert loss.is_meta and all(parameter.grad.is_meta for parameter in actor.parameters())
 
     def test_ignores_garbage_in_absent_agents_and_padding(self, kind, recurrent):
@@ -254,6 +271,6 @@ def test_a_temperature_draws_legal_actions_from_a_softmax():
     actor = QActor(group_of(spaces.Discrete(3)), architecture, epsilon=0.0, temperature=0.5)
     scores = np.tile([0, np.log(3) / 2, 99], (4000, 1, 1, 1))
     mask = np.tile([True, True, False], (4000, 1, 1, 1))
-    explored, _ = actor._choose(scores, mask, Exploration(np.random.default_rng(0), 0))
+    explored, _ = actor._explore(scores, mask, Exploration(np.random.default_rng(0), 0))
     assert np.bincount(explored.ravel(), minlength=3) / 4000 == pytest.approx([0.25, 0.75, 0], abs=0.03)
-    assert (actor._choose(scores, mask, None)[0] == 1).all()
+    assert (actor.distribution(scores, mask).mode() == 1).all()

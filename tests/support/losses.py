@@ -4,9 +4,10 @@ import torch
 from gymnasium import spaces
 from harness import group_of, random_stream
 
-from marl.algorithms.nn.actors import QActor, stochastic_actor
+from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
-from marl.algorithms.objectives import PPOObjective, QObjective
+from marl.algorithms.objectives.ppo import PPOObjective
+from marl.algorithms.objectives.q_learning import QObjective
 from marl.config.algorithm_settings import SETTINGS
 
 TARGETS = {"a": {"size": 2, "loss": "mixture", "weight": 1}, "b": {"size": 1, "loss": "squared", "weight": 2}}
@@ -50,7 +51,7 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     settings = SETTINGS[algorithm](recurrent=recurrent, **values)
     architecture = settings.architecture()
     if "ppo" in algorithm:
-        actor = stochastic_actor(group, architecture)
+        actor = StochasticActor(group, architecture)
         objective = PPOObjective(actor, group, algorithm == "mappo", settings)
     else:
         actor = QActor(group, architecture)
@@ -58,6 +59,7 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
         objective = QObjective(actor, group, mixer or {"vdn": SumMixer, "dqn": Mixer}[algorithm](), settings)
     actor.to(device), objective.to(device)
     stream = random_stream(group, memory_size=actor.memory_size, individual=settings.pays_agents)
+    stream["action_mask"] &= group.real_actions  # as a runner's is: padding is never legal
     spoil(stream)
     rows = {name: torch.from_numpy(array).to(device) for name, array in stream.items()}
     if "ppo" in algorithm:

@@ -1,0 +1,91 @@
+"""The update of PPO (Schulman et al. 2017), and so of MAPPO (Yu et al. 2022), which differs in the critic."""
+
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from marl.algorithms.losses import clipped_policy_loss, lambda_returns, masked_mean, td_loss
+from marl.algorithms.nn.actors import StochasticActor
+from marl.algorithms.nn.encoders import StateEncoder
+from marl.algorithms.nn.networks import agent_network
+from marl.algorithms.nn.normalizers import Normalizer
+from marl.algorithms.objectives.base import Loss, Objective
+from marl.config.algorithm_settings import PPOSettings
+from marl.envs.specs.groups import Group
+from marl.sampling.batch import Batch, map_columns
+from marl.schema.values import scheduled
+
+MAX_IMPORTANCE_WEIGHT = 2.0
+
+
+class PPOObjective(Objective):
+    """A critic and PPO's loss. The critic sees what its actor sees; a `central` one sees the state too."""
+
+    def __init__(self, actor: StochasticActor, group: Group, central: bool, settings: PPOSettings) -> None:
+        super().__init__(group, settings)
+        self._settings = settings
+        architecture = settings.architecture()
+        architecture["recurrent"] = False  # the critic reads the actor's memory instead
+        self.state = StateEncoder(group, architecture["fcnet_hiddens"][0], architecture) if central else None
+        state_size = self.state.size if self.state else 0
+        self.critic = agent_network(group, 1, architecture, actor.memory_size, state_size)
+        self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
+
+    @torch.no_grad()
+    def prepare(self, actor: StochasticActor, stream: Batch[Tensor], stale: bool = False) -> Batch[Tensor]:
+        """Updates the normalisers, and returns a stream `[R, ...]` with advantages and the critic's targets.
+
+        If older weights sampled it (`stale`), the clip is centred on the present ones, and advantages are
+        weighted by importance (PPO's decoupled objective).
+        """
+        settings, acted = self._settings, stream["acted"]
+        actor.update_normalizers(stream, settings.normalize_rewards)
+        for network in (self.critic, self.auxiliary, self.state):
+            if network is not None:
+                network.update_normalizers(stream)
+        # In chunks, so that a batch of images needs no more memory than an update does.
+        size = 4 * settings.minibatch_size
+        chunks = [map_columns(itemgetter(slice(at, at + size)), stream) for at in range(0, len(acted), size)]
+
+        value = self.return_normalizer.undo(torch.cat([self._value(chunk) for chunk in chunks]))  # [R, N]
+        # GAE (Schulman et al. 2016) is the lambda return less the value. The stream is one window, [1, R, N].
+        reward, next_value = actor.reward_scale(stream["reward"]), value.roll(-1, 0)
+        steps = (reward[None], stream["terminated"][None], acted[None], next_value[None])
+        returns = lambda_returns(*steps, settings.gamma, settings.lambda_)[0]  # [R, N]
+        advantage = returns - value
+
+        acting = acted & stream["present"]
+        advantage = advantage - masked_mean(advantage, acting)
+        advantage = advantage / (masked_mean(advantage.square(), acting).sqrt() + 1e-8)
+        if stale:
+            windows = (map_columns(lambda column: column[:, None], chunk) for chunk in chunks)  # [R, 1, ...]
+            log_prob = torch.cat([actor.likelihood(actor.network(rows), rows)[0][:, 0] for rows in windows])
+            advantage = advantage * (log_prob - stream["log_prob"]).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
+            stream = stream | {"log_prob": log_prob}
+        self.return_normalizer.update(returns, acted)
+        return stream | {"advantage": advantage, "target": self.return_normalizer(returns)}
+
+    def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
+        """L_clip - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream."""
+        settings, acting = self._settings, rows["acted"] & rows["present"]
+        outputs, features = actor.network.with_features(rows)
+        log_prob, entropies = actor.likelihood(outputs, rows)  # [B, T, N]
+
+        log_ratio = log_prob - rows["log_prob"]
+        policy_loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, settings.clip_param)
+        # An absent agent's critic trains on, so that its last actions answer for what is earned later.
+        value_loss = td_loss(self._value(rows), rows["target"], rows["acted"])
+        entropy = masked_mean(entropies, acting)
+
+        entropy_bonus = scheduled(settings.entropy_coeff, env_steps) * entropy
+        loss = policy_loss - entropy_bonus + settings.vf_loss_coeff * value_loss
+        parts = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}
+        statistics = {name: part.detach() for name, part in parts.items()}
+        return self._with_auxiliary((loss, statistics), features, rows, env_steps)
+
+    def _value(self, rows: Batch[Tensor]) -> Tensor:
+        rows = rows | {"extra": rows["memory"]}
+        if self.state is not None:
+            rows["common"] = self.state(rows)
+        return self.critic(rows).squeeze(-1)
