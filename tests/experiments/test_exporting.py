@@ -9,7 +9,7 @@ from gymnasium import spaces
 from harness import marl_says
 
 import marl
-from marl.algorithms.nn.actors import QActor, stochastic_actor
+from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.config.algorithm_settings import SETTINGS
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
@@ -71,7 +71,7 @@ def saved_team(kind):
     )
     torch.manual_seed(0)
     for group in team.groups:
-        state = (QActor if algorithm == "qmix" else stochastic_actor)(group, network).state_dict(
+        state = (QActor if algorithm == "qmix" else StochasticActor)(group, network).state_dict(
             prefix="actor."
         )
         policy[group.name] = {name: (0.25 * torch.randn_like(each)).numpy() for name, each in state.items()}

@@ -15,7 +15,7 @@ from ray.tune.utils.serialization import TuneFunctionDecoder, TuneFunctionEncode
 
 import marl
 from marl.algorithms import QMIX, PPOConfig, QMIXConfig
-from marl.algorithms.episode_replay import EpisodeReplay
+from marl.algorithms.replay import EpisodeReplay
 from marl.config.experiment import check_experiment, load_experiment
 from marl.config.layers import nested
 from marl.config.old_keys import COUNTERPARTS, UNMATCHED
