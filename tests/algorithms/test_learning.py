@@ -109,7 +109,7 @@ def test_multi_discrete_actions_are_learned_under_their_masks():
         learn(trained, goal=9.5, within=30_000)
 
 
-@pytest.mark.parametrize("space", [spaces.Box(0, 1, (1,)), spaces.MultiDiscrete([2, 2])])
+@pytest.mark.parametrize("space", [spaces.Box(0, 1, (1,)), spaces.MultiDiscrete([3] * 9)])
 def test_q_learning_refuses_other_actions_and_names_ppo(space):
     marl.register_env("other", lambda _: Scripted([{}], acted={"a": space}, possible="a"))
     with pytest.raises(ConfigError, match="Use ppo"):
