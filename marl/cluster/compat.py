@@ -6,7 +6,7 @@ imported late, since importing it calls `hook_into_tune`.
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ else:
     Mixin = object
 
 TuneDict = dict[str, Any]  # a config or an experiment, as Tune holds it
+Components = str | Collection[str] | None  # RLlib's names for parts of a state
 _print_worker_lines = worker.print_to_stdstream
 
 
@@ -233,6 +234,23 @@ class StockRunnerInternals(Mixin):
         """Returns the callbacks that must hear of them."""
         self._device, self._needs_initial_reset = policy_device, True
         return self._callbacks
+
+
+class LearnerInternals(Mixin):
+    """For a TorchLearner that chooses its own device, and has its own parts of a state."""
+
+    @property
+    def _rank(self) -> int:
+        return self._learner_index
+
+    def _use_device(self, device: object) -> None:
+        self._device = device
+
+    def _is_wanted(self, part: str, components: Components, not_components: Components) -> bool:
+        return self._check_component(part, components, not_components)
+
+    def _parts_wanted(self, part: str, components: Components) -> Components:
+        return self._get_subcomponents(part, components)
 
 
 class RunnerGroupInternals(Mixin):

@@ -9,7 +9,6 @@ import numpy as np
 from marl.runs.results import EpisodeSummary
 from marl.sampling.batch import Batch, columns
 
-Stream = dict[str, np.ndarray]
 
 
 @dataclass
