@@ -1,52 +1,58 @@
 """A model's inputs and outputs: arrays, nested in dicts, lists and tuples, whose first axis is the batch."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and named inputs
+Nested = Any  # what a user's model takes or returns
+Call = tuple[tuple[object, ...], dict[str, object]]  # positional and named inputs
 
 
-def map_leaves(function: Callable[..., Any], value: Any, *others: Any) -> Any:
+def map_leaves(function: Callable[..., object], value: object, *others: Nested) -> Nested:
+    """`value`'s structure, with `function` of each leaf and of those at the same place in `others`."""
     if isinstance(value, Mapping):
-        return {
-            key: map_leaves(function, item, *(each[key] for each in others)) for key, item in value.items()
-        }
+        return {key: map_leaves(function, item, *(o[key] for o in others)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [map_leaves(function, *row) for row in zip(value, *others, strict=True)]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return function(value, *others)
 
 
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
+def leaves(value: object) -> list[object]:
+    """The leaves, in order."""
+    found: list[object] = []
     map_leaves(found.append, value)
     return found
 
 
-def batch_size(value: Any) -> int | None:
-    """None unless all its arrays agree on one."""
+def batch_size(value: object) -> int | None:
+    """The length of the first axis, or None unless all its arrays agree on one."""
     sizes = {len(leaf) if leaf.ndim else None for leaf in leaves(value) if _is_array(leaf)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def rows(value: Any, start: int, stop: int) -> Any:
+def rows(value: object, start: int, stop: int) -> Nested:
+    """Every array's rows from `start` to `stop`."""
     return map_leaves(lambda leaf: leaf[start:stop] if _is_array(leaf) else leaf, value)
 
 
-def copy(value: Any) -> Any:
-    """For a call that may be made again, since a module may change its input in place."""
+def copy(call: Call) -> Call:
+    """A copy for a call that may be made again, since a module may change its input in place."""
 
-    def copied(leaf: Any) -> Any:
-        return leaf.clone() if torch.is_tensor(leaf) else leaf.copy("K") if _is_array(leaf) else leaf
+    def copied(leaf: object) -> object:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy("K")
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
-    return map_leaves(copied, value)
+    return map_leaves(copied, call)
 
 
-def join(values: Sequence[Any]) -> Any:
-    def joined(first: Any, *rest: Any) -> Any:
+def join(values: Sequence[object]) -> Nested:
+    """One value, with the arrays concatenated. Other leaves are the first value's."""
+
+    def joined(first: object, *rest: Nested) -> object:
         if isinstance(first, torch.Tensor):
             return torch.cat([first, *rest])
         return np.concatenate([first, *rest]) if _is_array(first) else first
@@ -54,10 +60,10 @@ def join(values: Sequence[Any]) -> Any:
     return map_leaves(joined, *values)
 
 
-def signature(value: Any) -> Hashable:
-    """Equal for values that can be joined."""
+def signature(value: object) -> Hashable:
+    """A key that is equal for values that can be joined."""
 
-    def kind(leaf: Any) -> Any:
+    def kind(leaf: object) -> object:
         if _is_array(leaf):
             return f"{leaf.dtype} {leaf.shape[1:]}"
         return leaf if isinstance(leaf, str | int | float | None) else id(leaf)
@@ -65,10 +71,10 @@ def signature(value: Any) -> Hashable:
     return repr(map_leaves(kind, value))
 
 
-def agree(value: Any, reference: Any, tolerance: float) -> bool:
+def agree(value: object, reference: object, tolerance: float) -> bool:
     """Whether each array is within `tolerance` of the reference's largest value, and all else is equal."""
 
-    def close(leaf: Any, wanted: Any) -> bool:
+    def close(leaf: Nested, wanted: Nested) -> bool:
         if not _is_array(wanted):
             return bool(leaf == wanted)
         leaf, wanted = (each.cpu().numpy() if torch.is_tensor(each) else each for each in (leaf, wanted))
@@ -83,5 +89,5 @@ def agree(value: Any, reference: Any, tolerance: float) -> bool:
         return False
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> TypeGuard[np.ndarray | torch.Tensor]:
     return isinstance(leaf, np.ndarray | torch.Tensor)

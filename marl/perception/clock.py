@@ -5,6 +5,8 @@ import time
 
 
 class Clock:
+    """Adds up the time during which any thread is inside it."""
+
     def __init__(self) -> None:
         self._lock, self._inside, self._total = threading.Lock(), 0, 0.0
 
@@ -16,6 +18,7 @@ class Clock:
 
     @property
     def seconds(self) -> float:
+        """The total so far."""
         with self._lock:
             return self._total + (time.perf_counter() if self._inside else 0.0)
 

@@ -2,8 +2,9 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,26 +19,31 @@ TOLERANCE, CUDA_TOLERANCE = 1e-4, 1e-2  # of an output's largest value; CUDA's c
 
 
 class SpeedUps(NamedTuple):
+    """The `half`, `compile` and `join_calls` of `load_model`."""
+
     half: bool = False
     compile: bool = False
     join: bool = True
 
 
 class Engine:
+    """Calls a module with arrays. The first call tries each wanted speed-up, and keeps those that agree."""
+
     def __init__(self, name: str, module: nn.Module, device: str, wanted: SpeedUps) -> None:
         self._name, self._module, self._device = name, module, torch.device(device)
         self._wanted, self.in_use = wanted, SpeedUps()
         self.tolerance = CUDA_TOLERANCE if device.startswith("cuda") or wanted.half else TOLERANCE
-        self._compiled: Any = None
+        self._compiled: Callable[..., object] | None = None
         self._lock, self._ready, self._channels_last = threading.Lock(), False, False
 
-    def __call__(self, call: Call) -> Any:
-        with nullcontext() if self._ready else self._lock:
-            if not self._ready:
-                return self._first(call)
+    def __call__(self, call: Call) -> object:
+        if not self._ready:
+            with self._lock:
+                if not self._ready:
+                    return self._first(call)
         return self._run(call, self.in_use)
 
-    def _first(self, call: Call) -> Any:
+    def _first(self, call: Call) -> object:
         self._lay_out(channels_last=True)
         plain = self._run(batches.copy(call), SpeedUps())
         for name in [name for name in ("half", "compile") if getattr(self._wanted, name)]:
@@ -55,35 +61,38 @@ class Engine:
         return plain
 
     def _lay_out(self, channels_last: bool) -> None:
-        """Not by `Module.to`, which refuses a module that also has weights of five axes."""
+        """Sets the kernels' layout. `Module.to` refuses a module that also has weights of five axes."""
         layout = torch.channels_last if channels_last else torch.contiguous_format
         for weight in self._module.parameters():
             if weight.ndim == 4:
                 weight.data = weight.data.clone(memory_format=layout)
                 self._channels_last = channels_last
 
-    def _run(self, call: Call, using: SpeedUps) -> Any:
+    def _run(self, call: Call, using: SpeedUps) -> object:
         return batches.map_leaves(lambda leaf: _to_numpy(leaf, using.half), self.forward(call, using))
 
-    def forward(self, call: Call, using: SpeedUps) -> Any:
-        if using.compile and self._compiled is None:
-            self._compiled = torch.compile(self._module)
+    def forward(self, call: Call, using: SpeedUps) -> object:
+        """The module's outputs, as tensors on its device."""
+        module: Callable[..., object] = self._module
+        if using.compile:
+            if self._compiled is None:
+                self._compiled = torch.compile(module)
+            module = self._compiled
         channels_last = self._channels_last
-        given = (
-            batches.copy(call) if channels_last and self._device.type == "cpu" else call
-        )  # for a second try
+        keep_input = channels_last and self._device.type == "cpu"  # for a second try
+        given = batches.copy(call) if keep_input else call
         inputs, named_inputs = batches.map_leaves(self._to_tensor, given)
         precision = torch.autocast(self._device.type, torch.float16) if using.half else nullcontext()
         try:
             with torch.inference_mode(), precision:
-                return (self._compiled if using.compile else self._module)(*inputs, **named_inputs)
+                return module(*inputs, **named_inputs)
         except RuntimeError as error:
             if not (channels_last and any(word in str(error) for word in ("view size", "contiguous"))):
                 raise
             self._lay_out(channels_last=False)  # `x.view(len(x), -1)` needs the usual layout
             return self.forward(call, using)
 
-    def _to_tensor(self, value: Any) -> Any:
+    def _to_tensor(self, value: object) -> object:
         if isinstance(value, np.ndarray):
             # torch refuses negative strides (`frame[..., ::-1]`), and warns of read-only memory.
             if not value.flags.writeable or min(value.strides, default=0) < 0:
@@ -100,7 +109,7 @@ class Engine:
         return value.to(self._device)
 
 
-def _to_numpy(value: Any, widen: bool) -> Any:
+def _to_numpy(value: object, widen: bool) -> object:
     if not isinstance(value, torch.Tensor):
         return value
     if value.dtype == torch.bfloat16 or (widen and value.dtype == torch.float16):

@@ -4,22 +4,24 @@ import importlib
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from marl.errors import WeightsError
 from marl.perception import batches
+from marl.perception.batches import Nested
 from marl.processes.events import cause_of
 
 HUB = "hf:"
 
 
 def open_model(source: str, device: str) -> nn.Module:
-    """A file's kind is told from its content."""
+    """The model in a file, a folder or a Hub repo. A file's kind is told from its content."""
     path = Path(source)
     if source.startswith(HUB) or path.is_dir():
         return _from_hub(source.removeprefix(HUB))
@@ -46,7 +48,7 @@ def open_model(source: str, device: str) -> nn.Module:
 
 
 def archive_names(path: Path) -> set[str]:
-    """Those of the files in one of torch's archives, which tell its kind. Any other file has none."""
+    """The names in one of torch's archives, which tell its kind. object other file has none."""
     if not zipfile.is_zipfile(path):
         return set()
     with zipfile.ZipFile(path) as archive:
@@ -54,6 +56,8 @@ def archive_names(path: Path) -> set[str]:
 
 
 class Exported(nn.Module):
+    """A `torch.export` program."""
+
     def __init__(self, path: Path, device: str) -> None:
         from torch.export.passes import move_to_device_pass
 
@@ -64,22 +68,21 @@ class Exported(nn.Module):
         self._rows, self.program = first.meta["val"].shape[0], program.module()
 
     def train(self, mode: bool = True) -> Self:
-        """Its mode was fixed when it was exported, and it refuses any."""
+        """Does nothing: the mode was fixed at export, and the program refuses any."""
         return self
 
-    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
-        return _in_batches_of(
-            self._rows, lambda given: self.program(*given[0], **given[1]), (inputs, named_inputs)
-        )
+    def forward(self, *inputs: object, **named_inputs: object) -> object:
+        call = inputs, named_inputs
+        return _in_batches_of(self._rows, lambda piece: self.program(*piece[0], **piece[1]), call)
 
 
 class Onnx(nn.Module):
-    """Several outputs come as a dict, by their names."""
+    """An ONNX Runtime session. Several outputs come as a dict, by their names."""
 
     def __init__(self, path: Path, device: str) -> None:
         super().__init__()
         runtime, place = _optional("onnxruntime", "An ONNX model"), torch.device(device)
-        options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
+        options, providers = runtime.SessionOptions(), list[object](["CPUExecutionProvider"])
         options.intra_op_num_threads = torch.get_num_threads()
         if place.type == "cuda":
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": place.index or 0}))
@@ -92,34 +95,32 @@ class Onnx(nn.Module):
         self._outputs = [each.name for each in session.get_outputs()]
         self._rows = session.get_inputs()[0].shape[0]
 
-    def forward(self, *inputs: Tensor, **named_inputs: Tensor) -> Any:
-        return _in_batches_of(
-            self._rows, self._run, dict(zip(self._inputs, inputs, strict=False)) | named_inputs
-        )
+    def forward(self, *inputs: Tensor, **named_inputs: Tensor) -> object:
+        by_name = dict(zip(self._inputs, inputs, strict=False)) | named_inputs
+        return _in_batches_of(self._rows, self._run, by_name)
 
-    def _run(self, inputs: dict[str, Tensor]) -> Any:
+    def _run(self, inputs: dict[str, Tensor]) -> object:
         arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in inputs.items()}
         outputs = list(map(torch.from_numpy, self._session.run(None, arrays)))
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
 
-def _in_batches_of(rows: Any, run: Callable[[Any], Any], inputs: Any) -> Any:
-    """For a model that was saved with a fixed batch size. The last batch is filled up with repeats."""
+def _in_batches_of(rows: object, run: Callable[[Nested], object], inputs: object) -> object:
+    """Runs a model that was saved with a fixed batch size. The last batch is filled up with repeats."""
     size = batches.batch_size(inputs)
     if not isinstance(rows, int) or size is None or size == rows:
         return run(inputs)
 
-    def taken(places: Sequence[int]) -> Any:
-        return batches.map_leaves(lambda leaf: leaf[places] if torch.is_tensor(leaf) else leaf, inputs)
+    def piece(start: int) -> object:
+        taken = [min(start + row, size - 1) for row in range(rows)]
+        return batches.map_leaves(lambda leaf: leaf[taken] if torch.is_tensor(leaf) else leaf, inputs)
 
-    pieces = [
-        run(taken([min(start + row, size - 1) for row in range(rows)])) for start in range(0, size, rows)
-    ]
+    pieces = [run(piece(start)) for start in range(0, size, rows)]
     return batches.rows(batches.join(pieces), 0, size)
 
 
 def _from_hub(repo: str) -> nn.Module:
-    """With the head that it was saved with. No code from the repo runs."""
+    """A repo's model, with the head that it was saved with. No code from the repo runs."""
     transformers = _optional("transformers", "A Hugging Face model")
     try:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
@@ -127,14 +128,13 @@ def _from_hub(repo: str) -> nn.Module:
         return kind.from_pretrained(repo, config=config, trust_remote_code=False)
     except ImportError as error:  # such as timm, which runs the repos of that library
         missing = next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name)
-        raise WeightsError(
-            f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
-        ) from None
+        message = f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
+        raise WeightsError(message) from None
     except (OSError, ValueError) as error:
         raise WeightsError(f"The Hugging Face model {repo!r} does not open. {error}") from error
 
 
-def _optional(package: str, user: str) -> Any:
+def _optional(package: str, user: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:

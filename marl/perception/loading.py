@@ -2,30 +2,29 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from marl.devices.context import context, current
 from marl.errors import WeightsError
 from marl.perception.engine import SpeedUps
+from marl.perception.factories import Factory, factory_key
 from marl.perception.formats import HUB, open_model
-from marl.perception.identity import factory_key
 from marl.perception.model import LocalModel, Model
 from marl.perception.served import Ask, ServedModel
 
 _lock = threading.RLock()
 _models: dict[Hashable, Model] = {}
 _pushed: dict[str, bytes] = {}  # by model name
-_first_seen: dict[Path, Any] = {}
+_first_seen: dict[Path, int] = {}
 _server: Ask | None = None
 
 
 def load_model(
-    factory: Callable[[], nn.Module] | str | os.PathLike[str],
+    factory: Factory | str | os.PathLike[str],
     weights: str | os.PathLike[str] | None = None,
     *,
     trust_pickle: bool = False,
@@ -59,41 +58,41 @@ def load_model(
     wanted = SpeedUps(half, compile, join_calls)
     key = (factory_key(factory), path, path and _written(path), device, wanted)
     with _lock:
-        if key not in _models:
-            model = (
-                ServedModel(_server, factory, path, trust_pickle, wanted)
-                if _server
-                else LocalModel(factory, path, trust_pickle, device, wanted)
-            )
-            _models[key] = model
-        if not _models[key].in_use and _models[key].name in _pushed:
-            _models[key].offer(_pushed[_models[key].name], take=True)
-        _models[key].check_finite &= check_finite
-        _models[key].in_use = True
-        return _models[key]
+        if key not in _models and _server:
+            _models[key] = ServedModel(_server, factory, path, trust_pickle, wanted)
+        elif key not in _models:
+            _models[key] = LocalModel(factory, path, trust_pickle, device, wanted)
+        model = _models[key]
+        if not model.in_use and model.name in _pushed:
+            model.offer(_pushed[model.name], take=True)
+        model.check_finite &= check_finite
+        model.in_use = True
+        return model
 
 
 def _open(source: str, written: object) -> nn.Module:
-    """`written` only tells one version of a file from another."""
+    """Opens a whole model. `written` only tells one version of a file from another."""
     return open_model(source, context().device)
 
 
-def _written(path: Path) -> object:
-    """Tells a retrained file from the one loaded earlier in a long-lived process.
+def _written(path: Path) -> int:
+    """A file's time, which tells a retrained file from the one loaded earlier in a long-lived process.
 
     Within a run it does not change, since an env that restarts must see as the others do.
     """
-    written = path.exists() and path.stat().st_mtime_ns
+    written = path.stat().st_mtime_ns if path.exists() else 0
     if current.get() is not None and context().log_dir is not None:
         written = _first_seen[path] = _first_seen.get(path) or written
     return written
 
 
 def loaded_models() -> list[LocalModel]:
+    """The models that this process holds itself."""
     return [model for model in _models.values() if isinstance(model, LocalModel)]
 
 
 def use_server(ask: Ask | None) -> None:
+    """Makes later loads go to a model server, or with None stay in this process."""
     global _server
     _server = ask
 
@@ -112,9 +111,8 @@ def model_for(weights: bytes, wanted: str | None) -> str:
         raise WeightsError(f"The weights fit several models. Name one: {', '.join(sorted(fitting))}.")
     if not fitting:
         loaded = f"The envs have loaded: {', '.join(names) or 'none'}."
-        raise WeightsError(
-            " ".join(problems) or f"No model {f'is named {wanted!r}' if wanted else 'is there'}. {loaded}"
-        )
+        missing = f"No model is named {wanted!r}." if wanted else "No model is there."
+        raise WeightsError(" ".join(problems) or f"{missing} {loaded}")
     (name,) = fitting
     if sum(model.name == name for model in used) > 1:
         raise WeightsError(f"Several models are named {name}. Give their weights files different names.")
@@ -122,7 +120,7 @@ def model_for(weights: bytes, wanted: str | None) -> str:
 
 
 def push(weights: Mapping[str, bytes]) -> None:
-    """By model name. They also hold for models that are loaded later."""
+    """Loads new weights, by model name. They also hold for models that are loaded later."""
     with _lock:
         for model in _models.values():
             if model.in_use and weights.get(model.name) not in (None, _pushed.get(model.name)):
@@ -131,7 +129,7 @@ def push(weights: Mapping[str, bytes]) -> None:
 
 
 def end_run() -> None:
-    """The next run in this process starts from the files again."""
+    """Forgets pushed weights, so that the next run in this process starts from the files again."""
     with _lock:
         for key in [key for key, model in _models.items() if model.name in _pushed]:
             del _models[key]

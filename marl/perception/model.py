@@ -2,9 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +10,12 @@ from torch import nn
 
 from marl.devices.context import current
 from marl.errors import BadSample, PlacementError, WeightsError
-from marl.perception import batches, crew
-from marl.perception.batches import Call
+from marl.perception import batches, callers
+from marl.perception.batcher import DynamicBatcher
+from marl.perception.batches import Call, Nested
 from marl.perception.clock import in_models
 from marl.perception.engine import Engine, SpeedUps
-from marl.perception.joining import Joiner
-from marl.perception.meeting import Meeting
+from marl.perception.factories import Factory
 from marl.perception.weights import fitting_state, load_weights
 from marl.processes import events
 
@@ -30,18 +28,14 @@ class Model(ABC):
     check_finite = True
     in_use = False  # by this run, and not only by an earlier one in this process
 
-    def __call__(self, *inputs: Any, **named_inputs: Any) -> Any:
-        outputs = self._answer((inputs, named_inputs))
+    def __call__(self, *inputs: object, **named_inputs: object) -> Nested:
+        call = inputs, named_inputs
+        outputs = self._answer(call)
         if self.check_finite and current.get() is not None:  # an env could turn a NaN into plausible nonsense
-            for output in batches.leaves(outputs):
-                if (
-                    isinstance(output, np.ndarray)
-                    and output.dtype.kind == "f"
-                    and not np.isfinite(output).all()
-                ):
-                    given = [
-                        leaf for leaf in batches.leaves([inputs, named_inputs]) if type(leaf) is np.ndarray
-                    ]
+            arrays = (leaf for leaf in batches.leaves(outputs) if isinstance(leaf, np.ndarray))
+            for output in arrays:
+                if output.dtype.kind == "f" and not np.isfinite(output).all():
+                    given = [leaf for leaf in batches.leaves(call) if type(leaf) is np.ndarray]
                     raise BadSample(
                         f"The output of {self.name} holds a NaN or an infinity.\nIf it is meant to, pass "
                         "check_finite=False to marl.load_model.",
@@ -49,29 +43,24 @@ class Model(ABC):
                     )
         return outputs
 
-    def _answer(self, call: Call) -> Any:
-        return self._timed(call)
-
-    def _timed(self, call: Call) -> Any:
+    def _answer(self, call: Call) -> object:
         with in_models:
             return self.infer(call)
 
     @abstractmethod
-    def infer(self, call: Call) -> Any: ...
+    def infer(self, call: Call) -> object:
+        """The outputs of one call, with no batching across callers and no check."""
 
     @abstractmethod
     def offer(self, weights: bytes, take: bool) -> None:
-        """Raises WeightsError, and changes nothing, unless the content of this weights file fits."""
+        """Raises WeightsError unless this weights file's content fits. If it does, `take` loads it."""
 
 
 class LocalModel(Model):
+    """A model in this process. It splits batches that run out of GPU memory."""
+
     def __init__(
-        self,
-        factory: Callable[[], nn.Module],
-        weights: Path | None,
-        trust_pickle: bool,
-        device: str,
-        wanted: SpeedUps,
+        self, factory: Factory, weights: Path | None, trust_pickle: bool, device: str, wanted: SpeedUps
     ) -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise PlacementError(
@@ -91,26 +80,24 @@ class LocalModel(Model):
         # Half precision is no faster on a CPU.
         wanted = wanted._replace(half=wanted.half and device.startswith("cuda"))
         self.engine = Engine(self.name, self.module, device, wanted)
-        self._meeting = Meeting(
-            self._timed, Joiner(self.name, self._timed, self.engine.tolerance, wanted.join)
-        )
+        self._batcher = DynamicBatcher(self.name, super()._answer, self.engine.tolerance, wanted.join)
 
-    def _answer(self, call: Call) -> Any:
-        member = crew.current.get()
-        return self._meeting.attend(member, call) if member and member in crew.members else self._timed(call)
+    def _answer(self, call: Call) -> object:
+        if (caller := callers.current.get()) and caller in callers.active:
+            return self._batcher.submit(caller, call)
+        return super()._answer(call)
 
-    def infer(self, call: Call) -> Any:
+    def infer(self, call: Call) -> object:
         while True:
-            size = self._most_rows and batches.batch_size(call)
+            most = self._most_rows
             try:
-                if not size or size <= (most := self._most_rows or size):
-                    return self.engine(call)
-                return self._in_pieces(call, size, most)
+                if most and (size := batches.batch_size(call) or 0) > most:
+                    return self._in_pieces(call, size, most)
+                return self.engine(call)
             except RuntimeError as error:
                 size = min(batches.batch_size(call) or 1, self._most_rows or 2**62)
-                if size < 2 or not (
-                    isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-                ):
+                out_of_memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+                if size < 2 or not out_of_memory:
                     raise
             # Outside the handler, whose traceback still holds the tensors.
             self._most_rows = (size + 1) // 2
@@ -131,7 +118,7 @@ class LocalModel(Model):
             if take:
                 self.module.load_state_dict(state)
 
-    def _in_pieces(self, call: Call, size: int, most: int) -> Any:
+    def _in_pieces(self, call: Call, size: int, most: int) -> object:
         pieces = [self.engine(batches.rows(call, start, start + most)) for start in range(0, size, most)]
         if batches.batch_size(pieces[0]) != most:
             self._most_rows = None

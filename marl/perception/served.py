@@ -1,9 +1,6 @@
 """A runner's stand-in for a model that lives on a server."""
 
-import functools
 import hashlib
-import inspect
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +12,7 @@ from torch import nn
 from marl.errors import WeightsError
 from marl.perception.batches import Call
 from marl.perception.engine import SpeedUps
+from marl.perception.factories import Factory, without_envs
 from marl.perception.model import Model
 from marl.perception.weights import load_weights
 
@@ -22,11 +20,13 @@ Ask = Callable[..., Any]  # a ModelStore's method by name, then its arguments
 
 
 class UnknownModel(LookupError):
-    """The server has restarted."""
+    """The server does not have this model, since it has restarted."""
 
 
 @dataclass
 class Recipe:
+    """What a server needs to build a model."""
+
     key: str  # equal in all runners that want the same model
     factory: bytes
     weights: Path | None
@@ -36,16 +36,13 @@ class Recipe:
 
 
 class ServedModel(Model):
+    """Sends its calls to a model server, and loads the model there again after a restart."""
+
     def __init__(
-        self,
-        ask: Ask,
-        factory: Callable[[], nn.Module],
-        weights: Path | None,
-        trust_pickle: bool,
-        wanted: SpeedUps,
+        self, ask: Ask, factory: Factory, weights: Path | None, trust_pickle: bool, wanted: SpeedUps
     ) -> None:
         try:
-            packed = identity = cloudpickle.dumps(_without_envs(factory))
+            packed = identity = cloudpickle.dumps(without_envs(factory))
         except Exception:  # it holds a socket or the like, so what it builds must travel instead
             module = factory().cpu()
             if weights is not None:
@@ -59,17 +56,18 @@ class ServedModel(Model):
 
     @property
     def module(self) -> nn.Module:
+        """Raises AttributeError, with the reason."""
         raise AttributeError("With perception_sharing: gpu the module is on a server. Call the model itself.")
 
-    def infer(self, call: Call) -> Any:
-        return self._about_it("infer", call)
+    def infer(self, call: Call) -> object:
+        return self._request("infer", call)
 
     def offer(self, weights: bytes, take: bool) -> None:
-        self._about_it("offer", weights, take)
+        self._request("offer", weights, take)
         if take:
             self._recipe.pushed = weights
 
-    def _about_it(self, method: str, *arguments: Any) -> Any:
+    def _request(self, method: str, *arguments: object) -> object:
         while True:
             try:
                 return self._ask(method, self._recipe.key, *arguments)
@@ -85,31 +83,3 @@ def _pack_module(module: nn.Module) -> bytes:
             f"Neither {type(module).__name__} nor its factory can be sent to a model server ({error}). Use a "
             "factory that holds only plain values, or perception_sharing: runner."
         ) from error
-
-
-def _without_envs(value: Any, names: tuple[str, ...] = ()) -> Any:
-    """`lambda: Net(self.joints)` holds a whole env. Only the attributes that its code names need travel."""
-    if isinstance(value, functools.partial):
-        keywords = {key: _without_envs(item) for key, item in value.keywords.items()}
-        return functools.partial(_without_envs(value.func), *map(_without_envs, value.args), **keywords)
-    if inspect.ismethod(value) and _is_env(value.__self__):
-        function = value.__func__
-        return functools.partial(function, _without_envs(value.__self__, function.__code__.co_names))
-    if inspect.isfunction(value) and value.__closure__ and not names:
-        names = value.__code__.co_names or ("",)
-        cells = tuple(types.CellType(_without_envs(cell.cell_contents, names)) for cell in value.__closure__)
-        copy = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
-        copy.__kwdefaults__ = value.__kwdefaults__
-        return copy
-    if not _is_env(value):
-        return value
-    if not names:
-        raise TypeError("the factory needs its env")
-    used = {name: _without_envs(getattr(value, name)) for name in names if hasattr(value, name)}
-    if not used:
-        raise TypeError("the factory passes its env on")
-    return types.SimpleNamespace(**used)
-
-
-def _is_env(value: Any) -> bool:
-    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")

@@ -9,11 +9,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from marl.perception import batches
-from marl.perception.batches import Call
-from marl.perception.joining import Joiner
+from marl.perception.batcher import DynamicBatcher
+from marl.perception.batches import Call, Nested
 from marl.perception.model import LocalModel
 from marl.perception.served import Recipe, UnknownModel
 from marl.processes.watchdog import Watchdog
@@ -24,13 +23,17 @@ RECENT_S = 1.0
 
 @dataclass
 class _Job:
+    """One request to the store's thread."""
+
     caller: Hashable
     method: str
-    arguments: tuple[Any, ...]
-    answer: Future[Any] = field(default_factory=Future)
+    arguments: tuple[Nested, ...]
+    answer: Future[object] = field(default_factory=Future)
 
 
 class ModelStore:
+    """A server's models, by their recipes' keys."""
+
     def __init__(self, device: str, watchdog: Watchdog) -> None:
         self.models: dict[str, LocalModel] = {}
         self.calls = self.batches = 0
@@ -38,12 +41,12 @@ class ModelStore:
         self._timer = watchdog.timer("A model", on_expiry=lambda error: None)  # it cannot be interrupted
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._callers: dict[Hashable, float] = {}
-        self._joiners: dict[str, Joiner] = {}
+        self._batchers: dict[str, DynamicBatcher] = {}
         self._last_s = 0.0
         threading.Thread(target=self._work, name="marl-models", daemon=True).start()
 
-    def ask(self, caller: Hashable, method: str, *arguments: Any) -> Any:
-        """From any thread: `load`, `offer` or `infer`."""
+    def ask(self, caller: Hashable, method: str, *arguments: object) -> object:
+        """The result of `load`, `offer` or `infer`. Any thread may ask."""
         job = _Job(caller, method, arguments)
         self._jobs.put(job)
         return job.answer.result()
@@ -58,11 +61,11 @@ class ModelStore:
                     with self._watchdog.patient():
                         self._timer.start("loading", self._watchdog.start_s, "start_timeout_s")
                         _settle(job, getattr(self, f"_{job.method}"))
-            for (key, kind), jobs in alike.items():
+            for (key, signature), jobs in alike.items():
                 start = time.monotonic()
                 self.calls += len(jobs)
-                joiner, calls = self._joiners.get(key), [job.arguments[1] for job in jobs]
-                if joiner and (answers := joiner.join(kind, calls)):
+                batcher, calls = self._batchers.get(key), [job.arguments[1] for job in jobs]
+                if batcher and (answers := batcher.join(signature, calls)):
                     for job, outputs in zip(jobs, answers, strict=True):
                         job.answer.set_result(outputs)
                 else:
@@ -82,7 +85,7 @@ class ModelStore:
         self._callers.update((job.caller, now) for job in jobs)
         return jobs
 
-    def _infer(self, key: str, call: Call) -> Any:
+    def _infer(self, key: str, call: Call) -> object:
         self._timer.start("its call", self._watchdog.step_s)
         self.batches += 1
         return self._model(key).infer(call)
@@ -92,14 +95,13 @@ class ModelStore:
 
     def _load(self, recipe: Recipe) -> tuple[str, str]:
         if recipe.key not in self.models:
-            model = LocalModel(
-                pickle.loads(recipe.factory), recipe.weights, recipe.trust_pickle, self._device, recipe.wanted
-            )
+            factory = pickle.loads(recipe.factory)
+            model = LocalModel(factory, recipe.weights, recipe.trust_pickle, self._device, recipe.wanted)
             if recipe.pushed:
                 model.offer(recipe.pushed, take=True)
             self.models[recipe.key] = model
-            infer = partial(self._infer, recipe.key)
-            self._joiners[recipe.key] = Joiner(model.name, infer, model.engine.tolerance, recipe.wanted.join)
+            infer, tolerance = partial(self._infer, recipe.key), model.engine.tolerance
+            self._batchers[recipe.key] = DynamicBatcher(model.name, infer, tolerance, recipe.wanted.join)
         elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
             self.models[recipe.key].offer(recipe.pushed, take=True)
         return self.models[recipe.key].name, self._device
@@ -110,7 +112,7 @@ class ModelStore:
         return self.models[key]
 
 
-def _settle(job: _Job, function: Callable[..., Any]) -> None:
+def _settle(job: _Job, function: Callable[..., object]) -> None:
     try:
         job.answer.set_result(function(*job.arguments))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Holding a process's numerical libraries to its share of the cores."""
+"""Limiting a process's numerical libraries to its share of the cores."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import torch
 
 @contextmanager
 def threads_held_to(count: int, own_process: bool) -> Iterator[None]:
-    """For torch, BLAS, OpenMP and OpenCV; in an `own_process`, also for libraries that load later."""
+    """Limits torch, BLAS, OpenMP and OpenCV; in an `own_process`, also libraries that load later."""
     with ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.enter_context(threadpoolctl.threadpool_limits(count))

@@ -16,6 +16,7 @@ from torch import nn
 from marl.errors import WeightsError
 from marl.perception.formats import archive_names
 
+StateDict = Mapping[str, torch.Tensor]
 WRAPPER_PREFIXES = re.compile(r"^((module|_orig_mod|model)\.)")  # DataParallel, torch.compile, Lightning
 # Plain data that training scripts save beside the weights: a best score, their arguments.
 HARMLESS: list[Any] = [
@@ -43,12 +44,11 @@ def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> N
 
 def fitting_state(
     module: nn.Module, path: Path, trust_pickle: bool = False, strict: bool = True
-) -> Mapping[str, Any]:
-    """`strict` checks beforehand, since torch leaves a module half loaded when it finds a misfit."""
+) -> StateDict:
+    """The file's best state dict for `module`. `strict` refuses misfits, which torch would half load."""
     wanted = module.state_dict()
-    candidates = [
-        variant for found in _state_dicts(_read(path, trust_pickle)) for variant in _without_prefixes(found)
-    ]
+    saved = _read(path, trust_pickle)
+    candidates = [variant for found in _state_dicts(saved) for variant in _without_prefixes(found)]
     if not candidates:
         raise WeightsError(f"{path} holds no state dict: nothing in it maps names to tensors.")
     best = min(candidates, key=lambda candidate: len(wanted.keys() ^ set(candidate)))
@@ -57,19 +57,16 @@ def fitting_state(
     return best
 
 
-def _misfits(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
-    return [
-        *(f"{key} is missing" for key in wanted if key not in found and "num_batches_tracked" not in key),
-        *(f"{key} is unexpected" for key in found if key not in wanted),
-        *(
-            f"{key} has shape {list(tensor.shape)}, not {list(wanted[key].shape)}"
-            for key, tensor in found.items()
-            if key in wanted and tensor.shape != wanted[key].shape
-        ),
-    ]
+def _misfits(wanted: StateDict, found: StateDict) -> list[str]:
+    misfits = [f"{key} is missing" for key in wanted if key not in found and "num_batches_tracked" not in key]
+    misfits += [f"{key} is unexpected" for key in found if key not in wanted]
+    for key, tensor in found.items():
+        if key in wanted and tensor.shape != wanted[key].shape:
+            misfits.append(f"{key} has shape {list(tensor.shape)}, not {list(wanted[key].shape)}")
+    return misfits
 
 
-def _read(path: Path, trust_pickle: bool) -> Any:
+def _read(path: Path, trust_pickle: bool) -> object:
     if not path.is_file():
         raise WeightsError(f"There is no weights file at {path}.")
     with path.open("rb") as file:
@@ -84,8 +81,7 @@ def _read(path: Path, trust_pickle: bool) -> Any:
                 f"{path} is a TorchScript program, not a state dict. If you trust it, load it with "
                 "marl.load_model(path)."
             )
-        with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=not trust_pickle)
     except WeightsError:
         raise
@@ -102,7 +98,7 @@ def _read(path: Path, trust_pickle: bool) -> Any:
         ) from error
 
 
-def _state_dicts(saved: Any) -> Iterator[Mapping[str, Any]]:
+def _state_dicts(saved: object) -> Iterator[StateDict]:
     """Every mapping of names to tensors in a checkpoint, the conventional keys first."""
     if isinstance(saved, nn.Module):
         yield saved.state_dict()
@@ -114,7 +110,7 @@ def _state_dicts(saved: Any) -> Iterator[Mapping[str, Any]]:
             yield from _state_dicts(saved[key])
 
 
-def _without_prefixes(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def _without_prefixes(state: StateDict) -> Iterator[StateDict]:
     """The state as it is (a model may have its own `module`), then with one wrapper less at a time."""
     yield state
     if any(map(WRAPPER_PREFIXES.match, state)):

@@ -11,15 +11,15 @@ from harness import batch_of
 
 import marl
 from marl.envs.games import CueMatching
-from marl.perception import loading, meeting
+from marl.perception import batcher, loading
 
 ENVS = 6
 
 
 @pytest.fixture(autouse=True)
 def _patient_even_on_a_busy_machine(monkeypatch):
-    monkeypatch.setattr(meeting, "SHORTEST_WAIT_S", 20)
-    monkeypatch.setattr(meeting, "LONGEST_WAIT_S", 20)
+    monkeypatch.setattr(batcher, "SHORTEST_WAIT_S", 20)
+    monkeypatch.setattr(batcher, "LONGEST_WAIT_S", 20)
     monkeypatch.setattr(loading, "_models", {})
 
 
@@ -112,7 +112,7 @@ def test_one_bad_call_fails_alone():
 
 @pytest.mark.parametrize("locked", [True, False])
 def test_an_envs_own_lock_or_a_late_env_costs_only_short_waits(monkeypatch, locked):
-    monkeypatch.setattr(meeting, "LONGEST_WAIT_S", 0.5)
+    monkeypatch.setattr(batcher, "LONGEST_WAIT_S", 0.5)
     lock, early = threading.Lock() if locked else nullcontext(), threading.Semaphore(0)
 
     def step(model, env):

@@ -1,0 +1,140 @@
+"""Dynamic batching: several callers' calls to a model run as one batch, where that gives the same answers."""
+
+import itertools
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from marl.perception import batches, callers
+from marl.perception.batches import Call
+from marl.perception.callers import Caller
+
+logger = logging.getLogger("marl")
+SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.01, 0.05  # for a late caller, beyond what two calls would take
+FUTILE_WAITS, SKIPPED_WAITS = 3, 100  # after so many waits in vain, so many calls do not wait
+CHECKS, CHECK_EVERY, FAILURES = 2, 32, 3
+
+
+@dataclass
+class _Request:
+    """An env thread's call, while it waits for a batch."""
+
+    caller: Caller
+    signature: Hashable
+    call: Call
+    done: bool = False
+    outputs: tuple[object] | None = None  # None leaves the call to its own thread
+
+
+class DynamicBatcher:
+    """Joins the calls to one model. Env threads `submit` theirs; a model server has a queue to `join`.
+
+    A model may mix its rows, so the first joint batches, and a few after, are compared with single calls.
+    """
+
+    def __init__(self, name: str, infer: Callable[[Call], object], tolerance: float, enabled: bool) -> None:
+        self._name, self._infer, self._tolerance, self._enabled = name, infer, tolerance, enabled
+        # All by the calls' signature.
+        self._joins: Counter[Hashable] = Counter()
+        self._checks: Counter[Hashable] = Counter()  # on inputs that differed
+        self._failures: Counter[Hashable] = Counter()  # in a row
+        self._waiting: list[_Request] = []
+        self._leader: Caller | None = None  # the one that collects and runs the next batch
+        self._batch_done = threading.Condition(callers.lock)
+        self._call_s, self._futile_waits = 0.0, 0
+
+    def submit(self, caller: Caller, call: Call) -> object:
+        """The call's outputs, from one batch with the calls of the other threads that are expected."""
+        request = _Request(caller, batches.signature(call), call)
+        with callers.lock:
+            caller.calls[self] += 1
+            if batches.batch_size(call) and self._can_join(request.signature):
+                caller.at_model = True
+                self._waiting.append(request)
+                if self._all_arrived():
+                    callers.changed.notify_all()
+                while not request.done and self._leader in callers.active:  # one that hangs is removed
+                    self._batch_done.wait(1)
+            else:
+                request.done = True
+                callers.changed.notify_all()
+            requests = [] if request.done else self._collect(caller)
+        if requests:
+            self._run(requests, request)
+        return request.outputs[0] if request.outputs else self._infer(call)
+
+    def join(self, signature: Hashable, calls: Sequence[Call]) -> list[object]:
+        """Each call's outputs from one batch, or none if the calls must be made one by one."""
+        sizes = [batches.batch_size(call) or 0 for call in calls]
+        if len(calls) < 2 or not all(sizes) or not self._can_join(signature):
+            return []
+        try:
+            outputs = self._infer(batches.join(calls))
+            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            answers = [batches.rows(outputs, start, stop) for start, stop in bounds]
+            sound = batches.batch_size(outputs) == sum(sizes) and self._check(signature, calls, answers)
+        except Exception:  # one bad call must not fail the others
+            self._failures[signature] += 1
+            return []
+        self._failures[signature] = 0 if sound else FAILURES
+        if not sound:
+            logger.warning(
+                "%s answers differently in a joint batch, so from now on each env's call runs alone. Give "
+                "it a first axis of independent rows, or pass join_calls=False to marl.load_model.",
+                self._name,
+            )
+        return answers if sound else []
+
+    def _can_join(self, signature: Hashable) -> bool:
+        return self._enabled and self._failures[signature] < FAILURES
+
+    def _check(self, signature: Hashable, calls: Sequence[Call], answers: list[object]) -> bool:
+        turn, since_check = divmod(self._joins[signature], CHECK_EVERY)
+        self._joins[signature] += 1
+        if self._checks[signature] >= CHECKS:
+            chosen = [] if since_check else [turn % len(calls)]
+        elif batches.agree(calls[0], calls[-1], 0):  # equal inputs would hide most mixing
+            chosen = [] if since_check else [0, -1]
+        else:
+            self._checks[signature] += 1
+            chosen = [0, -1]
+        alone = ((answers[index], self._infer(batches.copy(calls[index]))) for index in chosen)
+        return all(batches.agree(joint, own, self._tolerance) for joint, own in alone)
+
+    def _all_arrived(self) -> bool:
+        activity = self._waiting[-1].caller.activity
+        return not any(caller.is_expected(self, activity) for caller in callers.active)
+
+    def _collect(self, leader: Caller) -> list[_Request]:
+        self._leader = leader
+        if self._futile_waits < FUTILE_WAITS:
+            wait_s = min(max((time.monotonic() - leader.since) / 4, SHORTEST_WAIT_S), LONGEST_WAIT_S)
+            complete = callers.changed.wait_for(self._all_arrived, wait_s + 2 * self._call_s)
+            # A lock in the env's own code can keep the others away.
+            self._futile_waits = 0 if complete or len(self._waiting) > 1 else self._futile_waits + 1
+        else:
+            self._futile_waits = (self._futile_waits + 1) % (FUTILE_WAITS + SKIPPED_WAITS)
+        requests, self._waiting = self._waiting, []
+        return sorted(requests, key=lambda request: request.caller.index)
+
+    def _run(self, requests: list[_Request], own: _Request) -> None:
+        start = time.monotonic()
+        try:
+            for signature in dict.fromkeys(request.signature for request in requests):
+                alike = [request for request in requests if request.signature == signature]
+                answers = self.join(signature, [request.call for request in alike])
+                for request, outputs in zip(alike, answers, strict=False):
+                    request.outputs = (outputs,)
+            if len(requests) == 1:  # still as the leader, so that those who come meanwhile are joined
+                own.outputs = (self._infer(own.call),)
+        finally:
+            with callers.lock:
+                if self._leader is own.caller:
+                    self._leader = None
+                self._call_s = min(time.monotonic() - start, LONGEST_WAIT_S)
+                for request in requests:
+                    request.done, request.caller.at_model = True, False
+                self._batch_done.notify_all()
