@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from marl.devices.context import Context, current
-from marl.perception import crew
+from marl.perception import callers
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.locks import locked
 from marl.processes.watchdog import Overdue, Stuck, Watchdog
@@ -50,7 +50,7 @@ class EnvWorker:
         )
         self._calls: queue.SimpleQueue[Any] | None = None
         self._unanswered: list[Future[Any]] = []
-        self._member = crew.Member(context.env_index)
+        self._member = callers.Caller(context.env_index)
         self.build_s = 0.0
         self._turn = ExitStack()  # to start
         if worker_options.threaded:
@@ -147,7 +147,7 @@ class EnvWorker:
         self._end_simulators(gently=False)
 
     def _serve(self, calls: queue.SimpleQueue[Any]) -> None:
-        crew.current.set(self._member)
+        callers.current.set(self._member)
         with self._worker_options.children.taking():
             for future, *call in iter(calls.get, None):
                 try:
