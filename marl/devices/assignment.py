@@ -44,16 +44,17 @@ class DeviceAssignment:
         self.notes: list[str] = []
         _at_launch = visible_at_launch()
         _open.append(self)
-        _show(self.visible)
+        _set_visible(self.visible)
         if ids:  # by default CUDA counts from the fastest card, and would disagree with NVML
             os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
     def release(self) -> None:
+        """Lifts the memory cap, and restores the cards that were visible before."""
         if self in _open:
             _open.remove(self)
             for device in self.devices.values():
                 self._cap(device, 1)
-            _show(_open[-1].visible if _open else _at_launch)
+            _set_visible(_open[-1].visible if _open else _at_launch)
 
     def assign(self, use: str, wanted: str) -> str:
         """The torch device for a setting of `auto`, `cpu` or `cuda:N`. It is noted for the report."""
@@ -73,6 +74,7 @@ class DeviceAssignment:
         return override[index] if override else index
 
     def report(self) -> ProcessReport:
+        """This process's entry in `placement.json`."""
         return {
             "role": self.role,
             "index": self.index,
@@ -136,6 +138,7 @@ class DeviceAssignment:
 
 
 def current_assignment() -> DeviceAssignment | None:
+    """The latest assignment of this process that has not been released."""
     return _open[-1] if _open else None
 
 
@@ -146,15 +149,16 @@ def visible_at_launch() -> str | None:
 
 @contextmanager
 def showing(visible: str | None) -> Iterator[None]:
+    """Sets CUDA_VISIBLE_DEVICES for a block."""
     before = os.environ.get(VISIBLE)
-    _show(visible)
+    _set_visible(visible)
     try:
         yield
     finally:
-        _show(before)
+        _set_visible(before)
 
 
-def _show(visible: str | None) -> None:
+def _set_visible(visible: str | None) -> None:
     if visible is None:
         os.environ.pop(VISIBLE, None)
     else:

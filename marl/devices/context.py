@@ -12,6 +12,8 @@ from marl.devices.inventory import VISIBLE, installed_cards, select_cards
 
 @dataclass(frozen=True)
 class Context:
+    """An env's device, indices and seed."""
+
     device: str = "cpu"  # for the vision model: "cpu" or "cuda:N"
     runner_index: int = 0  # from 1, as in RLlib; 0 when there are no remote runners
     env_index: int = 0
@@ -41,6 +43,7 @@ def context() -> Context:
 
 @contextmanager
 def entered(here: Context) -> Iterator[None]:
+    """Makes `here` this thread's context for a block."""
     token = current.set(here)
     try:
         yield
@@ -50,7 +53,7 @@ def entered(here: Context) -> Iterator[None]:
 
 @contextmanager
 def process_default(here: Context) -> Iterator[None]:
-    """Answers for threads that have no context of their own."""
+    """Makes `here` the context of threads that have none of their own, for a block."""
     _process.append(here)
     try:
         yield

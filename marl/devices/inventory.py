@@ -15,6 +15,8 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU."""
+
     id: str  # what CUDA_VISIBLE_DEVICES calls it
     index: int  # in PCI order, as nvidia-smi shows it
     uuid: str = ""
@@ -23,21 +25,27 @@ class Card:
 
 @dataclass(frozen=True)
 class Node:
+    """One machine."""
+
     cpus: float
     cards: tuple[Card, ...] = ()
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """The machines that a run may use."""
+
     nodes: tuple[Node, ...]
     source: str  # where the GPU count came from, for messages
 
     @property
     def cpus(self) -> float:
+        """The cores of all nodes."""
         return sum(node.cpus for node in self.nodes)
 
     @property
     def cards(self) -> list[Card]:
+        """The GPUs of all nodes."""
         return [card for node in self.nodes for card in node.cards]
 
 
@@ -45,7 +53,7 @@ def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
     """This machine, as a process sees it whose CUDA_VISIBLE_DEVICES is `visible`."""
     source = quote_visible(visible)
     if simulated_gpus:
-        cards = _pretend_cards(visible, simulated_gpus)
+        cards = _simulated_cards(visible, simulated_gpus)
         source = f"simulated_gpus={simulated_gpus}; {source}"
     else:
         cards = select_cards(visible, installed_cards())
@@ -53,6 +61,7 @@ def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
 
 
 def quote_visible(visible: str | None) -> str:
+    """CUDA_VISIBLE_DEVICES and its value, for a message."""
     return f"{VISIBLE} is unset" if visible is None else f"{VISIBLE}={visible!r}"
 
 
@@ -69,6 +78,7 @@ def visible_entries(visible: str) -> list[str]:
 
 
 def select_cards(visible: str | None, installed: list[Card]) -> list[Card]:
+    """The cards that CUDA shows for this CUDA_VISIBLE_DEVICES, in its order."""
     if visible is None:
         return installed
     cards = []
@@ -91,6 +101,7 @@ def named_cards(ids: list[str]) -> list[Card]:
 
 
 def installed_cards() -> list[Card]:
+    """Every card that the driver lists."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver
@@ -116,7 +127,7 @@ def usable_cpus() -> int:
     return cpus
 
 
-def _pretend_cards(visible: str | None, count: int) -> list[Card]:
+def _simulated_cards(visible: str | None, count: int) -> list[Card]:
     ids = visible_entries(visible or "") or [str(index) for index in range(count)]
     if len(ids) < count:
         raise PlacementError(

@@ -11,6 +11,8 @@ WHOLE = 10_000  # Ray counts in ten-thousandths
 
 @dataclass(frozen=True)
 class Demand:
+    """What one process needs."""
+
     role: str  # trainer, runner, evaluation runner or learner
     index: int
     cpus: float

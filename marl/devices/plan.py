@@ -15,6 +15,8 @@ from marl.errors import PlacementError
 
 @dataclass(frozen=True)
 class Process:
+    """A demand, and where it was placed."""
+
     demand: Demand
     node: int
     cards: tuple[Card, ...]
@@ -22,42 +24,24 @@ class Process:
 
 @dataclass(frozen=True)
 class Plan:
+    """Where each process of a run goes."""
+
     request: Request  # with "auto" settled
     inventory: Inventory
     processes: list[Process]  # the trainer first
 
     @property
     def pinned(self) -> bool:
+        """Whether any process is pinned to a card."""
         return any(process.demand.pin is not None for process in self.processes)
 
     def find(self, role: str, index: int) -> Process:
+        """The process with this role and index."""
         return next(each for each in self.processes if (each.demand.role, each.demand.index) == (role, index))
 
     def to_json(self) -> Placement:
-        processes: list[ProcessReport] = []
-        for process in self.processes:
-            demand, share = process.demand, process.demand.gpus
-            wanted = (
-                {"perception": self.request.perception, "policy": self.request.policy} if demand.envs else {}
-            )
-            if demand.learns:
-                wanted["learner"] = "auto" if self.request.shares[LEARNER_GPUS] else "cpu"
-            on_gpu = bool(share) and not self.request.simulated
-            processes.append(
-                {
-                    "role": demand.role,
-                    "index": demand.index,
-                    "node": process.node,
-                    "cpus": demand.cpus,
-                    "gpu_share": share,
-                    "cuda_visible_devices": ",".join(card.id for card in process.cards),
-                    "devices": {
-                        use: name.replace("auto", "cuda:0") if on_gpu else "cpu"
-                        for use, name in wanted.items()
-                    },
-                    "envs": demand.envs,
-                }
-            )
+        """The plan in the form of `placement.json`."""
+        processes = [self._report(process) for process in self.processes]
         if self.request.served:
             processes += _model_servers(processes)
         return {
@@ -68,9 +52,26 @@ class Plan:
             "processes": processes,
         }
 
+    def _report(self, process: Process) -> ProcessReport:
+        demand, request = process.demand, self.request
+        uses = {"perception": request.perception, "policy": request.policy} if demand.envs else {}
+        if demand.learns:
+            uses["learner"] = "auto" if request.shares[LEARNER_GPUS] else "cpu"
+        on_gpu = demand.gpus and not request.simulated
+        return {
+            "role": demand.role,
+            "index": demand.index,
+            "node": process.node,
+            "cpus": demand.cpus,
+            "gpu_share": demand.gpus,
+            "cuda_visible_devices": ",".join(card.id for card in process.cards),
+            "devices": {use: to.replace("auto", "cuda:0") if on_gpu else "cpu" for use, to in uses.items()},
+            "envs": demand.envs,
+        }
+
 
 def _model_servers(processes: list[ProcessReport]) -> list[ProcessReport]:
-    """A server reserves nothing itself: it works within the shares of the runners that it serves."""
+    """A server for each card. It reserves nothing, and works within the shares of its runners."""
     clients: dict[tuple[int | str, str | None], list[ProcessReport]] = {}
     for process in processes:
         if process["role"].endswith("runner"):
@@ -91,7 +92,7 @@ def _model_servers(processes: list[ProcessReport]) -> list[ProcessReport]:
 
 
 def make_plan(request: Request, inventory: Inventory) -> Plan:
-    """Raises PlacementError, with a setting that would fit, for what cannot be placed."""
+    """Places every process, or raises PlacementError with a setting that would fit."""
     _check_pins(request, inventory)
     if request.auto:
         free = request.without_cpus()
@@ -116,16 +117,14 @@ def make_plan(request: Request, inventory: Inventory) -> Plan:
 def _check_pins(request: Request, inventory: Inventory) -> None:
     if request.pins is None:
         return
-    pins, wanted, cards = list(request.pins), max(request.runners, 1), inventory.cards
+    pins, count, cards = list(request.pins), max(request.runners, 1), inventory.cards
     if len(inventory.nodes) > 1:
         raise PlacementError(
             f"devices.runners pins cards of one machine, but this cluster has {len(inventory.nodes)} nodes, "
             "so Ray must choose. Remove devices.runners."
         )
-    if len(pins) != wanted:
-        raise PlacementError(
-            f"devices.runners is {pins}, but it needs one card for each of {wanted} runners."
-        )
+    if len(pins) != count:
+        raise PlacementError(f"devices.runners is {pins}, but it needs one card for each of {count} runners.")
     if not (request.auto or request.shares[RUNNER_GPUS]):
         raise PlacementError("devices.runners pins runners that hold no GPU. Set num_gpus_per_env_runner.")
     if max(pins) >= len(cards):
@@ -148,9 +147,8 @@ def _refusal(request: Request, inventory: Inventory) -> str:
         text += f" The pins are {list(request.pins)}." if request.pins else ""
     if short_of_gpus and not have:
         text += " To rehearse without GPUs, set simulated_gpus."
-    return (
-        f"{text.replace('for trainers', 'for the trainer')} This would fit: {_suggestion(request, inventory)}"
-    )
+    text = text.replace("for trainers", "for the trainer")
+    return f"{text} This would fit: {_suggestion(request, inventory)}"
 
 
 def _suggestion(request: Request, inventory: Inventory) -> str:

@@ -19,6 +19,8 @@ TRAINER_CPUS = "num_cpus_for_main_process"
 
 @dataclass(frozen=True)
 class Request:
+    """The settings that decide placement."""
+
     shares: dict[str, float]  # by setting; evaluators without their own have the runners'
     auto: bool  # the runners' GPU share is still to be chosen
     runners: int
@@ -34,34 +36,35 @@ class Request:
     served: bool = False  # remote runners leave their models to a server on each card
 
     def with_shares(self, changes: dict[str, float]) -> Self:
+        """A copy with these shares changed."""
         return replace(self, shares=self.shares | changes)
 
     def without_cpus(self) -> Self:
+        """A copy that asks for no CPUs."""
         return self.with_shares({key: 0 for key in self.shares if "cpus" in key})
 
     def fits(self, inventory: Inventory) -> bool:
+        """Whether every process can be placed."""
         # Ray keeps its own books and knows nothing of pins, so the shares must fit both ways.
         ways = [self, replace(self, pins=None)] if self.pins else [self]
         return all(pack(list(way.demands()), inventory) is not None for way in ways)
 
     def demands(self) -> Iterator[Demand]:
-        """In the order of launch, which decides how Ray packs them."""
+        """Each process's demand, in the order of launch, which decides how Ray packs them."""
         shares, local = self.shares, self.local
         cpus, gpus = shares[RUNNER_CPUS], shares[RUNNER_GPUS]
         envs = self.envs + (0 if self.evaluators else self.evaluation_envs)
-        samples, learns = local or not self.runners, local or not self.learners
-        held = round(samples * gpus + learns * shares[LEARNER_GPUS], 4)
-        yield Demand(
-            "trainer",
-            0,
-            0 if local else max(shares[TRAINER_CPUS], samples * cpus, learns * shares[LEARNER_CPUS]),
-            math.ceil(held) if held > 1 else held,
-            samples * max(self.runners, 1) * envs + local * self.evaluators * self.evaluation_envs,
-            learns,
-            self.pins[0] if self.pins and samples else None,
-        )
+        samples, learns = local or not self.runners, local or not self.learners  # the trainer itself
+        own_cpus = max(shares[TRAINER_CPUS], cpus if samples else 0, shares[LEARNER_CPUS] if learns else 0)
+        held = round((gpus if samples else 0) + (shares[LEARNER_GPUS] if learns else 0), 4)
+        held = math.ceil(held) if held > 1 else held
+        own_envs = max(self.runners, 1) * envs if samples else 0
+        pin = self.pins[0] if self.pins and samples else None
         if local:
+            own_envs += self.evaluators * self.evaluation_envs
+            yield Demand("trainer", 0, 0, held, own_envs, learns, pin)
             return
+        yield Demand("trainer", 0, own_cpus, held, own_envs, learns, pin)
         for index in range(self.runners):
             yield Demand("runner", index + 1, cpus, gpus, envs, pin=self.pins[index] if self.pins else None)
         cpus, gpus = shares.get(EVALUATOR_CPUS, cpus), shares.get(EVALUATOR_GPUS, gpus)

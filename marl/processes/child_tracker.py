@@ -23,6 +23,7 @@ class ChildTracker:
 
     @contextmanager
     def taking(self) -> Iterator[None]:
+        """Adopts the children that this thread starts inside the block."""
         thread = threading.get_native_id()
         if self._everything or thread in self._others:
             yield
@@ -38,7 +39,7 @@ class ChildTracker:
 
     @contextmanager
     def marking(self) -> Iterator[None]:
-        """Also finds daemons. The environment belongs to all threads, so keep this to an env's start-up."""
+        """Marks new processes, daemons too. All threads share the environment, so use it only at start-up."""
         reaper_client.watch(self.tree)
         with self._lock:
             self._marking += 1
@@ -65,10 +66,12 @@ class ChildTracker:
             reaper_client.watch(self.tree)
 
     def end(self) -> None:
+        """Ends all the processes that it owns."""
         self.adopt()
         self.tree.end()
 
     def release(self) -> None:
+        """Ends them for the last time, and tells the reaper so."""
         self.end()
         if not self._everything:
             reaper_client.forget(self.tree)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def variables_set(values: Mapping[str, str]) -> Iterator[None]:
-    """Puts these variables back afterwards, and no others."""
+    """Sets environment variables for a block. It puts these back afterwards, and no others."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -21,5 +21,5 @@ def variables_set(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def actor_options(values: Mapping[str, str]) -> dict[str, object]:
-    """For Ray to set them as a process starts: unpickling its arguments may import the env's module."""
+    """Ray options that set them as an actor starts, before unpickling imports the env's module."""
     return {"runtime_env": {"env_vars": dict(values)}} if values else {}

@@ -15,9 +15,11 @@ LONGEST_CAUSE, LONGEST_TEXT = 300, 8000
 
 @dataclass
 class Event:
+    """Something that happened, for the run's event log."""
+
     kind: str
     message: str
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, object] = field(default_factory=dict)
     traceback: str = ""
     sample: Mapping[str, Any] = field(default_factory=dict)  # arrays, for the quarantine folder
     time: float = field(default_factory=time.time)
@@ -26,12 +28,14 @@ class Event:
 _outbox: deque[Event] = deque(maxlen=1000)
 
 
-def report(kind: str, message: str, error: BaseException | None = None, **facts: Any) -> None:
+def report(kind: str, message: str, error: BaseException | None = None, **facts: object) -> None:
+    """Queues an event, with the traceback and the sample of `error`."""
     trace = "".join(traceback.format_exception(error)) if error else ""
     _outbox.append(Event(kind, message, facts, trace, getattr(error, "sample", {})))
 
 
 def drain() -> list[Event]:
+    """Removes and returns the queued events."""
     drained = []
     with suppress(IndexError):  # other threads drain too
         while True:
@@ -40,16 +44,17 @@ def drain() -> list[Event]:
 
 
 def forward(happened: list[Event]) -> None:
+    """Queues another process's events."""
     _outbox.extend(happened)
 
 
 def text_of(error: BaseException) -> str:
-    """With its notes. Our own errors are sentences, and need no class name."""
+    """An error's message and notes. Our own errors are sentences, and need no class name."""
     text = str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"
     return "\n".join([text[:LONGEST_TEXT], *getattr(error, "__notes__", [])]).strip()
 
 
 def cause_of(error: BaseException) -> str:
-    """In one short sentence."""
+    """An error as one short sentence."""
     line = text_of(error).split("\n")[0].rstrip(":. ")
     return f"{line[:LONGEST_CAUSE]}{'...' if len(line) > LONGEST_CAUSE else '.'}"

@@ -1,4 +1,4 @@
-"""Watching the memory of a process and its brood."""
+"""Watching the memory of a process and its children."""
 
 import os
 import time
@@ -19,11 +19,11 @@ class MemoryWatch:
     def __init__(self, tree: ProcessTree, limit_mb: float | None, node_is_full: Callable[[], bool]) -> None:
         self._tree, self._limit_mb, self._node_is_full = tree, limit_mb, node_is_full
         self._settled_mb: float | None = None
-        self._next_look = 0.0
+        self._next_check = 0.0
         self.excess = ""
 
     def megabytes(self) -> float:
-        """Without mapped files and shared memory, which the processes would each count again."""
+        """The memory in use, without mapped files and shared memory, which each process would count."""
         total = 0
         for pid in [os.getpid(), *self._tree.members()]:
             with suppress(psutil.Error):
@@ -32,19 +32,19 @@ class MemoryWatch:
         return total / MB
 
     def settle(self) -> float:
-        """Call once everything is loaded; growth counts from here."""
+        """Returns the megabytes in use, from which growth counts. Call it once everything is loaded."""
         self._settled_mb, self.excess = self.megabytes(), ""
         return self._settled_mb
 
     def look(self) -> None:
+        """Updates `excess`, rarely enough to cost about 1% of a core."""
         start, cpu = time.monotonic(), time.thread_time()  # waiting for a busy core is no cost
-        if self._settled_mb is None or self.excess or start < self._next_look:
+        if self._settled_mb is None or self.excess or start < self._next_check:
             return
         if self._limit_mb is not None:
             if (used := self.megabytes()) > self._limit_mb:
                 self.excess = f"It took {used:,.0f} MB, above runner_memory_limit_mb={self._limit_mb:g}."
         elif self._node_is_full() and (used := self.megabytes()) > GROWTH * self._settled_mb:
-            self.excess = (
-                f"It grew from {self._settled_mb:,.0f} to {used:,.0f} MB, and its node is nearly full."
-            )
-        self._next_look = start + min(100 * (time.thread_time() - cpu), 5)
+            growth = f"from {self._settled_mb:,.0f} to {used:,.0f} MB"
+            self.excess = f"It grew {growth}, and its node is nearly full."
+        self._next_check = start + min(100 * (time.thread_time() - cpu), 5)

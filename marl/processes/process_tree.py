@@ -1,4 +1,4 @@
-"""A set of processes and all that they start, however those hide. The reaper needs it free of imports."""
+"""A set of processes and all that they start. It imports only the standard library, for the reaper."""
 
 import os
 import signal
@@ -13,14 +13,16 @@ SPARED = b"multiprocessing.resource_tracker"
 
 
 class Entry(NamedTuple):
+    """A process, as /proc/PID/stat shows it."""
+
     state: str
     parent: int
     session: int
-    born: int  # tells a process from a later one with the same pid
+    started: int  # tells a process from a later one with the same pid
 
 
 def entry_of(pid: int) -> Entry | None:
-    """None for a process that has ended."""
+    """A process's entry, or None if it has ended."""
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     if not fields or (fields[0] in (b"Z", b"X") and fields[17] == b"1"):  # its other threads may outlive it
         return None
@@ -28,6 +30,7 @@ def entry_of(pid: int) -> Entry | None:
 
 
 def process_table() -> dict[int, Entry]:
+    """Every live process, by pid."""
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return {pid: entry for pid in pids if (entry := entry_of(pid))}
 
@@ -40,42 +43,43 @@ class ProcessTree:
 
     def __init__(self, mark: str = "") -> None:
         self.mark = mark or f"MARL_BROOD_{os.urandom(8).hex()}"
-        self.known: dict[int, int] = {}  # when each was born, by pid
+        self.known: dict[int, int] = {}  # start times, by pid
         self._leaders: dict[int, int] = {}  # likewise; a session outlives its leader
         self._lock = threading.RLock()
 
-    def adopt(self, pid: int, born: int | None = None) -> None:
+    def adopt(self, pid: int, started: int | None = None) -> None:
+        """Adds a process, unless it has ended or its start time is not `started`."""
         entry = entry_of(pid)
-        if entry and born in (None, entry.born):
+        if entry and started in (None, entry.started):
             with self._lock:
-                self.known[pid] = entry.born
+                self.known[pid] = entry.started
                 if entry.session == pid:
-                    self._leaders[pid] = entry.born
+                    self._leaders[pid] = entry.started
 
     def members(self) -> list[int]:
+        """The pids of the live members."""
         table, mark = process_table(), f"{self.mark}=".encode()
         with self._lock:
             for pid in table.keys() - self.known.keys() - {os.getpid()}:
                 if mark in _read(pid, "environ"):
-                    self.known[pid] = table[pid].born
+                    self.known[pid] = table[pid].started
             return [pid for pid in self.follow(table) if SPARED not in _read(pid, "cmdline")]
 
     def follow(self, table: dict[int, Entry]) -> list[int]:
-        """Notes the members' descendants, while they can still be told by their parents."""
+        """Adds descendants while their parents still identify them, and returns all the members' pids."""
         with self._lock:
-            known = {
-                pid: born for pid, born in self.known.items() if pid in table and table[pid].born == born
-            }
+            alive = {(pid, entry.started) for pid, entry in table.items()}
+            known = {pid: started for pid, started in self.known.items() if (pid, started) in alive}
             sessions = {entry.session for entry in table.values()}
             leaders = {
-                pid: born
-                for pid, born in self._leaders.items()
-                if pid in sessions and (pid not in table or table[pid].born == born)
+                pid: started
+                for pid, started in self._leaders.items()
+                if pid in sessions and (pid not in table or (pid, started) in alive)
             }
             while True:
-                leaders |= {pid: born for pid, born in known.items() if table[pid].session == pid}
+                leaders |= {pid: started for pid, started in known.items() if table[pid].session == pid}
                 found = {
-                    pid: entry.born
+                    pid: entry.started
                     for pid, entry in table.items()
                     if pid not in known and (entry.parent in known or entry.session in leaders)
                 }
@@ -85,8 +89,9 @@ class ProcessTree:
                 known |= found
 
     def end(self, gently: bool = True) -> None:
-        """Repeats, since a member may start another as it dies."""
-        for number in [signal.SIGTERM] * gently + [signal.SIGKILL] * 3:
+        """Ends every member, `gently` by SIGTERM first. It repeats, since a dying one may start another."""
+        kills = [signal.SIGKILL] * 3
+        for number in [signal.SIGTERM, *kills] if gently else kills:
             if not (members := self.members()):
                 return
             for pid in members:

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C."""
+"""Delaying Ctrl-C."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A SIGINT or SIGTERM is delivered once the block has ended."""
+    """Delays a SIGINT or SIGTERM until the block has ended."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -23,5 +23,5 @@ def uninterrupted() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for first in received[:1]:
-            signal.raise_signal(first)
+        if received:
+            signal.raise_signal(received[0])

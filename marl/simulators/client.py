@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from marl.errors import UnrealCVError, UnrealCVRefusal, UnrealCVTimeout
 from marl.processes import watchdog
-from marl.simulators.launches import launches
+from marl.simulators.ports import launches
 from marl.simulators.protocol import FrameReader, frame
 from marl.simulators.unix_sockets import STOCK_PATH, unix_sockets
 
+Reply = Any  # str or bytes, as the command decides
 ID_LIMIT = 10**8  # old servers allow 8 digits
 BATCH_LIMIT = 31  # a server takes 32 requests a tick, and `vbatch` is one
 BINARY_FORMATS = (" png", " bmp", " npy")
@@ -59,15 +60,15 @@ class UnrealCVClient:
         if launch:
             launch.greeted = True
 
-    def request(self, command: str) -> Any:
+    def request(self, command: str) -> Reply:
         """The reply to one command."""
         return self._receive(self._send([command]), [command])[0]
 
-    def request_batch(self, commands: Sequence[str]) -> list[Any]:
+    def request_batch(self, commands: Sequence[str]) -> list[Reply]:
         """The replies in order, for one round trip. Up to 31 share a tick, if the server knows `vbatch`."""
         return self.submit_batch(commands)()
 
-    def submit_batch(self, commands: Sequence[str]) -> Callable[[], list[Any]]:
+    def submit_batch(self, commands: Sequence[str]) -> Callable[[], list[Reply]]:
         """Sends a batch and returns a function that waits for its replies.
 
         Submit to several simulators before waiting for any, and they work at the same time.
@@ -80,7 +81,7 @@ class UnrealCVClient:
         # The reply to `vbatch` is passed over: a server too old to know it still runs the commands.
         ids = self._send([f"vbatch {len(now)}", *now])[1:]
 
-        def replies() -> list[Any]:
+        def replies() -> list[Reply]:
             received = self._receive(ids, now)
             for start in range(0, len(later), BATCH_LIMIT):
                 received += self.request_batch(later[start : start + BATCH_LIMIT])
@@ -89,6 +90,7 @@ class UnrealCVClient:
         return replies
 
     def close(self) -> None:
+        """Closes the connection."""
         self._socket.close()
 
     def __enter__(self) -> Self:
@@ -125,7 +127,7 @@ class UnrealCVClient:
                 raise
         return ids
 
-    def _receive(self, ids: list[int], commands: list[str]) -> list[Any]:
+    def _receive(self, ids: list[int], commands: list[str]) -> list[Reply]:
         start_s, self._first_reply_s = self._first_reply_s, None
         deadline = time.monotonic() + self._limit_s(start_s)
         wanted = dict(zip(ids, commands, strict=True))
@@ -183,7 +185,7 @@ class UnrealCVClient:
 
 
 def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
-    """On Linux, a server leaves TCP for a Unix socket once its first client has gone."""
+    """A connection by TCP, or by the Unix socket that a Linux server moves to after its first client."""
     try:
         connection = socket.create_connection((host, port), timeout_s)
     except ConnectionRefusedError:

@@ -20,5 +20,5 @@ def camera_axes(pitch: float, yaw: float, roll: float = 0.0) -> np.ndarray:
 
 
 def focal_length(fov: float, width: int) -> float:
-    """In pixels."""
+    """The focal length in pixels."""
     return width / 2 / math.tan(math.radians(fov) / 2)

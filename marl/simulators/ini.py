@@ -30,13 +30,13 @@ def port_in(ini: Path, port: int) -> Iterator[None]:
         )
     # The file itself is set aside, so that its owner, mode, times and hard links come back too.
     original = ini.with_name(f"{ini.name}.marl-original")
-    with _turn(ini.with_name(f"{ini.name}.lock")) as event_log:
-        if abandoned := event_log.read():
+    with _locked_file(ini.with_name(f"{ini.name}.lock")) as lock_file:  # it records the patch
+        if abandoned := lock_file.read():
             _recover(ini, original, abandoned)
         found = ini.exists()
         patched = _with_port(_read(ini) if found else "", port).encode()
-        event_log.truncate(0)
-        event_log.write(patched)
+        lock_file.truncate(0)
+        lock_file.write(patched)
         try:
             with replacing(ini) as partial:
                 partial.write_bytes(patched)
@@ -62,7 +62,7 @@ def _recover(ini: Path, original: Path, patched: bytes) -> None:
 
 
 @contextmanager
-def _turn(path: Path) -> Iterator[BinaryIO]:
+def _locked_file(path: Path) -> Iterator[BinaryIO]:
     """A locked file that is deleted afterwards. It lies beside the ini, since nodes may share that folder."""
     while True:
         with path.open("a+b", buffering=0) as file:
@@ -91,7 +91,7 @@ def _read(ini: Path) -> str:
 
 
 def _with_port(text: str, port: int) -> str:
-    """The official launcher goes by position: Port, Width and Height must be lines 2 to 4, with no spaces."""
+    """The text with `port`. The official launcher needs Port, Width and Height on lines 2 to 4, unspaced."""
     size, section = dict(DEFAULT_SIZE), ""
     own: list[str] = []
     others: list[str] = []

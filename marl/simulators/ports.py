@@ -1,7 +1,9 @@
-"""Ports that stay ours between choosing one and the simulator binding it."""
+"""Ports that stay ours until a simulator binds them, and what this process has started on them."""
 
 import random
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import psutil
 
@@ -11,6 +13,19 @@ from marl.errors import SimulatorError
 PORTS = range(20000, 32000)
 # The official launcher reads four digits of an ini's port, and takes its own from 9000 up.
 INI_PORTS = range(9100, 10000)
+
+
+@dataclass
+class Launch:
+    """How far a simulator's start has come. Its port opens before its level has loaded."""
+
+    start_timeout_s: float
+    ended: Callable[[], bool]
+    greeted: bool = False
+    answered: bool = False
+
+
+launches: dict[int, Launch] = {}  # by port, which is all that a client is given
 
 
 class PortLease:
@@ -34,11 +49,12 @@ class PortLease:
         raise SimulatorError(f"Found no free port from {ports.start} to {ports.stop - 1}.")
 
     def release(self) -> None:
+        """Lets others choose the port."""
         self._lock.close()
 
 
 def is_listening(port: int) -> bool:
-    """Asks the kernel, since a trial connection would use up an UnrealCV server's only one."""
+    """Whether the kernel lists a listener. A trial connection would use up an UnrealCV server's only one."""
     return any(
         connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port
         for connection in psutil.net_connections("tcp")

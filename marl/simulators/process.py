@@ -19,8 +19,7 @@ from marl.errors import SimulatorError
 from marl.processes import reaper_client, watchdog
 from marl.processes.process_tree import ProcessTree
 from marl.simulators.ini import port_in
-from marl.simulators.launches import Launch, launches
-from marl.simulators.ports import PortLease, is_listening
+from marl.simulators.ports import Launch, PortLease, is_listening, launches
 from marl.simulators.unix_sockets import delete_stale, likely_files, unix_sockets
 
 _running: list["Simulator"] = []
@@ -91,7 +90,7 @@ class Simulator:
             _running.remove(self)
 
     def kill(self) -> None:
-        """At once, as for one that has frozen."""
+        """Ends the program at once, as for one that has frozen."""
         self._killed = self._process.poll() is None
         self._note_socket_files()
         self._tree.end(gently=False)
@@ -105,6 +104,7 @@ class Simulator:
         return status is not None and not self._killed and (status != 0 or not self._tree.members())
 
     def status(self, name: str = "The simulator") -> str:
+        """A sentence on whether the program runs, or how it ended."""
         status = self._process.poll()
         if status is None or self._killed:
             return f"{name} was still running."

@@ -12,6 +12,7 @@ MAX_PAYLOAD = 1 << 29  # an 8K float image fits
 
 
 def frame(*parts: bytes | memoryview) -> bytes:
+    """One frame, with `parts` as its payload."""
     return b"".join([HEADER.pack(MAGIC, sum(map(len, parts))), *parts])
 
 

@@ -11,7 +11,7 @@ from marl.processes.process_tree import ProcessTree
 def test_by_default_a_runner_is_recycled_once_it_has_grown_and_its_node_is_nearly_full(monkeypatch):
     def excess(threshold):
         monkeypatch.setenv("RAY_memory_usage_threshold", str(threshold))
-        watch._next_look = 0
+        watch._next_check = 0
         watch.look()
         return watch.excess
 

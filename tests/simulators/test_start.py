@@ -15,7 +15,7 @@ from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.errors import UnrealCVError, UnrealCVTimeout
 from marl.processes.watchdog import Overdue, Watchdog
 from marl.simulators import UnrealCVClient
-from marl.simulators.launches import launches
+from marl.simulators.ports import launches
 
 
 def late(*arguments, **options):
