@@ -17,11 +17,12 @@ from marl.simulators.images import plugin_bmp_header
 Reply = str | list[bytes | memoryview]
 MAX_SIDE = 4096
 MAX_CAMERAS = 64
+COLOR = "(R={},G={},B={},A=255)"
 FIXED_POINT = re.compile(r"[-+]?([0-9]{1,15}\.?[0-9]*|\.[0-9]+)")
 
 
 class CommandError(Exception):
-    pass
+    """A refused command, which is answered with `error`."""
 
 
 class Scene:
@@ -58,12 +59,8 @@ class Scene:
             "vget /objects": lambda: " ".join(f"person_{id}" for id in range(len(self.crowd.people))),
             "vget /object/*/location": self._location,
             "vget /object/*/rotation": self._heading,
-            "vget /object/*/color": lambda name: "(R={},G={},B={},A=255)".format(
-                *mask_color(self._who(name))
-            ),
-            "vget /human/*/3d_keypoint": lambda name: _text(
-                self.crowd.joints[self._who(name)].ravel().tolist()
-            ),
+            "vget /object/*/color": lambda name: COLOR.format(*mask_color(self._person(name))),
+            "vget /human/*/3d_keypoint": self._joints,
             "vget /human/joints": lambda: " ".join(crowd.JOINTS),
             "vget /action/game/is_paused": lambda: str(self._clock is None).lower(),
             "vset /action/game/pause": lambda: setattr(self, "_clock", None),
@@ -75,6 +72,7 @@ class Scene:
         }
 
     def execute(self, command: str) -> Reply:
+        """The reply to one command."""
         self._catch_up()
         verb, _, rest = command.strip().partition(" ")
         path, *arguments = rest.split() or [""]
@@ -87,7 +85,7 @@ class Scene:
         handler = self._commands.get(f"{verb} {'/'.join(parts)}")
         if handler is None:
             return f"error Can not find a handler for URI '{command[:200]}'"
-        wanted = handler.__code__.co_argcount - hasattr(handler, "__self__")
+        wanted = handler.__code__.co_argcount - (1 if hasattr(handler, "__self__") else 0)
         if len(arguments) != wanted:
             return f"error Wrong number of arguments in '{command[:200]}'"
         try:
@@ -108,13 +106,12 @@ class Scene:
         self._forget_views()
 
     def _reset(self, seed: str, people: str) -> None:
-        self.crowd = crowd.Crowd(
-            int(_within(people, 1, crowd.MAX_PEOPLE)), int(_within(seed, 0, 2**48)), self._ground
-        )
+        count = int(_within(people, 1, crowd.MAX_PEOPLE))
+        self.crowd = crowd.Crowd(count, int(_within(seed, 0, 2**48)), self._ground)
         self._forget_views()
 
     def _choose(self, name: str) -> None:
-        """From the next reset on."""
+        """Sets the scene, from the next reset on."""
         if name not in SCENES:
             raise CommandError(f"The scenes are {', '.join(SCENES)}, not {name}")
         self._ground = SCENES[name]
@@ -149,12 +146,15 @@ class Scene:
     def _camera(self, id: str) -> Camera:
         return self.cameras[_index(id, len(self.cameras), f"Invalid sensor id {id}")]
 
-    def _who(self, name: str) -> int:
+    def _person(self, name: str) -> int:
         id = name.removeprefix("person_") if name.startswith("person_") else ""
         return _index(id, len(self.crowd.people), f"Can not find object {name}")
 
     def _state(self, name: str) -> np.ndarray:
-        return self.crowd.people[self._who(name)]
+        return self.crowd.people[self._person(name)]
+
+    def _joints(self, name: str) -> str:
+        return _text(self.crowd.joints[self._person(name)].ravel().tolist())
 
     def _heading(self, name: str) -> str:
         return _text([0, (math.degrees(self._state(name)[crowd.HEADING]) + 180) % 360 - 180, 0])
@@ -201,9 +201,9 @@ def _within(word: str, low: float, high: float) -> float:
     return number
 
 
-def _index(word: str, count: int, complaint: str) -> int:
+def _index(word: str, count: int, message: str) -> int:
     if not (word.isdecimal() and len(word) < 9 and int(word) < count):
-        raise CommandError(complaint)
+        raise CommandError(message)
     return int(word)
 
 

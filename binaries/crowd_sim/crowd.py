@@ -20,6 +20,8 @@ X, Y, HEADING, PHASE, SPEED, SIZE, GOAL_X, GOAL_Y, RIGHT_ARM, LEFT_ARM = range(1
 
 
 class Crowd:
+    """Each person's state and joints."""
+
     def __init__(self, count: int, seed: int, ground: Ground = SCENES["open"]) -> None:
         self.ground, self.pillars = ground, ground.pillar_array()
         self._rng = rng = np.random.default_rng(seed)
@@ -34,18 +36,19 @@ class Crowd:
             self.step()
 
     def step(self) -> None:
+        """Lets everyone walk for STEP_S."""
         _walk(self.people, self._rng.random((len(self.people), 5)), self.ground.half_width, self.pillars)
         _pose(self.people, self.joints)
 
 
 @njit(cache=True)
-def _walk(people: np.ndarray, dice: np.ndarray, half_width: float, pillars: np.ndarray) -> None:
+def _walk(people: np.ndarray, uniform: np.ndarray, half_width: float, pillars: np.ndarray) -> None:
     for i, person in enumerate(people):
         dx, dy = person[GOAL_X] - person[X], person[GOAL_Y] - person[Y]
         distance = math.hypot(dx, dy) + 1e-6
-        if distance < 60 or dice[i, 0] < 0.005:
-            person[GOAL_X] = (2 * dice[i, 1] - 1) * 0.9 * half_width
-            person[GOAL_Y] = (2 * dice[i, 2] - 1) * 0.9 * half_width
+        if distance < 60 or uniform[i, 0] < 0.005:
+            person[GOAL_X] = (2 * uniform[i, 1] - 1) * 0.9 * half_width
+            person[GOAL_Y] = (2 * uniform[i, 2] - 1) * 0.9 * half_width
         dx, dy = dx / distance, dy / distance
         for j in range(len(people) + len(pillars)):
             other = people[j] if j < len(people) else pillars[j - len(people)]
@@ -68,7 +71,7 @@ def _walk(people: np.ndarray, dice: np.ndarray, half_width: float, pillars: np.n
         person[PHASE] += 2 * math.pi * stride / (135 * person[SIZE])
         # Arms also gesture at random, so that a pose cannot be read from the gait alone.
         for arm in range(2):
-            person[RIGHT_ARM + arm] = 0.95 * person[RIGHT_ARM + arm] + 0.5 * (dice[i, 3 + arm] - 0.5)
+            person[RIGHT_ARM + arm] = 0.95 * person[RIGHT_ARM + arm] + 0.5 * (uniform[i, 3 + arm] - 0.5)
 
 
 @njit(cache=True)

@@ -25,6 +25,8 @@ OPAQUE = 0xFF000000
 
 @dataclass
 class Camera:
+    """A camera's pose and lens, and its cached view."""
+
     location: tuple[float, ...] = (-600.0, 0.0, 250.0)
     rotation: tuple[float, ...] = (-15.0, 0.0, 0.0)  # pitch, yaw, roll
     fov: float = 90.0
@@ -33,6 +35,8 @@ class Camera:
 
 
 class View(NamedTuple):
+    """The three images of one camera."""
+
     lit: np.ndarray  # uint32 [H, W], bytes in BGRA order
     object_mask: np.ndarray  # likewise
     depth: np.ndarray  # float32 [H, W], along the camera's axis
@@ -49,6 +53,7 @@ _MASK_PIXELS = np.array(
 
 
 def render(crowd: Crowd, camera: Camera) -> View:
+    """What `camera` sees of the crowd and its ground."""
     width, height = camera.size
     shape = (height, width)
     view = View(np.empty(shape, np.uint32), np.full(shape, OPAQUE, np.uint32), np.empty(shape, np.float32))
@@ -56,9 +61,8 @@ def render(crowd: Crowd, camera: Camera) -> View:
     focal = focal_length(camera.fov, width)
     _draw_floor(origin, axes, focal, view.lit, view.depth)
     if len(crowd.pillars) or crowd.ground.ceiling < math.inf:
-        _draw_hall(
-            origin, axes, focal, min(crowd.ground.ceiling, SKY_DEPTH), crowd.pillars, view.lit, view.depth
-        )
+        ceiling = min(crowd.ground.ceiling, SKY_DEPTH)
+        _draw_hall(origin, axes, focal, ceiling, crowd.pillars, view.lit, view.depth)
     _draw_people((crowd.joints - origin) @ axes.T, crowd.clothes, _MASK_PIXELS, axes, focal, *view)
     return view
 
@@ -98,20 +102,15 @@ def _draw_hall(
     for row in range(height):
         for column in range(width):
             u, v = (column + 0.5 - width / 2) / focal, (height / 2 - row - 0.5) / focal
-            dx, dy = (
-                axes[0, 0] + u * axes[1, 0] + v * axes[2, 0],
-                axes[0, 1] + u * axes[1, 1] + v * axes[2, 1],
-            )
+            dx = axes[0, 0] + u * axes[1, 0] + v * axes[2, 0]
+            dy = axes[0, 1] + u * axes[1, 1] + v * axes[2, 1]
             t = (ceiling - origin[2]) / max(axes[0, 2] + u * axes[1, 2] + v * axes[2, 2], 1e-9)
             if 0 < t < depth[row, column]:
                 lit[row, column], depth[row, column] = 0xFFC4CCD4, t
             square = dx * dx + dy * dy + 1e-12
             for pillar in range(len(pillars)):
-                x, y, radius = (
-                    pillars[pillar, 0] - origin[0],
-                    pillars[pillar, 1] - origin[1],
-                    pillars[pillar, 2],
-                )
+                x, y = pillars[pillar, 0] - origin[0], pillars[pillar, 1] - origin[1]
+                radius = pillars[pillar, 2]
                 along = x * dx + y * dy
                 discriminant = along**2 - square * (x * x + y * y - radius**2)
                 t = (along - math.sqrt(discriminant)) / square if discriminant > 0 else -1.0

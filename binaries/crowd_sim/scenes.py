@@ -7,11 +7,14 @@ import numpy as np
 
 
 class Ground(NamedTuple):
+    """A square floor, with any ceiling and pillars."""
+
     half_width: float = 500.0
     ceiling: float = math.inf
     pillars: tuple[tuple[float, float, float], ...] = ()  # x, y and radius
 
     def pillar_array(self) -> np.ndarray:
+        """The pillars as `[count, 3]`."""
         return np.array(self.pillars, float).reshape(-1, 3)
 
 

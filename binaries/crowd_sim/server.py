@@ -27,7 +27,7 @@ GREETING = frame(b"connected to marl-crowd-sim")
 
 
 def main() -> None:
-    """Like the plugin, it listens and greets at once, and answers when its level has loaded."""
+    """Runs the server. Like the plugin, it greets at once, and answers when its level has loaded."""
     parser = argparse.ArgumentParser(
         prog="marl-crowd-sim", description="A walking crowd, served over UnrealCV.", allow_abbrev=False
     )
@@ -97,7 +97,7 @@ def _answer(scene: "Scene", connection: socket.socket) -> None:
 
 
 def _warm_scene(people: int, seed: int, name: str, pawn: str) -> "Scene":
-    """Compiles while the level loads, so that only the first request waits for it."""
+    """The scene, with the renderer compiled, so that only the first request waits for that."""
     from marl.binaries.crowd_sim.commands import Scene
 
     # Of simulators that start together, one compiles and the rest read its cache.

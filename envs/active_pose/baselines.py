@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +15,12 @@ from marl.envs.batched import Observation
 
 SEARCHED = Path(__file__).with_name("baselines.json")  # by scene and number of cameras
 PERSON_HEIGHT = 1.75  # metres, as all lengths here
+Obstacles = tuple[np.ndarray, np.ndarray, np.ndarray | float]  # places, heights and widths
 Seen = dict[str, np.ndarray]
 
 
 def scripts(options: Options) -> dict[str, Callable[[Observation], np.ndarray]]:
+    """The baselines by name, with the searched parameters unless `options` gives others."""
     by_cameras = json.loads(SEARCHED.read_text())[options.scene]
     searched = by_cameras.get(str(options.cameras), by_cameras["3"])
     rules = {
@@ -33,29 +34,24 @@ def scripts(options: Options) -> dict[str, Callable[[Observation], np.ndarray]]:
 def play(
     rule: Formation | None, options: Options, controls: flight.Controls, observation: Observation
 ) -> np.ndarray:
-    """Each camera takes the move that costs least. With no `rule` it keeps to the starting ring."""
+    """The actions by which each camera takes its cheapest move. With no `rule`, they keep to the ring."""
     seen, own = observation.obs, observation.obs["own"]
     eye = np.concatenate([own[..., f.BEARING] * own[..., f.DISTANCE, None], own[..., f.HEIGHT, None]], -1)
     eyes, centre = _reachable(eye, own, options)
     if rule is None:  # it moves only once noise or someone near has pushed it off
-        off = (_length(eyes[..., :2] - centre) - options.ring_radius / 100) ** 2 + (
-            eyes[..., 2] - options.ring_height / 100
-        ) ** 2
+        radial = _length(eyes[..., :2] - centre) - options.ring_radius / 100
+        off = radial**2 + (eyes[..., 2] - options.ring_height / 100) ** 2
         cost = off + (options.stride / 200) ** 2 * np.abs(flight.MOVES).sum(-1)
     else:
         ahead = rule.lead * own[:, :, None, f.TARGET_VELOCITY]
-        level, height = (
-            eyes[..., :2] - ahead,
-            eyes[..., 2],
-        )  # [E, C, moves, ...], from where the target will be
+        level, height = eyes[..., :2] - ahead, eyes[..., 2]  # [E, C, moves], from where the target will be
         cost = _out_of_formation(level, height, seen, rule, options) + _collisions(eyes, seen, options)
         if isinstance(rule, Greedy):
             cost += rule.dodge * _hidden(level, height, ahead, seen, rule)
     moves = flight.MOVES[cost.argmin(-1)]
     if options.aim == "learned":
-        target = np.concatenate(
-            [own[..., f.TARGET_VELOCITY], np.full_like(eye[..., :1], BODY_CENTRE / 100)], -1
-        )
+        middle = np.full_like(eye[..., :1], BODY_CENTRE / 100)
+        target = np.concatenate([own[..., f.TARGET_VELOCITY], middle], -1)
         turns = flight.aim(eye + moves * options.stride / 100, target)
         turns[..., 0] -= np.degrees(own[..., f.PITCH])
         moves = np.concatenate([moves, turns / flight.TURN], -1)
@@ -85,7 +81,7 @@ def _out_of_formation(
 
 
 def _collisions(eyes: np.ndarray, seen: Seen, options: Options) -> np.ndarray | float:
-    """Flying into a pillar wastes a move."""
+    """The cost of flying into a pillar, which wastes a move."""
     if "pillars" not in seen:
         return 0.0
     pillars = seen["pillars"][:, :, None]
@@ -96,10 +92,10 @@ def _collisions(eyes: np.ndarray, seen: Seen, options: Options) -> np.ndarray | 
 def _hidden(level: np.ndarray, height: np.ndarray, ahead: np.ndarray, seen: Seen, rule: Greedy) -> np.ndarray:
     """Roughly the share of the target that people and pillars would hide."""
     people = seen["people"]
-    walkers = people[..., f.PLACE] + rule.foresight * (
-        people[..., f.VELOCITY] - seen["own"][:, :, None, f.TARGET_VELOCITY]
-    )
-    obstacles: list[tuple[Any, Any, Any]] = [(walkers, people.any(-1) * PERSON_HEIGHT, rule.width / 100)]
+    velocities = people[..., f.VELOCITY] - seen["own"][:, :, None, f.TARGET_VELOCITY]
+    walkers = people[..., f.PLACE] + rule.foresight * velocities
+    tops = np.where(people.any(-1), PERSON_HEIGHT, 0.0)
+    obstacles: list[Obstacles] = [(walkers, tops, rule.width / 100)]
     if "pillars" in seen:
         pillars = seen["pillars"]
         widths = pillars[:, :, None, :, f.RADIUS] + rule.width / 200

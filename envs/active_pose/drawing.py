@@ -1,7 +1,6 @@
 """One env as a picture: each camera's view, a map from above, the error over time, and a close-up."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import cv2
 import numpy as np
@@ -28,15 +27,12 @@ def picture(
     errors: Sequence[float],
     options: Options,
 ) -> np.ndarray:
-    """`joints` and `people` are the truth, and `errors` the episode's latest, in mm."""
+    """One RGB image. `joints` and `people` are the truth, and `errors` the episode's latest, in mm."""
     frames = frames or [np.full((*options.resolution[::-1], 4), 150, np.uint8)] * options.cameras
-    truth = project(
-        in_view(joints[None], belief.positions[[index]], flight.view_axes(belief.angles[[index]])), options
-    )[0]
+    viewed = in_view(joints[None], belief.positions[[index]], flight.view_axes(belief.angles[[index]]))
+    truth = project(viewed, options)[0]
     found, sure = belief.keypoints[index, ..., :2], belief.confidence[index] > MIN_CONFIDENCE
-    tiles = [
-        _view(camera, frame, found[camera], sure[camera], options) for camera, frame in enumerate(frames)
-    ]
+    tiles = [_view(id, frame, found[id], sure[id], options) for id, frame in enumerate(frames)]
     best = int(belief.boxes[index, :, 0, 4].argmax())
     tiles += [
         _map(belief.positions[index], belief.angles[index], people, options),
@@ -47,24 +43,21 @@ def picture(
     return np.vstack([np.hstack(tiles[start : start + COLUMNS]) for start in range(0, len(tiles), COLUMNS)])
 
 
-def _view(
-    camera: int, frame: np.ndarray, found: np.ndarray, sure: np.ndarray, options: Options
-) -> np.ndarray:
-    tile = cv2.cvtColor(
-        cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_NEAREST), cv2.COLOR_BGRA2RGB
-    )
+def _view(id: int, frame: np.ndarray, found: np.ndarray, sure: np.ndarray, options: Options) -> np.ndarray:
+    resized = cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_NEAREST)
+    tile = cv2.cvtColor(resized, cv2.COLOR_BGRA2RGB)
     _figure(tile, found * [WIDTH, HEIGHT] / options.resolution, sure, options)
-    cv2.rectangle(tile, (0, 0), (WIDTH - 1, HEIGHT - 1), CAMERAS[camera], 3)
-    _write(tile, f"camera {camera}", (8, 18))
+    cv2.rectangle(tile, (0, 0), (WIDTH - 1, HEIGHT - 1), CAMERAS[id], 3)
+    _write(tile, f"camera {id}")
     return tile
 
 
 def _close_up(
     camera: int, frame: np.ndarray, box: np.ndarray, found: np.ndarray, truth: np.ndarray, options: Options
 ) -> np.ndarray:
-    """A wrong order of joints or channels shows as long lines from the joints found to the true ones."""
+    """The target's crop. A wrong order of joints or channels shows as long lines to the true joints."""
     if not box[4]:
-        _write(tile := _blank(), "No camera sees the target.", (8, 18))
+        _write(tile := _blank(), "No camera sees the target.")
         return tile
     crop, (left, top, side) = cut_crop(frame, box, (WIDTH, HEIGHT), 1.35)
     tile, off = cv2.cvtColor(crop, cv2.COLOR_BGRA2RGB), np.linalg.norm(found - truth, axis=-1)
@@ -73,7 +66,7 @@ def _close_up(
     for point, true in zip(found, truth, strict=True):
         cv2.line(tile, _pixel(point), _pixel(true), WHITE, 1, cv2.LINE_AA)
         cv2.circle(tile, _pixel(true), 4, WHITE, 1, cv2.LINE_AA)
-    _write(tile, f"camera {camera}: {np.median(off):.1f} px from the truth (rings)", (8, 18))
+    _write(tile, f"camera {camera}: {np.median(off):.1f} px from the truth (rings)")
     _write(tile, "left", (8, HEIGHT - 10), SIDES[-1])
     _write(tile, "right", (44, HEIGHT - 10), SIDES[1])
     return tile
@@ -83,14 +76,8 @@ def _figure(tile: np.ndarray, points: np.ndarray, sure: np.ndarray, options: Opt
     sides = skeleton.sides(options.joints).astype(int)
     for a, b in skeleton.bones(options.joints):
         if sure[a] and sure[b]:
-            cv2.line(
-                tile,
-                _pixel(points[a]),
-                _pixel(points[b]),
-                SIDES[sides[a] * (sides[a] == sides[b])],
-                1,
-                cv2.LINE_AA,
-            )
+            color = SIDES[sides[a] if sides[a] == sides[b] else 0]
+            cv2.line(tile, _pixel(points[a]), _pixel(points[b]), color, 1, cv2.LINE_AA)
     for point, side in zip(points[sure], sides[sure], strict=True):
         cv2.circle(tile, _pixel(point), 2, SIDES[side], -1, cv2.LINE_AA)
 
@@ -98,7 +85,7 @@ def _figure(tile: np.ndarray, points: np.ndarray, sure: np.ndarray, options: Opt
 def _map(positions: np.ndarray, angles: np.ndarray, people: np.ndarray, options: Options) -> np.ndarray:
     tile, scale = _blank(), (HEIGHT / 2 - 3) / options.reach
 
-    def at(place: Any) -> tuple[int, int]:
+    def at(place: Sequence[float] | np.ndarray) -> tuple[int, int]:
         return _pixel(np.array([WIDTH / 2 + scale * place[1], HEIGHT / 2 - scale * place[0]]))
 
     cv2.circle(tile, at((0, 0)), round(scale * options.reach), FAINT, 1, cv2.LINE_AA)
@@ -108,16 +95,10 @@ def _map(positions: np.ndarray, angles: np.ndarray, people: np.ndarray, options:
         cv2.circle(tile, at(place), 4, FAINT if person else TARGET, -1, cv2.LINE_AA)
     for color, place, (_, yaw) in zip(CAMERAS, positions, angles, strict=False):
         for edge in np.radians([yaw - options.fov / 2, yaw + options.fov / 2]):
-            cv2.line(
-                tile,
-                at(place),
-                at(place[:2] + 90 * np.array([np.cos(edge), np.sin(edge)])),
-                color,
-                1,
-                cv2.LINE_AA,
-            )
+            end = place[:2] + 90 * np.array([np.cos(edge), np.sin(edge)])
+            cv2.line(tile, at(place), at(end), color, 1, cv2.LINE_AA)
         cv2.circle(tile, at(place), 3, color, -1, cv2.LINE_AA)
-    _write(tile, "from above", (8, 18))
+    _write(tile, "from above")
     return tile
 
 
@@ -131,11 +112,8 @@ def _curve(errors: Sequence[float]) -> np.ndarray:
         steps = 40 + np.arange(len(errors)) * (WIDTH - 50) / max(len(errors), 100)
         points = np.stack([steps, HEIGHT - 15 - np.divide(errors, top) * (HEIGHT - 55)], -1)
         cv2.polylines(tile, [points.round().astype(np.int32)], False, TARGET, 1, cv2.LINE_AA)
-    _write(
-        tile,
-        "3D error" + (f": {errors[-1]:.0f} mm, mean {np.mean(errors):.1f}" if errors else ", mm"),
-        (8, 18),
-    )
+    title = f"3D error: {errors[-1]:.0f} mm, mean {np.mean(errors):.1f}" if errors else "3D error, mm"
+    _write(tile, title)
     return tile
 
 
@@ -143,7 +121,7 @@ def _blank() -> np.ndarray:
     return np.full((HEIGHT, WIDTH, 3), PAPER, np.uint8)
 
 
-def _write(tile: np.ndarray, text: str, place: tuple[int, int], color: Color = INK) -> None:
+def _write(tile: np.ndarray, text: str, place: tuple[int, int] = (8, 18), color: Color = INK) -> None:
     (width, height), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.42, 1)
     corners = (place[0] - 2, place[1] + 4), (place[0] + width + 2, place[1] - height - 2)
     cv2.rectangle(tile, *corners, PAPER if color == INK else INK, -1)

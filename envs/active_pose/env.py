@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -23,15 +22,15 @@ DRAWN_STEPS = 500
 
 
 class ActivePose(BatchedEnv):
-    """Evaluation envs are on pixels, whatever the `tier`."""
+    """Cameras that fly to film one person in a crowd. Evaluation envs are on pixels, whatever the `tier`."""
 
-    def __init__(self, **config: Any) -> None:
+    def __init__(self, **config: object) -> None:
         self._options = options = Options.check(config, "env_config.")
         here = context()
         self.num_envs = envs = here.num_envs
         self.possible_agents = [f"camera_{id}" for id in range(options.cameras)]
         self._controls, self._belief = flight.Controls(options), Belief.initial(envs, options)
-        seen, self._outlook = observe(self._belief, options)
+        seen, self._viewpoints = observe(self._belief, options)
         self.action_space = self._controls.space
         self.observation_space = spaces.Dict(
             [(name, spaces.Box(-np.inf, np.inf, part.shape[2:])) for name, part in seen.items()]
@@ -40,22 +39,21 @@ class ActivePose(BatchedEnv):
         self._subsets = rewards.coalitions(options.cameras)[0 if options.ctcr else -1 :]
         self._time, self._errors = np.zeros(envs, int), np.zeros((envs, DRAWN_STEPS))
         self._joints, self._people = self._belief.joints.copy(), self._belief.places.copy()  # the truth
-        self._shot_angles = self._belief.angles.copy()  # cameras turn on after a shot
-        self._gusts = [np.random.default_rng(0)] * envs
+        self._capture_angles = self._belief.angles.copy()  # cameras turn on after a capture
+        self._noise_rngs = [np.random.default_rng(0)] * envs
         self.stand_in = options.tier == "keypoints" and not here.evaluation
         first = max(here.runner_index - 1, 0) * envs
-        self._tier: Tier = (
-            KeypointTier(options, envs) if self.stand_in else PixelTier(options, range(first, first + envs))
-        )
+        places = range(first, first + envs)  # among all of the run's envs
+        self._tier: Tier = KeypointTier(options, envs) if self.stand_in else PixelTier(options, places)
         self.reset(np.arange(1), [0])  # compiles, which must not count against a step's deadline
-        if options.simulator and not self._belief.sighted[0].any():
+        if options.simulator and not self._belief.visible[0].any():
             logger.warning("No camera sees anyone in its object mask. See what `marl check` draws.")
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
         failed: Failures = {}
         for index, seed in zip(indices.tolist(), seeds, strict=True):
             self._tier.reset(index, seed, failed)
-            self._gusts[index] = np.random.default_rng([seed, 2])
+            self._noise_rngs[index] = np.random.default_rng([seed, 2])
         belief = Belief.initial(len(indices), self._options)
         for _ in range(2):  # find the target, then look at it
             self._look(indices, belief, failed, advance=False)
@@ -63,13 +61,13 @@ class ActivePose(BatchedEnv):
             belief.aim()
         self._belief.put(indices, belief)
         self._time[indices] = 0
-        seen, self._outlook = observe(self._belief, self._options)
+        seen, self._viewpoints = observe(self._belief, self._options)
         state = true_state(belief, self._joints[indices])
         return Observation({name: part[indices] for name, part in seen.items()}, state, failed=failed)
 
     def step(self, actions: np.ndarray) -> Step:
         options, belief, everyone = self._options, self._belief, np.arange(self.num_envs)
-        before, outlook = copy.copy(belief), self._outlook  # a step replaces arrays, and changes none
+        before, viewpoints = copy.copy(belief), self._viewpoints  # a step replaces arrays, and changes none
         self._move(self._controls.commands(actions))
         failed: Failures = {}
         poses = self._look(everyone, belief, failed, advance=True)
@@ -84,15 +82,11 @@ class ActivePose(BatchedEnv):
         metrics = rewards.scores(errors[:, -1]) | {name: each.mean(1) for name, each in shares.items()}
         self._errors[everyone, self._time % DRAWN_STEPS] = metrics["mpjpe_mm"]
         self._time += 1
-        seen, self._outlook = observe(belief, options)
-        return Step(
-            Observation(seen, true_state(belief, self._joints), failed=failed),
-            reward,
-            terminated=np.zeros(self.num_envs, bool),
-            truncated=self._time >= options.episode_steps,
-            metrics=metrics,
-            targets=world_dynamics.targets(before, belief, outlook, reward) if options.world_dynamics else {},
-        )
+        seen, self._viewpoints = observe(belief, options)
+        targets = world_dynamics.targets(before, belief, viewpoints, reward) if options.world_dynamics else {}
+        observation = Observation(seen, true_state(belief, self._joints), failed=failed)
+        terminated, truncated = np.zeros(self.num_envs, bool), self._time >= options.episode_steps
+        return Step(observation, reward, terminated, truncated, metrics=metrics, targets=targets)
 
     def baselines(self) -> Mapping[str, Callable[[Observation], np.ndarray]]:
         return baselines.scripts(self._options)
@@ -101,7 +95,7 @@ class ActivePose(BatchedEnv):
         now = self._time[index]
         errors = self._errors[index, np.arange(max(now - DRAWN_STEPS, 0), now) % DRAWN_STEPS].tolist()
         belief = copy.copy(self._belief)
-        belief.angles = self._shot_angles
+        belief.angles = self._capture_angles
         truth = self._joints[index], self._people[index]
         return drawing.picture(belief, index, self._tier.frames(index), *truth, errors, self._options)
 
@@ -114,9 +108,8 @@ class ActivePose(BatchedEnv):
     def _move(self, commands: np.ndarray) -> None:
         options, belief = self._options, self._belief
         if options.action_noise:
-            commands += options.action_noise * np.array(
-                [each.normal(size=commands.shape[1:]) for each in self._gusts]
-            )
+            noise = np.array([rng.normal(size=commands.shape[1:]) for rng in self._noise_rngs])
+            commands += options.action_noise * noise
         belief.commands = commands + options.action_smoothing * (belief.commands - commands)
         moves, turns = belief.commands[..., :3], belief.commands[..., 3:]
         expected = belief.places + belief.velocities
@@ -128,8 +121,8 @@ class ActivePose(BatchedEnv):
 
     def _look(self, indices: np.ndarray, belief: Belief, failed: Failures, advance: bool) -> np.ndarray:
         """Updates `belief`, and returns the pose from each subset of the cameras."""
-        sighting = self._tier.look(indices.tolist(), belief.positions, belief.angles, advance, failed)
-        self._joints[indices], self._shot_angles[indices] = sighting.joints, belief.angles
-        self._people[indices, :, :2] = sighting.people[..., :2]
-        smoothing = self._options.pose_smoothing * advance
-        return belief.update(sighting.boxes, sighting.keypoints, self._subsets, self._options, smoothing)
+        detections = self._tier.look(indices.tolist(), belief.positions, belief.angles, advance, failed)
+        self._joints[indices], self._capture_angles[indices] = detections.joints, belief.angles
+        self._people[indices, :, :2] = detections.people[..., :2]
+        smoothing = self._options.pose_smoothing if advance else 0
+        return belief.update(detections.boxes, detections.keypoints, self._subsets, self._options, smoothing)

@@ -20,7 +20,7 @@ CENTRE, TARGET_VELOCITY, PITCH = slice(5, 7), slice(7, 9), 14
 PLACE, VELOCITY, RADIUS = slice(0, 2), slice(2, 4), 2
 
 
-class Outlook(NamedTuple):
+class Viewpoints(NamedTuple):
     """Each camera's frame, and whom its rows stand for."""
 
     origin: np.ndarray  # [E, 1, 1, 3]
@@ -29,16 +29,16 @@ class Outlook(NamedTuple):
     people: np.ndarray  # [E, C, observed people]
 
     def of(self, points: np.ndarray) -> np.ndarray:
-        """`[E, P, 3]` to `[E, C, P, 3]`."""
+        """Points `[E, P, 3]` in each camera's frame: `[E, C, P, 3]`."""
         return (points[:, None] - self.origin) @ self.to_own
 
 
-def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Outlook]:
-    """`own` is `[E, C, features]`, and the sets are `[E, C, count, features]`."""
+def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Viewpoints]:
+    """The observation and viewpoints. `own` is `[E, C, features]`, the sets `[E, C, count, features]`."""
     cameras, to_own = options.cameras, flight.level_axes(belief.angles[..., 1]).swapaxes(-1, -2) / 100
-    outlook = Outlook(belief.places[:, None, :1] * [1, 1, 0], to_own, np.empty(0), np.empty(0))
+    viewpoints = Viewpoints(belief.places[:, None, :1] * [1, 1, 0], to_own, np.empty(0), np.empty(0))
 
-    team = outlook.of(belief.positions)
+    team = viewpoints.of(belief.positions)
     distance = np.hypot(team[..., :1], team[..., 1:2]) + 1e-6
     confidence = np.broadcast_to(belief.confidence.mean(-1)[:, None, :, None], distance.shape)
     team = np.concatenate([team[..., :2] / distance, distance, team[..., 2:], confidence], -1)
@@ -48,31 +48,32 @@ def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Ou
     team = rows_of(team, order := bearing.argsort(-1))
     eye = team[:, :, :1, BEARING] * team[:, :, :1, DISTANCE, None]
 
-    places, sighted = outlook.of(belief.places)[..., :2], belief.sighted[:, None]
-    off_line = np.where(sighted, _off_line(places, eye), np.inf)[..., 1:]
+    places, visible = viewpoints.of(belief.places)[..., :2], belief.visible[:, None]
+    off_line = np.where(visible, _off_line(places, eye), np.inf)[..., 1:]
     nearest = 1 + off_line.argsort(-1)[..., : options.observed_people]
     chosen = np.concatenate([np.zeros_like(order[..., :1]), nearest], -1)  # the target first
     headings = rows_of(belief.velocities[:, None] @ to_own, chosen)[..., :2]
-    people = np.concatenate(
-        [rows_of(places, chosen), headings, _boxes(rows_of(belief.boxes, chosen), options)], -1
-    )
+    boxes = _boxes(rows_of(belief.boxes, chosen), options)
+    people = np.concatenate([rows_of(places, chosen), headings, boxes], -1)
     people[:, :, 1:] *= np.isfinite(np.take_along_axis(off_line, nearest - 1, -1))[..., None]
 
     centre = (-belief.positions[:, :, None] @ to_own)[:, :, 0, :2]  # tells where the walls are
     own = [team[:, :, 0], centre, people[:, :, 0, 2:9]]
-    own += [np.radians(belief.angles[..., :1])] * (options.aim == "learned")
-    own += [belief.commands] * bool(options.action_smoothing)
+    if options.aim == "learned":
+        own.append(np.radians(belief.angles[..., :1]))
+    if options.action_smoothing:
+        own.append(belief.commands)
     parts = {"own": np.concatenate(own, -1), "teammates": team[:, :, 1:], "people": people[:, :, 1:]}
     if options.pillars:
-        pillars = outlook.of(np.array(options.pillars)[None])
+        pillars = viewpoints.of(np.array(options.pillars)[None])
         pillars = rows_of(pillars, _off_line(pillars[..., :2], eye).argsort(-1)[..., :OBSERVED_PILLARS])
         parts["pillars"] = pillars  # the radius came through as the height
     seen = {name: part.astype(np.float32) for name, part in parts.items()}
-    return seen, outlook._replace(teammates=order[..., 1:], people=nearest)
+    return seen, viewpoints._replace(teammates=order[..., 1:], people=nearest)
 
 
 def true_state(belief: Belief, joints: np.ndarray) -> np.ndarray:
-    """For the critic and the mixer: how wrong the estimate is, and where the cameras really stand."""
+    """The state for the critic and the mixer: how wrong the estimate is, and where the cameras are."""
     offsets = (belief.positions - joints.mean(1, keepdims=True)) / 100
     error = np.linalg.norm(belief.joints - joints, axis=-1).mean(1, keepdims=True)
     parts = [np.log1p(error), np.hypot(offsets[..., 0], offsets[..., 1]), offsets[..., 2]]

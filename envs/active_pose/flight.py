@@ -16,7 +16,7 @@ CAUTION = 10.0  # beyond a distance limit, since people's places are estimates
 
 
 class Controls:
-    """Between actions and commands `[..., 3]` from -1 to 1. With learned aim, pitch and yaw follow."""
+    """Converts between actions and commands `[..., 3]` from -1 to 1. Learned aim adds pitch and yaw."""
 
     def __init__(self, options: Options) -> None:
         self._kind, self.axes = options.actions, 5 if options.aim == "learned" else 3
@@ -28,11 +28,13 @@ class Controls:
         }[self._kind]
 
     def commands(self, actions: np.ndarray) -> np.ndarray:
+        """The commands that `actions` stand for."""
         if self._kind == "continuous":
             return np.clip(actions, -1, 1, dtype=float)
         return CHOICES[actions if self._kind == "factored" else actions[..., None] // self._places % 3] * 1.0
 
     def actions(self, commands: np.ndarray) -> np.ndarray:
+        """The actions nearest to `commands`."""
         if self._kind == "continuous":
             return commands.clip(-1, 1).astype(np.float32)
         choices = commands.clip(-1, 1).round().astype(int) % 3
@@ -46,6 +48,7 @@ def aim(positions: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def turn(angles: np.ndarray, commands: np.ndarray) -> np.ndarray:
+    """Pitch and yaw after a turn, within their limits."""
     pitch, yaw = np.moveaxis(angles + TURN * commands, -1, 0)
     return np.stack([pitch.clip(*PITCHES), (yaw + 180) % 360 - 180], -1)
 
@@ -61,7 +64,7 @@ def level_axes(yaw: np.ndarray) -> np.ndarray:
 
 
 def view_axes(angles: np.ndarray) -> np.ndarray:
-    """Likewise, for a pitch and a yaw `[..., 2]`."""
+    """Forward, right and up as rows `[..., 3, 3]`, for a pitch and a yaw `[..., 2]`."""
     forward, right, up = np.moveaxis(level_axes(angles[..., 1]), -2, 0)
     cos, sin = np.cos(np.radians(angles[..., :1])), np.sin(np.radians(angles[..., :1]))
     return np.stack([cos * forward + sin * up, right, cos * up - sin * forward], -2)
@@ -77,17 +80,18 @@ def fly(
         return confine(positions + options.stride * np.einsum("...i,...ij->...j", moves, axes), options)
 
     moved = moved_by(moves)
-    for _ in range(2 * options.keep_distance):  # twice, as giving way to one may near another
-        push = (
-            _push(moved, people, options.person_distance) + _push(moved, moved, options.camera_distance) / 2
-        )
+    if not options.keep_distance:
+        return moved
+    for _ in range(2):  # giving way to one may near another
+        push = _push(moved, people, options.person_distance)
+        push += _push(moved, moved, options.camera_distance) / 2
         wanted = np.einsum("...j,...ij->...i", moved + push - positions, axes)
         moved = moved_by((wanted / options.stride).clip(-1, 1))
     return moved
 
 
 def confine(positions: np.ndarray, options: Options) -> np.ndarray:
-    """Changes `positions`, which slide along pillars and walls."""
+    """Moves `positions`, in place, out of pillars and into the flight envelope, and returns them."""
     level = positions[..., :2]
     for x, y, radius in options.pillars:
         away = level - (x, y + 1e-6)
@@ -100,13 +104,12 @@ def confine(positions: np.ndarray, options: Options) -> np.ndarray:
 def violations(positions: np.ndarray, people: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
     """`[E, C]` each: whether a camera is too near a person, and whether too near a teammate."""
     apart = _offsets(positions, positions)[1] + np.diag(np.full(positions.shape[1], np.inf))
-    return _offsets(positions, people)[1].min(-1) < options.person_distance, apart.min(
-        -1
-    ) < options.camera_distance
+    to_people = _offsets(positions, people)[1]
+    return to_people.min(-1) < options.person_distance, apart.min(-1) < options.camera_distance
 
 
 def ring(options: Options) -> np.ndarray:
-    """Evenly spaced around the centre; two stand at right angles, since opposite views do not triangulate."""
+    """Starting places, evenly spaced. Two stand at right angles, since opposite views do not triangulate."""
     count, radius = options.cameras, options.ring_radius
     angles = np.arange(count) * (np.pi / 2 if count == 2 else 2 * np.pi / count)
     places = [radius * np.cos(angles), radius * np.sin(angles), np.full(count, options.ring_height)]
@@ -120,5 +123,5 @@ def _offsets(positions: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.
 
 def _push(positions: np.ndarray, others: np.ndarray, limit: float) -> np.ndarray:
     offsets, distances = _offsets(positions, others)
-    depth = np.maximum((limit + CAUTION) * (limit > 0) - distances, 0)
+    depth = np.maximum((limit + CAUTION if limit > 0 else 0) - distances, 0)
     return np.einsum("ecoi,eco->eci", offsets, depth / (distances + 1e-6))

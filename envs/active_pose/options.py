@@ -9,18 +9,19 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from marl.binaries.crowd_sim.crowd import JOINTS
 from marl.binaries.crowd_sim.scenes import SCENES
 from marl.envs.active_pose.skeleton import COCO17
-from marl.schema import values as kinds
 from marl.schema.section import Section, setting
+from marl.schema.values import Amount, Count, Fraction, PositiveAmount, PositiveCount
 from marl.simulators.geometry import focal_length
 
 # What each scene sets, unless it is given. The rings are from benchmarks/baseline_search.py.
-SCENE_DEFAULTS: dict[str, dict[str, Any]] = {
+SCENE_DEFAULTS: dict[str, dict[str, object]] = {
     "open": {"people": 7, "highest": 300, "ring_radius": 350},
     "crowd": {"people": 20, "highest": 300, "ring_radius": 275},
     "hall": {"people": 12, "highest": 220, "ring_radius": 275},
 }
-Size = tuple[Annotated[kinds.Count, Field(ge=16, le=4096)], Annotated[kinds.Count, Field(ge=16, le=4096)]]
+Size = tuple[Annotated[Count, Field(ge=16, le=4096)], Annotated[Count, Field(ge=16, le=4096)]]
 Path = Annotated[str, BeforeValidator(lambda value: str(value) if hasattr(value, "__fspath__") else value)]
+Source = Annotated[Any, BeforeValidator(lambda value: str(value) if value and not callable(value) else value)]
 Names = Annotated[list[str], BeforeValidator(lambda value: COCO17 if value == "coco17" else value)]
 CommandList = Annotated[
     list[str], BeforeValidator(lambda value: [value] if value and isinstance(value, str) else value or [])
@@ -28,11 +29,13 @@ CommandList = Annotated[
 
 
 class Commands(Section):
+    """The UnrealCV commands that drive a build."""
+
     setup: list[str] = setting([], "Sent once, after connecting.")
     remove: str | None = setting(None, "Sent once for each `{person}` of the level who is not needed.")
     spawn: str = setting("vset /cameras/spawn", "Adds the camera whose id is `{camera}`.")
     reset: CommandList = setting(
-        [], "One or [a list](#resets) that begins an episode. Without it, life goes on."
+        [], "One or [a list](#resets) that begins an episode. Without it, the level runs on."
     )
     step: str | None = setting(None, "Advances one step. Without it: resume, wait `step_s`, pause.")
     resume: str = setting("vset /action/game/resume", "Lets time run.")
@@ -44,17 +47,17 @@ class Commands(Section):
 
 
 class Build(Section):
+    """`env_config.simulator`: how to start or reach a simulator, and what its level holds."""
+
     command: list[Path] | str | None = setting(None, "Starts it, with `{port}` and `{gpu}`.")
     ini: Path | None = setting(None, "Its `unrealcv.ini`, if it takes no port flag.")
     env: dict[str, str] = setting({}, "Environment variables.")
     attach: list[Annotated[str, Field(pattern=r"^(.+:)?[0-9]{1,5}$", coerce_numbers_to_str=True)]] = setting(
         [], "In place of `command`: the `[HOST:]PORT` of a running one, for each env."
     )
-    start_timeout_s: kinds.PositiveAmount = setting(
-        300, "For its port to open, and again for its first reply."
-    )
-    timeout_s: kinds.PositiveAmount = setting(30, "For a later reply.")
-    step_s: kinds.PositiveAmount = setting(0.15, "A step's length, where there is no step command.")
+    start_timeout_s: PositiveAmount = setting(300, "For its port to open, and again for its first reply.")
+    timeout_s: PositiveAmount = setting(30, "For a later reply.")
+    step_s: PositiveAmount = setting(0.15, "A step's length, where there is no step command.")
     commands: Commands = setting({}, "", validate_default=True)
     joints: list[str] | dict[str, str | int] = setting(
         list(JOINTS),
@@ -64,11 +67,11 @@ class Build(Section):
     people: str | list[str] = setting(
         "person_{index}", "Their object names, the target first. `{index}` counts from 0, `{number}` from 1."
     )
-    start_radius: kinds.PositiveAmount | None = setting(
+    start_radius: PositiveAmount | None = setting(
         None,
         "How far from `origin` a reset's `{x}` and `{y}` lie. Default: 90% of the way to the scene's edge.",
     )
-    first_camera: kinds.Count | None = setting(
+    first_camera: Count | None = setting(
         None, "The first camera's id. Missing ones are spawned. Default: 1, with [the pawn](#cameras) parked."
     )
     origin: tuple[float, float, float] = setting((0, 0, 0), "The middle of the floor, in the level.")
@@ -92,15 +95,17 @@ class Build(Section):
 
 
 class PoseModel(Section):
-    model: Annotated[
-        Any, BeforeValidator(lambda value: value if callable(value) else value and str(value))
-    ] = setting(None, "`module:factory`, a TorchScript, `torch.export` or ONNX file, or `hf:OWNER/NAME`.")
+    """`env_config.pose_model`: a 2D pose model, and the form of its input and output."""
+
+    model: Source = setting(
+        None, "`module:factory`, a TorchScript, `torch.export` or ONNX file, or `hf:OWNER/NAME`."
+    )
     weights: Path | None = setting(None, "For a factory, or for the bundled CNN.")
     input_size: Size = setting((192, 256), "The width and height of the crop.")
-    margin: kinds.PositiveAmount = setting(1.25, "The crop's size over the person's box.")
+    margin: PositiveAmount = setting(1.25, "The crop's size over the person's box.")
     channels: Literal["rgb", "bgr"] = setting("rgb", "Their order in the float `[B, 3, H, W]` input.")
     mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Taken from pixels of 0 to 1.")
-    std: tuple[kinds.PositiveAmount, kinds.PositiveAmount, kinds.PositiveAmount] = setting(
+    std: tuple[PositiveAmount, PositiveAmount, PositiveAmount] = setting(
         (0.229, 0.224, 0.225), "Then divides them."
     )
     joints: Names = setting(
@@ -117,59 +122,67 @@ class PoseModel(Section):
 
 
 class Formation(Section):
-    radius: kinds.PositiveAmount = setting(200, "From the target, along the floor.")
-    height: kinds.PositiveAmount = setting(300, "Above the floor.")
-    stagger: kinds.Amount = setting(0, "How much lower every other camera flies.")
-    lead: kinds.Amount = setting(1, "The steps by which it anticipates the target.")
-    spread: kinds.Fraction = setting(1, "The angle to the nearest teammate, as a share of an even ring's.")
-    spacing: kinds.Amount = setting(1, "The weight of that angle.")
+    """The parameters of the baseline that keeps a formation around the target."""
+
+    radius: PositiveAmount = setting(200, "From the target, along the floor.")
+    height: PositiveAmount = setting(300, "Above the floor.")
+    stagger: Amount = setting(0, "How much lower every other camera flies.")
+    lead: Amount = setting(1, "The steps by which it anticipates the target.")
+    spread: Fraction = setting(1, "The angle to the nearest teammate, as a share of an even ring's.")
+    spacing: Amount = setting(1, "The weight of that angle.")
     front: float = setting(0, "The pull toward the target's front; below 0, its back.")
 
 
 class Greedy(Formation):
-    dodge: kinds.Amount = setting(1, "The weight of the share of the target that would be hidden.")
-    width: kinds.PositiveAmount = setting(40, "How near the line of sight someone must be to hide it.")
-    foresight: kinds.Amount = setting(1, "The steps by which it anticipates the others.")
+    """The parameters of the baseline that also avoids occlusion."""
+
+    dodge: Amount = setting(1, "The weight of the share of the target that would be hidden.")
+    width: PositiveAmount = setting(40, "How near the line of sight someone must be to hide it.")
+    foresight: Amount = setting(1, "The steps by which it anticipates the others.")
 
 
 class Baselines(Section):
+    """`env_config.baselines`."""
+
     formation: Formation | None = setting(None, "")
     greedy: Greedy | None = setting(None, "")
 
 
 class Options(Section):
+    """The whole `env_config`."""
+
     scene: Literal["open", "crowd", "hall"] = setting("open", "`open`, `crowd` or `hall`.")
-    cameras: kinds.Count = setting(3, "2 to 5.", ge=2, le=5)
-    people: kinds.Count = setting(0, "1 to 20, with the target. Default: the scene's.", ge=1, le=20)
-    episode_steps: kinds.PositiveCount = setting(500, "The length of an episode.")
-    observed_people: kinds.Count = setting(3, "How many others a camera is told of.", le=19)
+    cameras: Count = setting(3, "2 to 5.", ge=2, le=5)
+    people: Count = setting(0, "1 to 20, with the target. Default: the scene's.", ge=1, le=20)
+    episode_steps: PositiveCount = setting(500, "The length of an episode.")
+    observed_people: Count = setting(3, "How many others a camera is told of.", le=19)
     tier: Literal["pixels", "keypoints"] = setting("pixels", "`keypoints` trains without frames.")
-    calibration_views: kinds.Count = setting(20_000, "That the keypoint tier learns errors from.", ge=200)
+    calibration_views: Count = setting(20_000, "That the keypoint tier learns errors from.", ge=200)
 
     actions: Literal["discrete", "factored", "continuous"] = setting(
         "discrete", "One choice of all (`discrete`), one for each axis (`factored`), or `continuous`."
     )
     aim: Literal["rule", "learned"] = setting("rule", "By `rule` at the estimated target, or `learned`.")
-    stride: kinds.PositiveAmount = setting(30, "The longest move along an axis.")
-    action_noise: kinds.Amount = setting(0, "The standard deviation added to a move or turn, in strides.")
-    action_smoothing: kinds.Fraction = setting(0, "The share of the last move that stays in the next.", lt=1)
-    reach: kinds.PositiveAmount = setting(650, "How far from the middle a camera may fly.")
-    lowest: kinds.PositiveAmount = setting(90, "And how low.")
-    highest: kinds.PositiveAmount = setting(0, "And how high. Default: the scene's.")
-    pillars: list[tuple[float, float, kinds.PositiveAmount]] = setting(
+    stride: PositiveAmount = setting(30, "The longest move along an axis.")
+    action_noise: Amount = setting(0, "The standard deviation added to a move or turn, in strides.")
+    action_smoothing: Fraction = setting(0, "The share of the last move that stays in the next.", lt=1)
+    reach: PositiveAmount = setting(650, "How far from the middle a camera may fly.")
+    lowest: PositiveAmount = setting(90, "And how low.")
+    highest: PositiveAmount = setting(0, "And how high. Default: the scene's.")
+    pillars: list[tuple[float, float, PositiveAmount]] = setting(
         [], "Each x, y and radius, in a `simulator` of your own. Default: the scene's."
     )
-    ring_radius: kinds.PositiveAmount = setting(0, "Of the ring where cameras start. Default: the scene's.")
-    ring_height: kinds.PositiveAmount = setting(0, "Likewise. Default: `highest`.")
-    person_distance: kinds.Amount = setting(150, "The limit from a camera to the middle of a body.")
-    camera_distance: kinds.Amount = setting(90, "The limit between cameras.")
+    ring_radius: PositiveAmount = setting(0, "Of the ring where cameras start. Default: the scene's.")
+    ring_height: PositiveAmount = setting(0, "Likewise. Default: `highest`.")
+    person_distance: Amount = setting(150, "The limit from a camera to the middle of a body.")
+    camera_distance: Amount = setting(90, "The limit between cameras.")
     keep_distance: bool = setting(False, "Bends moves that would break a limit, going by estimates.")
-    violation_penalty: kinds.Amount = setting(0, "Taken from a camera's reward for each broken limit.")
+    violation_penalty: Amount = setting(0, "Taken from a camera's reward for each broken limit.")
 
     resolution: Size = setting((160, 120), "Of a frame.")
-    fov: kinds.PositiveAmount = setting(90, "The horizontal field of view.", le=170)
-    ransac_cm: kinds.Amount = setting(0, "Above 0, views farther than this from the best pair's are dropped.")
-    pose_smoothing: kinds.Fraction = setting(0, "The share of the last 3D pose that stays in the next.", lt=1)
+    fov: PositiveAmount = setting(90, "The horizontal field of view.", le=170)
+    ransac_cm: Amount = setting(0, "Above 0, views farther than this from the best pair's are dropped.")
+    pose_smoothing: Fraction = setting(0, "The share of the last 3D pose that stays in the next.", lt=1)
 
     ctcr: bool = setting(False, "Pays each camera by its Shapley value. Set `individual_rewards` too.")
     world_dynamics: bool = setting(False, "Feeds auxiliary targets, to learn what happens next.")
@@ -183,7 +196,7 @@ class Options(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_the_scene(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _from_the_scene(cls, values: Mapping[str, object]) -> dict[str, object]:
         if values.get("pillars") and not values.get("simulator"):
             raise ValueError("`pillars` describes a `simulator` of your own; the bundled hall has its own")
         scene = name if (name := str(values.get("scene"))) in SCENES else "open"
@@ -198,20 +211,20 @@ class Options(Section):
         if not build and self.highest >= SCENES[self.scene].ceiling:
             raise ValueError(f"`highest` must be below the ceiling, at {SCENES[self.scene].ceiling:g}")
         if build and isinstance(build.people, list) and len(build.people) < self.people:
-            raise ValueError(
-                f"simulator.people names {len(build.people)} objects, but `people` is {self.people}"
-            )
+            named = len(build.people)
+            raise ValueError(f"simulator.people names {named} objects, but `people` is {self.people}")
         if not self.joints:
             raise ValueError("no joint has the same name in simulator.joints and pose_model.joints")
         return self
 
     @property
     def found_joints(self) -> list[str]:
+        """The joints that the pose model finds, in its order."""
         return self.pose_model.joints if self.pose_model.model else list(JOINTS)
 
     @cached_property
     def joints(self) -> list[str]:
-        """Those that are scored: the simulator has them, and the model finds them."""
+        """The joints that are scored: the simulator has them, and the model finds them."""
         known = self.simulator.joints if self.simulator else JOINTS
         if isinstance(known, dict):  # a mapping's order may not survive being saved
             return [name for name in self.found_joints if name in known]
@@ -219,4 +232,5 @@ class Options(Section):
 
     @cached_property
     def focal(self) -> float:
+        """The focal length in pixels."""
         return focal_length(self.fov, self.resolution[0])

@@ -30,7 +30,7 @@ def ctcr(values: np.ndarray, cameras: int) -> np.ndarray:
 
 
 def scores(errors: np.ndarray) -> dict[str, np.ndarray]:
-    """For errors `[E, J]` in cm."""
+    """Each env's mean joint error and shares of correct keypoints, for errors `[E, J]` in cm."""
     return {"mpjpe_mm": 10 * errors.mean(1)} | {f"pck_{mm}": (10 * errors < mm).mean(1) for mm in PCK_MM}
 
 
@@ -42,6 +42,5 @@ def _shapley_weights(cameras: int) -> np.ndarray:
         member = subset >> camera & 1
         return (1 if member else -1) / (cameras * math.comb(cameras - 1, subset.bit_count() - member))
 
-    return np.array(
-        [[weight(subset, camera) for camera in range(cameras)] for subset in coalitions(cameras).tolist()]
-    )
+    subsets = coalitions(cameras).tolist()
+    return np.array([[weight(subset, camera) for camera in range(cameras)] for subset in subsets])

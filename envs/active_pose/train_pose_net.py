@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -43,9 +42,8 @@ def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
             forward, right, up = camera_axes(pitch, yaw) @ (body - place).T
             if done == count or not box[4] or forward.min() < 5:
                 continue
-            crop, (left, top, side) = cut_crop(
-                view.lit.view(np.uint8).reshape(height, width, 4), box, (CROP, CROP), MARGIN
-            )
+            frame = view.lit.view(np.uint8).reshape(height, width, 4)
+            crop, (left, top, side) = cut_crop(frame, box, (CROP, CROP), MARGIN)
             scale = task.focal / forward
             pixels = np.stack([width / 2 + scale * right - left, height / 2 - scale * up - top], -1)
             crops[done], joints[done] = crop[..., :3], pixels / side
@@ -63,13 +61,12 @@ def pose_loss(predicted: Tensor, joints: Tensor) -> Tensor:
 
 
 def train(examples: int, steps: int, seed: int) -> PoseNet:
+    """A net that is trained on `examples` fresh crops, with its batch norm folded in."""
     torch.manual_seed(seed)
     crops, joints = render_examples(examples, seed)
     net = PoseNet(batch_norm=True)
     # Muon takes only matrices, so it gets flat views of the inner convolutions' kernels.
-    kernels = [
-        each for each in net.parameters() if each.ndim == 4 and each.shape[1] > 3 and each.shape[2] > 1
-    ]
+    kernels = [p for p in net.parameters() if p.ndim == 4 and p.shape[1] > 3 and p.shape[2] > 1]
     views = [_as_matrix(kernel.detach()) for kernel in kernels]
     others = [each for each in net.parameters() if all(each is not kernel for kernel in kernels)]
     optimizers = [torch.optim.Muon(views, weight_decay=0.02), torch.optim.AdamW(others, fused=True)]
@@ -80,6 +77,7 @@ def train(examples: int, steps: int, seed: int) -> PoseNet:
         loss.backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), 2.0)
         for view, kernel in zip(views, kernels, strict=True):
+            assert kernel.grad is not None
             view.grad = _as_matrix(kernel.grad)
         for optimizer, peak in zip(optimizers, (0.008, 0.002), strict=True):
             optimizer.param_groups[0]["lr"] = peak * min((step + 1) / 100, 1 - step / steps)
@@ -89,12 +87,13 @@ def train(examples: int, steps: int, seed: int) -> PoseNet:
     return net.fold()
 
 
-def _as_matrix(kernel: Any) -> Tensor:
-    """Shares memory with a channels-last kernel."""
+def _as_matrix(kernel: Tensor) -> Tensor:
+    """A view of a channels-last kernel as a matrix."""
     return kernel.permute(0, 2, 3, 1).flatten(1)
 
 
 def main() -> None:
+    """Trains a net, saves it and prints its error."""
     parser = argparse.ArgumentParser(description="Retrain the pose CNN of the active-pose env.")
     parser.add_argument("--out", type=Path, required=True, help="a .safetensors file, for pose_model.weights")
     parser.add_argument("--examples", type=int, default=200_000, help="12 KB of memory each")
@@ -109,9 +108,8 @@ def main() -> None:
     crops, joints = render_examples(min(options.examples, 2000), options.seed + 1)
     with torch.inference_mode():
         errors = CROP * (net(crops)[..., :2] - joints).norm(dim=-1)
-    print(
-        f"Saved {options.out}. Error on new crops: median {errors.median():.2f} px, mean {errors.mean():.2f}."
-    )
+    median, mean = errors.median(), errors.mean()
+    print(f"Saved {options.out}. Error on new crops: median {median:.2f} px, mean {mean:.2f}.")
 
 
 if __name__ == "__main__":

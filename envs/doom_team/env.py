@@ -35,7 +35,7 @@ class DoomTeam(ParallelEnv):
 
     render_mode = "rgb_array"
 
-    def __init__(self, **config: Any) -> None:
+    def __init__(self, **config: object) -> None:
         self._options = options = Options.check(config, "env_config.")
         self.metadata = {"name": "doom-team", "render_modes": ["rgb_array"]}
         self.possible_agents = [f"player_{index}" for index in range(options.players)]
@@ -71,10 +71,9 @@ class DoomTeam(ParallelEnv):
     def state(self) -> np.ndarray:
         """Each player's health, bullets and heading, for the mixer and the critic."""
         rows = []
+        variables = GameVariable.HEALTH, GameVariable.AMMO2, GameVariable.ANGLE
         for game in self._games.values():
-            health, bullets, degrees = map(
-                game.get_game_variable, (GameVariable.HEALTH, GameVariable.AMMO2, GameVariable.ANGLE)
-            )
+            health, bullets, degrees = map(game.get_game_variable, variables)
             heading = math.radians(degrees)
             rows.append([max(health, 0), bullets, math.cos(heading), math.sin(heading)])
         return np.array(rows, np.float32).ravel()
@@ -87,11 +86,10 @@ class DoomTeam(ParallelEnv):
         self._match.close()
 
     def _team_kills(self) -> float:
-        """In a cooperative game, each player's count is the whole team's."""
+        """The team's kills: in a cooperative game, each player's count is the whole team's."""
         return self._match.games[0].get_game_variable(GameVariable.KILLCOUNT)
 
     def _observe(self, agents: list[str]) -> ByPlayer:
         self._frames = {agent: game.get_state().screen_buffer for agent, game in self._games.items()}
-        return dict(
-            zip(agents, self._vision(np.stack([self._frames[agent] for agent in agents])), strict=True)
-        )
+        features = self._vision(np.stack([self._frames[agent] for agent in agents]))
+        return dict(zip(agents, features, strict=True))

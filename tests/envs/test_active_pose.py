@@ -12,8 +12,8 @@ from marl.binaries.crowd_sim.render import Camera, mask_color, render
 from marl.binaries.crowd_sim.scenes import SCENES
 from marl.envs.active_pose import ActivePose, flight, rewards
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.tiers import calibration, stage
-from marl.envs.active_pose.tiers.occlusion import survey
+from marl.envs.active_pose.tiers import calibration, driver
+from marl.envs.active_pose.tiers.occlusion import cast_rays
 from marl.envs.active_pose.vision.crops import find_boxes
 from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
 from marl.envs.active_pose.vision.triangulation import in_view, project, triangulate
@@ -30,8 +30,8 @@ def env():
 
 
 def test_fixed_cameras_track_the_target_with_one_model_call_a_step(env, monkeypatch):
-    sizes, model = [], env._tier.finder._model
-    monkeypatch.setattr(env._tier.finder, "_model", lambda crops: sizes.append(len(crops)) or model(crops))
+    sizes, model = [], env._tier.estimator._model
+    monkeypatch.setattr(env._tier.estimator, "_model", lambda crops: sizes.append(len(crops)) or model(crops))
     steps = flown(env, "fixed", 60)
     assert sizes == [6] * 62 and not env.stand_in  # a reset looks twice; evaluation is always on pixels
     assert 5 < mean_error(steps) < 35
@@ -45,8 +45,8 @@ def test_flying_away_costs_accuracy_and_reward(env):
 
 
 def test_ground_truth_never_reaches_the_actor(env, monkeypatch):
-    honest, shot = flown(env, "greedy", 5)[-1], stage.Shot
-    monkeypatch.setattr(stage, "Shot", lambda *parts: shot(*parts[:3], parts[3] + 50, parts[4] + 50))
+    honest, shot = flown(env, "greedy", 5)[-1], driver.Capture
+    monkeypatch.setattr(driver, "Capture", lambda *parts: shot(*parts[:3], parts[3] + 50, parts[4] + 50))
     misled = flown(env, "greedy", 5)[-1]
     np.testing.assert_equal(misled.observation.obs, honest.observation.obs)
     assert (misled.reward < honest.reward).all() and (
@@ -70,13 +70,13 @@ def test_rays_hide_the_joints_that_the_renderer_hides(scene):
     crowd, color, pairs = Crowd(options.people, 0, SCENES[scene]), int.from_bytes(mask_color(0)), []
     for _ in range(100):
         crowd.step()
-        positions, angles = calibration._scatter(crowd.joints[0].mean(0), options, random)
+        positions, angles = calibration._random_cameras(crowd.joints[0].mean(0), options, random)
         axes, cameras = flight.view_axes(angles), zip(positions[0], angles[0], strict=True)
         masks = [
             render(crowd, Camera(tuple(at), (*turn, 0), 90, (160, 120))).object_mask for at, turn in cameras
         ]
         pixels = project(in_view(crowd.joints[:1], positions, axes), options)[0]
-        _, hidden = survey(crowd.joints[None], positions, axes, crowd.pillars, (80.0, 160.0, 120.0))
+        _, hidden = cast_rays(crowd.joints[None], positions, axes, crowd.pillars, (80.0, 160.0, 120.0))
         pairs.append([hidden[0], calibration._hidden(pixels, masks, color)])
         for x, y, radius in crowd.pillars:
             assert np.hypot(*(crowd.people[:, :2] - [x, y]).T).min() > radius

@@ -141,13 +141,13 @@ def test_the_documented_description_drives_a_build_like_active3dposes():
         assert (starts[0] == starts[2]).all() and np.abs(starts[0] - starts[1]).max() > 100
         assert len(env._options.joints) == 12 and mean_error(flown(env, "formation", 10)[5:]) < 40
         assert (np.abs(env._people - starts[0])[0].max(-1) > 10).all()  # everyone walks
-        stage = env._tier.stages[0]
-        assert len(set(stage.colors)) == config["people"] == 4
-        stage._client.close()
-        build |= {"command": None, "attach": [stage._simulator.port]}
+        driver = env._tier.drivers[0]
+        assert len(set(driver.colors)) == config["people"] == 4
+        driver._client.close()
+        build |= {"command": None, "attach": [driver._simulator.port]}
         until(lambda: list(binary.parent.glob("*.socket")))
         with closing(active_pose(1, **config)) as attached:  # the spares have gone, and the cameras are there
-            assert attached._belief.sighted.any()
+            assert attached._belief.visible.any()
     sent = Path("commands.txt").read_text().splitlines()
     assert [each for each in sent if "destroy" in each] == [f"vbp human{n} destroy" for n in range(5, 11)]
     assert [each.split()[-1] for each in sent if "spawn" in each] == ["1", "2", "3"]

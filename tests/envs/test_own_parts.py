@@ -13,8 +13,8 @@ from harness import active_pose, flown, mean_error, survivors, until
 
 import marl
 from marl.envs.active_pose.options import Options
-from marl.envs.active_pose.tiers.stage import Stage
-from marl.envs.active_pose.vision.finder import peaks
+from marl.envs.active_pose.tiers.driver import Driver
+from marl.envs.active_pose.vision.estimator import peaks
 from marl.errors import ConfigError, WeightsError
 from marl.simulators import UnrealCVClient
 
@@ -33,7 +33,7 @@ def test_a_build_with_an_ini_a_slow_start_its_own_names_and_no_step_command():
         before = env._people.copy()
         assert mean_error(flown(env, "formation", 12)[6:]) < 40
         assert np.abs(env._people - before)[0].max() > 30 and np.abs(env._people).max() <= 500
-        pids = [stage._simulator.pid for stage in env._tier.stages]
+        pids = [driver._simulator.pid for driver in env._tier.drivers]
         still = env._people.copy()
         env.reset(np.arange(2), [0, 1])
         assert (env._people == still).all()  # it is paused between steps
@@ -55,7 +55,7 @@ def test_attaching_again_goes_by_the_unix_socket_and_a_wrong_description_is_refu
         with closing(active_pose(1, people=3, simulator=build)) as env:
             env.restart(0)
             assert mean_error(flown(env, "formation", 12)[6:]) < 40
-            assert len(env._tier.stages[0]._client.request("vget /cameras").split()) == 4  # with the pawn
+            assert len(env._tier.drivers[0]._client.request("vget /cameras").split()) == 4  # with the pawn
         assert not running.ended()
 
 
@@ -70,16 +70,16 @@ def test_the_pawn_is_flown_if_that_is_asked_for_or_no_camera_can_be_spawned(runn
         present = len(client.request("vget /cameras").split())
     count, no_spawn = max(present, 2), {"spawn": "vset /nothing"}
 
-    def stage(cameras, **build):
+    def driver(cameras, **build):
         options = Options.check({"cameras": cameras, "simulator": {"attach": [running.port], **build}})
-        return closing(Stage(options, 0))
+        return closing(Driver(options, 0))
 
-    with stage(count, first_camera=0) as asked:
+    with driver(count, first_camera=0) as asked:
         assert asked._cameras == range(count) and not caplog.text
-    with stage(count, commands=no_spawn) as forced:
+    with driver(count, commands=no_spawn) as forced:
         assert forced._cameras == range(count) and "the player's pawn, is flown" in caplog.text
     with pytest.raises(ConfigError, match="vset /nothing"):
-        stage(count + 1, commands=no_spawn)
+        driver(count + 1, commands=no_spawn)
 
 
 @pytest.fixture

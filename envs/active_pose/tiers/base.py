@@ -7,7 +7,9 @@ import numpy as np
 Failures = dict[int, Exception]  # by env index
 
 
-class Sighting(NamedTuple):
+class Detections(NamedTuple):
+    """What the cameras found in one step, and the truth."""
+
     boxes: np.ndarray  # [E, C, P, 5]: left, top, right, bottom and size; zeros for those out of sight
     keypoints: np.ndarray  # [E, C, J, 3]: the target's x, y and expected error, in pixels
     joints: np.ndarray  # [E, J, 3]: its true pose
@@ -15,16 +17,21 @@ class Sighting(NamedTuple):
 
 
 class Tier(Protocol):
-    def reset(self, index: int, seed: int, failed: Failures) -> None: ...
+    """A source of detections for a runner's envs."""
+
+    def reset(self, index: int, seed: int, failed: Failures) -> None:
+        """Begins an episode in one env."""
 
     def look(
         self, indices: list[int], positions: np.ndarray, angles: np.ndarray, advance: bool, failed: Failures
-    ) -> Sighting:
-        """An env in `failed` sees nothing, and one that fails is added."""
+    ) -> Detections:
+        """What cameras so placed detect. An env in `failed` sees nothing, and one that fails is added."""
 
     def frames(self, index: int) -> list[np.ndarray]:
-        """The latest, in BGRA, if there are any."""
+        """One env's latest frames, in BGRA, if there are any."""
 
-    def restart(self, index: int) -> None: ...
+    def restart(self, index: int) -> None:
+        """Replaces one env's simulator."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends every simulator."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from numpy.random import Generator
 
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.options import Options
@@ -25,20 +26,14 @@ from marl.processes.locks import locked
 logger = logging.getLogger("marl")
 VERSION = 1  # of the method; a change makes every cached fit stale
 CAMERAS, EPISODE = 5, 25
-MATTERS = {
-    "scene",
-    "people",
-    "calibration_views",
-    "lowest",
-    "highest",
-    "reach",
-    "pillars",
-    "resolution",
-    "fov",
-}
+FINGERPRINTED = {
+    "scene", "people", "calibration_views", "lowest", "highest", "reach", "pillars", "resolution", "fov",
+    "simulator", "pose_model",
+}  # fmt: skip
 
 
 def error_model(options: Options) -> ErrorModel:
+    """The error model for these options, from the cache or newly fitted."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
     file = folder / f"calibration-{_fingerprint(options)}.safetensors"
     with ExitStack() as stack:
@@ -65,31 +60,30 @@ def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
             watchdog.progress()  # a slow build may need longer than start_timeout_s
             if step % EPISODE == 0:
                 tier.reset(0, step, failed)
-                target = tier.look([0], *_scatter(target, options, rng), False, failed).joints[0].mean(0)
-            positions, angles = _scatter(target, options, rng)
-            sighting = tier.look([0], positions, angles, True, failed)
-            for error in failed.values():
-                raise error
-            target, seen = sighting.joints[0].mean(0), sighting.boxes[:, :, 0, 4] > 0
-            viewed = in_view(sighting.joints, positions, flight.view_axes(angles))
-            pixels, off = project(viewed, options), sighting.keypoints.copy()
+                cameras = _random_cameras(target, options, rng)
+                target = tier.look([0], *cameras, False, failed).joints[0].mean(0)
+            positions, angles = _random_cameras(target, options, rng)
+            detections = tier.look([0], positions, angles, True, failed)
+            if failed:
+                raise failed[0]
+            target, seen = detections.joints[0].mean(0), detections.boxes[:, :, 0, 4] > 0
+            viewed = in_view(detections.joints, positions, flight.view_axes(angles))
+            pixels, off = project(viewed, options), detections.keypoints.copy()
             off[..., :2] -= pixels
-            hidden = _hidden(pixels[0], tier.shots[0].masks, tier.stages[0].colors[0])[None]
-            features.append(describe(viewed, hidden, sighting.boxes, angles[..., 0], options)[seen])
+            hidden = _hidden(pixels[0], tier.captures[0].masks, tier.drivers[0].colors[0])[None]
+            features.append(describe(viewed, hidden, detections.boxes, angles[..., 0], options)[seen])
             errors.append((off * np.maximum(viewed[..., :1], 1) / options.focal)[seen])
     if (count := sum(map(len, errors))) < 50:
         raise ConfigError(f"The target showed in only {count} views. See what `marl check` draws on pixels.")
     return np.concatenate(features), np.concatenate(errors)
 
 
-def _scatter(target: np.ndarray, options: Options, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _random_cameras(target: np.ndarray, options: Options, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     distance, bearing = rng.lognormal(np.log(200), 0.7, CAMERAS), rng.uniform(0, 2 * np.pi, CAMERAS)
     # A third are at the ceiling, where cameras like to be.
     height = rng.uniform(options.lowest, options.highest + (options.highest - options.lowest) / 2, CAMERAS)
-    places = np.stack(
-        [target[0] + distance * np.cos(bearing), target[1] + distance * np.sin(bearing), height], -1
-    )
-    places = flight.confine(places, options)
+    x, y = target[0] + distance * np.cos(bearing), target[1] + distance * np.sin(bearing)
+    places = flight.confine(np.stack([x, y, height], -1), options)
     wobble = rng.normal(0, [1, 1, 0.3], (CAMERAS, 3)) * rng.choice([5, 5, 5, 50], (CAMERAS, 1))
     return places[None], flight.aim(places, target + wobble)[None]
 
@@ -103,14 +97,10 @@ def _hidden(pixels: np.ndarray, masks: list[np.ndarray], color: int) -> np.ndarr
 
 
 def _fingerprint(options: Options) -> str:
-    about = options.pose_model
-    facts = options.model_dump(include=MATTERS | {"simulator", "pose_model"})
-    digest = hashlib.sha256(
-        json.dumps(
-            [VERSION, facts], default=lambda code: f"{code.__module__}:{getattr(code, '__qualname__', code)}"
-        ).encode()
-    )
-    for file in (about.model or WEIGHTS, about.weights):
+    facts = [VERSION, options.model_dump(include=FINGERPRINTED)]
+    text = json.dumps(facts, default=lambda code: f"{code.__module__}:{getattr(code, '__qualname__', code)}")
+    digest = hashlib.sha256(text.encode())
+    for file in (options.pose_model.model or WEIGHTS, options.pose_model.weights):
         with suppress(OSError, TypeError), Path(file).expanduser().open("rb") as stream:  # type: ignore[arg-type]
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()[:16]

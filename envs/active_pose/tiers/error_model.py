@@ -19,10 +19,10 @@ BINS, KEPT = 48, 1024  # of difficulty, and the real errors that each keeps
 def describe(
     viewed: np.ndarray, hidden: np.ndarray, boxes: np.ndarray, pitch: np.ndarray, options: Options
 ) -> np.ndarray:
-    """`[..., J, FEATURES]`, for true joints `[..., J, 3]` along a camera's axes."""
+    """Each joint's features `[..., J, FEATURES]`, for true joints `[..., J, 3]` along a camera's axes."""
     lens, count = (options.focal, *map(float, options.resolution)), hidden.shape[-1]
-    company = overlaps(boxes)[..., 1:].sum(-1)
-    flat = viewed.reshape(-1, count, 3), hidden.reshape(-1, count), company.ravel(), np.radians(pitch).ravel()
+    overlap = overlaps(boxes)[..., 1:].sum(-1)
+    flat = viewed.reshape(-1, count, 3), hidden.reshape(-1, count), overlap.ravel(), np.radians(pitch).ravel()
     return _describe(*flat, skeleton.sides(options.joints), lens).reshape(*hidden.shape, FEATURES)
 
 
@@ -40,7 +40,7 @@ class ErrorModel:
 
     @classmethod
     def fit(cls, features: np.ndarray, errors: np.ndarray) -> "ErrorModel":
-        """`errors` `[V, J, 3]` are in cm across the ray."""
+        """A model fitted to `errors` `[V, J, 3]`, which are in cm across the ray."""
         weights = _regress(features, np.log(np.hypot(errors[..., 0], errors[..., 1]) + 1))
         model = cls(*weights, *np.empty((2, 0)))  # the bins come next
         difficulty = model._difficulty(features).ravel()
@@ -50,10 +50,10 @@ class ErrorModel:
         model.errors = scaled[np.array([rng.choice(rows, KEPT, len(rows) < KEPT) for rows in bins])]
         return model
 
-    def draw(self, features: np.ndarray, dice: np.ndarray) -> np.ndarray:
-        """Errors `[..., J, 3]` as `fit` took them. `dice` `[..., J]` are uniform."""
+    def draw(self, features: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """Errors `[..., J, 3]` as `fit` took them, chosen by `uniform` `[..., J]` from 0 to 1."""
         difficulty = self._difficulty(features)
-        rows = self.edges.searchsorted(difficulty) * KEPT + (dice * KEPT).astype(int)
+        rows = self.edges.searchsorted(difficulty) * KEPT + (uniform * KEPT).astype(int)
         return self.errors.reshape(-1, 3).take(rows, 0) * np.exp(difficulty)[..., None]
 
     def _difficulty(self, features: np.ndarray) -> np.ndarray:
@@ -66,11 +66,9 @@ def _regress(features: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
     inputs, targets = torch.from_numpy(features), torch.from_numpy(wanted).float()
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.manual_seed(0)
-        first, second, last = (
-            nn.Linear(FEATURES, WIDTH, False),
-            nn.Linear(WIDTH, WIDTH),
-            nn.Linear(WIDTH, 1, False),
-        )
+        first = nn.Linear(FEATURES, WIDTH, False)
+        second = nn.Linear(WIDTH, WIDTH)
+        last = nn.Linear(WIDTH, 1, False)
         bias = nn.Parameter(torch.zeros(features.shape[1], WIDTH))
         weights = [first.weight, bias, second.weight, second.bias, last.weight]
         optimizer, steps = torch.optim.Adam(weights), min(len(features) // 4, 3000)
@@ -89,7 +87,7 @@ def _regress(features: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
 def _describe(
     viewed: np.ndarray,
     hidden: np.ndarray,
-    company: np.ndarray,
+    overlap: np.ndarray,
     pitch: np.ndarray,
     sides: np.ndarray,
     lens: tuple[float, float, float],
@@ -108,29 +106,24 @@ def _describe(
             depth = max(body[joint, 0], 1.0)
             slopes[joint, 0], slopes[joint, 1] = body[joint, 1] / depth, body[joint, 2] / depth
             own[joint, 0] = hidden[view, joint]
-            own[joint, 1] = (
-                2 * focal * abs(slopes[joint, 0]) > width or 2 * focal * abs(slopes[joint, 1]) > height
-            )
+            x, y = 2 * focal * abs(slopes[joint, 0]), 2 * focal * abs(slopes[joint, 1])
+            own[joint, 1] = x > width or y > height
             covered, outside = covered + own[joint, 0] / count, outside + own[joint, 1] / count
-        span, distance = (
-            math.sqrt(across[0] ** 2 + across[1] ** 2 + across[2] ** 2) + 1e-6,
-            max(middle[0], 30.0),
-        )
+        span = math.sqrt(across[0] ** 2 + across[1] ** 2 + across[2] ** 2) + 1e-6
+        distance = max(middle[0], 30.0)
         for joint in range(count):
             top_covered += own[joint, 0] * (body[joint, 2] - middle[2]) / (20 * count)
         for joint in range(count):
             for other in range(count):
-                apart = (
-                    (slopes[joint, 0] - slopes[other, 0]) ** 2 + (slopes[joint, 1] - slopes[other, 1]) ** 2
-                ) * distance**2
-                own[joint, 2] += (body[other, 0] < body[joint, 0] - 8) / (
-                    1 + apart / 100
-                ) ** 2  # its own body hides it
+                dx, dy = slopes[joint, 0] - slopes[other, 0], slopes[joint, 1] - slopes[other, 1]
+                apart = (dx**2 + dy**2) * distance**2
+                in_front = body[other, 0] < body[joint, 0] - 8
+                own[joint, 2] += in_front / (1 + apart / 100) ** 2  # its own body hides it
                 own[joint, 3] += own[other, 0] / (1 + apart / 900) / 2  # its neighbours are hidden
             for axis in range(3):
                 own[joint, 4 + axis] = (body[joint, axis] - middle[axis]) / 40
             own[joint, 7], own[joint, 8], own[joint, 9] = 2 * covered, 2 * outside, top_covered
             own[joint, 10], own[joint, 11] = across[0] / span, across[1] / span
             own[joint, 12], own[joint, 13] = 2 * math.log(distance / 250), 3 * pitch[view] + 2
-            own[joint, 14], own[joint, 15] = min(company[view], 2.0), 2 * abs(middle[1]) / distance
+            own[joint, 14], own[joint, 15] = min(overlap[view], 2.0), 2 * abs(middle[1]) / distance
     return found

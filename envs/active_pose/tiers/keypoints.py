@@ -7,15 +7,15 @@ from marl.binaries.crowd_sim.scenes import SCENES
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.tiers import calibration
-from marl.envs.active_pose.tiers.base import Failures, Sighting
+from marl.envs.active_pose.tiers.base import Detections, Failures, Tier
 from marl.envs.active_pose.tiers.error_model import describe
-from marl.envs.active_pose.tiers.occlusion import survey
+from marl.envs.active_pose.tiers.occlusion import cast_rays
 from marl.envs.active_pose.vision.triangulation import in_view, project
 from marl.errors import ConfigError
 
 
-class KeypointTier:
-    """A seed gives the same walk as it does in the bundled simulator."""
+class KeypointTier(Tier):
+    """A tier without frames. A seed gives the same walk as it does in the bundled simulator."""
 
     def __init__(self, options: Options, envs: int) -> None:
         if unknown := [name for name in options.joints if name not in JOINTS]:
@@ -27,35 +27,36 @@ class KeypointTier:
         self._ground = SCENES[options.scene]._replace(pillars=tuple(options.pillars))
         self._errors = calibration.error_model(options)
         self._crowds: dict[int, Crowd] = {}
-        self._dice: dict[int, np.random.Generator] = {}
+        self._rngs: dict[int, np.random.Generator] = {}
         for index in range(envs):
             self.reset(index, index, {})
 
     def reset(self, index: int, seed: int, failed: Failures) -> None:
         self._crowds[index] = Crowd(self._options.people, seed, self._ground)
-        self._dice[index] = np.random.default_rng([seed, 1])
+        self._rngs[index] = np.random.default_rng([seed, 1])
 
     def look(
         self, indices: list[int], positions: np.ndarray, angles: np.ndarray, advance: bool, failed: Failures
-    ) -> Sighting:
+    ) -> Detections:
         options, crowds = self._options, [self._crowds[index] for index in indices]
-        for crowd in crowds * advance:
-            crowd.step()
+        if advance:
+            for crowd in crowds:
+                crowd.step()
         bodies, axes = np.array([crowd.joints for crowd in crowds]), flight.view_axes(angles)
         lens = (options.focal, *map(float, options.resolution))
-        boxes, hidden = survey(bodies, positions, axes, self._ground.pillar_array(), lens)
+        boxes, hidden = cast_rays(bodies, positions, axes, self._ground.pillar_array(), lens)
         viewed = in_view(joints := bodies[:, 0, self._scored], positions, axes)
         features = describe(viewed, hidden.take(self._scored, -1), boxes, angles[..., 0], options)
-        dice = np.array([self._dice[index].random(viewed.shape[1:3]) for index in indices])
-        keypoints = self._errors.draw(features, dice) * options.focal / np.maximum(viewed[..., :1], 1)
+        uniform = np.array([self._rngs[index].random(viewed.shape[1:3]) for index in indices])
+        keypoints = self._errors.draw(features, uniform) * options.focal / np.maximum(viewed[..., :1], 1)
         keypoints[..., :2] += project(viewed, options)
-        return Sighting(boxes, keypoints, joints, np.array([crowd.people[:, :3] for crowd in crowds]))
+        return Detections(boxes, keypoints, joints, np.array([crowd.people[:, :3] for crowd in crowds]))
 
     def frames(self, index: int) -> list[np.ndarray]:
         return []
 
     def restart(self, index: int) -> None:
-        """It has no process to lose."""
+        """Does nothing, since it has no process."""
 
     def close(self) -> None:
-        """Likewise."""
+        """Does nothing, since it has no process."""

@@ -16,12 +16,8 @@ FLESH = np.array([11.0, 5.0, *[6.5, 5.0, 4.5, 10.5, 8.0, 6.0] * 2])  # around ea
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")
-def survey(
-    joints: np.ndarray,
-    positions: np.ndarray,
-    axes: np.ndarray,
-    pillars: np.ndarray,
-    lens: tuple[float, float, float],
+def cast_rays(
+    joints: np.ndarray, positions: np.ndarray, axes: np.ndarray, pillars: np.ndarray, lens: Vector
 ) -> tuple[np.ndarray, np.ndarray]:
     """The boxes `[E, C, P, 5]` of what shows of each person, and the target's hidden joints `[E, C, J]`.
 
@@ -34,16 +30,12 @@ def survey(
         bodies = joints[env]
         for camera in range(cameras):
             eye, view = _from(ORIGIN, positions, env, camera), axes[env]
-            forward, right, up = (
-                _from(ORIGIN, view, camera, 0),
-                _from(ORIGIN, view, camera, 1),
-                _from(ORIGIN, view, camera, 2),
-            )
+            forward = _from(ORIGIN, view, camera, 0)
+            right = _from(ORIGIN, view, camera, 1)
+            up = _from(ORIGIN, view, camera, 2)
             for person in range(people):
-                flat[person, 0], flat[person, 1] = (
-                    bodies[person, NECK, 0] - eye[0],
-                    bodies[person, NECK, 1] - eye[1],
-                )
+                flat[person, 0] = bodies[person, NECK, 0] - eye[0]
+                flat[person, 1] = bodies[person, NECK, 1] - eye[1]
             for person in range(people):
                 box, found = boxes[env, camera, person], -1
                 for joint in range(count):
@@ -71,7 +63,7 @@ def survey(
 
 @njit(cache=True, inline="always")
 def _from(eye: Vector, points: np.ndarray, i: int, j: int) -> Vector:
-    """Tuples, since a view of an array costs more than the arithmetic."""
+    """`points[i, j] - eye` as a tuple, since a view of an array costs more than the arithmetic."""
     return points[i, j, 0] - eye[0], points[i, j, 1] - eye[1], points[i, j, 2] - eye[2]
 
 
@@ -91,9 +83,8 @@ def _passes(x: float, y: float, to_x: float, to_y: float, radius: float) -> bool
 def _in_the_way(flat: np.ndarray, person: int, blockers: np.ndarray) -> int:
     found, radius = 0, 2 * BODY_REACH if person == 0 else 3 * TRUNK
     for other in range(len(flat)):
-        if other != person and _passes(
-            flat[other, 0], flat[other, 1], flat[person, 0], flat[person, 1], radius
-        ):
+        x, y = flat[other, 0], flat[other, 1]
+        if other != person and _passes(x, y, flat[person, 0], flat[person, 1], radius):
             blockers[found], found = other, found + 1
     return found
 
@@ -112,10 +103,8 @@ def _is_hidden(
                 return True
         elif _passes(neck[0], neck[1], ray[0], ray[1], BODY_REACH):
             for bone in range(len(BONES)):
-                start, end = (
-                    _from(eye, bodies, other, int(BONES[bone, 0])),
-                    _from(eye, bodies, other, int(BONES[bone, 1])),
-                )
+                start = _from(eye, bodies, other, int(BONES[bone, 0]))
+                end = _from(eye, bodies, other, int(BONES[bone, 1]))
                 if _gap(ray, start, end) < BONES[bone, 2]:
                     return True
     return False

@@ -50,23 +50,20 @@ def read_joints(
     elif not bones:
         places = _all_numbers(text)
     if places.size % 3:
-        raise UnrealCVRefusal(
-            f"The pose should be 3 numbers a bone, but came as {places.size}: {text[:200]!r}."
-        )
+        problem = f"The pose should be 3 numbers a bone, but came as {places.size}"
+        raise UnrealCVRefusal(f"{problem}: {text[:200]!r}.")
     places, picked = places.reshape(-1, 3), []
     for joint in wanted:
         bone = joints[joint]
         index = bone if isinstance(bone, int) else indices.get(bone.lower())
         if index is None:
             hint = nearest(str(bone), [each.name for each in bones], cutoff=0)
-            raise UnrealCVRefusal(
-                f"The pose has no bone named {bone!r}, for {joint}."
-                + (hint if indices else f" It names none, so pick them by index: {text[:200]!r}.")
-            )
+            if not indices:
+                hint = f" It names none, so pick them by index: {text[:200]!r}."
+            raise UnrealCVRefusal(f"The pose has no bone named {bone!r}, for {joint}.{hint}")
         if index >= len(places):
-            raise UnrealCVRefusal(
-                f"The pose has {len(places)} bones, so none has index {index}, for {joint}."
-            )
+            count = len(places)
+            raise UnrealCVRefusal(f"The pose has {count} bones, so none has index {index}, for {joint}.")
         picked.append(index)
     return places[picked]
 

@@ -32,18 +32,14 @@ def person_names(build: Build, count: int) -> list[str]:
 def spare_people(build: Build, count: int, objects: Sequence[str]) -> list[str]:
     """Those of the level's `objects` that are people, but not among an episode's `count`."""
     known = [build.people] if isinstance(build.people, str) else build.people
-    pattern = "|".join(
-        "[0-9]+".join(map(re.escape, re.split(r"\{index\}|\{number\}", each))) for each in known
-    )
+    parts = [re.split(r"\{index\}|\{number\}", template) for template in known]
+    pattern = "|".join("[0-9]+".join(map(re.escape, each)) for each in parts)
     used = person_names(build, count)
     return [name for name in objects if re.fullmatch(pattern, name) and name not in used]
 
 
 def reset_commands(build: Build, options: Options, seed: int, heights: Sequence[float]) -> list[str]:
-    """What begins the episode of `seed`. A command about a person comes once for each.
-
-    `heights` are the people's `{z}`.
-    """
+    """The commands that begin an episode; one about a person comes for each. `heights` are their `{z}`."""
     rng = np.random.default_rng([seed, 3])
     people = []
     if any(map(PERSONAL.search, build.commands.reset)):

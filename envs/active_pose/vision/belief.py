@@ -1,4 +1,4 @@
-"""What the cameras make of their sightings. Nothing here sees ground truth but the boxes."""
+"""What the cameras make of their detections. Nothing here sees ground truth but the boxes."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ FASTEST = 30.0  # that a person is believed to move in a step
 
 @dataclass
 class Belief:
-    """For E envs, C cameras, P people (the target first) and J joints."""
+    """The team's estimates, for E envs, C cameras, P people (the target first) and J joints."""
 
     positions: np.ndarray  # [E, C, 3], of the cameras
     angles: np.ndarray  # [E, C, 2]: pitch and yaw
@@ -31,7 +31,7 @@ class Belief:
 
     @classmethod
     def initial(cls, envs: int, options: Options) -> "Belief":
-        """Before any frame: everyone is thought to stand in the middle."""
+        """The belief before any frame: everyone stands in the middle."""
         shape, middle = (envs, options.cameras), np.array([0, 0, BODY_CENTRE])
         positions, joints = np.tile(flight.ring(options), (envs, 1, 1)), len(options.joints)
         return cls(
@@ -47,6 +47,7 @@ class Belief:
         )
 
     def put(self, indices: np.ndarray, rows: "Belief") -> None:
+        """Overwrites the envs at `indices` with `rows`."""
         for name, array in vars(self).items():
             array[indices] = getattr(rows, name)
 
@@ -56,7 +57,7 @@ class Belief:
         return (self.confidence > MIN_CONFIDENCE).sum(1) < 2
 
     @property
-    def sighted(self) -> np.ndarray:
+    def visible(self) -> np.ndarray:
         """`[E, P]`: the people whom any camera sees."""
         return self.boxes[..., 4].max(1) > 0
 
@@ -65,20 +66,15 @@ class Belief:
         self.angles = flight.aim(self.positions, (self.places + self.velocities)[:, :1])
 
     def update(
-        self,
-        boxes: np.ndarray,
-        keypoints: np.ndarray,
-        subsets: np.ndarray,
-        options: Options,
-        smoothing: float,
+        self, boxes: np.ndarray, keypoints: np.ndarray, subsets: np.ndarray, options: Options, inertia: float
     ) -> np.ndarray:
         """Returns the pose `[E, S, J, 3]` from each of `subsets` of the cameras. The last must be all."""
-        tracked = self.sighted
+        tracked = self.visible
         self.boxes, self.keypoints, axes = boxes, keypoints, flight.view_axes(self.angles)
         places = self._locate_people(axes, subsets[-1:], options)
         poses = self._locate_joints(axes, places[:, 0], subsets, options)
-        if smoothing:
-            poses += smoothing * ((self.joints + self.velocities[:, :1])[:, None] - poses)
+        if inertia:  # the share of the last pose that stays
+            poses += inertia * ((self.joints + self.velocities[:, :1])[:, None] - poses)
         self.joints = poses[:, -1].copy()
         places[:, 0] = np.where(self.lost.all(1, keepdims=True), places[:, 0], self.joints.mean(1))
         moved = (places - self.places).clip(-FASTEST, FASTEST) * [1, 1, 0] * tracked[..., None]
@@ -108,6 +104,5 @@ class Belief:
         # A joint that no one sees keeps its place on the body.
         prior = self.joints + (place - self.joints.mean(1))[:, None]
         directions = rays(self.keypoints[..., :2], axes, options)
-        return triangulate(
-            self.positions, directions, weights, prior, PRIOR_WEIGHT, subsets, float(options.ransac_cm)
-        )
+        ransac_cm = float(options.ransac_cm)
+        return triangulate(self.positions, directions, weights, prior, PRIOR_WEIGHT, subsets, ransac_cm)

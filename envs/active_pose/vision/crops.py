@@ -11,7 +11,7 @@ TOLERANCE = 3  # in each channel: a rendered mask may be a little off an object'
 
 @njit(cache=True)
 def is_color(pixels: Any, color: int) -> Any:
-    """For one 0xRRGGBB pixel, or an array."""
+    """Whether a 0xRRGGBB pixel, or each of an array, is within TOLERANCE of `color`."""
     near = np.abs((pixels & 255) * 1.0 - (color & 255)) <= TOLERANCE
     for shift in (8, 16):
         near &= np.abs((pixels >> shift & 255) * 1.0 - (color >> shift & 255)) <= TOLERANCE

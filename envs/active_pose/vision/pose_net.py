@@ -53,6 +53,7 @@ class PoseNet(nn.Module):
         return torch.cat([mean + 0.1 * correction[..., :2], log_error.clamp(-6, 1).exp()[..., None]], -1)
 
     def fold(self) -> "PoseNet":
+        """This net in eval mode, with each batch norm merged into its convolution."""
         self.eval()
         for block in list(self.modules()):
             if isinstance(block, nn.Sequential) and isinstance(block[1], nn.BatchNorm2d):

@@ -104,7 +104,7 @@ def _consensus(
 
 @njit(cache=True)
 def _solve(terms: np.ndarray, members: int, system: np.ndarray, point: np.ndarray) -> None:
-    """By elimination, which needs no pivots as the matrix is positive definite."""
+    """Solves the `members`' equations into `point`. The matrix is positive definite, so needs no pivots."""
     for i in range(3):
         for j in range(4):
             system[i, j] = terms[-1, i, j]

@@ -1,7 +1,6 @@
 """From frames and boxes to keypoints, by the bundled CNN or by the user's own pose model."""
 
 import re
-from typing import Any
 
 import numpy as np
 
@@ -20,17 +19,19 @@ SURE_ERROR = 0.01  # in crop heights: what a score of 1 is taken to mean
 HOPELESS = 10.0  # likewise, for a score that is too low to use
 
 
-class Finder:
+class PoseEstimator:
+    """Finds the target's 2D joints in each camera's frame."""
+
     def __init__(self, options: Options) -> None:
-        self._about = about = options.pose_model
+        self._spec = spec = options.pose_model
         self._scored = [options.found_joints.index(name) for name in options.joints]
-        self.size, self.margin = (about.input_size, about.margin) if about.model else ((CROP, CROP), MARGIN)
-        if not about.model:
-            self._model = load_model(PoseNet, about.weights or WEIGHTS)
+        self.size, self.margin = (spec.input_size, spec.margin) if spec.model else ((CROP, CROP), MARGIN)
+        if not spec.model:
+            self._model = load_model(PoseNet, spec.weights or WEIGHTS)
             return
-        is_code = callable(about.model) or re.fullmatch(rf"(?!{HUB})[\w.]+:[\w.]+", about.model)
-        source = find_callable(about.model, "env_config.pose_model.model") if is_code else about.model
-        self._model = load_model(source, about.weights)
+        is_code = callable(spec.model) or re.fullmatch(rf"(?!{HUB})[\w.]+:[\w.]+", spec.model)
+        source = find_callable(spec.model, "env_config.pose_model.model") if is_code else spec.model
+        self._model = load_model(source, spec.weights)
         try:
             self._find(np.zeros((2, *self.size[::-1], 4), np.uint8))
         except MarlError:
@@ -46,9 +47,8 @@ class Finder:
         seen, (width, height) = boxes[..., 4] > 0, self.size
         crops, places = np.zeros((*seen.shape, height, width, 4), np.uint8), np.zeros((*seen.shape, 1, 3))
         for env, camera in np.argwhere(seen).tolist():
-            crops[env, camera], places[env, camera] = cut_crop(
-                frames[env][camera], boxes[env, camera], self.size, self.margin
-            )
+            frame, box = frames[env][camera], boxes[env, camera]
+            crops[env, camera], places[env, camera] = cut_crop(frame, box, self.size, self.margin)
         # One batch for every camera of every env; a fixed size lets the backend keep its plan.
         found = self._find(crops.reshape(-1, height, width, 4))[:, self._scored]
         found = found.reshape(*seen.shape, -1, 3) * places[..., 2:]
@@ -56,30 +56,29 @@ class Finder:
         return found
 
     def _find(self, crops: np.ndarray) -> np.ndarray:
-        """In crop heights."""
-        about, (width, height) = self._about, self.size
-        if not about.model:
+        """`[B, J, 3]`: x, y and expected error, in crop heights."""
+        spec, (width, height) = self._spec, self.size
+        if not spec.model:
             return self._model(crops)
-        pixels = crops[..., 2::-1] if about.channels == "rgb" else crops[..., :3]
-        mean, std = (255 * np.array(each, np.float32) for each in (about.mean, about.std))
+        pixels = crops[..., 2::-1] if spec.channels == "rgb" else crops[..., :3]
+        mean, std = (255 * np.array(each, np.float32) for each in (spec.mean, spec.std))
         output = self._chosen(self._model(((pixels - mean) / std).transpose(0, 3, 1, 2)))
         if output.ndim == 4:
             places, scores = peaks(output)
         else:
-            places = output[..., :2] / (self.size if about.coordinates == "pixels" else 1)
+            places = output[..., :2] / (self.size if spec.coordinates == "pixels" else 1)
             scores = output[..., 2] if output.shape[-1] == 3 else np.ones(output.shape[:2])
         errors = np.where(scores > MIN_CONFIDENCE, SURE_ERROR / scores.clip(MIN_CONFIDENCE, 1), HOPELESS)
         return np.concatenate([places * [width / height, 1], errors[..., None]], -1)
 
-    def _chosen(self, outputs: Any) -> np.ndarray:
-        about, count = self._about, len(self._about.joints)
+    def _chosen(self, outputs: batches.Nested) -> np.ndarray:
+        spec, count = self._spec, len(self._spec.joints)
         try:
-            arrays = batches.leaves(outputs if about.output is None else outputs[about.output])
+            leaves = batches.leaves(outputs if spec.output is None else outputs[spec.output])
         except (KeyError, IndexError, TypeError):
-            raise ConfigError(
-                f"env_config.pose_model.output: the model has no output {about.output!r}."
-            ) from None
-        arrays = [each for each in arrays if isinstance(each, np.ndarray)]
+            message = f"env_config.pose_model.output: the model has no output {spec.output!r}."
+            raise ConfigError(message) from None
+        arrays = [each for each in leaves if isinstance(each, np.ndarray)]
         for each in arrays:
             if each.shape[1:2] == (count,) and (each.ndim == 4 or each.shape[2:] in ((2,), (3,))):
                 return each
@@ -100,11 +99,8 @@ def peaks(heatmaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     maps, best = np.arange(len(flat)), flat.argmax(1)
     places = []
     for cell, side, stride in ((best % width, width, 1), (best // width, height, width)):
-        inner = (cell > 0) & (cell < side - 1)
-        before, top, after = (
-            np.log(flat[maps, best + step * stride * inner].clip(1e-9)) for step in (-1, 0, 1)
-        )
-        places.append(
-            (cell + 0.5 + (after - before) / np.maximum(2 * (2 * top - before - after), 1e-9)) / side
-        )
+        step = np.where((cell > 0) & (cell < side - 1), stride, 0)
+        before, top, after = (np.log(flat[maps, best + by].clip(1e-9)) for by in (-step, 0, step))
+        offset = (after - before) / np.maximum(2 * (2 * top - before - after), 1e-9)
+        places.append((cell + 0.5 + offset) / side)
     return np.stack(places, -1).reshape(*heatmaps.shape[:2], 2), flat[maps, best].reshape(heatmaps.shape[:2])

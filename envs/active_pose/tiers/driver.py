@@ -15,12 +15,15 @@ from marl.envs.active_pose.tiers.templates import fill, person_names, reset_comm
 from marl.envs.active_pose.vision.crops import find_boxes
 from marl.errors import ConfigError, MarlError, UnrealCVRefusal
 from marl.simulators import Simulator, UnrealCVClient, decode_image
+from marl.simulators.client import Reply
 
 logger = logging.getLogger("marl")
 PARKING_HEIGHT = 1000.0  # of the pawn, above the origin
 
 
-class Shot(NamedTuple):
+class Capture(NamedTuple):
+    """What one simulator shows at one step."""
+
     frames: list[np.ndarray]  # one per camera
     masks: list[np.ndarray]  # likewise, as uint32
     boxes: np.ndarray  # [cameras, people, 5], from the masks; the target is person 0
@@ -29,6 +32,7 @@ class Shot(NamedTuple):
 
 
 def bundled(scene: str) -> Build:
+    """The description of the bundled simulator."""
     commands = {
         "setup": [f"vset /crowd/scene {scene}"],
         "reset": "vset /crowd/reset {seed} {people}",
@@ -39,9 +43,10 @@ def bundled(scene: str) -> Build:
     return Build.check({"command": program, "commands": commands})
 
 
-class Stage:
+class Driver:
+    """Starts or attaches to one simulator, and drives it. `place` is its env's among all of the run's."""
+
     def __init__(self, options: Options, place: int) -> None:
-        """`place` is this env's among all of the run's."""
         self._options, self._build = options, options.simulator or bundled(options.scene)
         self._names = person_names(self._build, options.people)
         self._heights = [self._build.origin[2]] * options.people
@@ -50,7 +55,7 @@ class Stage:
         with ExitStack() as undo:
             self._client = undo.enter_context(self._connect(place, undo))
             try:
-                self._furnish()
+                self._set_up()
             except UnrealCVRefusal as error:  # no restart would help
                 raise ConfigError(f"{error}\nSee that env_config.simulator describes this build.") from error
             self.close = undo.pop_all().close
@@ -58,21 +63,20 @@ class Stage:
     def reset(self, seed: int) -> None:
         """Begins an episode, and reads the people's colours, which that may have changed."""
         commands = reset_commands(self._build, self._options, seed, self._heights)
+        reads = [f"vget /object/{name}/color" for name in self._names]
         with self._explaining():
-            replies = self._client.request_batch(
-                commands + [f"vget /object/{name}/color" for name in self._names]
-            )
+            replies = self._client.request_batch(commands + reads)
             colors = [read_numbers(reply, 4, "A colour", least=3)[:3] for reply in replies[len(commands) :]]
         self.colors = (np.array(colors) @ [2**16, 2**8, 1]).astype(np.uint32)
 
     def begin_step(self) -> None:
-        """For a build that can only run and pause. Call it on every stage before `shoot` on any."""
+        """Resumes a build that can only run and pause. Call it on every driver before `capture` on any."""
         if not self._build.commands.step:
             with self._explaining():
                 self._client.request(self._build.commands.resume)
             self._pause_at = time.monotonic() + self._build.step_s
 
-    def shoot(self, positions: np.ndarray, angles: np.ndarray, advance: bool) -> Callable[[], Shot]:
+    def capture(self, positions: np.ndarray, angles: np.ndarray, advance: bool) -> Callable[[], Capture]:
         """Places the cameras and asks for their frames; the function returned waits for them."""
         build = self._build
         commands = [build.commands.step or build.commands.pause] if advance else []
@@ -86,18 +90,17 @@ class Stage:
         with self._explaining():
             replies = self._client.submit_batch(commands + self._reads)
 
-        def wait() -> Shot:
+        def wait() -> Capture:
             with self._explaining():
                 return self._read(replies()[len(commands) :])
 
         return wait
 
     def _connect(self, place: int, undo: ExitStack) -> UnrealCVClient:
-        build = self._build
+        build, start_s = self._build, self._build.start_timeout_s
         if build.command:
-            self._simulator = simulator = undo.enter_context(
-                Simulator(build.command, env=build.env, ini=build.ini, start_timeout_s=build.start_timeout_s)
-            )
+            simulator = Simulator(build.command, env=build.env, ini=build.ini, start_timeout_s=start_s)
+            self._simulator = undo.enter_context(simulator)
             return UnrealCVClient(simulator.port, timeout_s=build.timeout_s)
         if place >= len(build.attach):
             raise ConfigError(
@@ -105,12 +108,10 @@ class Stage:
                 "needs its own. Lower num_env_runners and num_envs_per_env_runner."
             )
         host, _, port = build.attach[place].rpartition(":")
-        return UnrealCVClient(
-            int(port), host or "127.0.0.1", build.timeout_s, start_timeout_s=build.start_timeout_s
-        )
+        return UnrealCVClient(int(port), host or "127.0.0.1", build.timeout_s, start_timeout_s=start_s)
 
-    def _furnish(self) -> None:
-        """Also tries each command, so that a wrong one is refused at once."""
+    def _set_up(self) -> None:
+        """Prepares the level, and tries each command, so that a wrong one is refused at once."""
         commands = self._build.commands
         with self._explaining():
             self._client.request_batch(commands.setup if commands.step else [*commands.setup, commands.pause])
@@ -124,21 +125,17 @@ class Stage:
         ]
         self.reset(0)
         self.begin_step()
-        self.shoot(
-            np.tile([0.0, 0.0, self._options.highest], (len(self._cameras), 1)),
-            np.zeros((len(self._cameras), 2)),
-            True,
-        )()
+        positions = np.tile([0.0, 0.0, self._options.highest], (len(self._cameras), 1))
+        self.capture(positions, np.zeros((len(positions), 2)), advance=True)()
 
     def _prepare_cameras(self) -> range:
-        """Their ids. Camera 0 is the player's pawn, which may fall, collide and see from above its place."""
+        """Returns their ids. Camera 0 is the pawn's, which may fall, collide and see from above itself."""
         client, build, options = self._client, self._build, self._options
         first = 1 if build.first_camera is None else build.first_camera
         present = len(client.request("vget /cameras").split())
+        missing = range(present, first + options.cameras)
         try:
-            client.request_batch(
-                [fill(build.commands.spawn, camera=id) for id in range(present, first + options.cameras)]
-            )
+            client.request_batch([fill(build.commands.spawn, camera=id) for id in missing])
         except UnrealCVRefusal as error:
             if build.first_camera is not None or present < options.cameras:
                 raise
@@ -167,19 +164,18 @@ class Stage:
     def _places(self, replies: list[str]) -> np.ndarray:
         return read_numbers(" ".join(replies), 3 * len(self._names), "Where people are").reshape(-1, 3)
 
-    def _read(self, replies: list) -> Shot:
+    def _read(self, replies: list[Reply]) -> Capture:
         count, origin = len(self._cameras), self._build.origin
         images = [decode_image(image) for image in replies[: 2 * count]]
+        resolution = list(self._options.resolution)
         for image in images:
-            if (size := image.shape[1::-1]) != self._options.resolution:
-                raise UnrealCVRefusal(
-                    f"Frames come at {list(size)}, but `resolution` is {list(self._options.resolution)}."
-                )
+            if (size := list(image.shape[1::-1])) != resolution:
+                raise UnrealCVRefusal(f"Frames come at {size}, but `resolution` is {resolution}.")
         masks = [mask.view(np.uint32)[..., 0] for mask in images[count:]]
         joints = read_joints(replies[2 * count], self._build.joints, self._options.joints)
         people = self._places(replies[2 * count + 1 :])
         boxes = np.array([find_boxes(mask, self.colors) for mask in masks])
-        return Shot(images[:count], masks, boxes, joints - origin, people - origin)
+        return Capture(images[:count], masks, boxes, joints - origin, people - origin)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
