@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import psutil
 import pytest
-from harness import MARL, environment, lines, marl_says, processes_marked, survivors, until
+from harness import MARL, environment, lines, marl_here, marl_says, processes_marked, survivors, until
 
 from marl.envs.doom_team import vision
 from marl.errors import WeightsError
@@ -43,7 +43,7 @@ def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(monkeypatch):
     assert "The game of player" in lines("run/events.jsonl")[0]["message"] and row["metrics"]["kills"] > 0
 
     scores = json.loads(
-        marl_says("eval", "run", "--episodes=1", "--json", "--video=clip.mp4", "num_env_runners=0")
+        marl_here("eval", "run", "--episodes=1", "--json", "--video=clip.mp4", "num_env_runners=0").stdout
     )
     assert len(scores["baselines"]["random"]["by_episode"]) == 1
     with av.open("clip.mp4") as clip:

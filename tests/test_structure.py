@@ -76,6 +76,8 @@ def test_rays_internals_are_in_one_file(trees):
         re.findall(r"(?:self\.|def )(_[a-z]\w+)", "".join(Path(each).read_text() for each in files))
     )
 
+    private -= {"_call", "_monitor", "_update"}  # ours by chance, on other classes
+
     def uses(tree):
         text = ast.unparse(tree)
         if not re.search(r"(?m)^\s*(from|import) (ray|marl\.rllib)\b", text):

@@ -4,7 +4,6 @@ import math
 import os
 import socket
 from collections import Counter
-from collections.abc import Collection
 from contextlib import ExitStack
 from datetime import timedelta
 from operator import itemgetter
@@ -22,16 +21,15 @@ from ray.rllib.utils.typing import StateDict
 from torch import Tensor
 
 from marl.cluster.compat import Components, LearnerInternals
-from marl.training.sync_loop import Statistics
 from marl.cluster.process_setup import folders_of, set_up_process
 from marl.devices.assignment import DeviceAssignment, current_assignment
-from marl.devices.plan import Plan
 from marl.errors import ConfigError, MarlError
 from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
 from marl.training.flat_weights import FlatWeights
+from marl.training.sync_loop import Statistics
 
 MAX_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache

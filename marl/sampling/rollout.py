@@ -10,7 +10,6 @@ from marl.runs.results import EpisodeSummary
 from marl.sampling.batch import Batch, columns
 
 
-
 @dataclass
 class Episode:
     """One episode's totals, as callbacks get them. Its methods are those of RLlib's episodes."""

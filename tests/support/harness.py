@@ -44,12 +44,16 @@ def command(*arguments, **options):
     return run(*MARL, *arguments, **options)
 
 
-def marl_says(*words, status=0):
-    """A command's output, from this process."""
+def marl_here(*words, status=0):
+    """A command's `stdout`, `stderr` and `output`, from this process, which has its imports already."""
     with mock.patch("signal.signal"):
         result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == status, result.output
-    return result.output
+    return result
+
+
+def marl_says(*words, status=0):
+    return marl_here(*words, status=status).output
 
 
 def lines(path):
