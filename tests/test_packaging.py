@@ -69,15 +69,17 @@ def test_the_wheel_holds_every_file_and_only_one_top_level_name(built):
 def test_the_tutorial(installed):
     os.makedirs("mes expériences")
     os.chdir("mes expériences")
-    page, shown = (ROOT / "docs/tutorial.md").read_text(), ""
+    page, commands = (ROOT / "docs/tutorial.md").read_text(), []
     for before, language, code in re.findall(r"(?s)(.*?)```(\w+)\n(.*?)```", page):
         if saved := re.search(r"Save this as `(.*?)`", before):
             Path(saved[1]).parent.mkdir(exist_ok=True)
             Path(saved[1]).write_text(code)
         elif language == "python":
-            installed("python", "-c", code)
+            commands.append(["python", "-c", code])
         else:
-            shown += "".join(installed(*shlex.split(line)) for line in code.splitlines())
+            commands += map(shlex.split, code.splitlines())
+    script = ROOT / "tests/support/forked_commands.py"
+    shown = installed("python", script, input="\n".join(map(json.dumps, commands)))
     assert "Warning" not in shown and "\x1b" not in shown and "on 4 runs" in shown
     assert (
         json.loads(Path("runs/first/evaluation.json").read_text())["episode_return"] > 9

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from fakes import notes
-from harness import MARL, command, environment, lines, processes_marked, run, survivors
+from harness import MARL, command, environment, lines, marl_here, processes_marked, run, survivors
 
 from marl.devices.inventory import usable_cpus
 
@@ -48,7 +48,7 @@ def test_list_and_plan():
     ],
 )
 def test_a_refusal_exits_2_and_leaves_no_run(overrides, message):
-    refused = command("train", "cue-matching", *overrides.split(), "--out", "run", status=2)
+    refused = marl_here("train", "cue-matching", *overrides.split(), "--out", "run", status=2)
     assert re.search(message, refused.stderr) and "Traceback" not in refused.stderr
     assert not Path("run").exists()
 
@@ -88,7 +88,7 @@ def test_a_run_from_a_file_to_a_policy_that_needs_no_ray():
     ]
 
     assert "never overwritten" in command("train", "project/mine.yaml", "--out", "my run", status=2).stderr
-    command("train", "my run/config.yaml", "--out", "again", "--local")
+    marl_here("train", "my run/config.yaml", "--out", "again", "--local")
     assert [row["episode_return"] for row in lines("again/metrics.jsonl")] == [
         row["episode_return"] for row in rows
     ]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from fakes import Scripted
 from gymnasium import spaces
-from harness import batch_of, command
+from harness import batch_of, marl_here
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 from marl.envs import checker, parallel_env
@@ -75,13 +75,13 @@ def test_a_nan_is_an_error():
 
 def test_the_command_reports_and_leaves_nothing():
     Path("three.yaml").write_text("algorithm: qmix\nenv: fakes:Duel\nnum_env_runners: 2\n")
-    shown = command("check", "three.yaml").stdout
+    shown = marl_here("check", "three.yaml").stdout
     assert "3,000 steps" in shown and "cancel out" in shown and "qmix can train" in shown
-    assert "Use ppo" in command("check", "three.yaml", "env=fakes:Pointing", status=2).stderr
+    assert "Use ppo" in marl_here("check", "three.yaml", "env=fakes:Pointing", status=2).stderr
     broken = ["env=fakes:Faulty", "env_config.fault=results[0].clear()"]
     assert (
         "'agent_0' is alive, but has no observation"
-        in command("check", "three.yaml", *broken, status=1).stderr
+        in marl_here("check", "three.yaml", *broken, status=1).stderr
     )
     assert not Path("runs").exists()
 

@@ -93,7 +93,8 @@ def test_bad_fixed_groups_are_refused(fixed, message):
 
 def test_a_script_that_forgets_an_agent_is_named():
     fixed = {"hider": {"script": lambda observations, infos: 0}}
-    with duel("ppo", fixed_groups=fixed) as trained, pytest.raises(EnvError, match=r"'hider'.*'agent_1'"):
+    failing = pytest.raises(EnvError, match=r"'hider'.*'agent_1'")
+    with duel("ppo", fixed_groups=fixed, max_restarts=1) as trained, failing:
         trained.train()
 
 
