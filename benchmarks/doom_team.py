@@ -14,7 +14,8 @@ import numpy as np
 
 from marl.envs.doom_team import DoomTeam
 
-RUNS = [("doom-team", 1), ("doom-team", 2), ("doom-team-mappo", 1)]  # the presets were chosen on seed 100
+# The presets were chosen on seed 100.
+RUNS = [("doom-team", 1), ("doom-team", 2), ("doom-team", 3), ("doom-team-mappo", 1)]
 EPISODES = 50
 LEFT, RIGHT, SHOOT = range(3)
 # What each player does in turn, whatever it sees.
@@ -23,7 +24,7 @@ SCRIPTS = {
         [LEFT] * (period - 1) + [SHOOT],
         [RIGHT] * (period - 1) + [SHOOT],
     )
-    for period in (4, 8, 12, 16, 24)
+    for period in (4, 6, 7, 8, 9, 10, 12)
 }
 
 
