@@ -121,11 +121,9 @@ class QMIXModule(DQNModule):
     """A Q-network with the mixer that the `mixer` setting names."""
 
     def build_mixer(self) -> Mixer:
-        if self.settings.mixer is None:
-            return Mixer()
-        if self.settings.mixer == "vdn":
-            return SumMixer()
-        return MonotonicMixer(self.group, self.settings.architecture())
+        if self.settings.mixer == "qmix":
+            return MonotonicMixer(self.group, self.settings.architecture())
+        return SumMixer() if self.settings.mixer else Mixer()
 
 
 class DQNConfig(TeamConfig):

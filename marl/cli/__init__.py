@@ -20,16 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("train")(train)
-app.command("sweep")(sweep)
-app.command("resume")(resume)
-app.command("push")(push)
-app.command("plan")(plan)
-app.command("check")(check)
-app.command("eval")(evaluate)
-app.command("report")(report)
-app.command("export")(export)
-app.command("list")(list_presets)
+RENAMED = {evaluate: "eval", list_presets: "list"}  # Python has these names
+for command in (train, sweep, resume, push, plan, check, evaluate, report, export, list_presets):
+    app.command(RENAMED.get(command))(command)
 
 
 def main() -> None:

@@ -15,9 +15,8 @@ def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose:
     if (run.expanduser() / FILE).exists():
         with exit_status():
             if overrides or local:
-                raise ConfigError(
-                    "A sweep goes on as it began. To change one trial, resume that trial's folder."
-                )
+                cure = "To change one trial, resume that trial's folder."
+                raise ConfigError(f"A sweep goes on as it began. {cure}")
             sweep = SweepFolder.open(run)
         sweep_into(sweep)
         return

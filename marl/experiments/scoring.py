@@ -37,7 +37,7 @@ def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | 
     experiment = check_experiment(run.name, saved.with_own_opponents(values) | NO_TRAINING, overrides)
     plan_experiment(experiment)
 
-    from marl.sampling import evaluation  # loads Ray, so only once the experiment has been accepted
+    from marl.sampling import evaluation  # loads torch, so only once the experiment has been accepted
 
     config = algorithm_config(experiment)
     config.in_evaluation = True

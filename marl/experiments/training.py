@@ -115,7 +115,7 @@ def _train(
     baselines: Literal["none", "own"],
     on_accepted: Callable[[], None] | None = None,
 ) -> Rows:
-    from marl.sampling import evaluation  # loads Ray, so only once the experiment has been accepted
+    from marl.sampling import evaluation  # loads torch, so only once the experiment has been accepted
 
     config = algorithm_config(experiment)
     config._log_dir = str(folder.path)

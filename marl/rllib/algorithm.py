@@ -87,9 +87,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         with ExitStack() as undo:
-            self._deployment = deployment = undo.enter_context(
-                deploy(config, settings, self._results_folder())
-            )
+            deployment = undo.enter_context(deploy(config, settings, self._results_folder()))
+            self._deployment = deployment
             self.env_runner_group, self.eval_env_runner_group, *_ = *deployment.groups, None
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
             if self.uses_state and self.team.state == NOTHING:
@@ -101,11 +100,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             self._loop = SyncLoop(settings, runners, learn, self.metrics, self.event_log)
             self._share_weights()
             if folder := self._trial_folder():
-                values = {
-                    "algorithm": self.name,
-                    **settings.to_json(),
-                    "import_folders": config._import_folders,
-                }
+                values = {"algorithm": self.name, **settings.to_json()}
+                values["import_folders"] = config._import_folders
                 self._trial = TrialRecord(folder, self, checkpoint.plain(values), config._working_dir)
                 undo.callback(self._trial.close)
             self._call_back("on_algorithm_init", metrics_logger=self.metrics)
@@ -179,9 +175,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         results["time_split"] = loop.split.seconds()
         if self._settings.simulated_gpus:
             results["simulated_gpus"] = self._settings.simulated_gpus
-        results |= old_results.episode_results(
-            results["env_runners"], loop.counts[EPISODES] - episodes_before
-        )
+        episodes = loop.counts[EPISODES] - episodes_before
+        results |= old_results.episode_results(results["env_runners"], episodes)
         results["timesteps_total"] = results["num_env_steps_sampled"] = self.env_steps
         results["episodes_total"] = loop.counts[EPISODES]
         return results
@@ -202,10 +197,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             results, _, _ = self.config.custom_evaluation_function(self, runners)
         else:
             episodes = settings.evaluation_duration if settings.evaluation_duration_unit == "episodes" else 0
-            seeds, steps = (
-                evaluation.unseen_seeds(settings.seed, episodes),
-                settings.evaluation_duration - episodes,
-            )
+            seeds = evaluation.unseen_seeds(settings.seed, episodes)
+            steps = settings.evaluation_duration - episodes
             summary, counts, logged = evaluation.evaluate(runners.pool, seeds, steps)
             custom = MetricsLogger(root=True)
             custom.aggregate(logged)
@@ -252,13 +245,12 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         """Writes a checkpoint, and returns its folder."""
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
         fixed = self._deployment.spec.policies
+        kinds = {name: {"algorithm": each.algorithm, "network": each.network} for name, each in fixed.items()}
         manifest = {
             "algorithm": self.name,
             "team": self.team.to_json(),
             "network": checkpoint.plain(self._settings.architecture()),
-            "fixed": {
-                name: {"algorithm": each.algorithm, "network": each.network} for name, each in fixed.items()
-            },
+            "fixed": kinds,
             "settings": checkpoint.plain(self._settings.to_json()),
             "run": _run or {},
         }
@@ -314,9 +306,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def _open(self, path: str | Path | Checkpoint, *needed: str) -> Checkpoint:
         saved = path if isinstance(path, Checkpoint) else Checkpoint(path, *needed)
-        saved.check_fits(
-            self.name, self.team, self._settings.architecture(), list(self.spaces), whole=bool(needed)
-        )
+        network, learning = self._settings.architecture(), list(self.spaces)
+        saved.check_fits(self.name, self.team, network, learning, whole=bool(needed))
         return saved
 
     def _acting_weights(self) -> Weights:

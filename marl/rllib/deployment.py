@@ -106,10 +106,8 @@ def placement_report(plan: Plan, reports: Sequence[ProcessReport]) -> Placement:
     for report in reports:
         blank = report | {"envs": 0, "simulators": [], "models": []}
         known = processes.setdefault((report["role"], report["index"]), blank)
-        envs, simulators = (
-            known["envs"] + report.get("envs", 0),
-            known["simulators"] + report.get("simulators", []),
-        )
+        envs = known["envs"] + report.get("envs", 0)
+        simulators = known["simulators"] + report.get("simulators", [])
         known.update(report | {"envs": envs, "simulators": simulators})
     return plan.to_json() | {"processes": list(processes.values())}
 

@@ -68,12 +68,10 @@ class ArrayEnvRunner(Runner, EnvRunner):
         """The function's result, for the trainer. An exception is returned, so that it keeps its type."""
         self._steps = self._episodes = 0
         value: object = attempt(self.take_shared, shared) or attempt(function, self)
-        if not self._steps:
-            return Reply(value, events.drain(), 0, self._episodes, "", False)
-        held_up = False in self._samplers and self._sampler(evaluation=False).held_up
-        return Reply(
-            value, events.drain(), self._steps, self._episodes, self._monitor.recycle_reason, held_up
-        )
+        training = self._steps > 0 and False in self._samplers
+        held_up = training and self._sampler(evaluation=False).held_up
+        recycle_reason = self._monitor.recycle_reason if self._steps else ""
+        return Reply(value, events.drain(), self._steps, self._episodes, recycle_reason, held_up)
 
     def apply(self, func: Callable[..., object], *arguments: object, **keywords: object) -> object:
         """The function's result, or its Failure. RLlib's own would end the process on an exception."""

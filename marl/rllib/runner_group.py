@@ -49,9 +49,8 @@ class RunnerGroup(RunnerGroupInternals, EnvRunnerGroup):
     @property
     def local_env_runner(self) -> Runner | None:
         """The first runner in this process, if there is one."""
-        return (
-            next(iter(self.pool.runners.values()), None) if isinstance(self.pool, LocalRunnerPool) else None
-        )
+        runners = self.pool.runners if isinstance(self.pool, LocalRunnerPool) else {}
+        return next(iter(runners.values()), None)
 
     def foreach_env_runner(
         self,

@@ -41,8 +41,7 @@ class MetricsLog:
 
     def rewind(self, env_steps: int) -> None:
         """Moves the lines past `env_steps` to `logs/`, since they describe training that is lost."""
-        kept: list[str] = []
-        lost: list[str] = []
+        kept, lost = list[str](), list[str]()
         for line in self._file.read_text("utf-8", "replace").splitlines() if self._file.exists() else []:
             try:
                 (kept if json.loads(line)["env_steps"] <= env_steps else lost).append(line)

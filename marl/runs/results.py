@@ -30,12 +30,6 @@ class SamplingSummary(EpisodeSummary):
     cpu_seconds: float
 
 
-class EvaluationResult(TypedDict):
-    """What `Algorithm.evaluate` returns, as far as marl reads it."""
-
-    env_runners: EpisodeSummary
-
-
 class IterationResult(TypedDict):
     """What `Algorithm.train` returns, as far as marl reads it."""
 
@@ -44,7 +38,7 @@ class IterationResult(TypedDict):
     learners: dict[str, dict[str, float]]
     time_split: dict[str, float]
     events: dict[str, int]
-    evaluation: NotRequired[EvaluationResult]
+    evaluation: NotRequired[dict[str, EpisodeSummary]]  # under `env_runners`
     simulated_gpus: NotRequired[int]
 
 

@@ -86,12 +86,8 @@ class Sampler:
             row = self._step(exploration, self._settings.max_episode_steps) | {"fresh": fresh}
             row["acted"] = acted = np.ones(count, bool)
             acted[list(supervisor.idle)] = False  # also those that have just failed
-            if waiting:
-                buffer.append(
-                    np.delete(all_envs, waiting), {k: np.delete(a, waiting, 0) for k, a in row.items()}
-                )
-            else:
-                buffer.append(all_envs, row)
+            stepping = {name: np.delete(each, waiting, 0) for name, each in row.items()} if waiting else row
+            buffer.append(np.delete(all_envs, waiting) if waiting else all_envs, stepping)
             fresh, needs_bootstrap = np.zeros(count, bool), acted & ~row["terminated"]
             if stepped := count - len(supervisor.idle):
                 taken, rounds = taken + stepped, rounds + 1
@@ -190,9 +186,8 @@ class Sampler:
         step = self.supervisor.screen(step)
         self._stats.drop(self.supervisor.idle)
         row["team_rewards"] = self._stats.add(self._obs.present, step)
-        row.update(
-            reward=step.reward, terminated=step.terminated, truncated=step.truncated, targets=step.targets
-        )
+        row["reward"], row["targets"] = step.reward, step.targets
+        row["terminated"], row["truncated"] = step.terminated, step.truncated
         self._obs = step.obs_batch
         return row
 

@@ -49,13 +49,8 @@ class SyncLoop:
     def __init__(
         self, settings: Settings, runners: RunnerPool, learn: Learn, metrics: Metrics, log: EventLog
     ) -> None:
-        self._settings, self._runners, self._update, self._metrics, self._log = (
-            settings,
-            runners,
-            learn,
-            metrics,
-            log,
-        )
+        self._settings, self._runners, self._update = settings, runners, learn
+        self._metrics, self._log = metrics, log
         self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
@@ -79,14 +74,13 @@ class SyncLoop:
 
     def run_round(self) -> None:
         """Samples one batch and learns from it, or, with overlap, from the one before."""
-        if not self._settings.overlaps:
+        if self._unlearned is None or not self._settings.overlaps:
             self._sample_batch(learning=False)
+        if self._settings.overlaps:
+            self._sample_batch(learning=True)
+        else:
             with self.split.timing("learner"):
                 self._learn()
-            return
-        if self._unlearned is None:
-            self._sample_batch(learning=False)
-        self._sample_batch(learning=True)
 
     def get_state(self) -> dict[str, Any]:
         """The counters, the runners' generators, and any rollout that awaits learning."""
@@ -110,9 +104,8 @@ class SyncLoop:
             self._recent.clear()
 
     def _sample_batch(self, learning: bool) -> None:
-        self._sample_fragment(learning)
-        for _ in range(self._settings.fragments_per_round - 1):
-            self._sample_fragment(learning=False)
+        for fragment in range(self._settings.fragments_per_round):
+            self._sample_fragment(learning and not fragment)
 
     def _sample_fragment(self, learning: bool) -> None:
         """From the runners that are up. They make up for any that is not, so that a batch keeps its size."""
@@ -164,8 +157,6 @@ class SyncLoop:
             skipped = int(statistics.pop("skipped_updates"))
             metrics.log_value(("learners", name, "skipped_updates"), skipped, reduce="sum")
             if skipped:
-                message = (
-                    f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient was not finite."
-                )
-                self._log.note("update_skipped", message, group=name, count=skipped)
+                message = f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient"
+                self._log.note("update_skipped", f"{message} was not finite.", group=name, count=skipped)
         metrics.log_dict(results, key="learners", window=1)

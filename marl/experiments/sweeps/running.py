@@ -49,10 +49,9 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
     loggers = [_logger(name, options) for name, options in sweep.loggers.items() if options is not None]
     folder.claim()
     watch(folder.trials)
-    settings, queue = experiment.settings, _TrialQueue(folder, watch)
-    if not queue.has_more():
+    if not (queue := _TrialQueue(folder, watch)).has_more():
         return
-    folders = Folders(os.getcwd(), experiment.run.import_folders)
+    settings, folders = experiment.settings, Folders(os.getcwd(), experiment.run.import_folders)
     startup.connect(settings.address, settings.simulated_gpus, folders)
     trial = tune.with_parameters(
         SweepTrial,

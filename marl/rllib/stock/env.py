@@ -78,10 +78,8 @@ class StockEnv(MultiAgentEnv):
         observations = {}
         for id in self.agents if everyone else present:
             (_, group, member), slot = self._places[id], self._slots[id]
-            values, pixels = (
-                seen.obs[0, slot, : group.obs_size],
-                seen.pixels[0, slot, : group.image_bytes],
-            )
+            values = seen.obs[0, slot, : group.obs_size]
+            pixels = seen.pixels[0, slot, : group.image_bytes]
             identity = np.arange(len(group.agents)) == member
             observations[id] = np.concatenate(
                 [np.nan_to_num(values, posinf=FAR, neginf=-FAR), pixels / 255, identity], dtype=np.float32
