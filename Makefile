@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# One more worker than CI has cores, since many tests wait for other processes.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all install
+.PHONY: demo test test-all lint test-quick install
 
 demo: .venv/installed
 	$(BIN)/marl train active-pose
 
 test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint test-quick
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-quick: .venv/installed-dev
 	$(PYTEST) -m 'not slow'
 
 test-all: test

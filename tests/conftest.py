@@ -1,8 +1,20 @@
+import gc
 import os
 import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
+
+# The test workers share two cores, so idle threads must not spin, and Ray's workers must not yield to them.
+os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+os.environ |= {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support/startup")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import marl
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -36,8 +48,12 @@ def _no_ray_left_running():
 
 
 def pytest_collection_modifyitems(items):
-    """Files that start Ray go first, so that the two workers end together."""
+    """Files that start Ray go first, so that the workers end together."""
     items.sort(key=lambda item: item.path.parent.name not in ("cli", "faults", "rllib", "tests"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and Ray
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ def games(mark):
     return [each for each in map(psutil.Process, processes_marked(mark)) if each.name() == "vizdoom"]
 
 
-def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(monkeypatch):
+def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(capfd):
     mark, log = str(uuid.uuid4()), Path("run/metrics.jsonl")
     brief = ["stop.env_steps=900", "min_sample_timesteps_per_iteration=0", "env_config.max_steps=40"]
     words = [
@@ -42,9 +42,9 @@ def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(monkeypatch):
     assert row["episodes"] >= row["env_steps"] // 40 - 3  # the lost one, and those under way
     assert "The game of player" in lines("run/events.jsonl")[0]["message"] and row["metrics"]["kills"] > 0
 
-    scores = json.loads(
-        marl_here("eval", "run", "--episodes=1", "--json", "--video=clip.mp4", "num_env_runners=0").stdout
-    )
+    capfd.readouterr()
+    marl_here("eval", "run", "--episodes=1", "--json", "--video=clip.mp4", "num_env_runners=0")
+    scores = json.loads(capfd.readouterr().out)
     assert len(scores["baselines"]["random"]["by_episode"]) == 1
     with av.open("clip.mp4") as clip:
         frames = [frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)]

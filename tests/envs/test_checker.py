@@ -73,7 +73,8 @@ def test_a_nan_is_an_error():
         warnings_for(one_step([1], float("nan"), True))
 
 
-def test_the_command_reports_and_leaves_nothing():
+def test_the_command_reports_and_leaves_nothing(monkeypatch):
+    monkeypatch.setattr(checker, "STEPS", 3000)
     Path("three.yaml").write_text("algorithm: qmix\nenv: fakes:Duel\nnum_env_runners: 2\n")
     shown = marl_here("check", "three.yaml").stdout
     assert "3,000 steps" in shown and "cancel out" in shown and "qmix can train" in shown

@@ -6,15 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from fakes import notes
 from harness import MARL, environment, lines, survivors, until
 
 CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
+from marl.cluster.compat import loopback_only
 
-cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+with loopback_only():
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
 worker = cluster.add_node(num_cpus=2)
 print(cluster.address, flush=True)
 for line in sys.stdin:
@@ -37,7 +38,6 @@ def make(folder):
 """
 
 
-@pytest.mark.slow
 def test_training_goes_on_when_a_node_is_killed_and_takes_a_new_one(tmp_path):
     import torch
 

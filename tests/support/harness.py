@@ -28,7 +28,8 @@ MARL = [sys.executable, "-m", "marl"]
 
 
 def environment(**changes):
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), str(ROOT)])} | changes
+    folders = [Path(__file__).parent, Path(__file__).with_name("startup"), ROOT]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | changes
 
 
 def run(*command, status=0, input="", **variables):

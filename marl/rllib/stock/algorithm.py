@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from operator import methodcaller
 from fnmatch import fnmatchcase
 from typing import ClassVar
 
@@ -120,7 +121,7 @@ class Placed(StockAlgorithmInternals, Algorithm):
     def placement(self) -> Placement:
         """Each process's role, node, GPU share and devices, as it reports them itself."""
         groups = filter(None, [self.env_runner_group, self.eval_env_runner_group])
-        reports = [each for group in groups for each in group.foreach_env_runner("report")]
+        reports = [each for group in groups for each in group.foreach_env_runner(methodcaller("report"))]
         return placement_report(self._plan, [self._assignment.report(), *reports])
 
     def cleanup(self) -> None:
