@@ -51,7 +51,8 @@ def installed(built, tmp_path_factory):
     )
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    return lambda program, *words, **more: run(home / "bin" / program, *words, PYTHONPATH="", **more).stdout
+    away = {"PYTHONPATH": str(ROOT / "tests/support/startup")}
+    return lambda program, *words, **more: run(home / "bin" / program, *words, **away, **more).stdout
 
 
 def test_the_wheel_holds_every_file_and_only_one_top_level_name(built):

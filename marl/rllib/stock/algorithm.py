@@ -4,8 +4,8 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from operator import methodcaller
 from fnmatch import fnmatchcase
+from operator import methodcaller
 from typing import ClassVar
 
 from ray.rllib.algorithms.algorithm import Algorithm
