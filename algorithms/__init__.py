@@ -1,4 +1,4 @@
-"""QMIX, VDN, DQN, PPO and MAPPO, as RLlib Algorithms."""
+"""QMIX, VDN, DQN, PPO, MAPPO and MASAC, as RLlib Algorithms."""
 
 from typing import TYPE_CHECKING
 
@@ -7,15 +7,18 @@ from marl.lazy import lazy_exports
 if TYPE_CHECKING:
     from marl.algorithms.ppo import MAPPO, PPO, MAPPOConfig, PPOConfig
     from marl.algorithms.q_learning import DQN, QMIX, VDN, DQNConfig, QMIXConfig, VDNConfig
+    from marl.algorithms.sac import MASAC, MASACConfig
 
 __all__ = [
     "DQN",
     "MAPPO",
+    "MASAC",
     "PPO",
     "QMIX",
     "VDN",
     "DQNConfig",
     "MAPPOConfig",
+    "MASACConfig",
     "PPOConfig",
     "QMIXConfig",
     "VDNConfig",
@@ -26,5 +29,6 @@ __getattr__ = lazy_exports(
     {
         "ppo": ["MAPPO", "MAPPOConfig", "PPO", "PPOConfig"],
         "q_learning": ["DQN", "DQNConfig", "QMIX", "QMIXConfig", "VDN", "VDNConfig"],
+        "sac": ["MASAC", "MASACConfig"],
     },
 )

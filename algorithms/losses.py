@@ -16,7 +16,12 @@ def _count(mask: Tensor, values: Tensor) -> Tensor:
 
 
 def lambda_returns(
-    reward: Tensor, terminated: Tensor, acted: Tensor, next_value: Tensor, gamma: float, lambda_: float
+    reward: Tensor,
+    terminated: Tensor,
+    acted: Tensor,
+    next_value: Tensor,
+    gamma: float,
+    lambda_: float | Tensor,
 ) -> Tensor:
     """TD(lambda) targets (Sutton and Barto 2018, eq. 12.18). Less the values, they are GAE's advantages.
 
@@ -30,7 +35,7 @@ def lambda_returns(
     returns = reward.where(acted, 0) + (gamma - carry) * next_value.where(continues, 0)
     # G_t = returns_t + carry_t * G_{t+1}. Each pass doubles the steps that are folded in.
     reach = 1
-    while lambda_ and reach < returns.shape[1]:
+    while reach < returns.shape[1]:
         returns[:, :-reach] += carry[:, :-reach] * returns[:, reach:]
         carry[:, :-reach] = carry[:, :-reach] * carry[:, reach:]
         reach *= 2

@@ -7,7 +7,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.util import log_once
 from torch import Tensor
 
-from marl.algorithms.nn.actors import Actor, QActor, restore_actor
+from marl.algorithms.nn.actors import Actor, QActor
+from marl.algorithms.nn.restoring import restore_actor
+from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch
@@ -43,15 +45,20 @@ class GroupModule(TorchRLModule):
         """A new objective for `self.actor`."""
         raise NotImplementedError
 
+    def level_share(self) -> float:
+        """How much of a Q-actor's `level` belongs to one agent's values."""
+        return 1.0
+
     def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
-        tensors = self.actor.state_dict(prefix="actor.") if inference_only else self.state_dict()
+        acting = self.actor if self.objective is None else self.objective.acting(self.actor)
+        tensors = acting.state_dict(prefix="actor.") if inference_only else self.state_dict()
         return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         """Loads a whole state, or an actor's alone."""
-        for name, tensor in self.state_dict().items():
-            if name in state or name.startswith("actor."):
-                tensor.copy_(torch.tensor(state[name]))
+        load_weights(self.actor, state, "actor.")
+        if self.objective is not None:
+            self.objective.load(self.actor, state)
 
     def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
         """For RLlib's `forward_inference`: scores `[B, N, K * A]` for `obs` `[B, N, D]`.
@@ -69,5 +76,6 @@ class GroupModule(TorchRLModule):
         rows = defaults | batch
         outputs, memory = self.actor.network.step(rows)
         scores = self.actor.scores(outputs, rows).flatten(2)
-        unit = self.actor.reward_scale.size if isinstance(self.actor, QActor) else 1
-        return {"action_dist_inputs": scores * unit, "state_out": memory}
+        if isinstance(self.actor, QActor):
+            scores = self.actor.true_values(scores, self.level_share())
+        return {"action_dist_inputs": scores, "state_out": memory}

@@ -27,7 +27,7 @@ class PPOLearner(TeamLearner):
         rows = module.objective.prepare(module.actor, self.tensors(stream), stale)
 
         # Windows [W, T] of row numbers. The last row never acted, so it serves as padding.
-        length = settings.sequence_length if settings.recurrent else 1
+        length = settings.unroll_length if settings.recurrent else 1
         acted = stream["acted"].max(1)
         last = len(acted) - 1
         windows = np.minimum(np.arange(0, last, length)[:, None] + np.arange(length), last)

@@ -1,5 +1,6 @@
 """Sequence replay: a ring of a stream's rows, in flat arrays."""
 
+import itertools
 import logging
 import math
 
@@ -14,12 +15,16 @@ SLACK = 0.1  # how far a capacity in episodes may be off, since changing it copi
 
 
 class Replay:
-    """A ring of `capacity` rows, or as many as fit in `megabytes`; fewer than `least` are refused."""
+    """A ring of `capacity` rows, or as many as fit in `megabytes`; fewer than `least` are refused.
+
+    Its `skip` column leads from the end of an env's fragment to that env's next one, so windows span them.
+    """
 
     def __init__(self, capacity: int, megabytes: float, least: int = 1) -> None:
         self._capacity, self._megabytes, self._least = capacity, megabytes, least
         self._arrays: Batch[np.ndarray] = {}
         self._written = self.row_bytes = 0
+        self._open_seams: dict[int, int] = {}  # the time of each fragment's last row, until its next arrives
 
     def __len__(self) -> int:
         return min(self._written, self._capacity)
@@ -32,15 +37,37 @@ class Replay:
         for name, rows in _stored(stream).items():
             columns(self._arrays)[name][places] = rows[-self._capacity :]
         self._written += len(places)
+        if "seam" in stream:
+            self._join(stream["seam"][-self._capacity :], stream["fresh"][-self._capacity :])
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> Batch[np.ndarray]:
-        """`count` windows of `length` consecutive rows. None crosses from the newest row to the oldest."""
-        starts = rng.integers(self._written - len(self), self._written - length + 1, count)
-        return self._rows(starts[:, None] + np.arange(length))
+        """`count` windows of `length` rows that follow one another. None crosses to the oldest row."""
+        times = np.empty((length, count), int)
+        times[0] = rng.integers(self._written - len(self), self._written - length + 1, count)
+        for before, after in itertools.pairwise(times):
+            # The newest row never acted, so it serves as padding.
+            np.minimum(
+                before + 1 + self._arrays["skip"][before % self._capacity], self._written - 1, out=after
+            )
+        rows = self._rows(times.T)
+        if "fresh" in rows:
+            rows["fresh"][:, 1:] &= rows["skip"][:, :-1] == 0
+        return rows
 
     def contents(self) -> Batch[np.ndarray]:
         """All the rows, oldest first, as `add` takes them."""
         return self._rows(np.arange(self._written - len(self), self._written))
+
+    def _join(self, seams: np.ndarray, fresh: np.ndarray) -> None:
+        """Links the newest rows to the fragments that they go on from."""
+        oldest, first = self._written - len(self), self._written - len(seams)
+        for row in np.flatnonzero(seams).tolist():
+            if seams[row] > 0 and not fresh[row]:
+                self._open_seams[int(seams[row])] = first + row
+            elif (repeated := self._open_seams.pop(-int(seams[row]), oldest)) > oldest:
+                self._arrays["skip"][(repeated - 1) % self._capacity] = first + row - repeated
+        # An episode that ended with its fragment never goes on.
+        self._open_seams = {k: time for k, time in self._open_seams.items() if time > first - 4 * len(seams)}
 
     def _rows(self, times: np.ndarray) -> Batch[np.ndarray]:
         places = times % self._capacity
@@ -97,13 +124,19 @@ class EpisodeReplay(Replay):
 
     def _resize(self, capacity: int) -> None:
         held = self.contents()
-        self._capacity, self._arrays, self._written = capacity, {}, 0
+        self._capacity, self._arrays, self._written, self._open_seams = capacity, {}, 0, {}
         if held:
             super().add(held)
 
 
 def _stored(stream: Batch[np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: rows for name, rows in columns(stream).items() if name != "log_prob"}
+    """The columns that are kept. Rows from checkpoints before format 3 have no `waited`."""
+    defaults: dict[str, np.ndarray] = {"skip": np.zeros(len(stream["acted"]), np.int32)}
+    if "present" in stream:
+        defaults["waited"] = np.zeros(stream["present"].shape, np.int32)
+    return defaults | {
+        name: rows for name, rows in columns(stream).items() if name not in ("log_prob", "seam")
+    }
 
 
 def _row_bytes(stream: Batch[np.ndarray]) -> int:

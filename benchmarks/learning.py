@@ -1,4 +1,4 @@
-"""Trains presets over seeds, one run at a time, and prints a row for each run.
+"""Trains presets or files over seeds, one run at a time, and prints a row for each run.
 
     python benchmarks/learning.py active-pose --seeds 0 1 2 [--random] [--set KEY=VALUE ...]
 
@@ -66,7 +66,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     for preset in options.presets:
         for seed in options.seeds:
-            run = options.out / f"{preset}-{seed}"
+            run = options.out / f"{Path(preset).stem}-{seed}"
             row = measured(preset, [f"seed={seed}", *options.set], run, options.random)
             print(
                 f"{run.name}: {row['env_steps']:,} steps, {row['seconds']:.0f} s, {row['gigabytes']:.1f} GB"

@@ -2,6 +2,12 @@
 extends: active-pose
 algorithm: qmix
 env_config: {actions: discrete}
+# The plain learner, for which the rest was tuned.
+center_values: false
+weight_averaging: 0
+advantage_learning: 0
+correct_traces: false
+target_network_update_freq: 200
 gamma: 0.8
 td_lambda: 0.5
 epsilon: [[0, 1.0], [15000, 0.05]]

@@ -6,6 +6,7 @@ num_env_runners: 2
 num_envs_per_env_runner: 4
 num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
+layer_norm: false  # the rest was tuned without it
 gamma: 0.9
 lambda: 0.8
 lr: [[0, 2.0e-3], [50000, 2.0e-4]]

@@ -5,6 +5,11 @@ groups: {team: ["player_*"]}
 num_env_runners: 2
 num_envs_per_env_runner: 1
 num_gpus_per_env_runner: auto
+# The plain learner, for which the rest was tuned.
+layer_norm: false
+center_values: false
+weight_averaging: 0
+advantage_learning: 0
 gamma: 0.95
 n_step: 3
 lr: 5.0e-4

@@ -3,6 +3,7 @@ algorithm: mappo
 env: lbforaging:Foraging-8x8-2p-2f-coop-v3
 team_reward: sum
 num_envs_per_env_runner: 64
+layer_norm: false  # the rest was tuned without it
 gamma: 0.95
 lr: 2.0e-3
 train_batch_size_per_learner: 4096

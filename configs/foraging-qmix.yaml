@@ -4,6 +4,12 @@ env: lbforaging:Foraging-8x8-2p-2f-coop-v3
 team_reward: sum
 num_envs_per_env_runner: 32
 model_config: {fcnet_hiddens: [128, 128]}
+# The plain learner, for which the rest was tuned.
+layer_norm: false
+center_values: false
+weight_averaging: 0
+advantage_learning: 0
+correct_traces: false
 td_lambda: 0.4
 gamma: 0.8  # favours the nearer food; at 0.9 a team may learn to take only the one listed second
 lr: [[0, 7.0e-4], [1050000, 7.0e-4], [1200000, 5.0e-5]]

@@ -5,7 +5,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from marl.config.algorithm_settings import DQNSettings, PPOSettings, QMIXSettings, QSettings
+from marl.config.algorithm_settings import (
+    DQNSettings,
+    PPOSettings,
+    QMIXSettings,
+    QSettings,
+    ReplaySettings,
+    SACSettings,
+)
 from marl.config.run_settings import RunSettings, Sweep
 from marl.config.settings import Settings
 from marl.envs.active_pose.options import Build, Options, PoseModel
@@ -21,7 +28,9 @@ TABLES = {
     "run": (RunSettings, Section),
     "sweep": (Sweep, Section),
     "common": (Settings, Section),
-    "q": (QSettings, Settings),
+    "replay": (ReplaySettings, Settings),
+    "q": (QSettings, ReplaySettings),
+    "sac": (SACSettings, ReplaySettings),
     "qmix": (QMIXSettings, QSettings),
     "dqn": (DQNSettings, QSettings),
     "ppo": (PPOSettings, Settings),

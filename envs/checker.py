@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.envs.specs.encoding import ObsBatch, random_actions
+from marl.envs.specs.rewards import rivalry
 from marl.envs.specs.spaces import MASK_KEY, EnvValue, is_grid, is_image_shape, plain_array
 from marl.envs.vector.batched_pool import BatchedEnvPool
 from marl.envs.vector.pool import EnvPool, Transition
@@ -132,7 +133,7 @@ class _RandomPlay:
                 )
 
     def reward_warnings(self, pays_agents: bool) -> Iterator[str]:
-        """Warnings about groups whose rewards leave nothing to learn from."""
+        """Warnings about groups whose rewards leave nothing to learn from, or the wrong thing."""
         rewards = np.concatenate(self._rewards)
         for group in self._envs.team.groups:
             own = rewards[:, group.index]
@@ -141,7 +142,7 @@ class _RandomPlay:
                     f"Random play earned the group {group.name!r} no reward. If rewards are not that rare, "
                     "see that they are keyed by the agents' ids."
                 )
-            elif not pays_agents and (warning := group.cancelling(own)):
+            elif not pays_agents and (warning := rivalry(group, own)):
                 yield warning
 
     def _first_steps(self) -> bytes:
@@ -162,7 +163,9 @@ class _RandomPlay:
         for group in team.groups:
             mask = obs_batch.of(group)["action_mask"]
             actions[:, group.index, : group.action_width] = random_actions(group, mask, rng)
-        return self._envs.step(actions)
+        step = self._envs.step(actions)
+        step.replace_bad_ends(obs_batch)
+        return step
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> ObsBatch:
         with self.found.resets.measure(len(indices)):

@@ -27,10 +27,16 @@ def test_a_stored_policy_acts_as_it_did(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_resumes_to_the_same_weights_and_moments(name):
     expected, found = dict(np.load(STORED / f"{name}.npz")), resumed(STORED / name, Path("run"))
-    assert found.keys() == expected.keys() - {"actions"} and len(lines("run/metrics.jsonl")) == 2
+    del expected["actions"]
+    assert found.keys() >= expected.keys() and len(lines("run/metrics.jsonl")) == 2
+    for key in (key for key in expected if "/adam/exp_avg" in key):  # newer parameters come last
+        found[key], added = np.split(found[key], [len(expected[key])])
+        assert not added.any()
     # As whole vectors, since another CPU rounds otherwise. Moments that are lost or reordered are far off.
     for kind in ("/actor.", "/objective.", "/adam/exp_avg", "/adam/exp_avg_sq", "/adam/step"):
-        keys = [key for key in found if kind in key and "normalizer" not in key and "reward_scale" not in key]
+        keys = [
+            key for key in expected if kind in key and "normalizer" not in key and "reward_scale" not in key
+        ]
         now, then = (np.concatenate([each[key].ravel() for key in keys]) for each in (found, expected))
         assert np.linalg.norm(now - then) <= 0.005 * np.linalg.norm(then), kind
 
@@ -44,7 +50,8 @@ def test_a_stored_sweep_is_reported_and_its_new_trials_are_like_its_old_ones():
     )
     for folder in (SweepFolder.open(Path("sweep")), SweepFolder(Path("sweep"), wider)):
         assert folder.trials[0].status == "done"
-        assert folder.experiment_of({"lr": 0.02}).settings.conv_grids is False
+        settings = folder.experiment_of({"lr": 0.02}).settings
+        assert settings.conv_grids is settings.layer_norm is settings.normalize_rewards is False
 
 
 def test_a_stored_export_and_todays_agree():

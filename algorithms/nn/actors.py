@@ -6,26 +6,38 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.nn.distributions import FORBIDDEN, Array, Categorical, Gaussian, Hybrid, Sample
+from marl.algorithms.nn.distributions import (
+    FORBIDDEN,
+    Array,
+    Categorical,
+    Gaussian,
+    Hybrid,
+    Sample,
+    SquashedGaussian,
+)
 from marl.algorithms.nn.joint_choices import JointChoices
 from marl.algorithms.nn.networks import SharedNetwork, agent_network, identities, start_near_zero
 from marl.algorithms.nn.normalizers import RewardScale
-from marl.config.algorithm_settings import SETTINGS, QSettings
+from marl.config.algorithm_settings import QSettings
 from marl.config.architecture import Architecture
+from marl.config.old_values import EPSILON
 from marl.envs.specs.encoding import random_choices
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
-from marl.runs.checkpoint import SavedActor
 from marl.sampling.acting import Exploration
 from marl.sampling.batch import Batch, map_columns
 from marl.schema.values import scheduled
 
-Distribution = Categorical[Array] | Gaussian[Array] | Hybrid[Array]
-Schedule = float | list[list[float]]
+Distribution = Categorical[Array] | Gaussian[Array] | SquashedGaussian[Array] | Hybrid[Array]
+FIRST_LOG_STD = -0.5
+RARE_REWARDS = 0.1  # the share of steps that pay, below which the default explores more
+RARE_EPSILON = [[200_000, 0.3], [2_000_000, 0.0]]  # where none does
 
 
 class Actor(nn.Module):
     """A group's policy. Its noise comes from the runner's NumPy generator, so a seed repeats anywhere."""
+
+    level: Tensor  # what all the group's values share, with `center_values`
 
     def __init__(
         self, group: Group, architecture: Architecture, more_outputs: int, joint: JointChoices | None
@@ -36,6 +48,7 @@ class Actor(nn.Module):
         self.network = agent_network(group, math.prod(self.shape) + more_outputs, architecture)
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
+        self.register_buffer("level", torch.zeros(()))
         for network in self.network.modules():
             if isinstance(network, SharedNetwork):
                 start_near_zero(network.head)
@@ -88,20 +101,39 @@ class Actor(nn.Module):
 
 
 class QActor(Actor):
-    """Acts epsilon-greedily on action values, or on a softmax of them."""
+    """Acts epsilon-greedily on action values, or on a softmax of them.
 
-    def __init__(
-        self, group: Group, architecture: Architecture, epsilon: Schedule = 0.0, temperature: Schedule = 0.0
-    ) -> None:
+    Those leave out the `level`, and their gaps to the best are widened by 1 / (1 - `advantage_learning`).
+    """
+
+    advantage_learning: Tensor
+
+    def __init__(self, group: Group, architecture: Architecture, settings: QSettings | None = None) -> None:
         for agent, continuous in zip(group.agents, group.continuous, strict=True):
             if continuous.any():
                 raise ConfigError(
                     f"QMIX, VDN and DQN need discrete actions, but {agent.name} has continuous actions. "
-                    "Use ppo or mappo."
+                    "Use ppo, mappo or masac."
                 )
         joint = JointChoices(group) if group.action_width > 1 else None
         super().__init__(group, architecture, int(architecture["dueling"]), joint)
-        self._epsilon, self._temperature, self._dueling = epsilon, temperature, architecture["dueling"]
+        self._settings, self._dueling = settings, architecture["dueling"]
+        self.register_buffer("advantage_learning", torch.zeros(()))
+
+    def epsilon(self, env_steps: int) -> float:
+        """The chance of a random action. By default it stays up while few steps have paid a reward."""
+        if self._settings is None:
+            return 0.0
+        if self._settings.epsilon is not None:
+            return scheduled(self._settings.epsilon, env_steps)
+        rewarded = float(self.reward_scale.count) / max(env_steps, 1)
+        rarity = max(1 - rewarded / RARE_REWARDS, 0) if self._settings.normalize_rewards else 0
+        return max(scheduled(EPSILON, env_steps), rarity * scheduled(RARE_EPSILON, env_steps))
+
+    def true_values(self, scores: Tensor, level_share: float) -> Tensor:
+        """Action values in the env's units of reward, from `scores` and an agent's share of the level."""
+        gaps = (scores.amax(-1, keepdim=True) - scores).where(scores > FORBIDDEN, 0)
+        return (scores + self.advantage_learning * gaps + level_share * self.level) * self.reward_scale.size
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         rows = self.as_one_choice(rows)
@@ -128,10 +160,11 @@ class QActor(Actor):
         return outputs
 
     def _explore(self, scores: np.ndarray, legal: np.ndarray, explore: Exploration) -> Sample:
-        if temperature := scheduled(self._temperature, explore.env_steps):
-            scores = scores + temperature * explore.rng.gumbel(size=scores.shape)
+        if self._settings and (temperature := scheduled(self._settings.temperature, explore.env_steps)):
+            noise = explore.rng.gumbel(size=scores.shape)
+            scores = scores + temperature / (1 - self._settings.advantage_learning) * noise
         best = Categorical(scores, legal).mode()
-        at_random = explore.rng.random(best.shape) < scheduled(self._epsilon, explore.env_steps)
+        at_random = explore.rng.random(best.shape) < self.epsilon(explore.env_steps)
         return np.where(at_random, random_choices(legal, explore.rng), best), np.zeros(scores.shape[:2])
 
 
@@ -139,13 +172,16 @@ class StochasticActor(Actor):
     """Samples from the distribution that suits the group's actions: categorical, Gaussian or hybrid."""
 
     continuous: Tensor
+    log_std_boost: Tensor
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
         super().__init__(group, architecture, more_outputs=0, joint=None)
         self._has_choices, self._continuous = group.choices > 0, group.continuous
         self.register_buffer("continuous", torch.tensor(group.continuous), persistent=False)
         shape = (identities(len(group.agents), architecture), group.action_width)
-        self.log_std = None if group.is_discrete else nn.Parameter(torch.full(shape, -0.5))
+        self.log_std = None if group.is_discrete else nn.Parameter(torch.full(shape, FIRST_LOG_STD))
+        # At a weight's pace the spread stays wide for long, and clipping then pushes the mean to the bounds.
+        self.register_buffer("log_std_boost", torch.tensor(3.0))
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         return super().scores(outputs, rows) if self._has_choices else outputs
@@ -155,35 +191,14 @@ class StochasticActor(Actor):
         if self.log_std is None:
             return choices
         continuous = self.continuous if isinstance(scores, Tensor) else self._continuous
-        values = Gaussian(scores[..., 0], self.log_std, continuous)  # the first score is the mean
+        log_std = self.log_std + self.log_std_boost * (self.log_std - FIRST_LOG_STD).clamp(max=0)
+        values = Gaussian(scores[..., 0], log_std, continuous)  # the first score is the mean
         return Hybrid(choices, values) if self._has_choices else values
 
     def likelihood(self, outputs: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
         """The log-probability of each agent's action under the network's `outputs`, and the entropy."""
         distribution = self.distribution(outputs.unflatten(-1, self.shape), legal_actions(rows))
         return distribution.likelihood(taken_actions(rows))
-
-
-def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
-    """The actor that a checkpoint holds.
-
-    The caller supplies any `encoder`: importing the one that a checkpoint names would let it run code.
-    """
-    if saved.network["encoder"] and not encoder:
-        raise ConfigError(
-            f"This policy has a network of your own, {saved.network['encoder']}, and a checkpoint never runs "
-            "code. Name it again, in marl.load_policy(path, encoder=...), as model_config.encoder, or "
-            "with `marl export --encoder`."
-        )
-    architecture = saved.network | {"encoder": encoder if saved.network["encoder"] else None}
-    kind = QActor if issubclass(SETTINGS[saved.algorithm], QSettings) else StochasticActor
-    actor = kind(saved.group, architecture)
-    try:
-        actor.load_state_dict({k.removeprefix("actor."): torch.tensor(v) for k, v in saved.weights.items()})
-    except RuntimeError as error:
-        message = f"The saved weights of {saved.group.name!r} do not fit. {str(error)[:1500]}"
-        raise ConfigError(message) from None
-    return actor
 
 
 def legal_actions(rows: Batch[Tensor]) -> Tensor:

@@ -70,6 +70,39 @@ class Gaussian(Generic[Array]):
 
 
 @dataclass
+class SquashedGaussian(Generic[Array]):
+    """Independent continuous values, each the tanh of a Gaussian's (Haarnoja et al. 2018, appendix C)."""
+
+    mean: Array  # [..., N, K], before the tanh
+    spread: Array  # likewise; any number, which a tanh of its own makes a log std from -5 to 1
+    continuous: Array  # [N, K]: the entries that count
+
+    def mode(self) -> Array:
+        """The squashed means."""
+        return _tanh(self.mean)
+
+    def sample(self: "SquashedGaussian[np.ndarray]", rng: np.random.Generator) -> Sample:
+        """Draws actions. No loss needs their log-probabilities, so those are zero."""
+        drawn = self.mean + rng.standard_normal(self.mean.shape) * np.exp(self._log_std())
+        return np.tanh(drawn), np.zeros(self.mean.shape[:-1])
+
+    def reparameterized(self: "SquashedGaussian[Tensor]", noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions that standard normal `noise` gives, and each entry's log-density."""
+        log_std = self._log_std()
+        drawn = self.mean + noise * log_std.exp()
+        log_slope = 2 * (math.log(2) - drawn - torch.nn.functional.softplus(-2 * drawn))  # of the tanh
+        log_density = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std - log_slope
+        return drawn.tanh(), log_density * self.continuous
+
+    def likelihood(self: "SquashedGaussian[Tensor]", actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Not defined: its entropy has no closed form."""
+        raise NotImplementedError
+
+    def _log_std(self) -> Array:
+        return 3 * _tanh(self.spread + 0.7) - 2  # near 0 at first, where the actions are nearly uniform
+
+
+@dataclass
 class Hybrid(Generic[Array]):
     """Choices beside continuous values.
 
@@ -77,7 +110,7 @@ class Hybrid(Generic[Array]):
     """
 
     choices: Categorical[Array]
-    values: Gaussian[Array]
+    values: Gaussian[Array] | SquashedGaussian[Array]
 
     def mode(self) -> Array:
         """Each entry's own mode."""
@@ -94,6 +127,10 @@ class Hybrid(Generic[Array]):
         discrete = self.choices.likelihood(actions.where(~self.values.continuous, 0).long())
         continuous = self.values.likelihood(actions)
         return discrete[0] + continuous[0], discrete[1] + continuous[1]
+
+
+def _tanh(values: Array) -> Array:
+    return values.tanh() if isinstance(values, Tensor) else np.tanh(values)
 
 
 def _where(condition: Array, chosen: Array, other: Array | float) -> Array:

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from marl.algorithms.nn.attention import AttentionEncoder
 from marl.algorithms.nn.encoders import Encoder, UserEncoder
-from marl.algorithms.nn.recurrence import unroll
+from marl.algorithms.nn.normalizers import NormalizedActivation
+from marl.algorithms.nn.recurrence import long_memory_gru, unroll
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group
 from marl.envs.specs.spaces import Layout
 from marl.sampling.batch import Batch, columns
-
-ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
 class SharedNetwork(nn.Module):
@@ -27,19 +26,20 @@ class SharedNetwork(nn.Module):
         self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int, common: int
     ) -> None:
         super().__init__()
-        hiddens, activation = architecture["fcnet_hiddens"], ACTIVATIONS[architecture["fcnet_activation"]]
+        hiddens = architecture["fcnet_hiddens"]
         self._extra, self._common = extra, common
         self.memory_size = hiddens[-1] if architecture["recurrent"] else 0
         self.encoder = _encoder(layouts, architecture)
         self.first = nn.Linear(self.encoder.size + extra + common, hiddens[0])
-        # Each agent's own first bias is the same as a one-hot id among the inputs.
+        # Each agent's own first bias is the same as a one-hot id among the inputs. It starts as large as the
+        # rest, or agents that see the same could not take different roles.
         agents = identities(len(layouts), architecture)
-        self.identity = nn.Parameter(torch.empty(agents, hiddens[0]).uniform_(-0.1, 0.1))
-        layers: list[nn.Module] = [activation()]
+        self.identity = nn.Parameter(torch.empty(agents, hiddens[0]).uniform_(-1, 1) * (agents > 1))
+        layers: list[nn.Module] = [activation_of(architecture)]
         for before, after in itertools.pairwise(hiddens):
-            layers += [nn.Linear(before, after), activation()]
+            layers += [nn.Linear(before, after), activation_of(architecture)]
         self.rest = nn.Sequential(*layers)
-        self.gru = nn.GRU(hiddens[-1], hiddens[-1]) if self.memory_size else None
+        self.gru = long_memory_gru(hiddens[-1]) if self.memory_size else None
         self.head = nn.Linear(hiddens[-1], outputs)
 
     def update_normalizers(self, stream: Batch[Tensor]) -> None:
@@ -70,7 +70,7 @@ class SharedNetwork(nn.Module):
 
     def _features(self, rows: Batch[Tensor]) -> Tensor:
         """One row for each agent in each step."""
-        inputs = self.encoder(rows["obs"], rows["pixels"], rows["present"])
+        inputs = self.encoder(rows["obs"], rows["pixels"], rows.get("seen", rows["present"]))
         if self._extra:
             inputs = torch.cat([inputs, rows["extra"]], -1)
         weight, bias = self.first.weight, self.first.bias + self.identity
@@ -115,7 +115,7 @@ class SeparateNetworks(nn.Module):
 
     def _split(self, rows: Batch[Tensor], *also: str) -> Iterator[tuple[SharedNetwork, Batch[Tensor]]]:
         axis = rows["present"].ndim - 1
-        names = {"obs", "pixels", "present", "memory", "extra", *also} & rows.keys()
+        names = {"obs", "pixels", "present", "seen", "memory", "extra", *also} & rows.keys()
         parts = {name: columns(rows)[name].split(1, axis) for name in names}
         for slot, member in enumerate(self.members):
             own = rows.copy()
@@ -131,6 +131,11 @@ def _encoder(
     if width := architecture["attention_dim"]:
         return AttentionEncoder(layouts, width, architecture["normalize_observations"])
     return Encoder(layouts, architecture["fcnet_hiddens"][0], architecture)
+
+
+def activation_of(architecture: Architecture) -> NormalizedActivation:
+    """What follows a hidden layer."""
+    return NormalizedActivation(architecture["fcnet_activation"], architecture.get("layer_norm", False))
 
 
 def identities(agents: int, architecture: Architecture) -> int:

@@ -1,9 +1,18 @@
-"""Running statistics. They are buffers, so they travel and are saved with the weights."""
+"""Normalisation of inputs, rewards and hidden layers. Its state is in buffers, which go with the weights."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 INFINITE = 1e30  # some envs write float32's largest value for it
+ROUNDING = 2e-7  # of a float32, as a share of its size
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "elu": nn.functional.elu,
+    "silu": nn.functional.silu,
+}
 
 
 class Normalizer(nn.Module):
@@ -22,7 +31,7 @@ class Normalizer(nn.Module):
         self._active, self._limit = active, limit
         self.register_buffer("count", torch.zeros(shape))
         self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))  # squares need the range
         self.register_buffer("scale", torch.full(shape, scale))
 
     def forward(self, values: Tensor) -> Tensor:
@@ -42,20 +51,17 @@ class Normalizer(nn.Module):
         if not (self._active and self.mean.numel()):
             return
         counted = counted.expand_as(values).reshape(-1, *self.mean.shape)
-        values = values.reshape(counted.shape).float()
+        values = values.reshape(counted.shape).double()
         counted = counted & (values.abs() < INFINITE)
         count = counted.sum(0)
         mean = values.where(counted, 0).sum(0) / count.clamp(min=1)
         variance = (values - mean).where(counted, 0).square().sum(0) / count.clamp(min=1)
-        # Values so large that their squares overflow would ruin the statistics for good.
-        finite = (variance + (mean - self.mean).square()).isfinite()
-        count, mean, variance = count * finite, mean.where(finite, self.mean), variance.where(finite, 0)
         self.count += count
         share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.mean += share * shift
         self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
-        # What has not varied yet is left unscaled, or its first change would look enormous.
-        constant = self.variance <= 1e-12 + 1e-10 * self.mean.square()
+        # What has not varied beyond rounding is left unscaled, or its first change would look enormous.
+        constant = self.variance <= (1 / INFINITE + ROUNDING * self.mean.double().abs()).square()
         self.scale.copy_(self.variance.rsqrt().masked_fill(constant, 1))
 
 
@@ -81,7 +87,31 @@ class RewardScale(nn.Module):
     @torch.no_grad()
     def update(self, rewards: Tensor, counted: Tensor) -> None:
         """Adds the rewards where `counted` to the root mean square."""
-        squares = rewards.where(counted & (rewards.abs() < 1e14), 0).square()  # larger ones could overflow
-        total = self.count * self.size.square() + squares.sum()
+        squares = rewards.where(counted & (rewards.abs() < INFINITE), 0).double().square()
+        total = self.count * self.size.double().square() + squares.sum()
         self.count += (squares > 0).sum()
         self.size.copy_((total / self.count).sqrt().where(self.count > 0, 1))
+
+
+class NormalizedActivation(nn.Module):
+    """An activation, after LayerNorm (Ba et al. 2016) with no parameters if that is on.
+
+    The switch is saved with the weights, so those that were trained without it act as they did.
+    """
+
+    layer_norm: Tensor
+
+    def __init__(self, activation: str | None, on: bool) -> None:
+        super().__init__()
+        self.register_buffer("layer_norm", torch.tensor(on))
+        self._activation, self._on = activation, on  # reading the buffer would wait for the GPU
+
+    def forward(self, values: Tensor) -> Tensor:
+        """The activations, of values that are normalised over their last axis."""
+        if not self._on:
+            return ACTIVATIONS[self._activation or "relu"](values)
+        return ACTIVATIONS[self._activation or "silu"](nn.functional.layer_norm(values, values.shape[-1:]))
+
+    def read_switch(self) -> None:
+        """Takes note of a buffer that was just loaded."""
+        self._on = bool(self.layer_norm)

@@ -9,6 +9,17 @@ from torch import Tensor, nn
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
+def long_memory_gru(width: int) -> nn.GRU:
+    """A GRU whose units start out remembering for 1 to 100 steps (Tallec and Ollivier 2018)."""
+    gru, update_gate = nn.GRU(width, width), slice(width, 2 * width)
+    from_input, _, _, bias = (each.data for each in gru.parameters())
+    bias[update_gate] = torch.logspace(0, 2, width).log()
+    # So that some units take in a rare input and shut out the usual ones, which would drown it.
+    from_input[update_gate] *= 20
+    from_input[2 * width :] *= 6
+    return gru
+
+
 def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: Tensor) -> Tensor:
     """The state after each step, `[B, T, N, H]`. An absent agent's state stays as it is.
 

@@ -1,11 +1,15 @@
 """What every objective has: auxiliary losses, on the targets that the env declares."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from marl.algorithms.losses import masked_mean, mixture_loss
-from marl.algorithms.nn.actors import taken_actions
+from marl.algorithms.nn.actors import Actor, taken_actions
 from marl.algorithms.nn.normalizers import Normalizer
+from marl.algorithms.nn.weights import load_weights
 from marl.config.settings import Settings
 from marl.envs.specs.groups import Group
 from marl.envs.specs.targets import spans
@@ -19,10 +23,22 @@ Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and statistics to r
 class Objective(nn.Module):
     """The base of objectives. It adds the env's auxiliary losses, if there are any, to an algorithm's own."""
 
+    added_size = 0  # of its last parameters, which checkpoints before format 3 lack
+
     def __init__(self, group: Group, settings: Settings) -> None:
         super().__init__()
         self._auxiliary_coeff = settings.auxiliary_loss_coeff
         self.auxiliary = AuxiliaryLosses(group, settings.network.fcnet_hiddens[-1]) if group.targets else None
+
+    def acting(self, actor: Actor) -> nn.Module:
+        """The network whose weights the runners get."""
+        return actor
+
+    def load(self, actor: Actor, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes its part of a module's state, if that has one. `actor` has just taken its own."""
+        for name, part in self.named_children():
+            if any(key.startswith(f"objective.{name}.") for key in weights):
+                load_weights(part, weights, f"objective.{name}.")
 
     def _with_auxiliary(self, own: Loss, features: Tensor, rows: Batch[Tensor], env_steps: int) -> Loss:
         coeff = scheduled(self._auxiliary_coeff, env_steps)

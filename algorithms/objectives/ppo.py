@@ -52,7 +52,9 @@ class PPOObjective(Objective):
         # GAE (Schulman et al. 2016) is the lambda return less the value. The stream is one window, [1, R, N].
         reward, next_value = actor.reward_scale(stream["reward"]), value.roll(-1, 0)
         steps = (reward[None], stream["terminated"][None], acted[None], next_value[None])
-        returns = lambda_returns(*steps, settings.gamma, settings.lambda_)[0]  # [R, N]
+        # The critic of an absent agent does not know what it did, so its credit is passed on whole.
+        lambda_ = torch.where(stream["present"].roll(-1, 0), settings.lambda_, 1.0)[None]
+        returns = lambda_returns(*steps, settings.gamma, lambda_)[0]  # [R, N]
         advantage = returns - value
 
         acting = acted & stream["present"]
@@ -64,6 +66,7 @@ class PPOObjective(Objective):
             advantage = advantage * (log_prob - stream["log_prob"]).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
             stream = stream | {"log_prob": log_prob}
         self.return_normalizer.update(returns, acted)
+        self.value_mean = masked_mean(value, acting) * actor.reward_scale.size
         return stream | {"advantage": advantage, "target": self.return_normalizer(returns)}
 
     def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
@@ -80,7 +83,12 @@ class PPOObjective(Objective):
 
         entropy_bonus = scheduled(settings.entropy_coeff, env_steps) * entropy
         loss = policy_loss - entropy_bonus + settings.vf_loss_coeff * value_loss
-        parts = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}
+        parts = {
+            "policy_loss": policy_loss,
+            "vf_loss": value_loss,
+            "entropy": entropy,
+            "value_mean": self.value_mean,
+        }
         statistics = {name: part.detach() for name, part in parts.items()}
         return self._with_auxiliary((loss, statistics), features, rows, env_steps)
 

@@ -1,79 +1,84 @@
 """The update of QMIX (Rashid et al. 2018), and so of VDN and DQN, which differ only in the mixer."""
 
-import copy
-
 import torch
 from torch import Tensor
 
 from marl.algorithms.losses import lambda_returns, masked_mean, n_step_returns, td_loss
-from marl.algorithms.nn.actors import QActor, legal_actions, taken_actions
+from marl.algorithms.nn.actors import Actor, QActor, legal_actions, taken_actions
+from marl.algorithms.nn.critics import WaitingValue
 from marl.algorithms.nn.distributions import FORBIDDEN
 from marl.algorithms.nn.mixers import Mixer
-from marl.algorithms.objectives.base import Loss, Objective
+from marl.algorithms.nn.weights import Follower
+from marl.algorithms.objectives.base import Loss
+from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting
 from marl.config.algorithm_settings import QSettings
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch
 
 
-class QObjective(Objective):
+class QObjective(ReplayObjective):
     """A mixer, the target networks, and the TD loss."""
 
     def __init__(self, actor: QActor, group: Group, mixer: Mixer, settings: QSettings) -> None:
-        super().__init__(group, settings)
-        self._settings = settings
-        self.mixer = mixer
-        self.target_actor = copy.deepcopy(actor).requires_grad_(False)
-        self.target_mixer = copy.deepcopy(mixer).requires_grad_(False)
-        self._online_and_target: list[tuple[Tensor, Tensor]] = []
+        super().__init__(actor, group, settings)
+        self._settings, self.mixer = settings, mixer
+        self.waiting = WaitingValue(settings.network.fcnet_hiddens[-1], actor.shape[1])
+        self.added_size = sum(each.numel() for each in self.waiting.parameters())
+        self.target_actor, self.target_mixer = frozen_copy(actor), frozen_copy(mixer)
+        self.target_waiting = frozen_copy(self.waiting)
+        targets = [self.target_actor, self.target_mixer, self.target_waiting]
+        self._targets = Follower([actor, mixer, self.waiting], targets)
 
-    def loss(self, actor: QActor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """The mean of (Q_tot - y)^2 / 2, where y = r + gamma * target Q_tot(s', argmax Q(s', .)) for n = 1.
-
-        `windows` are `[B, T + n, ...]`, for n-step targets. The first T steps are fitted.
-        """
-        settings, rows = self._settings, actor.as_one_choice(windows)
+    def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
+        """The mean of (Q_tot - y)^2 / 2. A one-step y is r + gamma * target Q_tot(s', argmax Q(s', .))."""
+        assert isinstance(actor, QActor)
+        settings, rows = self._settings, with_waiting(actor.as_one_choice(windows))
         length = rows["acted"].shape[1] - settings.n_step
         fitted = rows["acted"][:, :length]
 
         outputs, features = actor.network.with_features(rows)
         agent_q = actor.values(outputs, rows)  # [B, T + n, N, A]
-        chosen_q = agent_q.gather(-1, taken_actions(rows)).squeeze(-1)  # [B, T + n, N]
-        total_q = self.mixer(chosen_q.where(rows["acted"], 0), rows)[:, :length]  # [B, T, 1 or N]
+        taken = taken_actions(rows)
+        chosen_q = self.waiting(agent_q.gather(-1, taken), features, rows).squeeze(-1)  # [B, T + n, N]
+        all_q = self.mixer(chosen_q.where(rows["acted"], 0), rows) + actor.level
+        total_q = all_q[:, :length]  # [B, T, 1 or N]
 
         with torch.no_grad():
-            target_q = self.target_actor.values(self.target_actor.network(rows), rows)  # [B, T + n, N, A]
+            target_outputs, target_features = self.target_actor.network.with_features(rows)
+            target_q = self.target_actor.values(target_outputs, rows)  # [B, T + n, N, A]
             # Double Q-learning (van Hasselt et al. 2016): the online network chooses the next action.
             ranked_q = agent_q if settings.double_q else target_q
             best = ranked_q.where(legal_actions(rows)[..., 0, :], FORBIDDEN).max(-1, keepdim=True).indices
-            best_q = target_q.gather(-1, best).squeeze(-1)  # [B, T + n, N]
-            next_total_q = self.target_mixer(best_q, rows)[:, 1:]  # [B, T + n - 1, 1 or N]
-            reward = actor.reward_scale(rows["reward"][:, :-1])
-            steps = (reward, rows["terminated"][:, :-1], rows["acted"][:, :-1], next_total_q)
-            if settings.td_lambda:
-                td_target = lambda_returns(*steps, settings.gamma, settings.td_lambda)
-            else:
-                td_target = n_step_returns(*steps, settings.gamma, settings.n_step)[:, :length]
+            options = target_q.gather(-1, torch.cat([best, taken], -1))  # [B, T + n, N, 2]
+            options = self.target_waiting(options, target_features, rows)
+            best_total, taken_total = self.target_mixer(options.movedim(-1, 0), rows)  # [B, T + n, 1 or N]
+            gap = (best_total - taken_total).where(rows["acted"], 0).clamp(min=0)
+            td_target = self._returns(actor, rows, best_total + actor.level, gap)[:, :length]
+            # Advantage learning (Baird 1999) widens the gaps between actions, so that errors swap fewer.
+            widening = settings.advantage_learning * gap[:, :length]
+            td_target = td_target - widening
 
         loss = td_loss(total_q, td_target, fitted)
-        q_mean = masked_mean(total_q.detach(), fitted) * actor.reward_scale.size
-        return self._with_auxiliary((loss, {"q_mean": q_mean}), features, windows, env_steps)
+        statistics = {
+            "q_mean": masked_mean(total_q.detach() + widening, fitted) * actor.reward_scale.size,
+            "td_error": masked_mean(td_target - total_q.detach(), fitted),
+        }
+        return self._with_auxiliary((loss, statistics), features, windows, env_steps)
 
-    def update_normalizers(self, actor: QActor, stream: Batch[Tensor]) -> None:
-        """Updates the online networks' normalisers from newly sampled rows."""
-        actor.update_normalizers(stream, self._settings.normalize_rewards)
+    def update_normalizers(self, actor: Actor, stream: Batch[Tensor]) -> None:
+        super().update_normalizers(actor, stream)
         self.mixer.update_normalizers(stream)
-        if self.auxiliary is not None:
-            self.auxiliary.update_normalizers(stream)
 
-    @torch.no_grad()
-    def update_targets(self, actor: QActor, tau: float) -> None:
-        """Moves the target networks, with their normalisers, `tau` of the way to the online ones."""
-        if not self._online_and_target:  # not in the constructor: moving to a device replaces the buffers
-            for pair in ((actor, self.target_actor), (self.mixer, self.target_mixer)):
-                tensors = (network.state_dict(keep_vars=True).values() for network in pair)
-                self._online_and_target += zip(*tensors, strict=True)
-        for online, target in self._online_and_target:
-            if target.is_floating_point():
-                target.lerp_(online, tau)
-            else:
-                target.copy_(online)
+    def _returns(self, actor: QActor, rows: Batch[Tensor], value: Tensor, gap: Tensor) -> Tensor:
+        """Multi-step returns, from each row's greedy `value` and its `gap` to that of the action taken."""
+        settings, next_value = self._settings, value[:, 1:]
+        reward = actor.reward_scale(rows["reward"][:, :-1])
+        terminated, acted = rows["terminated"][:, :-1], rows["acted"][:, :-1]
+        if not settings.trace_decay:
+            return n_step_returns(reward, terminated, acted, next_value, self.gamma, settings.n_step)
+        if settings.correct_traces:
+            # Q*(lambda) (Harutyunyan et al. 2016) pays back what the next action gave up.
+            regret = (1 - settings.advantage_learning) * gap[:, 1:].where(~terminated, 0)
+            regret[:, -1] = 0
+            reward = reward + self.gamma * settings.trace_decay * regret
+        return lambda_returns(reward, terminated, acted, next_value, self.gamma, settings.trace_decay)

@@ -70,7 +70,8 @@ def at_its_best(turn_with: Callable[[int], Turn]) -> Turn:
 
 
 def config_of(algorithm: str, **settings: Any) -> Any:
-    return getattr(marl.algorithms, f"{algorithm.upper()}Config")().update_from_dict({"seed": 0, **settings})
+    matched = {"seed": 0, "layer_norm": False}  # the peers' networks have none
+    return getattr(marl.algorithms, f"{algorithm.upper()}Config")().update_from_dict(matched | settings)
 
 
 def iteration(algorithm: Any) -> Callable[[], float]:

@@ -99,17 +99,23 @@ class Adapter(ABC):
             )
         return result[0], results.infos_by_agent(result[1], list(result[0]))
 
-    def _results(self, result: Sequence[object], agents: AgentIds, acted: AgentIds) -> Results:
+    def _results(self, result: Sequence[EnvValue], agents: AgentIds, acted: AgentIds) -> Results:
         """A step's five results by agent, with any time limit as a truncation. Rows follow `agents`."""
-        observations, rewards, terminated, truncated, infos = result
+        self._steps += 1
+        if results.is_uneventful(step := Results._make(result)):
+            return step
+        observations, rewards, terminated, truncated, infos = step
+        terminations = results.flags_by_agent(terminated, agents, acted, "terminated flag")
+        truncations = results.flags_by_agent(truncated, agents, acted, "truncated flag")
+        if observations is None and any([*terminations.values(), *truncations.values()]):
+            observations = {}  # some envs have none to give at the end
         step = Results(
             results.observations_by_agent(observations, agents),
             results.rewards_by_agent(rewards, agents, acted),
-            results.flags_by_agent(terminated, agents, acted, "terminated flag"),
-            results.flags_by_agent(truncated, agents, acted, "truncated flag"),
+            terminations,
+            truncations,
             results.infos_by_agent(infos, agents, acted),
         )
-        self._steps += 1
         if not any(step.terminated.values()):
             return step
         involved = list(dict.fromkeys([*acted, *step.observations]))

@@ -59,12 +59,15 @@ class GymnasiumAdapter(Adapter):
         returned = self.env.step(self._joined(actions))
         observation, reward, terminated, truncated, info = results.five_results(returned)
         terminated, truncated, reward = map(self._named, (terminated, truncated, reward))
-        result = (self._by_agent(observation), reward, terminated, truncated, self._infos(info))
+        seen = None if observation is None else self._by_agent(observation)
+        result = (seen, reward, terminated, truncated, self._infos(info))
         step = self._results(result, playing, acted)
         self._check_keys(step)
         if step.terminated.get(ALL) or step.truncated.get(ALL):
             step = step.with_all_spread(playing)
         outcome = step.outcome_by_flags(acted, [agent for agent in playing if agent in step.observations])
+        if isinstance(step.rewards, results.OneReward):
+            return outcome
         # A finished agent's last reward may stay in the row for the rest of the episode.
         paid = {a: value for a, value in step.rewards.items() if a in acted or a in outcome.observations}
         return outcome._replace(rewards=paid)

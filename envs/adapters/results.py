@@ -13,6 +13,12 @@ TIME_LIMIT = "TimeLimit.truncated"  # how old gym's info says that `done` is a t
 AgentIds = Sequence[Hashable]
 ByAgent = Mapping[Hashable, EnvValue]
 NOBODY: ByAgent = {}
+# For isinstance, at every step: it is slow to ask an abstract class, or to build a union.
+MAPPINGS, SEQUENCES = (dict, Mapping), (tuple, list)
+
+
+class OneReward(dict[Hashable, EnvValue]):
+    """Rewards by agent that the env gave as one number for all."""
 
 
 class Outcome(NamedTuple):
@@ -86,18 +92,29 @@ def only(observations: ByAgent, agents: Iterable[Hashable]) -> ByAgent:
 
 def five_results(result: object) -> Sequence[EnvValue]:
     """Observation, reward, terminated, truncated and info, also from old gym's four."""
-    if isinstance(result, tuple | list) and len(result) in (4, 5):
+    if isinstance(result, SEQUENCES) and len(result) in (4, 5):
         return result if len(result) == 5 else (*result[:3], False, result[3])
-    found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+    found = f"{len(result)} values" if isinstance(result, SEQUENCES) else f"a {type(result).__name__}"
     raise EnvError(
         "step() must return (observation, reward, terminated, truncated, info), or (observation, reward, "
         f"done, info), not {found}."
     )
 
 
+def is_uneventful(step: Results) -> bool:
+    """Whether a step's results are plain dicts by agent already, with no flag set and no info."""
+    observations, rewards, terminated, truncated, infos = step
+    if not type(observations) is type(rewards) is type(terminated) is type(truncated) is type(infos) is dict:
+        return False
+    for flag in (*terminated.values(), *truncated.values()):
+        if flag is not False:
+            return False
+    return not (infos or ALL in rewards or COMMON in rewards)
+
+
 def observations_by_agent(observations: EnvValue, agents: AgentIds) -> ByAgent:
     """Observations by agent, from a dict, or from a list or stacked array in the order of `agents`."""
-    if isinstance(observations, Mapping):
+    if isinstance(observations, MAPPINGS):
         return observations
     if not hasattr(observations, "__len__") or len(observations) != len(agents):
         message = f"The observations must be a dict by agent, or {len(agents)} in a row, one for each agent."
@@ -107,17 +124,17 @@ def observations_by_agent(observations: EnvValue, agents: AgentIds) -> ByAgent:
 
 def rewards_by_agent(rewards: object, agents: AgentIds, acted: AgentIds) -> ByAgent:
     """Rewards by agent. One number goes to all who `acted`; a row has one for each, or for all `agents`."""
-    if not isinstance(rewards, Mapping):
+    if not isinstance(rewards, MAPPINGS):
         values = _row(rewards, agents, acted, "reward")
-        return dict.fromkeys(acted, values[0]) if len(values) == 1 else _named(values, agents, acted)
+        return OneReward.fromkeys(acted, values[0]) if len(values) == 1 else _named(values, agents, acted)
     if len(rewards) == 1 and (key := next(iter(rewards))) in NOT_AGENTS:
-        return dict.fromkeys(acted, rewards[key])
+        return OneReward.fromkeys(acted, rewards[key])
     return rewards
 
 
 def flags_by_agent(flags: object, agents: AgentIds, acted: AgentIds, name: str) -> ByAgent:
     """Booleans by agent. A lone flag is everyone's, and so `__all__`'s too."""
-    if isinstance(flags, Mapping):
+    if isinstance(flags, MAPPINGS):
         for flag in flags.values():
             if type(flag) is not bool:
                 return {key: bool(_row(each, [key], [key], name)[0]) for key, each in flags.items()}
@@ -130,9 +147,11 @@ def flags_by_agent(flags: object, agents: AgentIds, acted: AgentIds, name: str) 
 
 def infos_by_agent(infos: object, agents: AgentIds, acted: AgentIds = ()) -> ByAgent:
     """A mapping for each agent. Whatever else a dict of infos holds goes under `__common__`."""
-    if isinstance(infos, list | tuple | np.ndarray) and len(infos) in (1, len(agents), len(acted)):
+    if type(infos) is dict and not infos:
+        return infos
+    if isinstance(infos, (*SEQUENCES, np.ndarray)) and len(infos) in (1, len(agents), len(acted)):
         infos = {COMMON: infos[0]} if len(infos) == 1 < len(agents) else _named(list(infos), agents, acted)
-    if not isinstance(infos, Mapping):
+    if not isinstance(infos, MAPPINGS):
         return {}
     known = set(agents)  # a list would compare ids, which fails between a tuple and a NumPy integer
     if all(type(info) is dict and key in known for key, info in infos.items()):

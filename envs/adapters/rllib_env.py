@@ -1,14 +1,17 @@
 """RLlib's MultiAgentEnv, of any version."""
 
+import logging
 from collections.abc import Hashable
 
 from gymnasium import spaces
 
 from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.old_gym import as_gymnasium
-from marl.envs.adapters.results import ALL, NOT_AGENTS, ByAgent, Outcome, five_results
+from marl.envs.adapters.results import ALL, NOT_AGENTS, ByAgent, Outcome, Results, five_results
 from marl.envs.specs.spaces import EnvValue
 from marl.errors import ConfigError
+
+logger = logging.getLogger("marl")
 
 
 class RLlibAdapter(Adapter):
@@ -19,6 +22,8 @@ class RLlibAdapter(Adapter):
     def __init__(self, env: UserEnv) -> None:
         super().__init__(env)
         self._finished: set[Hashable] = set()
+        self._gone: set[Hashable] = set()  # finished, and since then left out of an observation
+        self._warned = False
         self._order: list[Hashable] = []  # of any rows in its results
 
     def agents(self, first: Outcome) -> list[Hashable]:
@@ -35,7 +40,7 @@ class RLlibAdapter(Adapter):
         return self._space(agent, "observation"), self._space(agent, "action")
 
     def reset(self, seed: int) -> Outcome:
-        self._finished.clear()
+        self._finished, self._gone = set(), set()
         observations, infos = self._dict_reset(seed)
         self._order = self._listed_agents()
         return Outcome(_without_common(observations), infos)
@@ -47,6 +52,7 @@ class RLlibAdapter(Adapter):
         eventless = not (self._finished or any(terminated.values()) or any(truncated.values()))
         if eventless and observations.keys().isdisjoint(NOT_AGENTS):
             return Outcome(dict(observations), infos, rewards)
+        self._readmit(step)
         before = [agent for agent in _without_common(observations) if agent not in self._finished]
         for flags in (terminated, truncated):
             self._finished.update(agent for agent, flag in flags.items() if flag)
@@ -60,6 +66,21 @@ class RLlibAdapter(Adapter):
             # Many envs set it for any end, and tell a time limit only agent by agent.
             cut = step.truncated_among(cut)
         return step.outcome(living, cut, over=True)
+
+    def _readmit(self, step: Results) -> None:
+        """Lets finished agents that have respawned act again."""
+        for agent in self._finished & step.observations.keys():
+            if step.terminated.get(agent) or step.truncated.get(agent):
+                continue
+            if agent in self._gone or agent in step.terminated:
+                self._finished.remove(agent)
+            elif not self._warned:  # some envs go on showing the dead
+                self._warned = True
+                logger.warning(
+                    f"The agent {agent!r} has finished but is still observed, so it gets no more actions. If "
+                    "it has respawned, give it a terminated flag of False."
+                )
+        self._gone = self._finished & (self._gone | (self._finished - step.observations.keys()))
 
     def _listed_agents(self) -> list[Hashable]:
         """The agents in the env's own order, if it has one. RLlib makes `possible_agents` from a set."""

@@ -110,15 +110,6 @@ class Group:
         span = range(self.slots[0], self.slots[0] + len(self.slots))
         return slice(span.start, span.stop) if self.slots == list(span) else self.slots
 
-    def cancelling(self, rewards: np.ndarray) -> str | None:
-        """A warning, if the members' `rewards` `[steps, N]` leave the team nothing to learn from."""
-        if np.abs(rewards.sum(1)).max() >= 1e-5 * np.abs(rewards).max():
-            return None
-        return (
-            f"The rewards in the group {self.name!r} cancel out, so its team reward is 0. If its agents "
-            "compete, part them with `groups`, or set individual_rewards=true with dqn, ppo or mappo."
-        )
-
     def describe(self) -> str:
         """One line on its agents, observations and actions."""
         leaves = [leaf for agent in self.agents for leaf in leaves_of(agent.observation)]

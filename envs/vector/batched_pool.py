@@ -137,7 +137,7 @@ class BatchedEnvPool(EnvPool):
             actions = self.workers[0].call("a group's script", self._run_scripts, actions)
         step, acted = self.workers[0].call("step", self._env.step, actions), self._latest.present
         envs, agents = self.num_envs, len(self.team.agents)
-        if np.ndim(step.reward) == 1:
+        if is_one := np.ndim(step.reward) == 1:
             reward = np.repeat(_checked("reward", step.reward, (envs,), np.float32)[:, None], agents, 1)
         else:
             reward = _checked("reward", step.reward, (envs, agents), np.float32)
@@ -155,7 +155,7 @@ class BatchedEnvPool(EnvPool):
             empty = truncated & ~obs_batch.present.any(1)
             obs_batch.present[empty] = acted[empty]
         obs_batch = self._preprocessor.advance(obs_batch)
-        return Transition(obs_batch, reward, terminated, truncated, metrics, wanted)
+        return Transition(obs_batch, reward, terminated, truncated, metrics, wanted, np.full(envs, is_one))
 
     def _obs_batch(self, seen: Observation, indices: np.ndarray, over: np.ndarray) -> ObsBatch:
         for env, error in seen.failed.items():

@@ -28,13 +28,26 @@ class Transition(NamedTuple):
     truncated: np.ndarray
     metrics: dict[str, np.ndarray]  # each [E]; NaN where an env gave none
     targets: np.ndarray  # float32 [E, N, T]: auxiliary ones, NaN likewise
+    one_reward: np.ndarray  # bool [E]: the env gave one number, which `reward` repeats for each agent
 
     @classmethod
     def blank(cls, team: Team, count: int) -> "Transition":
         """A step of `count` envs in which nothing happened."""
         reward = np.zeros((count, len(team.agents)), np.float32)
         ends = np.zeros(count, bool), np.zeros(count, bool)
-        return cls(ObsBatch.empty(team, count), reward, *ends, {}, no_targets(team, count))
+        return cls(
+            ObsBatch.empty(team, count), reward, *ends, {}, no_targets(team, count), np.zeros(count, bool)
+        )
+
+    def replace_bad_ends(self, before: ObsBatch) -> None:
+        """Replaces NaNs and infinities in last observations by the readings `before`.
+
+        Nobody acts on those, and a fault would lose the step's reward, which is often a crash's penalty.
+        """
+        after, over = self.obs_batch, (self.terminated | self.truncated)[:, None]
+        if (last := over | after.cut).any():
+            np.copyto(after.obs, before.obs, where=last[..., None] & ~np.isfinite(after.obs))
+            np.copyto(after.state, before.state, where=over & ~np.isfinite(after.state))
 
 
 def no_targets(team: Team, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Single envs, stacked into arrays."""
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar, TypeVarTuple
@@ -11,7 +12,7 @@ from marl.envs.adapters.base import Adapter
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.metrics import MetricReader
 from marl.envs.adapters.old_gym import as_gymnasium
-from marl.envs.adapters.results import Outcome, number
+from marl.envs.adapters.results import OneReward, Outcome, number
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, writer_of
@@ -22,6 +23,7 @@ from marl.envs.vector.pool import EnvPool, Fault, Transition
 from marl.envs.vector.worker import EnvWorker
 from marl.errors import BadSample
 
+logger = logging.getLogger("marl")
 StateReader = Callable[[Adapter, Outcome], object]
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -55,6 +57,16 @@ class SingleEnvPool(EnvPool):
         ]
         self.observation_spaces = [observed for observed, _ in pairs]
         self._read_state, state_space = _find_state(adapter, self.observation_spaces)
+        here = self.workers[0].context
+        if (
+            any(map(carries_state, self.observation_spaces))
+            and here.runner_index <= 1
+            and not here.evaluation
+        ):
+            logger.warning(
+                "The observation has the keys `obs` and `state`, so `state` is taken as the global state, "
+                "and is kept from the policy. If it is the agent's own, give it another name."
+            )
         state_layout = layout_of(state_space, options.max_observed_rows)
         self._write_state = writer_of(state_layout)
         groups, declared = options.groups or adapter.groups, targets.declared_by(adapter.core)
@@ -128,7 +140,14 @@ class SingleEnvPool(EnvPool):
             step.terminated[env], step.truncated[env] = outcome.terminated, outcome.truncated
             if outcome.truncated and not outcome.observations:  # the nearest there is to bootstrap from
                 outcome = outcome._replace(observations=before.observations)
-        self._record(step.obs_batch, env, env, outcome)
+        try:
+            self._record(step.obs_batch, env, env, outcome)
+        except BadSample:
+            if not (outcome.truncated or outcome.cut):
+                raise
+            self._record_without_last(step.obs_batch, env, outcome, before)
+        if type(outcome.rewards) is OneReward:
+            step.one_reward[env] = True
         reward = step.reward
         for agent, value in outcome.rewards.items():
             if agent in slots:  # dicts may hold keys that are not agents
@@ -140,6 +159,13 @@ class SingleEnvPool(EnvPool):
         if any(outcome.infos.values()):
             for name, value in self._metrics.read(outcome.infos).items():
                 step.metrics.setdefault(name, np.full(self.num_envs, np.nan))[env] = value
+
+    def _record_without_last(self, obs_batch: ObsBatch, env: int, outcome: Outcome, before: Outcome) -> None:
+        """Records a step with the observations `before` in place of last ones, so that its reward counts."""
+        obs_batch.put(np.array([env]), ObsBatch.empty(self.raw_team, 1))
+        cut = {agent: before.observations[agent] for agent in outcome.cut if agent in before.observations}
+        observations = before.observations if outcome.truncated else outcome.observations
+        self._record(obs_batch, env, env, outcome._replace(observations=observations, cut=cut))
 
     def _record(self, obs_batch: ObsBatch, row: int, env: int, outcome: Outcome) -> None:
         self._latest[env], slots = outcome, self._slots[env]

@@ -174,7 +174,8 @@ def kill_learners(group: "LearnerGroup") -> None:
 class ConfigInternals(Mixin):
     """For an AlgorithmConfig."""
 
-    PRIVATE_KEYS = ("_learner_class", "_model_config", "_train_batch_size_per_learner")  # behind properties
+    BATCH_SIZE_KEY = "_train_batch_size_per_learner"
+    PRIVATE_KEYS = ("_learner_class", "_model_config", BATCH_SIZE_KEY)  # behind properties
 
     def _has_key(self, key: str) -> bool:
         return self._translate_special_keys(key, warn_deprecated=False) in vars(self)

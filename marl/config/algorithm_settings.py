@@ -1,13 +1,25 @@
 """Each algorithm's own settings, with their defaults."""
 
+import copy
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from marl.config.architecture import Architecture
-from marl.config.settings import Settings
+from marl.config.old_values import EPSILON
+from marl.config.settings import Network, Settings
 from marl.schema import values as kinds
-from marl.schema.section import setting
+from marl.schema.section import Values, setting
+
+SHORTEST_HORIZON, LONGEST_HORIZON = 20, 100  # of the default discount, in steps
+
+
+class WideNetwork(Network):
+    """`model_config`, for a critic that must fit every agent's observation and action."""
+
+    fcnet_hiddens: list[kinds.PositiveCount] = setting(
+        [128, 128], "The widths of the hidden layers.", min_length=1
+    )
 
 
 class _OwnRewards(Settings):
@@ -20,20 +32,16 @@ class _OwnRewards(Settings):
         return self.individual_rewards
 
 
-class QSettings(Settings):
-    """The settings of VDN, which all Q-learning shares."""
+class ReplaySettings(Settings):
+    """The settings of the algorithms that learn from replay."""
 
-    train_batch_size_per_learner: kinds.PositiveCount = setting(128, "Replayed env steps in one update.")
+    gamma: kinds.Fraction | None = setting(  # type: ignore[assignment]
+        None, "The discount. Default: 0.99, or down to 0.95 where a time limit cuts episodes short."
+    )
+    train_batch_size_per_learner: kinds.PositiveCount | None = setting(
+        None, "Replayed env steps in one update. Default: 128, growing to 512 where steps are small."
+    )
     training_intensity: kinds.PositiveAmount = setting(16, "Env steps replayed for each one sampled.")
-    epsilon: kinds.ChanceSchedule = setting(
-        [[0, 1.0], [10_000, 0.05]], "Each agent's chance of a random action, or a schedule."
-    )
-    temperature: kinds.Schedule = setting(
-        0.0, "Above 0, the other exploring actions are drawn from a softmax of the values. Or a schedule."
-    )
-    normalize_rewards: bool = setting(
-        True, "As above, but on: Q-learning has no other guard against their scale."
-    )
     replay_capacity: kinds.PositiveCount = setting(100_000, "The most that a group's replay holds.")
     replay_capacity_unit: Literal["timesteps", "episodes"] = setting(
         "timesteps", "`timesteps` of the env, or `episodes` of the mean length so far."
@@ -42,30 +50,65 @@ class QSettings(Settings):
         2048, "The most memory that it takes. If this is the tighter limit, a warning says so."
     )
     num_steps_sampled_before_learning_starts: kinds.Count = setting(500, "Env steps before the first update.")
-    target_network_update_freq: kinds.Count = setting(200, "Sampled env steps between target updates.")
-    tau: Annotated[kinds.Fraction, Field(gt=0)] = setting(1.0, "How far a target update moves the targets.")
-    double_q: bool = setting(True, "The online network chooses the next action, and the target values it.")
-    dueling: bool = setting(False, "Splits each value into the observation's and the action's advantage.")
+    target_network_update_freq: kinds.Count | None = setting(
+        None,
+        "Sampled env steps between target updates. Default: 0, for each update; or 200 if `tau` is given.",
+    )
+    tau: Annotated[kinds.Fraction, Field(gt=0)] | None = setting(
+        None,
+        "How far a target update moves the targets. Default: 0.1 falling to 0.01; or 1 if their frequency "
+        "is given.",
+    )
     n_step: kinds.PositiveCount = setting(1, "The rewards that a target sums before it bootstraps.")
-    td_lambda: kinds.Fraction = setting(
-        0.0, "Above 0, targets are TD(lambda) returns to the end of the sequence, in place of `n_step`."
+    center_values: bool = setting(
+        True, "One number outside the networks holds the level that all values share."
+    )
+    weight_averaging: kinds.Count = setting(
+        200, "The policy is a running mean of the actor's weights, over about this many updates. 0 is off."
     )
 
     @model_validator(mode="after")
-    def _targets_fit(self) -> Self:
-        if self.n_step > 1 and self.td_lambda:
-            raise ValueError("n_step and td_lambda are two kinds of target; set n_step=1 or td_lambda=0")
+    def _window_fits(self) -> Self:
         if self.replay_capacity_unit == "timesteps" and self.replay_capacity < self.window:
             raise ValueError(f"replay_capacity must be at least sequence_length + n_step ({self.window})")
         return self
 
+    def discount(self, cuts_per_step: float = 0) -> float:
+        """`gamma`, or its default where time limits cut this many episodes for each env step.
+
+        A cut is bootstrapped, so values would sum a future far longer than the half episode that the average
+        step has left, and their errors would grow with it.
+        """
+        if self.gamma is not None:
+            return self.gamma
+        return 1 - min(max(2 * cuts_per_step, 1 / LONGEST_HORIZON), 1 / SHORTEST_HORIZON)
+
+    def chosen_defaults(self) -> Values:
+        every, tau = self.target_updates()
+        own = {
+            "target_network_update_freq": every,
+            "tau": tau,
+            "train_batch_size_per_learner": self.batch_size(),
+        }
+        return super().chosen_defaults() | own
+
+    def batch_size(self, env_steps: int = 0) -> int:
+        """`train_batch_size_per_learner`, or its default: many small updates at first, then quieter ones."""
+        return self.train_batch_size_per_learner or (
+            128 if env_steps < 2**15 else 256 if env_steps < 2**18 else 512
+        )
+
     @property
     def window(self) -> int:
         """The rows of one replayed sequence: those that are fitted, and those that their targets look at."""
-        return min(self.sequence_length, self.train_batch_size_per_learner) + self.n_step
+        return self.unroll_length + self.n_step
 
-    def architecture(self) -> Architecture:
-        return super().architecture() | {"dueling": self.dueling}
+    def target_updates(self, env_steps: int = 0) -> tuple[int, float]:
+        """`target_network_update_freq` and `tau`. By default targets follow closely at first."""
+        every = self.target_network_update_freq
+        if every is None and self.tau is None:
+            return 0, max(0.01, 0.1 / (1 + env_steps / 4000))
+        return 200 if every is None else every, self.tau or 1.0
 
     @property
     def overlaps(self) -> bool:
@@ -76,6 +119,48 @@ class QSettings(Settings):
     def steps_per_round(self) -> int:
         # At least 16 steps an env, since each fragment stores one extra row.
         return max(128, 16 * self.total_envs)
+
+
+class QSettings(ReplaySettings):
+    """The settings of VDN, which all Q-learning shares."""
+
+    lr: kinds.Schedule = setting(2e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
+    epsilon: kinds.ChanceSchedule | None = setting(
+        None,
+        f"Each agent's chance of a random action, or a schedule. Default: `{EPSILON}`, and more while "
+        "rewards are rare.",
+    )
+    temperature: kinds.Schedule = setting(
+        0.0, "Above 0, the other exploring actions are drawn from a softmax of the values. Or a schedule."
+    )
+    double_q: bool = setting(True, "The online network chooses the next action, and the target values it.")
+    dueling: bool = setting(False, "Splits each value into the observation's and the action's advantage.")
+    td_lambda: kinds.Fraction | None = setting(
+        None,
+        "Above 0, targets are TD(lambda) returns to the end of the sequence. Default: 0.6, or 0 with "
+        "`n_step`.",
+    )
+    correct_traces: bool = setting(True, "Those returns make up for what exploring actions have cost.")
+    advantage_learning: Annotated[kinds.Fraction, Field(lt=1)] = setting(
+        0.8, "Targets of worse actions are lowered by this share of their gap to the best."
+    )
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if self.n_step > 1 and self.td_lambda:
+            raise ValueError("n_step and td_lambda are two kinds of target; set n_step=1 or td_lambda=0")
+        return self
+
+    @property
+    def trace_decay(self) -> float:
+        """`td_lambda`, or its default."""
+        return (0.6 if self.n_step == 1 else 0.0) if self.td_lambda is None else self.td_lambda
+
+    def chosen_defaults(self) -> Values:
+        return super().chosen_defaults() | {"epsilon": copy.deepcopy(EPSILON), "td_lambda": self.trace_decay}
+
+    def architecture(self) -> Architecture:
+        return super().architecture() | {"dueling": self.dueling}
 
 
 class DQNSettings(QSettings, _OwnRewards):
@@ -118,6 +203,20 @@ class PPOSettings(_OwnRewards):
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
 
+    @property
+    def fragment_length(self) -> int:
+        # A sequence cannot span two fragments.
+        shortest = self.unroll_length if self.recurrent and not self.rollout_fragment_length else 1
+        return max(super().fragment_length, shortest)
+
+    def warnings(self) -> list[str]:
+        if not self.recurrent or self.fragment_length >= self.unroll_length:
+            return []
+        return [
+            f"The GRU learns over {self.fragment_length} steps, not the sequence_length of "
+            f"{self.unroll_length}, since a sequence ends with its fragment. Raise rollout_fragment_length."
+        ]
+
     def architecture(self) -> Architecture:
         return super().architecture() | {"normalize_values": self.normalize_values}
 
@@ -133,10 +232,39 @@ class PPOSettings(_OwnRewards):
         return -(-self.steps_per_round // (self.fragment_length * self.total_envs))
 
 
+class SACSettings(ReplaySettings):
+    """The settings of MASAC."""
+
+    network: WideNetwork = setting({}, "", alias="model_config", validate_default=True)
+    train_batch_size_per_learner: kinds.PositiveCount = setting(256, "Replayed env steps in one update.")
+    training_intensity: kinds.PositiveAmount = setting(64, "Env steps replayed for each one sampled.")
+    replay_capacity: kinds.PositiveCount = setting(250_000, "The most that a group's replay holds.")
+    choice_entropy: kinds.Fraction = setting(
+        0.4, "The entropy at which each choice is held, as a share of that of a random legal one."
+    )
+    value_entropy: Annotated[float, Field(ge=-3.5, le=0.5)] = setting(
+        -1.0, "The entropy at which each continuous value is held, on a range from -1 to 1."
+    )
+
+    @model_validator(mode="after")
+    def _single_steps(self) -> Self:
+        if self.recurrent or self.unroll_length > 1:
+            raise ValueError(
+                "masac learns from single steps, with no `recurrent` or `sequence_length`; frame_stack "
+                "gives a short memory"
+            )
+        return self
+
+    @property
+    def unroll_length(self) -> int:
+        return self.sequence_length or 1
+
+
 SETTINGS: dict[str, type[Settings]] = {
     "qmix": QMIXSettings,
     "vdn": QSettings,
     "dqn": DQNSettings,
     "ppo": PPOSettings,
     "mappo": PPOSettings,
+    "masac": SACSettings,
 }

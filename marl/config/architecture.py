@@ -7,7 +7,7 @@ class Architecture(TypedDict):
     """A checkpoint's `network`. The optional keys are one family's."""
 
     fcnet_hiddens: list[int]
-    fcnet_activation: str
+    fcnet_activation: str | None
     conv_filters: list[list[int]] | None
     attention_dim: int
     encoder: Any  # `module:callable`, a callable, or None
@@ -15,6 +15,7 @@ class Architecture(TypedDict):
     recurrent: bool
     share_weights: bool
     normalize_observations: bool
+    layer_norm: NotRequired[bool]  # of new weights; saved ones have their own switch
     dueling: NotRequired[bool]
     mixing_embed_dim: NotRequired[int]
     other_mixer: NotRequired[str | None]

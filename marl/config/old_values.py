@@ -22,6 +22,9 @@ class Context:
     below: Mapping[str, object]  # the settings so far, with their defaults
 
 
+EPSILON = [[0, 1.0], [10_000, 0.05]]  # the default schedule, of which an old key may change a part
+
+
 class _EpsilonGreedy(Section):
     """RLlib's old `exploration_config` for Q-learning."""
 
@@ -48,8 +51,9 @@ def _exploration(value: object, context: Context) -> Values:
         given["type"] = str(getattr(given["type"], "__name__", given["type"])).rpartition(".")[2]
     if given.get("type") == "SoftQ":
         raise ValueError("Use 'temperature', with `epsilon: 0`. It divides values of normalised rewards.")
+    before = context.below["epsilon"]
     try:
-        greedy = _EpsilonGreedy.check(_parts_of(context.below["epsilon"]) | given)
+        greedy = _EpsilonGreedy.check(_parts_of(EPSILON if before is None else before) | given)
     except Refused as error:
         raise ValueError(" ".join(error.problems)) from None
     warmup = [[greedy.warmup_timesteps, greedy.initial_epsilon]] if greedy.warmup_timesteps else []

@@ -74,7 +74,9 @@ class Network(RLlibSection):
     fcnet_hiddens: list[kinds.PositiveCount] = setting(
         [64, 64], "The widths of the hidden layers.", min_length=1
     )
-    fcnet_activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Their activation.")
+    fcnet_activation: Literal["relu", "tanh", "elu", "silu"] | None = setting(
+        None, "Their activation. Default: `silu` with `layer_norm`, else `relu`."
+    )
     conv_filters: list[ConvLayer] | None = setting(
         None,
         "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
@@ -196,10 +198,14 @@ class Settings(RLlibSection):
         True, "Standardises observations and the state by running statistics."
     )
     normalize_rewards: bool = setting(
-        False, "Divides rewards by the running root mean square of those that are not 0."
+        True, "Divides rewards by the running root mean square of those that are not 0."
     )
-    sequence_length: kinds.PositiveCount = setting(
-        8, "The steps that a GRU, or a Q-learning target, is unrolled over."
+    layer_norm: bool = setting(
+        True, "Normalises each hidden layer. Weights that are loaded keep their own way."
+    )
+    sequence_length: kinds.PositiveCount | None = setting(
+        None,
+        "The steps that a GRU, or a Q-learning target, is unrolled over. Default: 8, or 64 if `recurrent`.",
     )
     gamma: kinds.Fraction = setting(0.99, "The discount.")
     lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
@@ -255,6 +261,23 @@ class Settings(RLlibSection):
         return self.evaluation_config.num_envs_per_env_runner or self.num_envs_per_env_runner
 
     @property
+    def unroll_length(self) -> int:
+        """The `sequence_length`, or its default."""
+        return self.sequence_length or (64 if self.recurrent else 8)
+
+    def discount(self, cuts_per_step: float = 0) -> float:
+        """The discount, where time limits cut this many episodes for each env step."""
+        return self.gamma
+
+    def warnings(self) -> list[str]:
+        """About settings that are legal, but do less than they say."""
+        return []
+
+    def chosen_defaults(self) -> Values:
+        """What the settings whose defaults depend on others stand for, at the start of a run."""
+        return {"gamma": self.discount(), "sequence_length": self.unroll_length}
+
+    @property
     def steps_per_round(self) -> int:
         """The env steps, over all envs, to sample between weight updates."""
         raise NotImplementedError
@@ -303,7 +326,7 @@ class Settings(RLlibSection):
 
     def architecture(self) -> Architecture:
         """What saved weights depend on, besides the team."""
-        keys = ("recurrent", "share_weights", "normalize_observations")
+        keys = ("recurrent", "share_weights", "normalize_observations", "layer_norm")
         return cast(Architecture, self.network.to_json() | {key: getattr(self, key) for key in keys})
 
     def request(self) -> keys.Request:

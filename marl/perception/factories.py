@@ -1,51 +1,99 @@
 """Looking inside model factories: whether two build the same model, and what of one must be pickled."""
 
+import argparse
+import dis
 import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from types import CellType, FunctionType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 Factory = Callable[[], nn.Module]
-MAX_DEPTH = 6
+PLAIN = str | bytes | int | float | os.PathLike | None
+MAX_DEPTH = 12
 
 
-def factory_key(value: object, names: tuple[str, ...] = (), depth: int = 0) -> object:
+def factory_key(value: object, depth: int = 0) -> object:
     """A key that is equal for factories that run the same code on the same values.
 
     Each env makes its own `lambda: Net(self.joints)`, so the function's identity would give each a copy.
-    Of a captured object, such as `self`, only the attributes that the code `names` count. In doubt, keys
-    differ: a spare copy is better than the wrong model.
+    Of a variable such as `self`, only what the code takes from it counts. In doubt, keys differ: a spare copy
+    is better than the wrong model.
     """
 
-    def key(inner: object, inner_names: tuple[str, ...] = names) -> object:
-        return factory_key(inner, inner_names, depth + 1)
+    def key(inner: object) -> object:
+        return factory_key(inner, depth + 1)
 
-    if isinstance(value, type | str | bytes | int | float | os.PathLike | None):
-        return value
+    if isinstance(value, type | PLAIN):
+        return type(value), value
     if depth > MAX_DEPTH:
         return _Same(value)
     if isinstance(value, functools.partial):
-        return key(value.func), key(value.args, ()), key(value.keywords, ())
-    if inspect.ismethod(value):
-        return key(value.__func__), key(value.__self__, value.__func__.__code__.co_names)
+        return key(value.func), key(value.args), key(value.keywords)
+    if inspect.ismethod(value) and inspect.isfunction(function := value.__func__):
+        return key(function), key(_uses(function.__code__, function.__code__.co_varnames[0], value.__self__))
     if inspect.isfunction(value):
-        captured = inspect.getclosurevars(value).nonlocals
-        inputs = [captured, value.__defaults__, value.__kwdefaults__]
-        return value.__code__, _Same(value.__globals__), key(inputs, value.__code__.co_names)
+        code, inputs = value.__code__, _variables(value)
+        used = {name: _uses(code, name, each) for name, each in inputs.items()}
+        return code, _Same(value.__globals__), key([used, value.__defaults__, value.__kwdefaults__])
     if isinstance(value, Mapping):
         return frozenset((name, key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(key, value))
-    if isinstance(value, SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
+    if _is_record(value):
         return type(value), key(getattr(value, "__dict__", None) or _Same(value))
-    read = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if read and not inspect.ismodule(value):
-        return type(value), key(read)
     return value if type(value).__hash__ is not None else _Same(value)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, SimpleNamespace | argparse.Namespace) or hasattr(value, "__dataclass_fields__")
+
+
+def _variables(function: FunctionType) -> dict[str, object]:
+    """The variables that a function captures, and the global data that it reads and does not write."""
+    found, instructions = inspect.getclosurevars(function), list(dis.get_instructions(function))
+    written = {each.argval for each in instructions if each.opname == "STORE_GLOBAL"}
+    writes_items = any(each.opname == "STORE_SUBSCR" for each in instructions)
+    data = {
+        name: value
+        for name, value in found.globals.items()
+        if (isinstance(value, PLAIN | Mapping | list | tuple) or _is_record(value))
+        and not (name in written or isinstance(value, type))
+        and not (writes_items and isinstance(value, dict | list))
+    }
+    return data | dict(found.nonlocals)
+
+
+def _uses(code: CodeType, name: str, value: object) -> dict[str, object]:
+    """What `code` takes from the variable `name`, by dotted path: attributes, or all of it."""
+    uses: dict[str, object] = {}
+    path, reached = "", value
+    for instruction in dis.get_instructions(code):
+        operation, argument = instruction.opname, instruction.argval
+        if operation == "EXTENDED_ARG":
+            continue
+        if path and operation in ("LOAD_ATTR", "LOAD_METHOD") and _has_own(reached, argument):
+            path, reached = f"{path}.{argument}", getattr(reached, argument)
+            continue
+        if path and not (isinstance(reached, list) and argument == "append"):  # which takes nothing
+            uses[path] = reached
+        loaded = argument if isinstance(argument, tuple) else (argument,)  # Python 3.13 loads two at once
+        is_load = any(each in operation for each in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
+        path, reached = name if is_load and loaded[-1] == name else "", value
+        if is_load and name in loaded[:-1]:
+            uses[name] = value
+    for inner in code.co_consts:
+        if inspect.iscode(inner) and name in inner.co_freevars:
+            uses |= _uses(inner, name, value)
+    return uses
+
+
+def _has_own(value: object, attribute: str) -> bool:
+    """Whether the attribute is all that is taken. A built-in method, such as `get`, may read the rest."""
+    return hasattr(value, attribute) and not isinstance(value, Mapping | list | tuple | str | os.PathLike)
 
 
 class _Same:

@@ -95,6 +95,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
                 logger.warning(
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
+            for warning in settings.warnings():
+                logger.warning(warning)
             self._start_timers()
             runners, learn = deployment.groups[0].pool, deployment.learners.update
             self._loop = SyncLoop(settings, runners, learn, self.metrics, self.event_log)

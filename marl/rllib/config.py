@@ -17,6 +17,7 @@ from marl.config.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
 from marl.config.settings import Network, Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused
+from marl.rllib.chosen_default import ChosenDefault, given_values
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain
 from marl.schema.yaml_text import Keys
@@ -88,6 +89,9 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     evaluation = _taking("evaluation")
     reporting = _taking("reporting")
     rollouts = exploration = env_runners  # its parts in Ray 1.13
+    gamma, epsilon, td_lambda, tau = ChosenDefault(), ChosenDefault(), ChosenDefault(), ChosenDefault()
+    sequence_length, target_network_update_freq = ChosenDefault(), ChosenDefault()
+    train_batch_size_per_learner = ChosenDefault(ConfigInternals.BATCH_SIZE_KEY)
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class or self.algorithms[0])
@@ -142,8 +146,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         """The checked values."""
         if self._searched:
             raise ConfigError(f"{', '.join(self._searched)}: a search space is for Tune. Give one value.")
-        values = {key: getattr(self, key) for key in self.settings_class.fields()}
-        return self.settings_class.check(values)
+        return self.settings_class.check(given_values(self))
 
     def validate(self) -> None:
         """Refuses, in one message, every value that is wrong or would not be honoured."""
@@ -177,9 +180,8 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         waiting = {key for key in old - ALIASES.keys() if is_search_space(given[key])}
         # RLlib sets `explore` on its copy for evaluation, so `validate` is the one to refuse it.
         theirs = {key: given[key] for key in given.keys() & {*PYTHON_ONLY, "explore"}}
-        below = {key: getattr(self, key) for key in fields}
         rest = {key: value for key, value in given.items() if key not in waiting and key not in theirs}
-        values, _, problems = translate(rest, self.algorithms[0].name, kind, below)
+        values, _, problems = translate(rest, self.algorithms[0].name, kind, given_values(self))
         if problems:  # the defaults of today's RLlib have always passed
             defaults = self._defaults()
             problems = {

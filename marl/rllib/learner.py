@@ -1,9 +1,10 @@
 """The base learner: its device, its optimisers, and gradient steps shared with other learners."""
 
+import itertools
 import math
 import os
 import socket
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from datetime import timedelta
 from operator import itemgetter
@@ -30,6 +31,7 @@ from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
 from marl.training.flat_weights import FlatWeights
 from marl.training.sync_loop import Statistics
+from marl.training.value_range import RewardRange
 
 MAX_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
@@ -55,6 +57,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
         torch.manual_seed(int(self.rng.integers(2**31)))
         self._skipped_in_a_row: Counter[str] = Counter()
         self._weights: dict[str, FlatWeights] = {}
+        self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
         self._optimised: set[str] = set()
         if self.config.num_learners:  # only to be ended if it is stopped; an update may take any time
             Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
@@ -83,7 +86,12 @@ class TeamLearner(LearnerInternals, TorchLearner):
             self.get_optimizer(name).param_groups[0]["lr"] = lr
             self.statistics: dict[str, float | Tensor] = {"lr": lr, "skipped_updates": 0}
             self.learn(name, stream)
+            self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
             results[name] = {key: float(value) for key, value in self.statistics.items()}
+            value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
+            if self._reward_ranges[name].is_exceeded_by(value, self.settings.discount()):
+                low, high = self._reward_ranges[name].values(self.settings.discount())
+                results[name] |= {"value": value, "lowest_value": low, "highest_value": high}
         return results
 
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
@@ -101,15 +109,20 @@ class TeamLearner(LearnerInternals, TorchLearner):
         """The arrays on the learner's device. Read-only ones, from Ray's object store, are copied."""
         return map_columns(lambda a: torch.from_numpy(np.require(a, None, "W")).to(self.device), arrays)
 
+    def mean_over_learners(self, values: Tensor) -> Tensor:
+        """`values`, overwritten with the mean of all the learners' own."""
+        if self.peers > 1:
+            distributed.all_reduce(values)
+            values /= self.peers
+        return values
+
     def optimizer_step(self, name: str, batch: Batch[Tensor]) -> None:
         """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
         gradient = self._weights[name].gradient(loss)
         if not math.isfinite(loss.item()):  # through the gradient, every learner comes to know
             gradient.fill_(math.nan)
-        if self.peers > 1:
-            distributed.all_reduce(gradient)
-            gradient /= self.peers
+        self.mean_over_learners(gradient)
         norm = torch.linalg.vector_norm(gradient).item()
         if math.isfinite(norm):
             if self.settings.grad_clip and norm > self.settings.grad_clip:
@@ -142,6 +155,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
                 for name in self.module.keys()  # noqa: SIM118 (not a dict)
             }
             state["random"] = self.rng.bit_generator.state
+            state["reward_ranges"] = {name: vars(each).copy() for name, each in self._reward_ranges.items()}
         return state
 
     def set_state(self, state: StateDict) -> None:
@@ -150,10 +164,16 @@ class TeamLearner(LearnerInternals, TorchLearner):
         for name, saved in self._trained_groups(state, "optimizer").items():
             optimizer = self.get_optimizer(name)
             moments = {int(i): {key: torch.tensor(a) for key, a in each.items()} for i, each in saved.items()}
-            sizes = {entry["exp_avg"].shape for entry in moments.values()}
-            if sizes - {self._weights[name].vector.shape}:  # the fused step would write past their ends
-                raise ConfigError(f"The saved optimiser of {name!r} belongs to a network of another size.")
+            for entry, key in itertools.product(moments.values(), ("exp_avg", "exp_avg_sq")):
+                missing = len(self._weights[name].vector) - len(entry[key])
+                if missing not in (0, self.module[name].objective.added_size):
+                    raise ConfigError(
+                        f"The saved optimiser of {name!r} belongs to a network of another size."
+                    )
+                entry[key] = torch.nn.functional.pad(entry[key], (0, missing))
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+        for name, saved in self._trained_groups(state, "reward_ranges").items():
+            self._reward_ranges[name] = RewardRange(**saved)
         if "random" in state:
             self.rng.bit_generator.state = state["random"]
 

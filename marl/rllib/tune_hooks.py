@@ -12,8 +12,8 @@ from marl.cluster import compat
 from marl.errors import Refused
 
 # "PPO" and "DQN" stay RLlib's.
-NAMES = {name: name for name in ("QMIX", "VDN", "MAPPO")} | {
-    f"marl.{name}": name for name in ("QMIX", "VDN", "DQN", "PPO", "MAPPO")
+NAMES = {name: name for name in ("QMIX", "VDN", "MAPPO", "MASAC")} | {
+    f"marl.{name}": name for name in ("QMIX", "VDN", "DQN", "PPO", "MAPPO", "MASAC")
 }
 MOST_CHECKED = 100  # of a grid's combinations; Tune has later ones checked as it comes to them
 

@@ -16,6 +16,7 @@ import safetensors.numpy
 
 import marl.configs
 from marl.config.architecture import Architecture
+from marl.config.former_defaults import with_former_defaults
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
@@ -24,12 +25,10 @@ from marl.schema.section import Values
 from marl.version import __version__
 
 logger = logging.getLogger("marl")
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
-# What a stored run did before a setting existed, where that is not the setting's default today.
-FORMER_VALUES = {"conv_grids": False}
 
 
 class RunProgress(TypedDict, total=False):
@@ -58,11 +57,6 @@ class Manifest(PolicyKind):
     run: RunProgress
     parts: dict[str, Json]
     crc32: dict[str, int]
-
-
-def with_former_values(stored: Values) -> Values:
-    """Stored settings, completed so that the run goes on as it began."""
-    return stored | {key: value for key, value in FORMER_VALUES.items() if key not in stored}
 
 
 def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, object]) -> None:
@@ -154,7 +148,8 @@ class Checkpoint:
                     f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
                     f"up to {FORMAT}. Upgrade marl."
                 )
-            self.manifest["settings"] = with_former_values(self.manifest.get("settings", {}))
+            settings, algorithm = self.manifest.get("settings", {}), self.manifest["algorithm"]
+            self.manifest["settings"] = with_former_defaults(settings, algorithm)
             self.team = Team.from_json(self.manifest["team"])
             for part in sorted(needed & self.manifest["parts"].keys()):
                 expected, file = self.manifest["crc32"][part], self.folder / f"{part}.safetensors"
@@ -188,6 +183,11 @@ class Checkpoint:
         saved, network = self.manifest, plain(architecture)
         if network["encoder"] and saved["network"]["encoder"]:  # code may move; its weights must still fit
             network["encoder"] = saved["network"]["encoder"]
+        del network["layer_norm"]  # saved weights have their own switch
+        if not network["fcnet_activation"] and saved["network"]["fcnet_activation"] == _usual_activation(
+            saved
+        ):
+            del network["fcnet_activation"]
         differing = [key for key in network if saved["network"].get(key) != network[key]]
         networks = [{key: each.get(key) for key in differing} for each in (saved["network"], network)]
         any_size = bool(network["attention_dim"] and network["share_weights"])
@@ -203,6 +203,11 @@ class Checkpoint:
                 raise ConfigError(
                     f"{self.folder} was saved with another {what}.\n  Saved: {then}\n  Now:   {now}"
                 )
+
+
+def _usual_activation(manifest: Manifest) -> str:
+    """The one that its weights get where none is named."""
+    return "silu" if manifest["network"].get("layer_norm") else "relu"
 
 
 def _acting(team: Team, any_size: bool) -> dict[str, object]:

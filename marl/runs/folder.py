@@ -11,9 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypedDict
 
+from marl.config.former_defaults import with_former_defaults
+from marl.config.layers import algorithm_of
 from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
-from marl.runs.checkpoint import MANIFEST, with_former_values
+from marl.runs.checkpoint import MANIFEST
 from marl.runs.metrics_log import MetricsLog, to_json
 from marl.schema import documents
 from marl.schema.section import Values
@@ -98,6 +100,10 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """The checkpoints' folders, the earliest first."""
         return sorted(self.path.glob("checkpoints/step_*"))
+
+    def best_score(self) -> float:
+        """The highest score of a checkpoint, or minus infinity."""
+        return max(map(_score, self.checkpoints), default=-float("inf"))
 
     def pretraining(self, stage: Values) -> "RunFolder":
         """The first stage's own run folder, which is made if need be."""
@@ -206,7 +212,7 @@ def read_marker(path: Path, name: str = MARKER, version: int = FORMAT) -> Marker
 def read_config(path: Path) -> documents.Document:
     """A run's resolved experiment, in today's settings."""
     values, places = documents.read(path / "config.yaml")
-    return documents.Document(with_former_values(values), places)
+    return documents.Document(with_former_defaults(values, algorithm_of(values)), places)
 
 
 def is_running(path: Path) -> bool:

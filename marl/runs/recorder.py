@@ -42,21 +42,22 @@ class Recorder:
     ) -> None:
         self._folder, self._trainer, self._rules = folder, trainer, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
-        self._score: float | None = None  # decides which checkpoint is the best
+        self._scores: dict[int, float] = {}  # the latest one, by the env steps of the weights that earned it
 
     def record(self, result: IterationResult) -> MetricsRow:
-        """Logs an iteration, saves a checkpoint if one is due, and returns the line of `metrics.jsonl`."""
+        """Logs an iteration, saves a checkpoint if one is due or would be the best, and returns its line."""
         self.seconds = time.monotonic() - self._start
         row = _row(result, self.seconds)
         self._folder.metrics.append(row)
-        scored = row.get("evaluation") if self._trainer.config.evaluation_interval else row
-        if scored and math.isfinite(scored["episode_return"]):
-            self._score = scored["episode_return"]
-        if self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
+        evaluates = self._trainer.config.evaluation_interval
+        scored = row.get("evaluation") if evaluates else row
+        score = scored["episode_return"] if scored else math.nan
+        self._scores = {row["env_steps"]: score} if math.isfinite(score) else {}
+        is_best = evaluates and math.isfinite(score) and score > self._folder.best_score()
+        if is_best or self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
             self._saved_at = self.seconds
             try:
                 self.save()
-                self._score = None  # a later checkpoint must earn its own
             except OSError as error:
                 message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
                 self._trainer.event_log.note("checkpoint_failed", message)
@@ -65,7 +66,7 @@ class Recorder:
     def save(self) -> None:
         """Adds a checkpoint to the folder."""
         steps = self._trainer.env_steps
-        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=self._score)
+        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=self._scores.get(steps))
         write = partial(self._trainer.save_to_path, _run=progress)
         with uninterrupted():
             self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints)

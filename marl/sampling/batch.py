@@ -29,9 +29,14 @@ class Batch(TypedDict, Generic[Array], total=False):
     acted: Array  # likewise
     memory: Array  # [N, H]: the GRU's state before the row; H is 0 without one
     fresh: Array  # []: the row does not follow the one before, so a GRU starts from `memory`
+    waited: Array  # [N]: the steps since an absent agent acted, whose `obs` and `action` are from then; or 0
+    seam: Array  # []: k on a fragment's last row, -k on the row that repeats it in the next one, else 0
+    skip: Array  # []: added by replay: how many rows to pass over to reach this one's next
     targets: Array  # [N, T]: only where the env declares auxiliary ones; NaN where it gave none
     advantage: Array  # [N]: added by PPO
     target: Array  # [N]: likewise, for its critic
+    noise: Array  # [N, K]: uniform, added by SAC
+    seen: Array  # [N]: whose observations a network reads, if more than the `present`
     extra: Array  # [N, X]: more inputs of a critic
     common: Array  # [C]: likewise, the same for every agent
     state_in: Array  # RLlib's name for `memory`, in `forward_inference`

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 import numpy as np
 
 from marl.envs.specs.groups import Team
+from marl.envs.specs.rewards import TeamRewards
 from marl.envs.vector.pool import Transition
 from marl.sampling.rollout import Episode
 
@@ -14,16 +15,10 @@ Listeners = dict[str, Callable[[Episode, int], None]]  # by callback name; only 
 class EpisodeStats:
     """The returns, lengths and metrics of the episodes under way, one for each env."""
 
-    def __init__(
-        self, team: Team, learning: Container[str], envs: int, team_reward: str, listeners: Listeners
-    ) -> None:
+    def __init__(self, team: Team, envs: int, rewards: TeamRewards, listeners: Listeners) -> None:
         self._names = [group.name for group in team.groups]
-        # A column for each group, and a last one for all that learn.
-        self._members = np.zeros((len(team.agents), len(team.groups) + 1), np.float32)
-        for column, group in enumerate(team.groups):
-            self._members[group.slots, column] = 1
-            self._members[group.slots, -1] = group.name in learning
-        self._mean, self._listeners = team_reward == "mean", listeners
+        self._rewards, self._listeners = rewards, listeners
+        self._is_reported = [True] * envs
         self._returns = np.zeros((envs, len(team.groups) + 1))
         self._summed_returns = np.zeros(envs)
         self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
@@ -31,25 +26,26 @@ class EpisodeStats:
         self._terminated = self._truncated = np.zeros(envs, bool)  # by the latest step
         self._episodes: dict[int, Episode] = {}
 
-    def begin(self, indices: np.ndarray, seeds: Sequence[int]) -> None:
-        """Starts an episode in each of these envs."""
+    def begin(self, indices: np.ndarray, seeds: Sequence[int], reported: Container[int]) -> None:
+        """Starts an episode in each of these envs. The listeners hear only of those that are `reported`."""
+        self._rewards.begin(indices)
         for totals in (self._returns, self._summed_returns, self.lengths, self._agent_lengths):
             totals[indices] = 0
         for totals in self._metrics.values():
             totals[:, indices] = 0
         for env, seed in zip(indices.tolist(), seeds, strict=True):
+            self._is_reported[env] = env in reported
             self._episodes[env] = Episode(f"{seed:08x}", seed)
             self._tell("on_episode_created", env)
             self._tell("on_episode_start", env)
 
     def add(self, acted: np.ndarray, step: Transition) -> np.ndarray:
         """Adds a step, and returns each group's reward and then the team's, `[E, groups + 1]`."""
-        rewards = step.reward @ self._members
-        if self._mean:  # over those who acted or were paid, so that a shared reward counts once
-            rewards /= np.maximum((acted | (step.reward != 0)) @ self._members, 1)
+        rewards = self._rewards.combine(acted, step.reward, step.one_reward)
         self._terminated, self._truncated = step.terminated, step.truncated
         self._returns += rewards
-        self._summed_returns += step.reward.sum(1)
+        paid = np.where(step.one_reward, np.maximum(np.count_nonzero(step.reward, 1), 1), 1)
+        self._summed_returns += step.reward.sum(1) / paid
         self.lengths += 1
         self._agent_lengths += acted.sum(1)
         for name, values in step.metrics.items():
@@ -88,5 +84,5 @@ class EpisodeStats:
         }
 
     def _tell(self, event: str, env: int) -> None:
-        if event in self._listeners:
+        if event in self._listeners and self._is_reported[env]:
             self._listeners[event](self._episodes[env], env)

@@ -93,7 +93,9 @@ def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
 
 
 def _joined(streams: list[Batch[np.ndarray]]) -> Batch[np.ndarray]:
-    joined = {name: np.concatenate([columns(each)[name] for each in streams]) for name in streams[0]}
+    joined = {
+        name: np.concatenate([columns(each)[name] for each in streams]) for name in streams[0]
+    }  # an old checkpoint's has fewer
     return cast(Batch[np.ndarray], joined)
 
 

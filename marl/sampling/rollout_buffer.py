@@ -53,7 +53,9 @@ def group_stream(
     remains = np.roll(present, -1, 0)
     if team_reward is not None:
         cut, remains = np.any(cut, axis=1, keepdims=True), np.any(remains, axis=1, keepdims=True)
-    action = rows["action"][:, own, : group.action_width]
+    action, waited = rows["action"][:, own, : group.action_width], rows["waited"][:, own] * ~present
+    if waited.any():
+        action = np.where(waited[..., None] > 0, rows["last_action"][:, own, : group.action_width], action)
     stream: Batch[np.ndarray] = {
         "obs": seen["obs"],
         "pixels": seen["pixels"],
@@ -69,6 +71,8 @@ def group_stream(
         "state": rows["state"],
         "state_pixels": rows["state_pixels"],
         "fresh": rows["fresh"],
+        "waited": waited,
+        "seam": rows["seam"],
     }
     if group.targets:
         stream["targets"] = rows["targets"][:, own]

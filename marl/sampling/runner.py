@@ -69,6 +69,7 @@ class Runner(ABC):
         self.num_env_steps_sampled_lifetime = 0  # of the whole run, for schedules
         self._samplers: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
         self._salt: Sequence[int] = ()
+        self._unequal: set[int] = set()  # see TeamRewards
         self._version = self._steps = self._episodes = 0
         self._cleanup = ExitStack()
         self._cleanup.enter_context(variables_set(self.settings.env_vars))
@@ -291,7 +292,7 @@ class Runner(ABC):
         listeners: Listeners = {
             event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)
         }
-        return Sampler(envs, actor, settings, listeners, monitor)
+        return Sampler(envs, actor, settings, listeners, monitor, self._unequal)
 
     @contextmanager
     def _calling_envs(self) -> Iterator[None]:

@@ -2,13 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from marl.config.settings import Settings
 from marl.envs.specs.encoding import ObsBatch
+from marl.envs.specs.rewards import RivalryWatch, TeamRewards
+from marl.envs.vector.absences import Absences
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.supervisor import Supervisor
 from marl.processes import events
@@ -36,15 +38,22 @@ class Sampler:
         settings: Settings,
         listeners: Listeners,
         monitor: RunnerMonitor,
+        unequal: set[int],
     ) -> None:
+        """`unequal` is as for TeamRewards."""
         self.envs, self._actor, self._settings, self._monitor = envs, actor, settings, monitor
         self._act = monitor.timed("the policy", actor.act)
-        self._stats = EpisodeStats(envs.team, actor.learning, envs.num_envs, settings.team_reward, listeners)
+        team, count = envs.team, envs.num_envs
+        rewards = TeamRewards(team, actor.learning, count, settings.team_reward == "mean", unequal)
+        self._stats, self._absences = EpisodeStats(team, count, rewards, listeners), Absences(team, count)
         self.supervisor = Supervisor(envs, None if settings.local else settings.max_restarts)
         seed = envs.workers[0].context.seed
         self.rng = np.random.default_rng([seed, 1])
         self._first_seeds = list(range(seed, seed + envs.num_envs))
-        self._unpaid = [group for group in envs.team.groups if group.name in actor.learning]
+        teams = [each for each in team.groups if each.name in actor.learning and len(each.agents) > 1]
+        self._rivalries = [] if settings.pays_agents else list(map(RivalryWatch, teams))
+        # Names the place between two fragments of an env. Its seed tells it from the other runners' envs.
+        self._seams = np.arange(seed, seed + count) + 1
         self._obs = ObsBatch.empty(envs.team, envs.num_envs)
         self._memory = actor.blank_memory(envs.num_envs)
         self._laps = Laps()
@@ -66,6 +75,8 @@ class Sampler:
         supervisor, count, all_envs = self.supervisor, self.envs.num_envs, np.arange(self.envs.num_envs)
         fresh = np.ones(count, bool)
         needs_bootstrap = np.zeros(count, bool)  # the env's last row needs one after it
+        seams = self._seams
+        self._seams = seams + 2**31
         if self._interrupted:
             supervisor.drop_episodes()
         self._interrupted, self._laps = True, Laps()
@@ -77,22 +88,23 @@ class Sampler:
                 idle = np.array(sorted(supervisor.idle))
                 if len(cut := idle[needs_bootstrap[idle]]):
                     buffer.append(cut, {name: column[cut] for name, column in self._inputs().items()})
-                fresh = fresh.copy()  # the buffer may hold it
-                needs_bootstrap[idle], fresh[idle] = False, True
-                self._begin_episodes(self._training_seeds, patient=False)
+                fresh, seams = fresh.copy(), seams.copy()  # the buffer may hold them
+                needs_bootstrap[idle], fresh[idle], seams[idle] = False, True, 0
+                self._begin_episodes(self._training_seeds, range(count), patient=False)
                 if not supervisor.can_step:
                     continue
             waiting = list(supervisor.idle)
-            row = self._step(exploration, self._settings.max_episode_steps) | {"fresh": fresh}
+            row = self._step(exploration, self._settings.max_episode_steps) | {"fresh": fresh, "seam": -seams}
             row["acted"] = acted = np.ones(count, bool)
             acted[list(supervisor.idle)] = False  # also those that have just failed
             stepping = {name: np.delete(each, waiting, 0) for name, each in row.items()} if waiting else row
             buffer.append(np.delete(all_envs, waiting) if waiting else all_envs, stepping)
             fresh, needs_bootstrap = np.zeros(count, bool), acted & ~row["terminated"]
+            seams = np.zeros(count, int)
             if stepped := count - len(supervisor.idle):
                 taken, rounds = taken + stepped, rounds + 1
             episodes += self._finish_episodes(row).values()
-        buffer.append(all_envs, self._inputs() | {"fresh": fresh})
+        buffer.append(all_envs, self._inputs() | {"fresh": fresh, "seam": self._seams})
         self._interrupted = False
         rows = buffer.rows()
         rollout = Rollout(self._streams(rows), episodes, taken, float(rows["team_rewards"][:, -1].sum()))
@@ -128,7 +140,7 @@ class Sampler:
         self.supervisor.drop_episodes()
         while scored or waiting:
             if self.supervisor.idle:
-                self._begin_episodes(next_seeds, patient=True)
+                self._begin_episodes(next_seeds, scored, patient=True)  # the others only fill the batch
             if self.supervisor.can_step:
                 for env in scored.keys() - self.supervisor.idle:
                     watch(env)
@@ -164,8 +176,9 @@ class Sampler:
         return first or self.draw_seeds(len(ready))
 
     def _inputs(self) -> Columns:
-        """What the actor would be given now."""
-        return vars(self._obs) | {"memory": self._memory}
+        """The columns that are known before a step."""
+        waits = {"waited": self._absences.waited, "last_action": self._absences.last_action}
+        return vars(self._obs) | waits | {"memory": self._memory}
 
     def _step(
         self, exploration: Exploration | None, limit: int | None, baseline: str | None = None
@@ -183,20 +196,26 @@ class Sampler:
         if limit is not None:
             at_limit = (self._stats.lengths + 1 >= limit) & ~step.terminated
             step = step._replace(truncated=step.truncated | at_limit)
+        step.replace_bad_ends(self._obs)
         step = self.supervisor.screen(step)
         self._stats.drop(self.supervisor.idle)
         row["team_rewards"] = self._stats.add(self._obs.present, step)
         row["reward"], row["targets"] = step.reward, step.targets
         row["terminated"], row["truncated"] = step.terminated, step.truncated
+        if baseline is None:
+            self._absences.advance(self._obs, row["action"], step)
         self._obs = step.obs_batch
         return row
 
-    def _begin_episodes(self, seeds_for: Callable[[np.ndarray], list[int]], patient: bool) -> None:
+    def _begin_episodes(
+        self, seeds_for: Callable[[np.ndarray], list[int]], reported: Container[int], patient: bool
+    ) -> None:
         self._laps.end("transfer")
         if begun := self.supervisor.reset(seeds_for, patient):
             self._obs.put(begun.envs, begun.obs_batch)
             self._memory[begun.envs] = 0
-            self._stats.begin(begun.envs, begun.seeds)
+            self._absences.begin(begun.envs)
+            self._stats.begin(begun.envs, begun.seeds, reported)
         elif not self.supervisor.can_step:
             time.sleep(0.01)
         self._laps.end("simulator")
@@ -210,9 +229,8 @@ class Sampler:
 
     def _streams(self, rows: Columns) -> dict[str, Batch[np.ndarray]]:
         paid_apart, streams = self._settings.pays_agents, {}
-        for group in [each for each in self._unpaid if rows["reward"][:, each.index].any()]:
-            self._unpaid.remove(group)
-            if not paid_apart and (warning := group.cancelling(rows["reward"][:, group.index])):
+        for watch in self._rivalries:
+            if warning := watch.add(rows["reward"][rows["acted"]]):
                 logger.warning(warning)
         for column, group in enumerate(self.envs.team.groups):
             if (actor := self._actor.learning.get(group.name)) is not None:

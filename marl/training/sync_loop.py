@@ -19,6 +19,7 @@ from marl.sampling.timing import TimeSplit
 
 STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
+CUTS: Final = "num_truncations_lifetime"
 VERSION: Final = "weights_version"  # the rounds of learning behind the weights
 Statistics = dict[str, dict[str, float]]  # of the last update, by group
 Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
@@ -51,10 +52,11 @@ class SyncLoop:
     ) -> None:
         self._settings, self._runners, self._update = settings, runners, learn
         self._metrics, self._log = metrics, log
-        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
+        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, CUTS: 0, VERSION: 0}
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
         self._unlearned: Rollout | None = None
+        self._reported_values: dict[str, float] = {}
         self.begin_iteration()
 
     def begin_iteration(self) -> None:
@@ -100,7 +102,7 @@ class SyncLoop:
             streams = {name: stream for name, stream in left["streams"].items() if name not in fixed}
             self._unlearned = Rollout(streams, [], left["steps"], version=left["version"])
         if progress := state.get("progress"):
-            self.counts = {key: progress[key] for key in self.counts}
+            self.counts = {key: progress.get(key, 0) for key in self.counts}
             self._recent.clear()
 
     def _sample_batch(self, learning: bool) -> None:
@@ -139,6 +141,7 @@ class SyncLoop:
         self._earned += rollout.reward
         self.counts[STEPS] += rollout.steps
         self.counts[EPISODES] += len(rollout.episodes)
+        self.counts[CUTS] += sum(each.is_truncated and not each.is_terminated for each in rollout.episodes)
         log = self._metrics.log_value
         log(("env_runners", STEPS), rollout.steps, reduce="lifetime_sum")  # RLlib ends an iteration by this
         log(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
@@ -150,7 +153,7 @@ class SyncLoop:
         lag = self.counts[VERSION] - rollout.version
         metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
         with metrics.log_time(("timers", "learner_update_timer")):
-            progress = {STEPS: self.counts[STEPS], EPISODES: self.counts[EPISODES], "weights_lag": lag}
+            progress = {key: self.counts[key] for key in (STEPS, EPISODES, CUTS)} | {"weights_lag": lag}
             results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
         self.counts[VERSION] += 1
         for name, statistics in results.items():
@@ -159,4 +162,18 @@ class SyncLoop:
             if skipped:
                 message = f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient"
                 self._log.note("update_skipped", f"{message} was not finite.", group=name, count=skipped)
+            self._note_values(name, statistics)
         metrics.log_dict(results, key="learners", window=1)
+
+    def _note_values(self, name: str, statistics: dict[str, float]) -> None:
+        """Reports values that a learner has found out of range, and again each time that they double."""
+        if "value" not in statistics:
+            return
+        value, low, high = (statistics.pop(key) for key in ("value", "lowest_value", "highest_value"))
+        if abs(value) > 2 * self._reported_values.get(name, 0):
+            self._reported_values[name] = abs(value)
+            message = (
+                f"The values of {name!r} average {value:.3g}, but its rewards allow only {low:.3g} to "
+                f"{high:.3g}, so learning is diverging. Try a lower `lr` or `gamma`."
+            )
+            self._log.note("values_out_of_range", message, group=name)

@@ -32,7 +32,7 @@ def test_neither_order_nor_padding_matters():
 @pytest.mark.parametrize("algorithm", ["mappo", "qmix"])
 def test_one_set_of_weights_serves_more_agents_and_more_things(algorithm):
     with built(config_for(algorithm, **ATTENDING)) as trained:
-        learn(trained, goal=9.5, within=20_000)  # random play earns 2.5
+        learn(trained, goal=9.5)  # random play earns 2.5
         saved = trained.save_to_path("saved")
     larger = {"agents": 5, "things": 7}
     with built(config_for(algorithm, env_config=larger, **ATTENDING)) as other:

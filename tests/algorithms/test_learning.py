@@ -25,7 +25,7 @@ def eight_envs(algorithm, env="cue-matching", **settings):
 )
 def test_the_defaults_solve_cue_matching_and_its_variants(algorithm, env, goal):
     with eight_envs(algorithm, env, recurrent="Recall" in env) as trained:
-        learn(trained, goal, within=40_000)
+        learn(trained, goal)
 
 
 @pytest.mark.parametrize(
@@ -47,14 +47,14 @@ def test_the_defaults_solve_cue_matching_and_its_variants(algorithm, env, goal):
 )
 def test_options_learn_too(algorithm, env, settings):
     with eight_envs(algorithm, env, **settings) as trained:
-        learn(trained, 9.5, within=30_000)
+        learn(trained, 9.5)
 
 
 @pytest.mark.parametrize(("algorithm", "scale"), [("qmix", 1e4), ("dqn", 1e-3), ("mappo", 1e-3)])
 def test_scale_does_not_matter_and_the_normalisers_are_saved(algorithm, scale):
 
     with eight_envs(algorithm, "fakes:Scaled", env_config={"scale": scale}) as trained:
-        learn(trained, 9.5 * scale, within=30_000)
+        learn(trained, 9.5 * scale)
         saved = trained.save_to_path("saved")
     assert played_by(marl.load_policy(saved), Scaled(scale)) > 9 * scale
 
@@ -63,7 +63,7 @@ def test_scale_does_not_matter_and_the_normalisers_are_saved(algorithm, scale):
 def test_a_network_of_ones_own(algorithm, encoder):
     network = {"encoder": encoder, "encoder_config": {"cells": 2}}
     with eight_envs(algorithm, "fakes:Pictured", model_config=network) as trained:
-        learn(trained, 9.5, within=30_000)
+        learn(trained, 9.5)
         saved = trained.save_to_path("saved")
         trained.restore_from_path(saved)
     assert played_by(marl.load_policy(saved, encoder=Glance), Pictured()) > 9
@@ -82,7 +82,7 @@ def test_a_network_that_does_not_fit_is_refused(encoder, message):
 
 def test_continuous_actions_are_learned_inside_their_box():
     with eight_envs("ppo", "fakes:Pointing") as trained:
-        learn(trained, goal=9, within=30_000)
+        learn(trained, goal=9, steps=12_000)
 
 
 class TwoDigits(CueMatching):
@@ -106,7 +106,7 @@ class TwoDigits(CueMatching):
 
 def test_multi_discrete_actions_are_learned_under_their_masks():
     with eight_envs("mappo", TwoDigits) as trained:
-        learn(trained, goal=9.5, within=30_000)
+        learn(trained, goal=9.5)
 
 
 @pytest.mark.parametrize("space", [spaces.Box(0, 1, (1,)), spaces.MultiDiscrete([3] * 9)])
@@ -138,12 +138,11 @@ def test_qmix_learns_the_papers_table_for_the_two_step_game():
         "state_pixels": state[..., :0],
         "present": torch.ones(3, 2, 2, 2, dtype=torch.bool),
     }
-    unit = module.actor.reward_scale.size
-    own = (
-        module.forward_inference({"obs": state[:, 0]})["action_dist_inputs"] / unit
-    )  # [state, agent, action]
+    # The mixer takes the widened values. Its gaps to the best are then narrowed, as the actor's are.
+    actor, seen = module.actor, state[:, 0]
+    own = actor.network({"obs": seen, "pixels": seen[..., :0], "present": rows["present"][:, 0, 0]})
     chosen = torch.stack(torch.broadcast_tensors(own[:, 0, :, None], own[:, 1, None, :]), -1)
-    table = module.objective.mixer(chosen, rows).squeeze(-1).detach() * unit
+    table = actor.true_values(module.objective.mixer(chosen, rows).flatten(1), 1).view(3, 2, 2).detach()
     np.testing.assert_allclose(
         table, [[[6.93] * 2, [7.92] * 2], [[7, 7], [7, 7]], [[0, 1], [1, 8]]], atol=0.3
     )
@@ -164,7 +163,7 @@ class Stateless(Blind):
 @pytest.mark.parametrize("algorithm", ["qmix", "mappo"])
 @pytest.mark.parametrize("env", [Blind, Stateless])
 def test_the_state_reaches_the_mixer_and_the_critic_and_a_fallback_is_announced(algorithm, env, caplog):
-    unmoved = {"epsilon": 1.0} if algorithm == "qmix" else {"entropy_coeff": 10}
+    unmoved = {"epsilon": 1.0, "advantage_learning": 0} if algorithm == "qmix" else {"entropy_coeff": 10}
     unmoved["lr"] = [[0, 1e-3], [5000, 1e-3], [8000, 1e-5]]  # so that the values settle
     with eight_envs(algorithm, env, min_sample_timesteps_per_iteration=8000, **unmoved) as trained:
         trained.train()
@@ -175,10 +174,11 @@ def test_the_state_reaches_the_mixer_and_the_critic_and_a_fallback_is_announced(
     rows = {"obs": seen, "pixels": seen[..., :0], "memory": seen[..., :0], "present": seen[..., 1] > 0}
     rows |= {"state": torch.eye(3)[1:], "state_pixels": torch.zeros(2, 0)}
     if algorithm == "qmix":
-        values = objective.mixer(actor.network(rows)[..., 0], rows)[:, 0] * actor.reward_scale.size
+        values = objective.mixer(actor.network(rows)[..., 0], rows)[:, 0] + actor.level
         expected = [7, 0]  # for the first action of both
     else:
         values, expected = objective.return_normalizer.undo(objective._value(rows))[:, 0], [7, 2.5]
+    values = values * actor.reward_scale.size
     assert values.tolist() == pytest.approx(expected if env is Blind else [np.mean(expected)] * 2, abs=1)
 
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from harness import group_of
 from hypothesis import given
 from hypothesis import strategies as st
-from losses import KINDS, loss_on
+from losses import CASES, KINDS, loss_on
 
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, mixture_loss, n_step_returns
 from marl.algorithms.nn.actors import QActor, StochasticActor
@@ -121,7 +121,7 @@ def two_steps(**changes):
     ],
 )
 def test_the_q_loss_on_paper(mixer, double_q, reward, expected):
-    settings = QSettings(gamma=0.5, double_q=double_q)
+    settings = QSettings(gamma=0.5, double_q=double_q, advantage_learning=0)
     actor = QActor(group := group_of(spaces.Discrete(3), agents=2), settings.architecture())
     objective = QObjective(actor, group, mixer, settings)
     answer(actor.network, 1.0, 2, 3), answer(objective.target_actor.network, 30.0, 10, 20)
@@ -130,7 +130,8 @@ def test_the_q_loss_on_paper(mixer, double_q, reward, expected):
 
 
 def test_the_qmix_loss_on_paper():
-    settings, group = QMIXSettings(gamma=0.5, mixing_embed_dim=1), group_of(spaces.Discrete(3), agents=2)
+    settings = QMIXSettings(gamma=0.5, mixing_embed_dim=1, advantage_learning=0)
+    group = group_of(spaces.Discrete(3), agents=2)
     actor, mixer = QActor(group, settings.architecture()), MonotonicMixer(group, settings.architecture())
     layers = (mixer.first_weights, mixer.from_state, mixer.last_weights, mixer.last_bias)
     for layer, outputs in zip(layers, ([-2.0, 1], [1.0, *[9] * 6], [-3.0], [4.0]), strict=True):
@@ -141,6 +142,36 @@ def test_the_qmix_loss_on_paper():
     value, later = 3 * (2 * 2 + 3 + 1) + 4, 3 * (2 * 10 + 20 + 1) + 4
     rows = two_steps(state=torch.zeros(1, 2, 5), state_pixels=torch.zeros(1, 2, 0))
     assert objective.loss(actor, rows)[0].item() == pytest.approx((value - (1 + 0.5 * later)) ** 2 / 2)
+
+
+@pytest.mark.parametrize(("correct_traces", "regret"), [(False, 0), (True, 0.25 * 8)])
+def test_widened_gaps_corrected_traces_and_the_level_on_paper(correct_traces, regret):
+    settings = QSettings(gamma=0.5, td_lambda=0.5, advantage_learning=0.75, correct_traces=correct_traces)
+    actor = QActor(group := group_of(spaces.Discrete(2), agents=1), settings.architecture())
+    objective = QObjective(actor, group, Mixer(), settings)
+    answer(actor.network, 1.0, 2), answer(objective.target_actor.network, 12.0, 20)
+    actor.level += 100
+    rows = {
+        "obs": torch.zeros(1, 3, 1, 4),
+        "pixels": torch.zeros(1, 3, 1, 0),
+        "memory": torch.zeros(1, 3, 1, 0),
+        "present": torch.ones(1, 3, 1, dtype=torch.bool),
+        "action_mask": torch.ones(1, 3, 1, 1, 2, dtype=torch.bool),
+        "action": torch.tensor([1, 0, 0]).view(1, 3, 1, 1),  # the best, then one that gives up 8
+        "reward": column(1.0, 2, 99),
+        "terminated": column(False, False, True),
+        "acted": column(True, True, True),
+    }
+    second = 2 + 0.5 * 120
+    first = 1 + 0.5 * (0.5 * 120 + 0.5 * (second + regret))
+    expected = ((102 - first) ** 2 + (101 - (second - 0.75 * 8)) ** 2) / 4
+    assert objective.loss(actor, rows)[0].item() == pytest.approx(expected)
+
+
+def test_reported_values_have_their_true_gaps_level_and_unit():
+    actor = QActor(group_of(spaces.Discrete(2)), QSettings().architecture())
+    actor.level.fill_(10), actor.advantage_learning.fill_(0.75), actor.reward_scale.size.fill_(2)
+    assert actor.true_values(torch.tensor([-5.0, 3]), level_share=0.5).tolist() == [2 * (1 + 5), 2 * (3 + 5)]
 
 
 def test_a_dueling_head_centres_on_the_legal_actions():
@@ -156,13 +187,17 @@ def test_hard_and_soft_target_updates(tau, expected):
     actor = QActor(group := group_of(spaces.Discrete(1)), QSettings().architecture())
     objective = QObjective(actor, group, Mixer(), QSettings())
     answer(actor.network, 8.0), answer(objective.target_actor.network, 0.0)
-    objective.update_targets(actor, tau)
+    objective.update_targets(tau)
     assert objective.target_actor.network.head.bias.item() == expected
 
 
 def test_the_ppo_loss_on_paper():
     settings = PPOSettings(
-        gamma=0.5, lambda_=0.5, entropy_coeff=[[0, 0.3], [20, 0.1]], normalize_values=False
+        gamma=0.5,
+        lambda_=0.5,
+        entropy_coeff=[[0, 0.3], [20, 0.1]],
+        normalize_values=False,
+        normalize_rewards=False,
     )
     group = group_of(spaces.Discrete(3), agents=2)
     actor = StochasticActor(group, settings.architecture())
@@ -226,8 +261,7 @@ class MadeUpSizes(torch.overrides.TorchFunctionMode):
         return function(*arguments, **(keywords or {}))
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "recurrent"), CASES)
 class TestEveryLoss:
     def test_runs_on_the_meta_device(self, kind, recurrent):
         """A tensor that is made on the wrong device cannot be combined with the others."""
@@ -267,9 +301,9 @@ def test_rare_rewards_are_scaled_by_their_own_size():
 
 
 def test_a_temperature_draws_legal_actions_from_a_softmax():
-    architecture = QSettings.check({}).architecture()
-    actor = QActor(group_of(spaces.Discrete(3)), architecture, epsilon=0.0, temperature=0.5)
-    scores = np.tile([0, np.log(3) / 2, 99], (4000, 1, 1, 1))
+    settings = QSettings(epsilon=0.0, temperature=0.5, advantage_learning=0.5)
+    actor = QActor(group_of(spaces.Discrete(3)), settings.architecture(), settings)
+    scores = np.tile([0, np.log(3), 99], (4000, 1, 1, 1))  # twice the true gap
     mask = np.tile([True, True, False], (4000, 1, 1, 1))
     explored, _ = actor._explore(scores, mask, Exploration(np.random.default_rng(0), 0))
     assert np.bincount(explored.ravel(), minlength=3) / 4000 == pytest.approx([0.25, 0.75, 0], abs=0.03)

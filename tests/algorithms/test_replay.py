@@ -37,3 +37,20 @@ def test_replay_is_capped_in_bytes_and_says_so(caplog):
 def test_replay_too_large_or_too_small_is_refused(megabytes, message):
     with pytest.raises(ConfigError, match=message):
         Replay(10**9, megabytes, least=9).add(FRAMES)
+
+
+@pytest.mark.parametrize("capacity", [70, 1000])
+def test_windows_span_fragments_and_keep_to_one_env(capacity):
+    replay, steps = Replay(capacity, megabytes=1), np.tile(np.arange(5), 2)
+    env = np.repeat([1, 2], 5)
+    for fragment in range(12):  # of 4 steps, and the row that the next one repeats
+        seam = (steps == 4) * (env + 10 * (fragment + 1)) - (steps == 0) * (env + 10 * fragment)
+        rows = {"time": 4 * fragment + steps, "env": env, "acted": steps < 4, "fresh": steps == 0}
+        replay.add(rows | {"seam": seam})
+    restored = Replay(capacity, megabytes=1)
+    restored.add(replay.contents())
+    for each in (replay, restored):
+        windows = each.sample(300, 12, np.random.default_rng(0))
+        whole = windows["acted"].all(1)
+        assert whole.sum() > 100 and not windows["fresh"][whole, 1:].any()
+        assert (np.diff(windows["time"][whole]) == 1).all() and not np.diff(windows["env"][whole]).any()

@@ -70,7 +70,7 @@ def test_it_is_learned_and_played(case):
     algorithm, settings, shape = CASES[case]
     marl.register_env("reshaped", lambda _: Reshaped(**shape))
     with built(config_for(algorithm, "reshaped", num_envs_per_env_runner=8, **settings)) as trained:
-        learn(trained, 9.5, within=30_000)
+        learn(trained, 9.5)
         trained.save_to_path("saved")
         assert not trained.event_log.counts
         convolves = any(each.ndim == 4 for each in trained.get_module().get_state().values())
@@ -80,7 +80,7 @@ def test_it_is_learned_and_played(case):
 
 def test_a_stack_of_frames_serves_as_a_memory():
     with built(config_for("ppo", "fakes:Recall", num_envs_per_env_runner=8, frame_stack=4)) as trained:
-        learn(trained, 3.9, within=20_000)  # with no memory, 1.75 is the best
+        learn(trained, 3.9)  # with no memory, 1.75 is the best
         trained.save_to_path("saved")
     assert played_by(marl.load_policy("saved"), Recall()) > 3.7
 

@@ -122,7 +122,7 @@ def test_a_mask_may_be_a_little_off():
 
 def test_distance_limits_are_counted_and_kept():
     def rush(**options):  # forward and down
-        steps = flown(active_pose(8, violation_penalty=5, **options, **FAST), 11, 60)[20:]
+        steps = flown(active_pose(64, violation_penalty=5, **options, **FAST), 11, 60)[20:]
         return (
             mean_error(steps, "near_person"),
             mean_error(steps, "near_camera"),

@@ -117,7 +117,7 @@ def test_creators_of_one_argument_get_the_whole_config():
 @pytest.mark.parametrize(("algorithm", "env"), [("ppo", "old_style:Arena"), ("qmix", "old_style:make_env")])
 def test_they_learn(algorithm, env):
     with built(config_for(algorithm, env, num_envs_per_env_runner=8)) as trained:
-        learn(trained, 4.8, within=10_000)  # random play earns 2.5
+        learn(trained, 4.8)  # random play earns 2.5
 
 
 def test_gym_is_never_imported_for_other_envs():

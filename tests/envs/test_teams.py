@@ -114,7 +114,7 @@ def test_ids_of_any_hashable_type_train_and_act():
         config_for("ppo", Renamed, num_envs_per_env_runner=4, groups={"g": ["red", ["car", 2], 7]})
     ) as trained:
         assert trained.team.members["g"] == [0, 2, 4]
-        learn(trained, goal=9.5, within=15_000)
+        learn(trained, goal=9.99, steps=10_000)
         policy = marl.load_policy(trained.save_to_path("saved"))
     observations, _ = Renamed().reset(seed=0)
     assert policy.act(observations) == {agent: seen[:4].argmax() for agent, seen in observations.items()}
@@ -136,7 +136,7 @@ ONE_LEAVES = [{"a": ([1],), "b": ([2],)}, {"a": ([3], 1), "b": ([4], 5, False, T
 
 def test_a_team_goes_on_when_one_member_is_truncated():
     stream = streams_of(ONE_LEAVES, 2)["default_policy"]
-    assert stream["reward"] == [[3, 7, 0]] and stream["acted"] == [[1, 1, 0]]
+    assert stream["reward"] == [[3, 7 / 2, 0]] and stream["acted"] == [[1, 1, 0]]
     assert [agent[:2] for agent in stream["present"]] == [[1, 1], [1, 0]]
 
 
@@ -211,13 +211,13 @@ def test_agents_that_come_and_go_learn(algorithm):
 @pytest.mark.parametrize(("algorithm", "shared"), [("qmix", True), ("mappo", True), ("vdn", False)])
 def test_agents_with_unlike_spaces_learn_in_one_group(algorithm, shared):
     with built(config_for(algorithm, Unlike, num_envs_per_env_runner=8, share_weights=shared)) as trained:
-        learn(trained, goal=9.5, within=30_000)  # random play earns 3.3
+        learn(trained, goal=9.5)  # random play earns 3.3
 
 
 def test_an_episode_that_never_ends_trains_and_its_evaluation_ends(caplog):
     settings = {"env_config": {"steps": 10**9}, "evaluation_config": {"max_episode_steps": 20}}
     with built(config_for("ppo", **settings)) as trained:
-        learn(trained, goal=19, within=15_000)
+        learn(trained, goal=19)
         *_, sampled = (trained.train()["env_runners"] for _ in range(4))
     assert np.isnan(sampled["episode_return_mean"]) and sampled["reward_per_step"] > 0.5
     assert "evaluation_config.max_episode_steps=20" in caplog.text
@@ -261,7 +261,7 @@ def test_a_batched_env_with_images_masks_and_a_scripted_group():
     with built(
         config_for("qmix", Lamps, num_envs_per_env_runner=8, evaluation_duration=50, **fixed)
     ) as trained:
-        learn(trained, goal=0.99, within=10_000)
+        learn(trained, goal=0.99)
         assert trained.train()["env_runners"]["module_episode_returns_mean"]["b"] == 1
 
 

@@ -24,7 +24,7 @@ def test_connect_four_is_learned_from_the_second_seat_and_the_policy_plays_it():
     sides = {"groups": {"them": "player_0", "us": "player_1"}, "fixed_groups": {"them": "random"}}
     config = config_for("ppo", "pettingzoo.classic.connect_four_v3:env", num_envs_per_env_runner=8, **sides)
     with built(config.update_from_dict({"evaluation_duration": 100})) as trained:
-        learn(trained, 0.5, within=30_000)  # random play earns -0.1
+        learn(trained, 0.5, steps=10_000)  # random play earns -0.1
         policy = marl.load_policy(trained.save_to_path("saved"))
     (env := connect_four_v3.env()).reset()
     env.step(3)

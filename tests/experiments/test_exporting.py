@@ -9,7 +9,7 @@ from gymnasium import spaces
 from harness import marl_says
 
 import marl
-from marl.algorithms.nn.actors import QActor, StochasticActor
+from marl.algorithms.nn.restoring import ACTORS
 from marl.config.algorithm_settings import SETTINGS
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
@@ -49,6 +49,12 @@ TEAMS = {
         [(VECTOR, spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 10, (2,))])), (VECTOR, VECTOR)],
         None,
     ),
+    "soft": (
+        "masac",
+        {},
+        [(VECTOR, spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 10, (2,))])), (VECTOR, VECTOR)],
+        None,
+    ),
     "attending": (
         "mappo",
         {"model_config": {"attention_dim": 8}},
@@ -71,10 +77,11 @@ def saved_team(kind):
     )
     torch.manual_seed(0)
     for group in team.groups:
-        state = (QActor if algorithm == "qmix" else StochasticActor)(group, network).state_dict(
-            prefix="actor."
-        )
-        policy[group.name] = {name: (0.25 * torch.randn_like(each)).numpy() for name, each in state.items()}
+        state = ACTORS[algorithm](group, network).state_dict(prefix="actor.")
+        policy[group.name] = {
+            name: (0.25 * torch.randn_like(each) if each.is_floating_point() else each).numpy()
+            for name, each in state.items()
+        }
     manifest = {"algorithm": algorithm, "team": team.to_json(), "network": network, "fixed": {}}
     checkpoint.write(Path("saved"), manifest, policy=policy)
     return team, pairs

@@ -107,18 +107,14 @@ def test_q_learning_goes_on_where_it_was_and_a_resume_repeats(tmp_path):
     *_, third, fourth, fifth = (row["learners"]["default_policy"] for row in lines("run/metrics.jsonl"))
     for key in ("epsilon", "replay_rows"):
         assert fourth[key] - third[key] == pytest.approx(fifth[key] - fourth[key])
-    first = Checkpoint("run").read("training")
+    first = Checkpoint("run").read("training")["learner_group"]["learner"]["rl_module"]
     for later in sorted(Path("run/checkpoints").iterdir())[3:]:
         later.rename(tmp_path / later.name)
     resume()
-    np.testing.assert_equal(
-        Checkpoint("run").read("policy")["default_policy"],
-        {
-            key: array
-            for key, array in first["learner_group"]["learner"]["rl_module"]["default_policy"].items()
-            if key.startswith("actor.")
-        },
-    )
+    again = Checkpoint("run").read("training")["learner_group"]["learner"]["rl_module"]
+    np.testing.assert_equal(again, first)
+    for key, array in Checkpoint("run").read("policy")["default_policy"].items():
+        np.testing.assert_equal(array, first["default_policy"][f"objective.average_{key}"])
     assert len(lines("run/logs/abandoned-metrics.jsonl")) == 2 and steps() == list(range(1024, 6000, 1024))
 
 

@@ -170,3 +170,39 @@ def test_a_model_may_be_allowed_its_infinities():
         with pytest.raises(EnvError, match="check_finite=False"):
             marl.load_model(nn.Identity)(np.array([-np.inf]))
         assert marl.load_model(nn.Identity, check_finite=False)(np.array([-np.inf])) == -np.inf
+
+
+class Joints(torch.nn.Linear):
+    def __init__(self, options):
+        super().__init__(3, options.joints)
+
+
+class Holder:
+    def __init__(self, joints):
+        self.options = argparse.Namespace(joints=joints, device="cpu")
+
+    def build(self):
+        return Joints(self.options).to(self.options.device)
+
+    def factories(self):
+        options = self.options
+        return [
+            lambda: Joints(options).to(options.device),
+            lambda: Joints(self.options).to(self.options.device),
+            lambda: next(Joints(options) for _ in options.device),
+            lambda: self.build(),
+            self.build,
+            lambda: torch.nn.Linear(3, JOINTS),
+        ]
+
+
+JOINTS = 0
+
+
+@pytest.mark.parametrize("way", range(6))
+def test_factories_share_a_model_only_if_all_that_they_use_is_equal(way, monkeypatch):
+    models = []
+    for joints in (14, 17, 14):
+        monkeypatch.setitem(globals(), "JOINTS", joints)
+        models.append(marl.load_model(Holder(joints).factories()[way]).module)
+    assert [model.out_features for model in models] == [14, 17, 14] and models[0] is models[2]

@@ -161,7 +161,7 @@ def test_an_older_grouped_rllib_env_trains_unchanged():
     tune.register_env("grouped", create)
     with built(config_for("qmix", "grouped", env_config={"agents": 2}, num_envs_per_worker=4)) as trained:
         assert (trained.team.members, trained.team.state_sizes) == ({"group_1": [0, 1]}, (2, 0))
-        learn(trained, goal=9.5, within=10_000)
+        learn(trained, goal=9.5)
 
 
 @pytest.mark.parametrize("algorithm", ["qmix", "mappo"])

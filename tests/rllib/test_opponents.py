@@ -29,7 +29,7 @@ def test_each_group_has_its_own_mixer_and_its_own_return():
 @pytest.mark.slow
 def test_a_script_then_a_saved_policy_plays_a_group():
     with duel("ppo", fixed_groups={"hider": {"script": "fakes:next_cue"}}, recurrent=True) as trained:
-        learn(trained, goal=9.5, within=20_000)
+        learn(trained, goal=9.5)
         assert list(trained.get_weights()) == ["seeker"]
         trained.save_to_path("seeker")
     observations, _ = Duel().reset(seed=0)
@@ -37,7 +37,7 @@ def test_a_script_then_a_saved_policy_plays_a_group():
 
     # The seeker's policy plays the other side, and a new seeker finds it out.
     with duel("qmix", fixed_groups={"hider": {"policy": "seeker"}}, num_env_runners=1) as trained:
-        learn(trained, goal=9.5, within=20_000)
+        learn(trained, goal=9.5)
         trained.save_to_path("second")
     shutil.rmtree("seeker")
     assert marl.load_policy("second").act(observations) == next_cue(observations, {})

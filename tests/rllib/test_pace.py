@@ -68,7 +68,7 @@ def test_a_runner_samples_during_learning_and_during_anothers_restart():
 def test_with_a_lag_teams_learn_and_a_checkpoint_keeps_the_unlearned_round(algorithm):
     config = config_for(algorithm, num_envs_per_env_runner=8, max_weights_lag=1)
     with built(config) as trained:
-        learn(trained, goal=9.5, within=20_000)  # random play earns 2.5
+        learn(trained, goal=9.5)  # random play earns 2.5
         saved, left = trained.save_to_path("saved"), trained.get_state()["unlearned"]
     with built(config.copy(copy_frozen=False).update_from_dict({"max_weights_lag": 0})) as trained:
         trained.restore_from_path(saved)

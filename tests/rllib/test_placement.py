@@ -121,7 +121,7 @@ def test_the_trainers_share_is_kept_from_the_runners():
 def test_remote_learners_hold_their_shares_learn_together_and_stay_on_loopback():
     shares = {"num_learners": 2, "num_gpus_per_learner": 0.5, "simulated_gpus": 2}
     with built(config_for("mappo", num_envs_per_env_runner=8, **shares)) as trained:
-        learn(trained, goal=9.5, within=20_000)
+        learn(trained, goal=9.5)
         assert [each["cuda_visible_devices"] for each in trained.placement()["processes"]] == ["", "0", "0"]
         first, second = (
             r.get() for r in trained.learner_group.foreach_learner(lambda one: one.module.get_state())

@@ -79,12 +79,11 @@ def greedy_return(algorithm):
     return algorithm.evaluate()["env_runners"]["episode_return_mean"]
 
 
-def learn(algorithm, goal, within):
-    """Trains until greedy play reaches `goal`, and fails if `within` env steps do not get it there."""
-    while algorithm.train()["num_env_steps_sampled_lifetime"] <= within:
-        if (score := greedy_return(algorithm)) >= goal:
-            return
-    raise AssertionError(f"reached {score}, not {goal}")
+def learn(algorithm, goal, steps=5000):
+    """Trains for `steps` env steps, and fails unless greedy play then reaches `goal`."""
+    while algorithm.train()["num_env_steps_sampled_lifetime"] < steps:
+        pass
+    assert (score := greedy_return(algorithm)) >= goal, f"ended at {score}, not {goal}"
 
 
 def batch_of(make, count=1, threaded=False, together=True, retries=0, **options):

@@ -1,13 +1,16 @@
 """Every algorithm's actor and objective, built without Ray."""
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from harness import group_of, random_stream
 
 from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
+from marl.algorithms.nn.soft_actor import SoftActor
 from marl.algorithms.objectives.ppo import PPOObjective
 from marl.algorithms.objectives.q_learning import QObjective
+from marl.algorithms.objectives.sac import SACObjective
 from marl.config.algorithm_settings import SETTINGS
 
 TARGETS = {"a": {"size": 2, "loss": "mixture", "weight": 1}, "b": {"size": 1, "loss": "squared", "weight": 2}}
@@ -40,7 +43,14 @@ KINDS = {
         ATTENDING,
         {"obs_size": 10, "targets": TARGETS, "action_space": spaces.Box(-1, 1, (2,))},
     ),
+    "masac": ("masac", {"n_step": 2}, {"image": (8, 8, 3)}),
+    "masac-hybrid": (
+        "masac",
+        {},
+        {"action_space": spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(3)]), "targets": TARGETS},
+    ),
 }
+CASES = [(kind, memory) for kind in KINDS for memory in (False, True) if not (memory and "masac" in kind)]
 
 
 def loss_on(device, kind, recurrent, spoil=lambda stream: None):
@@ -53,6 +63,9 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     if "ppo" in algorithm:
         actor = StochasticActor(group, architecture)
         objective = PPOObjective(actor, group, algorithm == "mappo", settings)
+    elif algorithm == "masac":
+        actor = SoftActor(group, architecture)
+        objective = SACObjective(actor, group, settings)
     else:
         actor = QActor(group, architecture)
         mixer = MonotonicMixer(group, architecture) if algorithm == "qmix" else None
@@ -60,13 +73,14 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     actor.to(device), objective.to(device)
     stream = random_stream(group, memory_size=actor.memory_size, individual=settings.pays_agents)
     stream["action_mask"] &= group.real_actions  # as a runner's is: padding is never legal
+    stream["noise"] = np.random.default_rng(0).uniform(0.01, 0.99, stream["action"].shape).astype(np.float32)
     spoil(stream)
     rows = {name: torch.from_numpy(array).to(device) for name, array in stream.items()}
     if "ppo" in algorithm:
         rows = objective.prepare(actor, rows)
     else:
         objective.update_normalizers(actor, rows)
-        objective.update_targets(actor, 0.5)
+        objective.update_targets(0.5)
     loss, _ = objective.loss(actor, {name: column.unflatten(0, (5, 8)) for name, column in rows.items()})
     loss.backward()
     return loss, actor, stream

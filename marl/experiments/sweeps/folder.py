@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Literal, Self
 
 from marl.config.experiment import Experiment, check_experiment
-from marl.config.layers import nested
+from marl.config.former_defaults import with_former_defaults
+from marl.config.layers import algorithm_of, nested
 from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
 from marl.files import Json, replace_file
-from marl.runs.checkpoint import FORMER_VALUES, with_former_values
 from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker
 from marl.schema import documents
 from marl.schema.section import Values
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
-FORMAT = 2
+FORMAT = 3
 Status = Literal["waiting", "running", "done", "stopped early", "failed"]
 
 
@@ -51,6 +51,7 @@ class SweepFolder:
     def __init__(self, path: Path, experiment: Experiment) -> None:
         self.path, self.experiment = path.expanduser().absolute(), experiment
         self.sweep, self.trials = experiment.run.sweep or Sweep(), list[Trial]()
+        self._first_format = FORMAT  # its new trials get that one's defaults, like its old ones
         if (self.path / FILE).exists():
             self._continue_stored()
         elif self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
@@ -87,6 +88,7 @@ class SweepFolder:
     def experiment_of(self, changes: Values) -> Experiment:
         """The checked experiment of the trial with these changes."""
         values = self.experiment.given | {"sweep": None}
+        values = with_former_defaults(values, algorithm_of(values, changes), self._first_format)
         # The algorithm first, since a change of it drops settings.
         ordered = sorted(changes.items(), key=lambda change: change[0] != "algorithm")
         try:
@@ -112,18 +114,16 @@ class SweepFolder:
 
     def save(self) -> None:
         """Replaces `sweep.json`."""
-        facts = {"trials": list(map(asdict, self.trials))}
+        facts = {"first_format": self._first_format, "trials": list(map(asdict, self.trials))}
         replace_file(self.path / FILE, json.dumps(marker(FORMAT) | facts, indent=1))
 
     def _continue_stored(self) -> None:
         """Takes over the trials that are at `path`, unless they are another experiment's."""
         stored: Json = dict(read_marker(self.path, FILE, FORMAT))
-        earlier, new = _stored(self.path), self.experiment
-        if kept := {key: earlier.given[key] for key in FORMER_VALUES if key in earlier.given}:
-            self.experiment = check_experiment(new.name, kept | new.given, (), new.places)
+        self._first_format = stored.get("first_format") or stored["format"]
         then, now = (
             each.to_json() | {"sweep": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
-            for each in (earlier, self.experiment)
+            for each in (_stored(self.path), self.experiment)
         )
         if differing := [key for key in now if then.get(key) != now[key]]:
             cure = "Choose another --out, or go on with `marl resume`."
@@ -133,8 +133,6 @@ class SweepFolder:
 
 def _stored(path: Path) -> Experiment:
     values, places = documents.read(path / EXPERIMENT)
-    if read_marker(path, FILE, FORMAT)["format"] == 1:  # its new trials must be like its old ones
-        values = with_former_values(values)
     return check_experiment(path.name, values, (), places)
 
 

@@ -7,9 +7,9 @@ from ray.rllib.utils.typing import MultiAgentDict
 
 from marl.envs.specs.encoding import ObsBatch, random_choices
 from marl.envs.specs.groups import Group
+from marl.envs.specs.rewards import TeamRewards
 from marl.envs.vector.pool import EnvPool
 from marl.errors import ConfigError
-from marl.sampling.episode_stats import EpisodeStats
 
 FIRST = np.array([0])
 FAR = 10.0  # stands in for an infinite reading
@@ -38,14 +38,14 @@ class StockEnv(MultiAgentEnv):
         }
         self.observation_spaces = {id: _observed(group) for id, (_, group, _) in self._places.items()}
         self.action_spaces = {id: _acted(group) for id, (_, group, _) in self._places.items()}
-        self._stats = EpisodeStats(team, team.members, 1, team_reward, {})
+        self._rewards = TeamRewards(team, team.members, 1, team_reward == "mean", set())
         self._rng = np.random.default_rng(envs.workers[0].context.seed)
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[MultiAgentDict, ...]:
         """The first observations, and no infos."""
         seeds = [int(self._rng.integers(2**30)) if seed is None else seed]
         self._obs = self.envs.reset(FIRST, seeds)
-        self._stats.begin(FIRST, seeds)
+        self._rewards.begin(FIRST)
         self.agents: list[str] = []
         return self._observations(self._obs, everyone=False), {}
 
@@ -60,7 +60,8 @@ class StockEnv(MultiAgentEnv):
                 row = np.where(legal, row, random_choices(mask, self._rng))
             rows[0, slot, : len(row)] = row
         step = self.envs.step(rows)
-        earned = self._stats.add(seen.present, step)[0].tolist()
+        step.replace_bad_ends(seen)
+        earned = self._rewards.combine(seen.present, step.reward, step.one_reward)[0].tolist()
         terminated, truncated = bool(step.terminated[0]), bool(step.truncated[0])
         # Those who have left are paid on, and end with the episode, as in our own algorithms.
         rewards = {id: earned[self._places[id][0]] for id in self.agents}

@@ -1,0 +1,108 @@
+"""Networks that value what agents did: one who waits, or a whole team."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from marl.algorithms.nn.encoders import Encoder, StateEncoder
+from marl.algorithms.nn.networks import activation_of, start_near_zero
+from marl.config.architecture import Architecture
+from marl.envs.specs.groups import Group
+from marl.envs.specs.spaces import NOTHING
+from marl.sampling.batch import Batch
+
+TWINS = 2
+
+
+class WaitingValue(nn.Module):
+    """The value of an absent agent's last action, from its features then and the time since.
+
+    It stands in for the agent's action value, so that what is paid during its absence reaches that action.
+    """
+
+    def __init__(self, features: int, choices: int) -> None:
+        super().__init__()
+        self.hidden, self.head = nn.Linear(features + 2, features), nn.Linear(features, choices)
+        start_near_zero(self.head)
+
+    def forward(self, values: Tensor, features: Tensor, rows: Batch[Tensor]) -> Tensor:
+        """`values` `[B, T, N, M]`, with its own for the agents that wait."""
+        if "waited" not in rows:
+            return values
+        waits = ((rows["waited"] > 0) & ~rows["present"]).unsqueeze(-1)
+        scores = self.head(self.hidden(torch.cat([features, _elapsed(rows)], -1)).relu())
+        return scores.gather(-1, rows["action"].where(waits, 0)).where(waits, values)
+
+
+class TwinCritic(nn.Module):
+    """Two estimates of the team's action value, from the state, every observation and the joint action.
+
+    An action is `[..., N, K, A]`: one-hot choices, and continuous values in their first option's place.
+    """
+
+    def __init__(self, group: Group, architecture: Architecture) -> None:
+        super().__init__()
+        hiddens, agents = architecture["fcnet_hiddens"], len(group.agents)
+        self.observations = Encoder([agent.observation for agent in group.agents], hiddens[0], architecture)
+        self.state = None if group.state == NOTHING else StateEncoder(group, hiddens[0], architecture)
+        inputs = agents * (self.observations.size + 3) + (self.state.size if self.state else 0)
+        actions = agents * group.action_width * max(group.choices, 1)
+        self.first = nn.Linear(inputs, TWINS * hiddens[0])
+        self.from_action = _uniform(agents * group.action_width, actions, TWINS * hiddens[0])
+        self.activation = activation_of(architecture)
+        sizes = list(itertools.pairwise([*hiddens, 1]))
+        self.weights = nn.ParameterList(_uniform(before, TWINS, before, after) for before, after in sizes)
+        self.biases = nn.ParameterList(torch.zeros(TWINS, 1, after) for _, after in sizes)
+        self.weights[-1].data *= 0.01
+
+    def encode(self, rows: Batch[Tensor]) -> Tensor:
+        """All that the first layer gets besides the action, `[..., 2 * width]`."""
+        seen = self.observations(rows["obs"], rows["pixels"], rows.get("seen", rows["present"]))
+        inputs = torch.cat([seen, rows["present"].unsqueeze(-1), _elapsed(rows)], -1).flatten(-2)
+        return self.first(torch.cat([inputs, self.state(rows)], -1) if self.state else inputs)
+
+    def forward(self, code: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
+        """Both values, `[2, ...]`. With `frozen`, the gradient reaches the action alone."""
+        from_action = self.from_action.detach() if frozen else self.from_action
+        return self._rest(
+            (code.detach() if frozen else code) + action.flatten(-3) @ from_action, TWINS, frozen
+        )
+
+    @torch.no_grad()
+    def of_each_option(self, code: Tensor, action: Tensor, entries: Tensor) -> Tensor:
+        """The first twin's values `[B, M, A]`, where one of the `entries` `[B, M]` of N x K is changed."""
+        width, options = code.shape[-1] // TWINS, action.shape[-1]
+        from_action, action = self.from_action[:, :width], action.flatten(-3, -2)  # [B, N * K, A]
+        by_option = from_action.unflatten(0, (-1, options))[entries]  # [B, M, A, width]
+        taken = action.gather(1, entries.unsqueeze(-1).expand(-1, -1, options)).unsqueeze(-2) @ by_option
+        whole = code[:, :width] + action.flatten(1) @ from_action
+        return self._rest(by_option + (whole[:, None, None] - taken), 1, frozen=True)[0]
+
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
+        """Updates the normalisers from newly sampled rows."""
+        self.observations.update_normalizers(
+            stream["obs"], stream["pixels"], stream["present"] & stream["acted"]
+        )
+        if self.state:
+            self.state.update_normalizers(stream)
+
+    def _rest(self, first: Tensor, twins: int, frozen: bool) -> Tensor:
+        hidden = first.reshape(-1, twins, first.shape[-1] // twins).transpose(0, 1)
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            weight, bias = (each.detach()[:twins] if frozen else each for each in (weight, bias))
+            hidden = torch.baddbmm(bias, self.activation(hidden), weight)
+        return hidden.view(twins, *first.shape[:-1])
+
+
+def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-1, 1) / math.sqrt(fan_in))
+
+
+def _elapsed(rows: Batch[Tensor]) -> Tensor:
+    """How long each agent has waited, `[..., N, 2]`: one number tells short times apart, and one long."""
+    if "waited" not in rows:
+        return rows["obs"].new_zeros(*rows["present"].shape, 2)
+    waited = rows["waited"].where(~rows["present"], 0).float()
+    return torch.stack([waited / (waited + 2), waited.log1p()], -1)

@@ -1,0 +1,101 @@
+"""The learner of the algorithms that reuse their samples."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from ray.rllib.utils.typing import StateDict
+from torch import Tensor
+
+from marl.algorithms.replay import EpisodeReplay, Replay
+from marl.cluster.compat import Components
+from marl.config.algorithm_settings import ReplaySettings
+from marl.processes.signals import uninterrupted
+from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
+from marl.sampling.batch import Batch
+from marl.training.sync_loop import CUTS, EPISODES
+
+SMALL_ROW_BYTES = 2**13
+
+
+class ReplayLearner(TeamLearner):
+    """Adds each rollout to its group's replay, and trains on windows sampled from that."""
+
+    settings: ReplaySettings
+    adam_epsilon = 1e-8  # where rewards are rare, gradients are too small for the usual one
+
+    def build(self) -> None:
+        super().build()
+        self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
+        # In sampled env steps: when replay began, how far updates have caught up, when targets last moved.
+        self._clocks = {name: {"began": 0.0, "trained": 0.0, "targets": 0.0} for name in self._replays}
+
+    def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
+        settings, env_steps = self.settings, self.env_steps
+        module, replay, clock = self.module[name], self._replays[name], self._clocks[name]
+        if not len(replay):  # at the start, and for a learner that was lost
+            clock["began"] = clock["trained"] = max(0, env_steps - int(stream["acted"].any(1).sum()))
+        with uninterrupted():  # the checkpoint that follows a Ctrl-C must not hold half a row
+            if isinstance(replay, EpisodeReplay) and self.timesteps.get(EPISODES):
+                replay.episode_length = env_steps / self.timesteps[EPISODES]
+            replay.add(stream)
+            module.objective.update_normalizers(module.actor, self.tensors(stream))
+        module.objective.gamma = settings.discount(self.timesteps.get(CUTS, 0) / max(env_steps, 1))
+        self.statistics |= {"replay_rows": len(replay), "gamma": module.objective.gamma}
+
+        warming_up = env_steps - clock["began"] < settings.num_steps_sampled_before_learning_starts
+        if warming_up or len(replay) < settings.window:
+            clock["trained"] = env_steps
+            module.objective.reset_copies()  # they need the normalisers too
+            return
+
+        # As many updates as replay `training_intensity` steps for each one sampled.
+        length = settings.window - settings.n_step
+        is_small = replay.row_bytes <= SMALL_ROW_BYTES  # a batch of images must not outgrow the memory
+        count = max(settings.batch_size(env_steps if is_small else 0) // length, 1)  # of windows in a batch
+        steps_per_update = self.peers * count * length / settings.training_intensity
+        updates = int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
+        every, tau = settings.target_updates(env_steps)
+        for batch in self._batches(replay, count, updates):
+            self.optimizer_step(name, batch)
+            clock["trained"] += steps_per_update
+            td_error = self.mean_over_learners(torch.as_tensor(self.statistics.pop("td_error", 0.0)))
+            module.objective.after_update(module.actor, td_error, clock["trained"] / steps_per_update)
+            if clock["trained"] - clock["targets"] >= every:
+                module.objective.update_targets(tau)
+                clock["targets"] = clock["trained"]
+
+    def complete(self, rows: Batch[np.ndarray]) -> Batch[np.ndarray]:
+        """Replayed windows, with any more columns that the loss needs."""
+        return rows
+
+    def get_state(
+        self, components: Components = None, *, not_components: Components = None, **options: object
+    ) -> StateDict:
+        state = super().get_state(components, not_components=not_components, **options)
+        if self._is_wanted("replay", components, not_components):
+            state["replay"] = {name: replay.contents() for name, replay in self._replays.items()}
+            state["clocks"] = {name: dict(clock) for name, clock in self._clocks.items()}
+        return state
+
+    def set_state(self, state: StateDict) -> None:
+        super().set_state(state)
+        for name, contents in self._trained_groups(state, "replay").items():
+            self._replays[name] = self._new_replay()
+            if contents:
+                self._replays[name].add(contents)
+            self._clocks[name] = dict(state["clocks"][name])
+
+    def _batches(self, replay: Replay, count: int, updates: int) -> Iterator[Batch[Tensor]]:
+        window = self.settings.window
+        at_once = max(1, GATHERED_BYTES // (self.peers * count * window * replay.row_bytes))
+        for done in range(0, updates, at_once):
+            rows = replay.sample(self.peers * count * min(at_once, updates - done), window, self.rng)
+            if not rows["waited"].any():
+                del rows["waited"]  # which spares the loss that part
+            yield from split(self.tensors(self.complete(rows)), count)[self.rank :: self.peers]
+
+    def _new_replay(self) -> Replay:
+        settings = self.settings
+        kind = EpisodeReplay if settings.replay_capacity_unit == "episodes" else Replay
+        return kind(settings.replay_capacity, settings.replay_memory_mb, least=settings.window)

@@ -1,0 +1,4 @@
+algorithm: qmix
+env: lbforaging:Foraging-8x8-2p-2f-coop-v3
+num_envs_per_env_runner: 32
+stop: {env_steps: 600000}

@@ -1,0 +1,4 @@
+algorithm: vdn
+env: mpe2.simple_spread_v4:parallel_env
+num_envs_per_env_runner: 32
+stop: {env_steps: 1000000}

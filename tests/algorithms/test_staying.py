@@ -1,0 +1,76 @@
+"""Default settings reach best play, and hold it to a run's end. benchmarks/stability.py has the long form."""
+
+import pytest
+import small_games as games
+from harness import built, config_for, greedy_return
+
+
+def last_returns(algorithm, game, steps, **settings):
+    config = config_for(algorithm, game, num_envs_per_env_runner=8, evaluation_duration=16, **settings)
+    with built(config) as trained:
+        while trained.env_steps < steps - 2000:
+            trained.train()
+        return [trained.train() and greedy_return(trained) for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "game", "steps"),
+    [
+        ("qmix", games.Cues, 10_000),  # cut, with no clock in view
+        ("qmix", games.Turns, 6000),
+        ("dqn", games.Turns, 6000),
+        ("vdn", games.Survival, 6000),
+        ("mappo", games.Survival, 8000),
+        ("mappo", games.Roles, 10_000),
+        ("mappo", games.Pointing, 14_000),
+        ("masac", games.Masked, 3000),
+        ("masac", games.Turns, 4000),
+        ("masac", games.Pointing, 4000),
+    ],
+)
+def test_a_run_ends_at_best_play(algorithm, game, steps):
+    assert min(last_returns(algorithm, game, steps)) > game.best - 0.05 * abs(game.best)  # chance: below 60%
+
+
+class LongTurns(games.Turns):
+    """An answer is paid 20 steps later, which is longer than a fragment or a sequence."""
+
+    steps, best = 21, 1
+
+    def deal(self):
+        self.agents = [self.possible_agents[self.time > 0]]
+        games.Game.deal(self)
+
+    def pay(self, actions):
+        self.owed |= zip(actions, self.hits(actions), strict=True)
+        return dict.fromkeys(self.possible_agents, float(self.time == 20 and self.owed["agent_0"]))
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [("qmix", 14_000), ("ppo", 16_000)])
+def test_credit_crosses_a_long_absence(algorithm, steps):
+    assert min(last_returns(algorithm, LongTurns, steps, env_config={"cut": False})) == 1  # chance: 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "steps"), [("qmix", 30_000), ("mappo", 200_000)])
+def test_a_cue_is_remembered_for_40_steps(algorithm, steps):
+    assert min(last_returns(algorithm, games.LongRecall, steps, recurrent=True)) > 0.95  # chance: 0.25
+
+
+class Units(games.Game):
+    def __init__(self, offset, unit, wage):
+        super().__init__()
+        self.offset, self.unit, self.wage = offset, unit, wage
+
+    def observe(self, agents):
+        return {agent: self.offset + self.unit * row for agent, row in super().observe(agents).items()}
+
+    def pay(self, actions):
+        return self.wage * super().pay(actions)
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 6000), ("vdn", 4000)])
+@pytest.mark.parametrize(("offset", "unit", "wage"), [(0, 1e-24, 1e24), (0, 1e24, 1e-24), (47, 1e-4, 1e-7)])
+def test_units_do_not_matter(algorithm, steps, offset, unit, wage):
+    units = {"offset": offset, "unit": unit, "wage": wage}
+    assert min(last_returns(algorithm, Units, steps, env_config=units)) > 4.75 * wage
