@@ -19,7 +19,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import small_games
 
 STEPS = {"qmix": 8000, "vdn": 8000, "dqn": 8000, "ppo": 20_000, "mappo": 20_000, "masac": 6000}
-LONGER = {("qmix", "Cues"): 16_000}  # with three agents and an unforeseeable end, it needs about 7,000
 EVALUATIONS, EPISODES = 4, 40
 
 
@@ -51,7 +50,7 @@ def main():
             if game.continuous and algorithm in ("qmix", "vdn", "dqn"):
                 continue
             start = time.monotonic()
-            steps = options.steps or LONGER.get((algorithm, game.__name__), STEPS[algorithm])
+            steps = options.steps or STEPS[algorithm]
             figures = [shortfall(algorithm, game, seed, steps) for seed in options.seeds]
             seconds, worst = (time.monotonic() - start) / len(figures), max(worst, *figures)
             shown = (f"{figure:6.1%}" for figure in figures)

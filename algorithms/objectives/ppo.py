@@ -5,7 +5,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from marl.algorithms.losses import clipped_policy_loss, lambda_returns, masked_mean, td_loss
+from marl.algorithms.losses import borrowed_values, clipped_policy_loss, lambda_returns, masked_mean, td_loss
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.nn.encoders import StateEncoder
 from marl.algorithms.nn.networks import agent_network
@@ -49,6 +49,8 @@ class PPOObjective(Objective):
         chunks = [map_columns(itemgetter(slice(at, at + size)), stream) for at in range(0, len(acted), size)]
 
         value = self.return_normalizer.undo(torch.cat([self._value(chunk) for chunk in chunks]))  # [R, N]
+        borrowed = self._from_teammates(value, stream["present"])
+        value = value + borrowed
         # GAE (Schulman et al. 2016) is the lambda return less the value. The stream is one window, [1, R, N].
         reward, next_value = actor.reward_scale(stream["reward"]), value.roll(-1, 0)
         steps = (reward[None], stream["terminated"][None], acted[None], next_value[None])
@@ -67,7 +69,7 @@ class PPOObjective(Objective):
             stream = stream | {"log_prob": log_prob}
         self.return_normalizer.update(returns, acted)
         self.value_mean = masked_mean(value, acting) * actor.reward_scale.size
-        return stream | {"advantage": advantage, "target": self.return_normalizer(returns)}
+        return stream | {"advantage": advantage, "target": self.return_normalizer(returns - borrowed)}
 
     def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """L_clip - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream."""
@@ -91,6 +93,12 @@ class PPOObjective(Objective):
         }
         statistics = {name: part.detach() for name, part in parts.items()}
         return self._with_auxiliary((loss, statistics), features, rows, env_steps)
+
+    def _from_teammates(self, value: Tensor, present: Tensor) -> Tensor:
+        """What is added to the values of absent agents, `[R, N]`, where the critic cannot see the team."""
+        if self.state is not None or self._settings.individual_rewards:
+            return torch.zeros_like(value)
+        return borrowed_values(value - self.return_normalizer.undo(torch.zeros_like(value)), present)
 
     def _value(self, rows: Batch[Tensor]) -> Tensor:
         rows = rows | {"extra": rows["memory"]}

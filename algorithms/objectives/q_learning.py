@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from marl.algorithms.losses import lambda_returns, masked_mean, n_step_returns, td_loss
+from marl.algorithms.losses import borrowed_values, lambda_returns, masked_mean, n_step_returns, td_loss
 from marl.algorithms.nn.actors import Actor, QActor, legal_actions, taken_actions
 from marl.algorithms.nn.critics import WaitingValue
 from marl.algorithms.nn.distributions import FORBIDDEN
@@ -53,14 +53,18 @@ class QObjective(ReplayObjective):
             options = self.target_waiting(options, target_features, rows)
             best_total, taken_total = self.target_mixer(options.movedim(-1, 0), rows)  # [B, T + n, 1 or N]
             gap = (best_total - taken_total).where(rows["acted"], 0).clamp(min=0)
-            td_target = self._returns(actor, rows, best_total + actor.level, gap)[:, :length]
+            borrowed = torch.zeros_like(best_total)
+            if "seen" in rows and best_total.shape != rows["reward"].shape:  # unmixed, on a shared reward
+                borrowed = borrowed_values(best_total, rows["present"]).where(rows["seen"], 0)
+            returns = self._returns(actor, rows, best_total + borrowed + actor.level, gap)
             # Advantage learning (Baird 1999) widens the gaps between actions, so that errors swap fewer.
             widening = settings.advantage_learning * gap[:, :length]
-            td_target = td_target - widening
+            td_target = returns[:, :length] - borrowed[:, :length] - widening
 
         loss = td_loss(total_q, td_target, fitted)
+        true_q = total_q.detach() + widening + borrowed[:, :length]
         statistics = {
-            "q_mean": masked_mean(total_q.detach() + widening, fitted) * actor.reward_scale.size,
+            "q_mean": masked_mean(true_q, fitted) * actor.reward_scale.size,
             "td_error": masked_mean(td_target - total_q.detach(), fitted),
         }
         return self._with_auxiliary((loss, statistics), features, windows, env_steps)

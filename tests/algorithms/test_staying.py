@@ -32,6 +32,12 @@ def test_a_run_ends_at_best_play(algorithm, game, steps):
     assert min(last_returns(algorithm, game, steps)) > game.best - 0.05 * abs(game.best)  # chance: below 60%
 
 
+@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 12_000), ("dqn", 6000)])
+def test_death_does_not_look_better_to_one_who_then_sees_no_clock(algorithm, steps):
+    returns = last_returns(algorithm, games.Survival, steps, env_config={"clock": True}, seed=1)
+    assert min(returns) > 2.95  # dying earns 2.6 at most
+
+
 class LongTurns(games.Turns):
     """An answer is paid 20 steps later, which is longer than a fragment or a sequence."""
 
