@@ -8,9 +8,9 @@ from ray.util import log_once
 from torch import Tensor
 
 from marl.algorithms.nn.actors import Actor, QActor
-from marl.algorithms.nn.restoring import restore_actor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
+from marl.algorithms.restoring import restore_actor
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch
 

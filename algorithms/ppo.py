@@ -37,6 +37,7 @@ class PPOLearner(TeamLearner):
 
         updates = max(1, round(acted.sum() / (settings.minibatch_size * self.peers)))  # in each epoch
         updates = min(updates, len(windows) // self.peers)
+        self.statistics["reuse"] = settings.num_epochs
         for _ in range(settings.num_epochs):
             minibatches = np.array_split(self.rng.permutation(windows), updates * self.peers)
             for batch in self._batches(rows, minibatches[self.rank :: self.peers]):

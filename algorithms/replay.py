@@ -3,10 +3,12 @@
 import itertools
 import logging
 import math
+import weakref
 
 import numpy as np
 import psutil
 
+from marl.algorithms.replay_snapshot import ColumnSnapshot
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch, columns, map_columns
 
@@ -25,6 +27,7 @@ class Replay:
         self._arrays: Batch[np.ndarray] = {}
         self._written = self.row_bytes = 0
         self._open_seams: dict[int, int] = {}  # the time of each fragment's last row, until its next arrives
+        self._snapshots = weakref.WeakSet[ColumnSnapshot]()
 
     def __len__(self) -> int:
         return min(self._written, self._capacity)
@@ -34,6 +37,8 @@ class Replay:
         if not self._arrays:
             self._allocate(stream)
         places = (self._written + np.arange(min(len(stream["acted"]), self._capacity))) % self._capacity
+        for snapshot in list(self._snapshots):
+            snapshot.save_before(self._written + len(places) - self._capacity)
         for name, rows in _stored(stream).items():
             columns(self._arrays)[name][places] = rows[-self._capacity :]
         self._written += len(places)
@@ -57,6 +62,15 @@ class Replay:
     def contents(self) -> Batch[np.ndarray]:
         """All the rows, oldest first, as `add` takes them."""
         return self._rows(np.arange(self._written - len(self), self._written))
+
+    def snapshot(self) -> dict[str, ColumnSnapshot]:
+        """The columns of `contents`, to be read later and with no copy of the whole."""
+        start, stop = self._written - len(self), self._written
+        found = {name: ColumnSnapshot(ring, start, stop) for name, ring in columns(self._arrays).items()}
+        if found:
+            found["skip"].save_before(stop)  # later rows change it
+        self._snapshots.update(found.values())
+        return found
 
     def _join(self, seams: np.ndarray, fresh: np.ndarray) -> None:
         """Links the newest rows to the fragments that they go on from."""
@@ -82,7 +96,7 @@ class Replay:
                 f"replay_memory_mb={self._megabytes:g} cannot hold one sequence of {self._least} steps, at "
                 f"{row_bytes:,} bytes a step."
             )
-        if row_bytes * self._capacity > memory / 2:  # a checkpoint needs room for a copy
+        if row_bytes * self._capacity > memory / 2:  # resuming needs room for a copy
             raise ConfigError(
                 f"Replay would take {row_bytes * self._capacity / 1e9:.1f} GB, more than half of this "
                 f"machine's {memory / 1e9:.0f} GB. This would fit: replay_memory_mb={memory // 2**22}"
@@ -125,6 +139,7 @@ class EpisodeReplay(Replay):
     def _resize(self, capacity: int) -> None:
         held = self.contents()
         self._capacity, self._arrays, self._written, self._open_seams = capacity, {}, 0, {}
+        self._snapshots.clear()  # their arrays no longer change
         if held:
             super().add(held)
 

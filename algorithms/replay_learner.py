@@ -8,12 +8,13 @@ from ray.rllib.utils.typing import StateDict
 from torch import Tensor
 
 from marl.algorithms.replay import EpisodeReplay, Replay
+from marl.algorithms.replay_snapshot import ColumnSnapshot
 from marl.cluster.compat import Components
 from marl.config.algorithm_settings import ReplaySettings
 from marl.processes.signals import uninterrupted
-from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
+from marl.rllib.learner import GATHERED_BYTES, Layouts, TeamLearner, split
 from marl.sampling.batch import Batch
-from marl.training.sync_loop import CUTS, EPISODES
+from marl.training.loop import CUTS, EPISODES
 
 SMALL_ROW_BYTES = 2**13
 
@@ -27,6 +28,7 @@ class ReplayLearner(TeamLearner):
     def build(self) -> None:
         super().build()
         self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
+        self._snapshots: dict[str, dict[str, dict[str, ColumnSnapshot]]] = {}  # by key, group and column
         # In sampled env steps: when replay began, how far updates have caught up, when targets last moved.
         self._clocks = {name: {"began": 0.0, "trained": 0.0, "targets": 0.0} for name in self._replays}
 
@@ -41,7 +43,7 @@ class ReplayLearner(TeamLearner):
             replay.add(stream)
             module.objective.update_normalizers(module.actor, self.tensors(stream))
         module.objective.gamma = settings.discount(self.timesteps.get(CUTS, 0) / max(env_steps, 1))
-        self.statistics |= {"replay_rows": len(replay), "gamma": module.objective.gamma}
+        self.statistics |= {"replay_rows": len(replay), "reuse": 0, "gamma": module.objective.gamma}
 
         warming_up = env_steps - clock["began"] < settings.num_steps_sampled_before_learning_starts
         if warming_up or len(replay) < settings.window:
@@ -55,6 +57,9 @@ class ReplayLearner(TeamLearner):
         count = max(settings.batch_size(env_steps if is_small else 0) // length, 1)  # of windows in a batch
         steps_per_update = self.peers * count * length / settings.training_intensity
         updates = int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
+        self.statistics["reuse"] = (
+            updates * self.peers * count * length / max(stream["acted"].any(1).sum(), 1)
+        )
         every, tau = settings.target_updates(env_steps)
         for batch in self._batches(replay, count, updates):
             self.optimizer_step(name, batch)
@@ -77,6 +82,22 @@ class ReplayLearner(TeamLearner):
             state["replay"] = {name: replay.contents() for name, replay in self._replays.items()}
             state["clocks"] = {name: dict(clock) for name, clock in self._clocks.items()}
         return state
+
+    def snapshot(self, key: str) -> tuple[StateDict, Layouts]:
+        state = self.get_state(not_components="replay")
+        state["clocks"] = {name: dict(clock) for name, clock in self._clocks.items()}
+        self._snapshots[key] = held = {name: replay.snapshot() for name, replay in self._replays.items()}
+        layouts = {
+            group: {name: (column.shape, column.dtype) for name, column in each.items()}
+            for group, each in held.items()
+        }
+        return state, layouts
+
+    def read_snapshot(self, key: str, group: str, column: str) -> np.ndarray | None:
+        return self._snapshots[key][group][column].read()
+
+    def drop_snapshot(self, key: str) -> None:
+        self._snapshots.pop(key, None)
 
     def set_state(self, state: StateDict) -> None:
         super().set_state(state)

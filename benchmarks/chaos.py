@@ -42,6 +42,10 @@ def victims(run: Path, trainer: psutil.Process) -> dict[str, list[psutil.Process
         pids.get(process["role"], []).append(process["pid"])
         pids["simulator"] += [each["pid"] for each in process["simulators"]]
     found = {role: [ours[pid] for pid in listed if pid in ours] for role, listed in pids.items()}
+    with suppress(psutil.Error):
+        found["env process"] = [
+            each for each in ours.values() if "marl.envs.hosting" in " ".join(each.cmdline())
+        ]
     return {role: processes for role, processes in found.items() if processes}
 
 

@@ -1,6 +1,6 @@
 """Runs each speed comparison side by side, in turns, and prints its ratio: the median, and the range.
 
-    python benchmarks/speed.py [RACE ...] [--rounds 5] [--benchmarl PYTHON]
+    python benchmarks/speed.py [RACE ...] [--rounds 5] [--benchmarl PYTHON] [--jaxmarl PYTHON]
 
 Run it on a quiet machine. docs/speed.md describes the races. Exits 1 if a target is missed.
 """
@@ -13,7 +13,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from races import benchmarl, envs, perception, rllib, scaling, start_up
+from races import benchmarl, envs, jaxmarl, peers, perception, rllib, scaling, start_up
 from races.track import Race, run
 
 RACES: list[Race] = [
@@ -21,6 +21,7 @@ RACES: list[Race] = [
     *perception.RACES,
     *scaling.RACES,
     *benchmarl.RACES,
+    *jaxmarl.RACES,
     *envs.RACES,
     *rllib.RACES,
 ]
@@ -30,18 +31,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("races", nargs="*", help=f"default: all of {', '.join(race.name for race in RACES)}")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--benchmarl",
-        type=Path,
-        metavar="PYTHON",
-        help="one that has BenchMARL; default: a new venv in runs/",
-    )
+    for name in ("benchmarl", "jaxmarl"):
+        parser.add_argument(f"--{name}", type=Path, metavar="PYTHON", help="default: a new venv in runs/")
     options = parser.parse_args()
     if unknown := set(options.races) - {race.name for race in RACES}:
         parser.error(f"there is no race {unknown.pop()!r}")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    benchmarl.PYTHON[:] = [options.benchmarl] * bool(options.benchmarl)
+    peers.PYTHONS |= {name: path for name, path in vars(options).items() if isinstance(path, Path)}
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     processor = names[0].partition(": ")[2] if names else platform.machine()
     print(f"{len(os.sched_getaffinity(0))} cores of {processor}, {options.rounds} rounds", flush=True)

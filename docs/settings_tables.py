@@ -17,11 +17,12 @@ from marl.config.run_settings import RunSettings, Sweep
 from marl.config.settings import Settings
 from marl.envs.active_pose.options import Build, Options, PoseModel
 from marl.envs.doom_team.env import Options as DoomOptions
+from marl.envs.sumo_grid import Options as SumoOptions
 from marl.schema.section import Section
 
 PAGES = [
     Path(__file__).with_name(f"{name}.md")
-    for name in ("settings", "sweeps", "active-pose", "active-pose-own", "doom-team")
+    for name in ("settings", "sweeps", "active-pose", "active-pose-own", "doom-team", "stepping")
 ]
 # Each table's class, and the class whose keys an earlier table has.
 TABLES = {
@@ -37,6 +38,7 @@ TABLES = {
     "active_pose": (Options, Section),
     "build": (Build, Section),
     "doom_team": (DoomOptions, Section),
+    "sumo_grid": (SumoOptions, Section),
     "pose_model": (PoseModel, Section),
 }
 

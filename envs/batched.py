@@ -68,3 +68,8 @@ class BatchedEnv(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Ends simulators and frees whatever else the envs hold."""
+
+
+def restarts_alone(env: BatchedEnv) -> bool:
+    """Whether it has a `restart`."""
+    return type(env).restart is not BatchedEnv.restart

@@ -60,16 +60,24 @@ class Findings:
     resets: Timing = field(default_factory=Timing)
     episodes: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by length, and whether terminated
     warnings: list[str] = field(default_factory=list)
+    stepping: str = ""  # the one that it needs, and why
     picture: np.ndarray | None = None  # of an episode's start, if the env draws
 
 
-def examine(envs: EnvPool, pays_agents: bool, threaded: bool) -> Findings:
+def examine(envs: EnvPool, pays_agents: bool, stepping: str) -> Findings:
     """The findings of random play in `envs`. `pays_agents` says that rewards are individual."""
     play = _RandomPlay(envs)
     play.run()
     found = play.found
     found.warnings += [*play.space_errors.values(), *play.warnings(), *play.reward_warnings(pays_agents)]
-    found.warnings += _speed_warnings(found, isinstance(envs, BatchedEnvPool), threaded)
+    is_batched = isinstance(envs, BatchedEnvPool)
+    found.warnings += _speed_warnings(found, is_batched, stepping)
+    if is_batched and envs.has_simulators:
+        found.stepping = (
+            "one batch. If its simulators are uneven, `sampling: async` with `env_shard_size: 1`."
+        )
+    elif is_batched:
+        found.stepping = "one batch, since it is a BatchedEnv."
     return found
 
 
@@ -85,9 +93,9 @@ class _RandomPlay:
 
     def run(self) -> None:
         """Plays for STEPS steps, or for SECONDS."""
-        rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
         obs_batch, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
         self.found.picture = copy.copy(self._envs.render(0, insist=False))
+        rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
         while self.found.steps.calls < STEPS and time.monotonic() < deadline:
             with self.found.steps.measure(len(self._all)):
                 step = self._step(obs_batch, rng)
@@ -214,14 +222,14 @@ def _space_errors(space: spaces.Space, value: EnvValue, path: str = "") -> Itera
         yield from _space_errors(inner, value[key], f"{path}[{key!r}]")
 
 
-def _speed_warnings(found: Findings, batched: bool, threaded: bool) -> Iterator[str]:
+def _speed_warnings(found: Findings, batched: bool, stepping: str) -> Iterator[str]:
     steps, resets = found.steps, found.resets
-    if steps.waiting > 0.5 and steps.milliseconds > 0.5 and not (threaded or batched):
+    if steps.waiting > 0.5 and steps.milliseconds > 0.5 and stepping == "serial" and not batched:
         yield (
             f"Steps spend {steps.waiting:.0%} of their time waiting. Set `env_stepping: threads`, with "
             "several envs on each runner, so that they wait together."
         )
-    elif steps.waiting <= 0.5 and steps.milliseconds > 2:
+    elif steps.waiting <= 0.5 and steps.milliseconds > 2 and stepping != "processes":
         yield f"A step computes for {steps.milliseconds:.1f} ms. Raise num_env_runners to use more cores."
     if found.episodes and resets.seconds > steps.seconds and resets.milliseconds > 10:
         yield (

@@ -3,8 +3,10 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import os
+import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -21,11 +23,16 @@ BUNDLED = {
     "active-pose": "marl.envs.active_pose:ActivePose",
     "cue-matching": "marl.envs.games:CueMatching",
     "doom-team": "marl.envs.doom_team:DoomTeam",
+    "sumo-grid": "marl.envs.sumo_grid:SumoGrid",
     "two-step": "marl.envs.games:TwoStep",
     "vmas": "marl.envs.vmas:Vmas",
 }
 OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # that presets use
-EXTRAS = {"doom-team": ("doom", ["vizdoom", "huggingface_hub"])}  # by bundled env, with the modules in it
+# By bundled env, with the modules in it.
+EXTRAS = {
+    "doom-team": ("doom", ["vizdoom", "huggingface_hub"]),
+    "sumo-grid": ("sumo", ["sumo_rl", "libsumo"]),
+}
 registered: dict[str, Creator] = {}
 
 
@@ -36,6 +43,11 @@ def register_env(name: str, creator: Creator) -> None:
             'register_env takes a name and a function: register_env("scene", lambda config: ...).'
         )
     registered[name] = creator
+
+
+def own_shard_size(env: object, config: Mapping[str, object]) -> int | None:
+    """The `env_shard_size` with which a bundled env's simulators each go at their own pace."""
+    return 1 if env == "active-pose" and config.get("tier") != "keypoints" else None
 
 
 def check_name(env: str, folders: list[str]) -> None:
@@ -106,6 +118,23 @@ def find_callable(source: str | Callable[..., Any], key: str) -> Callable[..., A
     if not callable(target := _attribute(module, name)):
         raise ConfigError(f"{key}: {module_name} has no callable {name!r}.{nearest(name, dir(module))}")
     return target
+
+
+def find_python(name: str, folders: Sequence[str]) -> str:
+    """The interpreter's path: from one of the folders, or for a bare name from PATH."""
+    name = os.path.expanduser(name)
+    places = [os.path.join(folder, name) for folder in dict.fromkeys(folders)] if os.sep in name else [name]
+    for place in places:
+        if found := shutil.which(place):
+            return os.path.abspath(found)  # not its link's target, which is outside its environment
+    where = (
+        f"in {' or '.join(dict.fromkeys(folders))}"
+        if os.sep in name and not os.path.isabs(name)
+        else "on this machine"
+    )
+    folder = next((each for each in places if os.path.isdir(each)), None)
+    cure = f" That is a folder; give its interpreter, {os.path.join(name, 'bin/python')}." if folder else ""
+    raise ConfigError(f"env_python: there is no program {name!r} {where}.{cure}")
 
 
 def _known_names() -> list[str]:

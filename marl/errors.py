@@ -63,6 +63,14 @@ class UnrealCVRefusal(UnrealCVError):
     """The server answered, but not with what was asked for."""
 
 
+class RemoteTraceback(Exception):
+    """The text of a traceback from another process."""
+
+
+class Stopped(BaseException):
+    """Ends a thread whose envs are being closed."""
+
+
 class Refused(ConfigError):
     """Settings that are refused. Each problem knows its keys, so that their file and line can be added."""
 

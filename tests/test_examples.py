@@ -34,6 +34,7 @@ def test_the_own_env_script():
     assert curve[0] < 3 and curve[-1] > 6  # the first iteration is random play
 
 
+@pytest.mark.slow
 def test_vizdoom_and_a_pretrained_resnet_on_two_runners():
     mark = str(uuid.uuid4())
     brief = ["stop.env_steps=200", "min_sample_timesteps_per_iteration=0", "num_envs_per_env_runner=2"]

@@ -88,6 +88,7 @@ def test_the_tutorial(installed):
     assert "env_config.noise=0.5" in Path("noise.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_demo_runs_beside_the_users_own_envs_and_configs(installed):
     for name in ("envs", "configs", "algorithms", "binaries"):
         Path(name).mkdir()

@@ -1,6 +1,7 @@
 """What acts: a group's network, and its way of turning outputs into actions."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from marl.algorithms.nn.distributions import (
 from marl.algorithms.nn.joint_choices import JointChoices
 from marl.algorithms.nn.networks import SharedNetwork, agent_network, identities, start_near_zero
 from marl.algorithms.nn.normalizers import RewardScale
+from marl.algorithms.nn.small_batches import SmallBatchStep
 from marl.config.algorithm_settings import QSettings
 from marl.config.architecture import Architecture
 from marl.config.old_values import EPSILON
@@ -71,11 +73,19 @@ class Actor(nn.Module):
         self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Actions `[E, N, K]`, their log-probabilities and the next memory. Greedy unless `explore`."""
-        present, device = seen["present"], self.reward_scale.size.device
-        rows = Batch(obs=seen["obs"], pixels=seen["pixels"], present=present, memory=memory)
-        with torch.inference_mode():
-            outputs, state = self.network.step(map_columns(lambda a: torch.from_numpy(a).to(device), rows))
-        scores = self._action_scores(outputs.cpu().numpy())
+        present = seen["present"]
+        # Greedy play stays in torch, so that it is the exported policy's to the last bit.
+        if explore and self._small_batch_step and self._small_batch_step.takes(present):
+            outputs = self._small_batch_step(seen["obs"], present)
+        else:
+            rows, device = (
+                Batch(obs=seen["obs"], pixels=seen["pixels"], present=present, memory=memory),
+                self.level.device,
+            )
+            with torch.inference_mode():
+                tensors = self.network.step(map_columns(lambda a: torch.from_numpy(a).to(device), rows))
+            outputs, memory = (each.cpu().numpy() for each in tensors)
+        scores = self._action_scores(outputs)
         legal = self.joint.mask_array(seen["action_mask"]) if self.joint else seen["action_mask"]
         if explore is None:
             actions, log_probs = self.distribution(scores, legal).mode(), np.zeros(present.shape)
@@ -83,7 +93,7 @@ class Actor(nn.Module):
             actions, log_probs = self._explore(scores, legal, explore)
         if self.joint:
             actions = self.joint.split_array(actions)
-        return actions * present[..., None], log_probs, state.cpu().numpy()
+        return actions * present[..., None], log_probs, memory
 
     def greedy_actions(self, outputs: Tensor, legal: Tensor) -> Tensor:
         """What a greedy `act` chooses, `[B, N, K]`, in torch operations that can be exported."""
@@ -91,6 +101,10 @@ class Actor(nn.Module):
             legal = self.joint.mask(legal)
         actions = self.distribution(self._action_scores(outputs), legal).mode()
         return self.joint.split(actions) if self.joint else actions
+
+    @cached_property
+    def _small_batch_step(self) -> SmallBatchStep | None:
+        return SmallBatchStep(self.network) if SmallBatchStep.suits(self.network) else None
 
     def _action_scores(self, outputs: Array) -> Array:
         # A dueling head's last output is the same for every action, so it cannot change the choice.

@@ -28,7 +28,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, *shape: int, active: bool = True, limit: float = 10.0, scale: float = 1.0) -> None:
         super().__init__()
-        self._active, self._limit = active, limit
+        self.active, self.limit = active, limit
         self.register_buffer("count", torch.zeros(shape))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))  # squares need the range
@@ -37,9 +37,9 @@ class Normalizer(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         """The standardised values."""
         scaled = (values - self.mean).mul_(self.scale)
-        if self._active:
-            return scaled.clamp_(-self._limit, self._limit)
-        return scaled.where(scaled.abs() < INFINITE, scaled.clamp(-self._limit, self._limit))
+        if self.active:
+            return scaled.clamp_(-self.limit, self.limit)
+        return scaled.where(scaled.abs() < INFINITE, scaled.clamp(-self.limit, self.limit))
 
     def undo(self, values: Tensor) -> Tensor:
         """Standardised values in their original units."""
@@ -48,7 +48,7 @@ class Normalizer(nn.Module):
     @torch.no_grad()
     def update(self, values: Tensor, counted: Tensor) -> None:
         """Adds the values where `counted`, which broadcasts. The merge is Chan's, for parallel variances."""
-        if not (self._active and self.mean.numel()):
+        if not (self.active and self.mean.numel()):
             return
         counted = counted.expand_as(values).reshape(-1, *self.mean.shape)
         values = values.reshape(counted.shape).double()
@@ -104,14 +104,19 @@ class NormalizedActivation(nn.Module):
     def __init__(self, activation: str | None, on: bool) -> None:
         super().__init__()
         self.register_buffer("layer_norm", torch.tensor(on))
-        self._activation, self._on = activation, on  # reading the buffer would wait for the GPU
+        self._activation, self.normalizes = activation, on  # reading the buffer would wait for the GPU
+
+    @property
+    def name(self) -> str:
+        """The activation's."""
+        return self._activation or ("silu" if self.normalizes else "relu")
 
     def forward(self, values: Tensor) -> Tensor:
         """The activations, of values that are normalised over their last axis."""
-        if not self._on:
-            return ACTIVATIONS[self._activation or "relu"](values)
-        return ACTIVATIONS[self._activation or "silu"](nn.functional.layer_norm(values, values.shape[-1:]))
+        if self.normalizes:
+            values = nn.functional.layer_norm(values, values.shape[-1:])
+        return ACTIVATIONS[self.name](values)
 
     def read_switch(self) -> None:
         """Takes note of a buffer that was just loaded."""
-        self._on = bool(self.layer_norm)
+        self.normalizes = bool(self.layer_norm)

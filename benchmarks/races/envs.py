@@ -15,7 +15,7 @@ from marl.config.experiment import load_experiment
 from marl.experiments.training import algorithm_config, running_briefly
 from marl.simulators import UnrealCVClient
 from races.toys import DictToy
-from races.track import Contender, Race, Turn, iteration, rate, training
+from races.track import Contender, Race, Turn, config_of, iteration, rate, training
 
 FORAGING = "lbforaging:Foraging-8x8-2p-2f-coop-v3"
 
@@ -67,12 +67,12 @@ class Simulated(DictToy):
         )
 
     def reset(self, **keywords: Any) -> tuple[Any, ...]:
-        self._client.request("reset")
+        self._client.request("0.05")
         results, self._time = super().reset(**keywords), int(self._random.integers(10))
         return results
 
     def step(self, actions: dict[str, int]) -> tuple[Any, ...]:
-        self._client.request("step")
+        self._client.request("0.05")
         return super().step(actions)
 
 
@@ -86,6 +86,18 @@ def active_pose(runners: int) -> Contender:
             yield rate(
                 lambda: sum(each.steps for (each,) in group.foreach_env_runner("sample", kwargs=FRAGMENT))
             )
+
+    return contender
+
+
+def computing(stepping: str) -> Contender:
+    """PPO's sampling alone."""
+
+    @contextmanager
+    def contender() -> Iterator[Turn]:
+        settings = {"env_stepping": stepping, "num_envs_per_env_runner": 8}
+        with running_briefly(config_of("ppo", env="races.uneven:Computing", **settings)) as algorithm:
+            yield rate(lambda: algorithm.env_runner.sample(**FRAGMENT)[0].steps)
 
     return contender
 
@@ -110,5 +122,6 @@ RACES = [
     Race(
         "simulators", training("ppo", env=Simulated, **SIXTEEN), lambda: nullcontext(lambda: 16 / 0.05), 0.85
     ),
+    Race("processes", computing("processes"), computing("serial"), 1.7),
     Race("two-runners", active_pose(2), active_pose(1), 1.7),
 ]

@@ -1,4 +1,4 @@
-"""Speaks just enough UnrealCV to answer each request after 50 ms."""
+"""Speaks just enough UnrealCV to answer each request after the seconds that it names."""
 
 import socket
 import struct
@@ -12,5 +12,6 @@ while True:
     connection.sendall(struct.pack("<II", 0x9E2B83C1, len(reply)) + reply)
     if not (header := incoming.read(8)):
         break
-    reply = incoming.read(struct.unpack("<II", header)[1]).partition(b":")[0] + b":ok"
-    time.sleep(0.05)
+    id, _, seconds = incoming.read(struct.unpack("<II", header)[1]).partition(b":")
+    reply = id + b":ok"
+    time.sleep(float(seconds))

@@ -42,7 +42,7 @@ class ActivePose(BatchedEnv):
         self._capture_angles = self._belief.angles.copy()  # cameras turn on after a capture
         self._noise_rngs = [np.random.default_rng(0)] * envs
         self.stand_in = options.tier == "keypoints" and not here.evaluation
-        first = max(here.runner_index - 1, 0) * envs
+        first = max(here.runner_index - 1, 0) * (here.runner_envs or envs) + here.env_index
         places = range(first, first + envs)  # among all of the run's envs
         self._tier: Tier = KeypointTier(options, envs) if self.stand_in else PixelTier(options, places)
         self.reset(np.arange(1), [0])  # compiles, which must not count against a step's deadline

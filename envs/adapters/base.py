@@ -10,6 +10,7 @@ from gymnasium.spaces import Space
 
 from marl.envs.adapters import results
 from marl.envs.adapters.results import AgentIds, ByAgent, Outcome, Results
+from marl.envs.hosting.remote import class_names
 from marl.envs.specs.options import Grouping
 from marl.envs.specs.spaces import EnvValue
 from marl.errors import EnvError
@@ -52,6 +53,10 @@ class Adapter(ABC):
     def core(self) -> UserEnv:
         """The env inside its wrappers."""
         return getattr(self.env, "unwrapped", self.env)
+
+    def state(self) -> EnvValue:
+        """The global state, of an env that has one."""
+        return self.inner.state()
 
     def render(self, insist: bool) -> np.ndarray | None:
         """An RGB picture, if the env draws one. `insist` switches it to `rgb_array`, if it can."""
@@ -121,3 +126,11 @@ class Adapter(ABC):
         involved = list(dict.fromkeys([*acted, *step.observations]))
         late = self.time_limit is not None and self._steps >= self.time_limit
         return step.with_time_limit(involved if late else step.out_of_time(involved))
+
+
+def close_env(env: UserEnv) -> None:
+    """Closes an env of any kind. RLlib's group wrapper never closes the one inside it."""
+    if class_names(env)[0].endswith(".GroupAgentsWrapper"):
+        env = env.env
+    if hasattr(env, "close"):
+        env.close()

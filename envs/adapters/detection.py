@@ -1,19 +1,20 @@
 """Brings PettingZoo, RLlib, Gymnasium and old gym envs to one interface of dicts keyed by agent."""
 
-import pettingzoo
-from gymnasium.vector import VectorEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.gymnasium_env import GymnasiumAdapter
 from marl.envs.adapters.pettingzoo_env import ParallelAdapter, TurnAdapter
 from marl.envs.adapters.rllib_env import RLlibAdapter
+from marl.envs.hosting.remote import class_names
 from marl.envs.specs.options import EnvOptions
 from marl.errors import ConfigError
 
 
 def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
     """The adapter for this kind of env."""
+    if isinstance(env, Adapter):  # of an env in another process
+        return env
     adapter = _adapter_for(env)
     adapter.time_limit = options.time_limit
     if isinstance(adapter, GymnasiumAdapter) and adapter.has_lists:
@@ -24,7 +25,7 @@ def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
 
 
 def _adapter_for(env: UserEnv) -> Adapter:
-    lineage = _rllib_classes(env)
+    lineage, zoo = _classes_from("ray.rllib", env), _classes_from("pettingzoo", env)
     if "GroupAgentsWrapper" in lineage:
         # That wrapper sums rewards and raises once a member dies, so keep only its groups.
         adapter = _adapter_for(env.env)
@@ -36,19 +37,22 @@ def _adapter_for(env: UserEnv) -> Adapter:
         return _adapter_for(env.par_env)
     if "PettingZooEnv" in lineage:
         return _adapter_for(env.env)
-    if isinstance(env, pettingzoo.ParallelEnv):
+    if "ParallelEnv" in zoo:
         return ParallelAdapter(env)
-    if isinstance(env, pettingzoo.AECEnv):
+    if "AECEnv" in zoo:
         together = getattr(env, "metadata", {}).get("is_parallelizable")
         return ParallelAdapter(aec_to_parallel(env)) if together else TurnAdapter(env)
     if "MultiAgentEnv" in lineage or _wraps_rllib(env):
         return RLlibAdapter(env)
     # Old gym's envs are told by their shape, since that package is optional.
     gym_like = all(hasattr(env, name) for name in ("reset", "step", "action_space"))
-    if gym_like and not isinstance(env, VectorEnv):
+    if gym_like and callable(env.action_space) and hasattr(env, "possible_agents"):
+        return ParallelAdapter(env)  # PettingZoo's API without its classes, as in pogema
+    if gym_like and "VectorEnv" not in _classes_from("gymnasium", env):
         return GymnasiumAdapter(env)
+    kind = class_names(env)[0].rpartition(".")[2]
     raise ConfigError(
-        f"The env's creator returned a {type(env).__name__}. It must be a PettingZoo env, an RLlib "
+        f"The env's creator returned a {kind}. It must be a PettingZoo env, an RLlib "
         "MultiAgentEnv, a Gymnasium or gym Env with an `action_space`, or a marl.envs.BatchedEnv."
     )
 
@@ -56,9 +60,9 @@ def _adapter_for(env: UserEnv) -> Adapter:
 def _wraps_rllib(env: UserEnv) -> bool:
     """Whether this wraps a MultiAgentEnv. A wrapper with spaces of its own does not count."""
     core: UserEnv = getattr(env, "unwrapped", None)
-    return "MultiAgentEnv" in _rllib_classes(core) and env.action_space is core.action_space
+    return "MultiAgentEnv" in _classes_from("ray.rllib", core) and env.action_space is core.action_space
 
 
-def _rllib_classes(env: object) -> set[str]:
-    """The names of RLlib's classes among its bases. Names, since this package must work without Ray."""
-    return {kind.__name__ for kind in type(env).__mro__ if kind.__module__.startswith("ray.rllib")}
+def _classes_from(package: str, env: object) -> set[str]:
+    """The names of the package's classes among its bases. Names, since the package may not be loaded here."""
+    return {name.rpartition(".")[2] for name in class_names(env) if name.startswith(f"{package}.")}

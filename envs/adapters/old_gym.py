@@ -9,15 +9,17 @@ from typing import Any
 from gymnasium import spaces
 
 from marl.envs.adapters.results import five_results
+from marl.envs.hosting.remote import class_names
 
 
 def as_gymnasium(space: Any) -> Any:
-    """The same space in Gymnasium. A list of spaces becomes a Tuple, and a dict a Dict."""
+    """The same space in this process's Gymnasium. A list of spaces becomes a Tuple, and a dict a Dict."""
     if isinstance(space, spaces.Space):
         return space
     if isinstance(space, list | tuple):
         return _joined(spaces.Tuple, list(map(as_gymnasium, space)), space)
-    kinds = {kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gym.spaces")}
+    names = (name for name in class_names(space) if name.startswith(("gym.spaces", "gymnasium.spaces")))
+    kinds = {name.rpartition(".")[2] for name in names}
     if "Dict" in kinds or isinstance(space, dict):
         parts = space.spaces if hasattr(space, "spaces") else space
         return _joined(spaces.Dict, OrderedDict((key, as_gymnasium(parts[key])) for key in parts), space)

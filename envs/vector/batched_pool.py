@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.batched import BatchedEnv, Observation
+from marl.envs.batched import BatchedEnv, Observation, restarts_alone
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import ObsBatch, Slots
@@ -41,6 +41,7 @@ class BatchedEnvPool(EnvPool):
         self.observation_spaces = [env.observation_space] * len(self._ids)
         team = form_team(agents, options.groups, layout_of(state), targets.declared_by(env))
         self._set_team(team, state, options)
+        self.has_simulators = restarts_alone(env)
         self._time_limit, self._lengths = options.time_limit or math.inf, np.zeros(self.num_envs, int)
         self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
         self.take(0)
@@ -52,7 +53,7 @@ class BatchedEnvPool(EnvPool):
         self._baselines = self._env.baselines()
 
     def restarted_with(self, envs: list[int]) -> list[int]:
-        alone = len(envs) == 1 and type(self._env).restart is not BatchedEnv.restart
+        alone = len(envs) == 1 and restarts_alone(self._env)
         return envs if alone and not self.workers[0].abandoned else list(range(self.num_envs))
 
     def relaunch(self, envs: list[int]) -> Future[None]:

@@ -42,7 +42,7 @@ def open_envs(
     """
     if options.one_at_a_time:
         worker_options.finish_start = partial(_first_reset, options)
-    workers = [EnvWorker(contexts[0], worker_options)]  # the pool shares this list, and replaces failed ones
+    workers = [worker_options.new_worker(contexts[0])]  # the pool shares this list, and replaces failed ones
     together = together and worker_options.threaded
 
     def new_pool() -> EnvPool:
@@ -57,7 +57,7 @@ def open_envs(
         try:
             pool = _build(workers, 0, None, new_pool, retries)
             if isinstance(pool, SingleEnvPool):
-                workers += [EnvWorker(context, worker_options) for context in contexts[1:]]
+                workers += map(worker_options.new_worker, contexts[1:])
                 begun = [worker.start(START_UP, worker.build) if together else None for worker in workers[1:]]
                 for index, building in enumerate(begun, 1):
                     _build(workers, index, building, partial(pool.take, index), retries)
@@ -65,7 +65,7 @@ def open_envs(
         finally:
             for worker in workers:
                 try:
-                    worker.close()
+                    worker.close(failed=worker.abandoned)
                 except Exception:  # the other envs must still close
                     logger.exception("An env did not close.")
             for simulator in simulators_of([thread_context]):
@@ -101,7 +101,13 @@ def _build(
                 raise
             runner = worker.context.runner_index
             what = f"{worker.name.capitalize()} of runner {runner} did not start, and is tried again."
-            events.report("env_restart", f"{what} {events.cause_of(error)}", error, runner=runner, env=index)
+            events.report(
+                "env_restart",
+                f"{what} {events.cause_of(error)}",
+                error,
+                runner=runner,
+                env=worker.context.env_index,
+            )
         workers[index] = worker.successor()
         worker.close(failed=True)
         time.sleep(pause_after(failures + 1))

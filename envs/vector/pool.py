@@ -76,6 +76,7 @@ class EnvPool(ABC):
     steps_apart: bool  # whether it can step while some envs are idle
     together = False  # whether its envs run side by side, on their threads
     baselines: Sequence[str] = ()
+    has_simulators = False  # of a BatchedEnv: whether each env has one that restarts alone
     stand_in = False  # as in BatchedEnv
     scripts: Sequence[Script] = ()  # their actions replace those given to `step`
 

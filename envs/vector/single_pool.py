@@ -61,6 +61,7 @@ class SingleEnvPool(EnvPool):
         if (
             any(map(carries_state, self.observation_spaces))
             and here.runner_index <= 1
+            and not here.env_index
             and not here.evaluation
         ):
             logger.warning(
@@ -199,4 +200,4 @@ def _find_state(adapter: Adapter, observed: list[EnvValue]) -> tuple[StateReader
         return None, spaces.Tuple([])
     declared = as_gymnasium(getattr(adapter.inner, "state_space", None))
     space = declared if isinstance(declared, spaces.Space) else space_like(state)
-    return lambda adapter, _: adapter.inner.state(), space
+    return lambda adapter, _: adapter.state(), space

@@ -1,7 +1,7 @@
 """Keeps a pool of envs going: a bad sample costs its episode, and a failure its env's process as well."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +11,10 @@ import numpy as np
 from marl.envs.specs.encoding import ObsBatch
 from marl.envs.vector.pool import EnvPool, Fault, Transition
 from marl.envs.vector.resets import Resets
-from marl.errors import INCURABLE, BadSample, EnvError, GaveUp
+from marl.envs.vector.worker import SimulatorView
+from marl.errors import INCURABLE, BadSample, EnvError, GaveUp, Stopped
 from marl.processes import events
 from marl.processes.backoff import PROGRESS_STEPS, pause_after
-from marl.simulators.process import Simulator
 
 QUARANTINES_PER_RESTART = 4
 LONG_RESTART_S = 2.0
@@ -48,6 +48,8 @@ class Supervisor:
         count = envs.num_envs
         self._began = np.zeros(count, int)  # `_steps` at each episode's start
         self._failures, self._quarantines = np.zeros(count, int), np.zeros(count, int)  # since any progress
+        self.stopped = False  # by another thread: the next reset or step raises Stopped
+        self._first = envs.workers[0].context.env_index  # among its runner's envs
         envs.on_fault = self._record
         self.drop_episodes()
 
@@ -73,6 +75,15 @@ class Supervisor:
                 return True
         return False
 
+    @property
+    def is_restarting(self) -> bool:
+        """Whether any restart is due or under way."""
+        return bool(self._restarts)
+
+    def fail(self, error: Exception) -> None:
+        """Restarts every env, after a call that never returned."""
+        self._handle(Fault(list(range(self._envs.num_envs)), error))
+
     def mend(self) -> None:
         """Carries out restarts until the pool is no longer `held_up`."""
         while self.held_up:
@@ -91,6 +102,8 @@ class Supervisor:
 
     def _ready(self) -> np.ndarray:
         """Launches the restarts that are due, and returns the idle envs that can be reset now."""
+        if self.stopped:
+            raise Stopped
         for restart in list(self._restarts):
             if restart.launch is None and time.monotonic() >= restart.due:
                 restart.launch = self._envs.relaunch(restart.envs)
@@ -115,6 +128,8 @@ class Supervisor:
 
     def screen(self, step: Transition) -> Transition:
         """The step, with its faults handled. Envs that are now idle did not take it; their rows are blank."""
+        if self.stopped:
+            raise Stopped
         self._steps += 1
         self._screen(step.obs_batch, np.arange(self._envs.num_envs), step.reward)
         if self.idle:
@@ -183,7 +198,7 @@ class Supervisor:
     def _report(self, kind: str, fault: Fault, what: str) -> None:
         ends = [each.status() for each in self._simulators(fault) if kind != "quarantine" and each.ended()]
         message = " ".join([f"{self._subject(fault)} {what}.", events.cause_of(fault.error), *ends[:1]])
-        env = fault.envs[0] if len(fault.envs) == 1 else None
+        env = self._first + fault.envs[0] if len(fault.envs) == 1 else None
         events.report(kind, message, fault.error, runner=self._envs.workers[0].context.runner_index, env=env)
 
     def _error_text(self, fault: Fault, what: str) -> str:
@@ -195,9 +210,9 @@ class Supervisor:
 
     def _subject(self, fault: Fault) -> str:
         here = self._envs.workers[0].context
-        which = f"env {fault.envs[0]}" if len(fault.envs) == 1 else "env batch"
+        which = f"env {self._first + fault.envs[0]}" if len(fault.envs) == 1 else "env batch"
         prefix = "evaluation " if here.evaluation else ""
         return f"{prefix}{which} of runner {here.runner_index}".capitalize()
 
-    def _simulators(self, fault: Fault) -> list[Simulator]:
+    def _simulators(self, fault: Fault) -> Sequence[SimulatorView]:
         return self._envs.worker_of(fault.envs[0]).simulators()

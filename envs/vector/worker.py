@@ -6,19 +6,21 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from marl.devices.context import Context, current
+from marl.envs.adapters.base import close_env
+from marl.errors import Stopped
 from marl.perception import callers
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.locks import locked
 from marl.processes.watchdog import Overdue, Stuck, Watchdog
-from marl.simulators.process import Simulator, simulators_of
+from marl.simulators.process import simulators_of
 
 START_UP = "start-up"
 CLOSE_TIMEOUT_S = 20.0
@@ -38,6 +40,33 @@ class WorkerOptions:
     also_owned: list[Context] = field(default_factory=list)  # by a lone worker: its own threads' context
     # With this, envs start one at a time on a machine. It does whatever else may launch an env's simulator.
     finish_start: Callable[[object, Context], None] | None = None
+    independent: bool = False  # its calls to models wait for no other worker's
+    after_waiting: Callable[[], None] = lambda: None  # called by the thread that `call` has kept waiting
+
+    def new_worker(self, context: Context) -> "EnvWorker":
+        """A worker with no env yet."""
+        return EnvWorker(context, self)
+
+
+class SimulatorView(Protocol):
+    """What messages and reports need of a simulator, in whichever process it was started."""
+
+    @property
+    def pid(self) -> int:
+        """Its process."""
+
+    @property
+    def port(self) -> int:
+        """Where it listens."""
+
+    def ended(self) -> bool:
+        """Whether it has gone."""
+
+    def status(self) -> str:
+        """A sentence on how."""
+
+    def describe(self) -> str:
+        """That, and its last output."""
 
 
 class EnvWorker:
@@ -51,25 +80,40 @@ class EnvWorker:
         self.name = f"{'evaluation env' if context.evaluation else 'env'} {context.env_index}"
         self._watchdog = worker_options.watchdog
         self._timer = self._watchdog.timer(
-            self.name.capitalize(), self._abandon if worker_options.threaded else None
+            self.name.capitalize(), self.abandon if worker_options.threaded else None
         )
         self._calls: queue.SimpleQueue[Any] | None = None
         self._unanswered: list[Future[Any]] = []
+        self._given_up: list[Future[Any]] = []
         self._member = callers.Caller(context.env_index)
+        self._job: Future[Any] | None = None  # the latest that its thread was lent to
+        self._job_in_call, self._job_lock = False, threading.Lock()
         self.build_s = 0.0
         self._turn = ExitStack()  # to start
         if worker_options.threaded:
             self._calls = queue.SimpleQueue()
             # A daemon, so that one which is stuck cannot keep the process from ending.
-            threading.Thread(target=self._serve, args=[self._calls], name=self.name, daemon=True).start()
+            self._thread = threading.Thread(
+                target=self._serve, args=[self._calls], name=self.name, daemon=True
+            )
+            self._thread.start()
+
+    @property
+    def user_env(self) -> object:
+        """The env, as callbacks get it."""
+        return self.env
+
+    def task_ids(self) -> list[int]:
+        """The kernel's ids of any thread and process that run its calls."""
+        return [self._thread.native_id or 0] if self.threaded else []
 
     def successor(self) -> "EnvWorker":
         """A new worker with a copy of the context, since a context's identity tells whose a simulator is."""
-        worker = EnvWorker(replace(self.context), self._worker_options)
+        worker = self._worker_options.new_worker(replace(self.context))
         worker.build_s = self.build_s
         return worker
 
-    def simulators(self) -> list[Simulator]:
+    def simulators(self) -> Sequence[SimulatorView]:
         """The simulators that its env has launched."""
         return simulators_of([self.context, *self._worker_options.also_owned])
 
@@ -81,7 +125,7 @@ class EnvWorker:
                 self._turn.enter_context(locked(f"{tempfile.gettempdir()}/marl-start-{os.getuid()}.lock"))
             start = time.monotonic()
             with worker_options.children.marking():
-                self.env = worker_options.create(self.context)
+                self.env = self._create()
                 if worker_options.finish_start:
                     worker_options.finish_start(self.env, self.context)
         self.build_s = time.monotonic() - start
@@ -95,6 +139,8 @@ class EnvWorker:
         """Begins a call. Without a thread it has ended when this returns."""
         future: Future[T] = Future()
         if self._calls is not None:
+            if self._worker_options.independent:
+                self._member.begin(self.name)  # an activity that no other caller shares
             self._unanswered = [*(each for each in self._unanswered if not each.done()), future]
             self._calls.put((future, activity, function, arguments))
             return future
@@ -108,7 +154,20 @@ class EnvWorker:
         """What `function` returns, run within the time limit of `activity`."""
         if self._calls is None:
             return self._run(activity, function, arguments)
-        return self.start(activity, function, *arguments).result()
+        if threading.current_thread() is self._thread:
+            value = self._call_within_job(activity, function, arguments)
+        else:
+            value = self.start(activity, function, *arguments).result()
+        self._worker_options.after_waiting()
+        return value
+
+    def lend(self, job: Callable[[], T]) -> Future[T]:
+        """Runs a job on its thread, where calls need no handing over. If one hangs, the job fails with it."""
+        assert self._calls is not None
+        future: Future[T] = Future()
+        self._job = future
+        self._calls.put((future, None, job, ()))
+        return future
 
     def close(self, failed: bool = False) -> None:
         """Closes the env. A `failed` one loses its simulators first, lest it wait for a frozen one."""
@@ -129,41 +188,65 @@ class EnvWorker:
                 self._watchdog.discard(self._timer)
             self._end_simulators(gently=True)  # those that the env forgot, or that it left half built
 
+    def abandon(self, error: BaseException) -> None:
+        """Fails the open calls, and kills the simulators that the uninterruptible thread likely waits for."""
+        with self._job_lock:
+            self.abandoned, self._abandoned_for = True, error
+            stuck = [self._job] if self._job and self._job_in_call else []
+            self._job_in_call, self._given_up = False, [*self._unanswered, *stuck]
+        with self._turn:
+            self._explain(error)
+        self._member.end()
+        for future in self._given_up:
+            with suppress(InvalidStateError):
+                future.set_exception(error)
+        self._end_simulators(gently=False)
+
+    def _explain(self, error: BaseException) -> None:
+        """Adds to the error what can be found out about the hang."""
+
+    def _call_within_job(self, activity: str, function: Callable[[*Args], T], arguments: tuple[*Args]) -> T:
+        with self._job_lock:
+            if self.abandoned:
+                raise self._abandoned_for
+            self._job_in_call = True
+        self._member.begin(self.name)
+        try:
+            return self._run(activity, function, arguments)
+        finally:
+            self._member.end()
+            with self._job_lock:
+                if not self._job_in_call:  # the job has been failed, and another thread has its place
+                    raise Stopped
+                self._job_in_call = False
+
+    def _create(self) -> object:
+        return self._worker_options.create(self.context)
+
     def _close_env(self) -> None:
         env, self.env = self.env, None
-        # RLlib's group wrapper never closes the env inside it.
-        env = env.env if type(env).__name__ == "GroupAgentsWrapper" else env
-        if hasattr(env, "close"):
-            env.close()
+        close_env(env)
 
     def _end_simulators(self, gently: bool) -> None:
-        for simulator in self.simulators():
+        for simulator in simulators_of([self.context, *self._worker_options.also_owned]):
             if gently:
                 simulator.close()
             else:
                 simulator.kill()
 
-    def _abandon(self, error: Overdue) -> None:
-        """Fails the open calls, and kills the simulators that the uninterruptible thread likely waits for."""
-        self.abandoned = True
-        self._turn.close()
-        self._member.end()
-        for future in self._unanswered:
-            with suppress(InvalidStateError):
-                future.set_exception(error)
-        self._end_simulators(gently=False)
-
     def _serve(self, calls: queue.SimpleQueue[Any]) -> None:
         callers.current.set(self._member)
         with self._worker_options.children.taking():
-            for future, *call in iter(calls.get, None):
+            for future, activity, function, arguments in iter(calls.get, None):
                 try:
-                    settle = partial(future.set_result, self._run(*call))
+                    value = self._run(activity, function, arguments) if activity else function()
+                    settle = partial(future.set_result, value)
                 except BaseException as error:
                     settle = partial(future.set_exception, error)
                 self._member.end()  # before the answer, which may bring the next call at once
-                with suppress(InvalidStateError):
-                    settle()
+                if future not in self._given_up:  # else `abandon` gives the answer
+                    with suppress(InvalidStateError):
+                        settle()
         self._watchdog.discard(self._timer)
 
     def _run(self, activity: str, function: Callable[[*Args], T], arguments: tuple[*Args]) -> T:

@@ -30,6 +30,8 @@ def check(
         f"Groups: {team}\nPlayed {found.steps.calls:,} steps and {found.episodes.total():,} episodes "
         f"at random: {found.steps.milliseconds:.2f} ms a step, {found.resets.milliseconds:.2f} ms a reset."
     )
+    if found.stepping:
+        print(f"Stepping: {found.stepping}")
     if picture:
         print(f"Drew the start of an episode: {picture}")
     for warning in found.warnings:

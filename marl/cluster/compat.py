@@ -49,12 +49,14 @@ def job_importing_from(folders: list[str]) -> JobConfig:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """Makes `ray.init` keep every socket on loopback.
+    """Makes `ray.init` keep every socket on loopback, and its workers at the usual priority.
 
     Ray's processes read the variables; this one read the first when it imported Ray. The API server starts
     even with no dashboard, and asks the clouds' metadata addresses where it runs.
     """
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # At Ray's own 15, runners and their simulators would starve beside any other work.
+    variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112 (Ray's name)
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),

@@ -8,14 +8,10 @@ from typing import NoReturn, TypeVar
 
 from ray import cloudpickle
 
-from marl.errors import EnvError, GaveUp
+from marl.errors import EnvError, GaveUp, RemoteTraceback
 from marl.processes.events import text_of
 
 T = TypeVar("T")
-
-
-class RemoteTraceback(Exception):
-    """The text of a traceback from another process."""
 
 
 class Failure:

@@ -48,6 +48,7 @@ class RunnerHandle:
     stage: Stage = "vacant"
     actor: ActorHandle = None
     pending: ray.ObjectRef = None  # the call that ends this stage
+    submitted: ray.ObjectRef = None  # a call that `poll` has yet to give; it ends with the stage
     since: float = 0.0  # when the stage began; while vacant, when it may end
     launches: int = 0
     failures: int = 0  # in a row, with no progress between them
@@ -59,6 +60,7 @@ class RunnerHandle:
     def enter(self, stage: Stage, pending: ray.ObjectRef = None) -> None:
         """Begins a stage, which lasts until `pending` is done."""
         self.stage, self.pending, self.since = stage, pending, time.monotonic()
+        self.submitted = None
 
     def is_unscheduled_after(self, seconds: float) -> bool:
         """Whether Ray has still not started its process."""
@@ -136,19 +138,28 @@ class RemoteRunnerPool(RunnerPool):
         called = [each for each in self._handles if each.stage == "up" and each.index in calls]
         in_flight = {self._send(handle, calls[handle.index], self._shared): handle for handle in called}
         meanwhile()
-        results, deadline = {}, time.monotonic() + (timeout_s or float("inf"))
+        results, deadline = dict[int, Any](), time.monotonic() + (timeout_s or float("inf"))
         while in_flight and time.monotonic() < deadline:
             for pending in self._wait(*in_flight):
-                handle = in_flight.pop(pending)
-                if (reply := self._receive(handle, pending)) is None:
-                    continue
-                if isinstance(reply.value, Failure) and reply.value.gave_up and handle.progressed:
-                    # The process itself may be spoiled, as it is after some CUDA errors.
-                    self._replace(handle, reply.value.summary, reply.value)
-                else:
-                    results[handle.index] = reply.value
-                    self._note_reply(handle, reply)
+                results |= self._value_of(in_flight.pop(pending), pending)
         return dict(sorted((index, unwrap(value)) for index, value in results.items()))
+
+    def submit(self, index: int, function: Callable[[Runner], object]) -> None:
+        handle = self._handles[index - 1]
+        handle.submitted = self._send(handle, function, self._shared)
+
+    def awaited(self) -> list[int]:
+        return [handle.index for handle in self._handles if handle.submitted is not None]
+
+    def poll(self, patient: bool = True) -> dict[int, Any]:
+        in_flight = {handle.submitted: handle for handle in self._handles if handle.submitted is not None}
+        if patient:
+            self._wait(*in_flight)
+        results: dict[int, Any] = {}
+        for pending in filter(_is_done, in_flight):
+            in_flight[pending].submitted = None
+            results |= self._value_of(in_flight[pending], pending)
+        return {index: unwrap(value) for index, value in results.items()}
 
     def stop(self) -> None:
         if ray.is_initialized():
@@ -168,6 +179,17 @@ class RemoteRunnerPool(RunnerPool):
         for part in state:
             handle.serials[part] = self._serials[part]
         return handle.actor.reply.options(enable_task_events=False).remote(function, state)
+
+    def _value_of(self, handle: RunnerHandle, pending: ray.ObjectRef) -> dict[int, Any]:
+        """The value of a call that has ended, by its runner, unless that is lost."""
+        if (reply := self._receive(handle, pending)) is None:
+            return {}
+        if isinstance(reply.value, Failure) and reply.value.gave_up and handle.progressed:
+            # The process itself may be spoiled, as it is after some CUDA errors.
+            self._replace(handle, reply.value.summary, reply.value)
+            return {}
+        self._note_reply(handle, reply)
+        return {handle.index: reply.value}
 
     def _receive(self, handle: RunnerHandle, pending: ray.ObjectRef) -> Reply | None:
         """None if the runner is lost."""

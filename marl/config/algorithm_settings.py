@@ -211,10 +211,11 @@ class PPOSettings(_OwnRewards):
 
     def warnings(self) -> list[str]:
         if not self.recurrent or self.fragment_length >= self.unroll_length:
-            return []
+            return super().warnings()
         return [
+            *super().warnings(),
             f"The GRU learns over {self.fragment_length} steps, not the sequence_length of "
-            f"{self.unroll_length}, since a sequence ends with its fragment. Raise rollout_fragment_length."
+            f"{self.unroll_length}, since a sequence ends with its fragment. Raise rollout_fragment_length.",
         ]
 
     def architecture(self) -> Architecture:

@@ -12,7 +12,7 @@ from marl.config.old_keys import canonical
 from marl.config.run_settings import RunSettings
 from marl.config.settings import Settings
 from marl.config.translation import translate
-from marl.envs.registry import check_name
+from marl.envs.registry import check_name, find_python
 from marl.errors import ConfigError, Refused, nearest
 from marl.schema import documents
 from marl.schema.section import Values
@@ -110,9 +110,12 @@ def _check(name: str, given: Values, places: Places) -> Experiment:
             raise ConfigError(
                 "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id."
             )
-        check_name(settings.env, folders)
+        if settings.env_python:  # which alone can tell whether it has the env
+            find_python(settings.env_python, [os.getcwd(), *folders])
+        else:
+            check_name(settings.env, folders)
     except ConfigError as error:
-        raise Refused({str(error): ("env",)}) from None
+        raise Refused({str(error): ("env_python" if settings.env_python else "env",)}) from None
     found = {"import_folders": folders}
     experiment = Experiment(name, algorithm, settings, run.model_copy(update=found), given | found, places)
     if run.pretrain is None:

@@ -12,6 +12,8 @@ from marl.envs.specs.options import MAX_OBSERVED_ROWS, EnvOptions
 from marl.schema import values as kinds
 from marl.schema.section import Section, Values, setting
 
+ASYNC_LAG = 4
+
 
 def _numbered(value: object) -> object:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else value
@@ -25,6 +27,10 @@ def _variable_text(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+def _path_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _variables(values: dict[str, str]) -> dict[str, str]:
@@ -111,6 +117,9 @@ class Settings(RLlibSection):
     env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
     env_config: Values = setting({}, "Passed to the env's creator.")
     env_vars: Variables = setting({}, "Environment variables, set before the env's module is imported.")
+    env_python: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = setting(
+        None, "[Another interpreter](stepping.md#another-interpreter) for the env. It needs NumPy, not marl."
+    )
     groups: dict[Any, Annotated[list[Any], BeforeValidator(_listed)]] | None = setting(
         None,
         "The agents that share a policy, by group name, as ids or patterns such as `red_*`. Default: the "
@@ -151,8 +160,17 @@ class Settings(RLlibSection):
     num_gpus_per_env_runner: kinds.ShareOrAuto = setting(
         0, "A runner's GPU share, or `auto` to split the GPUs there are, if any."
     )
-    env_stepping: Literal["serial", "threads"] = setting(
-        "serial", "`threads` builds and steps each env on a thread of its own."
+    sampling: Literal["lockstep", "async"] = setting(
+        "lockstep",
+        "With [`async`](stepping.md) each env goes at its own pace. `lockstep` repeats with a seed.",
+    )
+    env_stepping: Literal["serial", "threads", "processes"] | None = setting(
+        None,
+        "`serial`, or each env on one of its own `threads` or `processes`. Default: `processes` with "
+        "`env_python`, `threads` with `async`, else `serial`.",
+    )
+    env_shard_size: kinds.PositiveCount | None = setting(
+        None, "Builds a `BatchedEnv` as several of this size, which step apart. Default: as one."
     )
     start_one_at_a_time: bool = setting(
         False, "Envs on a machine take turns to be built and first reset, as those that share an ini must."
@@ -216,10 +234,11 @@ class Settings(RLlibSection):
     rollout_fragment_length: Annotated[kinds.PositiveCount | None, _auto_means(None)] = setting(
         None, "Steps per env between weight updates; chosen from the batch size unless given."
     )
-    max_weights_lag: Annotated[kinds.Count, Field(le=1)] | None = setting(
+    max_weights_lag: kinds.Count | None = setting(
         None,
         "With 1, runners sample the next round while the learner learns from the last. With 0 they take "
-        "turns. Default: 1 for Q-learning with remote runners, else 0.",
+        "turns. Default: 1 for Q-learning with remote runners, else 0. With `async` it may be higher, and "
+        f"is {ASYNC_LAG} by default.",
     )
     min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
     min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
@@ -250,6 +269,32 @@ class Settings(RLlibSection):
             )
         return self
 
+    @model_validator(mode="after")
+    def _stepping_fits(self) -> Self:
+        if self.sampling == "lockstep" and (self.max_weights_lag or 0) > 1:
+            raise ValueError("max_weights_lag may be 0 or 1 in lockstep; a higher one needs sampling=async")
+        if self.sampling == "async" and self.max_weights_lag == 0:
+            raise ValueError(
+                "sampling=async samples while the learner learns, so max_weights_lag cannot be 0"
+            )
+        if self.env_python and self.stepping != "processes":
+            raise ValueError(f"env_python needs env_stepping=processes, not {self.stepping}")
+        if self.env_python and not isinstance(self.env, str | None):
+            raise ValueError("with env_python, `env` must be text: module:callable, or an id")
+        return self
+
+    @property
+    def stepping(self) -> str:
+        """The `env_stepping`, or its default."""
+        if self.env_stepping or self.env_python:
+            return self.env_stepping or "processes"
+        return "threads" if self.sampling == "async" else "serial"
+
+    @property
+    def weights_lag_limit(self) -> int:
+        """With `async`, the `max_weights_lag` or its default."""
+        return self.max_weights_lag or ASYNC_LAG
+
     @property
     def total_envs(self) -> int:
         """The training envs of all runners."""
@@ -271,11 +316,17 @@ class Settings(RLlibSection):
 
     def warnings(self) -> list[str]:
         """About settings that are legal, but do less than they say."""
+        if self.sampling == "async" and self.stepping == "serial" and self.num_envs_per_env_runner > 1:
+            return ["With env_stepping=serial, a runner's envs still wait for each other. Try threads."]
         return []
 
     def chosen_defaults(self) -> Values:
         """What the settings whose defaults depend on others stand for, at the start of a run."""
-        return {"gamma": self.discount(), "sequence_length": self.unroll_length}
+        return {
+            "gamma": self.discount(),
+            "sequence_length": self.unroll_length,
+            "env_stepping": self.stepping,
+        }
 
     @property
     def steps_per_round(self) -> int:

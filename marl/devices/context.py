@@ -22,6 +22,7 @@ class Context:
     evaluation: bool = False
     render_gpu: int | None = None  # the renderer's number for this runner's card
     log_dir: Path | None = None
+    runner_envs: int | None = None  # on this runner, where `num_envs` is only a shard's
 
 
 current: ContextVar[Context | None] = ContextVar("marl_context", default=None)

@@ -5,17 +5,23 @@ from collections.abc import Mapping
 from marl.config.settings import Settings
 from marl.devices.report import Placement
 
-WAITING = 0.6  # a runner that is on the CPU for less of its sampling time mostly waits
+WAITING = 0.6  # a runner that has or wants a core for less of its sampling time mostly waits
+CROWDED = 0.25  # the share of the time in the queue for a core that is worth a mention
 NAMES = {"simulator": "the simulator", "policy": "the policy", "learner": "the learner", "idle": "idle time"}
 
 
 def explain(spent: Mapping[str, float], settings: Settings, placement: Placement) -> str:
-    """A time split and its bottleneck, with advice. `spent` also has the runners' CPU time, as `cpu`."""
-    parts = {part: seconds for part, seconds in spent.items() if part != "cpu"}
+    """A time split and its bottleneck, with advice.
+
+    `spent` also has the runners' time on a core, as `cpu`, and any time in the queue for one, as `cpu_wait`.
+    """
+    parts = {part: seconds for part, seconds in spent.items() if part not in ("cpu", "cpu_wait")}
     total, worst = sum(parts.values()), max(parts, key=parts.__getitem__)
     shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
-    waiting = spent["cpu"] < WAITING * (total - parts["learner"] - parts["idle"])
-    advice = _advice(worst, waiting, settings, placement)
+    sampling_s, queued_s = total - parts["learner"] - parts["idle"], spent.get("cpu_wait", 0.0)
+    advice = _advice(worst, spent["cpu"] + queued_s < WAITING * sampling_s, settings, placement)
+    if queued_s > CROWDED * total:
+        advice += " The cores were crowded, and runners often had to queue for one: free some, or add more."
     return f"Time: {shares}.\nThe bottleneck is {NAMES.get(worst, worst)}. {advice}"
 
 
@@ -25,14 +31,18 @@ def _advice(part: str, waiting: bool, settings: Settings, placement: Placement) 
     envs, runners = settings.num_envs_per_env_runner, settings.num_env_runners
     more_envs = f"num_envs_per_env_runner={max(2 * envs, 4)}"
     threads = f"env_stepping=threads {more_envs}" if envs == 1 else "env_stepping=threads"
-    one_by_one = not batched and settings.env_stepping == "serial"
+    one_by_one = not batched and settings.stepping == "serial"
+    lockstep = settings.sampling == "lockstep"
     more_runners = f"num_env_runners={max(2 * runners, 2)}"
     if runners >= available["cpus"]:
         more_runners += " on a machine with more cores"
     has_gpu = available["gpus"] and not placement["simulated_gpus"]
 
     if part == "simulator" and waiting:
-        return f"Runners mostly wait for it: try {threads if one_by_one else more_envs}."
+        uneven = ", and sampling=async if its times vary" if lockstep and envs > 1 and not one_by_one else ""
+        return f"Runners mostly wait for it: try {threads if one_by_one else more_envs}{uneven}."
+    if part == "simulator" and settings.stepping == "processes":
+        return "The envs keep their cores busy: try more cores, with an env for each."
     if part == "simulator":
         return f"The env keeps its runner's core busy: try {more_runners}."
     if part == "perception":
@@ -50,13 +60,23 @@ def _advice(part: str, waiting: bool, settings: Settings, placement: Placement) 
     if part == "transfer":
         return f"Each step and each round has a fixed cost: try {more_envs}."
     if part == "learner":
-        if not (runners and settings.overlaps):
+        if lockstep and not (runners and settings.overlaps):
             overlap = "max_weights_lag=1" if runners else "num_env_runners=1 max_weights_lag=1"
             return f"Sampling waits for it: try {overlap}, which samples meanwhile."
+        if not runners:
+            return "It shares its process with the envs: try num_env_runners=1."
         fewer = "num_epochs" if hasattr(settings, "num_epochs") else "training_intensity"
         gpu = "num_gpus_per_learner=0.25" if has_gpu and not settings.num_gpus_per_learner else ""
         return f"Try {gpu or 'a higher num_cpus_per_learner'}, or a lower {fewer}."
     if settings.evaluation_interval:
         return f"Training waits for evaluation: try evaluation_interval={4 * settings.evaluation_interval}."
-    cure = threads if one_by_one else f"rollout_fragment_length={4 * settings.fragment_length}"
+    if not lockstep:
+        return (
+            "Fast envs wait for slow ones to fill their part of each batch, or for faults (see events.jsonl)."
+        )
+    cure = (
+        threads
+        if one_by_one
+        else f"sampling=async, or rollout_fragment_length={4 * settings.fragment_length}"
+    )
     return f"Runners wait for the slowest, or for faults (see events.jsonl): try {cure}."

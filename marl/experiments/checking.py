@@ -1,14 +1,19 @@
 """Trying an experiment's env on one runner, without training."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from marl.config.experiment import Experiment
 from marl.envs.checker import Findings
+from marl.envs.probe import Probe
 from marl.errors import ConfigError
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_LEARNERS
-from marl.experiments.training import algorithm_config, running_briefly
+from marl.experiments.training import algorithm_config, running, running_briefly
 from marl.sampling import video
 
 
@@ -19,11 +24,53 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
     one_runner = {
         "num_env_runners": min(settings.num_env_runners, 1) if settings.address else 0,  # Ray only if needed
         "devices": settings.devices.model_copy(update={"runners": None if pins is None else pins[:1]}),
+        "env_stepping": settings.stepping,
+        "sampling": "lockstep",
+        "max_weights_lag": None,
     }
     settings = settings.model_copy(update=NO_LEARNERS | one_runner)
+    probe, warnings = _probe(replace(experiment, settings=settings)), []
+    if probe and probe.conflict and settings.stepping != "processes":
+        warnings = [
+            "As it is set up, two envs in a runner would spoil each other. Set `env_stepping: processes`."
+        ]
+        settings = settings.model_copy(update={"env_stepping": "processes"})
     with running_briefly(algorithm_config(replace(experiment, settings=settings))) as algorithm:
         (findings,) = algorithm.env_runner_group.foreach_env_runner("examine")
+        findings.warnings[:0] = warnings
+        if settings.env_python:
+            findings.stepping = "`env_stepping: processes`, since it runs on another interpreter."
+        elif probe:
+            findings.stepping = probe.advice()
         return algorithm.team.describe(), findings
+
+
+def _probe(experiment: Experiment) -> Probe | None:
+    """None for an env that needs no probe, or that fails it alone: the check itself will then say why."""
+    settings = experiment.settings
+    if (
+        settings.env in ("active-pose", "vmas")
+        or settings.env_python
+        or settings.env_shard_size
+        or settings.local
+    ):
+        return None
+    alone = {"env_stepping": "processes", "num_envs_per_env_runner": 1, "max_restarts": 0}
+    config = algorithm_config(replace(experiment, settings=settings.model_copy(update=alone)))
+    with suppress(Exception), TemporaryDirectory() as config._log_dir, _quiet(), running(config) as algorithm:
+        return algorithm.env_runner_group.foreach_env_runner("probe")[0]
+    return None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Holds back warnings that the check itself will give."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def save_picture(findings: Findings, path: Path) -> None:

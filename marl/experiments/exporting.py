@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from marl.algorithms.nn.greedy import GreedyTeam
-from marl.algorithms.nn.restoring import restore_actor
+from marl.algorithms.restoring import restore_actor
 from marl.errors import ConfigError, MarlError
 from marl.files import Json, replacing
 from marl.processes.events import cause_of

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from marl.algorithms.nn.restoring import restore_actor
+from marl.algorithms.restoring import restore_actor
 from marl.envs.adapters.results import NOT_AGENTS
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
 from marl.envs.specs.groups import Team, agent_name, is_nameless

@@ -173,12 +173,15 @@ def running_briefly(config: "TeamConfig") -> Iterator["TeamAlgorithm"]:
 def _iterate(
     algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display, seconds: float
 ) -> Generator[MetricsRow, None, Counter[str]]:
-    """Returns the time split of all its iterations, with the runners' CPU time as `cpu`."""
+    """Returns the time split of all its iterations, with the runners' `cpu` and `cpu_wait`."""
     spent, recorder = Counter[str](), Recorder(folder, algorithm, experiment.run, seconds)
     try:
         while not experiment.run.stop.reached(algorithm.env_steps, recorder.seconds):
             result = algorithm.train()
-            spent.update(result["time_split"], cpu=result["env_runners"]["cpu_seconds"])
+            sampled = result["env_runners"]
+            spent.update(
+                result["time_split"], cpu=sampled["cpu_seconds"], cpu_wait=sampled["cpu_wait_seconds"]
+            )
             row = recorder.record(result)
             display.progressed(row)
             serve_pushes(folder.path, algorithm)

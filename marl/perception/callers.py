@@ -1,11 +1,14 @@
-"""The env threads that a DynamicBatcher may wait for. Apart from it, since env workers import no torch."""
+"""Who calls this process's models, and where those are. It imports no torch, as env workers must not."""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from typing import Any
 
+Ask = Callable[..., Any]  # a ModelStore's method by name, then its arguments
+model_server: Ask | None = None  # where models are loaded, if not in this process
 lock = threading.Lock()
 changed = threading.Condition(lock)  # a caller has reached a model, or has finished without
 active: set["Caller"] = set()  # those in a step or a reset

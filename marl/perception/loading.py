@@ -1,6 +1,7 @@
 """The models of this process: one of each, however many envs ask."""
 
 import os
+import pickle
 import threading
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -10,17 +11,20 @@ from torch import nn
 
 from marl.devices.context import context, current
 from marl.errors import WeightsError
+from marl.perception import callers
+from marl.perception.batches import Call
 from marl.perception.engine import SpeedUps
 from marl.perception.factories import Factory, factory_key
 from marl.perception.formats import HUB, open_model
 from marl.perception.model import LocalModel, Model
-from marl.perception.served import Ask, ServedModel
+from marl.perception.served import Recipe, ServedModel
 
 _lock = threading.RLock()
 _models: dict[Hashable, Model] = {}
 _pushed: dict[str, bytes] = {}  # by model name
 _first_seen: dict[Path, int] = {}
-_server: Ask | None = None
+_factories: dict[str, Factory] = {}  # of envs' own processes, by their recipes' keys
+_lent: dict[str, Model] = {}  # likewise
 
 
 def load_model(
@@ -58,8 +62,8 @@ def load_model(
     wanted = SpeedUps(half, compile, join_calls)
     key = (factory_key(factory), path, path and _written(path), device, wanted)
     with _lock:
-        if key not in _models and _server:
-            _models[key] = ServedModel(_server, factory, path, trust_pickle, wanted)
+        if key not in _models and callers.model_server:
+            _models[key] = ServedModel(callers.model_server, factory, path, trust_pickle, wanted)
         elif key not in _models:
             _models[key] = LocalModel(factory, path, trust_pickle, device, wanted)
         model = _models[key]
@@ -91,10 +95,20 @@ def loaded_models() -> list[LocalModel]:
     return [model for model in _models.values() if isinstance(model, LocalModel)]
 
 
-def use_server(ask: Ask | None) -> None:
-    """Makes later loads go to a model server, or with None stay in this process."""
-    global _server
-    _server = ask
+def load_for_process(recipe: Recipe) -> tuple[str, str]:
+    """Loads a model that an env's own process asks for. Returns its name and its device."""
+    with _lock:
+        if recipe.key not in _factories:  # each copy of a lambda would count as another model
+            _factories[recipe.key] = pickle.loads(recipe.factory)
+        half, compile, join = recipe.wanted
+        options = {"trust_pickle": recipe.trust_pickle, "join_calls": join, "half": half, "compile": compile}
+        model = _lent[recipe.key] = load_model(_factories[recipe.key], recipe.weights, **options)
+    return model.name, model.device
+
+
+def infer_for_process(key: str, call: Call) -> object:
+    """The outputs for such a process, which checks them itself."""
+    return _lent[key].answer(call)
 
 
 def model_for(weights: bytes, wanted: str | None) -> str:
@@ -136,4 +150,5 @@ def end_run() -> None:
         for model in _models.values():
             model.in_use = False
         _pushed.clear()
+        _lent.clear()
         _first_seen.clear()

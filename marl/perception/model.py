@@ -18,6 +18,7 @@ from marl.perception.engine import Engine, SpeedUps
 from marl.perception.factories import Factory
 from marl.perception.weights import fitting_state, load_weights
 from marl.processes import events
+from marl.processes.locks import ReadWriteLock
 
 
 class Model(ABC):
@@ -30,7 +31,7 @@ class Model(ABC):
 
     def __call__(self, *inputs: object, **named_inputs: object) -> Nested:
         call = inputs, named_inputs
-        outputs = self._answer(call)
+        outputs = self.answer(call)
         if self.check_finite and current.get() is not None:  # an env could turn a NaN into plausible nonsense
             arrays = (leaf for leaf in batches.leaves(outputs) if isinstance(leaf, np.ndarray))
             for output in arrays:
@@ -43,7 +44,8 @@ class Model(ABC):
                     )
         return outputs
 
-    def _answer(self, call: Call) -> object:
+    def answer(self, call: Call) -> object:
+        """The outputs of one call, unchecked. It may be joined with other threads' calls."""
         with in_models:
             return self.infer(call)
 
@@ -77,23 +79,25 @@ class LocalModel(Model):
         for parameter in module.parameters():
             parameter.requires_grad_(False)
         self._most_rows: int | None = None  # once a batch has run out of memory
+        self._weights_lock = ReadWriteLock()  # envs may step during a push, and must not see half of it
         # Half precision is no faster on a CPU.
         wanted = wanted._replace(half=wanted.half and device.startswith("cuda"))
         self.engine = Engine(self.name, self.module, device, wanted)
-        self._batcher = DynamicBatcher(self.name, super()._answer, self.engine.tolerance, wanted.join)
+        self._batcher = DynamicBatcher(self.name, super().answer, self.engine.tolerance, wanted.join)
 
-    def _answer(self, call: Call) -> object:
+    def answer(self, call: Call) -> object:
         if (caller := callers.current.get()) and caller in callers.active:
             return self._batcher.submit(caller, call)
-        return super()._answer(call)
+        return super().answer(call)
 
     def infer(self, call: Call) -> object:
         while True:
             most = self._most_rows
             try:
-                if most and (size := batches.batch_size(call) or 0) > most:
-                    return self._in_pieces(call, size, most)
-                return self.engine(call)
+                with self._weights_lock.reading():
+                    if most and (size := batches.batch_size(call) or 0) > most:
+                        return self._in_pieces(call, size, most)
+                    return self.engine(call)
             except RuntimeError as error:
                 size = min(batches.batch_size(call) or 1, self._most_rows or 2**62)
                 out_of_memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
@@ -116,7 +120,8 @@ class LocalModel(Model):
             if not all(tensor.isfinite().all() for tensor in state.values() if tensor.is_floating_point()):
                 raise WeightsError("The file holds a NaN or an infinity.")
             if take:
-                self.module.load_state_dict(state)
+                with self._weights_lock.writing():
+                    self.module.load_state_dict(state)
 
     def _in_pieces(self, call: Call, size: int, most: int) -> object:
         pieces = [self.engine(batches.rows(call, start, start + most)) for start in range(0, size, most)]

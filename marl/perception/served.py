@@ -1,22 +1,19 @@
-"""A runner's stand-in for a model that lives on a server."""
+"""A stand-in for a model that lives in another process: on a server, or in the env's runner."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 from torch import nn
 
 from marl.errors import WeightsError
 from marl.perception.batches import Call
+from marl.perception.callers import Ask
 from marl.perception.engine import SpeedUps
 from marl.perception.factories import Factory, without_envs
 from marl.perception.model import Model
 from marl.perception.weights import load_weights
-
-Ask = Callable[..., Any]  # a ModelStore's method by name, then its arguments
 
 
 class UnknownModel(LookupError):
@@ -57,7 +54,10 @@ class ServedModel(Model):
     @property
     def module(self) -> nn.Module:
         """Raises AttributeError, with the reason."""
-        raise AttributeError("With perception_sharing: gpu the module is on a server. Call the model itself.")
+        raise AttributeError(
+            "With perception_sharing: gpu, or env_stepping: processes, the module is in another process. "
+            "Call the model itself."
+        )
 
     def infer(self, call: Call) -> object:
         return self._request("infer", call)
@@ -80,6 +80,6 @@ def _pack_module(module: nn.Module) -> bytes:
         return cloudpickle.dumps(lambda: module)
     except Exception as error:
         raise WeightsError(
-            f"Neither {type(module).__name__} nor its factory can be sent to a model server ({error}). Use a "
-            "factory that holds only plain values, or perception_sharing: runner."
+            f"Neither {type(module).__name__} nor its factory can be sent to another process ({error}). Use "
+            "a factory that holds only plain values, or perception_sharing: runner and env_stepping: threads."
         ) from error

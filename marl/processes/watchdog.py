@@ -17,6 +17,7 @@ from marl.processes import reaper_client
 TICK_S = 0.1
 GRACE_S = 3.0  # for interrupted code to return
 _timers: list["Timer"] = []
+on_progress: list[Callable[[], object]] = []  # in an env's own process, whose runner keeps the time
 
 
 class Overdue(EnvError):
@@ -59,6 +60,9 @@ def progress() -> None:
     for timer in list(_timers):
         if timer.thread == threading.get_ident():
             timer.renew()
+    if threading.current_thread() is threading.main_thread():
+        for tell in on_progress:
+            tell()
 
 
 def extend(seconds: float) -> None:

@@ -3,8 +3,8 @@
 import json
 import logging
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -38,13 +38,15 @@ from marl.runs.results import IterationResult
 from marl.runs.trial import TrialRecord
 from marl.sampling import evaluation
 from marl.sampling.runner import PolicyState, Weights
-from marl.training.sync_loop import EPISODES, STEPS, VERSION, SyncLoop
+from marl.training.async_loop import AsyncLoop
+from marl.training.loop import EPISODES, STEPS, VERSION, Loop
+from marl.training.sync_loop import SyncLoop
 
 logger = logging.getLogger("marl")
 
 
 class TeamAlgorithm(AlgorithmInternals, Algorithm):
-    """An RLlib Algorithm over a Deployment and a SyncLoop. A subclass gives its `name` and `config`."""
+    """An RLlib Algorithm over a Deployment and a Loop. A subclass gives its `name` and `config`."""
 
     name: ClassVar[str]  # in experiment files and checkpoints
     config_class: ClassVar[type[TeamConfig]]
@@ -99,7 +101,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
                 logger.warning(warning)
             self._start_timers()
             runners, learn = deployment.groups[0].pool, deployment.learners.update
-            self._loop = SyncLoop(settings, runners, learn, self.metrics, self.event_log)
+            kind = AsyncLoop if settings.sampling == "async" else SyncLoop
+            self._loop: Loop = kind(settings, runners, learn, self.metrics, self.event_log)
             self._share_weights()
             if folder := self._trial_folder():
                 values = {"algorithm": self.name, **settings.to_json()}
@@ -222,9 +225,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def get_state(self, *_: object, **__: object) -> StateDict:
         """All that training needs to go on."""
-        state, (iteration, seconds) = self._loop.get_state(), self._get_progress()
-        state["progress"] |= {"training_iteration": iteration, "time_total_s": seconds}
-        return state | {"learner_group": {"learner": self._deployment.learners.get_state()}}
+        return self._state_with(self._deployment.learners.get_state())
 
     def set_state(self, state: StateDict) -> None:
         """Goes on from what `get_state` returned."""
@@ -246,6 +247,13 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def save_to_path(self, path: str | Path | None = None, _run: checkpoint.RunProgress | None = None) -> str:
         """Writes a checkpoint, and returns its folder."""
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
+        with self._snapshot(_run or {}) as write:
+            write(folder)
+        return str(folder)
+
+    @contextmanager
+    def _snapshot(self, progress: checkpoint.RunProgress) -> Iterator[Callable[[Path], None]]:
+        """A function that writes a checkpoint of this moment, once. Training may go on meanwhile."""
         fixed = self._deployment.spec.policies
         kinds = {name: {"algorithm": each.algorithm, "network": each.network} for name, each in fixed.items()}
         manifest = {
@@ -254,14 +262,16 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             "network": checkpoint.plain(self._settings.architecture()),
             "fixed": kinds,
             "settings": checkpoint.plain(self._settings.to_json()),
-            "run": _run or {},
+            "run": progress,
         }
         policy = self._acting_weights() | {name: each.weights for name, each in fixed.items()}
-        parts = {"policy": policy, "training": self.get_state()}
-        if self._pushed:
-            parts["perception"] = {name: np.frombuffer(file, np.uint8) for name, file in self._pushed.items()}
-        checkpoint.write(folder, manifest, **parts)
-        return str(folder)
+        with self._deployment.learners.snapshot() as learner:
+            parts = {"policy": policy, "training": self._state_with(learner)}
+            if self._pushed:
+                parts["perception"] = {
+                    name: np.frombuffer(each, np.uint8) for name, each in self._pushed.items()
+                }
+            yield lambda folder: checkpoint.write(folder, manifest, **parts)
 
     def restore_from_path(self, path: str | Path | Checkpoint) -> None:
         """Goes on from a checkpoint."""
@@ -305,6 +315,11 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def cleanup(self) -> None:
         """Ends every process."""
         self._undo.close()
+
+    def _state_with(self, learner: StateDict) -> StateDict:
+        state, (iteration, seconds) = self._loop.get_state(), self._get_progress()
+        state["progress"] |= {"training_iteration": iteration, "time_total_s": seconds}
+        return state | {"learner_group": {"learner": learner}}
 
     def _open(self, path: str | Path | Checkpoint, *needed: str) -> Checkpoint:
         saved = path if isinstance(path, Checkpoint) else Checkpoint(path, *needed)

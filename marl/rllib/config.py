@@ -91,6 +91,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     rollouts = exploration = env_runners  # its parts in Ray 1.13
     gamma, epsilon, td_lambda, tau = ChosenDefault(), ChosenDefault(), ChosenDefault(), ChosenDefault()
     sequence_length, target_network_update_freq = ChosenDefault(), ChosenDefault()
+    env_stepping = ChosenDefault()
     train_batch_size_per_learner = ChosenDefault(ConfigInternals.BATCH_SIZE_KEY)
 
     def __init__(self, algo_class: type | None = None) -> None:

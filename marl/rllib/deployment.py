@@ -69,7 +69,8 @@ def deploy(config: AlgorithmConfig, settings: Settings, folder: Path) -> Iterato
     """A running deployment, with its envs built."""
     folders, log = folders_of(config), EventLog(folder)
     # Before Ray starts or restarts: Tune's registry lives in it.
-    creator = creators.pack(settings.env, folders.all) if settings.needs_cluster else None
+    is_sent = settings.needs_cluster and not settings.env_python
+    creator = creators.pack(settings.env, folders.all) if is_sent else None
     with ExitStack() as undo:
         plan = undo.enter_context(startup.planned(settings, folders))
         assignment = undo.enter_context(set_up_process(settings, folders, plan, "trainer", 0))

@@ -30,11 +30,12 @@ from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
 from marl.training.flat_weights import FlatWeights
-from marl.training.sync_loop import Statistics
+from marl.training.loop import Statistics
 from marl.training.value_range import RewardRange
 
 MAX_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
+Layouts = dict[str, dict[str, tuple[tuple[int, ...], np.dtype]]]  # of a replay, by group and column
 
 
 class TeamLearner(LearnerInternals, TorchLearner):
@@ -157,6 +158,17 @@ class TeamLearner(LearnerInternals, TorchLearner):
             state["random"] = self.rng.bit_generator.state
             state["reward_ranges"] = {name: vars(each).copy() for name, each in self._reward_ranges.items()}
         return state
+
+    def snapshot(self, key: str) -> tuple[StateDict, Layouts]:
+        """Its state without any replay, and that one's layout. The present replay is held under `key`."""
+        return self.get_state(), {}
+
+    def read_snapshot(self, key: str, group: str, column: str) -> np.ndarray | None:
+        """The next piece of a held column, or None after the last."""
+        raise NotImplementedError
+
+    def drop_snapshot(self, key: str) -> None:
+        """Lets go of a held replay."""
 
     def set_state(self, state: StateDict) -> None:
         """Loads what `get_state` gave. Unlike RLlib's, this also goes back to older weights."""

@@ -1,7 +1,9 @@
 """Starting the learners, and starting them again when one is lost."""
 
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import methodcaller
 from typing import TypeVar
@@ -21,8 +23,9 @@ from marl.errors import EnvError
 from marl.rllib.learner import TeamLearner
 from marl.rllib.module_spec import module_spec
 from marl.runs.event_log import EventLog
+from marl.runs.tensor_file import Streamed
 from marl.sampling.rollout import Rollout
-from marl.training.sync_loop import Statistics
+from marl.training.loop import Statistics
 
 T = TypeVar("T")
 COPY_EVERY_S = 10
@@ -59,6 +62,36 @@ class Learners:
     def get_state(self, **options: object) -> StateDict:
         """The first learner's state."""
         return self.each(methodcaller("get_state", **options), first_only=True)[0]
+
+    @contextmanager
+    def snapshot(self) -> Iterator[StateDict]:
+        """The first learner's state, whose replay another thread may read in pieces during learning."""
+        key = uuid.uuid4().hex
+        ((state, layouts),) = self.each(methodcaller("snapshot", key), first_only=True)
+        learner, is_local = compat.learners_of(self.group)[0], self.group.is_local
+
+        def ask(function: Callable[[TeamLearner], T]) -> T:
+            results = [function(learner)] if is_local else _call([learner], function)
+            if results is None:
+                raise OSError("The learner was lost while its replay was being saved.")
+            return unwrap(results[0])
+
+        def pieces(group: str, column: str) -> Iterator[np.ndarray]:
+            while (piece := ask(methodcaller("read_snapshot", key, group, column))) is not None:
+                yield piece
+
+        if layouts:
+            state["replay"] = {
+                group: {
+                    name: Streamed(shape, dtype, pieces(group, name)) for name, (shape, dtype) in each.items()
+                }
+                for group, each in layouts.items()
+            }
+        try:
+            yield state
+        finally:
+            with suppress(OSError):
+                ask(methodcaller("drop_snapshot", key))
 
     def set_state(self, state: StateDict) -> None:
         """Gives every learner whichever parts `state` has."""

@@ -1,9 +1,9 @@
 """A Runner as RLlib's EnvRunner: its RLModules, callbacks and metrics, and its side of a remote call."""
 
-import copy
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 import gymnasium
 import ray
@@ -11,19 +11,19 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
-from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from marl.cluster import creators
 from marl.cluster.failure import attempt
 from marl.cluster.process_setup import folders_of, set_up_process
 from marl.cluster.remote_runners import Reply
 from marl.cluster.startup import node_is_full
-from marl.config.settings import Settings
-from marl.devices.context import Context
+from marl.envs.registry import find_python
 from marl.envs.specs.groups import Team
-from marl.envs.vector.worker import EnvWorker
+from marl.envs.vector.process_worker import ForeignEnv, ProcessOptions
+from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.processes import events
 from marl.rllib.module_spec import module_spec
 from marl.sampling import opponents
@@ -33,15 +33,6 @@ from marl.sampling.runner import EPISODE_EVENTS, PolicyState, Runner, SharedStat
 from marl.sampling.spec import RunnerSpec
 
 logger = logging.getLogger("marl")
-
-
-def env_argument(settings: Settings, here: Context) -> EnvContext:
-    """What an env's creator is given: its own copy of `env_config`, and its place."""
-    values, runners = settings.env_config, settings.num_env_runners
-    if here.evaluation:
-        values = values | settings.evaluation_config.env_config
-        runners = settings.evaluation_num_env_runners or runners
-    return EnvContext(copy.deepcopy(values), here.runner_index, here.env_index, num_workers=runners)
 
 
 class ArrayEnvRunner(Runner, EnvRunner):
@@ -57,6 +48,9 @@ class ArrayEnvRunner(Runner, EnvRunner):
         )
         EnvRunner.__init__(self, config=config, worker_index=worker_index)
         Runner.__init__(self, spec, worker_index, assignment, node_is_full)
+        self._env_arguments = creators.EnvArguments.of(self.settings)
+        # It goes on during an evaluation, whose results must not get what it logs.
+        self._streamed_metrics = MetricsLogger(stats_cls_lookup=config.stats_cls_lookup)
         self.module: MultiRLModule = None
         self._user_callbacks = [kind() for kind in force_list(config.callbacks_class)]
 
@@ -81,8 +75,9 @@ class ArrayEnvRunner(Runner, EnvRunner):
         """The padded observation and action spaces of each group that learns."""
         return {name: (each.observation_space, each.action_space) for name, each in self.module.items()}
 
-    def get_metrics(self) -> Mapping[str, object]:
-        return self.metrics.reduce()
+    def get_metrics(self, streamed: bool = False) -> Mapping[str, object]:
+        with self._lock:
+            return (self._streamed_metrics if streamed else self.metrics).reduce()
 
     def get_state(self, *_: object, **__: object) -> PolicyState:
         """The acting weights, and the run's env steps."""
@@ -97,9 +92,19 @@ class ArrayEnvRunner(Runner, EnvRunner):
         super().stop()
         self._process.close()
 
-    def _find_creator(self) -> Callable[[Context], object]:
-        create = creators.unpack(self.settings.env, self.spec.creator)
-        return lambda here: create(env_argument(self.settings, here))
+    def _worker_options(self) -> WorkerOptions:
+        settings, arguments, folders = self.settings, self._env_arguments, folders_of(self.config)
+        if settings.stepping != "processes":
+            create = creators.unpack(settings.env, self.spec.creator)
+            return WorkerOptions(lambda here: create(arguments(here)))
+        name, foreign, packed = str(settings.env), None, self.spec.creator
+        if settings.env_python:
+            python = find_python(settings.env_python, [folders.working, *folders.imports])
+            foreign = ForeignEnv(python, folders.all, name, arguments)
+        elif self.spec.assignment:  # the trainer has packed it for remote runners alone
+            packed = creators.pack(settings.env, folders.all)
+        build = partial(creators.build_env, name, packed, arguments)
+        return ProcessOptions(build, env_options=settings.env_options(), foreign=foreign)
 
     def _build_actor(self, team: Team, seed: int) -> TeamActor:
         settings, module_class = self.settings, self.config.module_class
@@ -123,16 +128,20 @@ class ArrayEnvRunner(Runner, EnvRunner):
         overridden = any(getattr(type(each), event) is not unchanged for each in self._user_callbacks)
         return overridden or bool(getattr(self.config, f"callbacks_{event}"))
 
-    def _call_back(self, event: str, **keywords: object) -> None:
-        keywords |= {"env_runner": self, "metrics_logger": self.metrics}
+    def _call_back(self, event: str, streamed: bool = False, **keywords: object) -> None:
+        keywords |= {
+            "env_runner": self,
+            "metrics_logger": self._streamed_metrics if streamed else self.metrics,
+        }
         if event in EPISODE_EVENTS:
             keywords["rl_module"] = self.module
         functions = getattr(self.config, f"callbacks_{event}")
-        self._monitor.timed(event, make_callback)(event, self._user_callbacks, functions, kwargs=keywords)
+        with self._lock:
+            self._monitor.timed(event, make_callback)(event, self._user_callbacks, functions, kwargs=keywords)
 
     def _announce(self, worker: EnvWorker) -> None:
-        argument = env_argument(self.settings, worker.context)
-        self._call_back("on_environment_created", env=worker.env, env_context=argument)
+        argument = self._env_arguments(worker.context)
+        self._call_back("on_environment_created", env=worker.user_env, env_context=argument)
 
     def _log_episodes(self, episodes: list[Episode]) -> None:
         for name, value in summarise(episodes).items():

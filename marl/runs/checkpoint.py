@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
 from marl.files import Json, flush
+from marl.runs.tensor_file import Streamed, write_tensors
 from marl.schema.section import Values
 from marl.version import __version__
 
@@ -66,18 +66,12 @@ def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, ob
     names = [*(f"{name}.safetensors" for name in parts), MANIFEST]
     try:
         for name, part in parts.items():
-            arrays: dict[str, np.ndarray] = {}
-            skeletons[name], file = _split(part, "", arrays), folder / f"{name}.safetensors.part"
-            try:
-                safetensors.numpy.save_file(arrays, file)
-            except safetensors.SafetensorError as error:
-                raise OSError(f"Cannot write {file.stem}: {error}") from error
-            checksums[name] = _checksum(file)
+            arrays: dict[str, np.ndarray | Streamed] = {}
+            skeletons[name] = _split(part, "", arrays)
+            checksums[name] = write_tensors(folder / f"{name}.safetensors.part", arrays)
         document = {"format": FORMAT, "marl": __version__, **manifest, "parts": skeletons, "crc32": checksums}
-        written = folder / f"{MANIFEST}.part"
-        written.write_text(json.dumps(document, indent=1))
+        (folder / f"{MANIFEST}.part").write_text(json.dumps(document, indent=1))
         for name in names:
-            shutil.copymode(written, folder / f"{name}.part")  # safetensors keeps other users out
             flush(folder / f"{name}.part")
         # Only once all is written, so that a full disk leaves an earlier checkpoint here whole.
         for name in names:
@@ -260,9 +254,9 @@ def _checksum(file: Path) -> int:
     return checksum
 
 
-def _split(value: object, path: str, arrays: dict[str, np.ndarray]) -> object:
-    if isinstance(value, np.ndarray):
-        arrays[path] = np.require(value, requirements="C")
+def _split(value: object, path: str, arrays: dict[str, np.ndarray | Streamed]) -> object:
+    if isinstance(value, np.ndarray | Streamed):
+        arrays[path] = value
         return {"__array__": path}
     if isinstance(value, Mapping):
         return {key: _split(item, f"{path}/{key}".lstrip("/"), arrays) for key, item in value.items()}

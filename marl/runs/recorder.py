@@ -3,7 +3,9 @@
 import logging
 import math
 import time
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,8 +32,8 @@ class Trainer(Protocol):
     def event_log(self) -> EventLog:
         """The run's log of events."""
 
-    def save_to_path(self, path: Path, _run: RunProgress) -> object:
-        """Writes a checkpoint."""
+    def _snapshot(self, progress: RunProgress) -> AbstractContextManager[Callable[[Path], None]]:
+        """A function that writes a checkpoint of this moment."""
 
 
 class Recorder:
@@ -43,9 +45,11 @@ class Recorder:
         self._folder, self._trainer, self._rules = folder, trainer, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
         self._scores: dict[int, float] = {}  # the latest one, by the env steps of the weights that earned it
+        self._best = folder.best_score()
+        self._writing: Future[None] | None = None
 
     def record(self, result: IterationResult) -> MetricsRow:
-        """Logs an iteration, saves a checkpoint if one is due or would be the best, and returns its line."""
+        """Logs an iteration, begins a checkpoint if one is due or would be the best, and returns its line."""
         self.seconds = time.monotonic() - self._start
         row = _row(result, self.seconds)
         self._folder.metrics.append(row)
@@ -53,23 +57,21 @@ class Recorder:
         scored = row.get("evaluation") if evaluates else row
         score = scored["episode_return"] if scored else math.nan
         self._scores = {row["env_steps"]: score} if math.isfinite(score) else {}
-        is_best = evaluates and math.isfinite(score) and score > self._folder.best_score()
+        is_best = evaluates and math.isfinite(score) and score > self._best
         if is_best or self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
+            self._finish_writing()
             self._saved_at = self.seconds
-            try:
-                self.save()
-            except OSError as error:
-                message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
-                self._trainer.event_log.note("checkpoint_failed", message)
+            self._begin_writing()
+        elif self._writing and self._writing.done():
+            self._finish_writing()
         return row
 
     def save(self) -> None:
-        """Adds a checkpoint to the folder."""
-        steps = self._trainer.env_steps
-        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=self._scores.get(steps))
-        write = partial(self._trainer.save_to_path, _run=progress)
+        """Adds a checkpoint to the folder, and returns once that is whole."""
         with uninterrupted():
-            self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints)
+            self._finish_writing()
+            writing, self._writing = self._begin_writing(), None
+            writing.result()
 
     def save_or_warn(self) -> None:
         """Saves a last checkpoint on the way out, where a failure must not hide another or stop clean-up."""
@@ -77,6 +79,34 @@ class Recorder:
             self.save()
         except Exception as error:
             logger.warning("No last checkpoint could be saved: %s", error)
+
+    def _begin_writing(self) -> Future[None]:
+        steps, held = self._trainer.env_steps, ExitStack()
+        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=self._scores.get(steps))
+
+        def add_checkpoint() -> None:
+            with held:
+                self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints)
+
+        with uninterrupted():
+            write = held.enter_context(self._trainer._snapshot(progress))
+            self._best = max(self._best, self._scores.get(steps, -math.inf))
+            writer = ThreadPoolExecutor(1, "marl-checkpoint")
+            self._writing = writer.submit(add_checkpoint)
+            writer.shutdown(wait=False)
+            return self._writing
+
+    def _finish_writing(self) -> None:
+        """Waits for any checkpoint that is being written, and reports if that failed."""
+        if self._writing is None:
+            return
+        error, self._writing = self._writing.exception(), None
+        if isinstance(error, OSError):
+            message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
+            self._trainer.event_log.note("checkpoint_failed", message)
+            self._best = self._folder.best_score()
+        elif error:
+            raise error
 
 
 def _row(result: IterationResult, seconds: float) -> MetricsRow:
@@ -98,6 +128,8 @@ def _row(result: IterationResult, seconds: float) -> MetricsRow:
         "events": result["events"],
         "learners": result["learners"],
     }
+    if "num_env_steps_dropped" in sampled:
+        row["dropped_steps"] = sampled["num_env_steps_dropped"]
     if "evaluation" in result and (scored := result["evaluation"].get("env_runners")):
         row["evaluation"] = {"episode_return": scored["episode_return_mean"], "metrics": scored["metrics"]}
     if "simulated_gpus" in result:

@@ -19,15 +19,22 @@ class EpisodeSummary(TypedDict):
     metrics: dict[str, float]
 
 
-class SamplingSummary(EpisodeSummary):
+class CpuUse(TypedDict):
+    """A runner's seconds on a core, and waiting for one."""
+
+    cpu_seconds: float
+    cpu_wait_seconds: float
+
+
+class SamplingSummary(EpisodeSummary, CpuUse):
     """The latest training episodes, and the run's counters."""
 
     num_env_steps_sampled_lifetime: int
     num_episodes_lifetime: int
     weights_version: int
     weights_lag: NotRequired[int]
+    num_env_steps_dropped: NotRequired[int]
     reward_per_step: float
-    cpu_seconds: float
 
 
 class IterationResult(TypedDict):
@@ -100,5 +107,6 @@ class MetricsRow(TypedDict):
     time_split: dict[str, float]
     events: dict[str, int]
     learners: dict[str, dict[str, float]]
+    dropped_steps: NotRequired[int]
     evaluation: NotRequired[EvaluationRow]
     simulated_gpus: NotRequired[int]

@@ -1,6 +1,6 @@
 """Each group's actor, behind the team's arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,14 +17,16 @@ class Exploration(NamedTuple):
     uniform: bool = False  # ignore the policy altogether
 
 
+Chosen = tuple[np.ndarray, np.ndarray, np.ndarray]  # actions, their log-probabilities, and the next memory
+Act = Callable[[ObsBatch, np.ndarray, Exploration | None], Chosen]
+
+
 class Acting(Protocol):
     """One group's policy, on NumPy arrays."""
 
     memory_size: int
 
-    def act(
-        self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def act(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None) -> Chosen:
         """Actions `[E, N, K]`, their log-probabilities `[E, N]`, and the next memory `[E, N, H]`."""
 
 
@@ -38,14 +40,17 @@ class TeamActor:
         self._rng = np.random.default_rng([seed, 2])
         self._dtype = np.int64 if team.everyone.is_discrete else np.float32
 
+    def reseeded(self, seed: int) -> "TeamActor":
+        """The same actors, with another generator for random play."""
+        fixed = {name: actor for name, actor in self._actors.items() if name not in self.learning}
+        return TeamActor(self._team, self.learning, fixed, seed)
+
     def blank_memory(self, envs: int) -> np.ndarray:
         """The memory `[E, N, H]` at the start of an episode."""
         size = max((actor.memory_size for actor in self._actors.values()), default=0)
         return np.zeros((envs, len(self._team.agents), size), np.float32)
 
-    def act(
-        self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def act(self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None) -> Chosen:
         """As `Acting.act`, for the whole team."""
         shape = obs_batch.present.shape
         actions = np.zeros((*shape, self._team.everyone.action_width), self._dtype)

@@ -1,37 +1,41 @@
 """A runner: a pool of envs and the acting policy, in a process that holds their resources."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from marl.devices.assignment import DeviceAssignment
-from marl.devices.context import Context
 from marl.devices.report import ProcessReport
 from marl.envs.checker import Findings, examine
+from marl.envs.probe import Probe, probe
 from marl.envs.specs.groups import Team
-from marl.envs.vector.launch import open_envs
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.worker import EnvWorker, WorkerOptions
-from marl.perception import loading
-from marl.perception.served import Ask
+from marl.perception import callers, loading
+from marl.perception.callers import Ask
 from marl.processes import events
 from marl.processes.env_vars import variables_set
 from marl.sampling import opponents, video
-from marl.sampling.acting import TeamActor
+from marl.sampling.acting import Act, TeamActor
 from marl.sampling.episode_stats import Listeners
 from marl.sampling.monitor import RunnerMonitor
 from marl.sampling.rollout import Episode, Rollout
 from marl.sampling.sampler import RngState, Sampler
+from marl.sampling.shards.opening import is_sharded, open_pools
+from marl.sampling.shards.policy import SharedPolicy
+from marl.sampling.shards.shard import Shard
+from marl.sampling.shards.sharded_sampler import Delivery, ShardedSampler
 from marl.sampling.spec import RunnerSpec
-from marl.simulators.process import simulators_of
 
+AnySampler = Sampler | ShardedSampler
 Weights = dict[str, dict[str, np.ndarray]]  # by group and name
 EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
-LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong than unlucky
 
 
 class PolicyState(TypedDict, total=False):
@@ -57,17 +61,26 @@ class Collected(NamedTuple):
     rng: RngState
 
 
+class Delivered(NamedTuple):
+    """Likewise, for what shards have sampled at their own pace."""
+
+    delivery: Delivery
+    metrics: Mapping[str, object]
+    rng: RngState
+
+
 class Runner(ABC):
     """Samples, evaluates and checks envs. A subclass finds the env and builds the networks."""
 
-    env: EnvPool  # those that `sample` steps
+    env: EnvPool  # those that `sample` steps, or their first shard
 
     def __init__(
         self, spec: RunnerSpec, index: int, assignment: DeviceAssignment, node_is_full: Callable[[], bool]
     ) -> None:
         self.spec, self.settings, self.worker_index, self.assignment = spec, spec.settings, index, assignment
         self.num_env_steps_sampled_lifetime = 0  # of the whole run, for schedules
-        self._samplers: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether the envs are for evaluation
+        self._samplers: dict[bool, tuple[AnySampler, ExitStack]] = {}  # by whether they are for evaluation
+        self._lock = threading.RLock()  # shards take turns at the policy and the callbacks
         self._salt: Sequence[int] = ()
         self._unequal: set[int] = set()  # see TeamRewards
         self._version = self._steps = self._episodes = 0
@@ -85,32 +98,34 @@ class Runner(ABC):
     def make_env(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
         """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
         self.stop_envs()
-        loading.use_server(server)
+        callers.model_server = server
         self._salt = salt
         self.env = self._sampler(self.spec.in_evaluation).envs
         if self.settings.evaluation_interval and not self.settings.evaluation_num_env_runners:
             self._sampler(evaluation=True)
         self._monitor.check_new_envs(str(self.assignment))
-        return [sampler.envs.team for sampler, _ in self._samplers.values()]
+        return [pool.team for pool in self._pools()]
 
     def mend(self) -> None:
         """Returns once no long restart holds up the training envs."""
-        with self._calling_envs():
-            self._sampler(evaluation=False).supervisor.mend()
+        if isinstance(sampler := self._sampler(evaluation=False), Sampler):
+            with self._calling_envs():
+                sampler.supervisor.mend()
 
     def take_shared(self, shared: SharedState) -> None:
         """Begins to use new weights, for the policy or for vision models."""
         if pushed := shared.get("perception"):
             for sampler, _ in self._samplers.values():  # or a reset could see with half of each
-                sampler.supervisor.resets.wait()
+                sampler.settle()
             loading.push(pushed)
         self.set_state(shared.get("weights", {}))
 
     def set_state(self, state: PolicyState) -> None:
         """Takes whichever parts `state` has."""
-        if "rl_module" in state:
-            self._load_weights(state["rl_module"])
-        self._version = state.get("version", self._version)
+        with self._lock:
+            if "rl_module" in state:
+                self._load_weights(state["rl_module"])
+            self._version = state.get("version", self._version)
         if "num_env_steps_sampled_lifetime" in state:
             self.num_env_steps_sampled_lifetime = state["num_env_steps_sampled_lifetime"]
 
@@ -120,12 +135,28 @@ class Runner(ABC):
 
     def collect(self, length: int) -> Collected:
         """A training rollout of `length` steps an env."""
-        (rollout,) = self.sample(num_timesteps=length * self.env.num_envs)
-        rng = self._sampler(evaluation=False).rng.bit_generator.state
-        if (reason := self._monitor.recycle_reason) and not self._monitor.replaceable:
-            events.report("runner_recycled", f"The trainer's envs are built again. {reason}", runner=0)
-            self.make_env(salt=[self._version])
+        (rollout,) = self.sample(num_timesteps=length * _size(self._sampler(self.spec.in_evaluation)))
+        rng = self._sampler(evaluation=False).rng_state()
+        self._recycle_if_due()
         return Collected(rollout, self.get_metrics(), rng)
+
+    def deliver(self, share: int, queued: Mapping[int, int], wanted: int, timeout_s: float) -> Delivered:
+        """As ShardedSampler's."""
+        sampler = self._sampler(evaluation=False)
+        assert isinstance(sampler, ShardedSampler)
+        with self._explaining():
+            delivery = sampler.deliver(share, queued, wanted, timeout_s)
+        if rollouts := [fragment.rollout for fragment in delivery.fragments]:
+            self._steps += sum(rollout.steps for rollout in rollouts)
+            self._episodes += sum(len(rollout.episodes) for rollout in rollouts)
+            self._call_back("on_sample_end", streamed=True, samples=rollouts)
+            self._recycle_if_due()
+        return Delivered(delivery, self.get_metrics(streamed=True), sampler.rng_state())
+
+    def drop_samples(self) -> None:
+        """Forgets what shards have sampled and not delivered."""
+        if False in self._samplers and isinstance(sampler := self._sampler(False), ShardedSampler):
+            sampler.drop_samples()
 
     def sample(
         self,
@@ -149,7 +180,7 @@ class Runner(ABC):
             else:
                 if force_reset:
                     sampler.restart()
-                timesteps = num_timesteps or self.settings.fragment_length * sampler.envs.num_envs
+                timesteps = num_timesteps or self.settings.fragment_length * _size(sampler)
                 samples = [self._rollout(sampler, timesteps, explore)]
         self._call_back("on_sample_end", samples=samples)
         return samples
@@ -185,9 +216,9 @@ class Runner(ABC):
         """The frames of one greedy episode, as PNG files."""
         sampler, frames = self._scoring_sampler(), list[bytes]()
 
-        def add_frame(env: int) -> None:
+        def add_frame(envs: EnvPool, env: int) -> None:
             if len(frames) <= video.LONGEST:
-                frames.append(video.packed(sampler.envs.render(env, insist=True)))
+                frames.append(video.packed(envs.render(env, insist=True)))
 
         with self._calling_envs():
             self._counted(sampler.play([seed], watch=add_frame))
@@ -195,16 +226,20 @@ class Runner(ABC):
 
     def report(self) -> ProcessReport:
         """What this runner really got."""
-        return runner_report(self.assignment, [sampler.envs for sampler, _ in self._samplers.values()])
+        return runner_report(self.assignment, self._pools())
 
     def examine(self) -> Findings:
         """What random play finds, for `marl check`."""
-        threaded = self.settings.env_stepping == "threads"
         with self._calling_envs():
-            return examine(self.env.unsupervised(), self.settings.pays_agents, threaded)
+            return examine(self.env.unsupervised(), self.settings.pays_agents, self.settings.stepping)
 
-    def get_metrics(self) -> Mapping[str, object]:
-        """What callbacks have logged since the last call."""
+    def probe(self) -> Probe | None:
+        """What `marl check` finds of one env in its own process."""
+        with self._calling_envs():
+            return probe(self.env.unsupervised())
+
+    def get_metrics(self, streamed: bool = False) -> Mapping[str, object]:
+        """What callbacks have logged since the last call. Async training, which is `streamed`, logs apart."""
         return {}
 
     def stop_envs(self) -> None:
@@ -220,8 +255,8 @@ class Runner(ABC):
         self._cleanup.close()
 
     @abstractmethod
-    def _find_creator(self) -> Callable[[Context], object]:
-        """The function that builds one env."""
+    def _worker_options(self) -> WorkerOptions:
+        """How one env is built."""
 
     @abstractmethod
     def _build_actor(self, team: Team, seed: int) -> TeamActor:
@@ -234,7 +269,7 @@ class Runner(ABC):
         """Whether any callback wants this event of an episode."""
         return False
 
-    def _call_back(self, event: str, **keywords: object) -> None:  # noqa: B027
+    def _call_back(self, event: str, streamed: bool = False, **keywords: object) -> None:  # noqa: B027
         """Passes one of RLlib's events to the callbacks."""
 
     def _announce(self, worker: EnvWorker) -> None:  # noqa: B027
@@ -243,8 +278,16 @@ class Runner(ABC):
     def _log_episodes(self, episodes: list[Episode]) -> None:  # noqa: B027
         """Adds these episodes' statistics to the metrics."""
 
-    def _rollout(self, sampler: Sampler, timesteps: int, explore: bool) -> Rollout:
-        length = -(-timesteps // sampler.envs.num_envs)
+    def _pools(self) -> list[EnvPool]:
+        return [pool for sampler, _ in self._samplers.values() for pool in sampler.pools]
+
+    def _recycle_if_due(self) -> None:
+        if (reason := self._monitor.recycle_reason) and not self._monitor.replaceable:
+            events.report("runner_recycled", f"The trainer's envs are built again. {reason}", runner=0)
+            self.make_env(salt=[self._version])
+
+    def _rollout(self, sampler: AnySampler, timesteps: int, explore: bool) -> Rollout:
+        length = -(-timesteps // _size(sampler))
         rollout = sampler.collect(length, self.num_env_steps_sampled_lifetime, explore)
         rollout.version = self._version
         self._steps += rollout.steps
@@ -256,7 +299,7 @@ class Runner(ABC):
         self._episodes += len(episodes)
         return episodes
 
-    def _scoring_sampler(self) -> Sampler:
+    def _scoring_sampler(self) -> AnySampler:
         """The training envs serve, which saves starting simulators again, unless evaluation's differ."""
         apart = bool(
             self.spec.in_evaluation or self.env.stand_in or self.settings.evaluation_config.env_config
@@ -266,48 +309,72 @@ class Runner(ABC):
                 self._samplers.pop(False)[1].close()
         return self._sampler(apart)
 
-    def _sampler(self, evaluation: bool) -> Sampler:
+    def _sampler(self, evaluation: bool) -> AnySampler:
         """The sampler of the training or the evaluation envs, which are built at first use."""
         if evaluation not in self._samplers:
             with self._calling_envs(), ExitStack() as stack, self._monitor.watchdog.patient():
                 self._samplers[evaluation] = self._open_sampler(evaluation, stack), stack.pop_all()
         return self._samplers[evaluation][0]
 
-    def _open_sampler(self, evaluation: bool, stack: ExitStack) -> Sampler:
-        settings, monitor, supervised = self.settings, self._monitor, not self.settings.local
-        create, threaded = self._find_creator(), settings.env_stepping == "threads"
+    def _open_sampler(self, evaluation: bool, stack: ExitStack) -> AnySampler:
         contexts = self.spec.env_contexts(self.assignment, self.worker_index, evaluation, self._salt)
-        options = WorkerOptions(create, threaded, monitor.watchdog, monitor.children, supervised)
-        retries = min(settings.max_restarts, LAUNCH_RETRIES) if supervised else 0
-        envs = stack.enter_context(open_envs(options, contexts, settings.env_options(), supervised, retries))
-        actor = self._build_actor(envs.team, contexts[0].seed)
+        monitor, options = self._monitor, self._worker_options()
+        options = replace(options, watchdog=monitor.watchdog, children=monitor.children)
+        pools = open_pools(self.settings, options, contexts, self._lock, stack)
+        actor = self._build_actor(pools[0].team, contexts[0].seed)
+        act = monitor.timed("the policy", actor.act)
+        if not is_sharded(self.settings, evaluation):
+            return self._new_sampler(pools[0], actor, act)
+
+        def progress() -> tuple[int, int]:
+            return self._version, self.num_env_steps_sampled_lifetime
+
+        policy, shards = SharedPolicy(act, self._lock), []
+        for pool in pools:
+            own_act = monitor.timed("the policy", actor.reseeded(pool.workers[0].context.seed).act)
+            shards.append(Shard(partial(self._new_sampler, pool, actor), policy, own_act, progress))
+        return stack.enter_context(closing(ShardedSampler(shards, progress)))
+
+    def _new_sampler(self, envs: EnvPool, actor: TeamActor, act: Act) -> Sampler:
         envs.on_rebuilt = self._announce
         for worker in envs.workers:
             self._announce(worker)
-        envs.scripts = opponents.scripts_for(envs, settings)
+        envs.scripts = opponents.scripts_for(envs, self.settings)
+        here = envs.workers[0].context
+        streamed = self.settings.sampling == "async" and not here.evaluation
 
-        def tell(event: str, episode: Episode, env_index: int) -> None:
-            self._call_back(event, episode=episode, env=envs.worker_of(env_index).env, env_index=env_index)
+        def tell(event: str, episode: Episode, env: int) -> None:
+            user_env, index = envs.worker_of(env).user_env, here.env_index + env
+            self._call_back(event, streamed, episode=episode, env=user_env, env_index=index)
 
         listeners: Listeners = {
             event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)
         }
-        return Sampler(envs, actor, settings, listeners, monitor, self._unequal)
+        return Sampler(envs, actor, self.settings, listeners, self._monitor, self._unequal, act)
 
     @contextmanager
     def _calling_envs(self) -> Iterator[None]:
-        """Arms the deadlines, and adds the placement to an error about CUDA."""
+        """Arms the deadlines."""
+        with self._explaining(), self._monitor.watching():
+            yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Adds the placement to an error about CUDA."""
         try:
-            with self._monitor.watching():
-                yield
+            yield
         except Exception as error:
             self.assignment.explain(error)
             raise
 
 
+def _size(sampler: AnySampler) -> int:
+    return sum(pool.num_envs for pool in sampler.pools)
+
+
 def runner_report(assignment: DeviceAssignment, pools: Sequence[EnvPool]) -> ProcessReport:
     """The devices, envs, simulators and models that a runner really has."""
-    simulators = simulators_of([worker.context for pool in pools for worker in pool.workers])
+    simulators = [each for pool in pools for worker in pool.workers for each in worker.simulators()]
     models = loading.loaded_models()
     return assignment.report() | {
         "envs": sum(pool.num_envs for pool in pools),

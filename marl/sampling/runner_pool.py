@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from marl.envs.specs.groups import Team
 from marl.processes import events
@@ -42,6 +42,18 @@ class RunnerPool(ABC):
         meanwhile: Callable[[], None] = lambda: None,
     ) -> dict[int, T]:
         """Each call's result, by runner. One that is lost is left out; an exception is raised as itself."""
+
+    @abstractmethod
+    def submit(self, index: int, function: Callable[[Runner], object]) -> None:
+        """Begins a call to a runner that is up and not `awaited`. `poll` gives its result."""
+
+    @abstractmethod
+    def awaited(self) -> list[int]:
+        """The runners whose submitted calls `poll` has yet to give."""
+
+    @abstractmethod
+    def poll(self, patient: bool = True) -> dict[int, Any]:
+        """The results of submitted calls that have ended, as `call` gives them. `patient` waits a moment."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -87,6 +99,7 @@ class LocalRunnerPool(RunnerPool):
         # Numbered as they would be remotely, so that a seed gives the same run.
         self.runners = {index: create(index) for index in range(min(count, 1), count + 1)}
         self.size, self._log = len(self.runners), log
+        self._results: dict[int, object] = {}
 
     @property
     def up(self) -> list[int]:
@@ -110,6 +123,16 @@ class LocalRunnerPool(RunnerPool):
             return {index: function(self.runners[index]) for index, function in calls.items()}
         finally:
             self._log.record(events.drain())
+
+    def submit(self, index: int, function: Callable[[Runner], object]) -> None:
+        self._results |= self.call({index: function})
+
+    def awaited(self) -> list[int]:
+        return list(self._results)
+
+    def poll(self, patient: bool = True) -> dict[int, Any]:
+        results, self._results = self._results, {}
+        return results
 
     def stop(self) -> None:
         while self.runners:

@@ -14,7 +14,7 @@ from marl.envs.vector.absences import Absences
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.supervisor import Supervisor
 from marl.processes import events
-from marl.sampling.acting import Exploration, TeamActor
+from marl.sampling.acting import Act, Exploration, TeamActor
 from marl.sampling.batch import Batch
 from marl.sampling.episode_stats import EpisodeStats, Listeners
 from marl.sampling.monitor import RunnerMonitor
@@ -39,10 +39,11 @@ class Sampler:
         listeners: Listeners,
         monitor: RunnerMonitor,
         unequal: set[int],
+        act: Act,
     ) -> None:
-        """`unequal` is as for TeamRewards."""
+        """`unequal` is as for TeamRewards, and `act` is how to reach the actor."""
         self.envs, self._actor, self._settings, self._monitor = envs, actor, settings, monitor
-        self._act = monitor.timed("the policy", actor.act)
+        self.pools, self._act = [envs], act
         team, count = envs.team, envs.num_envs
         rewards = TeamRewards(team, actor.learning, count, settings.team_reward == "mean", unequal)
         self._stats, self._absences = EpisodeStats(team, count, rewards, listeners), Absences(team, count)
@@ -51,12 +52,13 @@ class Sampler:
         self.rng = np.random.default_rng([seed, 1])
         self._first_seeds = list(range(seed, seed + envs.num_envs))
         teams = [each for each in team.groups if each.name in actor.learning and len(each.agents) > 1]
-        self._rivalries = [] if settings.pays_agents else list(map(RivalryWatch, teams))
+        is_first = not envs.workers[0].context.env_index  # of its runner's shards
+        self._rivalries = list(map(RivalryWatch, teams)) if is_first and not settings.pays_agents else []
         # Names the place between two fragments of an env. Its seed tells it from the other runners' envs.
         self._seams = np.arange(seed, seed + count) + 1
         self._obs = ObsBatch.empty(envs.team, envs.num_envs)
         self._memory = actor.blank_memory(envs.num_envs)
-        self._laps = Laps()
+        self._laps = Laps([])
         self._interrupted = False  # by an exception, which leaves the envs out of step
 
     @property
@@ -64,11 +66,17 @@ class Sampler:
         """Whether a long restart is due, which other runners should not have to wait for."""
         return self._monitor.replaceable and self._settings.num_env_runners > 1 and self.supervisor.held_up
 
-    def collect(self, steps: int, env_steps: int, explore: bool = True) -> Rollout:
+    def collect(
+        self,
+        steps: int,
+        env_steps: int,
+        explore: bool = True,
+        is_due: Callable[[int], bool] = lambda taken: False,
+    ) -> Rollout:
         """Returns a rollout of about `steps * num_envs` env steps, exploring as is due after `env_steps`.
 
         Episodes continue across calls. While an env resets or restarts, the others take extra steps, at most
-        `2 * steps` each.
+        `2 * steps` each. It ends early once it `is_due`, given the steps taken, and may then be empty.
         """
         exploration = Exploration(self.rng, env_steps) if explore else None
         buffer, episodes = RolloutBuffer(), list[Episode]()
@@ -79,10 +87,13 @@ class Sampler:
         self._seams = seams + 2**31
         if self._interrupted:
             supervisor.drop_episodes()
-        self._interrupted, self._laps = True, Laps()
+        self._interrupted, self._laps = (
+            True,
+            Laps([id for each in self.envs.workers for id in each.task_ids()]),
+        )
         taken = rounds = 0
         while taken <= (steps - 1) * count and rounds < 2 * steps:
-            if taken and (self._monitor.recycle_reason or self.held_up):
+            if is_due(taken) or (taken and (self._monitor.recycle_reason or self.held_up)):
                 break
             if supervisor.idle:
                 idle = np.array(sorted(supervisor.idle))
@@ -90,7 +101,8 @@ class Sampler:
                     buffer.append(cut, {name: column[cut] for name, column in self._inputs().items()})
                 fresh, seams = fresh.copy(), seams.copy()  # the buffer may hold them
                 needs_bootstrap[idle], fresh[idle], seams[idle] = False, True, 0
-                self._begin_episodes(self._training_seeds, range(count), patient=False)
+                # Threads let a slow reset sit out, at the price of a seed that does not repeat.
+                self._begin_episodes(self._training_seeds, range(count), self._settings.stepping != "threads")
                 if not supervisor.can_step:
                     continue
             waiting = list(supervisor.idle)
@@ -104,8 +116,10 @@ class Sampler:
             if stepped := count - len(supervisor.idle):
                 taken, rounds = taken + stepped, rounds + 1
             episodes += self._finish_episodes(row).values()
-        buffer.append(all_envs, self._inputs() | {"fresh": fresh, "seam": self._seams})
         self._interrupted = False
+        if not taken:
+            return Rollout({}, [], 0)
+        buffer.append(all_envs, self._inputs() | {"fresh": fresh, "seam": self._seams})
         rows = buffer.rows()
         rollout = Rollout(self._streams(rows), episodes, taken, float(rows["team_rewards"][:, -1].sum()))
         self._laps.end("transfer")
@@ -117,7 +131,7 @@ class Sampler:
         seeds: Sequence[int],
         baseline: str | None = None,
         explore_at: int | None = None,
-        watch: Callable[[int], None] = lambda env: None,
+        watch: Callable[[EnvPool, int], None] | None = None,
     ) -> list[Episode]:
         """Returns one whole episode for each seed, so that long episodes count as much as short ones.
 
@@ -142,8 +156,9 @@ class Sampler:
             if self.supervisor.idle:
                 self._begin_episodes(next_seeds, scored, patient=True)  # the others only fill the batch
             if self.supervisor.can_step:
-                for env in scored.keys() - self.supervisor.idle:
-                    watch(env)
+                if watch:
+                    for env in scored.keys() - self.supervisor.idle:
+                        watch(self.envs, env)
                 for env, episode in self._finish_episodes(self._step(exploration, limit, baseline)).items():
                     if scored.pop(env, None) is not None:
                         episodes.append(episode)
@@ -166,6 +181,14 @@ class Sampler:
         """Goes on from a saved generator, with new episodes."""
         self.rng.bit_generator.state, self._first_seeds = state, []
         self.restart()
+
+    def rng_state(self) -> RngState:
+        """A state for `set_rng`."""
+        return self.rng.bit_generator.state
+
+    def settle(self) -> None:
+        """Returns once no env is at work, so that its models may change."""
+        self.supervisor.resets.wait()
 
     def draw_seeds(self, count: int) -> list[int]:
         """Seeds for training episodes."""

@@ -1,19 +1,25 @@
 """Where an iteration's time goes. docs/speed.md defines the parts."""
 
+import os
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from marl.perception.clock import in_models
+from marl.runs.results import CpuUse
 
 SAMPLING = ("simulator", "perception", "policy", "transfer")
 PARTS = (*SAMPLING, "learner", "idle")
+CPU = ("cpu", "cpu_wait")  # the time on a core, and in the queue for one
 
 
 class Laps:
-    """A runner's time on one rollout."""
+    """A runner's time on one rollout. `tasks` are the kernel's ids of its envs' threads and processes."""
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: Sequence[int]) -> None:
+        self._tasks = list({threading.get_native_id(), *tasks})
+        self._scheduled = _scheduled(self._tasks)
         self._seconds = dict.fromkeys(SAMPLING, 0.0)
         self._last, self._cpu, self._models = time.perf_counter(), time.process_time(), in_models.seconds
 
@@ -27,20 +33,43 @@ class Laps:
         """The seconds of each part, and of CPU time."""
         in_envs = self._seconds["simulator"]
         seeing = min(in_models.seconds - self._models, in_envs)
-        cpu = time.process_time() - self._cpu
-        return self._seconds | {"simulator": in_envs - seeing, "perception": seeing, "cpu": cpu}
+        cpu, waited = time.process_time() - self._cpu, 0.0
+        for task, (ran, queued) in _scheduled(self._tasks).items():
+            before = self._scheduled.get(task, (ran, queued))
+            cpu, waited = cpu + ran - before[0], waited + queued - before[1]
+        parts = {"simulator": in_envs - seeing, "perception": seeing}
+        return self._seconds | parts | {"cpu": cpu, "cpu_wait": waited}
+
+
+def _scheduled(tasks: Sequence[int]) -> dict[int, tuple[float, float]]:
+    """The seconds that each task has run, if it is another process, and has waited for a core."""
+    found = {}
+    for task in tasks:
+        with suppress(OSError), open(f"/proc/{task}/schedstat", "rb", buffering=0) as file:
+            ran, queued, _ = (int(each) / 1e9 for each in file.read(100).split())
+            found[task] = (0.0 if os.path.exists(f"/proc/self/task/{task}") else ran), queued
+    return found
 
 
 class TimeSplit:
     """An iteration's wall-clock time, as the average runner spent it."""
 
     def __init__(self) -> None:
-        self._seconds, self._start = dict.fromkeys((*PARTS, "cpu"), 0.0), time.perf_counter()
+        self._seconds, self._start = dict.fromkeys((*PARTS, *CPU), 0.0), time.perf_counter()
+        self._learning_s = 0.0  # beside sampling
 
-    @property
-    def cpu_seconds(self) -> float:
-        """The average runner's CPU time while it sampled."""
-        return self._seconds["cpu"]
+    def cpu_use(self) -> CpuUse:
+        """The average runner's time on a core, and waiting for one, while it sampled."""
+        return {"cpu_seconds": self._seconds["cpu"], "cpu_wait_seconds": self._seconds["cpu_wait"]}
+
+    def add_share(self, spent: Mapping[str, float], share: float) -> None:
+        """Adds the time of a shard that holds this share of the run's envs."""
+        for part, seconds in spent.items():
+            self._seconds[part] += share * seconds
+
+    def add_learning(self, seconds: float) -> None:
+        """Adds learning during which shards were free to sample."""
+        self._learning_s += seconds
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -66,4 +95,6 @@ class TimeSplit:
     def seconds(self) -> dict[str, float]:
         """The seconds of each part so far. What is unaccounted for is `idle`."""
         known = {part: self._seconds[part] for part in PARTS}
-        return known | {"idle": max(time.perf_counter() - self._start - sum(known.values()), 0.0)}
+        unknown = max(time.perf_counter() - self._start - sum(known.values()), 0.0)
+        held_back = min(unknown, self._learning_s)
+        return known | {"learner": known["learner"] + held_back, "idle": unknown - held_back}

@@ -167,6 +167,11 @@ class Simulator:
         return "\n  ".join([f"Its log, {self.log_path}, {'ends:' if lines else 'is empty.'}", *lines])
 
 
+def all_simulators() -> list[Simulator]:
+    """The open simulators of this process."""
+    return list(_running)
+
+
 def simulators_of(contexts: Sequence[Context]) -> list[Simulator]:
     """The open simulators that were started under these very contexts."""
     return [each for each in list(_running) if any(each._context is owner for owner in contexts)]

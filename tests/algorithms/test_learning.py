@@ -45,6 +45,7 @@ def test_the_defaults_solve_cue_matching_and_its_variants(algorithm, env, goal):
         ),
     ],
 )
+@pytest.mark.slow
 def test_options_learn_too(algorithm, env, settings):
     with eight_envs(algorithm, env, **settings) as trained:
         learn(trained, 9.5)

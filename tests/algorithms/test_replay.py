@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from gymnasium import spaces
+from harness import group_of, random_stream
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,3 +56,20 @@ def test_windows_span_fragments_and_keep_to_one_env(capacity):
         whole = windows["acted"].all(1)
         assert whole.sum() > 100 and not windows["fresh"][whole, 1:].any()
         assert (np.diff(windows["time"][whole]) == 1).all() and not np.diff(windows["env"][whole]).any()
+
+
+@pytest.mark.parametrize("added", [0, 7, 200])
+def test_a_snapshot_holds_the_rows_of_its_moment_and_copies_only_those_overwritten(added, monkeypatch):
+    monkeypatch.setattr("marl.algorithms.replay_snapshot.PIECE_BYTES", 100)
+    group, replay = group_of(spaces.Discrete(2)), Replay(50, 1)
+    replay.add(random_stream(group, 30))
+    replay.add(random_stream(group, 35, seed=1))
+    expected, snapshot = replay.contents(), replay.snapshot()
+    pieces = {name: [column.read()] for name, column in snapshot.items()}
+    for seed in range(added):
+        replay.add(random_stream(group, 1, seed=seed))
+    assert sum(map(len, snapshot["obs"]._saved)) == max(min(added, 50) - 2, 0)
+    for name, column in snapshot.items():
+        while (piece := column.read()) is not None:
+            pieces[name].append(piece)
+    np.testing.assert_equal({name: np.concatenate(each) for name, each in pieces.items()}, expected)

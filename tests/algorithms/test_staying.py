@@ -24,8 +24,8 @@ def last_returns(algorithm, game, steps, **settings):
         ("mappo", games.Roles, 10_000),
         ("mappo", games.Pointing, 14_000),
         ("masac", games.Masked, 3000),
-        ("masac", games.Turns, 4000),
-        ("masac", games.Pointing, 4000),
+        pytest.param("masac", games.Turns, 4000, marks=pytest.mark.slow),
+        pytest.param("masac", games.Pointing, 4000, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_ends_at_best_play(algorithm, game, steps):
@@ -53,6 +53,7 @@ class LongTurns(games.Turns):
 
 
 @pytest.mark.parametrize(("algorithm", "steps"), [("qmix", 14_000), ("ppo", 16_000)])
+@pytest.mark.slow
 def test_credit_crosses_a_long_absence(algorithm, steps):
     assert min(last_returns(algorithm, LongTurns, steps, env_config={"cut": False})) == 1  # chance: 0.5
 

@@ -16,7 +16,7 @@ from marl.errors import EnvError
 
 def warnings_for(make, threaded=False):
     with batch_of(make, 2, threaded=threaded) as batch:
-        return "\n".join(checker.examine(batch, False, threaded).warnings)
+        return "\n".join(checker.examine(batch, False, "threads" if threaded else "serial").warnings)
 
 
 @pytest.fixture(autouse=True)

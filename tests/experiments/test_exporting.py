@@ -9,7 +9,7 @@ from gymnasium import spaces
 from harness import marl_says
 
 import marl
-from marl.algorithms.nn.restoring import ACTORS
+from marl.algorithms.restoring import ACTORS
 from marl.config.algorithm_settings import SETTINGS
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
@@ -75,7 +75,7 @@ def saved_team(kind):
         SETTINGS[algorithm](**values).architecture(),
         {},
     )
-    torch.manual_seed(0)
+    torch.manual_seed(2)
     for group in team.groups:
         state = ACTORS[algorithm](group, network).state_dict(prefix="actor.")
         policy[group.name] = {

@@ -277,6 +277,7 @@ def test_tensors_that_need_grad_are_stored_as_plain_data():
     assert not events() and rollout.episodes[0].metrics == {"score": 1.0}
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_20000_one_step_episodes():
     settings = {"num_envs_per_env_runner": 8, "min_sample_timesteps_per_iteration": 10_000}
     settings |= {"env_config": {"steps": 1}, "replay_capacity": 5000, "training_intensity": 1}

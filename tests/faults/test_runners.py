@@ -176,3 +176,20 @@ def test_a_spoiled_process_and_a_hung_callback_get_the_runner_replaced():
         open("hang", "w").close()
         trained.train()
     assert "On_sample_end took more than" in events()[-1]["message"]
+
+
+def test_async_training_goes_on_while_a_runner_is_frozen_and_takes_its_replacement():
+    settings = TWO | {"sampling": "async", "step_timeout_s": 15, "min_sample_timesteps_per_iteration": 256}
+    with troubled(algorithm="dqn", training_intensity=1, **settings) as trained:
+        trained.train()
+        frozen, spared = pids(trained)
+        os.kill(frozen, signal.SIGSTOP)
+        lags = [trained.train()["env_runners"]["weights_lag"] for _ in range(4)]
+        assert not events() and max(lags) <= 4
+        os.kill(frozen, signal.SIGKILL)
+        while not events() or len(trained.env_runner_group.pool.up) < 2:
+            trained.train()
+        trained.restore_from_path(trained.save_to_path("saved"))
+        assert trained.train()["env_runners"]["num_env_steps_sampled"] >= 256
+        assert [event["kind"] for event in events()] == ["runner_restart"] and pids(trained)[1] == spared
+    assert not survivors(children())

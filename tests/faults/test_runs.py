@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
-from harness import MARL, command, environment, lines, processes_marked, survivors, until
+from harness import MARL, built, command, config_for, environment, lines, processes_marked, survivors, until
 
 import marl
 from marl.cli.progress import Progress
@@ -23,6 +22,7 @@ from marl.experiments import training
 from marl.experiments.resuming import Resumption
 from marl.files import LineFile
 from marl.processes.signals import uninterrupted
+from marl.runs import checkpoint
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
 
@@ -161,15 +161,15 @@ def test_a_run_with_no_checkpoint_starts_again():
 
 
 def test_a_full_disk_spares_the_last_good_checkpoint(monkeypatch):
-    save = safetensors.numpy.save_file
+    save = checkpoint.write_tensors
 
-    def fill_up(arrays, file):
+    def fill_up(file, arrays):
         if len(steps()) > 1 and "training" in file.name:
             Path(file).write_bytes(b"half")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save(arrays, file)
+        return save(file, arrays)
 
-    monkeypatch.setattr(safetensors.numpy, "save_file", fill_up)
+    monkeypatch.setattr(checkpoint, "write_tensors", fill_up)
     with pytest.raises(MarlError, match=r"earlier ones stand.*No space left"):
         train("stop.env_steps=3000", "keep_checkpoints=1")
     assert [each.name for each in Path("run/checkpoints").iterdir()] == ["step_000000001024"]
@@ -193,3 +193,24 @@ def test_a_ctrl_c_waits_for_a_checkpoint_and_outlives_its_failure(request):
         signal.raise_signal(signal.SIGINT)
         raise OSError("full")
     assert str(caught.value.__context__) == "full"
+
+
+def test_training_goes_on_while_a_checkpoint_of_an_earlier_moment_is_written(monkeypatch):
+    write, waited = checkpoint.write_tensors, []
+
+    def slowly(file, arrays):
+        if not waited:
+            waited.append(until(lambda: len(steps()) > 1, patience_s=30))
+        return write(file, arrays)
+
+    monkeypatch.setattr(checkpoint, "write_tensors", slowly)
+    train("algorithm=dqn", "training_intensity=1", "replay_capacity=1500", "stop.env_steps=2000")
+    first, last = (Checkpoint(each).read("training") for each in sorted(Path("run/checkpoints").iterdir()))
+    then, now = (
+        each["learner_group"]["learner"]["replay"]["default_policy"]["obs"] for each in (first, last)
+    )
+    assert waited and steps()[0] < len(then) < len(now) == 1500
+    with built(config_for("dqn", training_intensity=1, num_envs_per_env_runner=8)) as again:
+        again.train()
+        replay = again.get_state()["learner_group"]["learner"]["replay"]
+    np.testing.assert_equal(first["learner_group"]["learner"]["replay"], replay)

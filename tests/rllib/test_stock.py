@@ -58,6 +58,7 @@ def test_they_learn_the_founding_case(stock):
 
 
 @pytest.mark.parametrize("stock", [ppo, dqn])
+@pytest.mark.slow
 def test_they_train_on_active_pose(stock):
     config = (
         stock().environment("active-pose", env_config={"episode_steps": 20}).env_runners(num_env_runners=0)

@@ -13,13 +13,15 @@ from marl.devices.assignment import DeviceAssignment
 from marl.devices.inventory import take_stock
 from marl.devices.plan import make_plan
 from marl.envs.games import CueMatching
+from marl.envs.vector.worker import WorkerOptions
 from marl.runs.event_log import EventLog
 from marl.sampling import evaluation
 from marl.sampling.acting import TeamActor
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import LocalRunnerPool
 from marl.sampling.spec import RunnerSpec
-from marl.training.sync_loop import STEPS, VERSION, SyncLoop
+from marl.training.loop import STEPS, VERSION
+from marl.training.sync_loop import SyncLoop
 
 GROUP = "default_policy"
 UNHEARD = SimpleNamespace(
@@ -43,8 +45,8 @@ class TableRunner(Runner):
             actions = explore.rng.integers(4, size=actions.shape)
         return actions[..., None], np.zeros(actions.shape), memory
 
-    def _find_creator(self):
-        return lambda here: CueMatching()
+    def _worker_options(self):
+        return WorkerOptions(lambda here: CueMatching())
 
     def _build_actor(self, team, seed):
         return TeamActor(team, {GROUP: self}, {}, seed)

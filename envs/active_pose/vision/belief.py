@@ -100,7 +100,8 @@ class Belief:
         distance = np.linalg.norm(self.positions - place[:, None], axis=-1, keepdims=True)
         error_cm = np.maximum(self.keypoints[..., 2] * distance / options.focal, 0.3)
         self.confidence = (self.boxes[:, :, :1, 4] > 0) / (1 + (error_cm / HALF_CONFIDENCE_CM) ** 2)
-        weights = (self.confidence > MIN_CONFIDENCE) / error_cm**2
+        # Numba would compile again for each layout, within a step's deadline.
+        weights = np.ascontiguousarray((self.confidence > MIN_CONFIDENCE) / error_cm**2)
         # A joint that no one sees keeps its place on the body.
         prior = self.joints + (place - self.joints.mean(1))[:, None]
         directions = rays(self.keypoints[..., :2], axes, options)

@@ -56,6 +56,8 @@ class SweepTrial(tune.Trainable):
     def cleanup(self) -> None:
         """Ends the run, which leaves a checkpoint."""
         self._rows.close()
+        # Ray now ends the process by an exception, which Python would print if it met a finaliser.
+        sys.unraisablehook = lambda unraisable: None
 
     def _note(self, row: Mapping[str, object]) -> bool:
         """Keeps a row's numbers, and returns whether it has the score. An evaluation's is not in each."""

@@ -21,7 +21,6 @@ from marl.envs.vector.worker import WorkerOptions
 from marl.errors import ConfigError
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.env_vars import variables_set
-from marl.rllib.runner import env_argument
 from marl.rllib.stock.env import StockEnv
 from marl.sampling.runner import runner_report
 from marl.sampling.spec import RunnerSpec
@@ -63,7 +62,7 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
             self._envs = stack.pop_all()
         self.num_envs = len(envs)
         keywords = {"env_runner": self, "metrics_logger": self.metrics, "env": self.env}
-        keywords["env_context"] = env_argument(self.spec.settings, contexts[0])
+        keywords["env_context"] = creators.EnvArguments.of(self.spec.settings)(contexts[0])
         functions = self.config.callbacks_on_environment_created
         make_callback("on_environment_created", self._note_new_envs(device), functions, kwargs=keywords)
 
@@ -79,7 +78,8 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
     def _open(self, context: Context, stack: ExitStack) -> StockEnv:
         settings = self.spec.settings
         create = creators.unpack(settings.env, self.spec.creator if self.worker_index else None)
-        options = WorkerOptions(lambda here: create(env_argument(settings, here)), children=self._children)
+        arguments = creators.EnvArguments.of(settings)
+        options = WorkerOptions(lambda here: create(arguments(here)), children=self._children)
         envs = stack.enter_context(open_envs(options, [context], settings.env_options()))
         if self.expected_groups not in (None, set(envs.team.members)):
             raise ConfigError(

@@ -1,0 +1,11 @@
+# MAPPO runs four traffic lights in SUMO. Needs marl-sim[sumo].
+algorithm: mappo
+env: sumo-grid
+env_stepping: processes  # libsumo runs one simulation a process
+sampling: async
+num_envs_per_env_runner: 4
+gamma: 0.9
+metrics_num_episodes_for_smoothing: 8
+stop: {env_steps: 40000, seconds: 1100}
+final_evaluation_episodes: 20
+seed: 0

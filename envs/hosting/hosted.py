@@ -1,0 +1,123 @@
+"""An env's process on marl's own interpreter, where its context, simulators and models all work."""
+
+import enum
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gymnasium import spaces
+
+from marl.devices.context import Context, current, process_default
+from marl.envs.adapters.base import Adapter, close_env
+from marl.envs.adapters.detection import adapt
+from marl.envs.adapters.results import OneReward, Outcome
+from marl.envs.batched import BatchedEnv, Observation, Step, restarts_alone
+from marl.envs.hosting.channel import Channel
+from marl.envs.hosting.process import SimulatorState, by_value, described_whole, from_value
+from marl.envs.hosting.remote import revived
+from marl.envs.hosting.server import Server, seed_globals
+from marl.envs.specs.options import EnvOptions
+from marl.perception import callers
+from marl.processes import watchdog
+from marl.simulators.process import all_simulators
+
+RECORDS = (Outcome, OneReward, Observation, Step)  # whose parts each travel in their own way
+
+
+class HostServer(Server):
+    """Also makes requests of the runner: for models, and to keep it informed."""
+
+    def __init__(self, files: dict[str, int]) -> None:
+        super().__init__(files)
+        self._requests = Channel(files["requests"], files["requests_memory"], by_value, from_value)
+        self._turn = threading.Lock()
+        self._reported: list[int] = []
+        callers.model_server = self.ask
+        watchdog.on_progress.append(partial(self.ask, "progress"))
+
+    def ask(self, *request: object) -> Any:
+        """The runner's answer. It gives one only while it waits for a call to end."""
+        with self._turn:
+            self._requests.send(request)
+            succeeded, value = self._requests.receive()
+        if not succeeded:
+            raise revived(value)
+        return value
+
+    def pack(self, value: Any) -> Any:
+        if type(value) in RECORDS or (type(value) is type and value in RECORDS):
+            return None
+        if isinstance(value, Exception):
+            return "error", described_whole(value)
+        return by_value(value) if isinstance(value, spaces.Space | enum.Enum) else super().pack(value)
+
+    def describe(self, error: BaseException) -> dict[str, Any]:
+        self._report_simulators(failed=True)
+        return described_whole(error)
+
+    def call(self, function: Any, /, *arguments: object, **keywords: object) -> object:
+        value = super().call(function, *arguments, **keywords)
+        self._report_simulators(failed=False)
+        return value
+
+    def _report_simulators(self, failed: bool) -> None:
+        simulators = all_simulators()
+        if (pids := [each.pid for each in simulators]) != self._reported or (failed and pids):
+            self._reported = pids
+            states = [
+                SimulatorState(each.pid, each.port, failed and each.ended(), each.status(), each.describe())
+                for each in simulators
+            ]
+            self.ask("simulators", states)
+
+
+class HostedEnv:
+    """The process's env, and its adapter unless it is a BatchedEnv."""
+
+    def __init__(self, create: Callable[[Context], object], context: Context, options: EnvOptions) -> None:
+        self._create, self._context, self._options = create, context, options
+        self._kept = ExitStack()
+        self._kept.enter_context(process_default(context))
+        current.set(context)
+        self.env = create(context)
+        seed_globals(context.seed)  # its constructor may have imported torch
+        self.is_batched = isinstance(self.env, BatchedEnv)
+        if isinstance(self.env, BatchedEnv):
+            self.restarts_alone = restarts_alone(self.env)
+        else:
+            self.adapter = adapt(self.env, options)
+
+    def play(self, request: int | dict[Hashable, object], with_state: bool) -> tuple[Outcome, object]:
+        """The outcome of a reset from a seed or of a step, and any state, in one reply."""
+        outcome = self.adapter.reset(request) if isinstance(request, int) else self.adapter.step(request)
+        self._latest = outcome
+        has_state = with_state and outcome.observations and not outcome.terminated
+        return outcome, self.adapter.state() if has_state else None
+
+    def agents(self) -> list[Hashable]:
+        """Every agent that can ever act, after a reset."""
+        return self.adapter.agents(self._latest)
+
+    def neighbour(self) -> Adapter:
+        """The adapter of another env in this process."""
+        here = replace(self._context, env_index=self._context.env_index + 1, seed=self._context.seed + 1)
+        token = current.set(here)
+        try:
+            env = self._create(here)
+        finally:
+            current.reset(token)
+        self._kept.callback(close_env, env)
+        return adapt(env, self._options)
+
+    def close(self) -> None:
+        """Closes the env."""
+        with self._kept:
+            close_env(self.env)
+
+
+def main(files: dict[str, int]) -> None:
+    """Serves an env of marl's own interpreter."""
+    HostServer(files).serve()

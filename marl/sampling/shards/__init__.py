@@ -1,0 +1,1 @@
+"""A runner's envs in shards, each with its own sampler and thread."""

@@ -1,0 +1,135 @@
+"""What the training loops share: their counters, and the learning of one batch."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from operator import methodcaller
+from typing import Any, Final, Protocol
+
+from marl.config.settings import Settings
+from marl.envs.specs.groups import module_id
+from marl.runs.event_log import EventLog
+from marl.runs.results import SamplingSummary
+from marl.sampling.rollout import Episode, Rollout, summarise
+from marl.sampling.runner_pool import RunnerPool
+from marl.sampling.sampler import RngState
+from marl.sampling.timing import TimeSplit
+
+STEPS: Final = "num_env_steps_sampled_lifetime"
+EPISODES: Final = "num_episodes_lifetime"
+CUTS: Final = "num_truncations_lifetime"
+VERSION: Final = "weights_version"  # the rounds of learning behind the weights
+Statistics = dict[str, dict[str, float]]  # of the last update, by group
+Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
+
+
+class Metrics(Protocol):
+    """The part of RLlib's MetricsLogger that the loop uses."""
+
+    def log_value(self, key: tuple[str, ...], value: float, *, reduce: str) -> None:
+        """Adds a value to the iteration's."""
+
+    def log_dict(self, values: Statistics, *, key: str, window: int) -> None:
+        """Adds nested values, of which the latest `window` are averaged."""
+
+    def log_time(self, key: tuple[str, ...]) -> AbstractContextManager[object]:
+        """A context whose duration is added."""
+
+    def aggregate(self, logged: Sequence[Mapping[str, object]], *, key: str) -> None:
+        """Adds what several runners have logged."""
+
+
+class Loop(ABC):
+    """Samples and learns in rounds."""
+
+    def __init__(
+        self, settings: Settings, runners: RunnerPool, learn: Learn, metrics: Metrics, log: EventLog
+    ) -> None:
+        self._settings, self._runners, self._update = settings, runners, learn
+        self._metrics, self._log = metrics, log
+        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, CUTS: 0, VERSION: 0}
+        self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
+        self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
+        self._reported_values: dict[str, float] = {}
+        self.begin_iteration()
+
+    def begin_iteration(self) -> None:
+        """Starts the figures that cover one iteration afresh."""
+        self.split, self._earned, self._steps_before = TimeSplit(), 0.0, self.counts[STEPS]
+
+    def summary(self) -> SamplingSummary:
+        """The latest episodes' statistics, and the counters."""
+        return {
+            **summarise(self._recent),
+            STEPS: self.counts[STEPS],
+            EPISODES: self.counts[EPISODES],
+            VERSION: self.counts[VERSION],
+            "reward_per_step": self._earned / max(self.counts[STEPS] - self._steps_before, 1),
+            **self.split.cpu_use(),
+        }
+
+    @abstractmethod
+    def run_round(self) -> None:
+        """Learns from one batch."""
+
+    def get_state(self) -> dict[str, Any]:
+        """The counters, and the runners' generators."""
+        return {"progress": dict(self.counts), "runner_random": dict(self._rngs)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        self._rngs = dict(state.get("runner_random", {}))
+        ready = [index for index in self._runners.ready() if str(index) in self._rngs]
+        self._runners.call({index: methodcaller("set_rng", self._rngs[str(index)]) for index in ready})
+        if progress := state.get("progress"):
+            self.counts = {key: progress.get(key, 0) for key in self.counts}
+            self._recent.clear()
+
+    def _left_over(self, state: Mapping[str, Any]) -> Rollout | None:
+        """The rollout in a state that was counted, but not yet learned from."""
+        if not (left := state.get("unlearned")):
+            return None
+        fixed = set(map(module_id, self._settings.fixed_groups))  # a group that learned may be fixed now
+        streams = {name: stream for name, stream in left["streams"].items() if name not in fixed}
+        return Rollout(streams, [], left["steps"], version=left["version"])
+
+    def _count(self, rollout: Rollout) -> None:
+        self._recent.extend(rollout.episodes)
+        self._earned += rollout.reward
+        self.counts[STEPS] += rollout.steps
+        self.counts[EPISODES] += len(rollout.episodes)
+        self.counts[CUTS] += sum(each.is_truncated and not each.is_terminated for each in rollout.episodes)
+        log = self._metrics.log_value
+        log(("env_runners", STEPS), rollout.steps, reduce="lifetime_sum")  # RLlib ends an iteration by this
+        log(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
+        log(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
+
+    def _learn(self, rollout: Rollout) -> None:
+        metrics, lag = self._metrics, self.counts[VERSION] - rollout.version
+        metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
+        with metrics.log_time(("timers", "learner_update_timer")):
+            progress = {key: self.counts[key] for key in (STEPS, EPISODES, CUTS)} | {"weights_lag": lag}
+            results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
+        self.counts[VERSION] += 1
+        for name, statistics in results.items():
+            skipped = int(statistics.pop("skipped_updates"))
+            metrics.log_value(("learners", name, "skipped_updates"), skipped, reduce="sum")
+            if skipped:
+                message = f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient"
+                self._log.note("update_skipped", f"{message} was not finite.", group=name, count=skipped)
+            self._note_values(name, statistics)
+        metrics.log_dict(results, key="learners", window=1)
+
+    def _note_values(self, name: str, statistics: dict[str, float]) -> None:
+        """Reports values that a learner has found out of range, and again each time that they double."""
+        if "value" not in statistics:
+            return
+        value, low, high = (statistics.pop(key) for key in ("value", "lowest_value", "highest_value"))
+        if abs(value) > 2 * self._reported_values.get(name, 0):
+            self._reported_values[name] = abs(value)
+            message = (
+                f"The values of {name!r} average {value:.3g}, but its rewards allow only {low:.3g} to "
+                f"{high:.3g}, so learning is diverging. Try a lower `lr` or `gamma`."
+            )
+            self._log.note("values_out_of_range", message, group=name)
