@@ -1,6 +1,5 @@
 """Finds out which stepping an env needs, in a process that can be lost."""
 
-import copy
 import statistics
 import time
 from collections.abc import Hashable, Sequence
@@ -66,8 +65,8 @@ def probe(envs: EnvPool) -> Probe | None:
     patience_s = LEAST_PATIENCE_S + 3 * (worker.build_s + time.monotonic() - start)
     beside = worker.start("random play", call, f"{__name__}:play_beside", worker.hosted, envs.raw_team, steps)
     try:
-        conflict = "a second one changes its episodes." if seen and beside.result(patience_s) != seen else ""
-        beside.result(patience_s)
+        seen_beside = beside.result(patience_s)
+        conflict = "a second one changes its episodes." if seen and seen_beside != seen else ""
     except Exception as error:
         failed = beside.done()
         conflict = f"a second one fails. {events.cause_of(error)}" if failed else "two of them hang."
@@ -140,7 +139,7 @@ class _Player:
         seed_globals(int(self._rng.integers(2**30)))
 
     def _note(self, outcome: Outcome) -> None:
-        self._outcome, self.is_over = copy.copy(outcome), outcome.terminated or outcome.truncated
+        self._outcome, self.is_over = outcome, outcome.terminated or outcome.truncated
         self._shown = shown = ObsBatch.empty(self._team, 1)
         self._encoder.write(shown, 0, self._slots, outcome.observations, outcome.infos, self.is_over)
         self.seen.append(
