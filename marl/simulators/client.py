@@ -199,4 +199,8 @@ def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
                 return local.dup()
         raise
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A listener that closes during the handshake may send no reset. The server speaks first, so only a
+    # probe finds that out.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
     return connection

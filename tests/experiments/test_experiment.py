@@ -21,6 +21,8 @@ def load(text, *overrides, encoding="utf-8", name="mine.yaml"):
 
 @pytest.mark.parametrize("name", presets())
 def test_a_presets_resolved_file_is_the_same_experiment(name):
+    if name == "sumo-grid":
+        pytest.importorskip("sumo_rl")
     preset = load_experiment(name)
     assert load(documents.dump(preset.to_json())).to_json() == preset.to_json()
     assert algorithm_config(preset).settings() == preset.settings
