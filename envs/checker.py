@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.specs.encoding import ObsBatch, random_actions
+from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.rewards import rivalry
 from marl.envs.specs.spaces import MASK_KEY, EnvValue, is_grid, is_image_shape, plain_array
 from marl.envs.vector.batched_pool import BatchedEnvPool
@@ -166,12 +166,7 @@ class _RandomPlay:
         return b"".join(array.tobytes() for array in seen)
 
     def _step(self, obs_batch: ObsBatch, rng: np.random.Generator) -> Transition:
-        team = self._envs.team
-        actions = np.zeros((*obs_batch.present.shape, team.everyone.action_width))
-        for group in team.groups:
-            mask = obs_batch.of(group)["action_mask"]
-            actions[:, group.index, : group.action_width] = random_actions(group, mask, rng)
-        step = self._envs.step(actions)
+        step = self._envs.step(random_team_actions(self._envs.team, obs_batch, rng))
         step.replace_bad_ends(obs_batch)
         return step
 

@@ -12,7 +12,7 @@ from marl.envs.adapters.results import Outcome
 from marl.envs.checker import Timing
 from marl.envs.hosting.hosted import HostedEnv
 from marl.envs.hosting.server import seed_globals
-from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, random_actions
+from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, random_team_actions
 from marl.envs.specs.groups import Team
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.process_worker import ProcessWorker
@@ -122,12 +122,7 @@ class _Player:
         """Takes a step, unless the episode is over."""
         if self.is_over:
             return
-        team, shown = self._team, self._shown
-        actions = np.zeros((*shown.present.shape, team.everyone.action_width))
-        for group in team.groups:
-            mask = shown.of(group)["action_mask"]
-            actions[:, group.index, : group.action_width] = random_actions(group, mask, self._rng)
-        (row,) = self._encoder.decode(actions)
+        (row,) = self._encoder.decode(random_team_actions(self._team, self._shown, self._rng))
         chosen = {agent: row[self._slots[agent]] for agent in self._outcome.observations}
         self._seed_globals()
         with timing.measure(1):

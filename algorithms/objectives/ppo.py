@@ -37,7 +37,8 @@ class PPOObjective(Objective):
         """Updates the normalisers, and returns a stream `[R, ...]` with advantages and the critic's targets.
 
         If older weights sampled it (`stale`), the clip is centred on the present ones, and advantages are
-        weighted by importance (PPO's decoupled objective).
+        weighted by importance (PPO's decoupled objective). Traces are cut as in V-trace (Espeholt et al.
+        2018).
         """
         settings, acted = self._settings, stream["acted"]
         actor.update_normalizers(stream, settings.normalize_rewards)
@@ -55,18 +56,20 @@ class PPOObjective(Objective):
         reward, next_value = actor.reward_scale(stream["reward"]), value.roll(-1, 0)
         steps = (reward[None], stream["terminated"][None], acted[None], next_value[None])
         # The critic of an absent agent does not know what it did, so its credit is passed on whole.
-        lambda_ = torch.where(stream["present"].roll(-1, 0), settings.lambda_, 1.0)[None]
-        returns = lambda_returns(*steps, settings.gamma, lambda_)[0]  # [R, N]
-        advantage = returns - value
-
-        acting = acted & stream["present"]
-        advantage = advantage - masked_mean(advantage, acting)
-        advantage = advantage / (masked_mean(advantage.square(), acting).sqrt() + 1e-8)
+        lambda_ = torch.where(stream["present"].roll(-1, 0), settings.lambda_, 1.0)
+        acting, weight = acted & stream["present"], value.new_ones(())
         if stale:
             windows = (map_columns(lambda column: column[:, None], chunk) for chunk in chunks)  # [R, 1, ...]
             log_prob = torch.cat([actor.likelihood(actor.network(rows), rows)[0][:, 0] for rows in windows])
-            advantage = advantage * (log_prob - stream["log_prob"]).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
+            log_ratio = (log_prob - stream["log_prob"]).where(acting, 0)
+            lambda_ = lambda_ * log_ratio.sum(1, keepdim=True).clamp(max=0).exp().roll(-1, 0)
+            weight = log_ratio.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
             stream = stream | {"log_prob": log_prob}
+        returns = lambda_returns(*steps, settings.gamma, lambda_[None])[0]  # [R, N]
+        advantage = returns - value
+
+        advantage = advantage - masked_mean(advantage, acting)
+        advantage = advantage / (masked_mean(advantage.square(), acting).sqrt() + 1e-8) * weight
         self.return_normalizer.update(returns, acted)
         self.value_mean = masked_mean(value, acting) * actor.reward_scale.size
         return stream | {"advantage": advantage, "target": self.return_normalizer(returns - borrowed)}

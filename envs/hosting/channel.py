@@ -12,7 +12,6 @@ from typing import Any, Callable
 
 import numpy as np
 
-PLAIN = {type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset}
 SHARED_BYTES = 2**14  # arrays from this size on go through shared memory
 
 
@@ -83,9 +82,11 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, 4)
         self._channel = channel
 
-    def persistent_id(self, value: object) -> Any:
-        """What stands for the value, or None."""
-        return None if type(value) in PLAIN else self._channel.packed(value)
+    def reducer_override(self, value: object) -> Any:
+        """How to rebuild a value. Pickle does not ask about numbers, text and plain containers."""
+        is_plain = value is _unpack or value is complex or type(value) is complex
+        packed = None if is_plain else self._channel.packed(value)
+        return NotImplemented if packed is None else (_unpack, packed)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -95,9 +96,14 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._channel = channel
 
-    def persistent_load(self, packed: Any) -> Any:
-        """The value."""
-        return self._channel.unpacked(*packed)
+    def find_class(self, module: str, name: str) -> Any:
+        """A global by name. This module has another name in another interpreter."""
+        is_ours = name == _unpack.__name__ and module.endswith("hosting.channel")
+        return self._channel.unpacked if is_ours else super().find_class(module, name)
+
+
+def _unpack() -> None:
+    """Stands in a message for the receiving channel's `unpacked`."""
 
 
 def described(error: BaseException) -> dict[str, Any]:

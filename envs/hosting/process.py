@@ -12,8 +12,8 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,6 +72,8 @@ class EnvProcess:
     def __init__(self, python: str | None = None, folders: Sequence[str] = ()) -> None:
         self.simulators: list[SimulatorState] = []
         self._lock, self._tree = threading.RLock(), ProcessTree()
+        self.calls_models = False
+        self._is_ahead = False  # a call has been sent, and its reply is unread
         self._stand_ins = weakref.WeakValueDictionary[int, Remote]()
         self._received, self._dropped = Counter[int](), deque[int]()
         ours, theirs = socket.socketpair(), socket.socketpair()
@@ -103,14 +105,28 @@ class EnvProcess:
     def call(self, function: str | Remote, /, *arguments: object, **keywords: object) -> Any:
         """What a function returns there. Meanwhile this thread serves the env's calls to models."""
         with self._lock:
-            try:
-                self._calls.send((function, arguments, keywords, self._released()))
-                succeeded, value = self._reply()
-            except (EOFError, OSError):
-                raise self._death() from self.stacks()
-            except (KeyboardInterrupt, SystemExit):  # its reply would be taken for the next call's
-                self.kill()
-                raise
+            self.send(function, *arguments, **keywords)
+            return self.result()
+
+    def send(self, function: str | Remote, /, *arguments: object, **keywords: object) -> None:
+        """Begins a call, whose `result` is to be asked for before any other call."""
+        with self._exchange():
+            if self._is_ahead:  # an interrupt has cut that step short
+                self._is_ahead = False
+                self._reply()
+            self._calls.send((function, arguments, keywords, self._released()))
+            self._is_ahead = True
+
+    def has_replied(self, deadline: float) -> bool:
+        """Whether `result` need not wait, by this monotonic time. False too if the env asks for something."""
+        ready = self._poll.poll(max(deadline - time.monotonic(), 0) * 1000)
+        return ready == [(self._calls.connection.fileno(), select.POLLIN)]
+
+    def result(self) -> Any:
+        """What the call that was sent returns."""
+        with self._exchange():
+            self._is_ahead = False
+            succeeded, value = self._reply()
         if not succeeded:
             raise revived(value)
         return value
@@ -147,6 +163,17 @@ class EnvProcess:
         finally:
             self._lock.release()
 
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except (EOFError, OSError):
+                raise self._death() from self.stacks()
+            except (KeyboardInterrupt, SystemExit):  # its reply would be taken for the next call's
+                self.kill()
+                raise
+
     def _reply(self) -> tuple[bool, Any]:
         while True:
             ready = [file for file, _ in self._poll.poll(500)]
@@ -171,6 +198,7 @@ class EnvProcess:
             return lambda states: setattr(self, "simulators", states)
         from marl.perception import loading  # loads torch
 
+        self.calls_models = True
         return loading.load_for_process if name == "load" else loading.infer_for_process
 
     def _death(self) -> EnvError:

@@ -9,6 +9,7 @@ from gymnasium.spaces import Space
 from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.results import Outcome
 from marl.envs.batched import BatchedEnv, Observation, Step
+from marl.envs.hosting.process import EnvProcess
 from marl.envs.hosting.remote import Remote
 from marl.envs.specs.spaces import EnvValue
 
@@ -16,8 +17,8 @@ from marl.envs.specs.spaces import EnvValue
 class AdapterProxy(Adapter):
     """The adapter of a HostedEnv."""
 
-    def __init__(self, hosted: Remote) -> None:
-        self._hosted, self._adapter, self.env = hosted, hosted.adapter, hosted.env
+    def __init__(self, hosted: Remote, process: EnvProcess) -> None:
+        self.process, self._hosted, self._adapter, self.env = process, hosted, hosted.adapter, hosted.env
         self.groups = self._adapter.groups
         self._state: EnvValue = None
         self._reads_state = False
@@ -38,6 +39,15 @@ class AdapterProxy(Adapter):
 
     def step(self, actions: dict[Hashable, object]) -> Outcome:
         outcome, self._state = self._hosted.play(actions, self._reads_state)
+        return outcome
+
+    def begin_step(self, actions: dict[Hashable, object]) -> None:
+        """Sends the actions, and returns at once."""
+        self.process.send(self._hosted.play, actions, self._reads_state)
+
+    def finish_step(self) -> Outcome:
+        """The outcome of the step that has begun."""
+        outcome, self._state = self.process.result()
         return outcome
 
     def state(self) -> EnvValue:
@@ -77,8 +87,8 @@ class RestartingProxy(BatchedEnvProxy):
         self.env.restart(index)
 
 
-def proxy_of(hosted: Remote) -> Adapter | BatchedEnv:
+def proxy_of(hosted: Remote, process: EnvProcess) -> Adapter | BatchedEnv:
     """The proxy that suits a HostedEnv."""
     if not hosted.is_batched:
-        return AdapterProxy(hosted)
+        return AdapterProxy(hosted, process)
     return (RestartingProxy if hosted.restarts_alone else BatchedEnvProxy)(hosted)

@@ -72,6 +72,15 @@ def random_actions(group: Group, mask: np.ndarray, rng: np.random.Generator) -> 
     return np.where(group.continuous, values, random_choices(mask, rng)) if group.choices else values
 
 
+def random_team_actions(team: Team, obs_batch: ObsBatch, rng: np.random.Generator) -> np.ndarray:
+    """`[E, N, K]`: every group's `random_actions`."""
+    actions = np.zeros((*obs_batch.present.shape, team.everyone.action_width))
+    for group in team.groups:
+        mask = obs_batch.of(group)["action_mask"]
+        actions[:, group.index, : group.action_width] = random_actions(group, mask, rng)
+    return actions
+
+
 class Slots(dict[Hashable, int]):
     """Agent ids to slots. A team knows only names, since it may come from a checkpoint."""
 

@@ -73,7 +73,7 @@ class ProcessWorker(EnvWorker):
             "marl.envs.hosting.hosted:HostedEnv", options.create, here, options.env_options
         )
         self.hosted = hosted
-        return proxy_of(hosted)
+        return proxy_of(hosted, self.process)
 
     def _close_env(self) -> None:
         if self.hosted is None:

@@ -1,7 +1,8 @@
 """Single envs, stacked into arrays."""
 
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar, TypeVarTuple
 
@@ -13,6 +14,7 @@ from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.metrics import MetricReader
 from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.adapters.results import OneReward, Outcome, number
+from marl.envs.hosting.proxies import AdapterProxy
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, writer_of
@@ -24,6 +26,7 @@ from marl.envs.vector.worker import EnvWorker
 from marl.errors import BadSample
 
 logger = logging.getLogger("marl")
+QUICK_STEP_S = 0.05  # a step that takes longer hardly gains from being received without a thread
 StateReader = Callable[[Adapter, Outcome], object]
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -89,7 +92,10 @@ class SingleEnvPool(EnvPool):
     def step(self, actions: np.ndarray) -> Transition:
         step, rows = Transition.blank(self.raw_team, self.num_envs), self._encoder.decode(actions)
         calls = {env: (step, env, row) for env, row in enumerate(rows) if env not in self.idle}
-        self._each("step", self._step_one, calls)
+        if self.together and not self.scripts and (proxies := self._quick_proxies(calls)):
+            self._step_processes(step, proxies, rows)
+        else:
+            self._each("step", self._step_one, calls)
         return step._replace(obs_batch=self._preprocessor.advance(step.obs_batch))
 
     def observed(self, env: int) -> dict[int, EnvValue]:
@@ -114,6 +120,39 @@ class SingleEnvPool(EnvPool):
             except Exception as error:
                 self.on_fault(Fault([env], error))
 
+    def _quick_proxies(self, envs: Iterable[int]) -> dict[int, AdapterProxy]:
+        """The envs' adapters, if all are in processes that need no thread here to serve their models."""
+        proxies = {env: each for env in envs if isinstance(each := self._adapters[env], AdapterProxy)}
+        return {} if any(each.process.calls_models for each in proxies.values()) else proxies
+
+    def _step_processes(
+        self, step: Transition, proxies: dict[int, AdapterProxy], rows: Sequence[Sequence[object]]
+    ) -> None:
+        """Sends and receives on this thread, which spares two handovers. Late replies go to the workers."""
+        begun, late = [], []
+        for env, proxy in proxies.items():
+            try:
+                self.workers[env].call_here("step", proxy.begin_step, self._chosen(env, rows[env]))
+                begun.append(env)
+            except Exception as error:
+                self.on_fault(Fault([env], error))
+        deadline = time.monotonic() + QUICK_STEP_S
+
+        def finish(env: int) -> None:
+            worker, outcome = self.workers[env], proxies[env].finish_step()
+            if not worker.abandoned:
+                self._record_step(step, env, outcome)
+
+        for env in begun:
+            try:
+                if proxies[env].process.has_replied(deadline):
+                    self.workers[env].call_here("step", finish, env)
+                else:
+                    late.append(env)
+            except Exception as error:
+                self.on_fault(Fault([env], error))
+        self._each("step", finish, {env: (env,) for env in late})
+
     def _reset_alone(self, env: int, seed: int) -> ObsBatch:
         obs_batch = ObsBatch.empty(self.raw_team, 1)
         self._reset_one(obs_batch, 0, env, seed)
@@ -129,14 +168,20 @@ class SingleEnvPool(EnvPool):
             for script in self.scripts:
                 script.reset(env)
 
-    def _step_one(self, step: Transition, env: int, actions: Sequence[object]) -> None:
-        before, slots, worker = self._latest[env], self._slots[env], self.workers[env]
+    def _chosen(self, env: int, actions: Sequence[object]) -> dict[Hashable, object]:
+        before, slots = self._latest[env], self._slots[env]
         chosen = {agent: actions[slots[agent]] for agent in before.observations}
         for script in self.scripts:
             chosen.update(script.act(env, slots, before.observations, before.infos))
-        outcome = self._adapters[env].step(chosen)
-        if worker.abandoned:
-            return
+        return chosen
+
+    def _step_one(self, step: Transition, env: int, actions: Sequence[object]) -> None:
+        worker, outcome = self.workers[env], self._adapters[env].step(self._chosen(env, actions))
+        if not worker.abandoned:
+            self._record_step(step, env, outcome)
+
+    def _record_step(self, step: Transition, env: int, outcome: Outcome) -> None:
+        before, slots = self._latest[env], self._slots[env]
         if outcome.terminated or outcome.truncated:
             step.terminated[env], step.truncated[env] = outcome.terminated, outcome.truncated
             if outcome.truncated and not outcome.observations:  # the nearest there is to bootstrap from

@@ -161,6 +161,10 @@ class EnvWorker:
         self._worker_options.after_waiting()
         return value
 
+    def call_here(self, activity: str, function: Callable[[*Args], T], *arguments: *Args) -> T:
+        """As `call`, on the caller's thread: for one that does not wait."""
+        return self._run(activity, function, arguments)
+
     def lend(self, job: Callable[[], T]) -> Future[T]:
         """Runs a job on its thread, where calls need no handing over. If one hangs, the job fails with it."""
         assert self._calls is not None

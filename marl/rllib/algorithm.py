@@ -244,10 +244,10 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self.restore_from_path(checkpoint_dir)
         self._call_back("on_checkpoint_loaded")
 
-    def save_to_path(self, path: str | Path | None = None, _run: checkpoint.RunProgress | None = None) -> str:
+    def save_to_path(self, path: str | Path | None = None) -> str:
         """Writes a checkpoint, and returns its folder."""
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
-        with self._snapshot(_run or {}) as write:
+        with self._snapshot({}) as write:
             write(folder)
         return str(folder)
 

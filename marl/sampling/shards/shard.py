@@ -80,7 +80,6 @@ class Shard:
 
     def _act(self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None) -> Chosen:
         if not self.streams:
-            self.version = self._progress()[0] if self.version is None else self.version
             return self._policy.act_alone(self._own_act, obs_batch, memory, explore)
         if self.version is None:
             self.version = self._progress()[0]
