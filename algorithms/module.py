@@ -1,4 +1,6 @@
-"""The base of the algorithms' RLModules."""
+"""The algorithms' RLModule."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,8 +12,9 @@ from torch import Tensor
 from marl.algorithms.nn.actors import Actor, QActor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
-from marl.algorithms.restoring import restore_actor
+from marl.algorithms.restoring import ACTORS, restore_actor
 from marl.envs.specs.groups import Group
+from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
@@ -34,20 +37,21 @@ class GroupModule(TorchRLModule):
 
     def setup(self) -> None:
         self.group, self.settings = self.model_config["group"], self.model_config["settings"]
-        self.actor = self.build_actor()
-        self.objective = None if self.inference_only else self.build_objective()
+        objective = self.model_config["parts"].objective
+        try:
+            self.actor = self._new_actor()
+            self.objective = None if self.inference_only else objective(self.actor, self.group, self.settings)
+        except AttributeError as error:  # RLlib would take it for an old kind of module, and hide it
+            raise ConfigError(f"A network could not be built: {error}") from error
+        if not isinstance(self.objective, Objective | None):
+            raise ConfigError("An algorithm's objective must extend one of those in marl.algorithms.parts.")
 
-    def build_actor(self) -> Actor:
-        """A new actor for `self.group`."""
-        raise NotImplementedError
-
-    def build_objective(self) -> Objective:
-        """A new objective for `self.actor`."""
-        raise NotImplementedError
-
-    def level_share(self) -> float:
-        """How much of a Q-actor's `level` belongs to one agent's values."""
-        return 1.0
+    def actor_with(self, weights: Mapping[str, np.ndarray]) -> Actor:
+        """Another actor of this group, with other weights."""
+        with torch.random.fork_rng([]):  # in local mode the generator is the learner's too
+            actor = self._new_actor()
+        load_weights(actor, weights, "actor.")
+        return actor.to(self.actor.level.device)
 
     def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
         acting = self.actor if self.objective is None else self.objective.acting(self.actor)
@@ -56,9 +60,18 @@ class GroupModule(TorchRLModule):
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         """Loads a whole state, or an actor's alone."""
-        load_weights(self.actor, state, "actor.")
-        if self.objective is not None:
-            self.objective.load(self.actor, state)
+        try:
+            load_weights(self.actor, state, "actor.")
+            if self.objective is not None:
+                self.objective.load(self.actor, state)
+        except ValueError as error:
+            raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
+
+    def _new_actor(self) -> Actor:
+        kind, architecture = self.model_config["parts"].actor, self.settings.architecture()
+        if kind == "q":
+            return QActor(self.group, architecture, self.settings)
+        return ACTORS[kind](self.group, architecture)
 
     def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
         """For RLlib's `forward_inference`: scores `[B, N, K * A]` for `obs` `[B, N, D]`.
@@ -77,5 +90,6 @@ class GroupModule(TorchRLModule):
         outputs, memory = self.actor.network.step(rows)
         scores = self.actor.scores(outputs, rows).flatten(2)
         if isinstance(self.actor, QActor):
-            scores = self.actor.true_values(scores, self.level_share())
+            level_share = {None: 1, "vdn": 1 / len(group.agents)}.get(self.settings.chosen_mixer, 0)
+            scores = self.actor.true_values(scores, level_share)
         return {"action_dist_inputs": scores, "state_out": memory}

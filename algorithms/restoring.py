@@ -7,9 +7,9 @@ from marl.errors import ConfigError
 from marl.runs.checkpoint import SavedActor
 
 ACTORS: dict[str, type[QActor | StochasticActor | SoftActor]] = {
-    **dict.fromkeys(("qmix", "vdn", "dqn"), QActor),
-    **dict.fromkeys(("ppo", "mappo"), StochasticActor),
-    "masac": SoftActor,
+    "q": QActor,
+    "stochastic": StochasticActor,
+    "soft": SoftActor,
 }
 
 
@@ -25,7 +25,7 @@ def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
             "with `marl export --encoder`."
         )
     architecture = saved.network | {"encoder": encoder if saved.network["encoder"] else None}
-    actor = ACTORS[saved.algorithm](saved.group, architecture)
+    actor = ACTORS[saved.kind](saved.group, architecture)
     try:
         load_weights(actor, saved.weights, "actor.")
     except ValueError as error:

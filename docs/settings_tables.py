@@ -14,6 +14,7 @@ from marl.config.algorithm_settings import (
     SACSettings,
 )
 from marl.config.run_settings import RunSettings, Sweep
+from marl.config.self_play import SelfPlay
 from marl.config.settings import Settings
 from marl.envs.active_pose.options import Build, Options, PoseModel
 from marl.envs.doom_team.env import Options as DoomOptions
@@ -22,7 +23,7 @@ from marl.schema.section import Section
 
 PAGES = [
     Path(__file__).with_name(f"{name}.md")
-    for name in ("settings", "sweeps", "active-pose", "active-pose-own", "doom-team", "stepping")
+    for name in ("settings", "sweeps", "active-pose", "active-pose-own", "doom-team", "stepping", "extending")
 ]
 # Each table's class, and the class whose keys an earlier table has.
 TABLES = {
@@ -36,6 +37,7 @@ TABLES = {
     "dqn": (DQNSettings, QSettings),
     "ppo": (PPOSettings, Settings),
     "active_pose": (Options, Section),
+    "self_play": (SelfPlay, Section),
     "build": (Build, Section),
     "doom_team": (DoomOptions, Section),
     "sumo_grid": (SumoOptions, Section),

@@ -48,7 +48,10 @@ class BatchedEnv(ABC):
 
     @abstractmethod
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
-        """Starts new episodes in the envs at `indices`, and returns the rows of those alone."""
+        """Starts new episodes in the envs at `indices`, and returns the rows of those alone.
+
+        For a curriculum it must also take the keyword `options`.
+        """
 
     @abstractmethod
     def step(self, actions: np.ndarray) -> Step:

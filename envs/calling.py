@@ -1,13 +1,16 @@
 """Calling an env's class or function with its `env_config`."""
 
+import copy
 import inspect
 import logging
 import re
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from marl.errors import ConfigError, nearest
 
 logger = logging.getLogger("marl")
+T = TypeVar("T")
 RLLIB_NAMES = ("config", "env_config", "env_context", "cfg", "_")  # of the one argument that holds it all
 LIKELY_NAMES = re.compile(r".*(config|conf|cfg|context|ctx|args|params|options|settings)|c")
 
@@ -49,6 +52,20 @@ def call_with_config(target: Callable[..., object], config: Mapping[str, object]
         if config or parameters[first].default is not None or "'NoneType' object" not in str(error):
             raise
     return target(config)
+
+
+def reset_with(
+    options: Mapping[str, object] | None, reset: Callable[..., T], *arguments: object, **keywords: object
+) -> T:
+    """What an env's `reset` returns, given its own copy of a curriculum's `options`, if there is one."""
+    if options is None:
+        return reset(*arguments, **keywords)
+    try:
+        return reset(*arguments, **keywords, options=copy.deepcopy(options))
+    except TypeError as error:
+        if "unexpected keyword argument 'options'" not in str(error):
+            raise
+        raise ConfigError(f"curriculum: the env's reset() must take `options`, but {error}.") from None
 
 
 def _fits_whole(signature: inspect.Signature, config: Mapping[str, object]) -> bool:

@@ -59,7 +59,7 @@ def check_name(env: str, folders: list[str]) -> None:
         if missing := " and ".join(name for name in needed if not importlib.util.find_spec(name)):
             raise ConfigError(f"env: {env} needs {missing}. Run: pip install 'marl-sim[{extra}]'")
     elif ":" in env:
-        _check_module(env, folders)
+        check_module(env, folders)
     elif not id_creator(env):
         raise ConfigError(
             f"env: {env!r} is not registered.{nearest(env, [*BUNDLED, *_known_names()])} "
@@ -67,15 +67,18 @@ def check_name(env: str, folders: list[str]) -> None:
         )
 
 
-def _check_module(env: str, folders: list[str]) -> None:
-    module = env.partition(":")[0]
+def check_module(source: str, folders: Sequence[str], key: str = "env") -> None:
+    """Refuses a setting's `module:name` whose module cannot be found, without importing that."""
+    module = source.partition(":")[0]
     top = module.partition(".")[0]
     if not top or module.endswith(".py") or "/" in module:
-        raise ConfigError(f"env: {env!r} must be a module's name and a callable, as in my_scene:make_env.")
-    found = importlib.machinery.PathFinder.find_spec(top, folders)
+        example = "my_scene:make_env" if key == "env" else "my_lab:Mine"
+        raise ConfigError(f"{key}: {source!r} must be a module's name and a callable, as in {example}.")
+    found = importlib.machinery.PathFinder.find_spec(top, list(folders))
     if not (found or top in sys.modules or importlib.util.find_spec(top)):
         advice = f" Run: pip install {top}" if top in OUTSIDE_PACKAGES else ""
-        raise ConfigError(f"env: there is no module {top!r}, installed or in {' or '.join(folders)}.{advice}")
+        places = " or ".join(folders)
+        raise ConfigError(f"{key}: there is no module {top!r}, installed or in {places}.{advice}")
 
 
 def find_creator(env: str, elsewhere: Callable[[str], Creator | None] = lambda name: None) -> Creator:
@@ -85,7 +88,7 @@ def find_creator(env: str, elsewhere: Callable[[str], Creator | None] = lambda n
     module_name, _, name = BUNDLED.get(env, env).rpartition(":")
     attributes: list[str] = []
     if module_name:
-        module = _import(module_name)
+        module = import_named(module_name)
         attributes = dir(module)
         if callable(target := _attribute(module, name)):
             return partial(call_with_config, target)
@@ -114,7 +117,7 @@ def find_callable(source: str | Callable[..., Any], key: str) -> Callable[..., A
     if callable(source):
         return source
     module_name, _, name = source.partition(":")
-    module = _import(module_name, key)
+    module = import_named(module_name, key)
     if not callable(target := _attribute(module, name)):
         raise ConfigError(f"{key}: {module_name} has no callable {name!r}.{nearest(name, dir(module))}")
     return target
@@ -147,7 +150,8 @@ def _attribute(target: object, dotted: str) -> object:
     return target
 
 
-def _import(name: str, key: str = "env") -> ModuleType:
+def import_named(name: str, key: str = "env") -> ModuleType:
+    """The module that a setting names."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -6,6 +6,7 @@ from marl.lazy import after_import, lazy_exports
 from marl.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from marl.algorithms.registry import register_algorithm
     from marl.devices.context import context
     from marl.envs.registry import register_env
     from marl.experiments.policy import load_policy
@@ -13,11 +14,20 @@ if TYPE_CHECKING:
     from marl.rllib.stock.algorithm import stock_config
     from marl.simulators.process import Simulator
 
-__all__ = ["Simulator", "context", "load_model", "load_policy", "register_env", "stock_config"]
+__all__ = [
+    "Simulator",
+    "context",
+    "load_model",
+    "load_policy",
+    "register_algorithm",
+    "register_env",
+    "stock_config",
+]
 
 __getattr__ = lazy_exports(
     __name__,
     {
+        "algorithms.registry": ["register_algorithm"],
         "devices.context": ["context"],
         "envs.registry": ["register_env"],
         "experiments.policy": ["load_policy"],

@@ -29,6 +29,8 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_experiment_in_the_manual_is_accepted_and_its_python_compiles(page):
+    if page.name == "extending.md":
+        pytest.skip("test_extending.py runs it")
     for name in ("my_project", "envs"):
         Path(name).mkdir()
     for language, code in re.findall(r"(?s)```(yaml|python)\n(.*?)```", page.read_text()):

@@ -1,13 +1,20 @@
 """Mixers: from the agents' action values `[..., B, T, N]` to the values that are fitted to returns."""
 
+import inspect
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.nn.actors import legal_actions
+from marl.algorithms.nn.distributions import FORBIDDEN
 from marl.algorithms.nn.encoders import StateEncoder
 from marl.algorithms.nn.networks import start_near_zero
 from marl.algorithms.nn.normalizers import NormalizedActivation
 from marl.config.architecture import Architecture
+from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
+from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 
 
@@ -16,6 +23,12 @@ class Mixer(nn.Module):
 
     An absent agent's value stays in, and learns what its team goes on to earn.
     """
+
+    uses_state = False
+
+    def with_choices(self, rows: Batch[Tensor], all_values: Tensor, *actions: Tensor) -> Batch[Tensor]:
+        """The rows, with what else it reads of `all_values` `[B, T, N, A]` and of the actions to be mixed."""
+        return rows
 
     def forward(self, values: Tensor, rows: Batch[Tensor]) -> Tensor:
         """The values to fit, from those of the agents' actions."""
@@ -34,6 +47,8 @@ class SumMixer(Mixer):
 
 class MonotonicMixer(Mixer):
     """QMIX (Rashid et al. 2018): a network whose non-negative weights come from the state, `[B, T, 1]`."""
+
+    uses_state = True
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
         super().__init__()
@@ -60,3 +75,67 @@ class MonotonicMixer(Mixer):
 
     def update_normalizers(self, stream: Batch[Tensor]) -> None:
         self.state.update_normalizers(stream)
+
+
+class UserMixer(Mixer):
+    """The user's own: `build(agents, state_size)` makes a module from `values` and `state` to `[B, T]`."""
+
+    uses_state = True
+
+    def __init__(
+        self, build: Callable[..., nn.Module], group: Group, architecture: Architecture, actions: int
+    ) -> None:
+        super().__init__()
+        self.state = StateEncoder(group, architecture["mixing_embed_dim"], architecture)
+        signature, self._actions = inspect.signature(build), actions
+        more = {"actions": actions} if "actions" in signature.parameters else {}
+        try:
+            signature.bind(len(group.agents), self.state.size, **more)
+        except TypeError as error:
+            raise ConfigError(f"mixer: it must be made as Mixer(agents, state_size): {error}.") from None
+        self.network = build(len(group.agents), self.state.size, **more)
+        if not isinstance(self.network, nn.Module):
+            raise ConfigError(f"mixer: it must be a torch.nn.Module, not a {type(self.network).__name__}.")
+        self._inputs = {"best", "taken", "present"} & inspect.signature(
+            self.network.forward
+        ).parameters.keys()
+
+    def with_choices(self, rows: Batch[Tensor], all_values: Tensor, *actions: Tensor) -> Batch[Tensor]:
+        if "best" in self._inputs:
+            rows = rows | {"best": all_values.where(legal_actions(rows)[..., 0, :], FORBIDDEN).amax(-1)}
+        return rows | {"taken": torch.cat(actions)} if "taken" in self._inputs else rows
+
+    def forward(self, values: Tensor, rows: Batch[Tensor]) -> Tensor:
+        copies = len(values) if values.ndim == 4 else 1  # several sets of values go as one larger batch
+        state, seen = self.state(rows), rows.get("seen", rows["present"])
+        own, present = values.where(seen, 0).flatten(0, -3), rows["present"].repeat(copies, 1, 1)
+        more = {"present": present} if "present" in self._inputs else {}
+        if "best" in self._inputs:  # whoever has no choice has made the best one
+            more["best"] = rows["best"].repeat(copies, 1, 1).where(present, own)
+        if "taken" in self._inputs:
+            options = torch.arange(self._actions, device=own.device)
+            more["taken"] = ((rows["taken"] == options) & present.unsqueeze(-1)).to(own.dtype)
+        total = self.network(own, state.repeat(copies, 1, 1), **more)
+        if not isinstance(total, Tensor) or total.shape not in (own.shape[:2], (*own.shape[:2], 1)):
+            found = list(total.shape) if isinstance(total, Tensor) else f"a {type(total).__name__}"
+            raise ConfigError(
+                f"mixer: for values {list(own.shape)}, forward must return [B, T], which is "
+                f"{list(own.shape[:2])}, not {found}."
+            )
+        return total.reshape(*values.shape[:-1], 1)
+
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
+        self.state.update_normalizers(stream)
+
+
+def build_mixer(
+    chosen: str | Callable[..., nn.Module] | None, group: Group, architecture: Architecture, actions: int
+) -> Mixer:
+    """The mixer that a `mixer` setting stands for. Each agent has this many `actions`."""
+    if chosen is None:
+        return Mixer()
+    if chosen == "vdn":
+        return SumMixer()
+    if chosen == "qmix":
+        return MonotonicMixer(group, architecture)
+    return UserMixer(find_callable(chosen, "mixer"), group, architecture, actions)

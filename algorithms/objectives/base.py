@@ -1,6 +1,6 @@
-"""What every objective has: auxiliary losses, on the targets that the env declares."""
+"""What every objective has: auxiliary losses on the targets that the env declares, and the user's terms."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from marl.algorithms.nn.actors import Actor, taken_actions
 from marl.algorithms.nn.normalizers import Normalizer
 from marl.algorithms.nn.weights import load_weights
 from marl.config.settings import Settings
+from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
 from marl.envs.specs.targets import spans
+from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 
@@ -21,13 +23,16 @@ Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and statistics to r
 
 
 class Objective(nn.Module):
-    """The base of objectives. It adds the env's auxiliary losses, if there are any, to an algorithm's own."""
+    """The base of objectives. It adds any auxiliary losses and any `extra_loss` to an algorithm's own."""
 
+    uses_state = False
     added_size = 0  # of its last parameters, which checkpoints before format 3 lack
 
     def __init__(self, group: Group, settings: Settings) -> None:
         super().__init__()
-        self._auxiliary_coeff = settings.auxiliary_loss_coeff
+        self.settings = settings
+        # In a list, or one that is a module would be trained as part of this.
+        self._extra_losses = [find_callable(settings.extra_loss, "extra_loss")] if settings.extra_loss else []
         self.auxiliary = AuxiliaryLosses(group, settings.network.fcnet_hiddens[-1]) if group.targets else None
 
     def acting(self, actor: Actor) -> nn.Module:
@@ -36,17 +41,25 @@ class Objective(nn.Module):
 
     def load(self, actor: Actor, weights: Mapping[str, np.ndarray]) -> None:
         """Takes its part of a module's state, if that has one. `actor` has just taken its own."""
+        stored = {key.split(".")[1] for key in weights if key.startswith("objective.")}
         for name, part in self.named_children():
-            if any(key.startswith(f"objective.{name}.") for key in weights):
+            if name in stored:
                 load_weights(part, weights, f"objective.{name}.")
+        own = {name: torch.tensor(weights[f"objective.{name}"]) for name in stored & self.state_dict().keys()}
+        self.load_state_dict(own, strict=False)
 
-    def _with_auxiliary(self, own: Loss, features: Tensor, rows: Batch[Tensor], env_steps: int) -> Loss:
-        coeff = scheduled(self._auxiliary_coeff, env_steps)
-        if self.auxiliary is None or not coeff:
-            return own
+    def _with_extras(
+        self, own: Loss, outputs: Tensor, features: Tensor, rows: Batch[Tensor], env_steps: int
+    ) -> Loss:
         loss, statistics = own
-        extra, parts = self.auxiliary(features, rows)
-        return loss + coeff * extra, statistics | parts
+        if self.auxiliary and (coeff := scheduled(self.settings.auxiliary_loss_coeff, env_steps)):
+            extra, parts = self.auxiliary(features, rows)
+            loss, statistics = loss + coeff * extra, statistics | parts
+        for function in self._extra_losses:
+            terms = _checked_terms(function(outputs, rows | {"features": features}), statistics)
+            loss = loss + sum(term for term in terms.values() if term.requires_grad)
+            statistics = statistics | {name: term.detach() for name, term in terms.items()}
+        return loss, statistics
 
 
 class AuxiliaryLosses(nn.Module):
@@ -92,6 +105,17 @@ class AuxiliaryLosses(nn.Module):
             total = total + self._targets[name]["weight"] * loss
             parts[f"auxiliary_{name}"] = loss.detach()
         return total, parts
+
+
+def _checked_terms(terms: object, taken: Container[str]) -> Mapping[str, Tensor]:
+    if not isinstance(terms, Mapping):
+        raise ConfigError(f"extra_loss must return a dict of named terms, not a {type(terms).__name__}.")
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.ndim:
+            raise ConfigError(f"extra_loss: {name!r} must be a tensor of one number, such as a mean.")
+        if name in taken:
+            raise ConfigError(f"extra_loss: the algorithm reports {name!r} itself. Choose another name.")
+    return terms
 
 
 def _known(rows: Batch[Tensor]) -> Tensor:

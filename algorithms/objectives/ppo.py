@@ -20,14 +20,16 @@ MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 class PPOObjective(Objective):
-    """A critic and PPO's loss. The critic sees what its actor sees; a `central` one sees the state too."""
+    """A critic that sees what its actor sees, and PPO's loss."""
 
-    def __init__(self, actor: StochasticActor, group: Group, central: bool, settings: PPOSettings) -> None:
+    settings: PPOSettings
+
+    def __init__(self, actor: StochasticActor, group: Group, settings: PPOSettings) -> None:
         super().__init__(group, settings)
-        self._settings = settings
         architecture = settings.architecture()
         architecture["recurrent"] = False  # the critic reads the actor's memory instead
-        self.state = StateEncoder(group, architecture["fcnet_hiddens"][0], architecture) if central else None
+        width = architecture["fcnet_hiddens"][0]
+        self.state = StateEncoder(group, width, architecture) if self.uses_state else None
         state_size = self.state.size if self.state else 0
         self.critic = agent_network(group, 1, architecture, actor.memory_size, state_size)
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
@@ -40,7 +42,7 @@ class PPOObjective(Objective):
         weighted by importance (PPO's decoupled objective). Traces are cut as in V-trace (Espeholt et al.
         2018).
         """
-        settings, acted = self._settings, stream["acted"]
+        settings, acted = self.settings, stream["acted"]
         actor.update_normalizers(stream, settings.normalize_rewards)
         for network in (self.critic, self.auxiliary, self.state):
             if network is not None:
@@ -76,15 +78,13 @@ class PPOObjective(Objective):
 
     def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """L_clip - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream."""
-        settings, acting = self._settings, rows["acted"] & rows["present"]
+        settings = self.settings
         outputs, features = actor.network.with_features(rows)
         log_prob, entropies = actor.likelihood(outputs, rows)  # [B, T, N]
 
-        log_ratio = log_prob - rows["log_prob"]
-        policy_loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, settings.clip_param)
+        policy_loss, entropy = self.policy_terms(log_prob - rows["log_prob"], entropies, rows)
         # An absent agent's critic trains on, so that its last actions answer for what is earned later.
         value_loss = td_loss(self._value(rows), rows["target"], rows["acted"])
-        entropy = masked_mean(entropies, acting)
 
         entropy_bonus = scheduled(settings.entropy_coeff, env_steps) * entropy
         loss = policy_loss - entropy_bonus + settings.vf_loss_coeff * value_loss
@@ -95,11 +95,19 @@ class PPOObjective(Objective):
             "value_mean": self.value_mean,
         }
         statistics = {name: part.detach() for name, part in parts.items()}
-        return self._with_auxiliary((loss, statistics), features, rows, env_steps)
+        return self._with_extras((loss, statistics), outputs, features, rows, env_steps)
+
+    def policy_terms(
+        self, log_ratio: Tensor, entropies: Tensor, rows: Batch[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The policy's loss and its mean entropy, from each agent's own figures `[B, T, N]`."""
+        acting = rows["acted"] & rows["present"]
+        loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, self.settings.clip_param)
+        return loss, masked_mean(entropies, acting)
 
     def _from_teammates(self, value: Tensor, present: Tensor) -> Tensor:
         """What is added to the values of absent agents, `[R, N]`, where the critic cannot see the team."""
-        if self.state is not None or self._settings.individual_rewards:
+        if self.state is not None or self.settings.individual_rewards:
             return torch.zeros_like(value)
         return borrowed_values(value - self.return_normalizer.undo(torch.zeros_like(value)), present)
 
@@ -108,3 +116,9 @@ class PPOObjective(Objective):
         if self.state is not None:
             rows["common"] = self.state(rows)
         return self.critic(rows).squeeze(-1)
+
+
+class MAPPOObjective(PPOObjective):
+    """PPO's, with a critic that sees the state too."""
+
+    uses_state = True

@@ -7,7 +7,7 @@ from marl.algorithms.losses import borrowed_values, lambda_returns, masked_mean,
 from marl.algorithms.nn.actors import Actor, QActor, legal_actions, taken_actions
 from marl.algorithms.nn.critics import WaitingValue
 from marl.algorithms.nn.distributions import FORBIDDEN
-from marl.algorithms.nn.mixers import Mixer
+from marl.algorithms.nn.mixers import Mixer, build_mixer
 from marl.algorithms.nn.weights import Follower
 from marl.algorithms.objectives.base import Loss
 from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting
@@ -19,9 +19,12 @@ from marl.sampling.batch import Batch
 class QObjective(ReplayObjective):
     """A mixer, the target networks, and the TD loss."""
 
-    def __init__(self, actor: QActor, group: Group, mixer: Mixer, settings: QSettings) -> None:
+    settings: QSettings
+
+    def __init__(self, actor: QActor, group: Group, settings: QSettings, mixer: Mixer | None = None) -> None:
+        mixer = mixer or build_mixer(settings.chosen_mixer, group, settings.architecture(), actor.shape[1])
         super().__init__(actor, group, settings)
-        self._settings, self.mixer = settings, mixer
+        self.mixer, self.uses_state = mixer, mixer.uses_state
         self.waiting = WaitingValue(settings.network.fcnet_hiddens[-1], actor.shape[1])
         self.added_size = sum(each.numel() for each in self.waiting.parameters())
         self.target_actor, self.target_mixer = frozen_copy(actor), frozen_copy(mixer)
@@ -32,7 +35,7 @@ class QObjective(ReplayObjective):
     def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """The mean of (Q_tot - y)^2 / 2. A one-step y is r + gamma * target Q_tot(s', argmax Q(s', .))."""
         assert isinstance(actor, QActor)
-        settings, rows = self._settings, with_waiting(actor.as_one_choice(windows))
+        settings, rows = self.settings, with_waiting(actor.as_one_choice(windows))
         length = rows["acted"].shape[1] - settings.n_step
         fitted = rows["acted"][:, :length]
 
@@ -40,7 +43,8 @@ class QObjective(ReplayObjective):
         agent_q = actor.values(outputs, rows)  # [B, T + n, N, A]
         taken = taken_actions(rows)
         chosen_q = self.waiting(agent_q.gather(-1, taken), features, rows).squeeze(-1)  # [B, T + n, N]
-        all_q = self.mixer(chosen_q.where(rows["acted"], 0), rows) + actor.level
+        mixed = self.mixer.with_choices(rows, agent_q, taken)
+        all_q = self.mixer(chosen_q.where(rows["acted"], 0), mixed) + actor.level
         total_q = all_q[:, :length]  # [B, T, 1 or N]
 
         with torch.no_grad():
@@ -50,8 +54,9 @@ class QObjective(ReplayObjective):
             ranked_q = agent_q if settings.double_q else target_q
             best = ranked_q.where(legal_actions(rows)[..., 0, :], FORBIDDEN).max(-1, keepdim=True).indices
             options = target_q.gather(-1, torch.cat([best, taken], -1))  # [B, T + n, N, 2]
+            mixed = self.target_mixer.with_choices(rows, target_q, best, taken)
             options = self.target_waiting(options, target_features, rows)
-            best_total, taken_total = self.target_mixer(options.movedim(-1, 0), rows)  # [B, T + n, 1 or N]
+            best_total, taken_total = self.target_mixer(options.movedim(-1, 0), mixed)  # [B, T + n, 1 or N]
             gap = (best_total - taken_total).where(rows["acted"], 0).clamp(min=0)
             borrowed = torch.zeros_like(best_total)
             if "seen" in rows and best_total.shape != rows["reward"].shape:  # unmixed, on a shared reward
@@ -61,13 +66,22 @@ class QObjective(ReplayObjective):
             widening = settings.advantage_learning * gap[:, :length]
             td_target = returns[:, :length] - borrowed[:, :length] - widening
 
-        loss = td_loss(total_q, td_target, fitted)
+        loss = self.td_loss(total_q, td_target, fitted)
         true_q = total_q.detach() + widening + borrowed[:, :length]
         statistics = {
             "q_mean": masked_mean(true_q, fitted) * actor.reward_scale.size,
             "td_error": masked_mean(td_target - total_q.detach(), fitted),
         }
-        return self._with_auxiliary((loss, statistics), features, windows, env_steps)
+        return self._with_extras((loss, statistics), outputs, features, windows, env_steps)
+
+    def td_loss(self, value: Tensor, target: Tensor, fitted: Tensor) -> Tensor:
+        """The loss of values against targets, both `[B, T, 1 or N]`, over the steps that are `fitted`."""
+        return td_loss(value, target, fitted)
+
+    def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
+        assert isinstance(actor, QActor)
+        actor.advantage_learning.fill_(self.settings.advantage_learning)
+        return {"epsilon": actor.epsilon(env_steps)}
 
     def update_normalizers(self, actor: Actor, stream: Batch[Tensor]) -> None:
         super().update_normalizers(actor, stream)
@@ -75,7 +89,7 @@ class QObjective(ReplayObjective):
 
     def _returns(self, actor: QActor, rows: Batch[Tensor], value: Tensor, gap: Tensor) -> Tensor:
         """Multi-step returns, from each row's greedy `value` and its `gap` to that of the action taken."""
-        settings, next_value = self._settings, value[:, 1:]
+        settings, next_value = self.settings, value[:, 1:]
         reward = actor.reward_scale(rows["reward"][:, :-1])
         terminated, acted = rows["terminated"][:, :-1], rows["acted"][:, :-1]
         if not settings.trace_decay:

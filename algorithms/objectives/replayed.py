@@ -36,6 +36,14 @@ class ReplayObjective(Objective):
         """The loss on windows `[B, T + n, ...]`, for n-step targets. The first T steps are fitted."""
         raise NotImplementedError
 
+    def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
+        """Readies the actor for a round of updates, and returns any statistics of that round."""
+        return {}
+
+    def complete(self, rows: Batch[np.ndarray], rng: np.random.Generator) -> Batch[np.ndarray]:
+        """Replayed windows, with any more columns that the loss needs."""
+        return rows
+
     def acting(self, actor: Actor) -> nn.Module:
         return self.average_actor or actor
 

@@ -2,6 +2,7 @@
 
 from operator import itemgetter
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,10 +26,10 @@ class SACObjective(ReplayObjective):
     """A twin critic, its target, and the temperatures of choices and of continuous values."""
 
     choosing: Tensor
+    settings: SACSettings
 
     def __init__(self, actor: SoftActor, group: Group, settings: SACSettings) -> None:
         super().__init__(actor, group, settings)
-        self._settings = settings
         self.critic = TwinCritic(group, settings.architecture())
         self.target_critic = frozen_copy(self.critic)
         self._targets = Follower([self.critic], [self.target_critic])
@@ -43,7 +44,7 @@ class SACObjective(ReplayObjective):
         Targets leave entropy out, so it pays no agent to draw an episode out, and values are the env's own.
         """
         assert isinstance(actor, SoftActor)
-        settings, rows = self._settings, with_waiting(windows)
+        settings, rows = self.settings, with_waiting(windows)
         now, later = (map_columns(itemgetter((slice(None), part)), rows) for part in (0, slice(1, None)))
         fitted, acting = now["acted"], now["acted"] & now["present"]  # [B, 1], [B, N]
 
@@ -91,7 +92,11 @@ class SACObjective(ReplayObjective):
             critic_loss + actor_loss + alpha_loss,
             {name: each.detach() for name, each in statistics.items()},
         )
-        return self._with_auxiliary(own, features, now, env_steps)
+        return self._with_extras(own, outputs, features, now, env_steps)
+
+    def complete(self, rows: Batch[np.ndarray], rng: np.random.Generator) -> Batch[np.ndarray]:
+        """Adds the loss's noise, from the learner's own generator, so that a seed repeats on any device."""
+        return rows | {"noise": rng.uniform(1e-6, 1 - 1e-6, rows["action"].shape).astype(np.float32)}
 
     def update_normalizers(self, actor: Actor, stream: Batch[Tensor]) -> None:
         super().update_normalizers(actor, stream)

@@ -10,6 +10,7 @@ from gymnasium.spaces import Space
 
 from marl.envs.adapters import results
 from marl.envs.adapters.results import AgentIds, ByAgent, Outcome, Results
+from marl.envs.calling import reset_with
 from marl.envs.hosting.remote import class_names
 from marl.envs.specs.options import Grouping
 from marl.envs.specs.spaces import EnvValue
@@ -23,6 +24,7 @@ class Adapter(ABC):
 
     groups: Grouping | None = None  # the env's own
     time_limit: int | None = None  # from this step on, a termination is a truncation
+    reset_options: Mapping[str, object] | None = None  # of a curriculum's stage
 
     def __init__(self, env: UserEnv) -> None:
         self.env, self._takes_seed, self._steps = env, True, 0
@@ -82,7 +84,7 @@ class Adapter(ABC):
             set_seed(seed)
         if self._takes_seed:
             try:
-                return self.env.reset(seed=seed)
+                return reset_with(self.reset_options, self.env.reset, seed=seed)
             except TypeError as error:
                 # Its signature cannot tell: a wrapper may pass `**kwargs` to an env that takes none.
                 if "reset() got an unexpected keyword argument" not in str(error):
@@ -90,7 +92,7 @@ class Adapter(ABC):
                 self._takes_seed = False
                 if callable(set_seed) and self._names_seed:
                     set_seed(seed)
-        return self.env.reset()
+        return reset_with(self.reset_options, self.env.reset)
 
     def _dict_reset(self, seed: int) -> tuple[ByAgent, ByAgent]:
         """The observations and infos of an env that keys them by agent."""

@@ -14,9 +14,10 @@ from marl.errors import ConfigError
 def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
     """The adapter for this kind of env."""
     if isinstance(env, Adapter):  # of an env in another process
+        env.reset_options = options.reset_options
         return env
     adapter = _adapter_for(env)
-    adapter.time_limit = options.time_limit
+    adapter.time_limit, adapter.reset_options = options.time_limit, options.reset_options
     if isinstance(adapter, GymnasiumAdapter) and adapter.has_lists:
         adapter.max_agents = options.max_agents
     elif options.max_agents:

@@ -2,7 +2,7 @@
 
 import enum
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -90,9 +90,18 @@ class HostedEnv:
         else:
             self.adapter = adapt(self.env, options)
 
-    def play(self, request: int | dict[Hashable, object], with_state: bool) -> tuple[Outcome, object]:
-        """The outcome of a reset from a seed or of a step, and any state, in one reply."""
-        outcome = self.adapter.reset(request) if isinstance(request, int) else self.adapter.step(request)
+    def reset(
+        self, seed: int, options: Mapping[str, object] | None, with_state: bool
+    ) -> tuple[Outcome, object]:
+        """The outcome of a reset, and any state, in one reply."""
+        self.adapter.reset_options = options
+        return self._reply(self.adapter.reset(seed), with_state)
+
+    def step(self, actions: dict[Hashable, object], with_state: bool) -> tuple[Outcome, object]:
+        """Likewise, of a step."""
+        return self._reply(self.adapter.step(actions), with_state)
+
+    def _reply(self, outcome: Outcome, with_state: bool) -> tuple[Outcome, object]:
         self._latest = outcome
         has_state = with_state and outcome.observations and not outcome.terminated
         return outcome, self.adapter.state() if has_state else None

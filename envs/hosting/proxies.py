@@ -34,16 +34,16 @@ class AdapterProxy(Adapter):
         return self._adapter.spaces_of(agent)
 
     def reset(self, seed: int) -> Outcome:
-        outcome, self._state = self._hosted.play(seed, self._reads_state)
+        outcome, self._state = self._hosted.reset(seed, self.reset_options, self._reads_state)
         return outcome
 
     def step(self, actions: dict[Hashable, object]) -> Outcome:
-        outcome, self._state = self._hosted.play(actions, self._reads_state)
+        outcome, self._state = self._hosted.step(actions, self._reads_state)
         return outcome
 
     def begin_step(self, actions: dict[Hashable, object]) -> None:
         """Sends the actions, and returns at once."""
-        self.process.send(self._hosted.play, actions, self._reads_state)
+        self.process.send(self._hosted.step, actions, self._reads_state)
 
     def finish_step(self) -> Outcome:
         """The outcome of the step that has begun."""
@@ -67,8 +67,8 @@ class BatchedEnvProxy(BatchedEnv):
             if hasattr(self.env, name):
                 setattr(self, name, getattr(self.env, name))
 
-    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
-        return self.env.reset(indices, seeds)
+    def reset(self, indices: np.ndarray, seeds: Sequence[int], **options: object) -> Observation:
+        return self.env.reset(indices, seeds, **options)
 
     def step(self, actions: np.ndarray) -> Step:
         return self.env.step(actions)

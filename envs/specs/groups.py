@@ -191,15 +191,23 @@ class Team:
 
 
 def form_team(
-    agents: list[Agent], groups: Grouping | None, state: Layout, targets: Targets | None = None
+    agents: list[Agent],
+    groups: Grouping | None,
+    state: Layout,
+    targets: Targets | None = None,
+    opposed: bool = False,
 ) -> Team:
-    """A team of one group, or of `groups` and a group for each agent that those leave out."""
+    """A team of `groups`, and a group for each agent that those leave out.
+
+    Without `groups` it has one group, or if the agents are `opposed` one for each side.
+    """
     slots = {agent.name: slot for slot, agent in enumerate(agents)}
     hint = f"The env's agents are: {', '.join(slots)}."
     if not agents or len(slots) < len(agents):
         raise ConfigError(f"An env needs agents with distinct ids, not {[agent.name for agent in agents]}.")
     if not groups:
-        return Team(agents, {DEFAULT_GROUP: list(slots.values())}, state, targets or {})
+        sides = _sides(list(slots)) if opposed else {DEFAULT_GROUP: list(slots.values())}
+        return Team(agents, sides, state, targets or {})
     members: dict[str, list[int]] = {}
     ungrouped = dict(slots)
     for group, names in _expanded(groups, list(slots), hint).items():
@@ -215,6 +223,18 @@ def form_team(
     for name, slot in ungrouped.items():
         members[module_id(name, members)] = [slot]
     return Team(agents, members, state, targets or {})
+
+
+def _sides(names: list[str]) -> dict[str, list[int]]:
+    """The slots of agents whose names differ only in a last number. If that is all of them, each is alone."""
+    stems = [re.sub(r"[\W_]*\d*'?$", "", name, count=1) for name in names]
+    found: dict[str, list[int]] = {}
+    for slot, side in enumerate(stems if len(set(stems)) > 1 else names):
+        found.setdefault(side, []).append(slot)
+    sides: dict[str, list[int]] = {}
+    for side, slots in found.items():
+        sides[module_id(side, sides)] = slots
+    return sides
 
 
 def is_pattern(id: object) -> TypeGuard[str]:

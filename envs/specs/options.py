@@ -19,3 +19,5 @@ class EnvOptions:
     frame_stack: int = 1
     image_size: Sequence[int] | None = None
     conv_grids: bool | None = False  # None: only where there is no uint8 image
+    self_play: bool = False
+    reset_options: Mapping[str, object] | None = None  # of a curriculum, for the first resets

@@ -67,8 +67,8 @@ def rivalry(group: Group, rewards: np.ndarray) -> str | None:
     else:
         return None
     return (
-        f"{problem} If its agents compete, part them with `groups`, or set individual_rewards=true with dqn, "
-        "ppo or mappo."
+        f"{problem} If its agents compete, part them with `groups` or self_play=true, or set "
+        "individual_rewards=true with dqn, ppo or mappo."
     )
 
 

@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 from gymnasium import spaces
 
 from marl.envs.batched import BatchedEnv, Observation, restarts_alone
+from marl.envs.calling import reset_with
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import ObsBatch, Slots
@@ -32,14 +34,17 @@ class BatchedEnvPool(EnvPool):
         layout, actions = _checked_spaces(env, self.num_envs, options)
         leaves = layout.get("entries", [[None, layout]])
         self._parts = [(key, kind, shape) for key, leaf in leaves for kind, shape in leaf.items()]
-        first = worker.call("reset", env.reset, np.array([0]), [worker.context.seed])
+        seeds = [worker.context.seed]
+        first = worker.call("reset", reset_with, options.reset_options, env.reset, np.array([0]), seeds)
         for error in first.failed.values():
             raise error
         state = space_like(() if first.state is None else plain_array(first.state)[0])
         self._ids = list(env.possible_agents)
         agents = [Agent(id, layout, actions) for id in agent_names(self._ids)]
         self.observation_spaces = [env.observation_space] * len(self._ids)
-        team = form_team(agents, options.groups, layout_of(state), targets.declared_by(env))
+        team = form_team(
+            agents, options.groups, layout_of(state), targets.declared_by(env), options.self_play
+        )
         self._set_team(team, state, options)
         self.has_simulators = restarts_alone(env)
         self._time_limit, self._lengths = options.time_limit or math.inf, np.zeros(self.num_envs, int)
@@ -63,7 +68,8 @@ class BatchedEnvPool(EnvPool):
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> ObsBatch:
         try:
-            observation = self.workers[0].call("reset", self._env.reset, indices, seeds)
+            reset = partial(reset_with, self.reset_options, self._env.reset, indices, seeds)
+            observation = self.workers[0].call("reset", reset)
             obs_batch = self._obs_batch(observation, indices, np.zeros(len(indices), bool))
         except Exception as error:
             touched = indices.tolist() if isinstance(error, BadSample) else list(range(self.num_envs))

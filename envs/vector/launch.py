@@ -14,6 +14,7 @@ import numpy as np
 from marl.devices.context import Context, process_default
 from marl.envs.adapters.detection import adapt
 from marl.envs.batched import BatchedEnv
+from marl.envs.calling import reset_with
 from marl.envs.specs.options import EnvOptions
 from marl.envs.vector.batched_pool import BatchedEnvPool
 from marl.envs.vector.pool import EnvPool
@@ -75,7 +76,8 @@ def open_envs(
 def _first_reset(options: EnvOptions, env: object, context: Context) -> None:
     """Resets a new env, since some launch their simulator only then."""
     if isinstance(env, BatchedEnv):
-        env.reset(np.arange(env.num_envs), [context.seed + index for index in range(env.num_envs)])
+        seeds = [context.seed + index for index in range(env.num_envs)]
+        reset_with(options.reset_options, env.reset, np.arange(env.num_envs), seeds)
     else:
         adapt(env, options).reset(context.seed)
 

@@ -1,7 +1,7 @@
 """A runner's envs behind one array interface, whatever their kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
@@ -79,6 +79,7 @@ class EnvPool(ABC):
     has_simulators = False  # of a BatchedEnv: whether each env has one that restarts alone
     stand_in = False  # as in BatchedEnv
     scripts: Sequence[Script] = ()  # their actions replace those given to `step`
+    reset_options: Mapping[str, object] | None = None  # of a curriculum, for the next resets
 
     def __init__(self, workers: list[EnvWorker], num_envs: int) -> None:
         self.workers, self.num_envs = workers, num_envs
@@ -89,6 +90,7 @@ class EnvPool(ABC):
     def _set_team(self, team: Team, state_space: gymnasium.Space, options: EnvOptions) -> None:
         """Sets the teams from the env's own. `observation_spaces` must be known."""
         self.raw_team, self.team = team, processed_team(team, options)
+        self.reset_options = options.reset_options
         self._preprocessor = Preprocessor(self.team, self.num_envs)
         self._target_columns = spans(team.targets)
         # Two rows, for the lower and the upper bounds, that are 1 in the columns that have none.

@@ -74,7 +74,8 @@ class SingleEnvPool(EnvPool):
         state_layout = layout_of(state_space, options.max_observed_rows)
         self._write_state = writer_of(state_layout)
         groups, declared = options.groups or adapter.groups, targets.declared_by(adapter.core)
-        self._set_team(form_team(agents, groups, state_layout, declared), state_space, options)
+        team = form_team(agents, groups, state_layout, declared, options.self_play)
+        self._set_team(team, state_space, options)
         self._encoder = Encoder(self.raw_team)
         self._slots = [Slots(self.team, ids)] * self.num_envs
         self._own_ids = any(map(is_nameless, ids))  # objects, which each env makes for itself
@@ -151,7 +152,8 @@ class SingleEnvPool(EnvPool):
                     late.append(env)
             except Exception as error:
                 self.on_fault(Fault([env], error))
-        self._each("step", finish, {env: (env,) for env in late})
+        calls: Calls[int] = {env: (env,) for env in late}
+        self._each("step", finish, calls)
 
     def _reset_alone(self, env: int, seed: int) -> ObsBatch:
         obs_batch = ObsBatch.empty(self.raw_team, 1)
@@ -160,6 +162,7 @@ class SingleEnvPool(EnvPool):
 
     def _reset_one(self, obs_batch: ObsBatch, row: int, env: int, seed: int) -> None:
         worker = self.workers[env]
+        self._adapters[env].reset_options = self.reset_options
         outcome = self._adapters[env].reset(seed)
         if not worker.abandoned:
             if self._own_ids:

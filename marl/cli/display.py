@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from marl.devices.report import Placement
-from marl.runs.results import Interval, MetricsRow, Score, Scores
+from marl.runs.results import Interval, Match, MetricsRow, Score, Scores
 
 COUNTED: tuple[Literal["simulators", "models"], ...] = ("simulators", "models")  # a plan has neither
 
@@ -57,6 +57,18 @@ def scores_text(scores: Scores) -> str:
     rows = [["", *keys]]
     rows += [[name, *(_interval(each.get(key)) for key in keys)] for name, each in others.items()]
     return f"{text}\nThe policy minus each, episode by episode, with 95% intervals:\n{table(_columns(rows))}"
+
+
+def match_text(match: Match) -> str:
+    """A table of how each group did."""
+    rows: list[list[object]] = [["as", "won", "drawn", "lost", "return", "opponents'", "margin"]]
+    for group, seat in match["seats"].items():
+        returns = map(number, (seat["episode_return"], seat["opponents_return"]))
+        rows.append([group, seat["won"], seat["drawn"], seat["lost"], *returns, _interval(seat["margin"])])
+    text = f"Against {match['against']}, {match['episodes']} unseen episodes a seat, with 95% intervals:"
+    alike = [group for group, seat in match["seats"].items() if not seat["varied"] and match["episodes"] > 1]
+    warning = f"\nAs {' and '.join(alike)}, all episodes went alike. Greedy play may be repeating one game."
+    return f"{text}\n{table(rows)}{warning if alike else ''}"
 
 
 def figures_of(score: Score | MetricsRow) -> dict[str, float]:

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from marl.cli.arguments import AsJson, Local, Overrides, Trained, Verbose, with_local
-from marl.cli.display import scores_text
+from marl.cli.display import match_text, scores_text
 from marl.cli.exits import exit_status, own_stdout
+from marl.errors import ConfigError
 
 
 def evaluate(
@@ -17,14 +18,25 @@ def evaluate(
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
     ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Set each group against this run's other groups, or `random` ones."),
+    ] = None,
     as_json: AsJson = False,
     local: Local = False,
     verbose: Verbose = False,
 ) -> None:
     """Score a run's policy on unseen episodes, beside the env's baselines and random play."""
+    from marl.experiments.matches import play_match
     from marl.experiments.scoring import score_run
     from marl.runs.metrics_log import to_json
 
     with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:
+        if against:
+            if video:
+                raise ConfigError("--video does not go with --against. Name the opponents in fixed_groups.")
+            match = play_match(run, against, with_local(overrides, local), episodes)
+            print(to_json(match, indent=1) if as_json else match_text(match), file=output)
+            return
         scores = score_run(run, with_local(overrides, local), episodes, video)
         print(to_json(scores, indent=1) if as_json else scores_text(scores), file=output)

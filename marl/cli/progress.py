@@ -142,6 +142,8 @@ class SweepProgress(Screen):
 
 def _cells(row: MetricsRow) -> dict[str, str]:
     figures = {"return": row["episode_return"], **dict(list(figures_of(row).items())[:FIGURES])}
+    if "rating" in row:
+        figures["rating"] = row["rating"]
     if not row["episodes"]:
         figures["reward per step"] = row["reward_per_step"]
     if "evaluation" in row:
@@ -149,4 +151,6 @@ def _cells(row: MetricsRow) -> dict[str, str]:
     steps, seconds = row["env_steps"], row["seconds"]
     speed = steps / max(seconds, 1e-3)
     pace = {"seconds": f"{seconds:.0f}", "steps": f"{steps:,}", "steps/s": f"{speed:,.0f}"}
+    if "curriculum_stage" in row:
+        pace["stage"] = str(row["curriculum_stage"])
     return pace | {name: number(value) for name, value in figures.items() if name not in pace}

@@ -252,7 +252,7 @@ class RemoteRunnerPool(RunnerPool):
             client = self._servers.client_for(handle.name.lower(), *reply.value)
             # A replacement must not play its predecessor's episodes again.
             salt = [handle.launches, self._serials["weights"]] if self._running else []
-            build = methodcaller("make_env", client, salt)
+            build = methodcaller("build_envs", client, salt)
             handle.enter("building", self._send(handle, build, ["perception"]))
         else:
             handle.teams = reply.value or handle.teams

@@ -1,7 +1,7 @@
 """Each algorithm's own settings, with their defaults."""
 
 import copy
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -156,6 +156,11 @@ class QSettings(ReplaySettings):
         """`td_lambda`, or its default."""
         return (0.6 if self.n_step == 1 else 0.0) if self.td_lambda is None else self.td_lambda
 
+    @property
+    def chosen_mixer(self) -> Any:
+        """What mixes the agents' values, as the `mixer` of QMIX would name it."""
+        return "vdn"
+
     def chosen_defaults(self) -> Values:
         return super().chosen_defaults() | {"epsilon": copy.deepcopy(EPSILON), "td_lambda": self.trace_decay}
 
@@ -166,14 +171,24 @@ class QSettings(ReplaySettings):
 class DQNSettings(QSettings, _OwnRewards):
     """The settings of independent Q-learning."""
 
+    @property
+    def chosen_mixer(self) -> None:
+        return None
+
 
 class QMIXSettings(QSettings):
     """The settings of QMIX."""
 
-    mixer: Literal["qmix", "vdn"] | None = setting(
-        "qmix", "`qmix`, `vdn`, or `null` for independent learners, each with its own reward."
+    mixer: kinds.Mixer = setting(
+        "qmix",
+        "`qmix`, `vdn`, [your own](extending.md#a-mixer) as `module:callable`, or `null` for independent "
+        "learners, each with its own reward.",
     )
     mixing_embed_dim: kinds.PositiveCount = setting(32, "The width of the `qmix` mixer.")
+
+    @property
+    def chosen_mixer(self) -> Any:
+        return self.mixer
 
     @property
     def pays_agents(self) -> bool:
@@ -181,7 +196,7 @@ class QMIXSettings(QSettings):
 
     def architecture(self) -> Architecture:
         # None for QMIX's own, as in the checkpoints that lack the key.
-        other = None if self.mixer == "qmix" else self.mixer or "none"
+        other = {"qmix": None, "vdn": "vdn", None: "none"}.get(self.mixer, "own")
         return super().architecture() | {"mixing_embed_dim": self.mixing_embed_dim, "other_mixer": other}
 
 

@@ -1,7 +1,9 @@
 """An experiment, checked before anything starts."""
 
+import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,10 +11,11 @@ from marl.config import layers
 from marl.config.algorithm_settings import SETTINGS
 from marl.config.layers import Override, Places, algorithm_of, merge
 from marl.config.old_keys import canonical
+from marl.config.own_code import find_algorithm
 from marl.config.run_settings import RunSettings
 from marl.config.settings import Settings
 from marl.config.translation import translate
-from marl.envs.registry import check_name, find_python
+from marl.envs.registry import check_module, check_name, find_python
 from marl.errors import ConfigError, Refused, nearest
 from marl.schema import documents
 from marl.schema.section import Values
@@ -73,21 +76,24 @@ def _misplaced(key: str, algorithm: str) -> str:
     return f"{key!r} is not a setting.{hint}" if hint else ""
 
 
-def _sections(values: Values) -> tuple[str, Settings, RunSettings]:
+def _sections(values: Values, folders: list[str]) -> tuple[str, Settings, RunSettings]:
     """The algorithm's name and the checked settings. Every problem is in the one refusal."""
     algorithm, named = algorithm_of(values), values.pop("algorithm", "")
     kind, problems = SETTINGS.get(algorithm, Settings), dict[str, Keys]()
+    if ":" in algorithm:
+        with _refusing("algorithm"):
+            kind = find_algorithm(algorithm, folders).config_class.settings_class
     for_run = {key: values.pop(key) for key in RunSettings.fields() if key in values}
-    if algorithm in SETTINGS:
+    if kind is not Settings:
         values, _, problems = translate(values, algorithm, kind, {})
     for key in [key for key in values if key not in kind.fields()]:
         if problem := _misplaced(key, algorithm):
             problems[problem] = (key,)
             del values[key]
-    if algorithm not in SETTINGS:
+    if kind is Settings:
         problem = f"algorithm cannot be {named!r}" if algorithm else "The experiment names no `algorithm`"
-        choices = f"Choose from {', '.join(SETTINGS)}.{nearest(algorithm, SETTINGS)}"
-        raise Refused(problems or {f"{problem}. {choices}": ("algorithm",)})
+        choices = f"Choose from {', '.join(SETTINGS)}, or your own as module:name."
+        raise Refused(problems or {f"{problem}. {choices}{nearest(algorithm, SETTINGS)}": ("algorithm",)})
     try:
         run = RunSettings.check(for_run)
     except Refused as error:
@@ -101,11 +107,18 @@ def _sections(values: Values) -> tuple[str, Settings, RunSettings]:
     return algorithm, settings, run
 
 
-def _check(name: str, given: Values, places: Places) -> Experiment:
-    algorithm, settings, run = _sections(dict(given))
-    paths = (os.path.abspath(os.path.expanduser(each)) for each in [*run.import_folders, "."])
-    folders = list(dict.fromkeys(paths))
+@contextmanager
+def _refusing(*keys: str) -> Iterator[None]:
+    """Ties a ConfigError to a key, so that it gets that one's place."""
     try:
+        yield
+    except ConfigError as error:
+        raise Refused({str(error): keys}) from None
+
+
+def _check_outside(settings: Settings, run: RunSettings, folders: list[str]) -> None:
+    """Refuses an env, a module or a package that is not there. It imports none of them."""
+    with _refusing("env_python" if settings.env_python else "env"):
         if not (isinstance(settings.env, str) and settings.env):
             raise ConfigError(
                 "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id."
@@ -114,8 +127,26 @@ def _check(name: str, given: Values, places: Places) -> Experiment:
             find_python(settings.env_python, [os.getcwd(), *folders])
         else:
             check_name(settings.env, folders)
-    except ConfigError as error:
-        raise Refused({str(error): ("env_python" if settings.env_python else "env",)}) from None
+    named = [("callbacks", each) for each in run.callbacks] + [("learner_class", run.learner_class)]
+    named += [(key, getattr(settings, key, None)) for key in ("mixer", "extra_loss")]
+    for key, source in named:
+        if isinstance(source, str) and ":" in source:
+            with _refusing(key):
+                check_module(source, folders, key)
+    for name, options in run.loggers.items():
+        with _refusing("loggers", name):
+            if name == "tensorboard" and options != {}:
+                raise ConfigError("loggers.tensorboard can only be true: every run writes its file.")
+            if name != "tensorboard" and options is not None and not importlib.util.find_spec(name):
+                raise ConfigError(f"loggers.{name} needs its package. Run: pip install {name}")
+
+
+def _check(name: str, given: Values, places: Places) -> Experiment:
+    own = given.get("import_folders")  # which RunSettings has yet to check
+    paths = [*(own if isinstance(own, list) else []), "."]
+    folders = list(dict.fromkeys(os.path.abspath(os.path.expanduser(str(each))) for each in paths))
+    algorithm, settings, run = _sections(dict(given), folders)
+    _check_outside(settings, run, folders)
     found = {"import_folders": folders}
     experiment = Experiment(name, algorithm, settings, run.model_copy(update=found), given | found, places)
     if run.pretrain is None:

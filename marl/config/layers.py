@@ -105,8 +105,8 @@ def parse_override(override: str) -> Values:
 
 def algorithm_of(*layers: Values) -> str:
     """The name that the last layer with one gives, or nothing."""
-    names = [str(layer["algorithm"]).strip().lower() for layer in layers if "algorithm" in layer]
-    return names[-1] if names else ""
+    names = [str(layer["algorithm"]).strip() for layer in layers if "algorithm" in layer] or [""]
+    return names[-1] if ":" in names[-1] else names[-1].lower()
 
 
 def merge(base: Values, changes: Values, algorithm: str = "") -> Values:

@@ -48,14 +48,8 @@ def _as_range(value: object) -> object:
     return {"choices": value} if isinstance(value, list) else value
 
 
-def _as_options(value: object) -> object:
-    if isinstance(value, bool):
-        return {} if value else None
-    return value
-
-
 Searched = Annotated[Range, BeforeValidator(_as_range)]
-Logger = Annotated[Values | None, BeforeValidator(_as_options)]
+Logger = Annotated[Values | None, BeforeValidator(kinds.switched)]
 
 
 class Sweep(Section):
@@ -97,11 +91,27 @@ class Sweep(Section):
         return self
 
 
+class BestBy(Section):
+    """What makes a checkpoint the best."""
+
+    metric: str = setting("episode_return", "A metric of the env or of a callback.")
+    mode: Literal["max", "min"] = setting("max", "`max` or `min`.")
+
+
+def _as_metric(value: object) -> object:
+    return {"metric": value} if isinstance(value, str) else value
+
+
 class CheckpointSettings(Section):
     """How often checkpoints are saved, and how many are kept."""
 
     checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
     keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
+    best_by: Annotated[BestBy | None, BeforeValidator(_as_metric)] = setting(
+        None,
+        "What [`best`](runs.md#the-best-checkpoint) goes by, as `{metric: won, mode: max}`. Default: "
+        "`episode_return`, or `rating` in self-play.",
+    )
 
 
 class RunSettings(CheckpointSettings):
@@ -116,6 +126,17 @@ class RunSettings(CheckpointSettings):
     )
     pretrain: Values | None = setting(
         None, "Settings that differ in a [first stage](runs.md#pre-training), with its own `stop`."
+    )
+    callbacks: Annotated[list[kinds.Code], BeforeValidator(kinds.listed)] = setting(
+        [], "One or more [`RLlibCallback` classes](extending.md#callbacks), each as `module:Class`."
+    )
+    learner_class: kinds.Code | None = setting(None, "A subclass of the algorithm's learner, likewise.")
+    script_only: list[str] = setting(
+        [], "Written for a Tune trial: its parts that no module holds. `marl resume` refuses to drop them."
+    )
+    loggers: dict[Literal["tensorboard", "wandb", "mlflow"], Logger] = setting(
+        {},
+        "[Other places](runs.md#loggers) for metrics: `wandb` or `mlflow`, each `true` or its options.",
     )
     sweep: Sweep | None = setting(None, "For [`marl sweep`](sweeps.md).")
     import_folders: list[str] = setting(

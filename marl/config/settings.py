@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from marl.config.architecture import Architecture
+from marl.config.curriculum import Stages
 from marl.config.old_keys import RLlibSection, canonical
+from marl.config.self_play import SelfPlay
 from marl.devices import request as keys
 from marl.envs.specs.options import MAX_OBSERVED_ROWS, EnvOptions
 from marl.schema import values as kinds
@@ -17,10 +19,6 @@ ASYNC_LAG = 4
 
 def _numbered(value: object) -> object:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _variable_text(value: object) -> object:
@@ -120,7 +118,7 @@ class Settings(RLlibSection):
     env_python: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = setting(
         None, "[Another interpreter](stepping.md#another-interpreter) for the env. It needs NumPy, not marl."
     )
-    groups: dict[Any, Annotated[list[Any], BeforeValidator(_listed)]] | None = setting(
+    groups: dict[Any, Annotated[list[Any], BeforeValidator(kinds.listed)]] | None = setting(
         None,
         "The agents that share a policy, by group name, as ids or patterns such as `red_*`. Default: the "
         "env's own groups, or one for all.",
@@ -130,6 +128,14 @@ class Settings(RLlibSection):
     )
     fixed_groups: dict[Any, kinds.Player] = setting(
         {}, "Groups that do not learn, each `random`, `{script: module:callable}` or `{policy: RUN}`."
+    )
+    self_play: Annotated[SelfPlay | None, BeforeValidator(kinds.switched)] = setting(
+        None,
+        "With `true`, each group [plays against past versions](extending.md#self-play) of the others.",
+    )
+    curriculum: Stages | None = setting(
+        None,
+        "[Stages](extending.md#curricula), each with `options` for the env's `reset`, `until` a goal is met.",
     )
     max_episode_steps: kinds.PositiveCount | None = setting(None, "Truncates every episode at this length.")
     env_time_limit: kinds.PositiveCount | None = setting(
@@ -230,6 +236,9 @@ class Settings(RLlibSection):
     grad_clip: kinds.PositiveAmount | None = setting(10, "The largest gradient norm.")
     auxiliary_loss_coeff: kinds.Schedule = setting(
         0.1, "The weight of an env's [auxiliary targets](envs.md#auxiliary-losses), or a schedule."
+    )
+    extra_loss: kinds.Code | None = setting(
+        None, "[More terms](extending.md#a-loss-term) for the loss, as `module:callable`."
     )
     rollout_fragment_length: Annotated[kinds.PositiveCount | None, _auto_means(None)] = setting(
         None, "Steps per env between weight updates; chosen from the batch size unless given."
@@ -359,7 +368,11 @@ class Settings(RLlibSection):
         remote = self.num_env_runners + self.evaluation_num_env_runners + self.num_learners
         return remote > 0 and not self.local
 
-    def env_options(self) -> EnvOptions:
+    def reset_options(self, stage: int) -> Values | None:
+        """What a stage of any `curriculum` gives the env's `reset`."""
+        return self.curriculum[stage].options if self.curriculum else None
+
+    def env_options(self, evaluation: bool = False) -> EnvOptions:
         """The settings that say how to read the env."""
         network, grids = self.network, self.conv_grids
         if grids is None and (not network.conv_filters or network.attention_dim):
@@ -373,6 +386,8 @@ class Settings(RLlibSection):
             frame_stack=self.frame_stack,
             image_size=self.resize_images,
             conv_grids=grids,
+            self_play=self.self_play is not None,
+            reset_options=self.reset_options(-1 if evaluation else 0),
         )
 
     def architecture(self) -> Architecture:

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from marl.config.experiment import Experiment, check_experiment
+from marl.config.layers import parse_override
+from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_marker
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
+
+NAMEABLE = ("algorithm", "callbacks", "learner_class")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Resumption:
         values, places = read_config(folder.path)
         saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
         enter_working_folder(read_marker(folder.path))
+        _check_script_parts(values.pop("script_only", []), overrides)
         experiment = recorded = check_experiment(folder.path.name, values, overrides, places)
         launched = saved.with_own_opponents(values) if saved else values
         if local:
@@ -64,3 +69,15 @@ class Resumption:
         (folder.path / "evaluation.json").unlink(missing_ok=True)
         folder.log_event("resumed", message)
         return message
+
+
+def _check_script_parts(parts: list[str], overrides: Sequence[str]) -> None:
+    """Refuses to drop what only a Tune trial's script has, unless `overrides` name it anew or waive it."""
+    given = {key for override in overrides for key in parse_override(override)}
+    if "script_only" not in given and (missing := [key for key in parts if key not in given]):
+        nameable = [f"{key}=module:Name" for key in missing if key in NAMEABLE]
+        cure = f" Or move that code to a module, and give {' '.join(nameable)}." if nameable else ""
+        raise ConfigError(
+            f"This trial had its own {', '.join(missing)}, which only its script holds. Go on from that "
+            f"script, with Tuner.restore.{cure} To go on without, give script_only=[]."
+        )

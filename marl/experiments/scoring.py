@@ -1,15 +1,24 @@
 """Scoring a saved policy beside the env's baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from marl.config.experiment import check_experiment
+from marl.config.algorithm_settings import SETTINGS
+from marl.config.experiment import Experiment, check_experiment
+from marl.config.layers import Override
+from marl.config.run_settings import RunSettings
 from marl.experiments import videos
 from marl.experiments.planning import plan_experiment
 from marl.experiments.training import algorithm_config, running_briefly
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import enter_working_folder, read_config, read_marker
 from marl.runs.results import Scores
+from marl.schema.section import Values
+
+if TYPE_CHECKING:
+    from marl.sampling.runner_pool import RunnerPool
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
 NO_LEARNERS = {
@@ -18,7 +27,8 @@ NO_LEARNERS = {
     "evaluation_interval": None,
     "evaluation_num_env_runners": 0,
 }
-NO_TRAINING = NO_LEARNERS | {"pretrain": None, "start_from": None}
+NO_TRAINING = NO_LEARNERS | dict.fromkeys(["pretrain", "start_from", "learner_class", "extra_loss"])
+STAND_INS = {"q": "qmix", "stochastic": "ppo", "soft": "masac"}  # for a user's algorithm, by kind of actor
 
 
 def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | None = None) -> Scores:
@@ -26,6 +36,21 @@ def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | 
     video = videos.check_path(video) if video else None
     saved = Checkpoint(run)
     run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
+    experiment = saved_experiment(run, saved, overrides)
+
+    from marl.sampling import evaluation  # loads torch, so only once the experiment has been accepted
+
+    with playing(experiment, saved) as runners:
+        seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
+        if video:  # first, so that an env that cannot draw is refused at once
+            (frames,) = runners.each(lambda runner: runner.record_video(seeds[0]), only=runners.ready()[:1])
+            videos.write(video, frames)
+        scores = evaluation.compare(runners, seeds, baselines="all")
+    return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}
+
+
+def saved_experiment(run: Path, saved: Checkpoint, overrides: Sequence[Override]) -> Experiment:
+    """The checked experiment that plays a saved policy. This moves to the working folder of its launch."""
     values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
     for file in (run / "config.yaml", saved.folder.parent.parent / "config.yaml"):
         if file.is_file() and (file.parent / "run.json").is_file():
@@ -34,19 +59,25 @@ def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | 
             break
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})
-    experiment = check_experiment(run.name, saved.with_own_opponents(values) | NO_TRAINING, overrides)
+    values = _without_own_learning(saved.with_own_opponents(values), saved.manifest["actor"])
+    experiment = check_experiment(run.name, values | NO_TRAINING | {"loggers": {}}, overrides)
     plan_experiment(experiment)
+    return experiment
 
-    from marl.sampling import evaluation  # loads torch, so only once the experiment has been accepted
 
+@contextmanager
+def playing(experiment: Experiment, saved: Checkpoint) -> Iterator["RunnerPool"]:
+    """Runners with evaluation envs, and the saved policy."""
     config = algorithm_config(experiment)
     config.in_evaluation = True
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(saved.folder)
-        seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
-        runners = algorithm.env_runner_group.pool
-        if video:  # first, so that an env that cannot draw is refused at once
-            (frames,) = runners.each(lambda runner: runner.record_video(seeds[0]), only=runners.ready()[:1])
-            videos.write(video, frames)
-        scores = evaluation.compare(runners, seeds, baselines="all")
-    return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}
+        yield algorithm.env_runner_group.pool
+
+
+def _without_own_learning(values: Values, actor: str) -> Values:
+    """Settings that act alike, but need neither the user's algorithm nor their mixer."""
+    if values["algorithm"] not in SETTINGS:
+        kept = {*SETTINGS[STAND_INS[actor]].fields(), *RunSettings.fields()}
+        values = {key: each for key, each in values.items() if key in kept} | {"algorithm": STAND_INS[actor]}
+    return values if values.get("mixer") in ("qmix", None) else values | {"mixer": "vdn"}

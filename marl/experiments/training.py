@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Literal
 
 import marl.algorithms
 from marl.config.experiment import Experiment
+from marl.config.own_code import add_to_path, find_algorithm
 from marl.devices.report import Placement
+from marl.envs.registry import find_callable
 from marl.errors import ConfigError, MarlError
 from marl.experiments import bottleneck
 from marl.experiments.pushing import serve_pushes
@@ -21,6 +23,7 @@ from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder
 from marl.runs.results import MetricsRow, Scores
+from marl.runs.trackers import Trackers
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
@@ -128,7 +131,9 @@ def _train(
         if on_accepted:
             on_accepted()
         seconds = resumption.seconds if resumption else 0.0
-        spent = yield from _iterate(algorithm, experiment, folder, display, seconds)
+        with Trackers(folder.path, algorithm.event_log) as trackers:
+            trackers.open(experiment.run.loggers, experiment.to_json())
+            spent = yield from _iterate(algorithm, experiment, folder, display, trackers, seconds)
         placement = algorithm.placement()  # envs may have loaded models since
         folder.write_json("placement.json", placement)
         if spent:
@@ -145,9 +150,24 @@ def _train(
 
 def algorithm_config(experiment: Experiment) -> "TeamConfig":
     """The experiment's settings as an RLlib config. This loads Ray and torch."""
-    config = getattr(marl.algorithms, f"{experiment.algorithm.upper()}Config")()
-    config._import_folders = experiment.run.import_folders
+    name, run = experiment.algorithm, experiment.run
+    kind = find_algorithm(name, run.import_folders) if ":" in name else getattr(marl.algorithms, name.upper())
+    config = kind.get_default_config()
+    config._import_folders = run.import_folders
+    if run.callbacks or run.learner_class:
+        add_to_path(run.import_folders)
+    if run.callbacks:
+        config.callbacks([_subclass(each, "callbacks", config.callbacks_class) for each in run.callbacks])
+    if run.learner_class:
+        config.learners(learner_class=_subclass(run.learner_class, "learner_class", config.learner_class))
     return config.update_from_dict(experiment.settings.to_json())
+
+
+def _subclass(source: str, key: str, base: type) -> type:
+    found = find_callable(source, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ConfigError(f"{key}: {source} must be a subclass of {base.__name__}.")
+    return found
 
 
 @contextmanager
@@ -171,7 +191,12 @@ def running_briefly(config: "TeamConfig") -> Iterator["TeamAlgorithm"]:
 
 
 def _iterate(
-    algorithm: "TeamAlgorithm", experiment: Experiment, folder: RunFolder, display: Display, seconds: float
+    algorithm: "TeamAlgorithm",
+    experiment: Experiment,
+    folder: RunFolder,
+    display: Display,
+    trackers: Trackers,
+    seconds: float,
 ) -> Generator[MetricsRow, None, Counter[str]]:
     """Returns the time split of all its iterations, with the runners' `cpu` and `cpu_wait`."""
     spent, recorder = Counter[str](), Recorder(folder, algorithm, experiment.run, seconds)
@@ -183,6 +208,7 @@ def _iterate(
                 result["time_split"], cpu=sampled["cpu_seconds"], cpu_wait=sampled["cpu_wait_seconds"]
             )
             row = recorder.record(result)
+            trackers.log(row)
             display.progressed(row)
             serve_pushes(folder.path, algorithm)
             yield row

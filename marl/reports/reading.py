@@ -17,7 +17,15 @@ from marl.runs.folder import MARKER, read_config, read_marker
 from marl.runs.metrics_log import numbers
 
 logger = logging.getLogger("marl")
-INCIDENTAL = ("seed", "import_folders", "sweep", "checkpoint_every_s", "keep_checkpoints")
+INCIDENTAL = (
+    "seed",
+    "import_folders",
+    "sweep",
+    "checkpoint_every_s",
+    "keep_checkpoints",
+    "loggers",
+    "best_by",
+)
 LONGEST_LABEL = 70
 
 

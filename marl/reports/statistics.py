@@ -55,7 +55,10 @@ def curve_keys(runs: Sequence[Run]) -> list[str]:
     wanted = ["episode_return" if "episode_return" in keys else "reward_per_step"]
     if len(groups) > 1:
         wanted += groups
-    others = [key for key in keys if key.startswith(("evaluation/", "metrics/"))]
+    wanted += ["rating", "curriculum_stage"]
+    others = [key for key in keys if key.startswith(("evaluation/", "metrics/", "custom/"))]
+    if len(groups) == 1:
+        others = [key for key in others if not key.startswith("evaluation/group_returns/")]
     return [key for key in wanted if key in keys] + others
 
 

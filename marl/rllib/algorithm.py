@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -29,17 +30,22 @@ from marl.errors import ConfigError, WeightsError
 from marl.perception import loading
 from marl.rllib import old_results
 from marl.rllib.config import TeamConfig
+from marl.rllib.custom_results import logged_by_callbacks
 from marl.rllib.deployment import deploy
 from marl.rllib.module_spec import module_spec
+from marl.rllib.script_parts import callback_classes, callback_functions, named_code, part_names, script_parts
 from marl.runs import checkpoint
-from marl.runs.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint, PolicyKind
 from marl.runs.event_log import EventLog
+from marl.runs.metrics_log import numbers
 from marl.runs.results import IterationResult
 from marl.runs.trial import TrialRecord
 from marl.sampling import evaluation
-from marl.sampling.runner import PolicyState, Weights
+from marl.sampling.opponents import Weights
+from marl.sampling.runner import PolicyState
 from marl.training.async_loop import AsyncLoop
 from marl.training.loop import EPISODES, STEPS, VERSION, Loop
+from marl.training.opponent_pool import OpponentPool
 from marl.training.sync_loop import SyncLoop
 
 logger = logging.getLogger("marl")
@@ -93,7 +99,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             self._deployment = deployment
             self.env_runner_group, self.eval_env_runner_group, *_ = *deployment.groups, None
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
-            if self.uses_state and self.team.state == NOTHING:
+            if self.team.state == NOTHING and self.uses_state:
                 logger.warning(
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
@@ -103,9 +109,11 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             runners, learn = deployment.groups[0].pool, deployment.learners.update
             kind = AsyncLoop if settings.sampling == "async" else SyncLoop
             self._loop: Loop = kind(settings, runners, learn, self.metrics, self.event_log)
+            if settings.self_play and not config.in_evaluation:
+                self._loop.opponents = OpponentPool(settings.self_play, list(self.spaces), settings.seed)
             self._share_weights()
             if folder := self._trial_folder():
-                values = {"algorithm": self.name, **settings.to_json()}
+                values = script_parts(config, type(self)) | named_code(settings.to_json())
                 values["import_folders"] = config._import_folders
                 self._trial = TrialRecord(folder, self, checkpoint.plain(values), config._working_dir)
                 undo.callback(self._trial.close)
@@ -120,7 +128,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     @property
     def uses_state(self) -> bool:
         """Whether the env's global state is learned from."""
-        return False
+        return self._deployment.learners.each(methodcaller("uses_state"), first_only=True)[0]
 
     @property
     def learner_group(self) -> LearnerGroup | None:
@@ -163,6 +171,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def training_step(self) -> None:
         """One round of sampling and learning."""
+        if self._loop.advance_stage():
+            self._share_weights()
         self._loop.run_round()
         self._share_weights()
         self._deployment.write_report()
@@ -175,6 +185,12 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         loop.begin_iteration()
         episodes_before = loop.counts[EPISODES]
         results = super().step()
+        if custom := logged_by_callbacks(results):
+            results["custom"] = custom
+        if self._settings.curriculum:
+            results["curriculum_stage"] = loop.stage
+        if loop.opponents:
+            results |= loop.opponents.summary()
         results["env_runners"] |= loop.summary()
         results[STEPS], results["events"] = self.env_steps, dict(self.event_log.counts)
         results["time_split"] = loop.split.seconds()
@@ -187,8 +203,12 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         return results
 
     def log_result(self, result: IterationResult) -> None:
-        """Also writes a Tune trial's run folder."""
+        """Also notes the numbers that callbacks add or change, and writes a Tune trial's run folder."""
+        listens = callback_classes(self.config) or callback_functions(self.config)
+        before = dict(numbers(result)) if listens else {}
         super().log_result(result)
+        if listens and (added := {key: each for key, each in numbers(result) if before.get(key) != each}):
+            result["custom"] = result.get("custom", {}) | added
         if self._trial:
             self._trial.record(result)
 
@@ -214,7 +234,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def get_module(self, module_id: str | None = None) -> RLModule:
         """A copy of a group's acting RLModule. With one group, the name may be left out."""
-        module = module_spec(self.config.module_class, self.team, self._settings, inference_only=True).build()
+        module = module_spec(self.config, self.team, self._settings, inference_only=True).build()
         module.set_state(self._acting_weights())
         return module.get(next(iter(module.keys())) if module_id is None else module_id)
 
@@ -255,13 +275,15 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def _snapshot(self, progress: checkpoint.RunProgress) -> Iterator[Callable[[Path], None]]:
         """A function that writes a checkpoint of this moment, once. Training may go on meanwhile."""
         fixed = self._deployment.spec.policies
-        kinds = {name: {"algorithm": each.algorithm, "network": each.network} for name, each in fixed.items()}
+        kinds = {name: {"actor": each.kind, "network": each.network} for name, each in fixed.items()}
         manifest = {
             "algorithm": self.name,
+            "actor": self.config.parts.actor,
+            "script_parts": part_names(self.config),
             "team": self.team.to_json(),
             "network": checkpoint.plain(self._settings.architecture()),
             "fixed": kinds,
-            "settings": checkpoint.plain(self._settings.to_json()),
+            "settings": checkpoint.plain(named_code(self._settings.to_json())),
             "run": progress,
         }
         policy = self._acting_weights() | {name: each.weights for name, each in fixed.items()}
@@ -287,14 +309,15 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self._share_perception(saved.pushed())
 
     def start_from(self, path: str | Path | Checkpoint) -> None:
-        """Takes its acting weights, and for the same team its critic or mixer. Counters stay as they are."""
+        """Takes its acting weights, and of the same algorithm and team its critic or mixer too."""
         self.restore_policy(saved := self._open(path))
-        if saved.team == self.team and "training" in saved.manifest["parts"]:
+        is_alike = saved.team == self.team and not saved.network_differences(self._settings.architecture())
+        if is_alike and saved.manifest["algorithm"] == self.name and "training" in saved.manifest["parts"]:
             self.set_weights(saved.read("training")["learner_group"]["learner"]["rl_module"])
 
     @classmethod
     def from_checkpoint(cls, path: str | Path | TuneCheckpoint, **settings: object) -> Self:
-        """Builds the saved algorithm again, with any `settings` changed. Callbacks are not saved."""
+        """Builds the saved algorithm again, with any `settings` changed. It warns of code that is lost."""
         saved = Checkpoint(path, "training")
         if saved.manifest["algorithm"] != cls.name:
             raise ConfigError(f"{saved.folder} holds {saved.manifest['algorithm']}, not {cls.name}.")
@@ -304,7 +327,13 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
                 raise ConfigError(
                     f"The checkpoint could not hold {key}; pass it: from_checkpoint(path, {key}=...)."
                 )
-        algorithm = cls.get_default_config().update_from_dict(values).build_algo()
+        config = cls.get_default_config().update_from_dict(values)
+        if lost := [key for key in saved.manifest.get("script_parts", []) if key not in part_names(config)]:
+            logger.warning(
+                f"The saved run had {', '.join(lost)}, which a checkpoint does not hold, and this one goes "
+                "on without. To keep them, build your config and call restore_from_path."
+            )
+        algorithm = config.build_algo()
         try:
             algorithm.load_checkpoint(saved)
         except BaseException:
@@ -323,8 +352,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def _open(self, path: str | Path | Checkpoint, *needed: str) -> Checkpoint:
         saved = path if isinstance(path, Checkpoint) else Checkpoint(path, *needed)
-        network, learning = self._settings.architecture(), list(self.spaces)
-        saved.check_fits(self.name, self.team, network, learning, whole=bool(needed))
+        kind = PolicyKind(actor=self.config.parts.actor, network=self._settings.architecture())
+        saved.check_fits(self.name, kind, self.team, list(self.spaces), whole=bool(needed))
         return saved
 
     def _acting_weights(self) -> Weights:
@@ -334,6 +363,9 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         with self._loop.split.timing("transfer"):
             weights, version = self._acting_weights(), self._loop.counts[VERSION]
             state: PolicyState = {"rl_module": weights, "version": version, STEPS: self.env_steps}
+            state["stage"] = self._loop.stage
+            if self._loop.opponents:
+                state["opponents"] = self._loop.opponents.offer(weights, self.env_steps)
             for group in self._deployment.groups:
                 group.pool.share({"weights": state})
 

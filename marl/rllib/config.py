@@ -18,6 +18,7 @@ from marl.config.settings import Network, Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused
 from marl.rllib.chosen_default import ChosenDefault, given_values
+from marl.rllib.module_spec import Parts
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain
 from marl.schema.yaml_text import Keys
@@ -74,7 +75,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     settings_class: ClassVar[type[Settings]]
     module_class: ClassVar[type[RLModule]]
-    default_learner: ClassVar[type]
+    parts: ClassVar[Parts]
     # Set by the algorithm that names this config. Not the class itself: Ray walks class attributes
     # without guarding against a cycle.
     algorithms: ClassVar[list[type[Algorithm]]]
@@ -166,7 +167,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def get_default_learner_class(self) -> type:
         """The algorithm's Learner."""
-        return self.default_learner
+        return self.parts.learner
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         """The algorithm's kind of RLModule."""

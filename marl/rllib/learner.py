@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from operator import itemgetter
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import psutil
@@ -23,6 +24,7 @@ from torch import Tensor
 
 from marl.cluster.compat import Components, LearnerInternals
 from marl.cluster.process_setup import folders_of, set_up_process
+from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.errors import ConfigError, MarlError
 from marl.processes.watchdog import Watchdog
@@ -42,6 +44,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
     """Trains every group. Each learner gets the whole rollout, so normalisers agree, and fits its share."""
 
     adam_epsilon = 1e-5
+    settings_base: ClassVar[type[Settings]] = Settings  # whose keys it reads
 
     def build(self) -> None:
         given = self.config.learner_config_dict
@@ -94,6 +97,10 @@ class TeamLearner(LearnerInternals, TorchLearner):
                 low, high = self._reward_ranges[name].values(self.settings.discount())
                 results[name] |= {"value": value, "lowest_value": low, "highest_value": high}
         return results
+
+    def uses_state(self) -> bool:
+        """Whether any group's loss reads the env's global state."""
+        return any(module.objective.uses_state for module in self.module.values())
 
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
         """Trains one group on its new rows, by calls to `optimizer_step`."""

@@ -42,7 +42,7 @@ class Learners:
         seed = np.random.SeedSequence(settings.seed).entropy
         config.learner_config_dict = {"settings": settings, "plan": plan, "seed": seed}
         config.num_cpus_per_learner = settings.num_cpus_per_learner
-        self._spec = module_spec(config.module_class, team, settings, inference_only=False)
+        self._spec = module_spec(config, team, settings, inference_only=False)
         self._copy: StateDict = {}  # without replay, for when no learner survives
         self._start(0 if settings.local else settings.num_learners)
         self._take_copy()

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import gymnasium
+import numpy as np
 import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -24,12 +25,15 @@ from marl.envs.registry import find_python
 from marl.envs.specs.groups import Team
 from marl.envs.vector.process_worker import ForeignEnv, ProcessOptions
 from marl.envs.vector.worker import EnvWorker, WorkerOptions
+from marl.errors import ConfigError
+from marl.perception import callers
 from marl.processes import events
 from marl.rllib.module_spec import module_spec
 from marl.sampling import opponents
-from marl.sampling.acting import TeamActor
+from marl.sampling.acting import Acting, TeamActor
+from marl.sampling.opponents import Weights
 from marl.sampling.rollout import Episode, summarise
-from marl.sampling.runner import EPISODE_EVENTS, PolicyState, Runner, SharedState, Weights
+from marl.sampling.runner import EPISODE_EVENTS, PolicyState, Runner, SharedState
 from marl.sampling.spec import RunnerSpec
 
 logger = logging.getLogger("marl")
@@ -53,6 +57,25 @@ class ArrayEnvRunner(Runner, EnvRunner):
         self._streamed_metrics = MetricsLogger(stats_cls_lookup=config.stats_cls_lookup)
         self.module: MultiRLModule = None
         self._user_callbacks = [kind() for kind in force_list(config.callbacks_class)]
+
+    def make_env(self) -> None:
+        """Builds the envs anew, from any `env_config` that a callback has put in this runner's config."""
+        changed, team = dict(self.config.env_config), self.team
+        self._env_arguments = creators.EnvArguments.of(
+            self.settings.model_copy(update={"env_config": changed})
+        )
+        self.build_envs(callers.model_server, [*self._salt[:1], self._version])
+        if self.team != team:
+            raise ConfigError(
+                f"make_env() has changed the agents or spaces.\n  Before: {team.describe()}\n"
+                f"  Now:    {self.team.describe()}"
+            )
+        events.report(
+            "env_rebuilt",
+            f"Runner {self.worker_index} has built its envs anew. A runner's restart or a resume goes back "
+            "to the run's own env_config; a `curriculum` would last.",
+            runner=self.worker_index,
+        )
 
     def location(self) -> tuple[str, str]:
         """Its Ray node, and its CUDA_VISIBLE_DEVICES."""
@@ -112,7 +135,7 @@ class ArrayEnvRunner(Runner, EnvRunner):
         if self.module is None:
             if settings.network.conv_filters and not team.has_pictures and self.worker_index <= 1:
                 logger.warning("model_config.conv_filters has no effect: the env shows no image and no grid.")
-            self.module = module_spec(module_class, team, settings, inference_only=True).build()
+            self.module = module_spec(self.config, team, settings, inference_only=True).build()
         learning = {name: module.to(device).actor for name, module in self.module.items()}
         fixed = {}
         for name, saved in self.spec.policies.items():
@@ -122,6 +145,9 @@ class ArrayEnvRunner(Runner, EnvRunner):
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.set_state(weights)
+
+    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Acting:
+        return self.module[group].actor_with(weights)
 
     def _listens(self, event: str) -> bool:
         unchanged = getattr(RLlibCallback, event)

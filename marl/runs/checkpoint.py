@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import safetensors
@@ -25,9 +25,19 @@ from marl.schema.section import Values
 from marl.version import __version__
 
 logger = logging.getLogger("marl")
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
+# The kinds of actor. Checkpoints before format 4 name only their algorithm.
+ACTOR_KINDS = {
+    "qmix": "q",
+    "vdn": "q",
+    "dqn": "q",
+    "ppo": "stochastic",
+    "mappo": "stochastic",
+    "masac": "soft",
+}
+NOT_THE_ACTORS = ("mixing_embed_dim", "other_mixer", "normalize_values")  # of a network's keys
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 
 
@@ -36,19 +46,22 @@ class RunProgress(TypedDict, total=False):
 
     env_steps: int
     seconds: float
-    score: float | None
+    score: float | None  # higher is better
+    score_by: str
 
 
 class PolicyKind(TypedDict):
     """What is needed to rebuild a saved policy."""
 
-    algorithm: str
+    actor: str
     network: Architecture
 
 
 class Manifest(PolicyKind):
     """`checkpoint.json`."""
 
+    algorithm: str
+    script_parts: list[str]  # what the run had that no checkpoint holds
     format: int
     marl: str
     team: Json
@@ -91,7 +104,7 @@ class SavedActor:
     """One group's acting weights, and what is needed to rebuild its network."""
 
     group: Group
-    algorithm: str
+    kind: str
     network: Architecture
     weights: dict[str, np.ndarray]
 
@@ -144,6 +157,8 @@ class Checkpoint:
                 )
             settings, algorithm = self.manifest.get("settings", {}), self.manifest["algorithm"]
             self.manifest["settings"] = with_former_defaults(settings, algorithm)
+            for kind in (self.manifest, *self.manifest["fixed"].values()):
+                kind["actor"] = kind.get("actor") or ACTOR_KINDS[cast(Manifest, kind)["algorithm"]]
             self.team = Team.from_json(self.manifest["team"])
             for part in sorted(needed & self.manifest["parts"].keys()):
                 expected, file = self.manifest["crc32"][part], self.folder / f"{part}.safetensors"
@@ -159,8 +174,12 @@ class Checkpoint:
         actors = {}
         for name, weights in self.read("policy").items():
             kind = self.manifest["fixed"].get(name, self.manifest)
-            actors[name] = SavedActor(self.team.group(name), kind["algorithm"], kind["network"], weights)
+            actors[name] = SavedActor(self.team.group(name), kind["actor"], kind["network"], weights)
         return actors
+
+    def trained_groups(self) -> list[str]:
+        """The groups that learned."""
+        return [name for name in self.manifest["parts"]["policy"] if name not in self.manifest["fixed"]]
 
     def with_own_opponents(self, values: Values) -> Values:
         """Settings whose saved policies come from here, since the runs that made them may be gone."""
@@ -170,25 +189,29 @@ class Checkpoint:
         }
         return {**values, "fixed_groups": fixed}
 
+    def network_differences(self, architecture: Architecture) -> list[str]:
+        """The keys in which a network is not the saved one."""
+        saved, network = self.manifest["network"], plain(architecture)
+        if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
+            del network["encoder"]
+        del network["layer_norm"]  # saved weights have their own switch
+        if not network["fcnet_activation"] and saved["fcnet_activation"] == _usual_activation(self.manifest):
+            del network["fcnet_activation"]
+        return [key for key in network if saved.get(key) != network[key]]
+
     def check_fits(
-        self, algorithm: str, team: Team, architecture: Architecture, learning: list[str], whole: bool
+        self, algorithm: str, kind: PolicyKind, team: Team, learning: list[str], whole: bool
     ) -> None:
         """Refuses another algorithm, team or network. Unless `whole`, only the actors must fit."""
-        saved, network = self.manifest, plain(architecture)
-        if network["encoder"] and saved["network"]["encoder"]:  # code may move; its weights must still fit
-            network["encoder"] = saved["network"]["encoder"]
-        del network["layer_norm"]  # saved weights have their own switch
-        if not network["fcnet_activation"] and saved["network"]["fcnet_activation"] == _usual_activation(
-            saved
-        ):
-            del network["fcnet_activation"]
-        differing = [key for key in network if saved["network"].get(key) != network[key]]
-        networks = [{key: each.get(key) for key in differing} for each in (saved["network"], network)]
+        saved, network, trained = self.manifest, kind["network"], self.trained_groups()
+        differing = [key for key in self.network_differences(network) if whole or key not in NOT_THE_ACTORS]
+        networks = [{key: plain(each).get(key) for key in differing} for each in (saved["network"], network)]
         any_size = bool(network["attention_dim"] and network["share_weights"])
         fits = self.team == team if whole else _acting(self.team, any_size) == _acting(team, any_size)
-        trained = [name for name in saved["parts"]["policy"] if name not in saved["fixed"]]
+        actors = f"{saved['actor']}, of {saved['algorithm']}", f"{kind['actor']}, of {algorithm}"
         for what, then, now, same in [
-            ("algorithm", saved["algorithm"], algorithm, saved["algorithm"] == algorithm),
+            ("algorithm", saved["algorithm"], algorithm, saved["algorithm"] == algorithm or not whole),
+            ("algorithm, whose kind of actor differs", *actors, saved["actor"] == kind["actor"]),
             ("team", self.team.describe(), team.describe(), fits),
             ("network", *networks, not differing),
             ("set of groups that learn", trained, learning, set(learning) <= set(trained)),

@@ -17,6 +17,7 @@ from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
 from marl.runs.checkpoint import MANIFEST
 from marl.runs.metrics_log import MetricsLog, to_json
+from marl.runs.ranking import BY_RETURN
 from marl.schema import documents
 from marl.schema.section import Values
 from marl.version import __version__
@@ -101,9 +102,9 @@ class RunFolder:
         """The checkpoints' folders, the earliest first."""
         return sorted(self.path.glob("checkpoints/step_*"))
 
-    def best_score(self) -> float:
-        """The highest score of a checkpoint, or minus infinity."""
-        return max(map(_score, self.checkpoints), default=-float("inf"))
+    def best_score(self, score_by: str) -> float:
+        """The highest score of this kind that a checkpoint has, or minus infinity."""
+        return max((_score(each, score_by) for each in self.checkpoints), default=-float("inf"))
 
     def pretraining(self, stage: Values) -> "RunFolder":
         """The first stage's own run folder, which is made if need be."""
@@ -140,7 +141,9 @@ class RunFolder:
         """Replaces one of the folder's JSON files."""
         replace_file(self.path / name, to_json(document, indent=1))
 
-    def add_checkpoint(self, env_steps: int, save: Callable[[Path], object], keep: int) -> None:
+    def add_checkpoint(
+        self, env_steps: int, save: Callable[[Path], object], keep: int, score_by: str = BY_RETURN
+    ) -> None:
         """Saves a checkpoint. It gets its name only once it is whole, and only then does an older one go."""
         folder = self.path / "checkpoints"
         final, partial = folder / f"step_{env_steps:012d}", folder / "partial"
@@ -152,7 +155,7 @@ class RunFolder:
                 flush(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-        best = max(reversed(self.checkpoints), key=_score)
+        best = max(reversed(self.checkpoints), key=lambda each: _score(each, score_by))
         with suppress(OSError):  # not every file system has links
             (self.path / "best").unlink(missing_ok=True)
             (self.path / "best").symlink_to(best.relative_to(self.path))
@@ -231,9 +234,10 @@ def enter_working_folder(marked: Marker) -> None:
         os.chdir(marked["working_folder"])
 
 
-def _score(checkpoint: Path) -> float:
+def _score(checkpoint: Path, score_by: str) -> float:
     try:
-        return float(json.loads((checkpoint / MANIFEST).read_bytes())["run"]["score"])
+        progress = json.loads((checkpoint / MANIFEST).read_bytes())["run"]
+        return float(progress["score"]) if progress.get("score_by", BY_RETURN) == score_by else -float("inf")
     except (OSError, ValueError, KeyError, TypeError):
         return -float("inf")
 

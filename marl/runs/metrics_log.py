@@ -83,3 +83,5 @@ def numbers(row: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, 
             yield from numbers(value, f"{prefix}{key}/")
         elif isinstance(value, int | float) and math.isfinite(value):
             yield f"{prefix}{key}", value
+        elif getattr(value, "shape", None) == () and hasattr(value, "item"):  # NumPy's or torch's
+            yield from numbers({key: value.item()}, prefix)

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from marl.config.run_settings import CheckpointSettings
 from marl.processes.signals import uninterrupted
 from marl.runs.checkpoint import RunProgress
 from marl.runs.event_log import EventLog
 from marl.runs.folder import RunFolder
+from marl.runs.ranking import Ranking
 from marl.runs.results import IterationResult, MetricsRow
 
 logger = logging.getLogger("marl")
+PASSED_ON = ("curriculum_stage", "custom", "past_versions", "rating", "ratings", "simulated_gpus")
 
 
 class Trainer(Protocol):
@@ -45,7 +47,10 @@ class Recorder:
         self._folder, self._trainer, self._rules = folder, trainer, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
         self._scores: dict[int, float] = {}  # the latest one, by the env steps of the weights that earned it
-        self._best = folder.best_score()
+        config = trainer.config
+        evaluates, stages = bool(config.evaluation_interval), len(config.curriculum or ())
+        self._ranking = Ranking(rules.best_by, evaluates, config.settings().self_play is not None, stages)
+        self._best = folder.best_score(self._ranking.name)
         self._writing: Future[None] | None = None
 
     def record(self, result: IterationResult) -> MetricsRow:
@@ -53,11 +58,9 @@ class Recorder:
         self.seconds = time.monotonic() - self._start
         row = _row(result, self.seconds)
         self._folder.metrics.append(row)
-        evaluates = self._trainer.config.evaluation_interval
-        scored = row.get("evaluation") if evaluates else row
-        score = scored["episode_return"] if scored else math.nan
+        score = self._ranking.score(row)
         self._scores = {row["env_steps"]: score} if math.isfinite(score) else {}
-        is_best = evaluates and math.isfinite(score) and score > self._best
+        is_best = self._ranking.saves_each_best and score > self._best
         if is_best or self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
             self._finish_writing()
             self._saved_at = self.seconds
@@ -82,11 +85,12 @@ class Recorder:
 
     def _begin_writing(self) -> Future[None]:
         steps, held = self._trainer.env_steps, ExitStack()
-        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=self._scores.get(steps))
+        score, score_by = self._scores.get(steps), self._ranking.name
+        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=score, score_by=score_by)
 
         def add_checkpoint() -> None:
             with held:
-                self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints)
+                self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints, score_by)
 
         with uninterrupted():
             write = held.enter_context(self._trainer._snapshot(progress))
@@ -104,7 +108,7 @@ class Recorder:
         if isinstance(error, OSError):
             message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
             self._trainer.event_log.note("checkpoint_failed", message)
-            self._best = self._folder.best_score()
+            self._best = self._folder.best_score(self._ranking.name)
         elif error:
             raise error
 
@@ -131,7 +135,9 @@ def _row(result: IterationResult, seconds: float) -> MetricsRow:
     if "num_env_steps_dropped" in sampled:
         row["dropped_steps"] = sampled["num_env_steps_dropped"]
     if "evaluation" in result and (scored := result["evaluation"].get("env_runners")):
-        row["evaluation"] = {"episode_return": scored["episode_return_mean"], "metrics": scored["metrics"]}
-    if "simulated_gpus" in result:
-        row["simulated_gpus"] = result["simulated_gpus"]
-    return row
+        row["evaluation"] = {
+            "episode_return": scored["episode_return_mean"],
+            "group_returns": scored.get("module_episode_returns_mean", {}),
+            "metrics": scored["metrics"],
+        }
+    return cast(MetricsRow, row | {key: value for key, value in result.items() if key in PASSED_ON})

@@ -37,7 +37,15 @@ class SamplingSummary(EpisodeSummary, CpuUse):
     reward_per_step: float
 
 
-class IterationResult(TypedDict):
+class Ratings(TypedDict, total=False):
+    """How self-play stands."""
+
+    rating: float
+    ratings: dict[str, float]
+    past_versions: int
+
+
+class IterationResult(Ratings):
     """What `Algorithm.train` returns, as far as marl reads it."""
 
     training_iteration: int
@@ -46,6 +54,8 @@ class IterationResult(TypedDict):
     time_split: dict[str, float]
     events: dict[str, int]
     evaluation: NotRequired[dict[str, EpisodeSummary]]  # under `env_runners`
+    curriculum_stage: NotRequired[int]
+    custom: NotRequired[dict[str, float]]  # what callbacks have logged
     simulated_gpus: NotRequired[int]
 
 
@@ -82,14 +92,36 @@ class Scores(Score):
     simulated_gpus: NotRequired[int]
 
 
+class Seat(TypedDict):
+    """How one group of a run did against another's groups. It wins an episode by the higher return."""
+
+    episode_return: float
+    opponents_return: float
+    margin: Interval
+    won: int
+    drawn: int
+    lost: int
+    varied: bool  # whether any two episodes differed in length or returns
+
+
+class Match(TypedDict):
+    """What `marl eval --against` finds."""
+
+    episodes: int  # in each seat
+    checkpoint: str
+    against: str
+    seats: dict[str, Seat]
+
+
 class EvaluationRow(TypedDict):
     """An evaluation, as a line of `metrics.jsonl` holds it."""
 
     episode_return: float
+    group_returns: dict[str, float]
     metrics: dict[str, float]
 
 
-class MetricsRow(TypedDict):
+class MetricsRow(Ratings):
     """A line of `metrics.jsonl`: one iteration."""
 
     iteration: int
@@ -109,4 +141,6 @@ class MetricsRow(TypedDict):
     learners: dict[str, dict[str, float]]
     dropped_steps: NotRequired[int]
     evaluation: NotRequired[EvaluationRow]
+    curriculum_stage: NotRequired[int]
+    custom: NotRequired[dict[str, float]]
     simulated_gpus: NotRequired[int]

@@ -39,6 +39,9 @@ class Batch(TypedDict, Generic[Array], total=False):
     seen: Array  # [N]: whose observations a network reads, if more than the `present`
     extra: Array  # [N, X]: more inputs of a critic
     common: Array  # [C]: likewise, the same for every agent
+    best: Array  # [N]: for a user's mixer: each agent's highest value
+    taken: Array  # [N, 1]: likewise, the action whose value is mixed
+    features: Array  # [N, F]: for a user's loss: the inputs of the actor's last layer
     state_in: Array  # RLlib's name for `memory`, in `forward_inference`
 
 

@@ -26,16 +26,16 @@ class EpisodeStats:
         self._terminated = self._truncated = np.zeros(envs, bool)  # by the latest step
         self._episodes: dict[int, Episode] = {}
 
-    def begin(self, indices: np.ndarray, seeds: Sequence[int], reported: Container[int]) -> None:
+    def begin(self, indices: np.ndarray, episodes: Sequence[Episode], reported: Container[int]) -> None:
         """Starts an episode in each of these envs. The listeners hear only of those that are `reported`."""
         self._rewards.begin(indices)
         for totals in (self._returns, self._summed_returns, self.lengths, self._agent_lengths):
             totals[indices] = 0
         for totals in self._metrics.values():
             totals[:, indices] = 0
-        for env, seed in zip(indices.tolist(), seeds, strict=True):
+        for env, episode in zip(indices.tolist(), episodes, strict=True):
             self._is_reported[env] = env in reported
-            self._episodes[env] = Episode(f"{seed:08x}", seed)
+            self._episodes[env] = episode
             self._tell("on_episode_created", env)
             self._tell("on_episode_start", env)
 

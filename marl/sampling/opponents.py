@@ -1,12 +1,71 @@
-"""Groups that do not learn: `fixed_groups`."""
+"""The players that do not learn: `fixed_groups`, and the past policies of `self_play`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
 
 from marl.config.settings import Settings
 from marl.envs.registry import find_callable
+from marl.envs.specs.encoding import ObsBatch
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.scripts import Script
 from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint, SavedActor
+from marl.sampling.acting import Acting, Chosen, Exploration
+
+Weights = dict[str, dict[str, np.ndarray]]  # by group and name
+
+
+class PastWeights(NamedTuple):
+    """One past version of a group's opponents."""
+
+    id: int
+    weights: Weights
+
+
+class PastActors(NamedTuple):
+    """The same, built."""
+
+    id: int
+    actors: dict[str, Acting]
+
+
+class LineUps:
+    """Which past policies play in each env's episode."""
+
+    def __init__(self, team: Team, envs: int, past_share: float) -> None:
+        self._groups, self._past_share = team.groups, past_share
+        self._playing: dict[int, PastActors] = {}  # by env
+        self.learns = np.ones((envs, len(team.groups)), bool)  # whether a group's rows are its own policy's
+
+    def begin(self, env: int, offers: Mapping[str, PastActors], rng: np.random.Generator) -> dict[str, int]:
+        """Draws an episode's players from each group's `offers`. Returns the past groups' versions."""
+        self._playing.pop(env, None)
+        past = {}
+        if offers and rng.random() < self._past_share:
+            self._playing[env] = offer = list(offers.values())[rng.integers(len(offers))]
+            past = dict.fromkeys(offer.actors, offer.id)
+        self.learns = self.learns.copy()  # a rollout may hold the old one
+        self.learns[env] = [group.name not in past for group in self._groups]
+        return past
+
+    def act(
+        self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None, chosen: Chosen
+    ) -> None:
+        """Overwrites the actions and the next memory in `chosen`, where a past policy plays."""
+        actions, _, remembered = chosen
+        for group in self._groups:
+            acting, envs_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Acting, list[int]]()
+            for env, past in self._playing.items():
+                if acting[env] and group.name in past.actors:
+                    envs_of.setdefault(past.actors[group.name], []).append(env)
+            for actor, envs in envs_of.items():
+                seen = {name: column[envs] for name, column in obs_batch.of(group).items()}
+                rows, slots, size = np.array(envs)[:, None], group.slots, actor.memory_size
+                own, _, next_memory = actor.act(seen, memory[rows, slots, :size], explore)
+                actions[rows, slots, : group.action_width], remembered[rows, slots, :size] = own, next_memory
 
 
 def learning_groups(team: Team, settings: Settings) -> list[Group]:

@@ -25,6 +25,8 @@ class Episode:
     is_truncated: bool = False
     custom_data: dict[str, Any] = field(default_factory=dict)
     summed_return: float = 0.0  # over all the agents
+    stage: int = 0  # of any curriculum
+    past_groups: dict[str, int] = field(default_factory=dict)  # played by self-play's past version of this id
 
     @property
     def is_done(self) -> bool:
@@ -87,7 +89,12 @@ def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
     ):
         for statistic, function in (("mean", np.mean), ("min", np.min), ("max", np.max)):
             summary[f"episode_{name}_{statistic}"] = float(function(values)) if values else float("nan")
-    summary["module_episode_returns_mean"] = _means(episode.group_returns for episode in episodes)
+    own = _means(
+        {group: value for group, value in each.group_returns.items() if group not in each.past_groups}
+        for each in episodes
+    )
+    order = episodes[0].group_returns if episodes else ()
+    summary["module_episode_returns_mean"] = {group: own[group] for group in order if group in own}
     summary["metrics"] = _means(episode.metrics for episode in episodes)
     return cast(EpisodeSummary, summary)
 

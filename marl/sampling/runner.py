@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -22,28 +23,30 @@ from marl.perception.callers import Ask
 from marl.processes import events
 from marl.processes.env_vars import variables_set
 from marl.sampling import opponents, video
-from marl.sampling.acting import Act, TeamActor
+from marl.sampling.acting import Act, Acting, TeamActor
 from marl.sampling.episode_stats import Listeners
 from marl.sampling.monitor import RunnerMonitor
+from marl.sampling.opponents import PastActors, PastWeights, Weights
 from marl.sampling.rollout import Episode, Rollout
 from marl.sampling.sampler import RngState, Sampler
 from marl.sampling.shards.opening import is_sharded, open_pools
 from marl.sampling.shards.policy import SharedPolicy
 from marl.sampling.shards.shard import Shard
 from marl.sampling.shards.sharded_sampler import Delivery, ShardedSampler
-from marl.sampling.spec import RunnerSpec
+from marl.sampling.spec import NextEpisodes, RunnerSpec
 
 AnySampler = Sampler | ShardedSampler
-Weights = dict[str, dict[str, np.ndarray]]  # by group and name
 EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 
 
 class PolicyState(TypedDict, total=False):
-    """The acting weights, the rounds of learning behind them, and the run's env steps."""
+    """The acting weights, the rounds of learning behind them, the run's env steps, and what to play."""
 
     rl_module: Weights
     version: int
     num_env_steps_sampled_lifetime: int
+    stage: int
+    opponents: dict[str, PastWeights]
 
 
 class SharedState(TypedDict, total=False):
@@ -83,6 +86,8 @@ class Runner(ABC):
         self._lock = threading.RLock()  # shards take turns at the policy and the callbacks
         self._salt: Sequence[int] = ()
         self._unequal: set[int] = set()  # see TeamRewards
+        self._next_episodes = NextEpisodes()
+        self._built_actors = WeakValueDictionary[tuple[int, str], Acting]()  # of past versions in play
         self._version = self._steps = self._episodes = 0
         self._cleanup = ExitStack()
         self._cleanup.enter_context(variables_set(self.settings.env_vars))
@@ -95,7 +100,7 @@ class Runner(ABC):
         """The envs' agents and groups."""
         return self.env.team
 
-    def make_env(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
+    def build_envs(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
         """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
         self.stop_envs()
         callers.model_server = server
@@ -126,6 +131,10 @@ class Runner(ABC):
             if "rl_module" in state:
                 self._load_weights(state["rl_module"])
             self._version = state.get("version", self._version)
+        self._next_episodes.stage = state.get("stage", self._next_episodes.stage)
+        if "opponents" in state:
+            offers = state["opponents"].items()
+            self._next_episodes.opponents = {group: self._past_actors(past) for group, past in offers}
         if "num_env_steps_sampled_lifetime" in state:
             self.num_env_steps_sampled_lifetime = state["num_env_steps_sampled_lifetime"]
 
@@ -265,6 +274,10 @@ class Runner(ABC):
     @abstractmethod
     def _load_weights(self, weights: Weights) -> None: ...
 
+    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Acting:
+        """For self-play: a new actor of a learning group, with weights of its own."""
+        raise NotImplementedError
+
     def _listens(self, event: str) -> bool:
         """Whether any callback wants this event of an episode."""
         return False
@@ -278,13 +291,21 @@ class Runner(ABC):
     def _log_episodes(self, episodes: list[Episode]) -> None:  # noqa: B027
         """Adds these episodes' statistics to the metrics."""
 
+    def _past_actors(self, past: PastWeights) -> PastActors:
+        actors = {}
+        for group, weights in past.weights.items():
+            # Version 0 may be given anew, with weights that were loaded.
+            built = self._built_actors.get((past.id, group)) if past.id else None
+            actors[group] = self._built_actors[past.id, group] = built or self._actor_with(group, weights)
+        return PastActors(past.id, actors)
+
     def _pools(self) -> list[EnvPool]:
         return [pool for sampler, _ in self._samplers.values() for pool in sampler.pools]
 
     def _recycle_if_due(self) -> None:
         if (reason := self._monitor.recycle_reason) and not self._monitor.replaceable:
             events.report("runner_recycled", f"The trainer's envs are built again. {reason}", runner=0)
-            self.make_env(salt=[self._version])
+            self.build_envs(salt=[self._version])
 
     def _rollout(self, sampler: AnySampler, timesteps: int, explore: bool) -> Rollout:
         length = -(-timesteps // _size(sampler))
@@ -350,7 +371,9 @@ class Runner(ABC):
         listeners: Listeners = {
             event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)
         }
-        return Sampler(envs, actor, self.settings, listeners, self._monitor, self._unequal, act)
+        return Sampler(
+            envs, actor, self.settings, listeners, self._monitor, self._unequal, act, self._next_episodes
+        )
 
     @contextmanager
     def _calling_envs(self) -> Iterator[None]:

@@ -106,7 +106,7 @@ class LocalRunnerPool(RunnerPool):
         return list(self.runners)
 
     def build_envs(self) -> list[Team]:
-        return [team for teams in self.each(methodcaller("make_env")) for team in teams]
+        return [team for teams in self.each(methodcaller("build_envs")) for team in teams]
 
     def share(self, state: SharedState) -> None:
         for runner in self.runners.values():

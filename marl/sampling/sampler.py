@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.supervisor import Supervisor
 from marl.processes import events
 from marl.sampling.acting import Act, Exploration, TeamActor
-from marl.sampling.batch import Batch
+from marl.sampling.batch import Batch, map_columns
 from marl.sampling.episode_stats import EpisodeStats, Listeners
 from marl.sampling.monitor import RunnerMonitor
+from marl.sampling.opponents import LineUps
 from marl.sampling.rollout import Episode, Rollout
 from marl.sampling.rollout_buffer import Columns, RolloutBuffer, group_stream
+from marl.sampling.spec import NextEpisodes
 from marl.sampling.timing import Laps
 
 logger = logging.getLogger("marl")
@@ -40,10 +43,11 @@ class Sampler:
         monitor: RunnerMonitor,
         unequal: set[int],
         act: Act,
+        next_episodes: NextEpisodes,
     ) -> None:
         """`unequal` is as for TeamRewards, and `act` is how to reach the actor."""
         self.envs, self._actor, self._settings, self._monitor = envs, actor, settings, monitor
-        self.pools, self._act = [envs], act
+        self.pools, self._act, self._next_episodes = [envs], act, next_episodes
         team, count = envs.team, envs.num_envs
         rewards = TeamRewards(team, actor.learning, count, settings.team_reward == "mean", unequal)
         self._stats, self._absences = EpisodeStats(team, count, rewards, listeners), Absences(team, count)
@@ -58,6 +62,8 @@ class Sampler:
         self._seams = np.arange(seed, seed + count) + 1
         self._obs = ObsBatch.empty(envs.team, envs.num_envs)
         self._memory = actor.blank_memory(envs.num_envs)
+        self._stages = np.zeros(count, int)  # of each env's latest reset
+        self._line_ups = settings.self_play and LineUps(team, count, settings.self_play.past_share)
         self._laps = Laps([])
         self._interrupted = False  # by an exception, which leaves the envs out of step
 
@@ -83,7 +89,7 @@ class Sampler:
         supervisor, count, all_envs = self.supervisor, self.envs.num_envs, np.arange(self.envs.num_envs)
         fresh = np.ones(count, bool)
         needs_bootstrap = np.zeros(count, bool)  # the env's last row needs one after it
-        seams = self._seams
+        seams, is_training = self._seams, not self.envs.workers[0].context.evaluation
         self._seams = seams + 2**31
         if self._interrupted:
             supervisor.drop_episodes()
@@ -102,7 +108,8 @@ class Sampler:
                 fresh, seams = fresh.copy(), seams.copy()  # the buffer may hold them
                 needs_bootstrap[idle], fresh[idle], seams[idle] = False, True, 0
                 # Threads let a slow reset sit out, at the price of a seed that does not repeat.
-                self._begin_episodes(self._training_seeds, range(count), self._settings.stepping != "threads")
+                is_patient = self._settings.stepping != "threads"
+                self._begin_episodes(self._training_seeds, range(count), is_patient, is_training)
                 if not supervisor.can_step:
                     continue
             waiting = list(supervisor.idle)
@@ -153,8 +160,8 @@ class Sampler:
         self.restart()
         self.supervisor.drop_episodes()
         while scored or waiting:
-            if self.supervisor.idle:
-                self._begin_episodes(next_seeds, scored, patient=True)  # the others only fill the batch
+            if self.supervisor.idle:  # the envs that are not scored only fill the batch
+                self._begin_episodes(next_seeds, scored, patient=True, training=False)
             if self.supervisor.can_step:
                 if watch:
                     for env in scored.keys() - self.supervisor.idle:
@@ -201,7 +208,8 @@ class Sampler:
     def _inputs(self) -> Columns:
         """The columns that are known before a step."""
         waits = {"waited": self._absences.waited, "last_action": self._absences.last_action}
-        return vars(self._obs) | waits | {"memory": self._memory}
+        learns = {"learns": self._line_ups.learns} if self._line_ups else {}
+        return vars(self._obs) | waits | learns | {"memory": self._memory}
 
     def _step(
         self, exploration: Exploration | None, limit: int | None, baseline: str | None = None
@@ -210,7 +218,10 @@ class Sampler:
         row = self._inputs()
         self._laps.end("transfer")
         if baseline is None:
-            row["action"], row["log_prob"], self._memory = self._act(self._obs, self._memory, exploration)
+            chosen = self._act(self._obs, self._memory, exploration)
+            if self._line_ups:
+                self._line_ups.act(self._obs, self._memory, exploration, chosen)
+            row["action"], row["log_prob"], self._memory = chosen
             self._laps.end("policy")
             step = self.envs.step(row["action"])
         else:
@@ -231,14 +242,31 @@ class Sampler:
         return row
 
     def _begin_episodes(
-        self, seeds_for: Callable[[np.ndarray], list[int]], reported: Container[int], patient: bool
+        self,
+        seeds_for: Callable[[np.ndarray], list[int]],
+        reported: Container[int],
+        patient: bool,
+        training: bool,
     ) -> None:
+        """Resets idle envs. Other than in `training`, they get the last stage and no past opponents."""
+        plan = self._next_episodes if training else NextEpisodes(len(self._settings.curriculum or [0]) - 1)
+        stage = plan.stage
+        self.envs.reset_options = self._settings.reset_options(stage)
+
+        def staged_seeds(ready: np.ndarray) -> list[int]:
+            self._stages[ready] = stage  # a slow reset may end in a later one
+            return seeds_for(ready)
+
         self._laps.end("transfer")
-        if begun := self.supervisor.reset(seeds_for, patient):
+        if begun := self.supervisor.reset(staged_seeds, patient):
             self._obs.put(begun.envs, begun.obs_batch)
             self._memory[begun.envs] = 0
             self._absences.begin(begun.envs)
-            self._stats.begin(begun.envs, begun.seeds, reported)
+            episodes = []
+            for env, seed in zip(begun.envs.tolist(), begun.seeds, strict=True):
+                past = self._line_ups.begin(env, plan.opponents, self.rng) if self._line_ups else {}
+                episodes.append(Episode(f"{seed:08x}", seed, stage=int(self._stages[env]), past_groups=past))
+            self._stats.begin(begun.envs, episodes, reported)
         elif not self.supervisor.can_step:
             time.sleep(0.01)
         self._laps.end("simulator")
@@ -258,5 +286,8 @@ class Sampler:
         for column, group in enumerate(self.envs.team.groups):
             if (actor := self._actor.learning.get(group.name)) is not None:
                 team_reward = None if paid_apart else rows["team_rewards"][:, column]
-                streams[group.name] = group_stream(rows, group, team_reward, actor.memory_size)
+                stream = group_stream(rows, group, team_reward, actor.memory_size)
+                if self._line_ups:  # a fragment's last row never acted, and marks its end
+                    stream = map_columns(itemgetter(rows["learns"][:, column] | (rows["seam"] > 0)), stream)
+                streams[group.name] = stream
         return streams

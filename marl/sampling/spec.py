@@ -11,6 +11,15 @@ from marl.devices.assignment import DeviceAssignment
 from marl.devices.context import Context
 from marl.devices.plan import Plan
 from marl.runs.checkpoint import SavedActor
+from marl.sampling.opponents import PastActors
+
+
+@dataclass
+class NextEpisodes:
+    """What the trainer has last said of the training episodes to come."""
+
+    stage: int = 0  # of any curriculum
+    opponents: Mapping[str, PastActors] = field(default_factory=dict)  # of each group, in self-play
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def _no_flag(value: object) -> object:
     return value
 
 
-def _is_number(value: object) -> TypeGuard[float]:
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether it is a finite number, and no flag."""
     return isinstance(value, int | float | np.number) and not isinstance(value, bool) and math.isfinite(value)
 
 
@@ -32,7 +33,7 @@ def _unquoted(value: object) -> object:
 
 def _share(value: object) -> float:
     value = _unquoted(value)
-    if not _is_number(value) or value < 0:
+    if not is_number(value) or value < 0:
         raise ValueError("a share is a number, 0 or more")
     if value > 1 and value != int(value):
         raise ValueError(
@@ -52,7 +53,7 @@ def _device(value: object) -> str:
 def _schedule(value: object) -> ScheduleValue:
     value = _unquoted(value)
     points: Sequence[Any] = value if isinstance(value, list | tuple) else [[0, value]]
-    pairs = all(isinstance(p, list | tuple) and len(p) == 2 and all(map(_is_number, p)) for p in points)
+    pairs = all(isinstance(p, list | tuple) and len(p) == 2 and all(map(is_number, p)) for p in points)
     if not (points and pairs and all(level >= 0 for _, level in points)):
         raise ValueError("it is a number, 0 or more, or a schedule such as [[0, 1.0], [50000, 0.05]]")
     if any(first[0] > second[0] for first, second in itertools.pairwise(points)):
@@ -76,6 +77,27 @@ def _code(value: object) -> object:
     if not (callable(value) or (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value))):
         raise ValueError("code is named as module:callable")
     return value
+
+
+def _mixer(value: object) -> object:
+    if value is None or value in ("qmix", "vdn"):
+        return value
+    try:
+        return _code(value)
+    except ValueError:
+        raise ValueError("it is qmix, vdn, null, or your own as module:callable") from None
+
+
+def switched(value: object) -> object:
+    """A section's values, where `true` stands for its defaults and `false` for none."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
+def listed(value: object) -> object:
+    """A list, where one name or nothing stands for one."""
+    return [value] if isinstance(value, str) else [] if value is None else value
 
 
 def _player(value: object) -> object:
@@ -104,6 +126,7 @@ Share = Annotated[float, PlainValidator(_share)]
 ShareOrAuto = Annotated[Any, PlainValidator(lambda value: value if value == "auto" else _share(value))]
 Device = Annotated[str, PlainValidator(_device)]
 Code = Annotated[Any, PlainValidator(_code)]
+Mixer = Annotated[Any, PlainValidator(_mixer)]
 Player = Annotated[Any, PlainValidator(_player)]
 # Typed loosely, since pydantic warns when it dumps a list that a plain validator gave to a union.
 Schedule = Annotated[Any, PlainValidator(_schedule)]

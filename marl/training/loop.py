@@ -15,6 +15,8 @@ from marl.sampling.rollout import Episode, Rollout, summarise
 from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RngState
 from marl.sampling.timing import TimeSplit
+from marl.training.curriculum import FEWEST_EPISODES, reached_goal
+from marl.training.opponent_pool import OpponentPool
 
 STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
@@ -51,6 +53,8 @@ class Loop(ABC):
         self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, CUTS: 0, VERSION: 0}
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
+        self.stage = 0  # of any curriculum
+        self.opponents: OpponentPool | None = None  # given for self-play
         self._reported_values: dict[str, float] = {}
         self.begin_iteration()
 
@@ -69,13 +73,25 @@ class Loop(ABC):
             **self.split.cpu_use(),
         }
 
+    def advance_stage(self) -> bool:
+        """Moves a curriculum on, if its stage has met a goal. Returns whether it has."""
+        if not (stages := self._settings.curriculum):
+            return False
+        fewest = min(FEWEST_EPISODES, self._settings.metrics_num_episodes_for_smoothing)
+        if goal := reached_goal(stages[self.stage], self._recent, self.counts[STEPS], fewest):
+            self.stage += 1
+            self._recent.clear()
+            self._log.note("curriculum_stage", f"Stage {self.stage} of the curriculum begins: {goal}.")
+        return bool(goal)
+
     @abstractmethod
     def run_round(self) -> None:
         """Learns from one batch."""
 
     def get_state(self) -> dict[str, Any]:
-        """The counters, and the runners' generators."""
-        return {"progress": dict(self.counts), "runner_random": dict(self._rngs)}
+        """The counters, the runners' generators, and any curriculum's stage and past policies."""
+        state = {"progress": dict(self.counts), "runner_random": dict(self._rngs), "stage": self.stage}
+        return state | ({"self_play": self.opponents.get_state()} if self.opponents else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned."""
@@ -85,6 +101,9 @@ class Loop(ABC):
         if progress := state.get("progress"):
             self.counts = {key: progress.get(key, 0) for key in self.counts}
             self._recent.clear()
+            self.stage = min(state.get("stage", 0), len(self._settings.curriculum or [0]) - 1)
+            if self.opponents:
+                self.opponents.set_state(state.get("self_play", {}))
 
     def _left_over(self, state: Mapping[str, Any]) -> Rollout | None:
         """The rollout in a state that was counted, but not yet learned from."""
@@ -95,7 +114,10 @@ class Loop(ABC):
         return Rollout(streams, [], left["steps"], version=left["version"])
 
     def _count(self, rollout: Rollout) -> None:
-        self._recent.extend(rollout.episodes)
+        self._recent.extend(episode for episode in rollout.episodes if episode.stage == self.stage)
+        if self.opponents:
+            for episode in rollout.episodes:
+                self.opponents.record(episode)
         self._earned += rollout.reward
         self.counts[STEPS] += rollout.steps
         self.counts[EPISODES] += len(rollout.episodes)

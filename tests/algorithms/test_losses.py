@@ -123,7 +123,7 @@ def two_steps(**changes):
 def test_the_q_loss_on_paper(mixer, double_q, reward, expected):
     settings = QSettings(gamma=0.5, double_q=double_q, advantage_learning=0)
     actor = QActor(group := group_of(spaces.Discrete(3), agents=2), settings.architecture())
-    objective = QObjective(actor, group, mixer, settings)
+    objective = QObjective(actor, group, settings, mixer)
     answer(actor.network, 1.0, 2, 3), answer(objective.target_actor.network, 30.0, 10, 20)
     rows = two_steps(reward=torch.tensor([[reward, [99.0] * len(reward)]]))
     assert objective.loss(actor, rows)[0].item() == pytest.approx(expected)
@@ -137,7 +137,7 @@ def test_the_qmix_loss_on_paper():
     for layer, outputs in zip(layers, ([-2.0, 1], [1.0, *[9] * 6], [-3.0], [4.0]), strict=True):
         layer.weight.data.zero_()
         layer.bias.data = torch.tensor(outputs)
-    objective = QObjective(actor, group, mixer, settings)
+    objective = QObjective(actor, group, settings, mixer)
     answer(actor.network, 1.0, 2, 3), answer(objective.target_actor.network, 30.0, 10, 20)
     value, later = 3 * (2 * 2 + 3 + 1) + 4, 3 * (2 * 10 + 20 + 1) + 4
     rows = two_steps(state=torch.zeros(1, 2, 5), state_pixels=torch.zeros(1, 2, 0))
@@ -148,7 +148,7 @@ def test_the_qmix_loss_on_paper():
 def test_widened_gaps_corrected_traces_and_the_level_on_paper(correct_traces, regret):
     settings = QSettings(gamma=0.5, td_lambda=0.5, advantage_learning=0.75, correct_traces=correct_traces)
     actor = QActor(group := group_of(spaces.Discrete(2), agents=1), settings.architecture())
-    objective = QObjective(actor, group, Mixer(), settings)
+    objective = QObjective(actor, group, settings, Mixer())
     answer(actor.network, 1.0, 2), answer(objective.target_actor.network, 12.0, 20)
     actor.level += 100
     rows = {
@@ -185,7 +185,7 @@ def test_a_dueling_head_centres_on_the_legal_actions():
 @pytest.mark.parametrize(("tau", "expected"), [(1, 8), (0.25, 2)])
 def test_hard_and_soft_target_updates(tau, expected):
     actor = QActor(group := group_of(spaces.Discrete(1)), QSettings().architecture())
-    objective = QObjective(actor, group, Mixer(), QSettings())
+    objective = QObjective(actor, group, QSettings(), Mixer())
     answer(actor.network, 8.0), answer(objective.target_actor.network, 0.0)
     objective.update_targets(tau)
     assert objective.target_actor.network.head.bias.item() == expected
@@ -201,7 +201,7 @@ def test_the_ppo_loss_on_paper():
     )
     group = group_of(spaces.Discrete(3), agents=2)
     actor = StochasticActor(group, settings.architecture())
-    objective = PPOObjective(actor, group, False, settings)
+    objective = PPOObjective(actor, group, settings)
     answer(actor.network, 0.0, 0, 0), answer(objective.critic, 4.0)
     # Every action had probability 1/3. Now the masked agent's second has 1/2.
     rows = two_steps(reward=column(1.0, 2), log_prob=torch.full((1, 2, 2), -math.log(3)))

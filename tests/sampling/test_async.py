@@ -12,7 +12,7 @@ import pytest
 from harness import built, config_for, events, learn, lines, marl_here, survivors, until
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
-from marl.algorithms.ppo import PPOLearner
+from marl.algorithms.on_policy import OnPolicyLearner
 from marl.errors import ConfigError, EnvError
 from marl.sampling.shards.policy import SharedPolicy
 from marl.sampling.shards.stitching import stitched
@@ -122,7 +122,7 @@ def test_an_episodes_last_steps_do_not_grow_stale_behind_a_slow_reset(monkeypatc
 def test_training_goes_on_after_interrupts_in_the_learner():
     with at_own_pace() as trained:
         for _ in range(3):
-            interrupted = mock.patch.object(PPOLearner, "learn", side_effect=KeyboardInterrupt)
+            interrupted = mock.patch.object(OnPolicyLearner, "learn", side_effect=KeyboardInterrupt)
             with interrupted, pytest.raises(KeyboardInterrupt):
                 trained.train()
         assert trained.train()["env_runners"]["weights_version"] == 1

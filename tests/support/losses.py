@@ -6,9 +6,8 @@ from gymnasium import spaces
 from harness import group_of, random_stream
 
 from marl.algorithms.nn.actors import QActor, StochasticActor
-from marl.algorithms.nn.mixers import Mixer, MonotonicMixer, SumMixer
 from marl.algorithms.nn.soft_actor import SoftActor
-from marl.algorithms.objectives.ppo import PPOObjective
+from marl.algorithms.objectives.ppo import MAPPOObjective, PPOObjective
 from marl.algorithms.objectives.q_learning import QObjective
 from marl.algorithms.objectives.sac import SACObjective
 from marl.config.algorithm_settings import SETTINGS
@@ -62,14 +61,13 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     architecture = settings.architecture()
     if "ppo" in algorithm:
         actor = StochasticActor(group, architecture)
-        objective = PPOObjective(actor, group, algorithm == "mappo", settings)
+        objective = (MAPPOObjective if algorithm == "mappo" else PPOObjective)(actor, group, settings)
     elif algorithm == "masac":
         actor = SoftActor(group, architecture)
         objective = SACObjective(actor, group, settings)
     else:
         actor = QActor(group, architecture)
-        mixer = MonotonicMixer(group, architecture) if algorithm == "qmix" else None
-        objective = QObjective(actor, group, mixer or {"vdn": SumMixer, "dqn": Mixer}[algorithm](), settings)
+        objective = QObjective(actor, group, settings)
     actor.to(device), objective.to(device)
     stream = random_stream(group, memory_size=actor.memory_size, individual=settings.pays_agents)
     stream["action_mask"] &= group.real_actions  # as a runner's is: padding is never legal

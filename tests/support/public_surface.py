@@ -14,7 +14,15 @@ from marl.envs.active_pose.options import Options
 from marl.envs.registry import BUNDLED
 from marl.schema.section import Section
 
-MODULES = ["marl", "marl.algorithms", "marl.envs", "marl.envs.active_pose", "marl.errors", "marl.simulators"]
+MODULES = [
+    "marl",
+    "marl.algorithms",
+    "marl.algorithms.parts",
+    "marl.envs",
+    "marl.envs.active_pose",
+    "marl.errors",
+    "marl.simulators",
+]
 # Of an algorithm; RLlib's own methods are RLlib's to keep.
 METHODS = [
     "from_checkpoint",

@@ -42,7 +42,8 @@ def open_pools(
 
     def open_pool(own: Sequence[Context]) -> EnvPool:
         together, copy = supervised and not sharded, replace(options, also_owned=[])
-        return stack.enter_context(open_envs(copy, own, settings.env_options(), together, retries))
+        reading = settings.env_options(contexts[0].evaluation)
+        return stack.enter_context(open_envs(copy, own, reading, together, retries))
 
     if sharded and (size := settings.env_shard_size or own_shard_size(settings.env, settings.env_config)):
         parts = [contexts[start : start + size] for start in range(0, len(contexts), size)]

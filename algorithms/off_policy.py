@@ -19,10 +19,11 @@ from marl.training.loop import CUTS, EPISODES
 SMALL_ROW_BYTES = 2**13
 
 
-class ReplayLearner(TeamLearner):
+class OffPolicyLearner(TeamLearner):
     """Adds each rollout to its group's replay, and trains on windows sampled from that."""
 
     settings: ReplaySettings
+    settings_base = ReplaySettings
     adam_epsilon = 1e-8  # where rewards are rare, gradients are too small for the usual one
 
     def build(self) -> None:
@@ -35,6 +36,7 @@ class ReplayLearner(TeamLearner):
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
         settings, env_steps = self.settings, self.env_steps
         module, replay, clock = self.module[name], self._replays[name], self._clocks[name]
+        self.statistics |= module.objective.begin_round(module.actor, env_steps)
         if not len(replay):  # at the start, and for a learner that was lost
             clock["began"] = clock["trained"] = max(0, env_steps - int(stream["acted"].any(1).sum()))
         with uninterrupted():  # the checkpoint that follows a Ctrl-C must not hold half a row
@@ -61,7 +63,7 @@ class ReplayLearner(TeamLearner):
             updates * self.peers * count * length / max(stream["acted"].any(1).sum(), 1)
         )
         every, tau = settings.target_updates(env_steps)
-        for batch in self._batches(replay, count, updates):
+        for batch in self._batches(name, count, updates):
             self.optimizer_step(name, batch)
             clock["trained"] += steps_per_update
             td_error = self.mean_over_learners(torch.as_tensor(self.statistics.pop("td_error", 0.0)))
@@ -69,10 +71,6 @@ class ReplayLearner(TeamLearner):
             if clock["trained"] - clock["targets"] >= every:
                 module.objective.update_targets(tau)
                 clock["targets"] = clock["trained"]
-
-    def complete(self, rows: Batch[np.ndarray]) -> Batch[np.ndarray]:
-        """Replayed windows, with any more columns that the loss needs."""
-        return rows
 
     def get_state(
         self, components: Components = None, *, not_components: Components = None, **options: object
@@ -107,14 +105,14 @@ class ReplayLearner(TeamLearner):
                 self._replays[name].add(contents)
             self._clocks[name] = dict(state["clocks"][name])
 
-    def _batches(self, replay: Replay, count: int, updates: int) -> Iterator[Batch[Tensor]]:
-        window = self.settings.window
+    def _batches(self, name: str, count: int, updates: int) -> Iterator[Batch[Tensor]]:
+        replay, objective, window = self._replays[name], self.module[name].objective, self.settings.window
         at_once = max(1, GATHERED_BYTES // (self.peers * count * window * replay.row_bytes))
         for done in range(0, updates, at_once):
             rows = replay.sample(self.peers * count * min(at_once, updates - done), window, self.rng)
             if not rows["waited"].any():
                 del rows["waited"]  # which spares the loss that part
-            yield from split(self.tensors(self.complete(rows)), count)[self.rank :: self.peers]
+            yield from split(self.tensors(objective.complete(rows, self.rng)), count)[self.rank :: self.peers]
 
     def _new_replay(self) -> Replay:
         settings = self.settings

@@ -1,0 +1,58 @@
+"""The learner of the algorithms that use each sample for one round."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.config.algorithm_settings import PPOSettings
+from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
+from marl.sampling.batch import Batch, columns, map_columns
+
+# Of the rows in which none of a group acts, as between its turns. Their values matter only at a cut.
+WAITING_SHARE = 0.125
+
+
+class OnPolicyLearner(TeamLearner):
+    """Makes `num_epochs` passes over each rollout, in shuffled minibatches."""
+
+    settings: PPOSettings
+    settings_base = PPOSettings
+
+    def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
+        module, stale = self.module[name], self.timesteps.get("weights_lag", 0) > 0
+        self.fit(name, module.objective.prepare(module.actor, self.tensors(stream), stale))
+
+    def fit(self, name: str, rows: Batch[Tensor]) -> None:
+        """Makes the passes over a group's prepared rows, `[R, ...]`."""
+        settings = self.settings
+        # Windows [W, T] of row numbers. The last row never acted, so it serves as padding.
+        length = settings.unroll_length if settings.recurrent else 1
+        acted = rows["acted"].any(1).cpu().numpy()
+        if not settings.recurrent and (waiting := acted & ~rows["present"].any(1).cpu().numpy()).any():
+            acted[waiting] = self.rng.random(waiting.sum()) < WAITING_SHARE
+        last = len(acted) - 1
+        windows = np.minimum(np.arange(0, last, length)[:, None] + np.arange(length), last)
+        windows = windows[acted[windows].any(1)]
+        if len(windows) < self.peers:
+            return
+
+        updates = max(1, round(acted.sum() / (settings.minibatch_size * self.peers)))  # in each epoch
+        updates = min(updates, len(windows) // self.peers)
+        self.statistics["reuse"] = settings.num_epochs
+        for _ in range(settings.num_epochs):
+            minibatches = np.array_split(self.rng.permutation(windows), updates * self.peers)
+            for batch in self._batches(rows, minibatches[self.rank :: self.peers]):
+                self.optimizer_step(name, batch)
+
+    def _batches(self, rows: Batch[Tensor], minibatches: list[np.ndarray]) -> Iterator[Batch[Tensor]]:
+        row_bytes = sum(column[:1].nbytes for column in columns(rows).values())
+        at_once = max(1, GATHERED_BYTES // (minibatches[0].size * row_bytes))
+        for start in range(0, len(minibatches), at_once):
+            some = minibatches[start : start + at_once]
+            yield from split(self._gather(rows, np.concatenate(some)), [len(each) for each in some])
+
+    def _gather(self, rows: Batch[Tensor], windows: np.ndarray) -> Batch[Tensor]:
+        index = torch.from_numpy(windows.ravel()).to(self.device)
+        return map_columns(lambda column: column.index_select(0, index).unflatten(0, windows.shape), rows)

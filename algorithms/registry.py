@@ -1,0 +1,87 @@
+"""Making an RLlib Algorithm from its parts."""
+
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import marl.algorithms
+from marl.algorithms.module import GroupModule
+from marl.algorithms.objectives.base import Objective
+from marl.algorithms.restoring import ACTORS
+from marl.config.algorithm_settings import SETTINGS, QSettings
+from marl.config.own_code import registered_algorithms
+from marl.config.settings import Settings
+from marl.errors import ConfigError
+from marl.rllib.algorithm import TeamAlgorithm
+from marl.rllib.config import TeamConfig
+from marl.rllib.learner import TeamLearner
+from marl.rllib.module_spec import Parts
+
+
+def register_algorithm(
+    name: str,
+    *,
+    based_on: str | type[TeamAlgorithm] | None = None,
+    settings: type[Settings] | None = None,
+    actor: str | None = None,
+    objective: Callable[..., Objective] | None = None,
+    learner: type[TeamLearner] | None = None,
+    description: str = "",
+) -> type[TeamAlgorithm]:
+    """A new Algorithm, which files name as `module:name`. It takes missing parts from `based_on`.
+
+    `objective(actor, group, settings)` makes the loss and its networks, and `learner` schedules the updates.
+    `actor` is `q`, `stochastic` or `soft`, so a policy loads without your code.
+    """
+    module = sys._getframe(1).f_globals["__name__"]
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name)):
+        raise ConfigError(f"An algorithm's name is letters, digits and _, such as 'happo'; not {name!r}.")
+    if name.lower() in SETTINGS and not module.startswith("marl."):
+        raise ConfigError(f"{name!r} is one of marl's own algorithms. Choose another name.")
+    given: dict[str, Any] = {"settings": settings, "actor": actor, "objective": objective, "learner": learner}
+    inherited = _base(based_on).config_class.parts._asdict() if based_on else {}
+    chosen = inherited | {key: part for key, part in given.items() if part is not None}
+    if missing := [key for key in given if key not in chosen]:
+        raise ConfigError(f"register_algorithm({name!r}) needs `based_on`, or else {', '.join(missing)}.")
+    _check(parts := Parts(**chosen))
+
+    title = name.upper()
+    config_body: dict[str, object] = {
+        "parts": parts,
+        "settings_class": parts.settings,
+        "module_class": GroupModule,
+    }
+    config_body |= {"__module__": module, "__doc__": f"{title}'s AlgorithmConfig."}
+    config = type(f"{title}Config", (TeamConfig,), config_body)
+    body = {"__module__": module, "__doc__": description or f"The algorithm {name}."}
+    keywords = {"name": name, "config": config}
+    algorithm = types.new_class(title, (TeamAlgorithm,), keywords, lambda namespace: namespace.update(body))
+    registered_algorithms[f"{module}:{name}"] = algorithm
+    return algorithm
+
+
+def _base(based_on: object) -> type[TeamAlgorithm]:
+    if isinstance(based_on, str) and based_on.lower() in SETTINGS:
+        return getattr(marl.algorithms, based_on.upper())
+    if not (isinstance(based_on, type) and issubclass(based_on, TeamAlgorithm)):
+        raise ConfigError(f"based_on is an algorithm, or one of {', '.join(SETTINGS)}; not {based_on!r}.")
+    return based_on
+
+
+def _check(parts: Parts) -> None:
+    if parts.actor not in ACTORS:
+        raise ConfigError(
+            f"actor is one of {', '.join(ACTORS)}; not {parts.actor!r}. A network of your own goes in "
+            "model_config.encoder."
+        )
+    if not (isinstance(parts.learner, type) and issubclass(parts.learner, TeamLearner)):
+        raise ConfigError(
+            f"learner must extend OnPolicyLearner or OffPolicyLearner, but is {parts.learner!r}."
+        )
+    if not callable(parts.objective):
+        raise ConfigError(f"objective must be a class or a function, but is {parts.objective!r}.")
+    for needed in (parts.learner.settings_base, QSettings if parts.actor == "q" else Settings):
+        if not (isinstance(parts.settings, type) and issubclass(parts.settings, needed)):
+            raise ConfigError(f"With this learner and actor, settings must extend {needed.__name__}.")

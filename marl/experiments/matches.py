@@ -1,0 +1,61 @@
+"""Setting one run's groups against another's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from marl.errors import ConfigError
+from marl.experiments.scoring import playing, saved_experiment
+from marl.runs.checkpoint import Checkpoint
+from marl.runs.results import Match, Seat
+from marl.sampling.rollout import Episode
+
+RANDOM = "random"
+
+
+def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int) -> Match:
+    """How each of a run's groups does against the other groups of the run `against`, or against `random`."""
+    saved, rival = Checkpoint(run), None if against == RANDOM else Checkpoint(against)
+    if len(saved.team.groups) < 2:
+        raise ConfigError(f"--against needs opposed groups, but {run} has only one. See `groups`.")
+    rival_name = str(rival.folder.resolve()) if rival else RANDOM
+    run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
+    theirs = rival.manifest["parts"]["policy"] if rival else saved.team.members
+    player = {"policy": rival_name} if rival else RANDOM
+    seats = {}
+    for group in saved.trained_groups():
+        if all(other in theirs for other in saved.team.members if other != group):
+            fixed = {other: player for other in saved.team.members if other != group}
+            seats[group] = saved_experiment(run, saved, [*overrides, {"fixed_groups": fixed}])
+    if not seats:
+        raise ConfigError(
+            f"{against} has no opponents for this run. It has policies for {', '.join(theirs)}, and the "
+            f"groups are {', '.join(saved.team.members)}."
+        )
+
+    from marl.sampling import evaluation  # loads torch, so only once the experiments have been accepted
+
+    results: dict[str, Seat] = {}
+    for group, experiment in seats.items():
+        with playing(experiment, saved) as runners:
+            seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
+            shares = runners.map_seeds(lambda share, runner: runner.play(share, None), seeds)
+        played = [episode for share in shares for episode in share]
+        own, others = zip(*(_returns(episode, group) for episode in played), strict=True)
+        margins = [mine - their for mine, their in zip(own, others, strict=True)]
+        results[group] = {
+            "episode_return": fmean(own),
+            "opponents_return": fmean(others),
+            "margin": evaluation.paired_interval(margins),
+            "won": sum(margin > 0 for margin in margins),
+            "drawn": margins.count(0),
+            "lost": sum(margin < 0 for margin in margins),
+            "varied": len({*zip(own, others, map(len, played), strict=True)}) > 1,
+        }
+    return {"episodes": episodes, "checkpoint": str(saved.folder), "against": rival_name, "seats": results}
+
+
+def _returns(episode: Episode, group: str) -> tuple[float, float]:
+    """The group's, and the mean of the others'."""
+    returns = episode.group_returns
+    return returns[group], fmean(value for name, value in returns.items() if name != group)

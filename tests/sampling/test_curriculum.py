@@ -1,0 +1,92 @@
+import json
+from pathlib import Path
+
+import pytest
+from harness import ROOT, built, config_for, lines, marl_says
+
+from marl.errors import ConfigError, EnvError
+from marl.runs.checkpoint import Checkpoint
+
+STAGES = [
+    {"options": {"steps": 2}, "until": {"episode_length": {"below": 3}}},
+    {"options": {"steps": 4}, "until": {"episode_return": 99, "env_steps": 480}},
+    {"options": {"steps": 8}},
+]
+ROUNDS = {"train_batch_size_per_learner": 160, "min_sample_timesteps_per_iteration": 0, "num_epochs": 1}
+
+
+@pytest.mark.parametrize(
+    ("env", "stepping"),
+    [
+        ("lab:Sized", "serial"),
+        ("lab:BatchedSized", "serial"),
+        pytest.param("lab:Sized", "processes", marks=pytest.mark.slow),
+        pytest.param("lab:BatchedSized", "processes", marks=pytest.mark.slow),
+    ],
+)
+def test_stages_reach_the_env_evaluation_has_the_last_and_a_checkpoint_keeps_the_place(env, stepping):
+    config = config_for(
+        "ppo", env, curriculum=STAGES, env_stepping=stepping, num_envs_per_env_runner=2, **ROUNDS
+    )
+
+    def iteration(algorithm):
+        result = algorithm.train()
+        return result["curriculum_stage"], result["env_runners"]["episode_len_mean"]
+
+    with built(config) as trained:
+        assert trained.evaluate()["env_runners"]["episode_len_mean"] == 8
+        assert [iteration(trained) for _ in range(2)] == [(0, 2), (1, 4)]
+        trained.save_to_path("saved")
+    with built(config) as again:
+        again.restore_from_path("saved")
+        assert [iteration(again) for _ in range(2)] == [(1, 4), (2, 8)]
+
+
+def test_a_sparse_task_is_learned_only_with_its_curriculum():
+    def score(name, *words):
+        words = [*words, "seed=0", "final_evaluation_episodes=30", "checkpoint_every_s=2"]
+        marl_says("train", ROOT / "examples/rendezvous.yaml", *words, "--out", name)
+        return json.loads(Path(name, "evaluation.json").read_text())["episode_return"]
+
+    assert score("with", "stop.env_steps=20000") > 0.8
+    assert score("without", "stop.env_steps=20000", "curriculum=null") == 0
+    stages = {row["env_steps"]: row["curriculum_stage"] for row in lines("with/metrics.jsonl")}
+    assert stages[Checkpoint("with/best").manifest["run"]["env_steps"]] == max(stages.values())
+    marl_says("report", "with", "--out", "report.html")
+    assert "curriculum_stage" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("env", "stages", "cause"),
+    [
+        ("lab:Optionless", STAGES, r"reset\(\) must take `options`"),
+        ("lab:Sized", STAGES[:2], "the last stage has no `until`"),
+        ("lab:Sized", STAGES[::-1], "each stage but the last needs an `until`"),
+        ("lab:Sized", [STAGES[0] | {"until": {"won": "high"}}, STAGES[2]], "a number to reach"),
+        (
+            "lab:Sized",
+            [STAGES[0] | {"until": {"episode_retrun": 1}}, STAGES[2]],
+            "Did you mean 'episode_return'",
+        ),
+    ],
+)
+def test_one_that_could_not_work_is_refused(env, stages, cause):
+    config = config_for("ppo", env, curriculum=stages, **ROUNDS)
+    with pytest.raises((ConfigError, EnvError), match=cause), built(config) as trained:
+        trained.train(), trained.train()
+
+
+def test_rllibs_recipe_changes_the_env_and_says_what_does_not_last():
+    def change(algorithm, **values):
+        def rebuild(runner):
+            runner.config.environment(env_config=values)
+            runner.make_env()
+
+        algorithm.env_runner_group.foreach_env_runner(rebuild)
+
+    with built(config_for("ppo", **ROUNDS)) as trained:
+        change(trained, steps=2)
+        result = trained.train()
+        assert result["env_runners"]["episode_len_mean"] == 2 and result["events"] == {"env_rebuilt": 1}
+        with pytest.raises(ConfigError, match="changed the agents or spaces"):
+            change(trained, agents=2)

@@ -1,0 +1,113 @@
+"""A researcher's own code, and small games for self-play and curricula."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+from gymnasium import Env, spaces
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+import marl
+from marl.algorithms import parts
+from marl.envs import BatchedEnv, Observation, Step
+from marl.envs.games import CueMatching
+
+
+class Recording(torch.nn.Module):
+    calls: ClassVar = []
+
+    def __init__(self, agents, state_size, actions):
+        super().__init__()
+        self.sizes, self.scale = (agents, state_size, actions), torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, values, state, best, taken, present):
+        self.calls.append((self.sizes, values.detach(), state, best.detach(), taken, present))
+        return self.scale * values.sum(-1)
+
+
+class Unsummed(torch.nn.Module):
+    def __init__(self, agents, state_size):
+        super().__init__()
+
+    def forward(self, values, state):
+        return values
+
+
+def prefer_last(outputs, rows):
+    return {"push": -100 * outputs.log_softmax(-1)[..., -1].mean(), "rows": rows["acted"].sum()}
+
+
+def bare_term(outputs, rows):
+    return outputs.mean()
+
+
+class Drifting(parts.PPOObjective):
+    def __init__(self, actor, group, settings):
+        super().__init__(actor, group, settings)
+        self.drift = torch.nn.Parameter(torch.zeros(()))
+
+    def loss(self, actor, rows, env_steps=0):
+        loss, metrics = super().loss(actor, rows, env_steps)
+        return loss - self.drift, metrics | {"drift": self.drift.detach().clone()}
+
+
+Drifter = marl.register_algorithm("drifter", based_on="ppo", objective=Drifting)
+
+
+class MarkedLearner(parts.OnPolicyLearner):
+    def learn(self, name, stream):
+        super().learn(name, stream)
+        self.statistics["marked"] = 1
+
+
+class Logging(RLlibCallback):
+    def on_episode_end(self, *, episode, metrics_logger, **_):
+        metrics_logger.log_value("steps", len(episode), reduce="mean")
+
+    def on_train_result(self, *, result, **_):
+        result["distance"] = np.float32(abs(result["training_iteration"] - 2))
+
+
+class Pennies(Env):
+    """For three steps, the matcher gains where both show the same side, and the other loses as much."""
+
+    observation_space = spaces.Dict(dict.fromkeys(["matcher", "other"], spaces.Discrete(4)))
+    action_space = spaces.Dict(dict.fromkeys(["matcher", "other"], spaces.Discrete(2)))
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return {"matcher": 0, "other": 0}, {}
+
+    def step(self, actions):
+        self.time += 1
+        won = 1.0 if actions["matcher"] == actions["other"] else -1.0
+        seen = dict.fromkeys(actions, self.time)
+        return seen, {"matcher": won, "other": -won}, False, self.time == 3, {}
+
+
+class Sized(CueMatching):
+    def reset(self, seed=None, options=None):
+        self._steps = options.pop("steps")
+        return super().reset(seed)
+
+
+class Optionless(CueMatching):
+    def reset(self, seed=None):
+        return super().reset(seed)
+
+
+class BatchedSized(BatchedEnv):
+    possible_agents, observation_space, action_space = ("one",), spaces.Box(0, 9), spaces.Discrete(2)
+
+    def __init__(self):
+        self.num_envs = marl.context().num_envs
+        self.left = np.zeros(self.num_envs)
+
+    def reset(self, indices, seeds, options):
+        self.left[indices] = options["steps"]
+        return Observation(self.left[indices, None, None])
+
+    def step(self, actions):
+        self.left -= 1
+        never = np.zeros(self.num_envs, bool)
+        return Step(Observation(self.left[:, None, None]), np.ones(self.num_envs), self.left == 0, never)
