@@ -27,4 +27,5 @@ class Rendezvous(Env):
         walking = self.places.any(1, keepdims=True)  # whoever has arrived waits there
         self.places, self.left = self.places + walking * MOVES[list(actions)], self.left - 1
         met = not self.places.any()
-        return tuple(self.places), float(met), met, self.left == 0, {}
+        # The deadline is part of the task, so it terminates: a truncated episode would count as going on.
+        return tuple(self.places), float(met), met or self.left == 0, False, {}

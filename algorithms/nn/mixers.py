@@ -86,6 +86,8 @@ class UserMixer(Mixer):
         self, build: Callable[..., nn.Module], group: Group, architecture: Architecture, actions: int
     ) -> None:
         super().__init__()
+        if isinstance(build, nn.Module):
+            raise ConfigError(f"mixer: give the class {type(build).__name__}, not an instance of it.")
         self.state = StateEncoder(group, architecture["mixing_embed_dim"], architecture)
         signature, self._actions = inspect.signature(build), actions
         more = {"actions": actions} if "actions" in signature.parameters else {}

@@ -1,6 +1,8 @@
 """What every objective has: auxiliary losses on the targets that the env declares, and the user's terms."""
 
-from collections.abc import Container, Mapping
+import logging
+from collections.abc import Callable, Container, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,9 @@ from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 
+logger = logging.getLogger("marl")
 MIXTURE_COMPONENTS = 4
+LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}
 Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and statistics to report
 
 
@@ -32,8 +36,29 @@ class Objective(nn.Module):
         super().__init__()
         self.settings = settings
         # In a list, or one that is a module would be trained as part of this.
-        self._extra_losses = [find_callable(settings.extra_loss, "extra_loss")] if settings.extra_loss else []
+        self._extra_losses = [_extra_loss(settings.extra_loss)] if settings.extra_loss else []
         self.auxiliary = AuxiliaryLosses(group, settings.network.fcnet_hiddens[-1]) if group.targets else None
+        self._has_added_extras = False
+
+    def loss(self, actor: Any, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
+        """What to minimise on windows of a stream, and metrics. It ends by calling `with_extras`."""
+        raise NotImplementedError
+
+    def checked_loss(self, actor: Actor, rows: Batch[Tensor], env_steps: int) -> Loss:
+        """`loss`, or a ConfigError if a user's own has the wrong form or drops terms that were asked for."""
+        result, name = self.loss(actor, rows, env_steps), f"{type(self).__name__}.loss"
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise ConfigError(f"{name} must return the loss and a dict of metrics.")
+        if taken := LEARNER_METRICS & result[1].keys():
+            raise ConfigError(f"The learner reports {min(taken)!r} itself. Give your metric another name.")
+        predicts = self.auxiliary and self.settings.auxiliary_loss_coeff
+        if (self._extra_losses or predicts) and not self._has_added_extras:
+            wanted = "extra_loss" if self._extra_losses else "the env's targets (auxiliary_loss_coeff)"
+            raise ConfigError(
+                f"{name} leaves out {wanted}. End it with: return self.with_extras((loss, metrics), outputs, "
+                "features, rows, env_steps)"
+            )
+        return result
 
     def acting(self, actor: Actor) -> nn.Module:
         """The network whose weights the runners get."""
@@ -48,10 +73,11 @@ class Objective(nn.Module):
         own = {name: torch.tensor(weights[f"objective.{name}"]) for name in stored & self.state_dict().keys()}
         self.load_state_dict(own, strict=False)
 
-    def _with_extras(
+    def with_extras(
         self, own: Loss, outputs: Tensor, features: Tensor, rows: Batch[Tensor], env_steps: int
     ) -> Loss:
-        loss, statistics = own
+        """A loss with its auxiliary and extra terms. `actor.network.with_features` gives the two tensors."""
+        (loss, statistics), self._has_added_extras = own, True
         if self.auxiliary and (coeff := scheduled(self.settings.auxiliary_loss_coeff, env_steps)):
             extra, parts = self.auxiliary(features, rows)
             loss, statistics = loss + coeff * extra, statistics | parts
@@ -105,6 +131,15 @@ class AuxiliaryLosses(nn.Module):
             total = total + self._targets[name]["weight"] * loss
             parts[f"auxiliary_{name}"] = loss.detach()
         return total, parts
+
+
+def _extra_loss(source: str | Callable[..., object]) -> Callable[..., object]:
+    found = find_callable(source, "extra_loss")
+    if isinstance(found, type):
+        raise ConfigError(f"extra_loss is a function of (outputs, rows), not the class {found.__name__}.")
+    if isinstance(found, nn.Module) and any(each.requires_grad for each in found.parameters()):
+        logger.warning("The parameters of extra_loss are not trained. Those of your own objective would be.")
+    return found
 
 
 def _checked_terms(terms: object, taken: Container[str]) -> Mapping[str, Tensor]:

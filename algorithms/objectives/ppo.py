@@ -95,7 +95,7 @@ class PPOObjective(Objective):
             "value_mean": self.value_mean,
         }
         statistics = {name: part.detach() for name, part in parts.items()}
-        return self._with_extras((loss, statistics), outputs, features, rows, env_steps)
+        return self.with_extras((loss, statistics), outputs, features, rows, env_steps)
 
     def policy_terms(
         self, log_ratio: Tensor, entropies: Tensor, rows: Batch[Tensor]

@@ -72,7 +72,7 @@ class QObjective(ReplayObjective):
             "q_mean": masked_mean(true_q, fitted) * actor.reward_scale.size,
             "td_error": masked_mean(td_target - total_q.detach(), fitted),
         }
-        return self._with_extras((loss, statistics), outputs, features, windows, env_steps)
+        return self.with_extras((loss, statistics), outputs, features, windows, env_steps)
 
     def td_loss(self, value: Tensor, target: Tensor, fitted: Tensor) -> Tensor:
         """The loss of values against targets, both `[B, T, 1 or N]`, over the steps that are `fitted`."""

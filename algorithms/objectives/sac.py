@@ -92,7 +92,7 @@ class SACObjective(ReplayObjective):
             critic_loss + actor_loss + alpha_loss,
             {name: each.detach() for name, each in statistics.items()},
         )
-        return self._with_extras(own, outputs, features, now, env_steps)
+        return self.with_extras(own, outputs, features, now, env_steps)
 
     def complete(self, rows: Batch[np.ndarray], rng: np.random.Generator) -> Batch[np.ndarray]:
         """Adds the loss's noise, from the learner's own generator, so that a seed repeats on any device."""

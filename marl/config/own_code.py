@@ -26,8 +26,7 @@ def add_to_path(folders: Sequence[str]) -> None:
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
 
 
-def importable_name(code: object) -> str | None:
+def importable_name(code: object, registered_as: str = "") -> str | None:
     """The `module:name` by which another program can find a class or a function, if there is one."""
-    registered = (source for source, each in registered_algorithms.items() if each is code)
     module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "<instance>")
-    return None if module == "__main__" or "<" in name else next(registered, f"{module}:{name}")
+    return None if module == "__main__" or "<" in name else f"{module}:{registered_as or name}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from marl.config.layers import parse_override
 from marl.errors import ConfigError
 from marl.experiments.scoring import playing, saved_experiment
 from marl.runs.checkpoint import Checkpoint
@@ -15,6 +16,8 @@ RANDOM = "random"
 
 def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int) -> Match:
     """How each of a run's groups does against the other groups of the run `against`, or against `random`."""
+    if any("fixed_groups" in parse_override(each) for each in overrides):
+        raise ConfigError("--against and fixed_groups both choose the opponents. Give one of them.")
     saved, rival = Checkpoint(run), None if against == RANDOM else Checkpoint(against)
     if len(saved.team.groups) < 2:
         raise ConfigError(f"--against needs opposed groups, but {run} has only one. See `groups`.")
@@ -22,11 +25,13 @@ def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int)
     run, saved.folder = run.expanduser().resolve(), saved.folder.resolve()
     theirs = rival.manifest["parts"]["policy"] if rival else saved.team.members
     player = {"policy": rival_name} if rival else RANDOM
-    seats = {}
-    for group in saved.trained_groups():
-        if all(other in theirs for other in saved.team.members if other != group):
-            fixed = {other: player for other in saved.team.members if other != group}
-            seats[group] = saved_experiment(run, saved, [*overrides, {"fixed_groups": fixed}])
+    seats, trained = {}, saved.trained_groups()
+    # A group that was fixed in training stays so, unless the rival has a policy for it.
+    kept = saved_experiment(run, saved, overrides).settings.fixed_groups
+    for group in trained:
+        fixed = {other: player for other in saved.team.members if other != group and other in theirs}
+        if fixed and all(other in fixed for other in trained if other != group):
+            seats[group] = saved_experiment(run, saved, [*overrides, {"fixed_groups": kept | fixed}])
     if not seats:
         raise ConfigError(
             f"{against} has no opponents for this run. It has policies for {', '.join(theirs)}, and the "

@@ -13,7 +13,8 @@ from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
 
-NAMEABLE = ("algorithm", "callbacks", "learner_class")
+ESSENTIAL = ("algorithm", "mixer", "extra_loss")  # of a script's parts: the settings name them
+NAMEABLE = (*ESSENTIAL, "callbacks", "learner_class")
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,12 @@ class Resumption:
 def _check_script_parts(parts: list[str], overrides: Sequence[str]) -> None:
     """Refuses to drop what only a Tune trial's script has, unless `overrides` name it anew or waive it."""
     given = {key for override in overrides for key in parse_override(override)}
-    if "script_only" not in given and (missing := [key for key in parts if key not in given]):
+    needed = [key for key in parts if key in ESSENTIAL or "script_only" not in given]
+    if missing := [key for key in needed if key not in given]:
         nameable = [f"{key}=module:Name" for key in missing if key in NAMEABLE]
         cure = f" Or move that code to a module, and give {' '.join(nameable)}." if nameable else ""
+        waiver = "" if set(missing) & set(ESSENTIAL) else " To go on without, give script_only=[]."
         raise ConfigError(
             f"This trial had its own {', '.join(missing)}, which only its script holds. Go on from that "
-            f"script, with Tuner.restore.{cure} To go on without, give script_only=[]."
+            f"script, with Tuner.restore.{cure}{waiver}"
         )

@@ -200,6 +200,7 @@ def _iterate(
 ) -> Generator[MetricsRow, None, Counter[str]]:
     """Returns the time split of all its iterations, with the runners' `cpu` and `cpu_wait`."""
     spent, recorder = Counter[str](), Recorder(folder, algorithm, experiment.run, seconds)
+    stage, last_stage = None, len(experiment.settings.curriculum or ()) - 1
     try:
         while not experiment.run.stop.reached(algorithm.env_steps, recorder.seconds):
             result = algorithm.train()
@@ -210,6 +211,7 @@ def _iterate(
             row = recorder.record(result)
             trackers.log(row)
             display.progressed(row)
+            stage = row.get("curriculum_stage")
             serve_pushes(folder.path, algorithm)
             yield row
     except BaseException:
@@ -220,4 +222,6 @@ def _iterate(
         recorder.save()
     except OSError as error:
         raise MarlError(f"The final checkpoint could not be saved; earlier ones stand. {error}") from error
+    if stage is not None and stage < last_stage:
+        display.say(f"The curriculum has got only to stage {stage}. Evaluation uses its last, {last_stage}.")
     return spent

@@ -23,6 +23,7 @@ from ray.tune import PlacementGroupFactory
 
 from marl.cluster.bundles import trial_bundles
 from marl.cluster.compat import AlgorithmInternals, TuneDict
+from marl.config.own_code import importable_name
 from marl.devices.report import Placement
 from marl.envs.specs.groups import Team
 from marl.envs.specs.spaces import NOTHING
@@ -55,12 +56,18 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     """An RLlib Algorithm over a Deployment and a Loop. A subclass gives its `name` and `config`."""
 
     name: ClassVar[str]  # in experiment files and checkpoints
+    source: ClassVar[str | None] = None  # the `algorithm` key that finds it, unless only a script holds it
     config_class: ClassVar[type[TeamConfig]]
 
     def __init_subclass__(cls, name: str = "", config: type[TeamConfig] | None = None) -> None:
         super().__init_subclass__()
         if config is not None:
             cls.name, cls.config_class, config.algorithms = name, config, [cls]
+        # Settled here, since Ray later gives its own subclasses the names of their bases.
+        if cls.__module__.startswith("ray."):
+            cls.source = cls.source
+        else:
+            cls.source = cls.name if cls.__module__.startswith("marl.") else importable_name(cls, name)
 
     @classmethod
     def get_default_config(cls) -> TeamConfig:
@@ -99,7 +106,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             self._deployment = deployment
             self.env_runner_group, self.eval_env_runner_group, *_ = *deployment.groups, None
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
-            if self.team.state == NOTHING and self.uses_state:
+            if self.team.state == NOTHING and not config.in_evaluation and self.uses_state:
                 logger.warning(
                     "The env has no state(), so %s uses the joined observations.", self.name.upper()
                 )
@@ -113,7 +120,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
                 self._loop.opponents = OpponentPool(settings.self_play, list(self.spaces), settings.seed)
             self._share_weights()
             if folder := self._trial_folder():
-                values = script_parts(config, type(self)) | named_code(settings.to_json())
+                values = script_parts(config, self.source) | named_code(settings.to_json())
                 values["import_folders"] = config._import_folders
                 self._trial = TrialRecord(folder, self, checkpoint.plain(values), config._working_dir)
                 undo.callback(self._trial.close)
@@ -207,8 +214,10 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         listens = callback_classes(self.config) or callback_functions(self.config)
         before = dict(numbers(result)) if listens else {}
         super().log_result(result)
-        if listens and (added := {key: each for key, each in numbers(result) if before.get(key) != each}):
-            result["custom"] = result.get("custom", {}) | added
+        if listens and isinstance(custom := result.get("custom", {}), dict):
+            added = {key.removeprefix("custom/"): n for key, n in numbers(result) if before.get(key) != n}
+            if added:
+                result["custom"] = custom | added
         if self._trial:
             self._trial.record(result)
 
@@ -311,8 +320,10 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def start_from(self, path: str | Path | Checkpoint) -> None:
         """Takes its acting weights, and of the same algorithm and team its critic or mixer too."""
         self.restore_policy(saved := self._open(path))
+        manifest, mixer = saved.manifest, checkpoint.plain(named_code(self._settings.to_json()).get("mixer"))
         is_alike = saved.team == self.team and not saved.network_differences(self._settings.architecture())
-        if is_alike and saved.manifest["algorithm"] == self.name and "training" in saved.manifest["parts"]:
+        learns_alike = manifest["algorithm"] == self.name and manifest["settings"].get("mixer") == mixer
+        if is_alike and learns_alike and "training" in manifest["parts"]:
             self.set_weights(saved.read("training")["learner_group"]["learner"]["rl_module"])
 
     @classmethod

@@ -95,7 +95,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
             value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
             if self._reward_ranges[name].is_exceeded_by(value, self.settings.discount()):
                 low, high = self._reward_ranges[name].values(self.settings.discount())
-                results[name] |= {"value": value, "lowest_value": low, "highest_value": high}
+                results[name] |= {"impossible_value": value, "lowest_value": low, "highest_value": high}
         return results
 
     def uses_state(self) -> bool:
@@ -109,7 +109,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
     def compute_loss_for_module(self, *, module_id: str, batch: Batch[Tensor], **_: object) -> Tensor:
         """The loss on windows of a stream. It is RLlib's hook to change the loss, or to stop in it."""
         module = self.module[module_id]
-        loss, statistics = module.objective.loss(module.actor, batch, self.env_steps)
+        loss, statistics = module.objective.checked_loss(module.actor, batch, self.env_steps)
         self.statistics |= statistics
         return loss
 

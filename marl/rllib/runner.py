@@ -61,6 +61,7 @@ class ArrayEnvRunner(Runner, EnvRunner):
     def make_env(self) -> None:
         """Builds the envs anew, from any `env_config` that a callback has put in this runner's config."""
         changed, team = dict(self.config.env_config), self.team
+        own = "the run's own" if changed == self.settings.env_config else "its changed"
         self._env_arguments = creators.EnvArguments.of(
             self.settings.model_copy(update={"env_config": changed})
         )
@@ -72,8 +73,8 @@ class ArrayEnvRunner(Runner, EnvRunner):
             )
         events.report(
             "env_rebuilt",
-            f"Runner {self.worker_index} has built its envs anew. A runner's restart or a resume goes back "
-            "to the run's own env_config; a `curriculum` would last.",
+            f"Runner {self.worker_index} has built its envs anew, from {own} env_config. A change is lost "
+            "when a runner restarts or a run resumes; a `curriculum` would last.",
             runner=self.worker_index,
         )
 

@@ -8,18 +8,18 @@ from marl.rllib.config import TeamConfig
 from marl.rllib.runner import ArrayEnvRunner
 from marl.schema.section import Values
 
+CODE_KEYS = ("mixer", "extra_loss")
 
-def script_parts(config: TeamConfig, kind: type) -> Values:
+
+def script_parts(config: TeamConfig, algorithm: str | None) -> Values:
     """The `algorithm`, `callbacks` and `learner_class` by name. `script_only` lists the parts with none."""
-    # Tune wraps an algorithm in subclasses of its own.
-    own = next(each for each in kind.__mro__ if not each.__module__.startswith("ray."))
-    name = config.algorithms[0].name
-    algorithm = name if own.__module__.startswith("marl.") else importable_name(own)
     callbacks = [importable_name(each) for each in callback_classes(config)]
     learner = None if config.learner_class is config.parts.learner else config.learner_class
     learner_name = importable_name(learner) if learner else None
+    settings = named_code(config.settings().to_json())
     is_unnamed = {
         "algorithm": algorithm is None,
+        **{key: callable(settings.get(key)) for key in CODE_KEYS},
         "callbacks": None in callbacks,
         "learner_class": learner and not learner_name,
         "custom_evaluation_function": config.custom_evaluation_function,
@@ -27,7 +27,7 @@ def script_parts(config: TeamConfig, kind: type) -> Values:
         **callback_functions(config),
     }
     return {
-        "algorithm": algorithm or name,
+        "algorithm": algorithm or config.algorithms[0].name,
         "callbacks": [] if None in callbacks else callbacks,
         "learner_class": learner_name,
         "script_only": [key for key, unnamed in is_unnamed.items() if unnamed],
@@ -35,15 +35,15 @@ def script_parts(config: TeamConfig, kind: type) -> Values:
 
 
 def part_names(config: TeamConfig) -> list[str]:
-    """The keys of all such parts that a config has."""
-    parts = script_parts(config, config.algorithms[0])
+    """The keys of all such parts that a config has, and its settings do not show."""
+    parts = script_parts(config, None)
     named = [key for key in ("callbacks", "learner_class") if parts[key]]
-    return [key for key in [*named, *parts["script_only"]] if key != "algorithm"]
+    return [key for key in [*named, *parts["script_only"]] if key not in ("algorithm", *CODE_KEYS)]
 
 
 def named_code(settings: Values) -> Values:
     """Settings whose `mixer` and `extra_loss` are given by name, where they have one."""
-    given = {key: code for key in ("mixer", "extra_loss") if callable(code := settings.get(key))}
+    given = {key: code for key in CODE_KEYS if callable(code := settings.get(key))}
     return settings | {key: importable_name(code) or code for key, code in given.items()}
 
 

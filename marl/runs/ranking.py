@@ -8,6 +8,7 @@ from marl.runs.metrics_log import numbers
 from marl.runs.results import MetricsRow
 
 BY_RETURN = "max episode_return"  # also of checkpoints that do not say
+LATE_PREFIXES = ("metrics/", "custom/")  # a name with one is waited for
 
 
 class Ranking:
@@ -18,27 +19,29 @@ class Ranking:
         self._evaluates, self._last_stage = evaluates and self._by.metric != "rating", max(stages - 1, 0)
         self.name = f"{self._by.mode} {self._by.metric}"
         self.saves_each_best = self._evaluates or best_by is not None
-        self._has_scored = False
+        self._places = ["", "metrics/", "custom/"]  # where in a line the metric may stand
+        if self._evaluates:
+            self._places = ["evaluation/", "evaluation/metrics/", "custom/evaluation/", "", "custom/"]
+        self.may_be_missing = self._by.metric.startswith(LATE_PREFIXES)
 
     def score(self, row: MetricsRow) -> float:
-        """NaN for a line that cannot be ranked. Refuses a metric that episodes have ended without."""
+        """NaN for a line that cannot be ranked. Refuses a metric that the first episodes end without."""
         if "evaluation" not in row if self._evaluates else row.get("curriculum_stage", 0) < self._last_stage:
             return math.nan
-        found, metric = dict(numbers(row)), self._by.metric
-        places = ["", "metrics/", "custom/"]
-        if self._evaluates:
-            places[:0] = ["evaluation/", "evaluation/metrics/", "custom/evaluation/"]
-        scored = row["evaluation"] if self._evaluates else row
+        scored, metric = row["evaluation"] if self._evaluates else row, self._by.metric
         if not math.isfinite(scored["episode_return"]):  # no episode has ended
             return math.nan
-        for place in places:
+        found = dict(numbers({**row, "metrics": {}} if self._evaluates else row))
+        for place in self._places:
             if (value := found.get(place + metric)) is not None:
-                self._has_scored = True
+                # Kept to, so that a training figure never competes with an evaluation's.
+                self._places, self.may_be_missing = [place], True
                 return value if self._by.mode == "max" else -value
-        if self._has_scored:
+        if self.may_be_missing:
             return math.nan
-        known = ["episode_return", *row["metrics"], *row.get("custom", ())]
+        logged = [key.removeprefix("custom/") for key in found if key.startswith("custom/")]
+        known = ["episode_return", *scored["metrics"], *logged]
         raise ConfigError(
-            f"best_by.metric: no episode has reported {metric!r}.{nearest(metric, known)} "
-            f"There are: {', '.join(known)}."
+            f"best_by.metric: no episode has reported {metric!r}.{nearest(metric, known)} There are: "
+            f"{', '.join(known)}. If the env reports it only later, write metrics/{metric}."
         )

@@ -51,6 +51,7 @@ class Recorder:
         evaluates, stages = bool(config.evaluation_interval), len(config.curriculum or ())
         self._ranking = Ranking(rules.best_by, evaluates, config.settings().self_play is not None, stages)
         self._best = folder.best_score(self._ranking.name)
+        self._ranking.may_be_missing |= math.isfinite(self._best)
         self._writing: Future[None] | None = None
 
     def record(self, result: IterationResult) -> MetricsRow:
@@ -137,6 +138,7 @@ def _row(result: IterationResult, seconds: float) -> MetricsRow:
     if "evaluation" in result and (scored := result["evaluation"].get("env_runners")):
         row["evaluation"] = {
             "episode_return": scored["episode_return_mean"],
+            "episode_length": scored.get("episode_len_mean", math.nan),
             "group_returns": scored.get("module_episode_returns_mean", {}),
             "metrics": scored["metrics"],
         }

@@ -117,6 +117,7 @@ class EvaluationRow(TypedDict):
     """An evaluation, as a line of `metrics.jsonl` holds it."""
 
     episode_return: float
+    episode_length: float
     group_returns: dict[str, float]
     metrics: dict[str, float]
 

@@ -73,7 +73,7 @@ def learning_groups(team: Team, settings: Settings) -> list[Group]:
     try:
         fixed = {team.group(name).name for name in settings.fixed_groups}
     except ConfigError as error:
-        raise ConfigError(f"fixed_groups: {error}") from None
+        raise ConfigError(f"fixed_groups: {error} To part the agents otherwise, set `groups`.") from None
     if len(fixed) == len(team.groups):
         raise ConfigError("fixed_groups holds every group, so nothing would learn.")
     return [group for group in team.groups if group.name not in fixed]

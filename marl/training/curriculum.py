@@ -1,31 +1,40 @@
 """Moving through a curriculum's stages."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from marl.config.curriculum import Stage
 from marl.errors import ConfigError, nearest
 from marl.sampling.rollout import Episode, summarise
 
+logger = logging.getLogger("marl")
 FEWEST_EPISODES = 20  # that a stage is judged on
 
 
-def reached_goal(stage: Stage, episodes: Sequence[Episode], env_steps: int, fewest: int) -> str:
-    """The goal that a stage has met, in words, or nothing. `episodes` are its latest."""
-    figures = {"env_steps": float(env_steps)}
-    if is_judged := len(episodes) >= fewest:
-        figures = _figures(episodes) | figures
+def reached_goal(stage: Stage, episodes: Sequence[Episode], env_steps: int) -> str:
+    """The goal that a stage has met, in words, or nothing. `episodes` are its latest, if there are enough."""
+    figures = (_figures(episodes) if episodes else {}) | {"env_steps": float(env_steps)}
     for name, goal in stage.until.items():
         if name in figures:
             value = figures[name]
             if value < goal["below"] if isinstance(goal, Mapping) else value >= goal:
                 return f"{name} is {value:,.6g}"
-        elif is_judged:
-            known = [each for each in figures if not each.startswith("metrics/")]
-            raise ConfigError(
-                f"curriculum: none of {len(episodes)} episodes has reported {name!r}.{nearest(name, known)} "
-                f"`until` takes: {', '.join(known)}."
-            )
     return ""
+
+
+def check_goals(stage: Stage, episodes: Sequence[Episode], refuse: bool) -> None:
+    """Refuses or warns of a goal that no episode has reported. One written as metrics/NAME is waited for."""
+    figures = _figures(episodes)
+    known = [*(each for each in figures if not each.startswith("metrics/")), "env_steps"]
+    for name in stage.until:
+        if name not in known and not name.startswith("metrics/"):
+            message = (
+                f"curriculum: none of {len(episodes)} episodes has reported {name!r}.{nearest(name, known)} "
+                f"`until` takes: {', '.join(known)}. If the env reports it only later, write metrics/{name}."
+            )
+            if refuse:
+                raise ConfigError(message)
+            logger.warning(message)
 
 
 def _figures(episodes: Sequence[Episode]) -> dict[str, float]:

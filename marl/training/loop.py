@@ -15,7 +15,7 @@ from marl.sampling.rollout import Episode, Rollout, summarise
 from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RngState
 from marl.sampling.timing import TimeSplit
-from marl.training.curriculum import FEWEST_EPISODES, reached_goal
+from marl.training.curriculum import FEWEST_EPISODES, check_goals, reached_goal
 from marl.training.opponent_pool import OpponentPool
 
 STEPS: Final = "num_env_steps_sampled_lifetime"
@@ -53,7 +53,7 @@ class Loop(ABC):
         self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, CUTS: 0, VERSION: 0}
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
-        self.stage = 0  # of any curriculum
+        self.stage, self._checked_stage, self._is_restored = 0, -1, False  # for any curriculum
         self.opponents: OpponentPool | None = None  # given for self-play
         self._reported_values: dict[str, float] = {}
         self.begin_iteration()
@@ -78,7 +78,13 @@ class Loop(ABC):
         if not (stages := self._settings.curriculum):
             return False
         fewest = min(FEWEST_EPISODES, self._settings.metrics_num_episodes_for_smoothing)
-        if goal := reached_goal(stages[self.stage], self._recent, self.counts[STEPS], fewest):
+        stage, judged = stages[self.stage], self._recent if len(self._recent) >= fewest else ()
+        if judged and self._checked_stage != self.stage:
+            self._checked_stage = self.stage
+            # Later on, a refusal would end a run that may be hours old.
+            is_start = not self.stage and not self._is_restored
+            check_goals(stage, judged, refuse=is_start and len(stage.until) == 1)
+        if goal := reached_goal(stage, judged, self.counts[STEPS]):
             self.stage += 1
             self._recent.clear()
             self._log.note("curriculum_stage", f"Stage {self.stage} of the curriculum begins: {goal}.")
@@ -101,6 +107,7 @@ class Loop(ABC):
         if progress := state.get("progress"):
             self.counts = {key: progress.get(key, 0) for key in self.counts}
             self._recent.clear()
+            self._is_restored = True
             self.stage = min(state.get("stage", 0), len(self._settings.curriculum or [0]) - 1)
             if self.opponents:
                 self.opponents.set_state(state.get("self_play", {}))
@@ -145,9 +152,9 @@ class Loop(ABC):
 
     def _note_values(self, name: str, statistics: dict[str, float]) -> None:
         """Reports values that a learner has found out of range, and again each time that they double."""
-        if "value" not in statistics:
+        if "impossible_value" not in statistics:
             return
-        value, low, high = (statistics.pop(key) for key in ("value", "lowest_value", "highest_value"))
+        value, low, high = (statistics.pop(f"{key}_value") for key in ("impossible", "lowest", "highest"))
         if abs(value) > 2 * self._reported_values.get(name, 0):
             self._reported_values[name] = abs(value)
             message = (

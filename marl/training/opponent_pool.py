@@ -1,5 +1,6 @@
 """Self-play's past policies, and the Elo ratings of all its players."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -14,10 +15,12 @@ from marl.runs.results import Ratings
 from marl.sampling.opponents import PastWeights, Weights
 from marl.sampling.rollout import Episode
 
+logger = logging.getLogger("marl")
 ELO_STEP = 4.0
 FEWEST_STEPS = 2000  # between two versions, by default
 LEAST_WEIGHT = 0.01  # so that a beaten version is still met, and stays beaten
 SCORE_EPISODES = 50  # about how many of the latest a mean score covers
+SUSPECT_TIES = 100  # episodes that paid all groups alike, with none that did not
 
 
 @dataclass
@@ -42,7 +45,7 @@ class OpponentPool:
         self._rng = np.random.default_rng(None if seed is None else [seed, 4])
         self._versions: dict[int, Version] = {}  # by the env steps at which each was added
         self._ratings = dict.fromkeys(groups, 0.0)  # of the present policies
-        self._squared_margins, self._margins = 0.0, 0
+        self._squared_margins, self._margins, self._paid_ties = 0.0, 0, 0
 
     def offer(self, weights: Weights, env_steps: int) -> dict[str, PastWeights]:
         """Each group's next opponents. `weights` are the present ones, which join the pool when due."""
@@ -76,6 +79,13 @@ class OpponentPool:
                     theirs[each] -= changes[group] / len(others)
         for group, change in changes.items():
             self._ratings[group] += change
+        if not self._squared_margins and any(episode.group_returns.values()):
+            self._paid_ties += 1
+            if self._paid_ties == SUSPECT_TIES:
+                logger.warning(
+                    "self_play is for opponents, but all groups have earned the same in every episode. Their "
+                    "ratings cannot move, so `best` means nothing. Leave self_play out, or set `groups`."
+                )
 
     def summary(self) -> Ratings:
         """How far each group's policy is rated above its first, their mean, and the pool's size."""

@@ -106,6 +106,9 @@ def test_a_loss_term_is_descended_and_reported():
         ({"mixer": "math:sqrt"}, r"mixer: .*Mixer\(agents, state_size\)"),
         ({"mixer": "math:pow"}, "mixer: it must be a torch.nn.Module"),
         ({"mixer": "lab:Recordin"}, "mixer: lab has no callable.*Recording"),
+        ({"mixer": lab.Unsummed(3, 15)}, "give the class Unsummed"),
+        ({"extra_loss": "lab:Unsummed"}, "not the class Unsummed"),
+        ({"extra_loss": "lab:named_lr"}, "reports 'lr' itself"),
         ({"mixer": "resq"}, "qmix, vdn, null, or your own"),
         ({"extra_loss": "lab:bare_term"}, "extra_loss must return a dict"),
     ],
@@ -150,6 +153,21 @@ def test_an_objectives_own_parameter_is_trained_and_restored():
     with built(config) as again:
         again.restore_from_path("saved")
         assert again.train()["learners"]["default_policy"]["drift"] > 1.9 * before > 0
+
+
+def test_an_objective_cannot_drop_an_extra_loss_in_silence():
+    config = lab.Forgetful.get_default_config().update_from_dict({"env": "cue-matching", **BRIEF})
+    config.update_from_dict({"extra_loss": "lab:prefer_last"})
+    with built(config) as trained, pytest.raises(ConfigError, match="loss leaves out extra_loss"):
+        trained.train()
+
+
+def test_start_from_leaves_another_mixer_behind():
+    with built(config_for("qmix", mixer="lab:Unsummed")) as first:
+        first.save_to_path("saved")
+    with built(config_for("qmix", mixer="lab:Recording", extra_loss="lab:named_value", **BRIEF)) as trained:
+        trained.start_from("saved")
+        assert "value" in trained.train()["learners"]["default_policy"]
 
 
 def test_start_from_takes_any_actor_that_fits():

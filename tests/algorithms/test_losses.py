@@ -215,6 +215,19 @@ def test_the_ppo_loss_on_paper():
     assert loss.item() == pytest.approx(policy - 0.2 * entropy + value)
 
 
+def test_a_trace_is_cut_where_the_present_policy_would_less_often_act_so():
+    settings = PPOSettings(gamma=0.5, lambda_=0.5, normalize_values=False, normalize_rewards=False)
+    group = group_of(spaces.Discrete(3), agents=2)
+    actor = StochasticActor(group, settings.architecture())
+    objective = PPOObjective(actor, group, settings)
+    answer(actor.network, 0.0, 0, 0), answer(objective.critic, 4.0)
+    # The second step's actions were certain. Now they have probabilities of 1/2 and 1/3.
+    rows = two_steps(reward=column(1.0, 2), log_prob=torch.zeros(1, 2, 2))
+    rows = objective.prepare(actor, {name: each[0] for name, each in rows.items()}, stale=True)
+    decay = 0.5 / 6
+    assert rows["target"][:, 0].tolist() == pytest.approx([1 + 0.5 * ((1 - decay) * 4 + decay * 2), 2])
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "ppo" in kind])
 def test_the_learner_finds_the_probabilities_that_the_runner_acted_with(kind):
     _, actor, stream = loss_on("cpu", kind, recurrent=True)

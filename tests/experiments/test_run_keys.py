@@ -9,8 +9,11 @@ from unittest import mock
 import lab
 import pytest
 from harness import built, config_for, lines, marl_says
+from ray import cloudpickle
 
 from marl.algorithms import PPO
+from marl.config.run_settings import BestBy
+from marl.runs.ranking import Ranking
 
 BASE = """algorithm: ppo
 env: cue-matching
@@ -46,6 +49,22 @@ def test_with_evaluation_its_figures_count():
     assert scored[200]["evaluation"]["group_returns"]["default_policy"] > 0
 
 
+def test_a_training_figure_never_stands_in_for_an_evaluations():
+    ranking = Ranking(BestBy(metric="metrics/won"), evaluates=True, self_play=False, stages=0)
+    rows = [
+        {"metrics": {"won": 9}, "evaluation": {"episode_return": 0, "metrics": metrics}}
+        for metrics in ({}, {"won": 1}, {})
+    ]
+    assert str(list(map(ranking.score, rows))) == "[nan, 1, nan]"
+
+
+@pytest.mark.parametrize(("value", "custom"), [(0.5, 0.5), ({"x": 1}, {"x": 1})])
+def test_a_callback_may_use_the_key_custom_itself(value, custom):
+    config = config_for("ppo").callbacks(on_train_result=lambda result, **_: result.update(custom=value))
+    with built(config) as trained:
+        assert trained.train()["custom"] == custom
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -79,7 +98,15 @@ def test_a_logger_gets_every_row_goes_on_after_a_resume_and_may_fail(monkeypatch
 
 def as_trial(config):
     Path("run").mkdir()
-    with mock.patch.object(PPO, "_trial_folder", return_value=Path("run").absolute()), built(config) as trial:
+    kind = config.algo_class
+    # As Ray makes an actor of a class, and sends it to its process.
+    wrapper = type("Class", (kind,), {"__module__": "ray.actor"})
+    wrapper.__module__, wrapper.__name__ = "script", kind.__name__
+    config.algo_class = cloudpickle.loads(cloudpickle.dumps(wrapper))
+    with (
+        mock.patch.object(kind, "_trial_folder", return_value=Path("run").absolute()),
+        built(config) as trial,
+    ):
         trial.train()
 
 
@@ -88,6 +115,23 @@ def test_a_resumed_trial_keeps_its_callbacks_and_its_learner():
     marl_says("resume", "run", "stop.env_steps=2000")
     _, row = lines("run/metrics.jsonl")
     assert row["custom"]["steps"] == 10 and row["learners"]["default_policy"]["marked"] == 1
+
+
+def test_a_trial_of_an_own_algorithm_is_resumed_by_its_name():
+    as_trial(lab.Drifter.get_default_config().environment("cue-matching"))
+    assert "algorithm: lab:drifter" in Path("run/config.yaml").read_text()
+    marl_says("resume", "run", "stop.env_steps=2000")
+    assert lines("run/metrics.jsonl")[1]["learners"]["default_policy"]["drift"] > 0
+
+
+def test_a_scripts_own_algorithm_and_loss_cannot_be_waived():
+    class Local(PPO):
+        pass
+
+    config = Local.get_default_config().environment("cue-matching")
+    as_trial(config.update_from_dict({"extra_loss": lambda outputs, rows: {}}))
+    said = marl_says("resume", "run", "stop.env_steps=2000", "script_only=[]", status=2)
+    assert "its own algorithm, extra_loss," in said and "To go on without" not in said
 
 
 def test_a_trial_with_parts_that_only_its_script_holds_is_refused_by_name():

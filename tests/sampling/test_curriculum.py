@@ -48,8 +48,8 @@ def test_a_sparse_task_is_learned_only_with_its_curriculum():
         marl_says("train", ROOT / "examples/rendezvous.yaml", *words, "--out", name)
         return json.loads(Path(name, "evaluation.json").read_text())["episode_return"]
 
-    assert score("with", "stop.env_steps=20000") > 0.8
-    assert score("without", "stop.env_steps=20000", "curriculum=null") == 0
+    assert score("with", "stop.env_steps=16000") > 0.8
+    assert score("without", "stop.env_steps=16000", "curriculum=null") == 0
     stages = {row["env_steps"]: row["curriculum_stage"] for row in lines("with/metrics.jsonl")}
     assert stages[Checkpoint("with/best").manifest["run"]["env_steps"]] == max(stages.values())
     marl_says("report", "with", "--out", "report.html")
@@ -74,6 +74,15 @@ def test_one_that_could_not_work_is_refused(env, stages, cause):
     config = config_for("ppo", env, curriculum=stages, **ROUNDS)
     with pytest.raises((ConfigError, EnvError), match=cause), built(config) as trained:
         trained.train(), trained.train()
+
+
+def test_a_metric_that_comes_late_is_waited_for_and_an_early_end_is_told(caplog):
+    stages = [STAGES[0] | {"until": {"metrics/late": 1}}, STAGES[1] | {"until": {"never": 1}}, STAGES[2]]
+    values = {"algorithm": "ppo", "env": "lab:LateMetric", "curriculum": stages, "best_by": "metrics/late"}
+    Path("mine.yaml").write_text(json.dumps(values | ROUNDS))
+    said = marl_says("train", "mine.yaml", "stop.env_steps=800", "--out", "run")
+    assert [row["curriculum_stage"] for row in lines("run/metrics.jsonl")] == [0, 0, 1, 1, 1]
+    assert "has reported 'never'" in caplog.text and "only to stage 1" in said
 
 
 def test_rllibs_recipe_changes_the_env_and_says_what_does_not_last():

@@ -125,6 +125,22 @@ def test_connect_four_is_learned_from_both_seats_and_runs_meet():
     assert "repeating one game" in marl_says("eval", "late", "--against", "early", "--episodes", 2)
 
 
+def test_partners_are_told_from_opponents(caplog):
+    pool = OpponentPool(SelfPlay(), list(WEIGHTS), seed=0)
+    for paid in (0, 1):
+        assert not caplog.text
+        for _ in range(150):
+            pool.record(Episode("", 0, group_returns={"red": paid, "blue": paid}))
+    assert caplog.text.count("self_play is for opponents") == 1
+
+
+def test_a_group_that_never_learned_stays_as_it_was_in_a_match():
+    Path("mine.yaml").write_text("algorithm: ppo\nenv: cue-matching\nself_play: true\nstop: {env_steps: 1}")
+    marl_says("train", "mine.yaml", "fixed_groups.agent_2=random", "--out", "run")
+    assert list(play_match(Path("run"), "run", [], 2)["seats"]) == ["agent_0", "agent_1"]
+    assert "Give one" in marl_says("eval", "run", "--against", "run", "fixed_groups.agent_1=random", status=2)
+
+
 def test_one_side_is_refused():
     with pytest.raises(ConfigError, match="self_play needs two or more groups"):
         config_for("ppo", self_play=True, groups={"all": ["agent_*"]}).build_algo()

@@ -37,6 +37,14 @@ def prefer_last(outputs, rows):
     return {"push": -100 * outputs.log_softmax(-1)[..., -1].mean(), "rows": rows["acted"].sum()}
 
 
+def named_value(outputs, rows):
+    return {"value": outputs.mean().detach()}
+
+
+def named_lr(outputs, rows):
+    return {"lr": outputs.mean()}
+
+
 def bare_term(outputs, rows):
     return outputs.mean()
 
@@ -52,6 +60,14 @@ class Drifting(parts.PPOObjective):
 
 
 Drifter = marl.register_algorithm("drifter", based_on="ppo", objective=Drifting)
+
+
+class Whole(parts.QObjective):
+    def loss(self, actor, rows, env_steps=0):
+        return actor.network(rows).square().mean(), {}
+
+
+Forgetful = marl.register_algorithm("forgetful", based_on="dqn", objective=Whole)
 
 
 class MarkedLearner(parts.OnPolicyLearner):
@@ -89,6 +105,16 @@ class Sized(CueMatching):
     def reset(self, seed=None, options=None):
         self._steps = options.pop("steps")
         return super().reset(seed)
+
+
+class LateMetric(Sized):
+    episodes = 0
+
+    def step(self, actions):
+        *results, infos = super().step(actions)
+        self.episodes += not self.agents
+        late = {"metrics": {"late": float(self.episodes)}} if self.episodes > 100 else {}
+        return *results, {agent: info | late for agent, info in infos.items()}
 
 
 class Optionless(CueMatching):
