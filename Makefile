@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# On every core, where pip would use one. Some packages hold files for other Pythons, which do not compile.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 # One more worker than CI has cores, since many tests wait for other processes.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
@@ -31,10 +33,12 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch
 	$(INSTALL) --editable .
+	$(COMPILE)
 	touch $@
 
 # The official UnrealCV client, an outside check on the simulator, would bring a second OpenCV.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev,doom,envs,export,models,search]'
 	$(INSTALL) --no-deps unrealcv
+	$(COMPILE)
 	touch $@

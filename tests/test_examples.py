@@ -17,6 +17,7 @@ def returns(example, *arguments):
     return list(map(float, re.findall(r"return (\S+) of 10", shown)))
 
 
+@pytest.mark.slow
 def test_the_tune_script():
     trials = returns("tune_grid.py", "--simulated-gpus", 1)
     assert len(trials) == 2 and min(trials) > 8  # random play earns 2.5

@@ -8,7 +8,10 @@ SPOTTING = {"env": "fakes:Spotting", "num_envs_per_env_runner": 8, "lr": 3e-3, "
 
 @pytest.mark.parametrize(
     ("algorithm", "loss", "threshold", "settings"),
-    [("ppo", "mixture", -0.85, {"recurrent": True}), ("vdn", "squared", 0.3, {"share_weights": False})],
+    [
+        ("ppo", "mixture", -0.85, {"recurrent": True}),
+        pytest.param("vdn", "squared", 0.3, {"share_weights": False}, marks=pytest.mark.slow),
+    ],
 )
 def test_with_no_reward_the_actor_learns_to_predict_what_the_env_feeds(algorithm, loss, threshold, settings):
     env_config = {"pay": 0.0, "things": 1, "targets": {"answer": {"size": 4, "loss": loss}}}

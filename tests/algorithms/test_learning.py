@@ -19,11 +19,18 @@ def eight_envs(algorithm, env="cue-matching", **settings):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("env", ["cue-matching", "fakes:Masked"])
+def test_the_defaults_solve_cue_matching(algorithm, env):
+    with eight_envs(algorithm, env) as trained:
+        learn(trained, 9.5)
+
+
 @pytest.mark.parametrize(
-    ("env", "goal"),
-    [("cue-matching", 9.5), ("fakes:Masked", 9.5), ("fakes:Pictured", 9.5), ("fakes:Recall", 3.8)],
+    "algorithm",
+    ["qmix", "ppo", *(pytest.param(each, marks=pytest.mark.slow) for each in ("vdn", "dqn", "mappo"))],
 )
-def test_the_defaults_solve_cue_matching_and_its_variants(algorithm, env, goal):
+@pytest.mark.parametrize(("env", "goal"), [("fakes:Pictured", 9.5), ("fakes:Recall", 3.8)])
+def test_the_defaults_solve_its_image_and_memory_variants(algorithm, env, goal):
     with eight_envs(algorithm, env, recurrent="Recall" in env) as trained:
         learn(trained, goal)
 
@@ -60,7 +67,9 @@ def test_scale_does_not_matter_and_the_normalisers_are_saved(algorithm, scale):
     assert played_by(marl.load_policy(saved), Scaled(scale)) > 9 * scale
 
 
-@pytest.mark.parametrize(("algorithm", "encoder"), [("qmix", "fakes:Glance"), ("ppo", Glance)])
+@pytest.mark.parametrize(
+    ("algorithm", "encoder"), [pytest.param("qmix", Glance, marks=pytest.mark.slow), ("ppo", "fakes:Glance")]
+)
 def test_a_network_of_ones_own(algorithm, encoder):
     network = {"encoder": encoder, "encoder_config": {"cells": 2}}
     with eight_envs(algorithm, "fakes:Pictured", model_config=network) as trained:

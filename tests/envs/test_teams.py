@@ -208,7 +208,10 @@ def test_agents_that_come_and_go_learn(algorithm):
             assert trained.train()["num_env_steps_sampled_lifetime"] < 30_000
 
 
-@pytest.mark.parametrize(("algorithm", "shared"), [("qmix", True), ("mappo", True), ("vdn", False)])
+@pytest.mark.parametrize(
+    ("algorithm", "shared"),
+    [("qmix", True), ("mappo", True), pytest.param("vdn", False, marks=pytest.mark.slow)],
+)
 def test_agents_with_unlike_spaces_learn_in_one_group(algorithm, shared):
     with built(config_for(algorithm, Unlike, num_envs_per_env_runner=8, share_weights=shared)) as trained:
         learn(trained, goal=9.5)  # random play earns 3.3

@@ -77,7 +77,7 @@ def saved_team(kind):
     )
     torch.manual_seed(2)
     for group in team.groups:
-        state = ACTORS[algorithm](group, network).state_dict(prefix="actor.")
+        state = ACTORS[checkpoint.ACTOR_KINDS[algorithm]](group, network).state_dict(prefix="actor.")
         policy[group.name] = {
             name: (0.25 * torch.randn_like(each) if each.is_floating_point() else each).numpy()
             for name, each in state.items()

@@ -126,6 +126,7 @@ def test_a_bad_first_stage_is_refused_before_launch(override, cause):
         load_experiment("active-pose-crowd", [override])
 
 
+@pytest.mark.slow
 def test_a_run_on_keypoints_is_scored_on_pixels_and_prints_the_gap():
     config = {
         "tier": "keypoints",

@@ -33,7 +33,7 @@ def dqn():
     return config.rl_module(model_config=SMALL).debugging(seed=0)
 
 
-@pytest.mark.parametrize("stock", [ppo, dqn])
+@pytest.mark.parametrize("stock", [ppo, pytest.param(dqn, marks=pytest.mark.slow)])
 def test_they_learn_the_founding_case(stock):
     save_on_cuda({"weight": torch.eye(5)}, "reader.pth")
     config = stock().environment("fakes:Founding")

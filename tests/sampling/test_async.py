@@ -27,7 +27,7 @@ def at_own_pace(envs=4, env="paced:Paced", env_config=None, **settings):
     return built(config.environment(env_config=env_config or {}))
 
 
-@pytest.mark.parametrize("algorithm", ["qmix", "mappo", "masac"])
+@pytest.mark.parametrize("algorithm", ["qmix", "mappo", pytest.param("masac", marks=pytest.mark.slow)])
 def test_each_family_learns(algorithm):
     with built(config_for(algorithm, sampling="async", num_envs_per_env_runner=4)) as trained:
         learn(trained, 9.5, steps=5000 if algorithm == "mappo" else 2000)
