@@ -33,6 +33,8 @@ class PPOObjective(Objective):
         state_size = self.state.size if self.state else 0
         self.critic = agent_network(group, 1, architecture, actor.memory_size, state_size)
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
+        self.gamma = settings.discount()  # under self-play, the learner fits it to the episodes
+        self._entropy_coeff = settings.entropy_bonus(group.is_discrete)
 
     @torch.no_grad()
     def prepare(self, actor: StochasticActor, stream: Batch[Tensor], stale: bool = False) -> Batch[Tensor]:
@@ -67,7 +69,7 @@ class PPOObjective(Objective):
             lambda_ = lambda_ * log_ratio.sum(1, keepdim=True).clamp(max=0).exp().roll(-1, 0)
             weight = log_ratio.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
             stream = stream | {"log_prob": log_prob}
-        returns = lambda_returns(*steps, settings.gamma, lambda_[None])[0]  # [R, N]
+        returns = lambda_returns(*steps, self.gamma, lambda_[None])[0]  # [R, N]
         advantage = returns - value
 
         advantage = advantage - masked_mean(advantage, acting)
@@ -86,7 +88,7 @@ class PPOObjective(Objective):
         # An absent agent's critic trains on, so that its last actions answer for what is earned later.
         value_loss = td_loss(self._value(rows), rows["target"], rows["acted"])
 
-        entropy_bonus = scheduled(settings.entropy_coeff, env_steps) * entropy
+        entropy_bonus = scheduled(self._entropy_coeff, env_steps) * entropy
         loss = policy_loss - entropy_bonus + settings.vf_loss_coeff * value_loss
         parts = {
             "policy_loss": policy_loss,

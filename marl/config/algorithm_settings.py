@@ -1,7 +1,7 @@
 """Each algorithm's own settings, with their defaults."""
 
 import copy
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +12,7 @@ from marl.schema import values as kinds
 from marl.schema.section import Values, setting
 
 SHORTEST_HORIZON, LONGEST_HORIZON = 20, 100  # of the default discount, in steps
+SHORTEST_GAME_HORIZON = 5  # likewise, under self-play
 
 
 class WideNetwork(Network):
@@ -203,6 +204,17 @@ class QMIXSettings(QSettings):
 class PPOSettings(_OwnRewards):
     """The settings of PPO and MAPPO."""
 
+    # Changing opponents age samples sooner, make long returns noisier, and leave more to learn.
+    self_play_defaults: ClassVar[Values] = {
+        "gamma": None,
+        "num_epochs": 2,
+        "lambda_": 0.6,
+        "model_config": {"fcnet_hiddens": [256, 128]},
+    }
+
+    gamma: kinds.Fraction | None = setting(  # type: ignore[assignment]
+        0.99, "The discount. Under `self_play` it looks half an episode ahead, from 0.8 to 0.99."
+    )
     train_batch_size_per_learner: kinds.PositiveCount = setting(
         1024, "Env steps sampled for one round of updates."
     )
@@ -211,12 +223,37 @@ class PPOSettings(_OwnRewards):
         "With a `rollout_fragment_length`, samples fragments until the batch is full, and not just one.",
     )
     minibatch_size: kinds.PositiveCount = setting(256, "Env steps in one update.")
-    num_epochs: kinds.PositiveCount = setting(6, "Passes over each batch.")
-    lambda_: kinds.Fraction = setting(0.9, "GAE's lambda. Also read as `lambda`.")
+    num_epochs: kinds.PositiveCount = setting(6, "Passes over each batch; 2 under `self_play`.")
+    lambda_: kinds.Fraction = setting(0.9, "GAE's lambda; 0.6 under `self_play`. Also read as `lambda`.")
     clip_param: kinds.PositiveAmount = setting(0.2, "How far the probability ratio may move.")
-    entropy_coeff: kinds.Schedule = setting(0.01, "The entropy bonus, or a schedule.")
+    entropy_coeff: kinds.Schedule | None = setting(
+        None,
+        "The entropy bonus, or a schedule. Default: 0.01, or 0.15 for discrete actions under `self_play`.",
+    )
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
+
+    def discount(self, cuts_per_step: float = 0, episodes_per_step: float = 0) -> float:
+        """`gamma`, or its default where this many episodes end for each env step.
+
+        To a side that expects to lose, a late loss must be better than one at once, or it learns no defence.
+        """
+        if self.gamma is not None:
+            return self.gamma
+        return 1 - min(max(2 * episodes_per_step, 1 / LONGEST_HORIZON), 1 / SHORTEST_GAME_HORIZON)
+
+    def entropy_bonus(self, discrete: bool = True) -> kinds.ScheduleValue:
+        """`entropy_coeff`, or its default.
+
+        Opponents that are nearly deterministic teach each other only a few lines of play (Rudolph et al.
+        2025). A Gaussian's entropy has no upper bound, so it gets no more.
+        """
+        if self.entropy_coeff is not None:
+            return self.entropy_coeff
+        return 0.15 if self.self_play and discrete else 0.01
+
+    def chosen_defaults(self) -> Values:
+        return super().chosen_defaults() | {"entropy_coeff": self.entropy_bonus()}
 
     @property
     def fragment_length(self) -> int:

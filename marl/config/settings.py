@@ -1,7 +1,7 @@
 """The settings that every algorithm has, with their defaults. Checking them needs neither Ray nor torch."""
 
 import os
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -111,6 +111,9 @@ class Evaluation(RLlibSection):
 
 class Settings(RLlibSection):
     """The checked, frozen settings that every algorithm has."""
+
+    # The defaults that differ under `self_play`. A config holds None for those keys until they are given.
+    self_play_defaults: ClassVar[Values] = {}
 
     env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
     env_config: Values = setting({}, "Passed to the env's creator.")
@@ -268,6 +271,25 @@ class Settings(RLlibSection):
         BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {}),
     ] = setting({}, "", validate_default=True)
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: object) -> None:
+        """A default that a subclass sets holds under `self_play` too."""
+        own = {cls.model_fields[name].alias or name for name in cls.model_fields.keys() & cls.__annotations__}
+        inherited = {key: value for key, value in cls.self_play_defaults.items() if key not in own}
+        cls.self_play_defaults = vars(cls).get("self_play_defaults", inherited)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_self_play_defaults(cls, given: Values) -> Values:
+        values = {k: v for k, v in given.items() if v is not None or k not in cls.self_play_defaults}
+        if kinds.switched(given.get("self_play")) is None:
+            return values
+        for key, default in cls.self_play_defaults.items():
+            own = values.setdefault(key, default)
+            if isinstance(own, dict):
+                values[key] = default | own
+        return values
+
     @model_validator(mode="after")
     def _one_encoder(self) -> Self:
         if self.network.attention_dim and self.network.encoder:
@@ -331,7 +353,8 @@ class Settings(RLlibSection):
 
     def chosen_defaults(self) -> Values:
         """What the settings whose defaults depend on others stand for, at the start of a run."""
-        return {
+        own = self.self_play_defaults
+        return {key: own[key] if self.self_play else self.fields()[key].default for key in own} | {
             "gamma": self.discount(),
             "sequence_length": self.unroll_length,
             "env_stepping": self.stepping,

@@ -93,6 +93,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     gamma, epsilon, td_lambda, tau = ChosenDefault(), ChosenDefault(), ChosenDefault(), ChosenDefault()
     sequence_length, target_network_update_freq = ChosenDefault(), ChosenDefault()
     env_stepping = ChosenDefault()
+    entropy_coeff, lambda_, num_epochs = ChosenDefault(), ChosenDefault(), ChosenDefault()
     train_batch_size_per_learner = ChosenDefault(ConfigInternals.BATCH_SIZE_KEY)
 
     def __init__(self, algo_class: type | None = None) -> None:
@@ -100,7 +101,8 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         self.devices: dict[str, object] = {}
         for key, field in self.settings_class.fields().items():
             if key not in (*MERGED, "env_config", "evaluation_config"):
-                setattr(self, key, field.get_default())
+                is_chosen_later = key in self.settings_class.self_play_defaults
+                setattr(self, key, None if is_chosen_later else field.get_default())
         self.env_runner_cls = ArrayEnvRunner
         self.restart_failed_env_runners = False
         self.validate_env_runners_after_construction = False

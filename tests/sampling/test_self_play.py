@@ -6,6 +6,8 @@ import pytest
 from gymnasium import spaces
 from harness import built, config_for, group_of, lines, marl_says
 
+from marl.config.algorithm_settings import PPOSettings
+from marl.config.experiment import check_experiment
 from marl.config.self_play import SelfPlay
 from marl.envs.specs.groups import Agent, agent_names, form_team
 from marl.errors import ConfigError
@@ -99,6 +101,8 @@ def test_the_pool_is_checkpointed_and_best_goes_by_rating(more):
     for id, version in before.items():
         for name, weights in version["weights"]["other"].items():
             assert np.array_equal(weights, after[id]["weights"]["other"][name])
+    if "algorithm=ppo" in more:  # episodes have 3 steps
+        assert rows[-1]["learners"]["other"]["gamma"] == pytest.approx(0.8)
     assert Checkpoint("run/best").manifest["run"]["score"] == max(row["rating"] for row in rows)
 
 
@@ -144,3 +148,28 @@ def test_a_group_that_never_learned_stays_as_it_was_in_a_match():
 def test_one_side_is_refused():
     with pytest.raises(ConfigError, match="self_play needs two or more groups"):
         config_for("ppo", self_play=True, groups={"all": ["agent_*"]}).build_algo()
+
+
+def test_self_play_has_defaults_of_its_own_which_yield_to_given_values():
+    def chosen(settings):
+        return settings.num_epochs, settings.lambda_, settings.entropy_bonus(), settings.network.fcnet_hiddens
+
+    config = config_for("ppo")
+    assert chosen(config.settings()) == (6, 0.9, 0.01, [64, 64]) and config.num_epochs == 6
+    assert config.gamma == config.settings().gamma == 0.99
+    config.training(self_play=True, model_config={"fcnet_activation": "relu"})
+    from_file = check_experiment("", {"algorithm": "ppo", "env": "cue-matching", "self_play": True})
+    for each in (config, type(config)().update_from_dict(config.to_dict())):
+        assert chosen(each.settings()) == chosen(from_file.settings) == (2, 0.6, 0.15, [256, 128])
+    assert [config.settings().discount(episodes_per_step=1 / steps) for steps in (20, 1000)] == [0.9, 0.99]
+    assert config.num_epochs == 2 and config.settings().entropy_bonus(discrete=False) == 0.01
+    config.training(num_epochs=6, lambda_=0.9, entropy_coeff=0.01, model_config={"fcnet_hiddens": [64, 64]})
+    assert chosen(config.settings()) == (6, 0.9, 0.01, [64, 64])
+
+
+def test_an_own_algorithms_defaults_hold_under_self_play():
+    class Own(PPOSettings):
+        gamma: float = 0.5
+
+    settings = Own.check({"self_play": True})
+    assert (settings.gamma, settings.num_epochs) == (0.5, 2)
