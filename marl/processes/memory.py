@@ -1,5 +1,6 @@
-"""Watching the memory of a process and its children."""
+"""The memory of a process and its children."""
 
+import ctypes
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +12,14 @@ from marl.processes.process_tree import ProcessTree
 
 MB = 2**20
 GROWTH = 1.25  # a runner that has grown less is not what fills a node
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
+
+
+def keep_freed_memory() -> None:
+    """Has malloc keep up to 256 MB. Otherwise each update faults its large tensors in again, page by page."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 256 * MB)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 * MB)
 
 
 class MemoryWatch:

@@ -27,6 +27,7 @@ from marl.cluster.process_setup import folders_of, set_up_process
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.errors import ConfigError, MarlError
+from marl.processes.memory import keep_freed_memory
 from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
@@ -55,6 +56,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
         self.assignment: DeviceAssignment = assignment or self._exit_stack.enter_context(
             set_up_process(settings, folders_of(self.config), given["plan"], "learner", self.rank)
         )
+        keep_freed_memory()
         wanted = "auto" if settings.num_gpus_per_learner else "cpu"
         self._use_device(torch.device(self.assignment.assign("learner", wanted)))
         self.rng = np.random.default_rng(given["seed"])  # the same on every learner
