@@ -19,10 +19,12 @@ def theirs(envs: int) -> Contender:
 
 
 def ours(envs: int) -> Contender:
+    is_large = envs > 32  # then updates are most of the work, and get both cores
     return training(
         "qmix",
         env="races.spread:Spread",
-        num_env_runners=1,
+        threads=2 if is_large else 1,
+        num_env_runners=0 if is_large else 1,
         num_envs_per_env_runner=envs,
         rollout_fragment_length=STEPS,
         sequence_length=STEPS,

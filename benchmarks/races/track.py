@@ -79,10 +79,10 @@ def iteration(algorithm: Any) -> Callable[[], float]:
     return lambda: algorithm.train()["env_runners"]["num_env_steps_sampled"]
 
 
-def training(algorithm: str, **settings: Any) -> Contender:
+def training(algorithm: str, threads: int = 1, **settings: Any) -> Contender:
     @contextmanager
     def contender() -> Iterator[Turn]:
         with running_briefly(config_of(algorithm, **settings)) as trained:
-            yield rate(iteration(trained))
+            yield rate(iteration(trained), threads)
 
     return contender
