@@ -1,4 +1,4 @@
-"""Trains both sides of MPE's simple_tag by self-play, then sets each version against every other.
+"""Trains both sides of simple_tag by self-play, then sets each version against itself and earlier ones.
 
 python benchmarks/simple_tag.py [--seed 1] [--steps 10000 50000 200000]
 """

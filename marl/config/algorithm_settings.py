@@ -15,6 +15,10 @@ SHORTEST_HORIZON, LONGEST_HORIZON = 20, 100  # of the default discount, in steps
 SHORTEST_GAME_HORIZON = 5  # likewise, under self-play
 
 
+def _half_episode_discount(ends_per_step: float, shortest_horizon: int) -> float:
+    return 1 - min(max(2 * ends_per_step, 1 / LONGEST_HORIZON), 1 / shortest_horizon)
+
+
 class WideNetwork(Network):
     """`model_config`, for a critic that must fit every agent's observation and action."""
 
@@ -82,7 +86,7 @@ class ReplaySettings(Settings):
         """
         if self.gamma is not None:
             return self.gamma
-        return 1 - min(max(2 * cuts_per_step, 1 / LONGEST_HORIZON), 1 / SHORTEST_HORIZON)
+        return _half_episode_discount(cuts_per_step, SHORTEST_HORIZON)
 
     def chosen_defaults(self) -> Values:
         every, tau = self.target_updates()
@@ -240,7 +244,7 @@ class PPOSettings(_OwnRewards):
         """
         if self.gamma is not None:
             return self.gamma
-        return 1 - min(max(2 * episodes_per_step, 1 / LONGEST_HORIZON), 1 / SHORTEST_GAME_HORIZON)
+        return _half_episode_discount(episodes_per_step, SHORTEST_GAME_HORIZON)
 
     def entropy_bonus(self, discrete: bool = True) -> kinds.ScheduleValue:
         """`entropy_coeff`, or its default.

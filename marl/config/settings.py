@@ -391,6 +391,11 @@ class Settings(RLlibSection):
         remote = self.num_env_runners + self.evaluation_num_env_runners + self.num_learners
         return remote > 0 and not self.local
 
+    @property
+    def last_stage(self) -> int:
+        """The number of the `curriculum`'s last stage, or 0 without one."""
+        return len(self.curriculum) - 1 if self.curriculum else 0
+
     def reset_options(self, stage: int) -> Values | None:
         """What a stage of any `curriculum` gives the env's `reset`."""
         return self.curriculum[stage].options if self.curriculum else None

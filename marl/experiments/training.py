@@ -200,7 +200,7 @@ def _iterate(
 ) -> Generator[MetricsRow, None, Counter[str]]:
     """Returns the time split of all its iterations, with the runners' `cpu` and `cpu_wait`."""
     spent, recorder = Counter[str](), Recorder(folder, algorithm, experiment.run, seconds)
-    stage, last_stage = None, len(experiment.settings.curriculum or ()) - 1
+    stage, last_stage = None, experiment.settings.last_stage
     try:
         while not experiment.run.stop.reached(algorithm.env_steps, recorder.seconds):
             result = algorithm.train()

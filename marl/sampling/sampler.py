@@ -249,7 +249,7 @@ class Sampler:
         training: bool,
     ) -> None:
         """Resets idle envs. Other than in `training`, they get the last stage and no past opponents."""
-        plan = self._next_episodes if training else NextEpisodes(len(self._settings.curriculum or [0]) - 1)
+        plan = self._next_episodes if training else NextEpisodes(self._settings.last_stage)
         stage = plan.stage
         self.envs.reset_options = self._settings.reset_options(stage)
 

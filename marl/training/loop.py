@@ -108,7 +108,7 @@ class Loop(ABC):
             self.counts = {key: progress.get(key, 0) for key in self.counts}
             self._recent.clear()
             self._is_restored = True
-            self.stage = min(state.get("stage", 0), len(self._settings.curriculum or [0]) - 1)
+            self.stage = min(state.get("stage", 0), self._settings.last_stage)
             if self.opponents:
                 self.opponents.set_state(state.get("self_play", {}))
 
