@@ -286,7 +286,7 @@ class Settings(RLlibSection):
             return values
         for key, default in cls.self_play_defaults.items():
             own = values.setdefault(key, default)
-            if isinstance(own, dict):
+            if isinstance(default, dict) and isinstance(own, dict):
                 values[key] = default | own
         return values
 

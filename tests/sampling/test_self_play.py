@@ -173,3 +173,8 @@ def test_an_own_algorithms_defaults_hold_under_self_play():
 
     settings = Own.check({"self_play": True})
     assert (settings.gamma, settings.num_epochs) == (0.5, 2)
+
+
+def test_a_mapping_for_a_number_is_refused_by_name_under_self_play():
+    with pytest.raises(ConfigError, match="num_epochs cannot be"):
+        PPOSettings.check({"self_play": True, "num_epochs": {"first": 2}})
