@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 .PHONY: demo test test-all lint test-quick install
 
 demo: .venv/installed
-	$(BIN)/marl train active-pose
+	$(BIN)/marl train active-pose-demo
 
 test: .venv/installed-dev
 	$(MAKE) --no-print-directory --jobs 2 lint test-quick
@@ -36,9 +36,9 @@ install: .venv/installed
 	$(COMPILE)
 	touch $@
 
-# The official UnrealCV client, an outside check on the simulator, would bring a second OpenCV.
+# UnrealCV's client and rtmlib, outside checks on the simulator and the decoders, would bring a second OpenCV.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev,doom,envs,export,models,search]'
-	$(INSTALL) --no-deps unrealcv
+	$(INSTALL) --no-deps unrealcv rtmlib
 	$(COMPILE)
 	touch $@

@@ -101,3 +101,11 @@ def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, mask: Tensor, clip
     ratio, advantage = log_ratio.where(mask, 0).clamp(max=20).exp(), advantage.where(mask, 0)
     surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
     return surrogate.sum() / -_count(mask, surrogate)
+
+
+def expected_cost(scores: Tensor, costs: Tensor, mask: Tensor) -> Tensor:
+    """The mean over `mask` `[B, T, N]` of sum_k sum_a softmax(scores_k)_a * costs_ka (Sun et al. 2017).
+
+    `scores` and `costs` are `[B, T, N, K, A]`, for K choices of A options.
+    """
+    return masked_mean((scores.softmax(-1) * costs).sum((-1, -2)), mask)

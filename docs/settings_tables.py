@@ -16,7 +16,8 @@ from marl.config.algorithm_settings import (
 from marl.config.run_settings import RunSettings, Sweep
 from marl.config.self_play import SelfPlay
 from marl.config.settings import Settings
-from marl.envs.active_pose.options import Build, Options, PoseModel
+from marl.envs.active_pose.model_options import BoxNoise, Detector, PoseModel
+from marl.envs.active_pose.options import Build, Options
 from marl.envs.doom_team.env import Options as DoomOptions
 from marl.envs.sumo_grid import Options as SumoOptions
 from marl.schema.section import Section
@@ -42,6 +43,8 @@ TABLES = {
     "doom_team": (DoomOptions, Section),
     "sumo_grid": (SumoOptions, Section),
     "pose_model": (PoseModel, Section),
+    "detector": (Detector, Section),
+    "box_noise": (BoxNoise, Section),
 }
 
 

@@ -17,7 +17,13 @@ from marl.algorithms.nn.distributions import (
     SquashedGaussian,
 )
 from marl.algorithms.nn.joint_choices import JointChoices
-from marl.algorithms.nn.networks import SharedNetwork, agent_network, identities, start_near_zero
+from marl.algorithms.nn.networks import (
+    SharedNetwork,
+    agent_network,
+    feedback_size,
+    identities,
+    start_near_zero,
+)
 from marl.algorithms.nn.normalizers import RewardScale
 from marl.algorithms.nn.small_batches import SmallBatchStep
 from marl.config.algorithm_settings import QSettings
@@ -47,7 +53,8 @@ class Actor(nn.Module):
         super().__init__()
         self.joint = joint
         self.shape = (1, joint.count) if joint else (group.action_width, max(group.choices, 1))
-        self.network = agent_network(group, math.prod(self.shape) + more_outputs, architecture)
+        outputs, predicted = math.prod(self.shape) + more_outputs, feedback_size(group, architecture)
+        self.network = agent_network(group, outputs, architecture, predicted=predicted)
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
         self.register_buffer("level", torch.zeros(()))

@@ -11,19 +11,42 @@ from marl.algorithms.nn.encoders import Encoder, UserEncoder
 from marl.algorithms.nn.normalizers import NormalizedActivation
 from marl.algorithms.nn.recurrence import long_memory_gru, unroll
 from marl.config.architecture import Architecture
+from marl.envs.specs import targets
 from marl.envs.specs.groups import Group
 from marl.envs.specs.spaces import Layout
+from marl.errors import ConfigError, nearest
 from marl.sampling.batch import Batch, columns
+
+
+class Feedback(nn.Module):
+    """Predicts `size` numbers from the features, and reads them back in (Ci et al. 2023)."""
+
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__()
+        self.predict = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, size))
+        self.read = nn.Linear(width + size, width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Detached, or the policy's loss would turn the predictions into more hidden units.
+        both = torch.cat([features, self.predict(features).detach()], -1)
+        return features + nn.functional.silu(self.read(both))
 
 
 class SharedNetwork(nn.Module):
     """One network for all agents, from each one's own observations, and any memory, to `outputs` numbers.
 
-    It also reads `extra` inputs from `rows["extra"]`, and `common` from `rows["common"]`.
+    It also reads `extra` inputs from `rows["extra"]`, and `common` from `rows["common"]`. It makes
+    `predicted` predictions, and reads them back before its last layer.
     """
 
     def __init__(
-        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int, common: int
+        self,
+        layouts: Sequence[Layout],
+        outputs: int,
+        architecture: Architecture,
+        extra: int,
+        common: int,
+        predicted: int,
     ) -> None:
         super().__init__()
         hiddens = architecture["fcnet_hiddens"]
@@ -41,6 +64,7 @@ class SharedNetwork(nn.Module):
         self.rest = nn.Sequential(*layers)
         self.gru = long_memory_gru(hiddens[-1]) if self.memory_size else None
         self.head = nn.Linear(hiddens[-1], outputs)
+        self.feedback = Feedback(hiddens[-1], predicted) if predicted else None
 
     def update_normalizers(self, stream: Batch[Tensor]) -> None:
         """Updates the normalisers from newly sampled rows."""
@@ -53,7 +77,7 @@ class SharedNetwork(nn.Module):
             updated = self.gru(features[None], memory.flatten(0, 1)[None].contiguous())[1].view(memory.shape)
             memory = updated.where(present.unsqueeze(-1), memory)  # an absent agent's stays as it is
             features = features + memory.flatten(0, 1)
-        return self.head(features).view(*present.shape, -1), memory
+        return self._outputs(features).view(*present.shape, -1), memory
 
     def forward(self, rows: Batch[Tensor]) -> Tensor:
         """The outputs `[B, T, N, outputs]` for windows of a stream."""
@@ -66,7 +90,15 @@ class SharedNetwork(nn.Module):
             inputs = features.view(*present.shape, -1)
             memories = unroll(self.gru, inputs, rows["memory"], rows["fresh"], present)
             features = features + memories.view_as(features)
-        return self.head(features).view(*present.shape, -1), features.view(*present.shape, -1)
+        return self._outputs(features).view(*present.shape, -1), features.view(*present.shape, -1)
+
+    def predictions(self, features: Tensor) -> Tensor:
+        """What it feeds back, from the `features` that `with_features` gives."""
+        assert self.feedback is not None
+        return self.feedback.predict(features)
+
+    def _outputs(self, features: Tensor) -> Tensor:
+        return self.head(features if self.feedback is None else self.feedback(features))
 
     def _features(self, rows: Batch[Tensor]) -> Tensor:
         """One row for each agent in each step."""
@@ -86,10 +118,16 @@ class SeparateNetworks(nn.Module):
     members: Sequence[SharedNetwork]
 
     def __init__(
-        self, layouts: Sequence[Layout], outputs: int, architecture: Architecture, extra: int, common: int
+        self,
+        layouts: Sequence[Layout],
+        outputs: int,
+        architecture: Architecture,
+        extra: int,
+        common: int,
+        predicted: int,
     ) -> None:
         super().__init__()
-        members = [SharedNetwork([each], outputs, architecture, extra, common) for each in layouts]
+        members = [SharedNetwork([each], outputs, architecture, extra, common, predicted) for each in layouts]
         self.add_module("members", nn.ModuleList(members))
         self.memory_size = members[0].memory_size
 
@@ -113,6 +151,11 @@ class SeparateNetworks(nn.Module):
         outputs, features = zip(*(each.with_features(own) for each, own in self._split(rows)), strict=True)
         return torch.cat(outputs, -2), torch.cat(features, -2)
 
+    def predictions(self, features: Tensor) -> Tensor:
+        """What each feeds back, from the `features` that `with_features` gives."""
+        pairs = zip(self.members, features.split(1, -2), strict=True)
+        return torch.cat([member.predictions(own) for member, own in pairs], -2)
+
     def _split(self, rows: Batch[Tensor], *also: str) -> Iterator[tuple[SharedNetwork, Batch[Tensor]]]:
         axis = rows["present"].ndim - 1
         names = {"obs", "pixels", "present", "seen", "memory", "extra", *also} & rows.keys()
@@ -133,6 +176,18 @@ def _encoder(
     return Encoder(layouts, architecture["fcnet_hiddens"][0], architecture)
 
 
+def feedback_size(group: Group, architecture: Architecture) -> int:
+    """How many numbers the targets in `model_config.feedback` have."""
+    names, declared = architecture.get("feedback") or [], targets.predicted(group.targets)
+    for name in names:
+        if name not in declared:
+            raise ConfigError(
+                f"model_config.feedback names {name!r}, but the env's auxiliary targets to predict are: "
+                f"{', '.join(declared) or 'none'}.{nearest(name, declared)}"
+            )
+    return sum(declared[name]["size"] for name in names)
+
+
 def activation_of(architecture: Architecture) -> NormalizedActivation:
     """What follows a hidden layer."""
     return NormalizedActivation(architecture["fcnet_activation"], architecture.get("layer_norm", False))
@@ -151,8 +206,15 @@ def start_near_zero(layer: nn.Linear, outputs: int | None = None) -> None:
 
 
 def agent_network(
-    group: Group, outputs: int, architecture: Architecture, extra: int = 0, common: int = 0
+    group: Group,
+    outputs: int,
+    architecture: Architecture,
+    extra: int = 0,
+    common: int = 0,
+    predicted: int = 0,
 ) -> SharedNetwork | SeparateNetworks:
     """The network of a group's agents, shared or separate as `share_weights` says."""
     kind = SharedNetwork if architecture["share_weights"] else SeparateNetworks
-    return kind([agent.observation for agent in group.agents], outputs, architecture, extra, common)
+    return kind(
+        [agent.observation for agent in group.agents], outputs, architecture, extra, common, predicted
+    )

@@ -49,7 +49,7 @@ class SmallBatchStep:
         if type(network) is not SharedNetwork or type(encoder := network.encoder) is not Encoder:
             return False
         is_plain = not len(encoder.cnns) and encoder.normalizer.active and network.gru is None
-        return is_plain and network.head.weight.device.type == "cpu"
+        return is_plain and network.feedback is None and network.head.weight.device.type == "cpu"
 
     def takes(self, present: np.ndarray) -> bool:
         """Whether the batch is small, and the weights are still where they were."""

@@ -8,20 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.losses import masked_mean, mixture_loss
-from marl.algorithms.nn.actors import Actor, taken_actions
-from marl.algorithms.nn.normalizers import Normalizer
+from marl.algorithms.nn.actors import Actor
 from marl.algorithms.nn.weights import load_weights
+from marl.algorithms.objectives.auxiliary import AuxiliaryLosses
 from marl.config.settings import Settings
 from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
-from marl.envs.specs.targets import spans
+from marl.envs.specs.targets import predicted
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 
 logger = logging.getLogger("marl")
-MIXTURE_COMPONENTS = 4
 LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}
 Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and statistics to report
 
@@ -30,6 +28,7 @@ class Objective(nn.Module):
     """The base of objectives. It adds any auxiliary losses and any `extra_loss` to an algorithm's own."""
 
     uses_state = False
+    follows_teachers = False
     added_size = 0  # of its last parameters, which checkpoints before format 3 lack
 
     def __init__(self, group: Group, settings: Settings) -> None:
@@ -37,7 +36,15 @@ class Objective(nn.Module):
         self.settings = settings
         # In a list, or one that is a module would be trained as part of this.
         self._extra_losses = [_extra_loss(settings.extra_loss)] if settings.extra_loss else []
-        self.auxiliary = AuxiliaryLosses(group, settings.network.fcnet_hiddens[-1]) if group.targets else None
+        if (costs := group.targets.keys() - predicted(group.targets)) and not self.follows_teachers:
+            raise ConfigError(
+                f"Only ppo and mappo learn from a teacher's cost, as auxiliary_targets.{min(costs)} is."
+            )
+        if settings.network.feedback and not settings.auxiliary_loss_coeff:
+            raise ConfigError(
+                "model_config.feedback needs an auxiliary_loss_coeff above 0, to learn to predict."
+            )
+        self.auxiliary = AuxiliaryLosses(group, settings.architecture()) if predicted(group.targets) else None
         self._has_added_extras = False
 
     def loss(self, actor: Any, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
@@ -46,6 +53,8 @@ class Objective(nn.Module):
 
     def checked_loss(self, actor: Actor, rows: Batch[Tensor], env_steps: int) -> Loss:
         """`loss`, or a ConfigError if a user's own has the wrong form or drops terms that were asked for."""
+        if self.auxiliary:
+            self.auxiliary.predict = actor.network.predictions
         result, name = self.loss(actor, rows, env_steps), f"{type(self).__name__}.loss"
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise ConfigError(f"{name} must return the loss and a dict of metrics.")
@@ -88,51 +97,6 @@ class Objective(nn.Module):
         return loss, statistics
 
 
-class AuxiliaryLosses(nn.Module):
-    """Predicts the env's targets from the actor's features and its action.
-
-    Targets are standardised, and a loss is per number, so weights compare whatever the units and sizes.
-    """
-
-    continuous: Tensor
-
-    def __init__(self, group: Group, features: int) -> None:
-        super().__init__()
-        self._targets, self._spans, self._choices = group.targets, spans(group.targets), group.choices
-        self.register_buffer("continuous", torch.tensor(group.continuous), persistent=False)
-        self.normalizer = Normalizer(sum(each["size"] for each in group.targets.values()))
-        self._widths = [
-            MIXTURE_COMPONENTS * (1 + 2 * each["size"]) if each["loss"] == "mixture" else each["size"]
-            for each in group.targets.values()
-        ]
-        inputs, outputs = features + group.action_width * max(group.choices, 1), sum(self._widths)
-        self.layers = nn.Sequential(nn.Linear(inputs, features), nn.ReLU(), nn.Linear(features, outputs))
-
-    def update_normalizers(self, stream: Batch[Tensor]) -> None:
-        """Updates the targets' statistics from newly sampled rows."""
-        self.normalizer.update(stream["targets"], _known(stream))
-
-    def forward(self, features: Tensor, rows: Batch[Tensor]) -> Loss:
-        """The weighted sum, and each target's own loss."""
-        action, known = taken_actions(rows), _known(rows)
-        if self._choices:  # one-hot; a continuous value takes the place of the first option
-            options = torch.arange(self._choices, device=action.device)
-            values = action.unsqueeze(-1).where(options == 0, 0)
-            action = values.where(self.continuous.unsqueeze(-1), action.unsqueeze(-1) == options).flatten(-2)
-        outputs = self.layers(torch.cat([features, action.to(features.dtype)], -1)).split(self._widths, -1)
-        targets = self.normalizer(rows["targets"].where(known, 0))
-        total, parts = features.new_zeros(()), {}
-        for (name, span), output in zip(self._spans.items(), outputs, strict=True):
-            target, mask = targets[..., span], known[..., span]
-            if self._targets[name]["loss"] == "mixture":
-                loss = mixture_loss(output.unflatten(-1, (MIXTURE_COMPONENTS, -1)), target, mask)
-            else:
-                loss = masked_mean((output - target).square(), mask)
-            total = total + self._targets[name]["weight"] * loss
-            parts[f"auxiliary_{name}"] = loss.detach()
-        return total, parts
-
-
 def _extra_loss(source: str | Callable[..., object]) -> Callable[..., object]:
     found = find_callable(source, "extra_loss")
     if isinstance(found, type):
@@ -151,7 +115,3 @@ def _checked_terms(terms: object, taken: Container[str]) -> Mapping[str, Tensor]
         if name in taken:
             raise ConfigError(f"extra_loss: the algorithm reports {name!r} itself. Choose another name.")
     return terms
-
-
-def _known(rows: Batch[Tensor]) -> Tensor:
-    return (rows["acted"] & rows["present"]).unsqueeze(-1) & rows["targets"].isfinite()

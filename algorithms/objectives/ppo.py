@@ -5,24 +5,35 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from marl.algorithms.losses import borrowed_values, clipped_policy_loss, lambda_returns, masked_mean, td_loss
+from marl.algorithms.losses import (
+    borrowed_values,
+    clipped_policy_loss,
+    expected_cost,
+    lambda_returns,
+    masked_mean,
+    td_loss,
+)
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.nn.encoders import StateEncoder
 from marl.algorithms.nn.networks import agent_network
 from marl.algorithms.nn.normalizers import Normalizer
 from marl.algorithms.objectives.base import Loss, Objective
+from marl.algorithms.objectives.teacher import Teacher
 from marl.config.algorithm_settings import PPOSettings
 from marl.envs.specs.groups import Group
+from marl.errors import ConfigError
 from marl.sampling.batch import Batch, map_columns
 from marl.schema.values import scheduled
 
 MAX_IMPORTANCE_WEIGHT = 2.0
+TEACHER_SHARE = 0.5
 
 
 class PPOObjective(Objective):
     """A critic that sees what its actor sees, and PPO's loss."""
 
     settings: PPOSettings
+    follows_teachers = True
 
     def __init__(self, actor: StochasticActor, group: Group, settings: PPOSettings) -> None:
         super().__init__(group, settings)
@@ -35,6 +46,13 @@ class PPOObjective(Objective):
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
         self.gamma = settings.discount()  # under self-play, the learner fits it to the episodes
         self._entropy_coeff = settings.entropy_bonus(group.is_discrete)
+        self._teacher = Teacher(group)
+        if settings.teacher_share and not self._teacher:
+            raise ConfigError(
+                "teacher_share needs an env whose auxiliary_targets have one with `loss: cost`."
+            )
+        usual = TEACHER_SHARE if self._teacher else 0.0
+        self._teacher_share = usual if settings.teacher_share is None else settings.teacher_share
 
     @torch.no_grad()
     def prepare(self, actor: StochasticActor, stream: Batch[Tensor], stale: bool = False) -> Batch[Tensor]:
@@ -46,7 +64,13 @@ class PPOObjective(Objective):
         """
         settings, acted = self.settings, stream["acted"]
         actor.update_normalizers(stream, settings.normalize_rewards)
-        for network in (self.critic, self.auxiliary, self.state):
+        if self.auxiliary:
+            self.auxiliary.update_normalizers(stream)
+        if self._teacher:
+            stream = stream | {"cost": self._teacher.costs(stream)}
+        if self._teacher_share == 1:  # rewards never count, so there is no critic to train
+            return stream
+        for network in (self.critic, self.state):
             if network is not None:
                 network.update_normalizers(stream)
         # In chunks, so that a batch of images needs no more memory than an update does.
@@ -79,24 +103,29 @@ class PPOObjective(Objective):
         return stream | {"advantage": advantage, "target": self.return_normalizer(returns - borrowed)}
 
     def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """L_clip - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream."""
-        settings = self.settings
+        """L_policy - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream.
+
+        L_policy is L_clip, with `teacher_share` of it replaced by the expected cost.
+        """
+        settings, acting = self.settings, rows["acted"] & rows["present"]
         outputs, features = actor.network.with_features(rows)
         log_prob, entropies = actor.likelihood(outputs, rows)  # [B, T, N]
+        share, parts = scheduled(self._teacher_share, env_steps), {}
 
-        policy_loss, entropy = self.policy_terms(log_prob - rows["log_prob"], entropies, rows)
-        # An absent agent's critic trains on, so that its last actions answer for what is earned later.
-        value_loss = td_loss(self._value(rows), rows["target"], rows["acted"])
+        if self._teacher_share == 1:
+            loss, entropy = outputs.new_zeros(()), masked_mean(entropies, acting)
+        else:
+            policy_loss, entropy = self.policy_terms(log_prob - rows["log_prob"], entropies, rows)
+            # An absent agent's critic trains on, so that its last actions answer for what is earned later.
+            value_loss = td_loss(self._value(rows), rows["target"], rows["acted"])
+            loss = (1 - share) * policy_loss + settings.vf_loss_coeff * value_loss
+            parts = {"policy_loss": policy_loss, "vf_loss": value_loss, "value_mean": self.value_mean}
+        if self._teacher:
+            parts["teacher_loss"] = expected_cost(actor.scores(outputs, rows), rows["cost"], acting)
+            loss = loss + share * parts["teacher_loss"]
 
-        entropy_bonus = scheduled(self._entropy_coeff, env_steps) * entropy
-        loss = policy_loss - entropy_bonus + settings.vf_loss_coeff * value_loss
-        parts = {
-            "policy_loss": policy_loss,
-            "vf_loss": value_loss,
-            "entropy": entropy,
-            "value_mean": self.value_mean,
-        }
-        statistics = {name: part.detach() for name, part in parts.items()}
+        loss = loss - scheduled(self._entropy_coeff, env_steps) * entropy
+        statistics = {name: part.detach() for name, part in (parts | {"entropy": entropy}).items()}
         return self.with_extras((loss, statistics), outputs, features, rows, env_steps)
 
     def policy_terms(

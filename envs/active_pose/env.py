@@ -11,6 +11,7 @@ from marl.devices.context import context
 from marl.envs.active_pose import baselines, drawing, flight, rewards, world_dynamics
 from marl.envs.active_pose.features import observe, true_state
 from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.teaching import teacher
 from marl.envs.active_pose.tiers.base import Failures, Tier
 from marl.envs.active_pose.tiers.keypoints import KeypointTier
 from marl.envs.active_pose.tiers.pixels import PixelTier
@@ -19,6 +20,7 @@ from marl.envs.batched import BatchedEnv, Observation, Step
 
 logger = logging.getLogger("marl")
 DRAWN_STEPS = 500
+LOST_CM = 40.0  # from the true place: the tracker follows someone else, or no one
 
 
 class ActivePose(BatchedEnv):
@@ -35,7 +37,11 @@ class ActivePose(BatchedEnv):
         self.observation_space = spaces.Dict(
             [(name, spaces.Box(-np.inf, np.inf, part.shape[2:])) for name, part in seen.items()]
         )
-        self.auxiliary_targets = world_dynamics.declare(options) if options.world_dynamics else {}
+        self.auxiliary_targets = {
+            **(world_dynamics.declare(options) if options.world_dynamics else {}),
+            **(teacher.declare(options) if options.teacher else {}),
+        }
+        self._teacher = teacher.Teacher(options) if options.teacher and not here.evaluation else None
         self._subsets = rewards.coalitions(options.cameras)[0 if options.ctcr else -1 :]
         self._time, self._errors = np.zeros(envs, int), np.zeros((envs, DRAWN_STEPS))
         self._joints, self._people = self._belief.joints.copy(), self._belief.places.copy()  # the truth
@@ -46,8 +52,11 @@ class ActivePose(BatchedEnv):
         places = range(first, first + envs)  # among all of the run's envs
         self._tier: Tier = KeypointTier(options, envs) if self.stand_in else PixelTier(options, places)
         self.reset(np.arange(1), [0])  # compiles, which must not count against a step's deadline
-        if options.simulator and not self._belief.visible[0].any():
-            logger.warning("No camera sees anyone in its object mask. See what `marl check` draws.")
+        if self._teacher:
+            self._teacher.costs(self._belief.positions[:, :, None], self._joints, self._people)
+        if (options.simulator or options.detector) and not self._belief.visible[0].any():
+            means = "with the detector" if options.detector else "in its object mask"
+            logger.warning(f"No camera sees anyone {means}. See what `marl check` draws.")
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
         failed: Failures = {}
@@ -57,7 +66,7 @@ class ActivePose(BatchedEnv):
         belief = Belief.initial(len(indices), self._options)
         for _ in range(2):  # find the target, then look at it
             self._look(indices, belief, failed, advance=False)
-            belief.velocities[:] = 0
+            belief.velocities[:] = belief.swings[:] = 0
             belief.aim()
         self._belief.put(indices, belief)
         self._time[indices] = 0
@@ -80,10 +89,17 @@ class ActivePose(BatchedEnv):
         reward = reward - options.violation_penalty * (1.0 * near_person + near_camera)
         shares = {"lost_joints": belief.lost, "near_person": near_person, "near_camera": near_camera}
         metrics = rewards.scores(errors[:, -1]) | {name: each.mean(1) for name, each in shares.items()}
+        if options.detector:
+            metrics["lost_target"] = (
+                np.linalg.norm((belief.places - self._people)[:, 0, :2], axis=-1) > LOST_CM
+            )
         self._errors[everyone, self._time % DRAWN_STEPS] = metrics["mpjpe_mm"]
         self._time += 1
         seen, self._viewpoints = observe(belief, options)
         targets = world_dynamics.targets(before, belief, viewpoints, reward) if options.world_dynamics else {}
+        if self._teacher:
+            flown = belief.positions, before.angles[..., 1], belief.commands
+            targets |= self._teacher.targets(*flown, self._joints, self._people)
         observation = Observation(seen, true_state(belief, self._joints), failed=failed)
         terminated, truncated = np.zeros(self.num_envs, bool), self._time >= options.episode_steps
         return Step(observation, reward, terminated, truncated, metrics=metrics, targets=targets)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl.envs.active_pose import flight
+from marl.envs.active_pose.foresight import foresight
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.vision.belief import Belief
 
@@ -68,6 +69,8 @@ def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Vi
         pillars = viewpoints.of(np.array(options.pillars)[None])
         pillars = rows_of(pillars, _off_line(pillars[..., :2], eye).argsort(-1)[..., :OBSERVED_PILLARS])
         parts["pillars"] = pillars  # the radius came through as the height
+    if options.foresight:
+        parts["foresight"] = foresight(belief, order[..., 1:], options)
     seen = {name: part.astype(np.float32) for name, part in parts.items()}
     return seen, viewpoints._replace(teammates=order[..., 1:], people=nearest)
 

@@ -108,6 +108,11 @@ def violations(positions: np.ndarray, people: np.ndarray, options: Options) -> t
     return to_people.min(-1) < options.person_distance, apart.min(-1) < options.camera_distance
 
 
+def nearest(positions: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """`[E, C]`: the person who is nearest to each camera."""
+    return _offsets(positions, people)[1].argmin(-1)
+
+
 def ring(options: Options) -> np.ndarray:
     """Starting places, evenly spaced. Two stand at right angles, since opposite views do not triangulate."""
     count, radius = options.cameras, options.ring_radius

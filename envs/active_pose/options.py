@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from marl.binaries.crowd_sim.crowd import JOINTS
 from marl.binaries.crowd_sim.scenes import SCENES
+from marl.envs.active_pose.model_options import BoxNoise, Detector, Path, PoseModel, Size
 from marl.envs.active_pose.skeleton import COCO17
 from marl.schema.section import Section, setting
-from marl.schema.values import Amount, Count, Fraction, PositiveAmount, PositiveCount
+from marl.schema.values import Amount, Count, Fraction, PositiveAmount, PositiveCount, switched
 from marl.simulators.geometry import focal_length
 
 # What each scene sets, unless it is given. The rings are from benchmarks/baseline_search.py.
@@ -19,10 +21,6 @@ SCENE_DEFAULTS: dict[str, dict[str, object]] = {
     "crowd": {"people": 20, "highest": 300, "ring_radius": 275},
     "hall": {"people": 12, "highest": 220, "ring_radius": 275},
 }
-Size = tuple[Annotated[Count, Field(ge=16, le=4096)], Annotated[Count, Field(ge=16, le=4096)]]
-Path = Annotated[str, BeforeValidator(lambda value: str(value) if hasattr(value, "__fspath__") else value)]
-Source = Annotated[Any, BeforeValidator(lambda value: str(value) if value and not callable(value) else value)]
-Names = Annotated[list[str], BeforeValidator(lambda value: COCO17 if value == "coco17" else value)]
 CommandList = Annotated[
     list[str], BeforeValidator(lambda value: [value] if value and isinstance(value, str) else value or [])
 ]
@@ -94,33 +92,6 @@ class Build(Section):
         return self
 
 
-class PoseModel(Section):
-    """`env_config.pose_model`: a 2D pose model, and the form of its input and output."""
-
-    model: Source = setting(
-        None, "`module:factory`, a TorchScript, `torch.export` or ONNX file, or `hf:OWNER/NAME`."
-    )
-    weights: Path | None = setting(None, "For a factory, or for the bundled CNN.")
-    input_size: Size = setting((192, 256), "The width and height of the crop.")
-    margin: PositiveAmount = setting(1.25, "The crop's size over the person's box.")
-    channels: Literal["rgb", "bgr"] = setting("rgb", "Their order in the float `[B, 3, H, W]` input.")
-    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), "Taken from pixels of 0 to 1.")
-    std: tuple[PositiveAmount, PositiveAmount, PositiveAmount] = setting(
-        (0.229, 0.224, 0.225), "Then divides them."
-    )
-    joints: Names = setting(
-        "coco17", "The names of its joints, in order, or `coco17`.", validate_default=True
-    )
-    output: str | int | None = setting(None, "Which of several outputs. Default: the first that fits.")
-    coordinates: Literal["pixels", "fractions"] = setting("pixels", "Of the crop, if it gives no heatmaps.")
-
-    @model_validator(mode="after")
-    def _describes_a_model(self) -> Self:
-        if not self.model and (extra := sorted(self.model_fields_set - {"model", "weights"})):
-            raise ValueError(f"`{extra[0]}` describes a model of your own, so name that in `model`")
-        return self
-
-
 class Formation(Section):
     """The parameters of the baseline that keeps a formation around the target."""
 
@@ -154,10 +125,16 @@ class Options(Section):
     scene: Literal["open", "crowd", "hall"] = setting("open", "`open`, `crowd` or `hall`.")
     cameras: Count = setting(3, "2 to 5.", ge=2, le=5)
     people: Count = setting(0, "1 to 20, with the target. Default: the scene's.", ge=1, le=20)
+    fewest_people: PositiveCount | None = setting(
+        None, "Mixes crowd sizes: each episode draws its own, from this to `people`."
+    )
     episode_steps: PositiveCount = setting(500, "The length of an episode.")
     observed_people: Count = setting(3, "How many others a camera is told of.", le=19)
+    foresight: bool = setting(False, "Adds [who will block whom](#foresight) to the observation.")
     tier: Literal["pixels", "keypoints"] = setting("pixels", "`keypoints` trains without frames.")
-    calibration_views: Count = setting(20_000, "That the keypoint tier learns errors from.", ge=200)
+    calibration_views: Count = setting(
+        20_000, "That the keypoint tier learns errors from; the teacher takes twice as many.", ge=200
+    )
 
     actions: Literal["discrete", "factored", "continuous"] = setting(
         "discrete", "One choice of all (`discrete`), one for each axis (`factored`), or `continuous`."
@@ -182,16 +159,25 @@ class Options(Section):
     resolution: Size = setting((160, 120), "Of a frame.")
     fov: PositiveAmount = setting(90, "The horizontal field of view.", le=170)
     ransac_cm: Amount = setting(0, "Above 0, views farther than this from the best pair's are dropped.")
-    pose_smoothing: Fraction = setting(0, "The share of the last 3D pose that stays in the next.", lt=1)
+    pose_smoothing: Fraction = setting(
+        0, "How far joints lean on their [predicted motion](#smoothing). Above 0.6 it adds error.", lt=1
+    )
 
     ctcr: bool = setting(False, "Pays each camera by its Shapley value. Set `individual_rewards` too.")
     world_dynamics: bool = setting(False, "Feeds auxiliary targets, to learn what happens next.")
+    teacher: bool = setting(False, "[Prices every move](#the-teacher) by the true scene, for PPO and MAPPO.")
     baselines: Baselines = setting(
         {}, "`formation` and `greedy`, in place of the searched parameters.", validate_default=True
     )
     simulator: Build | None = setting(None, "[Your own build](active-pose-own.md#your-unreal-build).")
     pose_model: PoseModel = setting(
         {}, "[Your own pose model](active-pose-own.md#your-pose-model).", validate_default=True
+    )
+    detector: Detector | None = setting(
+        None, "[A person detector](active-pose-own.md#your-detector), in place of the object mask."
+    )
+    box_noise: Annotated[BoxNoise | None, BeforeValidator(switched)] = setting(
+        None, "With `true`, boxes [err as a detector's do](active-pose-own.md#noisy-boxes), at no cost."
     )
 
     @model_validator(mode="before")
@@ -213,9 +199,24 @@ class Options(Section):
         if build and isinstance(build.people, list) and len(build.people) < self.people:
             named = len(build.people)
             raise ValueError(f"simulator.people names {named} objects, but `people` is {self.people}")
+        if self.fewest_people and self.fewest_people > self.people:
+            raise ValueError(f"`fewest_people` must be at most `people`, which is {self.people}")
+        if self.fewest_people and build and not any("{people}" in each for each in build.commands.reset):
+            raise ValueError("`fewest_people` needs a simulator.commands.reset that takes {people}")
+        if self.teacher and (self.aim == "learned" or self.actions == "continuous"):
+            raise ValueError(
+                "the `teacher` prices moves alone, so it needs `aim: rule` and discrete or factored `actions`"
+            )
+        if self.detector and self.box_noise and self.tier == "pixels":
+            raise ValueError("`box_noise` stands in for the `detector` with `tier: keypoints`; drop one here")
         if not self.joints:
             raise ValueError("no joint has the same name in simulator.joints and pose_model.joints")
         return self
+
+    def crowd_size(self, seed: int) -> int:
+        """How many people an episode has."""
+        fewest = self.fewest_people or self.people
+        return int(np.random.default_rng([seed, 4]).integers(fewest, self.people, endpoint=True))
 
     @property
     def found_joints(self) -> list[str]:

@@ -1,9 +1,10 @@
-"""What an env asks its agents' network to predict, for auxiliary losses."""
+"""What an env gives for more losses: things to predict, and a teacher's costs of actions."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from marl.envs.specs.spaces import plain_array, sample_of
 from marl.errors import BadSample, ConfigError, nearest
@@ -17,8 +18,17 @@ class Target(Section):
     """One entry of an env's `auxiliary_targets`."""
 
     size: kinds.PositiveCount = setting(..., "How many numbers an agent predicts.")
-    loss: Literal["mixture", "squared"] = setting("mixture", "A mixture density's, or the squared error.")
+    loss: Literal["mixture", "squared", "cost"] = setting(
+        "mixture", "A mixture density's, the squared error, or the policy's expected cost."
+    )
     weight: kinds.Amount = setting(1.0, "Beside the env's other targets.")
+    discount: kinds.Fraction | None = setting(None, "By which later steps' costs count for this step too.")
+
+    @model_validator(mode="after")
+    def _discounts_costs(self) -> Self:
+        if self.discount is not None and self.loss != "cost":
+            raise ValueError("`discount` needs `loss: cost`")
+        return self
 
 
 def declared_by(env: object) -> Targets:
@@ -26,7 +36,13 @@ def declared_by(env: object) -> Targets:
     declared = getattr(env, "auxiliary_targets", None) or {}
     if not isinstance(declared, Mapping):
         raise ConfigError('auxiliary_targets must map names to settings, as in {"next_place": {"size": 2}}.')
-    return {str(k): Target.check(each, f"auxiliary_targets.{k}.").to_json() for k, each in declared.items()}
+    checked = {str(name): Target.check(each, f"auxiliary_targets.{name}.") for name, each in declared.items()}
+    return {name: each.model_dump(exclude_none=True) for name, each in checked.items()}
+
+
+def predicted(targets: Targets) -> Targets:
+    """Those that are to be predicted, and not a teacher's costs."""
+    return {name: each for name, each in targets.items() if each["loss"] != "cost"}
 
 
 def spans(targets: Targets) -> dict[str, slice]:

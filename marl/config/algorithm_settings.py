@@ -235,6 +235,11 @@ class PPOSettings(_OwnRewards):
         "The entropy bonus, or a schedule. Default: 0.01, or 0.15 for discrete actions under `self_play`.",
     )
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
+    teacher_share: kinds.ChanceSchedule | None = setting(
+        None,
+        "The share of the policy's loss that is [a teacher's](envs.md#a-teacher), or a schedule. "
+        "Default: 0.5 where the env has one.",
+    )
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
 
     def discount(self, cuts_per_step: float = 0, episodes_per_step: float = 0) -> float:

@@ -16,6 +16,7 @@ class Architecture(TypedDict):
     share_weights: bool
     normalize_observations: bool
     layer_norm: NotRequired[bool]  # of new weights; saved ones have their own switch
+    feedback: NotRequired[list[str] | None]
     dueling: NotRequired[bool]
     mixing_embed_dim: NotRequired[int]
     other_mixer: NotRequired[str | None]

@@ -90,6 +90,12 @@ class Network(RLlibSection):
         "Above 0, the width of [attention](teams.md#attention) over the sets in an observation.",
         multiple_of=4,
     )
+    feedback: Annotated[list[str] | None, BeforeValidator(lambda names: kinds.listed(names) or None)] = (
+        setting(
+            None,
+            "The env's [auxiliary targets](envs.md#auxiliary-losses) whose predictions the policy reads.",
+        )
+    )
     encoder: kinds.Code | None = setting(None, "Your own network for observations, as `module:callable`.")
     encoder_config: Values = setting({}, "Its keyword arguments.")
 

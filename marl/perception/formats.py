@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def open_model(source: str, device: str) -> nn.Module:
 
 
 def archive_names(path: Path) -> set[str]:
-    """The names in one of torch's archives, which tell its kind. object other file has none."""
+    """The names in one of torch's archives, which tell its kind. Any other file has none."""
     if not zipfile.is_zipfile(path):
         return set()
     with zipfile.ZipFile(path) as archive:
@@ -132,6 +132,15 @@ def _from_hub(repo: str) -> nn.Module:
         raise WeightsError(message) from None
     except (OSError, ValueError) as error:
         raise WeightsError(f"The Hugging Face model {repo!r} does not open. {error}") from error
+
+
+def hub_processor(source: str) -> Any:
+    """The image processor of a folder or a Hub repo."""
+    transformers, repo = _optional("transformers", "A Hugging Face model"), source.removeprefix(HUB)
+    try:
+        return transformers.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
+    except (ImportError, OSError, ValueError) as error:
+        raise WeightsError(f"The image processor of {repo!r} does not open. {error}") from error
 
 
 def _optional(package: str, user: str) -> ModuleType:

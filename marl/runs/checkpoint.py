@@ -25,7 +25,7 @@ from marl.schema.section import Values
 from marl.version import __version__
 
 logger = logging.getLogger("marl")
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 # The kinds of actor. Checkpoints before format 4 name only their algorithm.

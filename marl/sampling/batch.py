@@ -35,6 +35,7 @@ class Batch(TypedDict, Generic[Array], total=False):
     targets: Array  # [N, T]: only where the env declares auxiliary ones; NaN where it gave none
     advantage: Array  # [N]: added by PPO
     target: Array  # [N]: likewise, for its critic
+    cost: Array  # [N, K, A]: likewise, where the env has a teacher
     noise: Array  # [N, K]: uniform, added by SAC
     seen: Array  # [N]: whose observations a network reads, if more than the `present`
     extra: Array  # [N, X]: more inputs of a critic

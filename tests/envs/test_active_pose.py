@@ -167,16 +167,12 @@ def test_ransac_drops_the_view_that_disagrees():
     np.testing.assert_allclose(point([1, 1, 4, 1], ransac_cm=5.0), [[0, 0, 0]], atol=1e-6)
 
 
-def test_smoothing_steadies_the_pose():
-    def jitter(**options):
-        made, poses = active_pose(4, **options, **FAST), []
-        made.reset(np.arange(4), range(4))
-        for _ in range(30):
-            made.step(np.zeros((4, 3), int))
-            poses.append(made._belief.joints.copy())
-        return np.abs(np.diff(poses, 2, axis=0)).mean()
+def test_smoothing_steadies_poor_views_and_does_not_lag_behind_good_ones():
+    def error(player, smoothing):
+        return mean_error(flown(active_pose(8, pose_smoothing=smoothing, **FAST), player, 60)[30:])
 
-    assert jitter(pose_smoothing=0.6) < 0.7 * jitter()
+    assert error("greedy", 0.3) < 1.03 * error("greedy", 0)
+    assert error(20, 0.6) < 0.95 * error(20, 0)  # 20 is back and down
 
 
 @pytest.mark.parametrize("cameras", [2, 3, 4, 5])

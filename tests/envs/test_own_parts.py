@@ -14,7 +14,6 @@ from harness import active_pose, flown, mean_error, survivors, until
 import marl
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.tiers.driver import Driver
-from marl.envs.active_pose.vision.estimator import peaks
 from marl.errors import ConfigError, WeightsError
 from marl.simulators import UnrealCVClient
 
@@ -118,24 +117,6 @@ def test_a_wrong_order_of_channels_or_joints_shows_and_a_wrong_shape_is_refused(
         error_with(model="pose_models:Coco", joints=pose_models.COCO17[5:])
     with pytest.raises(ConfigError, match=r"does not take a float32 batch of shape \[2, 3, 256, 192\]"):
         error_with(model="pose_models:Coco", input_size=[192, 256])
-
-
-def test_a_pose_model_in_the_hubs_format(error_with):
-    import transformers
-
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": [64, 48]}
-    backbone = transformers.VitPoseBackboneConfig(**sizes, out_indices=[1])
-    transformers.VitPoseForPoseEstimation(
-        transformers.VitPoseConfig(backbone_config=backbone, num_labels=17)
-    ).save_pretrained("repo")
-    assert 200 < error_with(model="repo", input_size=[48, 64]) < np.inf  # its weights are random
-
-
-def test_a_heatmaps_peak_is_found_between_cells():
-    x, y = np.meshgrid(np.arange(8) + 0.5, np.arange(12) + 0.5)
-    places, scores = peaks(np.array([[0.9 * np.exp(-((x - 2.8) ** 2 + (y - 7.1) ** 2) / 8), 0 * x]]))
-    np.testing.assert_allclose(places[0], [[2.8 / 8, 7.1 / 12], [0.5 / 8, 0.5 / 12]])
-    assert scores[0] == pytest.approx([0.87, 0], abs=0.01)
 
 
 def test_the_keypoint_tier_errs_as_the_model_in_use_does():

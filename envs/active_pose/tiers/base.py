@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 Failures = dict[int, Exception]  # by env index
+ABSENT = 1e6  # every coordinate of someone who is not in this episode
 
 
 class Detections(NamedTuple):

@@ -4,8 +4,10 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -28,30 +30,41 @@ VERSION = 1  # of the method; a change makes every cached fit stale
 CAMERAS, EPISODE = 5, 25
 FINGERPRINTED = {
     "scene", "people", "calibration_views", "lowest", "highest", "reach", "pillars", "resolution", "fov",
-    "simulator", "pose_model",
+    "simulator", "pose_model", "box_noise",
 }  # fmt: skip
+Fitted = TypeVar("Fitted")
 
 
 def error_model(options: Options) -> ErrorModel:
     """The error model for these options, from the cache or newly fitted."""
+    return cached(ErrorModel, "calibration", options, lambda: ErrorModel.fit(*measure(options)))
+
+
+def cached(kind: type[Fitted], name: str, options: Options, fit: Callable[[], Fitted]) -> Fitted:
+    """A dataclass of arrays: the one that is kept for these options, or else what `fit` returns."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
-    file = folder / f"calibration-{_fingerprint(options)}.safetensors"
+    file = folder / f"{name}-{_fingerprint(options)}.safetensors"
     with ExitStack() as stack:
         with suppress(OSError):  # with no cache, each runner measures for itself
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(f"{file}.lock"))
         with suppress(OSError, TypeError, safetensors.SafetensorError):
-            return ErrorModel(**safetensors.numpy.load_file(file))
-        logger.warning(f"Calibrating the keypoint tier on {options.calibration_views:,} views, into {file}.")
-        model = ErrorModel.fit(*measure(options))
+            return kind(**safetensors.numpy.load_file(file))
+        logger.warning(f"Calibrating on the simulator and the pose model, once, into {file}.")
+        model = fit()
         with suppress(OSError, safetensors.SafetensorError):
             safetensors.numpy.save_file(vars(model), file)
         return model
 
 
+def for_measuring(options: Options) -> Options:
+    """The options under which errors are measured. No tracker could follow cameras that jump about."""
+    return options.model_copy(update={"cameras": CAMERAS, "detector": None, "fewest_people": None})
+
+
 def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
     """Features and errors, from all over the flight envelope, so that no place is a blind spot to exploit."""
-    options, rng = options.model_copy(update={"cameras": CAMERAS}), np.random.default_rng(0)
+    options, rng = for_measuring(options), np.random.default_rng(0)
     failed: Failures = {}
     features, errors = [], []
     with closing(PixelTier(options, range(1))) as tier:

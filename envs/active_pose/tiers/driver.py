@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marl.envs.active_pose.options import Build, Options
+from marl.envs.active_pose.tiers.base import ABSENT
 from marl.envs.active_pose.tiers.replies import read_joints, read_numbers
 from marl.envs.active_pose.tiers.templates import fill, person_names, reset_commands, spare_people
 from marl.envs.active_pose.vision.crops import find_boxes
@@ -25,7 +26,7 @@ class Capture(NamedTuple):
     """What one simulator shows at one step."""
 
     frames: list[np.ndarray]  # one per camera
-    masks: list[np.ndarray]  # likewise, as uint32
+    masks: list[np.ndarray]  # likewise, as uint32; none with a detector
     boxes: np.ndarray  # [cameras, people, 5], from the masks; the target is person 0
     joints: np.ndarray  # [joints, 3]: the target's true pose
     people: np.ndarray  # [people, 3]: where they truly stand
@@ -49,6 +50,7 @@ class Driver:
     def __init__(self, options: Options, place: int) -> None:
         self._options, self._build = options, options.simulator or bundled(options.scene)
         self._names = person_names(self._build, options.people)
+        self._kinds = ["lit"] if options.detector else ["lit", "object_mask"]
         self._heights = [self._build.origin[2]] * options.people
         self._simulator: Simulator | None = None
         self._pause_at: float | None = None
@@ -62,12 +64,14 @@ class Driver:
 
     def reset(self, seed: int) -> None:
         """Begins an episode, and reads the people's colours, which that may have changed."""
-        commands = reset_commands(self._build, self._options, seed, self._heights)
-        reads = [f"vget /object/{name}/color" for name in self._names]
+        options = self._options.model_copy(update={"people": self._options.crowd_size(seed)})
+        self._names = person_names(self._build, options.people)
+        commands = reset_commands(self._build, options, seed, self._heights)
+        reads = [f"vget /object/{name}/color" for name in self._names if not self._options.detector]
         with self._explaining():
             replies = self._client.request_batch(commands + reads)
             colors = [read_numbers(reply, 4, "A colour", least=3)[:3] for reply in replies[len(commands) :]]
-        self.colors = (np.array(colors) @ [2**16, 2**8, 1]).astype(np.uint32)
+        self.colors = (np.reshape(colors, (-1, 3)) @ [2**16, 2**8, 1]).astype(np.uint32)
 
     def begin_step(self) -> None:
         """Resumes a build that can only run and pause. Call it on every driver before `capture` on any."""
@@ -88,7 +92,7 @@ class Driver:
             time.sleep(max(self._pause_at - time.monotonic(), 0))
             self._pause_at = None
         with self._explaining():
-            replies = self._client.submit_batch(commands + self._reads)
+            replies = self._client.submit_batch(commands + self._reads())
 
         def wait() -> Capture:
             with self._explaining():
@@ -116,13 +120,7 @@ class Driver:
         with self._explaining():
             self._client.request_batch(commands.setup if commands.step else [*commands.setup, commands.pause])
             self._cameras = self._prepare_cameras()
-            places = list(dict.fromkeys(fill(commands.location, person=name) for name in self._names))
-            self._prepare_people(places)
-        self._reads = [
-            *(f"vget /camera/{id}/{kind} bmp" for kind in ("lit", "object_mask") for id in self._cameras),
-            fill(commands.joints, person=self._names[0]),
-            *places,
-        ]
+            self._prepare_people()
         self.reset(0)
         self.begin_step()
         positions = np.tile([0.0, 0.0, self._options.highest], (len(self._cameras), 1))
@@ -153,28 +151,37 @@ class Driver:
         client.request_batch([f"vset /camera/{id}/fov {options.fov:.3f}" for id in ids])
         return ids
 
-    def _prepare_people(self, places: list[str]) -> None:
+    def _prepare_people(self) -> None:
         client, commands = self._client, self._build.commands
         if commands.remove:
             spares = spare_people(self._build, len(self._names), client.request("vget /objects").split())
             client.request_batch([fill(commands.remove, person=name) for name in spares])
         if any("{z}" in command for command in commands.reset):
-            self._heights = self._places(client.request_batch(places))[:, 2].tolist()
+            self._heights = self._places(client.request_batch(self._place_reads()))[:, 2].tolist()
+
+    def _reads(self) -> list[str]:
+        images = [f"vget /camera/{id}/{kind} bmp" for kind in self._kinds for id in self._cameras]
+        return [*images, fill(self._build.commands.joints, person=self._names[0]), *self._place_reads()]
+
+    def _place_reads(self) -> list[str]:
+        return list(dict.fromkeys(fill(self._build.commands.location, person=name) for name in self._names))
 
     def _places(self, replies: list[str]) -> np.ndarray:
         return read_numbers(" ".join(replies), 3 * len(self._names), "Where people are").reshape(-1, 3)
 
     def _read(self, replies: list[Reply]) -> Capture:
         count, origin = len(self._cameras), self._build.origin
-        images = [decode_image(image) for image in replies[: 2 * count]]
+        images = [decode_image(image) for image in replies[: len(self._kinds) * count]]
         resolution = list(self._options.resolution)
         for image in images:
             if (size := list(image.shape[1::-1])) != resolution:
                 raise UnrealCVRefusal(f"Frames come at {size}, but `resolution` is {resolution}.")
         masks = [mask.view(np.uint32)[..., 0] for mask in images[count:]]
-        joints = read_joints(replies[2 * count], self._build.joints, self._options.joints)
-        people = self._places(replies[2 * count + 1 :])
-        boxes = np.array([find_boxes(mask, self.colors) for mask in masks])
+        joints = read_joints(replies[len(images)], self._build.joints, self._options.joints)
+        people, boxes = np.full((self._options.people, 3), ABSENT), np.zeros((count, self._options.people, 5))
+        people[: len(self._names)] = self._places(replies[len(images) + 1 :])
+        for camera, mask in enumerate(masks):
+            boxes[camera, : len(self._names)] = find_boxes(mask, self.colors)
         return Capture(images[:count], masks, boxes, joints - origin, people - origin)
 
     @contextmanager

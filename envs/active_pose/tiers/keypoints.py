@@ -7,9 +7,10 @@ from marl.binaries.crowd_sim.scenes import SCENES
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.tiers import calibration
-from marl.envs.active_pose.tiers.base import Detections, Failures, Tier
+from marl.envs.active_pose.tiers.base import ABSENT, Detections, Failures, Tier
 from marl.envs.active_pose.tiers.error_model import describe
 from marl.envs.active_pose.tiers.occlusion import cast_rays
+from marl.envs.active_pose.vision.box_noise import with_noise
 from marl.envs.active_pose.vision.triangulation import in_view, project
 from marl.errors import ConfigError
 
@@ -32,7 +33,7 @@ class KeypointTier(Tier):
             self.reset(index, index, {})
 
     def reset(self, index: int, seed: int, failed: Failures) -> None:
-        self._crowds[index] = Crowd(self._options.people, seed, self._ground)
+        self._crowds[index] = Crowd(self._options.crowd_size(seed), seed, self._ground)
         self._rngs[index] = np.random.default_rng([seed, 1])
 
     def look(
@@ -42,15 +43,23 @@ class KeypointTier(Tier):
         if advance:
             for crowd in crowds:
                 crowd.step()
-        bodies, axes = np.array([crowd.joints for crowd in crowds]), flight.view_axes(angles)
+        bodies = np.full((len(crowds), options.people, len(JOINTS), 3), ABSENT)
+        people, axes = np.full((len(crowds), options.people, 3), ABSENT), flight.view_axes(angles)
+        for row, crowd in enumerate(crowds):
+            bodies[row, : len(crowd.people)], people[row, : len(crowd.people)] = (
+                crowd.joints,
+                crowd.people[:, :3],
+            )
         lens = (options.focal, *map(float, options.resolution))
         boxes, hidden = cast_rays(bodies, positions, axes, self._ground.pillar_array(), lens)
+        rngs = [self._rngs[index] for index in indices]
+        boxes = with_noise(boxes, rngs, options)
         viewed = in_view(joints := bodies[:, 0, self._scored], positions, axes)
         features = describe(viewed, hidden.take(self._scored, -1), boxes, angles[..., 0], options)
-        uniform = np.array([self._rngs[index].random(viewed.shape[1:3]) for index in indices])
+        uniform = np.array([rng.random(viewed.shape[1:3]) for rng in rngs])
         keypoints = self._errors.draw(features, uniform) * options.focal / np.maximum(viewed[..., :1], 1)
         keypoints[..., :2] += project(viewed, options)
-        return Detections(boxes, keypoints, joints, np.array([crowd.people[:, :3] for crowd in crowds]))
+        return Detections(boxes, keypoints, joints, people)
 
     def frames(self, index: int) -> list[np.ndarray]:
         return []

@@ -10,6 +10,7 @@ from marl.binaries.crowd_sim.render import BONES
 Vector = tuple[float, float, float]
 ORIGIN = (0.0, 0.0, 0.0)
 NECK = 1
+FARTHEST = 1e5  # the absent are beyond this
 BODY_REACH = 55.0  # from a body's upright axis to its farthest part
 TRUNK = 15.0  # the radius of a body, where it hides anyone but the target
 FLESH = np.array([11.0, 5.0, *[6.5, 5.0, 4.5, 10.5, 8.0, 6.0] * 2])  # around each joint
@@ -43,7 +44,7 @@ def cast_rays(
                     depth = _along(ray, forward)
                     scale = focal / max(depth, 1.0)
                     x, y = width / 2 + scale * _along(ray, right), height / 2 - scale * _along(ray, up)
-                    if depth < 5 or not (0 <= x < width and 0 <= y < height):
+                    if not 5 <= depth < FARTHEST or not (0 <= x < width and 0 <= y < height):
                         continue
                     if found < 0:
                         found = _in_the_way(flat, person, blockers)

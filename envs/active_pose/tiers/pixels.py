@@ -8,7 +8,10 @@ import numpy as np
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.tiers.base import Detections, Failures, Tier
 from marl.envs.active_pose.tiers.driver import Capture, Driver
+from marl.envs.active_pose.vision.box_noise import with_noise
+from marl.envs.active_pose.vision.detector import PersonDetector
 from marl.envs.active_pose.vision.estimator import PoseEstimator
+from marl.envs.active_pose.vision.tracker import Tracker
 from marl.errors import MarlError
 
 
@@ -17,6 +20,9 @@ class PixelTier(Tier):
 
     def __init__(self, options: Options, places: range) -> None:
         self._options, self._places, self.estimator = options, places, PoseEstimator(options)
+        self._detector = PersonDetector(options.detector, options.resolution) if options.detector else None
+        self._trackers: dict[int, Tracker] = {}
+        self._rngs = [np.random.default_rng(0)] * len(places)
         with ExitStack() as undo:
             self.drivers = []
             undo.callback(self.close)
@@ -28,6 +34,8 @@ class PixelTier(Tier):
         self.captures = [self._blank] * len(places)
 
     def reset(self, index: int, seed: int, failed: Failures) -> None:
+        self._trackers.pop(index, None)
+        self._rngs[index] = np.random.default_rng([seed, 5])
         with _noting(failed, index):
             self.drivers[index].reset(seed)
 
@@ -49,6 +57,10 @@ class PixelTier(Tier):
                 self.captures[index] = wait()
         frames, _, *arrays = zip(*(self.captures[index] for index in indices), strict=True)
         boxes, joints, people = map(np.array, arrays)
+        if self._detector:
+            self._detect(self._detector, indices, positions, angles, boxes)
+        else:
+            boxes = with_noise(boxes, [self._rngs[index] for index in indices], self._options)
         return Detections(boxes, self.estimator(list(frames), boxes[:, :, 0]), joints, people)
 
     def frames(self, index: int) -> list[np.ndarray]:
@@ -61,6 +73,24 @@ class PixelTier(Tier):
     def close(self) -> None:
         for driver in self.drivers:
             driver.close()
+
+    def _detect(
+        self,
+        detector: PersonDetector,
+        indices: list[int],
+        positions: np.ndarray,
+        angles: np.ndarray,
+        boxes: np.ndarray,
+    ) -> None:
+        """Fills in `boxes`. An episode's tracker is told once where the target stands."""
+        shown = [(row, index) for row, index in enumerate(indices) if self.frames(index)]
+        found = iter(detector([frame for _, index in shown for frame in self.frames(index)]) if shown else [])
+        for row, index in shown:
+            capture = self.captures[index]
+            if index not in self._trackers:
+                self._trackers[index] = Tracker(self._options, capture.joints.mean(0))
+            own = [next(found) for _ in capture.frames]
+            boxes[row] = self._trackers[index](capture.frames, own, positions[row], angles[row])
 
 
 @contextmanager

@@ -12,6 +12,8 @@ MIN_CONFIDENCE = 0.3
 HALF_CONFIDENCE_CM = 15.0  # the expected error, across the ray, at which confidence is a half
 BODY_CENTRE = 90.0  # the height of a box's middle
 PRIOR_WEIGHT = 1 / 150.0**2  # the last estimate counts as one more view, 150 cm unsure
+PREDICTION_CM = 12.0  # how far off a joint's predicted place is taken to be, with a `pose_smoothing` of 0.5
+SWING_KEPT = 0.3  # of a joint's last motion on the body: limbs turn back every few steps
 FASTEST = 30.0  # that a person is believed to move in a step
 
 
@@ -26,6 +28,7 @@ class Belief:
     keypoints: np.ndarray  # [E, C, J, 3]: x, y and expected error, in pixels
     confidence: np.ndarray  # [E, C, J]
     joints: np.ndarray  # [E, J, 3], of the target
+    swings: np.ndarray  # [E, J, 3]: their velocities, less the body's
     places: np.ndarray  # [E, P, 3]
     velocities: np.ndarray  # [E, P, 3], in cm a step; a walker's heading
 
@@ -42,6 +45,7 @@ class Belief:
             np.zeros((*shape, joints, 3)),
             np.zeros((*shape, joints)),
             np.tile(middle, (envs, joints, 1)),
+            np.zeros((envs, joints, 3)),
             np.tile(middle, (envs, options.people, 1)),
             np.zeros((envs, options.people, 3)),
         )
@@ -66,36 +70,27 @@ class Belief:
         self.angles = flight.aim(self.positions, (self.places + self.velocities)[:, :1])
 
     def update(
-        self, boxes: np.ndarray, keypoints: np.ndarray, subsets: np.ndarray, options: Options, inertia: float
+        self,
+        boxes: np.ndarray,
+        keypoints: np.ndarray,
+        subsets: np.ndarray,
+        options: Options,
+        smoothing: float,
     ) -> np.ndarray:
         """Returns the pose `[E, S, J, 3]` from each of `subsets` of the cameras. The last must be all."""
         tracked = self.visible
         self.boxes, self.keypoints, axes = boxes, keypoints, flight.view_axes(self.angles)
-        places = self._locate_people(axes, subsets[-1:], options)
-        poses = self._locate_joints(axes, places[:, 0], subsets, options)
-        if inertia:  # the share of the last pose that stays
-            poses += inertia * ((self.joints + self.velocities[:, :1])[:, None] - poses)
-        self.joints = poses[:, -1].copy()
+        places = locate_people(boxes, self.positions, axes, self.places, options)
+        poses = self._locate_joints(axes, places[:, 0], subsets, options, smoothing)
+        walked = poses[:, -1] - self.joints
+        self.joints, self.swings = poses[:, -1].copy(), walked - walked.mean(1, keepdims=True)
         places[:, 0] = np.where(self.lost.all(1, keepdims=True), places[:, 0], self.joints.mean(1))
         moved = (places - self.places).clip(-FASTEST, FASTEST) * [1, 1, 0] * tracked[..., None]
         self.places, self.velocities = places, (self.velocities + moved) / 2
         return poses
 
-    def _locate_people(self, axes: np.ndarray, everyone: np.ndarray, options: Options) -> np.ndarray:
-        """Where the rays through a person's boxes meet each other, and the height of a body's middle."""
-        directions = rays((self.boxes[..., :2] + self.boxes[..., 2:4]) / 2, axes, options)
-        weights = (self.boxes[..., 4] > 0) / 20.0**2
-        # With one view, take the point on its ray at that height.
-        reach = (BODY_CENTRE - self.positions[..., 2:]) / np.minimum(directions[..., 2], -1e-3)
-        guesses = self.positions[:, :, None] + directions * reach.clip(50, 1000)[..., None]
-        steep = ((weights > 0) & (directions[..., 2] < -0.1))[..., None]
-        prior = ((guesses * steep).sum(1) + 0.1 * self.places) / (steep.sum(1) + 0.1)
-        places = triangulate(self.positions, directions, weights, prior, PRIOR_WEIGHT, everyone, 0.0)[:, 0]
-        places[..., :2], places[..., 2] = places[..., :2].clip(-options.reach, options.reach), BODY_CENTRE
-        return places
-
     def _locate_joints(
-        self, axes: np.ndarray, place: np.ndarray, subsets: np.ndarray, options: Options
+        self, axes: np.ndarray, place: np.ndarray, subsets: np.ndarray, options: Options, smoothing: float
     ) -> np.ndarray:
         distance = np.linalg.norm(self.positions - place[:, None], axis=-1, keepdims=True)
         error_cm = np.maximum(self.keypoints[..., 2] * distance / options.focal, 0.3)
@@ -106,4 +101,29 @@ class Belief:
         prior = self.joints + (place - self.joints.mean(1))[:, None]
         directions = rays(self.keypoints[..., :2], axes, options)
         ransac_cm = float(options.ransac_cm)
-        return triangulate(self.positions, directions, weights, prior, PRIOR_WEIGHT, subsets, ransac_cm)
+        poses = triangulate(self.positions, directions, weights, prior, PRIOR_WEIGHT, subsets, ransac_cm)
+        if not smoothing:
+            return poses
+        # The prediction counts as one more view, so joints that are seen well hardly move.
+        expected = self.joints + self.velocities[:, :1] + SWING_KEPT * self.swings
+        expected += np.median(poses[:, -1] - expected, 1, keepdims=True)
+        weight = smoothing / (1 - smoothing) / PREDICTION_CM**2
+        return triangulate(
+            self.positions, directions, weights, expected, PRIOR_WEIGHT + weight, subsets, ransac_cm
+        )
+
+
+def locate_people(
+    boxes: np.ndarray, positions: np.ndarray, axes: np.ndarray, last: np.ndarray, options: Options
+) -> np.ndarray:
+    """`[E, P, 3]`: where the rays through a person's boxes meet, at the height of a body's middle."""
+    directions = rays((boxes[..., :2] + boxes[..., 2:4]) / 2, axes, options)
+    weights, everyone = (boxes[..., 4] > 0) / 20.0**2, np.array([2 ** positions.shape[1] - 1])
+    # With one view, take the point on its ray at that height.
+    reach = (BODY_CENTRE - positions[..., 2:]) / np.minimum(directions[..., 2], -1e-3)
+    guesses = positions[:, :, None] + directions * reach.clip(50, 1000)[..., None]
+    steep = ((weights > 0) & (directions[..., 2] < -0.1))[..., None]
+    prior = ((guesses * steep).sum(1) + 0.1 * last) / (steep.sum(1) + 0.1)
+    places = triangulate(positions, directions, weights, prior, PRIOR_WEIGHT, everyone, 0.0)[:, 0]
+    places[..., :2], places[..., 2] = places[..., :2].clip(-options.reach, options.reach), BODY_CENTRE
+    return places

@@ -54,3 +54,11 @@ def cut_crop(
     # OpenCV counts from the first pixel's centre.
     to_frame = np.array([[scale, 0, x + (scale - 1) / 2], [0, scale, y + (scale - 1) / 2]])
     return cv2.warpAffine(frame, to_frame, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP), (x, y, side)
+
+
+def intersection_over_union(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The overlap of boxes that begin with left, top, right and bottom, from 0 to 1."""
+    shared = np.minimum(boxes[..., 2:4], others[..., 2:4]) - np.maximum(boxes[..., :2], others[..., :2])
+    both = np.maximum(shared, 0).prod(-1)
+    first, second = ((each[..., 2:4] - each[..., :2]).prod(-1) for each in (boxes, others))
+    return both / np.maximum(first + second - both, 1e-9)
