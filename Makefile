@@ -6,7 +6,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 # One more worker than CI has cores, since many tests wait for other processes.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint test-quick install
+.PHONY: demo test test-all lint test-quick install gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/marl train active-pose-demo
@@ -27,6 +27,9 @@ test-all: test
 	$(PYTEST) -m slow
 
 install: .venv/installed
+
+gpu-wheels: .venv/installed
+	$(BIN)/python benchmarks/pack_wheels.py wheels
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "marl needs Python 3.11 or later: make PYTHON=python3.11")'

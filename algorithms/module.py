@@ -13,6 +13,7 @@ from marl.algorithms.nn.actors import Actor, QActor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
 from marl.algorithms.restoring import ACTORS, restore_actor
+from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
@@ -56,7 +57,8 @@ class GroupModule(TorchRLModule):
     def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
         acting = self.actor if self.objective is None else self.objective.acting(self.actor)
         tensors = acting.state_dict(prefix="actor.") if inference_only else self.state_dict()
-        return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+        fetched = all_to_host(list(tensors.values()))
+        return {name: tensor.numpy().copy() for name, tensor in zip(tensors, fetched, strict=True)}
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         """Loads a whole state, or an actor's alone."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from marl.config.algorithm_settings import PPOSettings
+from marl.devices.transfer import all_to_host, to_device
 from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
 from marl.sampling.batch import Batch, columns, map_columns
 from marl.training.loop import EPISODES
@@ -33,8 +34,10 @@ class OnPolicyLearner(TeamLearner):
         settings = self.settings
         # Windows [W, T] of row numbers. The last row never acted, so it serves as padding.
         length = settings.unroll_length if settings.recurrent else 1
-        acted = rows["acted"].any(1).cpu().numpy()
-        if not settings.recurrent and (waiting := acted & ~rows["present"].any(1).cpu().numpy()).any():
+        acted, present = (
+            each.numpy() for each in all_to_host([rows["acted"].any(1), rows["present"].any(1)])
+        )
+        if not settings.recurrent and (waiting := acted & ~present).any():
             acted[waiting] = self.rng.random(waiting.sum()) < WAITING_SHARE
         last = len(acted) - 1
         windows = np.minimum(np.arange(0, last, length)[:, None] + np.arange(length), last)
@@ -58,5 +61,10 @@ class OnPolicyLearner(TeamLearner):
             yield from split(self._gather(rows, np.concatenate(some)), [len(each) for each in some])
 
     def _gather(self, rows: Batch[Tensor], windows: np.ndarray) -> Batch[Tensor]:
-        index = torch.from_numpy(windows.ravel()).to(self.device)
-        return map_columns(lambda column: column.index_select(0, index).unflatten(0, windows.shape), rows)
+        on_host = torch.from_numpy(windows.ravel())
+        index = to_device(on_host, self.device)
+
+        def gathered(column: Tensor) -> Tensor:
+            return column.index_select(0, on_host if column.is_cpu else index).unflatten(0, windows.shape)
+
+        return map_columns(gathered, rows)

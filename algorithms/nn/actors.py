@@ -29,6 +29,7 @@ from marl.algorithms.nn.small_batches import SmallBatchStep
 from marl.config.algorithm_settings import QSettings
 from marl.config.architecture import Architecture
 from marl.config.old_values import EPSILON
+from marl.devices.transfer import all_to_host, to_device
 from marl.envs.specs.encoding import random_choices
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
@@ -76,28 +77,39 @@ class Actor(nn.Module):
         """The distribution over actions that scores and a mask `[..., N, K, A]` stand for."""
         return Categorical(scores, legal)
 
+    @property
+    def is_on_card(self) -> bool:
+        """Whether its weights are."""
+        return not self.level.is_cpu
+
+    def start(self, seen: dict[str, np.ndarray], memory: np.ndarray) -> list[Tensor]:
+        """The outputs, the next memory and what exploring reads of the weights. It waits for none of them."""
+        rows = Batch(obs=seen["obs"], pixels=seen["pixels"], present=seen["present"], memory=memory)
+        with torch.inference_mode():
+            tensors = map_columns(lambda array: to_device(torch.from_numpy(array), self.level.device), rows)
+            return [*self.network.step(tensors), self._exploration_weights()]
+
     def act(
-        self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None
+        self,
+        seen: dict[str, np.ndarray],
+        memory: np.ndarray,
+        explore: Exploration | None,
+        started: list[Tensor] | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Actions `[E, N, K]`, their log-probabilities and the next memory. Greedy unless `explore`."""
         present = seen["present"]
         # Greedy play stays in torch, so that it is the exported policy's to the last bit.
         if explore and self._small_batch_step and self._small_batch_step.takes(present):
-            outputs = self._small_batch_step(seen["obs"], present)
+            outputs, weights = self._small_batch_step(seen["obs"], present), self._exploration_weights()
         else:
-            rows, device = (
-                Batch(obs=seen["obs"], pixels=seen["pixels"], present=present, memory=memory),
-                self.level.device,
-            )
-            with torch.inference_mode():
-                tensors = self.network.step(map_columns(lambda a: torch.from_numpy(a).to(device), rows))
-            outputs, memory = (each.cpu().numpy() for each in tensors)
+            *tensors, weights = all_to_host(started or self.start(seen, memory))
+            outputs, memory = (each.numpy() for each in tensors)
         scores = self._action_scores(outputs)
         legal = self.joint.mask_array(seen["action_mask"]) if self.joint else seen["action_mask"]
         if explore is None:
             actions, log_probs = self.distribution(scores, legal).mode(), np.zeros(present.shape)
         else:
-            actions, log_probs = self._explore(scores, legal, explore)
+            actions, log_probs = self._explore(scores, legal, weights, explore)
         if self.joint:
             actions = self.joint.split_array(actions)
         return actions * present[..., None], log_probs, memory
@@ -117,7 +129,13 @@ class Actor(nn.Module):
         # A dueling head's last output is the same for every action, so it cannot change the choice.
         return outputs[..., : math.prod(self.shape)].reshape(*outputs.shape[:-1], *self.shape)
 
-    def _explore(self, scores: np.ndarray, legal: np.ndarray, explore: Exploration) -> Sample:
+    def _exploration_weights(self) -> Tensor:
+        """What `_explore` gets, on the host, as `weights`."""
+        return self.reward_scale.count
+
+    def _explore(
+        self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
+    ) -> Sample:
         return self.distribution(scores, legal).sample(explore.rng)
 
 
@@ -141,13 +159,13 @@ class QActor(Actor):
         self._settings, self._dueling = settings, architecture["dueling"]
         self.register_buffer("advantage_learning", torch.zeros(()))
 
-    def epsilon(self, env_steps: int) -> float:
+    def epsilon(self, env_steps: int, paid_steps: Tensor | None = None) -> float:
         """The chance of a random action. By default it stays up while few steps have paid a reward."""
         if self._settings is None:
             return 0.0
         if self._settings.epsilon is not None:
             return scheduled(self._settings.epsilon, env_steps)
-        rewarded = float(self.reward_scale.count) / max(env_steps, 1)
+        rewarded = float(self.reward_scale.count if paid_steps is None else paid_steps) / max(env_steps, 1)
         rarity = max(1 - rewarded / RARE_REWARDS, 0) if self._settings.normalize_rewards else 0
         return max(scheduled(EPSILON, env_steps), rarity * scheduled(RARE_EPSILON, env_steps))
 
@@ -180,12 +198,14 @@ class QActor(Actor):
             outputs = value + advantage - mean
         return outputs
 
-    def _explore(self, scores: np.ndarray, legal: np.ndarray, explore: Exploration) -> Sample:
+    def _explore(
+        self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
+    ) -> Sample:
         if self._settings and (temperature := scheduled(self._settings.temperature, explore.env_steps)):
             noise = explore.rng.gumbel(size=scores.shape)
             scores = scores + temperature / (1 - self._settings.advantage_learning) * noise
         best = Categorical(scores, legal).mode()
-        at_random = explore.rng.random(best.shape) < self.epsilon(explore.env_steps)
+        at_random = explore.rng.random(best.shape) < self.epsilon(explore.env_steps, weights)
         return np.where(at_random, random_choices(legal, explore.rng), best), np.zeros(scores.shape[:2])
 
 
@@ -208,18 +228,30 @@ class StochasticActor(Actor):
         return super().scores(outputs, rows) if self._has_choices else outputs
 
     def distribution(self, scores: Array, legal: Array) -> Distribution[Array]:
-        choices = Categorical(scores, legal)
-        if self.log_std is None:
-            return choices
-        continuous = self.continuous if isinstance(scores, Tensor) else self._continuous
-        log_std = self.log_std + self.log_std_boost * (self.log_std - FIRST_LOG_STD).clamp(max=0)
-        values = Gaussian(scores[..., 0], log_std, continuous)  # the first score is the mean
-        return Hybrid(choices, values) if self._has_choices else values
+        return self._distribution(scores, legal, self._exploration_weights())
 
     def likelihood(self, outputs: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
         """The log-probability of each agent's action under the network's `outputs`, and the entropy."""
         distribution = self.distribution(outputs.unflatten(-1, self.shape), legal_actions(rows))
         return distribution.likelihood(taken_actions(rows))
+
+    def _exploration_weights(self) -> Tensor:
+        if self.log_std is None:
+            return super()._exploration_weights()
+        return self.log_std + self.log_std_boost * (self.log_std - FIRST_LOG_STD).clamp(max=0)
+
+    def _explore(
+        self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
+    ) -> Sample:
+        return self._distribution(scores, legal, weights).sample(explore.rng)
+
+    def _distribution(self, scores: Array, legal: Array, log_std: Tensor) -> Distribution[Array]:
+        choices = Categorical(scores, legal)
+        if self.log_std is None:
+            return choices
+        continuous = self.continuous if isinstance(scores, Tensor) else self._continuous
+        values = Gaussian(scores[..., 0], log_std, continuous)  # the first score is the mean
+        return Hybrid(choices, values) if self._has_choices else values
 
 
 def legal_actions(rows: Batch[Tensor]) -> Tensor:

@@ -58,7 +58,7 @@ class Gaussian(Generic[Array]):
 
     def sample(self: "Gaussian[np.ndarray]", rng: np.random.Generator) -> Sample:
         """Draws actions as mean + std * noise."""
-        log_std, noise = self.log_std.detach().cpu().numpy(), rng.standard_normal(self.mean.shape)
+        log_std, noise = self.log_std.detach().numpy(), rng.standard_normal(self.mean.shape)
         log_probs = -(noise**2 + math.log(2 * math.pi)) / 2 - log_std
         return self.mean + noise * np.exp(log_std), (log_probs * self.continuous).sum(-1)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -49,8 +49,11 @@ def _pictures(layout: Layout) -> list[Picture]:
 class ImageEncoder(nn.Module):
     """A CNN for one picture."""
 
-    def __init__(self, picture: Picture, width: int, architecture: Architecture) -> None:
+    slots: Tensor  # the agents that see it; a list as an index would be copied to the card at each use
+
+    def __init__(self, picture: Picture, slots: list[int], width: int, architecture: Architecture) -> None:
         super().__init__()
+        self.register_buffer("slots", torch.tensor(slots), persistent=False)
         self._shape = shape = picture.shape
         self._axes = [1 + axis for axis in picture.axes]
         sides = [shape[axis] for axis in picture.axes]
@@ -118,7 +121,9 @@ class Encoder(nn.Module):
         # Where spaces differ, a column means something else to each agent.
         shape = [count] if alike else [len(layouts), count]
         self.normalizer = Normalizer(*shape, active=architecture["normalize_observations"])
-        cnns = [ImageEncoder(picture, width, architecture) for picture in self._pictures]
+        cnns = [
+            ImageEncoder(picture, slots, width, architecture) for picture, slots in self._pictures.items()
+        ]
         self.add_module("cnns", nn.ModuleList(cnns))
         self.size = count + width if cnns else count
 
@@ -143,10 +148,14 @@ class Encoder(nn.Module):
             return obs[..., : self._floats]
         return obs.gather(-1, self.columns.expand(*obs.shape[:-1], -1))
 
-    def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[ImageEncoder, list[int], Tensor]]:
+    def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[ImageEncoder, Tensor, Tensor]]:
         return [
-            (cnn, slots, (obs if picture.is_grid else pixels)[..., slots, picture.span].flatten(0, -2))
-            for cnn, (picture, slots) in zip(self.cnns, self._pictures.items(), strict=True)
+            (
+                cnn,
+                cnn.slots,
+                (obs if picture.is_grid else pixels)[..., cnn.slots, picture.span].flatten(0, -2),
+            )
+            for cnn, picture in zip(self.cnns, self._pictures, strict=True)
         ]
 
 
@@ -168,14 +177,21 @@ class UserEncoder(nn.Module):
         if not isinstance(self.module, nn.Module):
             found = type(self.module).__name__
             raise ConfigError(f"model_config.encoder built a {found}, not a torch module.")
-        # Dropout or batch statistics would make the learner's policy differ from the one that acted.
-        self.module.eval()
+        self.eval()
         with torch.no_grad():
             trial = self.module(_unflatten(layout, torch.zeros(2, self._floats), torch.zeros(2, self._bytes)))
         if not (isinstance(trial, Tensor) and trial.ndim == 2 and len(trial) == 2):
             got = list(trial.shape) if isinstance(trial, Tensor) else f"a {type(trial).__name__}"
             raise ConfigError(f"model_config.encoder must return [batch, features], but for 2 it gave {got}.")
         self.size = trial.shape[1]
+
+    def train(self, mode: bool = True) -> Self:
+        """Keeps dropout and batch statistics off, or the learner's policy would not be the one that acted."""
+        self.module.eval()
+        for part in self.module.modules():
+            if isinstance(part, nn.RNNBase):  # in eval mode, cuDNN refuses its backward pass
+                part.training, part.dropout = True, 0.0
+        return self
 
     def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
         """The module's features `[..., N, size]`, and zeros for absent agents."""

@@ -88,7 +88,8 @@ class SharedNetwork(nn.Module):
         features, present = self._features(rows), rows["present"]
         if self.gru is not None:
             inputs = features.view(*present.shape, -1)
-            memories = unroll(self.gru, inputs, rows["memory"], rows["fresh"], present)
+            fresh = rows.get("fresh_on_host", rows["fresh"])
+            memories = unroll(self.gru, inputs, rows["memory"], fresh, present)
             features = features + memories.view_as(features)
         return self._outputs(features).view(*present.shape, -1), features.view(*present.shape, -1)
 

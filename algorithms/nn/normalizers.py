@@ -116,7 +116,3 @@ class NormalizedActivation(nn.Module):
         if self.normalizes:
             values = nn.functional.layer_norm(values, values.shape[-1:])
         return ACTIVATIONS[self.name](values)
-
-    def read_switch(self) -> None:
-        """Takes note of a buffer that was just loaded."""
-        self.normalizes = bool(self.layer_norm)

@@ -5,6 +5,8 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from marl.devices.transfer import to_device
+
 # The learner keeps all weights in one buffer. cuDNN then copies the GRU's few, and says so on every call.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
@@ -25,14 +27,18 @@ def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: 
 
     A window is cut into pieces, each of which starts from `memory`: at its first row, and at any that is
     `fresh` `[B, T]`. Each agent's steps in a piece are closed up, and all run as one padded batch.
+    With `fresh` on the host, nothing waits for the card.
     """
     shape, agents = memory.shape, torch.arange(present.shape[-1], device=present.device)
-    starts = torch.cat([torch.ones_like(fresh[:, :1]), fresh[:, 1:]], 1).flatten()
+    starts = torch.cat([torch.ones_like(fresh[:, :1]), fresh[:, 1:]], 1).flatten().cpu()
     inputs, memory, present = (column.flatten(0, 1) for column in (inputs, memory, present))  # [R, N, ...]
     firsts = starts.nonzero().squeeze(1)  # [P]
-    piece, count = starts.cumsum(0) - 1, present.cumsum(0)
+    longest = int(firsts.diff(append=torch.tensor([len(starts)])).max())
+    firsts, piece = (to_device(each, present.device) for each in (firsts, starts.cumsum(0) - 1))
+    count = present.cumsum(0)
     taken = count - (count - present.long())[firsts[piece]]  # [R, N]: the agent's steps so far in its piece
-    longest = max(int(taken.max()), 1)
+    if taken.is_cpu:  # where agents take turns, it is less
+        longest = max(int(taken.max()), 1)
 
     # Rows of a table [longest + 1, P, N], whose first layer stands for "before any step".
     layer, column = len(firsts) * len(agents), piece[:, None] * len(agents) + agents

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.nn.normalizers import NormalizedActivation
+from marl.devices.transfer import all_to_device
 
 # Buffers that checkpoints before format 3 lack, and where 0 is as they were.
 ADDED = (".layer_norm", ".level", ".advantage_learning", ".log_std_boost")
@@ -15,15 +16,21 @@ ADDED = (".layer_norm", ".level", ".advantage_learning", ".log_std_boost")
 @torch.no_grad()
 def load_weights(network: nn.Module, weights: Mapping[str, np.ndarray], prefix: str) -> None:
     """Copies the arrays whose names begin with `prefix` in. Raises a ValueError for one that does not fit."""
-    for name, tensor in network.state_dict(prefix=prefix).items():
+    own, given = network.state_dict(prefix=prefix), {}
+    for name, tensor in own.items():
         if name not in weights and name.endswith(ADDED):
-            tensor.zero_()
+            given[name] = torch.zeros(tensor.shape, dtype=tensor.dtype)
         elif name not in weights or weights[name].shape != tensor.shape:
             found = list(weights[name].shape) if name in weights else "missing"
             raise ValueError(f"{name} should have the shape {list(tensor.shape)}, but is {found}.")
         else:
-            tensor.copy_(torch.tensor(weights[name]))
-    _read_switches(network)
+            given[name] = torch.tensor(weights[name])
+    if targets := list(own.values()):
+        for tensor, values in zip(targets, all_to_device([*given.values()], targets[0].device), strict=True):
+            tensor.copy_(values)
+    for name, part in network.named_modules(prefix=prefix.removesuffix(".")):
+        if isinstance(part, NormalizedActivation):
+            part.normalizes = bool(given[f"{name}.layer_norm".lstrip(".")])
 
 
 class Follower:
@@ -45,15 +52,13 @@ class Follower:
             for copy, original in zip(_tensors(self._copies), _tensors(self._originals), strict=True):
                 if not copy.is_floating_point():
                     copy.copy_(original)
-            for network in self._copies:
-                _read_switches(network)
+            for mine, theirs in zip(_activations(self._copies), _activations(self._originals), strict=True):
+                mine.normalizes = theirs.normalizes
 
 
 def _tensors(networks: list[nn.Module]) -> list[Tensor]:
     return [tensor for each in networks for tensor in each.state_dict(keep_vars=True).values()]
 
 
-def _read_switches(network: nn.Module) -> None:
-    for part in network.modules():
-        if isinstance(part, NormalizedActivation):
-            part.read_switch()
+def _activations(networks: list[nn.Module]) -> list[NormalizedActivation]:
+    return [part for each in networks for part in each.modules() if isinstance(part, NormalizedActivation)]

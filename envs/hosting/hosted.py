@@ -11,6 +11,7 @@ from typing import Any
 from gymnasium import spaces
 
 from marl.devices.context import Context, current, process_default
+from marl.devices.cuda import as_current
 from marl.envs.adapters.base import Adapter, close_env
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.results import OneReward, Outcome
@@ -81,6 +82,7 @@ class HostedEnv:
         self._create, self._context, self._options = create, context, options
         self._kept = ExitStack()
         self._kept.enter_context(process_default(context))
+        self._kept.enter_context(as_current(context.device))
         current.set(context)
         self.env = create(context)
         seed_globals(context.seed)  # its constructor may have imported torch

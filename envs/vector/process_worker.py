@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from marl.devices.assignment import current_assignment
 from marl.devices.context import Context
 from marl.envs.hosting.foreign import build_foreign
 from marl.envs.hosting.process import EnvProcess, SimulatorState, own_code
@@ -65,6 +66,8 @@ class ProcessWorker(EnvWorker):
 
     def _create(self) -> object:
         options, here = self._worker_options, self.context
+        if assignment := current_assignment():
+            here = replace(here, device=assignment.name_in_children(here.device))
         if foreign := options.foreign:
             self.process = EnvProcess(foreign.python, own_code(foreign.folders))
             return build_foreign(self.process, foreign.python, foreign.name, foreign.config(here), here.seed)

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from marl.devices.context import Context, current
+from marl.devices.cuda import as_current
 from marl.envs.adapters.base import close_env
 from marl.errors import Stopped
 from marl.perception import callers
@@ -264,7 +265,8 @@ class EnvWorker:
             timer.start(activity, watchdog.step_s)
         try:
             try:
-                return function(*arguments)
+                with as_current(here.device):
+                    return function(*arguments)
             except Stuck as stuck:
                 raise Overdue(str(stuck)) from stuck
             except SystemExit as error:  # many simulator wrappers leave this way when they lose their binary

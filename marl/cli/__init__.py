@@ -2,7 +2,7 @@
 
 import typer
 
-from marl.cli.check import check
+from marl.cli.check import check, check_gpu
 from marl.cli.eval import evaluate
 from marl.cli.export import export
 from marl.cli.list import list_presets
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 RENAMED = {evaluate: "eval", list_presets: "list"}  # Python has these names
-for command in (train, sweep, resume, push, plan, check, evaluate, report, export, list_presets):
+for command in (train, sweep, resume, push, plan, check, check_gpu, evaluate, report, export, list_presets):
     app.command(RENAMED.get(command))(command)
 
 

@@ -37,3 +37,15 @@ def check(
     for warning in found.warnings:
         print(f"Warning: {warning}")
     print(f"The env keeps the contract, and {checked.algorithm} can train on it.")
+
+
+def check_gpu(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="For the result.")] = Path("gpu-check.txt"),
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Go through it on the CPU.")] = False,
+) -> None:
+    """Try this machine's GPU with everything that marl does on one."""
+    from marl.experiments.gpu_check.run import check_machine
+
+    with exit_status():
+        passed = check_machine(out, rehearse)
+    raise typer.Exit(0 if passed else 1)

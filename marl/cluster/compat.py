@@ -7,7 +7,7 @@ imported late, since importing it calls `hook_into_tune`.
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -18,6 +18,8 @@ from ray._private import ray_constants, worker
 from ray._private.utils import get_used_memory
 from ray.actor import ActorHandle
 from ray.job_config import JobConfig
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -55,6 +57,9 @@ def loopback_only() -> Iterator[None]:
     even with no dashboard, and asks the clouds' metadata addresses where it runs.
     """
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = (
+        "1"  # or a worker with no share starts out with every card
+    )
     # At Ray's own 15, runners and their simulators would starve beside any other work.
     variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112 (Ray's name)
     with (
@@ -63,6 +68,12 @@ def loopback_only() -> Iterator[None]:
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+def few_connection_tries() -> AbstractContextManager[object]:
+    """Makes `ray.init` give up on a silent address after about a minute, and not after ten."""
+    tries = int(os.environ.get("RAY_NUM_REDIS_GET_RETRIES", 2))
+    return mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", tries)
 
 
 def filter_worker_output(keeps: Callable[[str], bool]) -> None:
@@ -148,12 +159,30 @@ def hook_into_tune(register: Callable[[str], bool], prepare: Callable[[TuneDict,
     tune._ray_auto_init = prepare_and_start_ray
 
 
-def build_learner_group(config: "AlgorithmConfig", spec: "MultiRLModuleSpec") -> "LearnerGroup":
-    """One without Ray Train's process group, which listens on every interface and needs real GPUs."""
+def build_learner_group(
+    config: "AlgorithmConfig", spec: "MultiRLModuleSpec", room: PlacementGroup | None, options: TuneDict
+) -> "LearnerGroup":
+    """One without Ray Train's process group, which listens on every interface and needs real GPUs.
+
+    RLlib has no way to give its learners' actors more `options`.
+    """
+    from ray.train._internal.worker_group import WorkerGroup
     from ray.train.backend import BackendConfig
 
-    with mock.patch("ray.rllib.core.learner.learner_group._get_backend_config", lambda _: BackendConfig()):
-        return config.build_learner_group(rl_module_spec=spec)
+    def start(workers: WorkerGroup, start: Callable[[WorkerGroup], None] = WorkerGroup.start) -> None:
+        workers._remote_cls._default_options.update(options)
+        start(workers)
+
+    with (
+        mock.patch("ray.rllib.core.learner.learner_group._get_backend_config", lambda _: BackendConfig()),
+        mock.patch.object(WorkerGroup, "start", start),
+    ):
+        return config.build_learner_group(rl_module_spec=spec, placement_group=room)
+
+
+def preferring(node: str) -> NodeAffinitySchedulingStrategy:
+    """Puts an actor on this node, or on another while this one is lost or full."""
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 def learners_of(group: "LearnerGroup") -> list[Any]:
@@ -259,14 +288,14 @@ class LearnerInternals(Mixin):
 class RunnerGroupInternals(Mixin):
     """For an EnvRunnerGroup whose actors we manage: RLlib waits a minute, and never ends a hung one."""
 
-    def __init__(self, is_local: bool, actor_options: Mapping[str, object], **options: object) -> None:
+    def __init__(self, is_local: bool, **options: object) -> None:
         # The constructor's one use of Ray is a `put`, which would start a cluster.
         with mock.patch.object(ray, "put") if is_local else nullcontext():
             super().__init__(_setup=False, **options)
         self._ds_shards = None
-        self._remote_args |= actor_options
 
-    def _launch_actor(self, index: int, count: int) -> ActorHandle:
+    def _launch_actor(self, index: int, count: int, options: Mapping[str, object]) -> ActorHandle:
+        self._remote_args |= options
         actor = self._make_worker(
             env_creator=self._env_creator,
             validate_env=None,

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import ray
 
 from marl.cluster.compat import in_worker
+from marl.cluster.scheduling import in_plan_order, reserved_here
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
+from marl.devices.cuda import count_cards
 from marl.devices.plan import Plan
 from marl.errors import PlacementError
 from marl.perception.threads import threads_held_to
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-
-SCHEDULING_TIMEOUT_S = 180  # a cold worker can take a minute to import RLlib
 
 
 @contextmanager
@@ -33,15 +33,18 @@ def set_up_process(
     with ExitStack() as undo:
         if in_worker():
             if not plan.pinned:
-                ids = ray.get_gpu_ids() if demand.gpus else []
+                ids = in_plan_order(ray.get_gpu_ids(), plan) if demand.gpus else []
             if demand.gpus and not ids:
                 raise PlacementError(
                     f"This Ray worker was given no GPU, but needs a share of {demand.gpus:g}. Pass the "
                     "algorithm's class to tune.Tuner, which then reserves what the plan needs."
                 )
         elif demand.gpus and len(plan.processes) > 1:
-            reserved = undo.enter_context(_reserved(demand.gpus))
-            ids = ids if plan.pinned else reserved
+            reserved = undo.enter_context(reserved_here(demand.gpus))
+            ids = ids if plan.pinned else in_plan_order(reserved, plan)
+        # This process may train again, with other cards. Only envs that hold a card need the others hidden.
+        if not in_worker() and not (ids and demand.envs):
+            count_cards()
         assignment = DeviceAssignment(
             role, index, demand.gpus, ids, plan.request.simulated, settings.limit_gpu_memory
         )
@@ -68,29 +71,3 @@ def launch_folders() -> tuple[str, list[str]]:
 def folders_of(config: "AlgorithmConfig") -> Folders:
     """The folders that were noted when the config was made."""
     return Folders(config._working_dir, config._import_folders)
-
-
-class _Placeholder:
-    """An actor that only holds a GPU share."""
-
-    def cards(self) -> list[str]:
-        """The cards that Ray gave it."""
-        return ray.get_gpu_ids()
-
-
-@contextmanager
-def _reserved(share: float) -> Iterator[list[str]]:
-    """Ray keeps no books for a driver, and would give its card away. An idle actor holds the share for it."""
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-        ray.get_runtime_context().get_node_id(), soft=False
-    )
-    actor = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=here)(_Placeholder).remote()
-    try:
-        try:
-            ids = ray.get(actor.cards.remote(), timeout=SCHEDULING_TIMEOUT_S)
-        except ray.exceptions.RayError as error:
-            raise PlacementError(f"The trainer's own node has no GPU share of {share:g} free.") from error
-        yield ids
-    finally:
-        if ray.is_initialized():
-            ray.kill(actor)

@@ -12,7 +12,7 @@ from ray.actor import ActorHandle
 
 from marl.cluster.failure import Failure, crash_reason, unwrap
 from marl.cluster.model_server import ModelServers
-from marl.cluster.process_setup import SCHEDULING_TIMEOUT_S
+from marl.cluster.scheduling import SCHEDULING_TIMEOUT_S
 from marl.envs.specs.groups import Team
 from marl.errors import EnvError, PlacementError
 from marl.processes import events

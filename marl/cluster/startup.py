@@ -14,6 +14,7 @@ from marl.cluster import compat, ray_logging
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import showing, visible_at_launch
+from marl.devices.cuda import use_pci_order
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import PlacementError
@@ -47,12 +48,20 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     level = ray_logging.silence()
     if address:
         try:
-            with showing(visible_at_launch()), folders.packed() as code, _own_sigterm():
+            with (
+                showing(visible_at_launch()),
+                folders.packed() as code,
+                _own_sigterm(),
+                compat.few_connection_tries(),
+            ):
                 ray.init(address=address, logging_level=level, runtime_env={"working_dir": code})
-        except ConnectionError as error:
-            raise PlacementError(f"address: found no Ray cluster at {address!r}. {error}") from None
+        except (ConnectionError, RuntimeError) as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise PlacementError(f"address: found no Ray cluster at {address!r}. {cause}") from None
         return
     machine = _machine(simulated_gpus)
+    if machine.cards:  # for workers in which a user's module starts CUDA as it is imported
+        use_pci_order()
     # Ray misreads values such as -1, so it gets the list as CUDA understands it.
     with showing(",".join(card.id for card in machine.cards)), compat.loopback_only(), _own_sigterm():
         ray.init(
@@ -93,7 +102,9 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
     """What the running Ray has, or would have if we started it."""
     if not ray.is_initialized():
         return _machine(simulated_gpus)
-    sizes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    own = ray.get_runtime_context().get_node_id()  # first, since the trainer is placed first
+    alive = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"] != own)
+    sizes = [node["Resources"] for node in alive]
     counts = [int(size.get("GPU", 0)) for size in sizes]
     if sum(counts) < simulated_gpus:
         raise PlacementError(
@@ -101,8 +112,8 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
             f"ray.init(num_gpus={simulated_gpus}), or leave starting it to marl."
         )
     nodes = [
-        Node(size.get("CPU", 0), tuple(named_cards([str(index) for index in range(count)])))
-        for size, count in zip(sizes, counts, strict=True)
+        Node(size.get("CPU", 0), tuple(named_cards([str(index) for index in range(count)])), node["NodeID"])
+        for node, size, count in zip(alive, sizes, counts, strict=True)
     ]
     source = "in the Ray cluster"
     if len(nodes) == 1 and not compat.in_worker():  # the driver knows the cards' real names

@@ -70,6 +70,9 @@ class Devices(Section):
     render: Annotated[dict[kinds.Count, kinds.Count] | None, BeforeValidator(_numbered)] = setting(
         None, "The renderer's number for each card, in `nvidia-smi` order, where the two differ."
     )
+    deterministic: bool = setting(
+        False, "Makes a learner on a GPU [repeat a seed](devices.md#seeds), slowly."
+    )
 
 
 class Network(RLlibSection):

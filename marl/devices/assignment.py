@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from marl.devices.cuda import use_pci_order
 from marl.devices.inventory import VISIBLE, installed_cards, named_cards, quote_visible, select_cards
 from marl.devices.report import ProcessReport
 from marl.errors import PlacementError
@@ -42,11 +43,12 @@ class DeviceAssignment:
         self.cards = self.cards or named_cards(list(map(str, ids)))
         self.devices: dict[str, str] = {}
         self.notes: list[str] = []
+        self._positions: dict[str, int] = {}  # of torch's devices among `cards`
         _at_launch = visible_at_launch()
         _open.append(self)
         _set_visible(self.visible)
-        if ids:  # by default CUDA counts from the fastest card, and would disagree with NVML
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        if ids:
+            use_pci_order()
 
     def release(self) -> None:
         """Lifts the memory cap, and restores the cards that were visible before."""
@@ -63,6 +65,10 @@ class DeviceAssignment:
             self.devices[use] = "cpu" if on_cpu else self._cuda_device(use, wanted)
             self._cap(self.devices[use], self.share)
         return self.devices[use]
+
+    def name_in_children(self, device: str) -> str:
+        """What a child process, which sees the held cards alone, calls one of this one's devices."""
+        return f"cuda:{self._positions[device]}" if device in self._positions else device
 
     def render_gpu(self, override: Mapping[int, int] | None) -> int | None:
         """The renderer's number for the first card held."""
@@ -123,6 +129,7 @@ class DeviceAssignment:
             # If CUDA started before the other cards were hidden, it still counts them: match by UUID.
             for ordinal in range(torch.cuda.device_count()):
                 if card.uuid.endswith(str(torch.cuda.get_device_properties(ordinal).uuid)):
+                    self._positions[f"cuda:{ordinal}"] = position
                     return f"cuda:{ordinal}"
             if not card.uuid:  # a MIG slice
                 return f"cuda:{position}"

@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pynvml
@@ -29,6 +29,7 @@ class Node:
 
     cpus: float
     cards: tuple[Card, ...] = ()
+    id: str = field(default="", compare=False)  # Ray's
 
 
 @dataclass(frozen=True)

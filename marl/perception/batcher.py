@@ -16,6 +16,7 @@ logger = logging.getLogger("marl")
 SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.01, 0.05  # for a late caller, beyond what two calls would take
 FUTILE_WAITS, SKIPPED_WAITS = 3, 100  # after so many waits in vain, so many calls do not wait
 CHECKS, CHECK_EVERY, FAILURES = 2, 32, 3
+MOST_TIPPED = 0.5  # of an output's entries, that rounding may tip from one argmax to another
 
 
 @dataclass
@@ -101,8 +102,22 @@ class DynamicBatcher:
         else:
             self._checks[signature] += 1
             chosen = [0, -1]
-        alone = ((answers[index], self._infer(batches.copy(calls[index]))) for index in chosen)
-        return all(batches.agree(joint, own, self._tolerance) for joint, own in alone)
+        total = sum(batches.batch_size(call) or 0 for call in calls)
+        return all(self._is_independent(calls, index, answers[index], total) for index in chosen)
+
+    def _is_independent(self, calls: Sequence[Call], index: int, answer: object, total: int) -> bool:
+        """Whether one call's `answer` from a joint batch of `total` rows owes nothing to the other calls."""
+        call, size = calls[index], batches.batch_size(calls[index]) or 1
+        off = batches.disagreement(answer, self._infer(batches.copy(call)), self._tolerance)
+        if not 0 < off <= MOST_TIPPED:
+            return not off
+        # Kernels round by the batch's size, which may tip an argmax. At one size, they answer alike.
+        copies = -(-total // size)
+        repeated = batches.rows(batches.join([call] * copies), 0, total)
+        outputs, again = (self._infer(batches.copy(repeated)) for _ in range(2))
+        wanted = batches.rows(batches.join([answer] * copies), 0, total)
+        is_noisy = not batches.agree(outputs, again, self._tolerance)  # no other test can tell, then
+        return is_noisy or batches.agree(outputs, wanted, self._tolerance)
 
     def _all_arrived(self) -> bool:
         activity = self._waiting[-1].caller.activity

@@ -1,6 +1,7 @@
 """Running a module on arrays, with whichever speed-ups leave its answers as they were."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from marl.devices.transfer import all_to_host, to_device
 from marl.perception import batches
 from marl.perception.batches import Call
 from marl.processes.events import cause_of
@@ -31,6 +33,9 @@ class Engine:
 
     def __init__(self, name: str, module: nn.Module, device: str, wanted: SpeedUps) -> None:
         self._name, self._module, self._device = name, module, torch.device(device)
+        if getattr(module, "takes_host_inputs", False):
+            self._device = torch.device("cpu")
+        self._precision: torch.dtype | None = None  # for float inputs, once the module has refused their own
         self._wanted, self.in_use = wanted, SpeedUps()
         self.tolerance = CUDA_TOLERANCE if device.startswith("cuda") or wanted.half else TOLERANCE
         self._compiled: Callable[..., object] | None = None
@@ -69,7 +74,13 @@ class Engine:
                 self._channels_last = channels_last
 
     def _run(self, call: Call, using: SpeedUps) -> object:
-        return batches.map_leaves(lambda leaf: _to_numpy(leaf, using.half), self.forward(call, using))
+        outputs = self.forward(call, using)
+        fetched = iter(
+            all_to_host([leaf for leaf in batches.leaves(outputs) if isinstance(leaf, torch.Tensor)])
+        )
+        return batches.map_leaves(
+            lambda leaf: _to_numpy(next(fetched), using.half) if torch.is_tensor(leaf) else leaf, outputs
+        )
 
     def forward(self, call: Call, using: SpeedUps) -> object:
         """The module's outputs, as tensors on its device."""
@@ -87,9 +98,13 @@ class Engine:
             with torch.inference_mode(), precision:
                 return module(*inputs, **named_inputs)
         except RuntimeError as error:
-            if not (channels_last and any(word in str(error) for word in ("view size", "contiguous"))):
+            precisions = {each.dtype for each in self._module.parameters() if each.is_floating_point()}
+            if channels_last and any(word in str(error) for word in ("view size", "contiguous")):
+                self._lay_out(channels_last=False)  # `x.view(len(x), -1)` needs the usual layout
+            elif not self._precision and len(precisions) == 1 and re.search("Half|BFloat16", str(error)):
+                self._precision = precisions.pop()
+            else:
                 raise
-            self._lay_out(channels_last=False)  # `x.view(len(x), -1)` needs the usual layout
             return self.forward(call, using)
 
     def _to_tensor(self, value: object) -> object:
@@ -102,16 +117,11 @@ class Engine:
             return value
         if value.dtype == torch.float64:
             value = value.float()
-        if self._device.type == "cuda" and value.is_cpu:
-            # torch keeps pinned blocks for reuse, each until its copy has ended.
-            staged = torch.empty_like(value, pin_memory=True).copy_(value)
-            return staged.to(self._device, non_blocking=True)
-        return value.to(self._device)
+        value = to_device(value, self._device)
+        return value.to(self._precision) if self._precision and value.is_floating_point() else value
 
 
-def _to_numpy(value: object, widen: bool) -> object:
-    if not isinstance(value, torch.Tensor):
-        return value
+def _to_numpy(value: torch.Tensor, widen: bool) -> np.ndarray:
     if value.dtype == torch.bfloat16 or (widen and value.dtype == torch.float16):
         value = value.float()
-    return value.contiguous().cpu().numpy()
+    return value.contiguous().numpy()

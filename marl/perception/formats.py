@@ -18,6 +18,7 @@ from marl.perception.batches import Nested
 from marl.processes.events import cause_of
 
 HUB = "hf:"
+ONNX_FLOATS = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
 
 
 def open_model(source: str, device: str) -> nn.Module:
@@ -34,7 +35,7 @@ def open_model(source: str, device: str) -> nn.Module:
             return Onnx(path, device)
         if "constants.pkl" in names:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                return torch.jit.load(path, map_location="cpu")
+                return torch.jit.load(path, map_location=device)
         if "archive_format" in names:
             return Exported(path, device)
         raise ValueError("it holds weights alone")
@@ -79,6 +80,8 @@ class Exported(nn.Module):
 class Onnx(nn.Module):
     """An ONNX Runtime session. Several outputs come as a dict, by their names."""
 
+    takes_host_inputs = True  # the runtime makes its own copies
+
     def __init__(self, path: Path, device: str) -> None:
         super().__init__()
         runtime, place = _optional("onnxruntime", "An ONNX model"), torch.device(device)
@@ -91,7 +94,7 @@ class Onnx(nn.Module):
             raise WeightsError(
                 f"onnxruntime cannot use {device}. Install onnxruntime-gpu, or set devices.perception=cpu."
             )
-        self._inputs = [each.name for each in session.get_inputs()]
+        self._inputs = {each.name: ONNX_FLOATS.get(each.type) for each in session.get_inputs()}
         self._outputs = [each.name for each in session.get_outputs()]
         self._rows = session.get_inputs()[0].shape[0]
 
@@ -100,7 +103,9 @@ class Onnx(nn.Module):
         return _in_batches_of(self._rows, self._run, by_name)
 
     def _run(self, inputs: dict[str, Tensor]) -> object:
-        arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in inputs.items()}
+        arrays = {
+            name: each.to("cpu", self._inputs.get(name)).contiguous().numpy() for name, each in inputs.items()
+        }
         outputs = list(map(torch.from_numpy, self._session.run(None, arrays)))
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
@@ -125,7 +130,8 @@ def _from_hub(repo: str) -> nn.Module:
     try:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        return kind.from_pretrained(repo, config=config, trust_remote_code=False)
+        # transformers 5 keeps the precision that it was saved in; here `half` decides.
+        return kind.from_pretrained(repo, config=config, trust_remote_code=False).float()
     except ImportError as error:  # such as timm, which runs the repos of that library
         missing = next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name)
         message = f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from marl.devices.context import current
+from marl.devices.cuda import as_current
 from marl.errors import BadSample, PlacementError, WeightsError
 from marl.perception import batches, callers
 from marl.perception.batcher import DynamicBatcher
@@ -16,6 +17,7 @@ from marl.perception.batches import Call, Nested
 from marl.perception.clock import in_models
 from marl.perception.engine import Engine, SpeedUps
 from marl.perception.factories import Factory
+from marl.perception.torchscript import with_constants_on
 from marl.perception.weights import fitting_state, load_weights
 from marl.processes import events
 from marl.processes.locks import ReadWriteLock
@@ -69,12 +71,14 @@ class LocalModel(Model):
                 f"This process has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA "
                 "build of torch, or set CUDA_VISIBLE_DEVICES='' to stay on the CPU."
             )
-        module = factory()
+        with as_current(device):
+            module = factory()
         if not isinstance(module, nn.Module):
             raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")
         if weights is not None:
             load_weights(module, weights, trust_pickle)
         self.name = type(module).__name__ + (f"({weights.name})" if weights else "")
+        module = module if device == "cpu" else with_constants_on(device, module)
         self.device, self.module = device, module.to(device).eval()
         for parameter in module.parameters():
             parameter.requires_grad_(False)
@@ -94,7 +98,7 @@ class LocalModel(Model):
         while True:
             most = self._most_rows
             try:
-                with self._weights_lock.reading():
+                with self._weights_lock.reading(), as_current(self.device):
                     if most and (size := batches.batch_size(call) or 0) > most:
                         return self._in_pieces(call, size, most)
                     return self.engine(call)

@@ -4,8 +4,8 @@ import itertools
 import math
 import os
 import socket
-from collections import Counter, defaultdict
-from contextlib import ExitStack
+from collections import defaultdict
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from operator import itemgetter
 from pathlib import Path
@@ -26,14 +26,17 @@ from marl.cluster.compat import Components, LearnerInternals
 from marl.cluster.process_setup import folders_of, set_up_process
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment, current_assignment
+from marl.devices.cuda import deterministic
+from marl.devices.transfer import all_to_host, to_device
 from marl.errors import ConfigError, MarlError
 from marl.processes.memory import keep_freed_memory
 from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
-from marl.training.flat_weights import FlatWeights
+from marl.training.flat_weights import FlatAdam, FlatWeights
 from marl.training.loop import Statistics
+from marl.training.skipped_updates import SkippedUpdates
 from marl.training.value_range import RewardRange
 
 MAX_SKIPPED = 200  # updates in a row
@@ -61,7 +64,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
         self._use_device(torch.device(self.assignment.assign("learner", wanted)))
         self.rng = np.random.default_rng(given["seed"])  # the same on every learner
         torch.manual_seed(int(self.rng.integers(2**31)))
-        self._skipped_in_a_row: Counter[str] = Counter()
+        self._skipped: dict[str, SkippedUpdates] = defaultdict(lambda: SkippedUpdates(self.device))
         self._weights: dict[str, FlatWeights] = {}
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
         self._optimised: set[str] = set()
@@ -76,9 +79,9 @@ class TeamLearner(LearnerInternals, TorchLearner):
         """A group's Adam, made at first use: torch takes seconds to import what its first one needs."""
         if module_id not in self._optimised:
             self._optimised.add(module_id)
-            parameters = [self._weights[module_id].vector]
-            optimizer = torch.optim.Adam(parameters, eps=self.adam_epsilon, fused=True)
-            self.register_optimizer(module_id=module_id, optimizer=optimizer, params=parameters)
+            vector = self._weights[module_id].vector
+            optimizer = FlatAdam(vector, self.adam_epsilon)
+            self.register_optimizer(module_id=module_id, optimizer=optimizer, params=[vector])
         return super().get_optimizer(module_id, *arguments, **keywords)
 
     def update(self, *, training_data: TrainingData, timesteps: dict[str, int], **_: object) -> Statistics:
@@ -90,10 +93,12 @@ class TeamLearner(LearnerInternals, TorchLearner):
         lr, results = scheduled(self.settings.lr, self.env_steps), {}
         for name, stream in rollout.streams.items():
             self.get_optimizer(name).param_groups[0]["lr"] = lr
-            self.statistics: dict[str, float | Tensor] = {"lr": lr, "skipped_updates": 0}
-            self.learn(name, stream)
+            self.statistics: dict[str, float | Tensor] = {"lr": lr}
+            self._skipped[name].begin_round()
+            with deterministic() if self.settings.devices.deterministic else nullcontext():
+                self.learn(name, stream)
             self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
-            results[name] = {key: float(value) for key, value in self.statistics.items()}
+            results[name] = self._round_statistics(name)
             value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
             if self._reward_ranges[name].is_exceeded_by(value, self.settings.discount()):
                 low, high = self._reward_ranges[name].values(self.settings.discount())
@@ -117,7 +122,11 @@ class TeamLearner(LearnerInternals, TorchLearner):
 
     def tensors(self, arrays: Batch[np.ndarray]) -> Batch[Tensor]:
         """The arrays on the learner's device. Read-only ones, from Ray's object store, are copied."""
-        return map_columns(lambda a: torch.from_numpy(np.require(a, None, "W")).to(self.device), arrays)
+        on_host = map_columns(lambda array: torch.from_numpy(np.require(array, None, "W")), arrays)
+        rows = map_columns(lambda column: to_device(column, self.device), on_host)
+        if self.settings.recurrent and self.device.type != "cpu":
+            rows["fresh_on_host"] = on_host["fresh"]
+        return rows
 
     def mean_over_learners(self, values: Tensor) -> Tensor:
         """`values`, overwritten with the mean of all the learners' own."""
@@ -130,24 +139,34 @@ class TeamLearner(LearnerInternals, TorchLearner):
         """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
         gradient = self._weights[name].gradient(loss)
-        if not math.isfinite(loss.item()):  # through the gradient, every learner comes to know
-            gradient.fill_(math.nan)
-        self.mean_over_learners(gradient)
-        norm = torch.linalg.vector_norm(gradient).item()
-        if math.isfinite(norm):
-            if self.settings.grad_clip and norm > self.settings.grad_clip:
-                gradient *= self.settings.grad_clip / norm
-            self.get_optimizer(name).step()
-            self.statistics["total_loss"] = loss.detach()
-            self._skipped_in_a_row[name] = 0
-            return
-        self.statistics["skipped_updates"] += 1
-        self._skipped_in_a_row[name] += 1
-        if self._skipped_in_a_row[name] >= MAX_SKIPPED:
+        loss, optimizer = loss.detach(), self.get_optimizer(name)
+        gradient += 0 * loss  # through the gradient, every learner comes to know of a loss that is not finite
+        norm = torch.linalg.vector_norm(self.mean_over_learners(gradient))
+        if self.settings.grad_clip:
+            gradient *= (self.settings.grad_clip / norm.double()).clamp(max=1)
+        is_finite = norm < math.inf
+        if isinstance(optimizer, FlatAdam):
+            optimizer.step_unless(~is_finite)
+        elif is_finite:  # a subclass has brought its own
+            optimizer.step()
+        self._skipped[name].note(loss, is_finite)
+
+    def _round_statistics(self, name: str) -> dict[str, float]:
+        skipped = self._skipped[name]
+        every = self.statistics | {"skipped_updates": skipped.count, "total_loss": skipped.last_loss}
+        tensors = {key: value.detach() for key, value in every.items() if isinstance(value, Tensor)}
+        in_a_row, *fetched = all_to_host([skipped.in_a_row, *tensors.values()])
+        if in_a_row >= MAX_SKIPPED:
             raise MarlError(
                 f"The loss of the group {name!r}, or its gradient, was not finite in {MAX_SKIPPED} updates "
                 "in a row. Check the size of the rewards and observations, `lr`, and any network of your own."
             )
+        found = {
+            key: float(value) for key, value in (every | dict(zip(tensors, fetched, strict=True))).items()
+        }
+        if math.isnan(found["total_loss"]):  # no update was made
+            del found["total_loss"]
+        return found
 
     def get_state(
         self, components: Components = None, *, not_components: Components = None, **options: object

@@ -13,13 +13,14 @@ import ray
 from ray.actor import ActorHandle
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils.typing import StateDict
+from ray.util.placement_group import PlacementGroup
 
-from marl.cluster import compat
+from marl.cluster import compat, scheduling
 from marl.cluster.failure import Failure, attempt, unwrap
 from marl.config.settings import Settings
 from marl.devices.plan import Plan
 from marl.envs.specs.groups import Team
-from marl.errors import EnvError
+from marl.errors import EnvError, PlacementError
 from marl.rllib.learner import TeamLearner
 from marl.rllib.module_spec import module_spec
 from marl.runs.event_log import EventLog
@@ -29,6 +30,7 @@ from marl.training.loop import Statistics
 
 T = TypeVar("T")
 COPY_EVERY_S = 10
+FREEING_S = 5  # for Ray to take back what lost learners held
 
 
 class Learners:
@@ -37,14 +39,25 @@ class Learners:
     def __init__(
         self, config: AlgorithmConfig, settings: Settings, plan: Plan, team: Team, log: EventLog
     ) -> None:
-        self._settings, self._log, self._failures = settings, log, 0
+        self._settings, self._plan, self._log, self._failures = settings, plan, log, 0
         self._config = config = config.copy(copy_frozen=False)
         seed = np.random.SeedSequence(settings.seed).entropy
         config.learner_config_dict = {"settings": settings, "plan": plan, "seed": seed}
         config.num_cpus_per_learner = settings.num_cpus_per_learner
         self._spec = module_spec(config, team, settings, inference_only=False)
         self._copy: StateDict = {}  # without replay, for when no learner survives
-        self._start(0 if settings.local else settings.num_learners)
+        self._room: PlacementGroup | None = None
+        count = 0 if settings.local else settings.num_learners
+        if not self._reserve(count, scheduling.SCHEDULING_TIMEOUT_S):
+            raise PlacementError(
+                f"Ray found no room for {count} learners in {scheduling.SCHEDULING_TIMEOUT_S} s. A node "
+                f"may be lost, or others may hold parts of the cards. Free: {ray.available_resources()}."
+            )
+        try:
+            self._start(count)
+        except BaseException:
+            scheduling.release(self._room)
+            raise
         self._take_copy()
 
     def update(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
@@ -115,6 +128,8 @@ class Learners:
     def stop(self) -> None:
         """Ends them all."""
         compat.kill_learners(self.group)
+        scheduling.release(self._room)
+        self._room = None
 
     def _take_copy(self) -> None:
         if not self.group.is_local:
@@ -123,7 +138,8 @@ class Learners:
 
     def _start(self, count: int) -> None:
         self._config.num_learners = count
-        self.group = compat.build_learner_group(self._config, self._spec)
+        options = scheduling.learner_options(self._plan)
+        self.group = compat.build_learner_group(self._config, self._spec, self._room, options)
         if count > 1:
             (address,) = self.each(methodcaller("open_rendezvous"), first_only=True)
             self.each(methodcaller("join_rendezvous", *address))
@@ -140,24 +156,21 @@ class Learners:
         if state:
             self._copy = {key: part for key, part in state.items() if key != "replay"}
         self.stop()
-        self._start(count := self._room())
+        # A node may be gone, or waiting runners may have taken the room.
+        count = next(n for n in range(self._settings.num_learners, -1, -1) if self._reserve(n, FREEING_S))
+        self._start(count)
         self.each(methodcaller("set_state", state or self._copy), again=False)
         source = "a survivor's state" if state else "a recent copy of their weights, with no replay"
         who = f"{count} of {self._settings.num_learners} go" if count else "None fits, so the trainer goes"
         self._log.note("learner_restart", f"A learner was lost. {who} on from {source}.")
 
-    def _room(self) -> int:
-        """How many fit now; a node may be gone, or waiting runners may have taken the room."""
-        settings, deadline = self._settings, time.monotonic() + 5
-        shares = {"CPU": settings.num_cpus_per_learner, "GPU": settings.num_gpus_per_learner}
-        while not compat.in_worker():  # a Tune trial's are reserved
-            free = ray.available_resources()
-            fitting = [int(free.get(kind, 0) / share + 1e-6) for kind, share in shares.items() if share]
-            count = min([settings.num_learners, *fitting])
-            if count == settings.num_learners or time.monotonic() > deadline:
-                return count
-            time.sleep(0.2)
-        return settings.num_learners
+    def _reserve(self, count: int, patience_s: float) -> bool:
+        """Whether there is room for so many. Ray Train would wait for it for ever."""
+        bundle = {"CPU": self._settings.num_cpus_per_learner, "GPU": self._settings.num_gpus_per_learner}
+        if not count or not any(bundle.values()) or compat.in_worker():  # a Tune trial's is reserved
+            return True
+        self._room = scheduling.reserve([bundle] * count, patience_s)
+        return self._room is not None
 
 
 def _call(actors: list[ActorHandle], function: Callable[[TeamLearner], T]) -> list[T | Failure] | None:

@@ -5,6 +5,7 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
+from ray.actor import ActorHandle
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
@@ -12,7 +13,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from marl.cluster.compat import RunnerGroupInternals
 from marl.cluster.model_server import ModelServers
 from marl.cluster.remote_runners import RemoteRunnerPool
-from marl.processes.env_vars import actor_options
+from marl.cluster.scheduling import runner_options
 from marl.runs.event_log import EventLog
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import LocalRunnerPool, RunnerPool
@@ -37,14 +38,18 @@ class RunnerGroup(RunnerGroupInternals, EnvRunnerGroup):
         if not is_local:
             demand = spec.plan.find(spec.role, 1).demand
             config.num_cpus_per_env_runner, config.num_gpus_per_env_runner = demand.cpus, demand.gpus
-        options = actor_options(spec.settings.env_vars)
-        super().__init__(is_local, options, env_creator=spec, config=config, pg_offset=bundle - 1)
+        super().__init__(is_local, env_creator=spec, config=config, pg_offset=bundle - 1)
         self.pool: RunnerPool
         if is_local:
             create = partial(self.env_runner_cls, config=config, env_creator=spec)
             self.pool = LocalRunnerPool(count, lambda index: create(worker_index=index), log)
         else:
-            self.pool = RemoteRunnerPool(count, partial(self._launch_actor, count=count), spec, servers, log)
+
+            def launch(index: int) -> ActorHandle:
+                options = runner_options(spec.plan, spec.role, index, spec.settings.env_vars)
+                return self._launch_actor(index, count, options)
+
+            self.pool = RemoteRunnerPool(count, launch, spec, servers, log)
 
     @property
     def local_env_runner(self) -> Runner | None:

@@ -1,10 +1,11 @@
 """Each group's actor, behind the team's arrays."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from marl.devices.transfer import all_to_host
 from marl.envs.specs.encoding import ObsBatch, random_actions
 from marl.envs.specs.groups import Team
 
@@ -28,6 +29,27 @@ class Acting(Protocol):
 
     def act(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None) -> Chosen:
         """Actions `[E, N, K]`, their log-probabilities `[E, N]`, and the next memory `[E, N, H]`."""
+
+
+class Request(NamedTuple):
+    """An actor, and the arguments of its `act`."""
+
+    actor: Any
+    seen: dict[str, np.ndarray]
+    memory: np.ndarray
+    explore: Exploration | None
+
+
+def act_together(requests: Sequence[Request]) -> list[Chosen]:
+    """What each chooses. Those on a card all start first, so that the host waits once."""
+    started = {
+        number: each.actor.start(each.seen, each.memory)
+        for number, each in enumerate(requests)
+        if getattr(each.actor, "is_on_card", False)
+    }
+    fetched = iter(all_to_host([tensor for tensors in started.values() for tensor in tensors]))
+    more = {number: [[next(fetched) for _ in tensors]] for number, tensors in started.items()}
+    return [each.actor.act(*each[1:], *more.get(number, [])) for number, each in enumerate(requests)]
 
 
 class TeamActor:
@@ -55,13 +77,16 @@ class TeamActor:
         shape = obs_batch.present.shape
         actions = np.zeros((*shape, self._team.everyone.action_width), self._dtype)
         log_probs, remembered = np.zeros(shape, np.float32), np.zeros_like(memory)
+        requests, groups = [], []
         for group in self._team.groups:
             own, width, seen = group.index, group.action_width, obs_batch.of(group)
             actor, exploring = self._actors.get(group.name), explore if group.name in self.learning else None
             if actor is None or (exploring and exploring.uniform):
                 actions[:, own, :width] = random_actions(group, seen["action_mask"], self._rng)
-                continue
-            size = actor.memory_size
-            chosen = actor.act(seen, memory[:, own, :size], exploring)
+            else:
+                requests.append(Request(actor, seen, memory[:, own, : actor.memory_size], exploring))
+                groups.append(group)
+        for group, request, chosen in zip(groups, requests, act_together(requests), strict=True):
+            own, width, size = group.index, group.action_width, request.actor.memory_size
             actions[:, own, :width], log_probs[:, own], remembered[:, own, :size] = chosen
         return actions, log_probs, remembered

@@ -29,6 +29,9 @@ class Batch(TypedDict, Generic[Array], total=False):
     acted: Array  # likewise
     memory: Array  # [N, H]: the GRU's state before the row; H is 0 without one
     fresh: Array  # []: the row does not follow the one before, so a GRU starts from `memory`
+    fresh_on_host: (
+        Array  # a copy, added by a learner on a GPU, which must not wait to learn the pieces' sizes
+    )
     waited: Array  # [N]: the steps since an absent agent acted, whose `obs` and `action` are from then; or 0
     seam: Array  # []: k on a fragment's last row, -k on the row that repeats it in the next one, else 0
     skip: Array  # []: added by replay: how many rows to pass over to reach this one's next

@@ -13,7 +13,7 @@ from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.scripts import Script
 from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint, SavedActor
-from marl.sampling.acting import Acting, Chosen, Exploration
+from marl.sampling.acting import Acting, Chosen, Exploration, Request, act_together
 
 Weights = dict[str, dict[str, np.ndarray]]  # by group and name
 
@@ -55,7 +55,7 @@ class LineUps:
         self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None, chosen: Chosen
     ) -> None:
         """Overwrites the actions and the next memory in `chosen`, where a past policy plays."""
-        actions, _, remembered = chosen
+        (actions, _, remembered), requests, places = chosen, [], []
         for group in self._groups:
             acting, envs_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Acting, list[int]]()
             for env, past in self._playing.items():
@@ -64,8 +64,10 @@ class LineUps:
             for actor, envs in envs_of.items():
                 seen = {name: column[envs] for name, column in obs_batch.of(group).items()}
                 rows, slots, size = np.array(envs)[:, None], group.slots, actor.memory_size
-                own, _, next_memory = actor.act(seen, memory[rows, slots, :size], explore)
-                actions[rows, slots, : group.action_width], remembered[rows, slots, :size] = own, next_memory
+                requests.append(Request(actor, seen, memory[rows, slots, :size], explore))
+                places.append((rows, slots, group.action_width, size))
+        for (rows, slots, width, size), (own, _, kept) in zip(places, act_together(requests), strict=True):
+            actions[rows, slots, :width], remembered[rows, slots, :size] = own, kept
 
 
 def learning_groups(team: Team, settings: Settings) -> list[Group]:

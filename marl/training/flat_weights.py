@@ -28,3 +28,26 @@ class FlatWeights:
         for parameter, view in zip(self._parameters, self._views, strict=True):
             if parameter.data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.data)
+
+
+class FlatAdam(torch.optim.Adam):
+    """Adam on one vector. Its kernel can skip a step by itself, so the host need not wait to know."""
+
+    def __init__(self, vector: nn.Parameter, eps: float) -> None:
+        super().__init__([vector], eps=eps, fused=True)
+
+    @torch.no_grad()
+    def step_unless(self, skipped: Tensor) -> None:
+        """Takes a step, unless the boolean `skipped` holds."""
+        (group,) = self.param_groups
+        (vector,), (beta1, beta2) = group["params"], group["betas"]
+        if not (state := self.state[vector]):
+            moments = {name: torch.zeros_like(vector) for name in ("exp_avg", "exp_avg_sq")}
+            state |= {"step": vector.new_zeros(()), **moments}
+        state["step"] += ~skipped
+        # What `step` calls, which takes `found_inf` only from a GradScaler.
+        torch._fused_adam_(
+            [vector], [vector.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]],
+            lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"], eps=group["eps"],
+            amsgrad=False, maximize=False, found_inf=skipped.float(),
+        )  # fmt: skip

@@ -1,0 +1,47 @@
+"""Copies between the host and a card. Each copy to the host waits for the card, so those are joined."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 8  # bytes, for the widest type
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on a device, with no wait. Its memory on the host may be written again at once."""
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    # torch keeps pinned blocks for reuse, each until its copy has ended.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
+def all_to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """The host's tensors on a device, by one copy and with no wait."""
+    if device.type != "cuda" or not tensors:
+        return [tensor.to(device) for tensor in tensors]
+    return _unpacked(to_device(_packed(tensors), device), tensors)
+
+
+def all_to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors on the host, after one wait at most. Those that are there already are not copied."""
+    if not (away := [tensor for tensor in tensors if not tensor.is_cpu]):
+        return list(tensors)
+    fetched = iter(_unpacked(_packed(away).cpu(), away))
+    return [tensor if tensor.is_cpu else next(fetched) for tensor in tensors]
+
+
+def _packed(tensors: Sequence[Tensor]) -> Tensor:
+    padding, pieces = tensors[0].new_zeros(ALIGNMENT, dtype=torch.uint8), []
+    for tensor in tensors:
+        if tensor.numel():
+            pieces.append(tensor.detach().contiguous().view(-1).unsqueeze(-1).view(torch.uint8).view(-1))
+        pieces.append(padding[: -tensor.nbytes % ALIGNMENT])
+    return torch.cat(pieces)
+
+
+def _unpacked(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = packed.split([ALIGNMENT * math.ceil(each.nbytes / ALIGNMENT) for each in like])
+    pairs = zip(pieces, like, strict=True)
+    return [piece[: each.nbytes].view(each.dtype).view(each.shape) for piece, each in pairs]

@@ -1,0 +1,111 @@
+"""The checks of training. Each yields its findings, and raises `Failed` if they are wrong."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray import tune
+
+import marl.algorithms
+from marl.experiments.gpu_check.findings import Machine, require
+from marl.experiments.gpu_check.scene import CAMERAS, CUES, STEPS, Cameras
+from marl.rllib.algorithm import TeamAlgorithm
+
+ALGORITHMS = ("QMIX", "VDN", "DQN", "PPO", "MAPPO", "MASAC")
+
+
+def grouped_qmix(machine: Machine) -> Iterator[str]:
+    """A Ray 1.x script: grouped QMIX, 2 runners at half a card, 4 envs each, and `torch.load` in the env."""
+    torch.save(torch.eye(CUES, device=machine.device), weights := machine.folder / "cues.pth")
+    tune.register_env("cameras", lambda _: Cameras(str(weights)).with_agent_groups({"cameras": CAMERAS}))
+    config = {
+        "env": "cameras",
+        "num_workers": 2,
+        "num_envs_per_worker": 4,
+        "num_gpus_per_worker": 0.5,
+        "num_cpus_per_worker": 0.5,
+        "epsilon": [[0, 1.0], [2500, 0.02]],
+        "simulated_gpus": machine.simulated_gpus,
+        "seed": 0,
+    }
+    try:
+        options = {"stop": {"timesteps_total": 5000}, "storage_path": str(machine.folder), "verbose": 0}
+        (trial,) = tune.run("QMIX", config=config, **options).trials
+    finally:
+        ray.shutdown()
+    for each in json.loads(Path(trial.path, "placement.json").read_text())["processes"]:
+        cards = ", ".join(f"{card['name']} {card['uuid'][:12]}".strip() for card in each["gpus"])
+        yield (
+            f"{each['role']} {each['index']}: share {each['gpu_share']:g}, CUDA_VISIBLE_DEVICES="
+            f"{each['cuda_visible_devices']!r} ({cards or 'none'}), {each['envs']} envs, {each['devices']}"
+        )
+        require(not each["notes"], " ".join(each["notes"]))
+    result = trial.last_result["env_runners"]
+    earned, metrics = result["episode_return_mean"], result["metrics"]
+    yield f"return {earned:.1f} of {STEPS}, where chance earns {STEPS / CUES}"
+    require(earned > 0.7 * STEPS, "it did not learn")
+    require(metrics["cards"] == 1, "an env was not shown exactly one card")
+    require(metrics["on_card"] == machine.is_real, "the envs' weights were not on the card")
+
+
+def algorithms(machine: Machine) -> Iterator[str]:
+    """Each algorithm learns and acts on the card, resumes, and with `deterministic` repeats its seed."""
+    for name in ALGORITHMS:
+        settings = {"recurrent": name in ("QMIX", "MAPPO"), "num_gpus_per_env_runner": 0.5}
+        settings_on_card: dict[str, Any] = {**settings, "devices": {"policy": "auto", "deterministic": True}}
+        weights, saved = [], machine.folder / name
+        for is_first in (True, False):
+            with closing(_Run(machine, name, **settings_on_card)) as run:
+                run.train(1200)
+                weights.append(run.algorithm.get_module().get_state())
+                if is_first:
+                    run.algorithm.save_to_path(saved)
+                    continue
+                run.algorithm.restore_from_path(saved)
+                run.train(2000)
+                earned = run.algorithm.evaluate()["env_runners"]["episode_return_mean"]
+                devices = run.algorithm.placement()["processes"][0]["devices"]
+        repeats = all(np.array_equal(weights[0][key], weights[1][key]) for key in weights[0])
+        yield f"{name}: return {earned:.1f} after resuming, seed {'repeats' if repeats else 'differs'}"
+        require(repeats, "the seed did not repeat")
+        require(set(devices.values()) == {machine.device}, f"its devices were {devices}")
+
+
+def learner_speed(machine: Machine) -> Iterator[str]:
+    """The learner's seconds on the card and on the CPU, for the same updates."""
+    for width, batch in ((64, 256), (512, 1024)):
+        sizes = {"model_config": {"fcnet_hiddens": [width] * 2}, "minibatch_size": batch}
+        seconds = []
+        for share in (0.5, 0):
+            settings = {"num_gpus_per_learner": share, "train_batch_size_per_learner": 2048, **sizes}
+            with closing(_Run(machine, "MAPPO", **settings)) as run:
+                run.train(1)  # the first round loads kernels
+                seconds.append(run.train(3 * 2048))
+        yield f"MAPPO, width {width}, minibatch {batch}: {seconds[1] / seconds[0]:.1f} times the CPU's speed"
+
+
+class _Run:
+    """An algorithm in this process, on cue matching."""
+
+    def __init__(self, machine: Machine, name: str, **settings: Any) -> None:
+        usual = {"env": "cue-matching", "num_envs_per_env_runner": 16, "num_gpus_per_learner": 0.5, "seed": 0}
+        config = getattr(marl.algorithms, f"{name}Config")()
+        config._log_dir = str(machine.folder)
+        config.update_from_dict(usual | {"simulated_gpus": machine.simulated_gpus} | settings)
+        self.algorithm: TeamAlgorithm = config.build_algo()
+
+    def train(self, steps: int) -> float:
+        """Trains up to so many env steps in all, and returns the learner's seconds."""
+        seconds = 0.0
+        while self.algorithm.env_steps < steps:
+            seconds += self.algorithm.train()["time_split"]["learner"]
+        return seconds
+
+    def close(self) -> None:
+        """Stops it."""
+        self.algorithm.stop()
