@@ -1,5 +1,6 @@
 """The learner of the algorithms that reuse their samples."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from ray.rllib.utils.typing import StateDict
 from torch import Tensor
 
-from marl.algorithms.replay import EpisodeReplay, Replay
+from marl.algorithms.replay import EpisodeReplay, Replay, check_memory, least_row_bytes
 from marl.algorithms.replay_snapshot import ColumnSnapshot
 from marl.cluster.compat import Components
 from marl.config.algorithm_settings import ReplaySettings
@@ -28,6 +29,10 @@ class OffPolicyLearner(TeamLearner):
 
     def build(self) -> None:
         super().build()
+        plan = self.config.learner_config_dict["plan"]
+        sharing = Counter(each.node for each in plan.processes if each.demand.learns)
+        sizes = [least_row_bytes(each.group, each.actor.memory_size) for each in self.module.values()]
+        check_memory(self.settings, sizes, max(sharing.values()))
         self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
         self._snapshots: dict[str, dict[str, dict[str, ColumnSnapshot]]] = {}  # by key, group and column
         # In sampled env steps: when replay began, how far updates have caught up, when targets last moved.

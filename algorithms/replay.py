@@ -4,11 +4,15 @@ import itertools
 import logging
 import math
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import psutil
 
 from marl.algorithms.replay_snapshot import ColumnSnapshot
+from marl.config.algorithm_settings import ReplaySettings
+from marl.envs.specs.groups import Group
+from marl.envs.specs.spaces import bytes_of, size_of
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch, columns, map_columns
 
@@ -142,6 +146,25 @@ class EpisodeReplay(Replay):
         self._snapshots.clear()  # their arrays no longer change
         if held:
             super().add(held)
+
+
+def check_memory(settings: ReplaySettings, row_bytes: Sequence[int], copies: int = 1) -> None:
+    """Refuses replays with such rows, one a group, if `copies` of them all would take half the memory."""
+    memory, most = psutil.virtual_memory().total, settings.replay_memory_mb * 2**20
+    taken = copies * sum(min(settings.replay_capacity * size, most) for size in row_bytes)
+    if taken > memory / 2:  # resuming needs room for a copy
+        count = copies * len(row_bytes)
+        raise ConfigError(
+            f"Replay would take {taken / 1e9:.1f} GB{f' ({count} groups and learners)' * (count > 1)}, more "
+            f"than half of this machine's {memory / 1e9:.0f} GB. This would fit: "
+            f"replay_memory_mb={memory // 2**22 // count}"
+        )
+
+
+def least_row_bytes(group: Group, memory_size: int) -> int:
+    """What each of a group's rows takes, without its few flags and rewards."""
+    own = 4 * (group.obs_size + memory_size + group.action_width) + group.image_bytes
+    return len(group.agents) * own + 4 * size_of(group.state) + bytes_of(group.state)
 
 
 def _stored(stream: Batch[np.ndarray]) -> dict[str, np.ndarray]:

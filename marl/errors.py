@@ -87,5 +87,6 @@ INCURABLE = (ConfigError, WeightsError)  # no restart would help
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the closest known name, or nothing."""
-    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {matches[0]!r}?" if matches else ""
+    by_lower = {each.lower(): each for each in known}
+    matches = difflib.get_close_matches(name.lower(), list(by_lower), n=1, cutoff=cutoff)
+    return f" Did you mean {by_lower[matches[0]]!r}?" if matches else ""

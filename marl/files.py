@@ -42,13 +42,14 @@ def flush(path: Path) -> None:
         os.close(handle)
 
 
-def read_lines(file: Path) -> list[Json]:
+def read_lines(file: Path) -> Iterator[Json]:
     """The objects of a JSON Lines file, less any that a crash tore or that is still being written."""
-    found = []
-    for line in file.read_bytes().splitlines() if file.is_file() else []:
-        with suppress(ValueError):
-            found.append(json.loads(line))
-    return [each for each in found if isinstance(each, dict)]
+    if file.is_file():
+        with file.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):
+                    if isinstance(found := json.loads(line), dict):
+                        yield found
 
 
 class LineFile:

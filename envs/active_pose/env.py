@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 from gymnasium import spaces
@@ -51,7 +52,12 @@ class ActivePose(BatchedEnv):
         first = max(here.runner_index - 1, 0) * (here.runner_envs or envs) + here.env_index
         places = range(first, first + envs)  # among all of the run's envs
         self._tier: Tier = KeypointTier(options, envs) if self.stand_in else PixelTier(options, places)
-        self.reset(np.arange(1), [0])  # compiles, which must not count against a step's deadline
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            # Also compiles, which must not count against a step's deadline.
+            if failed := self.reset(np.arange(1), [0]).failed:
+                raise failed[0]
+            undo.pop_all()
         if self._teacher:
             self._teacher.costs(self._belief.positions[:, :, None], self._joints, self._people)
         if (options.simulator or options.detector) and not self._belief.visible[0].any():

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
+import numpy as np
+
 from marl.devices.context import Context, current
 from marl.devices.cuda import as_current
 from marl.envs.adapters.base import close_env
@@ -24,6 +26,7 @@ from marl.processes.watchdog import Overdue, Stuck, Watchdog
 from marl.simulators.process import simulators_of
 
 START_UP = "start-up"
+USUAL_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 CLOSE_TIMEOUT_S = 20.0
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -90,6 +93,7 @@ class EnvWorker:
         self._job: Future[Any] | None = None  # the latest that its thread was lent to
         self._job_in_call, self._job_lock = False, threading.Lock()
         self.build_s = 0.0
+        self._numpy_errors: Any = {}
         self._turn = ExitStack()  # to start
         if worker_options.threaded:
             self._calls = queue.SimpleQueue()
@@ -265,8 +269,12 @@ class EnvWorker:
             timer.start(activity, watchdog.step_s)
         try:
             try:
-                with as_current(here.device):
-                    return function(*arguments)
+                # NumPy's error mode stays this env's own: the policy underflows freely.
+                with as_current(here.device), np.errstate(**self._numpy_errors):
+                    value = function(*arguments)
+                    if activity == START_UP and (errors := np.geterr()) != USUAL_ERRORS:
+                        self._numpy_errors = errors
+                    return value
             except Stuck as stuck:
                 raise Overdue(str(stuck)) from stuck
             except SystemExit as error:  # many simulator wrappers leave this way when they lose their binary

@@ -1,9 +1,13 @@
 """The `marl` command. Each command imports what it needs only when it runs, so that --help is quick."""
 
+import faulthandler
+import sys
+
 import typer
 
 from marl.cli.check import check, check_gpu
 from marl.cli.eval import evaluate
+from marl.cli.exits import FAILED, end_despite_threads
 from marl.cli.export import export
 from marl.cli.list import list_presets
 from marl.cli.plan import plan
@@ -27,4 +31,12 @@ for command in (train, sweep, resume, push, plan, check, check_gpu, evaluate, re
 
 def main() -> None:
     """Runs the `marl` command."""
-    app(prog_name="marl")
+    arguments, sys.argv[1:], status = sys.argv[1:], [], FAILED  # an env may parse the command line too
+    faulthandler.enable(2)
+    try:
+        app(arguments, prog_name="marl")
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(bool(error.code))
+        raise
+    finally:
+        end_despite_threads(status)

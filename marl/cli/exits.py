@@ -1,11 +1,17 @@
 """How a command ends: one message, and an exit status that scripts can rely on."""
 
+import atexit
+import faulthandler
 import os
 import signal
+import stat
+import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TextIO
 
 import typer
@@ -13,6 +19,8 @@ import typer
 from marl.errors import ConfigError, MarlError
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+THREADS_GRACE_S = 5
+_hung_up = threading.Event()
 
 
 @contextmanager
@@ -25,6 +33,8 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
     # A scheduler's stop is a Ctrl-C. A shell starts background jobs deaf to SIGINT, and so to `kill -INT`.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         yield
     except ConfigError as error:
@@ -40,6 +50,49 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
             traceback.print_exception(error)
         print(f"Failed: {_summary(error)}", file=sys.stderr)
         raise typer.Exit(FAILED) from None
+
+
+def _hang_up(number: int, frame: object) -> None:
+    """Takes a closed terminal for a Ctrl-C. Writing to it would now fail, and the shell signals twice."""
+    if _hung_up.is_set():
+        return
+    _hung_up.set()
+    for stream in (1, 2):
+        if stat.S_ISCHR(os.fstat(stream).st_mode) or stat.S_ISFIFO(os.fstat(stream).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    signal.raise_signal(signal.SIGINT)
+
+
+def end_despite_threads(status: int) -> None:
+    """Ends the process shortly, if Python is then still waiting for a thread that an env left running."""
+
+    def end() -> None:
+        if any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate()):
+            atexit._run_exitfuncs()
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            os._exit(status)
+
+    timer = threading.Timer(THREADS_GRACE_S, end)
+    timer.daemon = True
+    timer.start()
+
+
+@contextmanager
+def logging_crashes(file: Path) -> Iterator[None]:
+    """Sends every thread's stack to this file and to the screen, if native code crashes the process."""
+    # A crashed process can only write to one handle.
+    with subprocess.Popen(
+        ["tee", "-a", file], stdin=subprocess.PIPE, stdout=2, start_new_session=True
+    ) as tee:
+        assert tee.stdin is not None
+        faulthandler.enable(tee.stdin)
+        try:
+            yield
+        finally:
+            faulthandler.enable(2)
+            tee.kill()  # a forked child may hold its input open
 
 
 def _summary(error: BaseException) -> str:

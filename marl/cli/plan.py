@@ -1,3 +1,5 @@
+import sys
+
 from marl.cli.arguments import AsJson, Local, Overrides, Source, with_local
 from marl.cli.display import placement_text
 from marl.cli.exits import exit_status
@@ -8,12 +10,14 @@ def plan(
 ) -> None:
     """Show where each process would run, without starting any."""
     from marl.config.experiment import load_experiment
-    from marl.experiments.planning import plan_experiment
+    from marl.experiments.planning import plan_experiment, replay_caution
     from marl.runs.metrics_log import to_json
 
     with exit_status():
         checked = load_experiment(experiment, with_local(overrides, local))
         placement = plan_experiment(checked).to_json()
+    if caution := replay_caution(checked):
+        print(f"Warning: {caution}", file=sys.stderr)
     if as_json:
         print(to_json(placement, indent=1))
     else:

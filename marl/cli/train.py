@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from marl.cli.arguments import Local, Overrides, Source, Verbose, with_local
-from marl.cli.exits import exit_status
+from marl.cli.exits import exit_status, logging_crashes
 
 if TYPE_CHECKING:
     from marl.config.experiment import Experiment
@@ -43,6 +43,7 @@ def train_into(folder: "RunFolder", checked: "Experiment", resumption: "Resumpti
     endless = ", until Ctrl-C (there is no `stop`)" if checked.run.stop.never else ""
     with exit_status(unwrapped=local, logged=True), closing(folder), closing(Progress(local)) as progress:
         progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
-        with training.noting_failure(folder, resumed=resumption is not None):
+        crashes = folder.path / "logs/crash.log"
+        with training.noting_failure(folder, resumed=resumption is not None), logging_crashes(crashes):
             training.train(checked, folder, progress, resumption)
         progress.say(f"Done. The run is in {folder.path}")

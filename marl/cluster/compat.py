@@ -7,7 +7,7 @@ imported late, since importing it calls `hook_into_tune`.
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -31,7 +31,7 @@ else:
 
 TuneDict = dict[str, Any]  # a config or an experiment, as Tune holds it
 Components = str | Collection[str] | None  # RLlib's names for parts of a state
-_print_worker_lines = worker.print_to_stdstream
+_print_worker_lines, _ensure_token = worker.print_to_stdstream, worker.ensure_token_if_auth_enabled
 
 
 def in_worker() -> bool:
@@ -66,8 +66,19 @@ def loopback_only() -> Iterator[None]:
         mock.patch.dict(os.environ, variables),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch.object(worker, "ensure_token_if_auth_enabled", _ensure_token_quietly),
     ):
         yield
+
+
+def _ensure_token_quietly(*arguments: Any, **options: Any) -> None:
+    """Ray's C++ announces a user's first token, before its logging is set up."""
+    with open(os.devnull, "w") as nowhere, ExitStack() as undo:
+        for stream in (1, 2):
+            undo.callback(os.close, kept := os.dup(stream))
+            undo.callback(os.dup2, kept, stream)
+            os.dup2(nowhere.fileno(), stream)
+        _ensure_token(*arguments, **options)
 
 
 def few_connection_tries() -> AbstractContextManager[object]:
@@ -218,8 +229,17 @@ class ConfigInternals(Mixin):
         self._dont_auto_sync_env_runner_states = True
 
 
+def _node_address(ask: Callable[[], str] = ray.util.get_node_ip_address) -> str:
+    return ask() if ray.is_initialized() else "127.0.0.1"
+
+
 class TrialInternals(Mixin):
     """For any Algorithm, ours or RLlib's."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        # With no cluster, Tune would find this machine's address by the route to a public one.
+        with mock.patch("ray.util.get_node_ip_address", _node_address):
+            super().__init__(*arguments, **options)
 
     def _trial_folder(self) -> Path | None:
         """A Tune trial's own folder, if this process can see it. `logdir` is then a scratch folder."""

@@ -32,6 +32,7 @@ def set_up_process(
     demand, ids = process.demand, [card.id for card in process.cards]
     with ExitStack() as undo:
         if in_worker():
+            del sys.argv[1:]  # Ray's own, which an env that parses the command line would refuse
             if not plan.pinned:
                 ids = in_plan_order(ray.get_gpu_ids(), plan) if demand.gpus else []
             if demand.gpus and not ids:

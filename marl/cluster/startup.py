@@ -1,12 +1,14 @@
 """Starting or joining Ray, and planning against what it has."""
 
+import faulthandler
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import ray
 
@@ -18,6 +20,8 @@ from marl.devices.cuda import use_pci_order
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import PlacementError
+from marl.processes.child_tracker import ChildTracker
+from marl.processes.signals import keeping_handlers
 
 MEMORY_MARGIN = 0.07
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
@@ -51,7 +55,7 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
             with (
                 showing(visible_at_launch()),
                 folders.packed() as code,
-                _own_sigterm(),
+                _initialising(),
                 compat.few_connection_tries(),
             ):
                 ray.init(address=address, logging_level=level, runtime_env={"working_dir": code})
@@ -63,7 +67,12 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     if machine.cards:  # for workers in which a user's module starts CUDA as it is imported
         use_pci_order()
     # Ray misreads values such as -1, so it gets the list as CUDA understands it.
-    with showing(",".join(card.id for card in machine.cards)), compat.loopback_only(), _own_sigterm():
+    with (
+        showing(",".join(card.id for card in machine.cards)),
+        compat.loopback_only(),
+        _initialising(),
+        _own_processes(),
+    ):
         ray.init(
             address="local",
             num_cpus=int(machine.cpus),
@@ -162,11 +171,20 @@ def node_is_full() -> bool:
 
 
 @contextmanager
-def _own_sigterm() -> Iterator[None]:
-    """`ray.init` would replace a handler that the program has set."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
+def _initialising() -> Iterator[None]:
+    """Keeps `ray.init` from replacing the program's handlers of signals and of crashes."""
+    with (
+        keeping_handlers(),
+        mock.patch("faulthandler.enable") if faulthandler.is_enabled() else nullcontext(),
+    ):
         yield
-    finally:
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _own_processes() -> Iterator[None]:
+    """The processes that start in the block outlast a closed terminal, but not this process."""
+    children = ChildTracker()  # Ray's agents would outlive a killed driver
+    with children.taking(), children.marking(), keeping_handlers():
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # inherited; the last checkpoint needs the learners
+        yield

@@ -16,6 +16,7 @@ from marl.schema.yaml_text import MAX_DEPTH, Keys
 
 PRESETS = Path(marl.configs.__file__).parent
 REPLACED_WHOLE = ("groups", "fixed_groups")
+LAID_OVER = ("devices", "env_config", "evaluation_config", "model_config")
 Override = str | Values  # KEY=VALUE, or nested values
 Places = dict[Keys, str]
 OLD_STOPS = {"timesteps_total": "env_steps", "time_total_s": "seconds"}
@@ -77,7 +78,7 @@ def read(path: Path, chain: list[Path], places: Places) -> Values:
     document, base = documents.read(path), {}
     here = with_counterparts(document.places)
     with placed(here):
-        values = canonical(document.values)
+        values = _without_empty(canonical(document.values))
     if "extends" in values:
         try:
             parent = find(str(values.pop("extends")), path.parent)
@@ -122,6 +123,11 @@ def merge(base: Values, changes: Values, algorithm: str = "") -> Values:
         merged = {k: v for k, v in merged.items() if k in after.fields() or k not in before.fields()}
     changes = _translated(changes, algorithm, merged)
     return _overlay(merged, changes) | {key: changes[key] for key in REPLACED_WHOLE if key in changes}
+
+
+def _without_empty(values: Values) -> Values:
+    """A bare `env_config:`, whose lines were commented out, must not wipe out the file that is extended."""
+    return {key: value for key, value in values.items() if value is not None or key not in LAID_OVER}
 
 
 def _translated(layer: Values, algorithm: str, below: Values) -> Values:

@@ -45,13 +45,17 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
             shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
             program = torch.export.export(module, (), inputs, dynamic_shapes=shapes)
             if kind == ".pt2":
+                _drop_source_lines(program)
                 with partial.open("wb") as file:
                     torch.export.save(program, file, extra_files={"marl": json.dumps(about)})
             else:
+                from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
                 logging.getLogger("torch.onnx").setLevel(logging.ERROR)
                 graph: Any = torch.onnx.export(
                     program, input_names=list(inputs), output_names=list(outputs), verbose=False
                 )
+                ClearMetadataAndDocStringPass()(graph.model)  # they hold this machine's paths
                 graph.model.metadata_props["marl"] = json.dumps(about)
                 partial.write_bytes(graph.model_proto.SerializeToString())
     except OSError as error:
@@ -59,6 +63,13 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
     except Exception as error:
         raise MarlError(f"torch cannot export this policy. {cause_of(error)}") from error
     return about
+
+
+def _drop_source_lines(program: torch.export.ExportedProgram) -> None:
+    """Each node names the files that made it, by this machine's paths."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else []:
+            node.meta.pop("stack_trace", None)
 
 
 def _kinds(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

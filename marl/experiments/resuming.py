@@ -1,5 +1,6 @@
 """Taking up a run where its last whole checkpoint left it."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -29,6 +30,11 @@ class Resumption:
     def of(cls, folder: RunFolder, overrides: Sequence[str], local: bool) -> "Resumption":
         """The resumption of a run folder, in which it changes nothing."""
         values, places = read_config(folder.path)
+        if folder.has_lost_checkpoints:
+            raise ConfigError(
+                f"The checkpoints of {folder.path} are gone, so it cannot go on. Put one back, or repeat the "
+                f"run in a new folder: marl train {shlex.quote(str(folder.path / 'config.yaml'))}"
+            )
         saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
         enter_working_folder(read_marker(folder.path))
         _check_script_parts(values.pop("script_only", []), overrides)
@@ -62,12 +68,14 @@ class Resumption:
         if self.saved:
             algorithm.load_checkpoint(self.saved)
             message = f"Resumed at {algorithm.env_steps:,} env steps, from {self.saved.folder.name}."
+            if self.saved.manifest.get("lacks_replay"):
+                message += " It was saved without its replay, which now fills again."
             if self.saved.damaged:
                 folder.log_event("checkpoint_damaged", self.saved.fallback_message())
                 folder.set_aside(self.saved.damaged)
         folder.metrics.rewind(algorithm.env_steps)
         folder.write_config(self.recorded.to_json())
-        (folder.path / "evaluation.json").unlink(missing_ok=True)
+        folder.keep_evaluation()
         folder.log_event("resumed", message)
         return message
 

@@ -8,19 +8,36 @@ from contextlib import ExitStack, contextmanager
 import threadpoolctl
 import torch
 
+_holds: list[list[int]] = []  # each open one's count; in a list, which tells equal counts apart
+_undo = ExitStack()
+
 
 @contextmanager
 def threads_held_to(count: int, own_process: bool) -> Iterator[None]:
-    """Limits torch, BLAS, OpenMP and OpenCV; in an `own_process`, also libraries that load later."""
-    with ExitStack() as undo:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.enter_context(threadpoolctl.threadpool_limits(count))
+    """Limits torch, BLAS, OpenMP and OpenCV; in an `own_process`, also libraries that load later.
+
+    Two algorithms' holds may end in any order.
+    """
+    _holds.append(hold := [count])
+    _apply_latest()
+    if own_process:  # Ray has set OMP_NUM_THREADS
+        os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(count))
+        if "numba" not in sys.modules:
+            os.environ.setdefault("NUMBA_NUM_THREADS", str(count))
+    try:
+        yield
+    finally:
+        _holds[:] = [each for each in _holds if each is not hold]
+        _apply_latest()
+
+
+def _apply_latest() -> None:
+    _undo.close()
+    if _holds:
+        (count,) = _holds[-1]
+        _undo.callback(torch.set_num_threads, torch.get_num_threads())
+        _undo.enter_context(threadpoolctl.threadpool_limits(count))
         torch.set_num_threads(count)
         if cv2 := sys.modules.get("cv2"):
-            undo.callback(cv2.setNumThreads, cv2.getNumThreads())
+            _undo.callback(cv2.setNumThreads, cv2.getNumThreads())
             cv2.setNumThreads(count)
-        if own_process:  # Ray has set OMP_NUM_THREADS
-            os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(count))
-            if "numba" not in sys.modules:
-                os.environ.setdefault("NUMBA_NUM_THREADS", str(count))
-        yield

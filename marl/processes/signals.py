@@ -1,21 +1,23 @@
-"""Delaying Ctrl-C."""
+"""The signals that ask a run to stop."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delays a SIGINT or SIGTERM until the block has ended."""
+    """Delays those signals until the block has ended."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     received: list[int] = []
     handlers = {
         each: signal.signal(each, lambda number, _: received.append(number))
-        for each in (signal.SIGINT, signal.SIGTERM)
+        for each in STOPS
         if signal.getsignal(each) is not None  # a handler from C could not be put back
     }
     try:
@@ -25,3 +27,16 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])
+
+
+@contextmanager
+def keeping_handlers() -> Iterator[None]:
+    """Puts their handlers back after a block, in which other code may set its own, even from C."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {each: signal.getsignal(each) for each in STOPS if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and (callable(handler) or handler != signal.getsignal(number)):
+                signal.signal(number, handler)

@@ -7,9 +7,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import matplotlib
 import numpy as np
+from fontTools import subset
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
@@ -28,11 +30,17 @@ STYLE: Any = {
 # Okabe and Ito's, mostly.
 COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31"]
 LONGEST_NAME = 60
+WIDTH = 6.4  # inches
+# A PDF places each glyph itself. Cutting these tables down to its glyphs would take most of its time.
+FONT_LAYOUT_TABLES = ["GDEF", "GPOS", "GSUB"]
 
 
 def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) -> Figure:
     """One metric's curves. `labels` are all the variants', so that each keeps its look in every figure."""
-    figure, axes = _figure(3.2 + 0.2 * len(curves))
+    # Margins by rule, since working them out takes longer than the drawing, and there may be hundreds.
+    figure = Figure((WIDTH, height := 3.2 + 0.2 * len(curves)))
+    axes = figure.subplots()
+    figure.subplots_adjust(0.9 / WIDTH, (0.62 + 0.19 * len(curves)) / height, 0.98, 1 - 0.22 / height)
     styles = itertools.cycle(itertools.product(["-", "--", ":", "-."], COLORS))
     looks = dict(zip(labels, styles, strict=False))
     lines = []
@@ -95,16 +103,21 @@ def steps_of_events(run: Run) -> np.ndarray:
 def shares_of_time(variant: Variant) -> dict[str, float]:
     """Each part's share of the time that a variant's runs took."""
     spent: dict[str, float] = defaultdict(float)
-    for row in [row for run in variant.runs for row in run.rows]:
-        for key in filter(lambda key: key.startswith("time_split/"), row):
-            spent[key.removeprefix("time_split/")] += row[key]
+    for run in variant.runs:
+        for key in filter(lambda key: key.startswith("time_split/"), run.columns):
+            spent[key.removeprefix("time_split/")] += float(np.nansum(run.columns[key]))
     return {part: seconds / (sum(spent.values()) or 1) for part, seconds in spent.items()}
 
 
 def saved(figure: Figure, kind: str) -> bytes:
     """A figure as the content of a `pdf` or `svg` file."""
     logging.getLogger("fontTools").setLevel(logging.ERROR)
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+    dropped = [*subset.Options().drop_tables, *FONT_LAYOUT_TABLES]
+    with (
+        matplotlib.rc_context(STYLE),
+        warnings.catch_warnings(),
+        mock.patch.object(subset.Options, "_drop_tables_default", dropped, create=True),
+    ):
         warnings.filterwarnings("ignore", "Glyph")  # the browser has more fonts
         file = io.BytesIO()
         figure.savefig(file, format=kind)
@@ -112,14 +125,15 @@ def saved(figure: Figure, kind: str) -> bytes:
 
 
 def _figure(height: float) -> tuple[Figure, Axes]:
-    figure = Figure((6.4, height), layout="constrained")
+    figure = Figure((WIDTH, height), layout="constrained")
     return figure, figure.subplots()
 
 
 def _legend(figure: Figure, handles: list[Any], labels: list[str], columns: int) -> None:
     """The texts are set afterwards, since matplotlib would drop those that begin with an underscore."""
     blanks = ["x"] * len(labels)
-    legend = figure.legend(handles, blanks, loc="outside lower center", ncols=columns, frameon=False)
+    place: Any = "outside lower center" if figure.get_layout_engine() else "lower center"
+    legend = figure.legend(handles, blanks, loc=place, ncols=columns, frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
 

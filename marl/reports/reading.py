@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +39,7 @@ class Run:
     path: Path
     seed: int | None
     settings: dict[str, str]  # by dotted key, as text
-    rows: list[dict[str, float]]  # of metrics.jsonl, by keys such as `metrics/mpjpe_mm`
+    columns: dict[str, np.ndarray]  # of metrics.jsonl, by keys such as `metrics/mpjpe_mm`; NaN for a gap
     events: list[Json]
     placement: Json
     evaluation: Json
@@ -45,12 +47,14 @@ class Run:
     @property
     def env_steps(self) -> int:
         """The env steps of its last logged iteration."""
-        return int(self.rows[-1]["env_steps"]) if self.rows else 0
+        return int(self.columns["env_steps"][-1]) if self.columns else 0
 
     def series(self, key: str, along: str = "env_steps") -> np.ndarray:
         """The values of `along` and of `key` in the rows that have both: `[2, points]`."""
-        points = [(row[along], row[key]) for row in self.rows if key in row and along in row]
-        return np.array(points).reshape(-1, 2).T
+        if not {along, key} <= self.columns.keys():
+            return np.zeros((2, 0))
+        points = np.array([self.columns[along], self.columns[key]])
+        return points[:, ~np.isnan(points).any(0)]
 
 
 @dataclass
@@ -134,11 +138,24 @@ def _read(path: Path, name: str) -> Run:
     read_marker(path)
     config = read_config(path).values
     settings = dict(_flat({key: value for key, value in config.items() if key not in INCIDENTAL}))
-    rows = [dict(numbers(row)) for row in read_lines(path / "metrics.jsonl")]
-    rows = [row for row in rows if "env_steps" in row]
-    events = read_lines(path / "events.jsonl")
+    columns = _columns(read_lines(path / "metrics.jsonl"))
+    events = list(read_lines(path / "events.jsonl"))
     placement, evaluation = _document(path / "placement.json"), _document(path / "evaluation.json")
-    return Run(name, path, config.get("seed"), settings, rows, events, placement, evaluation)
+    return Run(name, path, config.get("seed"), settings, columns, events, placement, evaluation)
+
+
+def _columns(lines: Iterable[Json]) -> dict[str, np.ndarray]:
+    """By column, since a dict for each line would take ten times the memory."""
+    found: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    count = 0
+    for row in (dict(numbers(line)) for line in lines):
+        if "env_steps" in row:
+            for key, value in row.items():
+                if gap := count - len(column := found[key]):
+                    column.extend([math.nan] * gap)
+                column.append(value)
+            count += 1
+    return {key: np.append(column, [math.nan] * (count - len(column))) for key, column in found.items()}
 
 
 def _flat(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -50,7 +50,7 @@ def estimate(values: np.ndarray) -> Estimate:
 
 def curve_keys(runs: Sequence[Run]) -> list[str]:
     """The keys of `metrics.jsonl` that get a curve."""
-    keys = dict.fromkeys(key for run in runs for row in run.rows for key in row)
+    keys = dict.fromkeys(key for run in runs for key in run.columns)
     groups = [key for key in keys if key.startswith("group_returns/")]
     wanted = ["episode_return" if "episode_return" in keys else "reward_per_step"]
     if len(groups) > 1:

@@ -5,14 +5,19 @@ import csv
 import io
 import itertools
 import math
+import multiprocessing
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
+from matplotlib.figure import Figure
 
+from marl.devices.inventory import usable_cpus
 from marl.errors import ConfigError
 from marl.files import replacing
 from marl.reports import figures, statistics
@@ -20,7 +25,8 @@ from marl.reports.reading import Run, Variant, find_runs, gather
 
 VIDEO_TYPES = {".mp4": "video/mp4", ".gif": "image/gif"}
 VIDEO_BYTES = 50 * 2**20  # in all
-LISTED_EVENTS = 200
+LISTED_EVENTS, FIGURES_A_CORE = 200, 10
+FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 Rows = Iterable[Sequence[object]]  # of a CSV file, its header first
 
 
@@ -34,19 +40,20 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     scores = [score for variant in variants for score in statistics.scores(variant, keys)]
     splits = {each.label: split for each in variants if (split := figures.shares_of_time(each))}
     troubled = [run for run in runs if run.events]
-    with matplotlib.rc_context(figures.STYLE):
-        labels = [variant.label for variant in variants]
-        drawn = {key: figures.learning_curves(key, each, labels) for key, each in curves.items() if each}
-        others = {"time_split": figures.time_split(splits)} if splits else {}
-        if troubled:
-            others["faults"] = figures.timeline(troubled)
+    labels = [variant.label for variant in variants]
+    drawn = _all_saved(
+        {key: partial(figures.learning_curves, key, each, labels) for key, each in curves.items() if each}
+    )
+    others = {"time_split": _saved(partial(figures.time_split, splits))} if splits else {}
+    if troubled:
+        others["faults"] = _saved(partial(figures.timeline, troubled))
     events = [
         (run.name, round(steps), event.get("kind"), event.get("message"))
         for run in troubled
         for event, steps in zip(run.events, figures.steps_of_events(run), strict=True)
     ]
     files = {
-        f"{_file_name(key, place)}.pdf": figures.saved(each, "pdf")
+        f"{_file_name(key, place)}.pdf": each["pdf"]
         for place, (key, each) in enumerate((drawn | others).items(), 1)
     }
     files["scores.csv"] = _csv(_score_rows(scores, variants))
@@ -61,8 +68,8 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
         count=len(runs),
         differing=differing,
         scores=_score_tables(scores),
-        curves={key: _inline(figures.saved(each, "svg"), "image/svg+xml") for key, each in drawn.items()},
-        others={key: _inline(figures.saved(each, "svg"), "image/svg+xml") for key, each in others.items()},
+        curves={key: _inline(each["svg"], "image/svg+xml") for key, each in drawn.items()},
+        others={key: _inline(each["svg"], "image/svg+xml") for key, each in others.items()},
         events=events[:LISTED_EVENTS],
         more_events=len(events) - LISTED_EVENTS,
         videos=list(_videos(runs)),
@@ -73,13 +80,27 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     try:
         extras.mkdir(parents=True, exist_ok=True)
         for path, content in contents.items():
-            with replacing(path) as partial:
-                partial.write_bytes(content)
+            with replacing(path) as unfinished:
+                unfinished.write_bytes(content)
         for stale in set(extras.glob("[0-9][0-9]-*.pdf")) - contents.keys():  # an earlier report's
             stale.unlink()
     except OSError as error:
         raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
     return len(runs), extras
+
+
+def _saved(draw: Callable[[], Figure]) -> dict[str, bytes]:
+    with matplotlib.rc_context(figures.STYLE):
+        figure = draw()
+    return {kind: figures.saved(figure, kind) for kind in ("pdf", "svg")}
+
+
+def _all_saved(drawings: Mapping[str, Callable[[], Figure]]) -> dict[str, dict[str, bytes]]:
+    """Each figure as both files. Many are drawn on several cores."""
+    if (workers := min(usable_cpus(), len(drawings) // FIGURES_A_CORE)) < 2:
+        return {key: _saved(draw) for key, draw in drawings.items()}
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        return dict(zip(drawings, pool.map(_saved, drawings.values()), strict=True))
 
 
 def _score_rows(scores: Sequence[statistics.Score], variants: Sequence[Variant]) -> Rows:
@@ -142,9 +163,10 @@ def _csv(rows: Rows) -> bytes:
 
     def cell(value: object) -> object:
         if isinstance(value, str):  # a spreadsheet would run it as a formula
-            return f"'{value}" if re.match(r"\s*[=+@-]|[\t\r]", value) else value
+            return f"'{value}" if FORMULA.match(value) else value
         return "" if isinstance(value, float) and math.isnan(value) else value
 
-    file = io.StringIO()
-    csv.writer(file).writerows(map(cell, row) for row in rows)
-    return file.getvalue().encode("utf-8-sig", "replace")
+    with io.TextIOWrapper(content := io.BytesIO(), "utf-8-sig", "replace", newline="") as file:
+        csv.writer(file).writerows(map(cell, row) for row in rows)
+        file.flush()
+        return content.getvalue()

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from operator import methodcaller
 from pathlib import Path
@@ -276,13 +276,13 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def save_to_path(self, path: str | Path | None = None) -> str:
         """Writes a checkpoint, and returns its folder."""
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
-        with self._snapshot({}) as write:
-            write(folder)
+        with self._snapshot({}) as snapshot:
+            snapshot.write(folder)
         return str(folder)
 
     @contextmanager
-    def _snapshot(self, progress: checkpoint.RunProgress) -> Iterator[Callable[[Path], None]]:
-        """A function that writes a checkpoint of this moment, once. Training may go on meanwhile."""
+    def _snapshot(self, progress: checkpoint.RunProgress) -> Iterator[checkpoint.Snapshot]:
+        """A checkpoint of this moment. Training may go on while it is written."""
         fixed = self._deployment.spec.policies
         kinds = {name: {"actor": each.kind, "network": each.network} for name, each in fixed.items()}
         manifest = {
@@ -302,7 +302,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
                 parts["perception"] = {
                     name: np.frombuffer(each, np.uint8) for name, each in self._pushed.items()
                 }
-            yield lambda folder: checkpoint.write(folder, manifest, **parts)
+            yield checkpoint.Snapshot(manifest, parts)
 
     def restore_from_path(self, path: str | Path | Checkpoint) -> None:
         """Goes on from a checkpoint."""

@@ -29,6 +29,7 @@ from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.cuda import deterministic
 from marl.devices.transfer import all_to_host, to_device
 from marl.errors import ConfigError, MarlError
+from marl.processes.habits import own_generators
 from marl.processes.memory import keep_freed_memory
 from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
@@ -63,7 +64,8 @@ class TeamLearner(LearnerInternals, TorchLearner):
         wanted = "auto" if settings.num_gpus_per_learner else "cpu"
         self._use_device(torch.device(self.assignment.assign("learner", wanted)))
         self.rng = np.random.default_rng(given["seed"])  # the same on every learner
-        torch.manual_seed(int(self.rng.integers(2**31)))
+        self._seed = int(self.rng.integers(2**31))
+        torch.manual_seed(self._seed)
         self._skipped: dict[str, SkippedUpdates] = defaultdict(lambda: SkippedUpdates(self.device))
         self._weights: dict[str, FlatWeights] = {}
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
@@ -90,12 +92,13 @@ class TeamLearner(LearnerInternals, TorchLearner):
     def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
         """Trains every group on a rollout, and returns their statistics."""
         self.timesteps, self.env_steps = timesteps, timesteps["num_env_steps_sampled_lifetime"]
-        lr, results = scheduled(self.settings.lr, self.env_steps), {}
+        lr, results = scheduled(self.settings.lr, self.env_steps), Statistics()
         for name, stream in rollout.streams.items():
             self.get_optimizer(name).param_groups[0]["lr"] = lr
             self.statistics: dict[str, float | Tensor] = {"lr": lr}
             self._skipped[name].begin_round()
-            with deterministic() if self.settings.devices.deterministic else nullcontext():
+            repeatable = deterministic() if self.settings.devices.deterministic else nullcontext()
+            with repeatable, own_generators([self._seed, self.env_steps, len(results)], self.device):
                 self.learn(name, stream)
             self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
             results[name] = self._round_statistics(name)
@@ -183,6 +186,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
                 }
                 for name in self.module.keys()  # noqa: SIM118 (not a dict)
             }
+            state["optimizer_layout"] = {name: each.layout for name, each in self._weights.items()}
             state["random"] = self.rng.bit_generator.state
             state["reward_ranges"] = {name: vars(each).copy() for name, each in self._reward_ranges.items()}
         return state
@@ -205,12 +209,16 @@ class TeamLearner(LearnerInternals, TorchLearner):
             optimizer = self.get_optimizer(name)
             moments = {int(i): {key: torch.tensor(a) for key, a in each.items()} for i, each in saved.items()}
             for entry, key in itertools.product(moments.values(), ("exp_avg", "exp_avg_sq")):
-                missing = len(self._weights[name].vector) - len(entry[key])
-                if missing not in (0, self.module[name].objective.added_size):
+                layout, added = (
+                    state.get("optimizer_layout", {}).get(name),
+                    self.module[name].objective.added_size,
+                )
+                try:
+                    entry[key] = self._weights[name].arranged(entry[key], layout, added)
+                except ValueError as error:
                     raise ConfigError(
-                        f"The saved optimiser of {name!r} belongs to a network of another size."
-                    )
-                entry[key] = torch.nn.functional.pad(entry[key], (0, missing))
+                        f"The saved optimiser of {name!r} belongs to another network. {error}"
+                    ) from None
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
         for name, saved in self._trained_groups(state, "reward_ranges").items():
             self._reward_ranges[name] = RewardRange(**saved)

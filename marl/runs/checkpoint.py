@@ -2,12 +2,13 @@
 
 import json
 import logging
+import math
 import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 import safetensors
@@ -70,6 +71,7 @@ class Manifest(PolicyKind):
     run: RunProgress
     parts: dict[str, Json]
     crc32: dict[str, int]
+    lacks_replay: NotRequired[bool]  # the disk had no room for it
 
 
 def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, object]) -> None:
@@ -93,6 +95,34 @@ def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, ob
     finally:
         for name in names:
             (folder / f"{name}.part").unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint that is yet to be written. One with replay can be written once."""
+
+    manifest: Mapping[str, object]
+    parts: Mapping[str, Json]
+
+    @property
+    def size(self) -> int:
+        """The bytes of its arrays."""
+        arrays: dict[str, np.ndarray | Streamed] = {}
+        _split(self.parts, "", arrays)
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays.values())
+
+    def write(self, folder: Path) -> None:
+        """Saves it."""
+        write(folder, self.manifest, **self.parts)
+
+    def without_replay(self) -> "Snapshot | None":
+        """The same less its replay, if it has any."""
+        training = self.parts["training"]
+        learner = dict(training["learner_group"]["learner"])
+        if not learner.pop("replay", None):
+            return None
+        parts = {**self.parts, "training": training | {"learner_group": {"learner": learner}}}
+        return Snapshot({**self.manifest, "lacks_replay": True}, parts)
 
 
 class Damaged(ConfigError):

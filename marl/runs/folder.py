@@ -24,6 +24,7 @@ from marl.version import __version__
 
 FORMAT = 1
 MARKER, LOCK = "run.json", "run.lock"
+SPARE_BYTES = 2**18  # for a manifest, headers, and the next lines of metrics
 
 
 class Marker(TypedDict):
@@ -80,6 +81,8 @@ class RunFolder:
     @classmethod
     def adopt(cls, path: Path, experiment: Values, working_folder: str) -> Self:
         """The run folder of a Tune trial, which Tune has made and may have used before a restart."""
+        if (path / MARKER).exists():
+            read_marker(path)
         replace_file(path / MARKER, json.dumps(marker(FORMAT) | {"working_folder": working_folder}))
         folder = cls.open(path)
         folder.write_config(experiment)
@@ -102,6 +105,16 @@ class RunFolder:
         """The checkpoints' folders, the earliest first."""
         return sorted(self.path.glob("checkpoints/step_*"))
 
+    @property
+    def has_lost_checkpoints(self) -> bool:
+        """Whether it has none, though it once had."""
+        had = (self.path / "best").is_symlink() or (self.path / "evaluation.json").exists()
+        return had and not self.checkpoints
+
+    def checkpoint_at(self, env_steps: int) -> Path:
+        """The folder that the checkpoint of this step has, or would have."""
+        return self.path / f"checkpoints/step_{env_steps:012d}"
+
     def best_score(self, score_by: str) -> float:
         """The highest score of this kind that a checkpoint has, or minus infinity."""
         return max((_score(each, score_by) for each in self.checkpoints), default=-float("inf"))
@@ -119,7 +132,7 @@ class RunFolder:
         """Takes back a run that was refused, so that the same command can be given again."""
         self.metrics.close()
         for entry in self.path.iterdir():
-            if entry.is_dir():
+            if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
             else:
                 entry.unlink()
@@ -146,7 +159,7 @@ class RunFolder:
     ) -> None:
         """Saves a checkpoint. It gets its name only once it is whole, and only then does an older one go."""
         folder = self.path / "checkpoints"
-        final, partial = folder / f"step_{env_steps:012d}", folder / "partial"
+        final, partial = self.checkpoint_at(env_steps), folder / "partial"
         if not final.exists():
             try:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -161,6 +174,23 @@ class RunFolder:
             (self.path / "best").symlink_to(best.relative_to(self.path))
         for old in set(self.checkpoints[:-keep]) - {best}:
             shutil.rmtree(old.rename(partial))
+
+    def make_room(self, size: int, score_by: str) -> bool:
+        """Whether so many bytes fit. Old checkpoints go if that is enough, but never the latest or best."""
+        best = max(reversed(self.checkpoints), key=lambda each: _score(each, score_by), default=None)
+        short, going = size + SPARE_BYTES - shutil.disk_usage(self.path).free, []
+        for old in self.checkpoints[:-1]:
+            if short > 0 and old != best:
+                short -= sum(file.stat().st_size for file in old.iterdir())
+                going.append(old)
+        for old in going if short <= 0 else []:
+            shutil.rmtree(old.rename(old.with_name(f"pruned_{old.name}")))
+        return short <= 0
+
+    def keep_evaluation(self) -> None:
+        """Moves any evaluation.json to `logs/`, since the run goes on to other weights."""
+        with suppress(FileNotFoundError):
+            (self.path / "evaluation.json").rename(self.path / f"logs/evaluation-{int(time.time())}.json")
 
     def set_aside(self, checkpoints: Iterable[Path], reason: str = "damaged") -> None:
         """Renames checkpoints, so that they are kept but never loaded."""

@@ -1,17 +1,16 @@
 """Keeping a run folder up to date, iteration by iteration."""
 
+import errno
 import logging
 import math
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
-from pathlib import Path
 from typing import Any, Protocol, cast
 
 from marl.config.run_settings import CheckpointSettings
 from marl.processes.signals import uninterrupted
-from marl.runs.checkpoint import RunProgress
+from marl.runs.checkpoint import RunProgress, Snapshot
 from marl.runs.event_log import EventLog
 from marl.runs.folder import RunFolder
 from marl.runs.ranking import Ranking
@@ -34,8 +33,8 @@ class Trainer(Protocol):
     def event_log(self) -> EventLog:
         """The run's log of events."""
 
-    def _snapshot(self, progress: RunProgress) -> AbstractContextManager[Callable[[Path], None]]:
-        """A function that writes a checkpoint of this moment."""
+    def _snapshot(self, progress: RunProgress) -> AbstractContextManager[Snapshot]:
+        """A checkpoint of this moment."""
 
 
 class Recorder:
@@ -53,6 +52,7 @@ class Recorder:
         self._best = folder.best_score(self._ranking.name)
         self._ranking.may_be_missing |= math.isfinite(self._best)
         self._writing: Future[None] | None = None
+        self._left_out = ""
 
     def record(self, result: IterationResult) -> MetricsRow:
         """Logs an iteration, begins a checkpoint if one is due or would be the best, and returns its line."""
@@ -76,6 +76,7 @@ class Recorder:
             self._finish_writing()
             writing, self._writing = self._begin_writing(), None
             writing.result()
+            self._report_left_out()
 
     def save_or_warn(self) -> None:
         """Saves a last checkpoint on the way out, where a failure must not hide another or stop clean-up."""
@@ -91,21 +92,44 @@ class Recorder:
 
         def add_checkpoint() -> None:
             with held:
-                self._folder.add_checkpoint(steps, write, self._rules.keep_checkpoints, score_by)
+                self._add(steps, snapshot)
 
         with uninterrupted():
-            write = held.enter_context(self._trainer._snapshot(progress))
+            snapshot = held.enter_context(self._trainer._snapshot(progress))
             self._best = max(self._best, self._scores.get(steps, -math.inf))
             writer = ThreadPoolExecutor(1, "marl-checkpoint")
             self._writing = writer.submit(add_checkpoint)
             writer.shutdown(wait=False)
             return self._writing
 
+    def _add(self, steps: int, snapshot: Snapshot) -> None:
+        """Adds the whole checkpoint, or where the disk is too full, all but its replay."""
+        folder, rules = self._folder, (self._rules.keep_checkpoints, self._ranking.name)
+        if folder.checkpoint_at(steps).exists():  # it is only pruned
+            return folder.add_checkpoint(steps, snapshot.write, *rules)
+        light, fits = snapshot.without_replay(), folder.make_room(snapshot.size, self._ranking.name)
+        if fits or not light:
+            try:
+                return folder.add_checkpoint(steps, snapshot.write, *rules)
+            except OSError as error:  # a quota does not show in the free space
+                if not light or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+        folder.make_room(light.size, self._ranking.name)
+        folder.add_checkpoint(steps, light.write, *rules)
+        self._left_out = f"The checkpoint at {steps:,} env steps lacks its replay, for want of disk space."
+
+    def _report_left_out(self) -> None:
+        """On the main thread, which owns the log."""
+        message, self._left_out = self._left_out, ""
+        if message:
+            self._trainer.event_log.note("checkpoint_without_replay", message)
+
     def _finish_writing(self) -> None:
         """Waits for any checkpoint that is being written, and reports if that failed."""
         if self._writing is None:
             return
         error, self._writing = self._writing.exception(), None
+        self._report_left_out()
         if isinstance(error, OSError):
             message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
             self._trainer.event_log.note("checkpoint_failed", message)

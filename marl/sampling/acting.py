@@ -59,7 +59,7 @@ class TeamActor:
         self, team: Team, learning: Mapping[str, Acting], fixed: Mapping[str, Acting], seed: int = 0
     ) -> None:
         self._team, self.learning, self._actors = team, learning, {**learning, **fixed}
-        self._rng = np.random.default_rng([seed, 2])
+        self.rng = np.random.default_rng([seed, 2])
         self._dtype = np.int64 if team.everyone.is_discrete else np.float32
 
     def reseeded(self, seed: int) -> "TeamActor":
@@ -82,7 +82,7 @@ class TeamActor:
             own, width, seen = group.index, group.action_width, obs_batch.of(group)
             actor, exploring = self._actors.get(group.name), explore if group.name in self.learning else None
             if actor is None or (exploring and exploring.uniform):
-                actions[:, own, :width] = random_actions(group, seen["action_mask"], self._rng)
+                actions[:, own, :width] = random_actions(group, seen["action_mask"], self.rng)
             else:
                 requests.append(Request(actor, seen, memory[:, own, : actor.memory_size], exploring))
                 groups.append(group)

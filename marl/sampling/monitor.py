@@ -1,5 +1,6 @@
 """What watches over a runner: its deadlines, its memory, and the processes that its envs start."""
 
+import faulthandler
 import gc
 import logging
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from marl.errors import ConfigError
 from marl.processes.child_tracker import ChildTracker
+from marl.processes.habits import Habits
 from marl.processes.memory import MemoryWatch
 from marl.processes.watchdog import Watchdog
 from marl.sampling.spec import RunnerSpec
@@ -24,6 +26,9 @@ class RunnerMonitor:
         settings = spec.settings
         self.replaceable = spec.assignment is None  # the trainer's own process is not
         self.children = ChildTracker(everything=self.replaceable)
+        self.habits = Habits()
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
         note = spec.crash_note(index) if self.replaceable else None
         limits = (None, None) if settings.local else (settings.step_timeout_s, settings.start_timeout_s)
         self.watchdog = Watchdog(*limits, note)
@@ -42,8 +47,8 @@ class RunnerMonitor:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A context for all code that calls envs: deadlines run, and new processes are the envs'."""
-        with self.children.taking(), self.watchdog.armed():
+        """For all code that calls envs: deadlines run, and new processes and habits are the envs'."""
+        with self.children.taking(), self.watchdog.armed(), self.habits.of_envs():
             yield
 
     def timed(self, activity: str, function: Callable[P, T]) -> Callable[P, T]:

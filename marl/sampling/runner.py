@@ -1,5 +1,6 @@
 """A runner: a pool of envs and the acting policy, in a process that holds their resources."""
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,11 @@ from marl.sampling.shards.sharded_sampler import Delivery, ShardedSampler
 from marl.sampling.spec import NextEpisodes, RunnerSpec
 
 AnySampler = Sampler | ShardedSampler
+logger = logging.getLogger("marl")
+ONE_A_PROCESS = (
+    "Evaluation's envs are built beside those of training. If a process can hold only one, set "
+    "evaluation_num_env_runners=1 without local mode, or env_stepping=processes."
+)
 EPISODE_EVENTS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 
 
@@ -230,7 +236,9 @@ class Runner(ABC):
                 frames.append(video.packed(envs.render(env, insist=True)))
 
         with self._calling_envs():
-            self._counted(sampler.play([seed], watch=add_frame))
+            played = self._counted(sampler.play([seed], watch=add_frame))
+        if (steps := sum(map(len, played))) > video.LONGEST:
+            logger.warning(f"The video shows the first {video.LONGEST:,} of the episode's {steps:,} steps.")
         return frames
 
     def report(self) -> ProcessReport:
@@ -334,7 +342,12 @@ class Runner(ABC):
         """The sampler of the training or the evaluation envs, which are built at first use."""
         if evaluation not in self._samplers:
             with self._calling_envs(), ExitStack() as stack, self._monitor.watchdog.patient():
-                self._samplers[evaluation] = self._open_sampler(evaluation, stack), stack.pop_all()
+                try:
+                    self._samplers[evaluation] = self._open_sampler(evaluation, stack), stack.pop_all()
+                except Exception as error:
+                    if self._samplers and evaluation:
+                        error.add_note(ONE_A_PROCESS)
+                    raise
         return self._samplers[evaluation][0]
 
     def _open_sampler(self, evaluation: bool, stack: ExitStack) -> AnySampler:
@@ -342,7 +355,8 @@ class Runner(ABC):
         monitor, options = self._monitor, self._worker_options()
         options = replace(options, watchdog=monitor.watchdog, children=monitor.children)
         pools = open_pools(self.settings, options, contexts, self._lock, stack)
-        actor = self._build_actor(pools[0].team, contexts[0].seed)
+        with monitor.habits.of_trainer():
+            actor = self._build_actor(pools[0].team, contexts[0].seed)
         act = monitor.timed("the policy", actor.act)
         if not is_sharded(self.settings, evaluation):
             return self._new_sampler(pools[0], actor, act)
@@ -352,8 +366,9 @@ class Runner(ABC):
 
         policy, shards = SharedPolicy(act, self._lock), []
         for pool in pools:
-            own_act = monitor.timed("the policy", actor.reseeded(pool.workers[0].context.seed).act)
-            shards.append(Shard(partial(self._new_sampler, pool, actor), policy, own_act, progress))
+            own = actor.reseeded(pool.workers[0].context.seed)
+            own_act = monitor.timed("the policy", own.act)
+            shards.append(Shard(partial(self._new_sampler, pool, own), policy, own_act, progress))
         return stack.enter_context(closing(ShardedSampler(shards, progress)))
 
     def _new_sampler(self, envs: EnvPool, actor: TeamActor, act: Act) -> Sampler:

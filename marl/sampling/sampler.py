@@ -187,11 +187,15 @@ class Sampler:
     def set_rng(self, state: RngState) -> None:
         """Goes on from a saved generator, with new episodes."""
         self.rng.bit_generator.state, self._first_seeds = state, []
+        # Before format 5 it was not saved, and must at least not begin again.
+        self._actor.rng.bit_generator.state = (
+            state.get("random_play") or np.random.default_rng(state["state"]["state"]).bit_generator.state
+        )
         self.restart()
 
     def rng_state(self) -> RngState:
         """A state for `set_rng`."""
-        return self.rng.bit_generator.state
+        return {**self.rng.bit_generator.state, "random_play": self._actor.rng.bit_generator.state}
 
     def settle(self) -> None:
         """Returns once no env is at work, so that its models may change."""

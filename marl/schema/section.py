@@ -1,7 +1,8 @@
 """A checked mapping of settings, whose refusals name the key and the cure."""
 
 from collections.abc import Mapping
-from typing import Any, Self, get_args
+from types import NoneType
+from typing import Any, Literal, Self, get_args, get_origin
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -33,7 +34,7 @@ class Section(pydantic.BaseModel):
     def check(cls, values: Mapping[str, object], prefix: str = "") -> Self:
         """The section that `values` give, or one `Refused` with all their problems."""
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(cls._as_meant(values))
         except pydantic.ValidationError as error:
             problems = {cls._explain(each, prefix): tuple(map(str, each["loc"])) for each in error.errors()}
             raise Refused(problems) from None
@@ -53,6 +54,26 @@ class Section(pydantic.BaseModel):
     def to_json(self) -> Values:
         """The settings as nested dicts, under the names that users write."""
         return self.model_dump(by_alias=True)
+
+    @classmethod
+    def _as_meant(cls, values: Any) -> Any:
+        """The values, with choices in their own case, and without mappings that were left empty."""
+        if not isinstance(values, Mapping):
+            return values
+        meant, fields = dict(values), cls.fields()
+        for key in values.keys() & fields.keys():
+            value, field = values[key], fields[key]
+            if (
+                value is None
+                and isinstance(field.default, dict)
+                and NoneType not in get_args(field.annotation)
+            ):
+                del meant[key]
+            elif isinstance(value, str):
+                meant[key] = _choices_in(field.annotation).get(value.lower(), value)
+            elif (section := _section_in(field.annotation)) and get_origin(field.annotation) is not dict:
+                meant[key] = section._as_meant(value)
+        return meant
 
     @classmethod
     def _explain(cls, problem: ErrorDetails, prefix: str) -> str:
@@ -80,3 +101,10 @@ def _section_in(kind: object) -> type[Section] | None:
     if get_args(kind) or not isinstance(kind, type):
         return next(filter(None, map(_section_in, get_args(kind))), None)
     return kind if issubclass(kind, Section) else None
+
+
+def _choices_in(kind: object) -> dict[str, str]:
+    """The words that a type allows, by their lower case."""
+    if get_origin(kind) is Literal:
+        return {each.lower(): each for each in get_args(kind) if isinstance(each, str)}
+    return {word: choice for inner in get_args(kind) for word, choice in _choices_in(inner).items()}

@@ -44,7 +44,13 @@ def _share(value: object) -> float:
     return math.floor(round(value * 10_000, 6)) / 10_000  # down, so that three thirds fit
 
 
+def _word(value: object, *words: str) -> object:
+    """The value, in lower case if it is one of these words in another."""
+    return value.lower() if isinstance(value, str) and value.lower() in words else value
+
+
 def _device(value: object) -> str:
+    value = value.lower() if isinstance(value, str) else value
     if not (isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", value)):
         raise ValueError("a device is auto, cpu or cuda:N")
     return "cuda:0" if value == "cuda" else value
@@ -80,7 +86,7 @@ def _code(value: object) -> object:
 
 
 def _mixer(value: object) -> object:
-    if value is None or value in ("qmix", "vdn"):
+    if (value := _word(value, "qmix", "vdn")) in (None, "qmix", "vdn"):
         return value
     try:
         return _code(value)
@@ -101,8 +107,8 @@ def listed(value: object) -> object:
 
 
 def _player(value: object) -> object:
-    if value == "random":
-        return value
+    if _word(value, "random") == "random":
+        return "random"
     if isinstance(value, Mapping) and value.keys() == {"script"}:
         return {"script": _code(value["script"])}
     if isinstance(value, Mapping) and {"policy"} <= value.keys() <= {"policy", "group"}:
@@ -123,7 +129,9 @@ Amount = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, allow_inf_nan=F
 PositiveAmount = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]
 Share = Annotated[float, PlainValidator(_share)]
-ShareOrAuto = Annotated[Any, PlainValidator(lambda value: value if value == "auto" else _share(value))]
+ShareOrAuto = Annotated[
+    Any, PlainValidator(lambda value: "auto" if _word(value, "auto") == "auto" else _share(value))
+]
 Device = Annotated[str, PlainValidator(_device)]
 Code = Annotated[Any, PlainValidator(_code)]
 Mixer = Annotated[Any, PlainValidator(_mixer)]

@@ -6,11 +6,12 @@ from typing import Any
 
 import yaml
 
-MAX_DEPTH, MAX_VALUES = 32, 50_000
+MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 32, 50_000, 2_000_000
 Keys = tuple[str, ...]
 INTEGER = r"[-+]?[0-9][0-9_]{0,99}"
 NUMBER = r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)"
 COMMA = r"[-+]?[0-9]+(,[0-9]+)+(\.[0-9]+)?([eE][-+]?[0-9]+)?"
+BLANK = re.compile(r"[ \t]+")
 LOOKALIKES = {
     "\u00a0\u2007\u202f": "a non-breaking space. Type an ordinary one",
     "\u200b\ufeff": "an invisible character. Type the line again",
@@ -29,6 +30,15 @@ class Mistake(Exception):
 
 class Loader(yaml.SafeLoader):
     """PyYAML's safe loader, with the number rules of this module."""
+
+    def scan_to_next_token(self) -> None:
+        """Also passes over tabs that indent nothing, which YAML allows and PyYAML does not."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (blank := BLANK.match(self.buffer, self.pointer)):
+            if self.allow_simple_key and not self.flow_level and self.peek(len(blank[0])) not in "#\n\0":
+                return
+            self.forward(len(blank[0]))
+            super().scan_to_next_token()
 
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
         """A scalar's text, with surrogate pairs joined: JSON spells a rare character as two escapes."""
@@ -102,32 +112,35 @@ def scalar(text: str) -> object:
 
 
 def _check_size(text: str) -> None:
-    """Refuses too many values or too deep a nest, with aliases written out, before any is built."""
-    sizes: dict[str | None, tuple[int, int]] = {}  # by anchor: its values, and its depth
-    nests: list[list[Any]] = [[None, 0, 0]]  # each one's anchor, the count before it, and its depth so far
-    count = 0
+    """Refuses too many values or characters or too deep a nest, with aliases written out, before building."""
+    sizes: dict[str | None, tuple[int, int, int]] = {}  # by anchor: its values, characters and depth
+    nests: list[list[Any]] = [[None, 0, 0, 0]]  # each one's anchor, the two counts before it, and its depth
+    count = characters = 0
     for event in yaml.parse(text, Loader):
         line, depth = getattr(event.start_mark, "line", 0) + 1, 0
         if isinstance(event, yaml.CollectionStartEvent):
             sizes.pop(event.anchor, None)
-            nests.append([event.anchor, count, 0])
+            nests.append([event.anchor, count, characters, 0])
             count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, depth = nests.pop()
-            depth += 1
-            sizes[anchor] = count - before, depth
+            anchor, count_before, characters_before, inner = nests.pop()
+            depth = inner + 1
+            sizes[anchor] = count - count_before, characters - characters_before, depth
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in sizes:
                 problem = "names nothing that is complete above it. If it is text, quote it."
                 raise Mistake(line, f"*{event.anchor} {problem}")
-            count, depth = count + sizes[event.anchor][0], sizes[event.anchor][1]
+            values, length, depth = sizes[event.anchor]
+            count, characters = count + values, characters + length
         elif isinstance(event, yaml.ScalarEvent):
-            count, sizes[event.anchor] = count + 1, (1, 0)
-        nests[-1][2] = max(nests[-1][2], depth)
+            sizes[event.anchor] = 1, len(event.value), 0
+            count, characters = count + 1, characters + len(event.value)
+        nests[-1][3] = max(nests[-1][3], depth)
         if len(nests) - 1 + depth > MAX_DEPTH:
             raise Mistake(line, f"it nests more than {MAX_DEPTH} deep.")
-        if count > MAX_VALUES:
-            raise Mistake(line, f"it holds more than {MAX_VALUES:,} values, with its aliases written out.")
+        for found, most, unit in ((count, MAX_VALUES, "values"), (characters, MAX_CHARACTERS, "characters")):
+            if found > most:
+                raise Mistake(line, f"it holds more than {most:,} {unit}, with its aliases written out.")
 
 
 def _check(node: yaml.Node, above: Keys, lines: dict[Keys, int]) -> None:
@@ -169,12 +182,14 @@ def _check_commas(items: list[yaml.Node]) -> None:
 
 def _check_plain(text: str, line: int) -> None:
     if re.fullmatch(COMMA, text):
-        in_thousands = re.fullmatch(r"[-+]?[1-9][0-9]*(,[0-9]{3})+(\.[0-9]+)?", text)
-        thousands = f", or {text.replace(',', '_')}" if in_thousands else ""
+        cure = text.replace(",", ".", 1)
+        if re.fullmatch(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?", text):
+            may_be_decimal = re.fullmatch(r"[-+]?[0-9]+,(?!000)[0-9]{3}", text)
+            cure = text.replace(",", "_") + (f", or {cure} if that is a decimal" if may_be_decimal else "")
         raise Mistake(
             line,
-            f"{text} has a comma. Write {text.replace(',', '.', 1)}{thousands}; "
-            f"put a list in [ ] with a space after each comma, and text in quotes.",
+            f"{text} has a comma. Write {cure}; put a list in [ ] with a space after each comma, and text in "
+            "quotes.",
         )
     if problem := _lookalike(text):
         raise Mistake(line, f"{text!r} has {problem}, or put the text in quotes.")

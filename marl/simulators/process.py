@@ -32,6 +32,7 @@ class Simulator:
     for this runner's card. The program inherits the runner's CUDA_VISIBLE_DEVICES. Its output goes to
     `log_path`. For a build that reads its port from a file, `ini` is that `unrealcv.ini`; it is left as it
     was found. `start_timeout_s` is for the port to open, and again for the greeting and the first reply.
+    A BatchedEnv gives the `env_index` that this one serves, counted over its runner, to name the log.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Simulator:
         cwd: str | os.PathLike[str] | None = None,
         ini: str | os.PathLike[str] | None = None,
         start_timeout_s: float = 300.0,
+        env_index: int | None = None,
     ) -> None:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
         env = env or {}
@@ -51,6 +53,7 @@ class Simulator:
                 'Add it, as in ["City.sh", "-cvport", "{port}"], or pass ini="unrealcv.ini".'
             )
         self._context = here = context()
+        self._env_index = here.env_index if env_index is None else env_index
         program = _find_program(words[0])
         self._lease, self._tree, self._killed = PortLease(for_ini=bool(ini)), ProcessTree(), False
         self.port, self._owner = self._lease.port, os.getpid()
@@ -123,7 +126,7 @@ class Simulator:
         self.close()
 
     def _launch(self, variables: Mapping[str, str], cwd: str | os.PathLike[str] | None) -> None:
-        self.log_path = _new_log(self._context, self.port)
+        self.log_path = _new_log(self._context, self._env_index, self.port)
         reaper_client.watch(self._tree)
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
@@ -203,10 +206,10 @@ def _fill(text: str, port: int, here: Context) -> str:
     return text.replace("{port}", str(port)).replace("{gpu}", str(here.render_gpu))
 
 
-def _new_log(here: Context, port: int) -> Path:
+def _new_log(here: Context, env_index: int, port: int) -> Path:
     if here.log_dir is not None:
         role = "evaluation" if here.evaluation else "runner"
-        path = here.log_dir / f"simulator-{role}{here.runner_index}-env{here.env_index}-{port}.log"
+        path = here.log_dir / f"simulator-{role}{here.runner_index}-env{env_index}-{port}.log"
         with suppress(OSError):  # a full disk, or a node that does not have the run folder
             here.log_dir.mkdir(parents=True, exist_ok=True)
             path.touch()

@@ -1,5 +1,8 @@
 """A module's weights as one vector. For a small network, a call for each tensor costs more than the sums."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +11,11 @@ class FlatWeights:
     """A module's trainable parameters, which become views of one `vector`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        named = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        self._parameters = list(named.values())
+        self.layout: list[list[Any]] = [
+            [name, each.numel()] for name, each in named.items()
+        ]  # in the order of `vector`
         self.vector = nn.Parameter(torch.cat([each.detach().flatten() for each in self._parameters]))
         parts = self.vector.data.split([each.numel() for each in self._parameters])
         self._views = [part.view(each.shape) for part, each in zip(parts, self._parameters, strict=True)]
@@ -23,6 +30,21 @@ class FlatWeights:
         self.vector.grad = torch.cat([part.flatten() for part in parts])
         self._link()  # a network may move its weights, as `flatten_parameters` does, and would stop learning
         return self.vector.grad
+
+    def arranged(self, saved: Tensor, layout: Sequence[Sequence[Any]] | None, added_size: int) -> Tensor:
+        """A vector of that `layout`, in this one's order, with zeros for new parameters.
+
+        Before format 5 none was saved: the order is this one's, but the last `added_size` may be missing.
+        """
+        if layout is None:
+            if (missing := len(self.vector) - len(saved)) not in (0, added_size):
+                raise ValueError(f"It has {len(saved):,} weights, not {len(self.vector):,}.")
+            return nn.functional.pad(saved, (0, missing))
+        names, sizes = zip(*layout, strict=True)
+        parts = dict(zip(names, saved.split(list(sizes)), strict=True))
+        if wrong := [name for name, size in self.layout if name in parts and len(parts[name]) != size]:
+            raise ValueError(f"{wrong[0]} has another size.")
+        return torch.cat([parts.get(name, saved.new_zeros(size)) for name, size in self.layout])
 
     def _link(self) -> None:
         for parameter, view in zip(self._parameters, self._views, strict=True):

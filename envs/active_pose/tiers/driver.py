@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from marl.devices.context import context
 from marl.envs.active_pose.options import Build, Options
 from marl.envs.active_pose.tiers.base import ABSENT
 from marl.envs.active_pose.tiers.replies import read_joints, read_numbers
@@ -103,7 +104,11 @@ class Driver:
     def _connect(self, place: int, undo: ExitStack) -> UnrealCVClient:
         build, start_s = self._build, self._build.start_timeout_s
         if build.command:
-            simulator = Simulator(build.command, env=build.env, ini=build.ini, start_timeout_s=start_s)
+            here = context()
+            index = place % (here.runner_envs or here.num_envs)
+            simulator = Simulator(
+                build.command, env=build.env, ini=build.ini, start_timeout_s=start_s, env_index=index
+            )
             self._simulator = undo.enter_context(simulator)
             return UnrealCVClient(simulator.port, timeout_s=build.timeout_s)
         if place >= len(build.attach):

@@ -30,7 +30,7 @@ class Cameras(MultiAgentEnv):
         self._weights: Tensor = torch.load(weights)
         self.agents = self.possible_agents = CAMERAS
         self.observation_spaces = dict.fromkeys(CAMERAS, spaces.Box(0, 1, (CUES,)))
-        self.action_spaces = dict.fromkeys(CAMERAS, spaces.Discrete(CUES))
+        self.action_spaces: dict[str, spaces.Space] = dict.fromkeys(CAMERAS, spaces.Discrete(CUES))
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[MultiAgentDict, ...]:
         """The first observations, and no infos."""

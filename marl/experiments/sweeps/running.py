@@ -12,7 +12,6 @@ from unittest import mock
 
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from marl.cluster import ray_logging, startup
@@ -21,6 +20,7 @@ from marl.cluster.shipping import Folders
 from marl.errors import ConfigError
 from marl.experiments.planning import plan_experiment
 from marl.experiments.sweeps import search
+from marl.experiments.sweeps.early_stopping import scheduler_of
 from marl.experiments.sweeps.folder import Status, SweepFolder, Trial
 from marl.experiments.sweeps.trial import SweepTrial, changes_of
 from marl.schema.section import Values
@@ -45,7 +45,7 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         points += search.corners(sweep.search)
     for point in points:
         _bundles(folder, point)
-    scheduler = _scheduler(folder)
+    scheduler = scheduler_of(folder)
     loggers = [_logger(name, options) for name, options in sweep.loggers.items() if options is not None]
     folder.claim()
     watch(folder.trials)
@@ -187,17 +187,6 @@ def _bundles(folder: SweepFolder, changes: Values) -> tune.PlacementGroupFactory
             "the same, or set pretrain=null and start_from."
         )
     return bundles
-
-
-def _scheduler(folder: SweepFolder) -> ASHAScheduler | None:
-    sweep = folder.sweep
-    if not sweep.early_stopping:
-        return None
-    if not (grace := sweep.grace_env_steps or (folder.experiment.run.stop.env_steps or 0) // 9):
-        raise ConfigError("sweep.early_stopping needs stop.env_steps or sweep.grace_env_steps.")
-    return ASHAScheduler(
-        "env_steps", "race_score", sweep.mode, max_t=2**62, grace_period=grace, reduction_factor=3
-    )
 
 
 def _logger(name: str, options: Values) -> tune.Callback:

@@ -1,0 +1,93 @@
+"""Keeping what envs do to their process from reaching the trainer, which may share it."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from marl.processes.signals import keeping_handlers
+
+
+class ProcessState(NamedTuple):
+    """The switches that libraries often set for a whole process or thread."""
+
+    has_gradients: bool
+    dtype: torch.dtype
+    device: torch.device
+    threads: int
+    argv: list[str]
+
+    @classmethod
+    def now(cls) -> Self:
+        """As they are."""
+        defaults = torch.get_default_dtype(), torch.get_default_device()
+        return cls(torch.is_grad_enabled(), *defaults, torch.get_num_threads(), list(sys.argv))
+
+    def apply(self) -> None:
+        """Sets them."""
+        if (now := self.now()) == self:
+            return
+        torch.set_grad_enabled(self.has_gradients)
+        torch.set_default_dtype(self.dtype)
+        if self.device != now.device:
+            torch.set_default_device(None if self.device.type == "cpu" else self.device)
+        if self.threads != now.threads:
+            torch.set_num_threads(self.threads)
+        sys.argv = list(self.argv)
+
+
+class Habits:
+    """One runner's two states of the process. The envs find theirs as they left it."""
+
+    def __init__(self) -> None:
+        self._trainer: ProcessState | None = None  # while the envs' is in force
+        self._changes: dict[str, object] = {}  # where the envs' differs
+
+    @contextmanager
+    def of_envs(self) -> Iterator[None]:
+        """The envs' state, for a block. NumPy's error mode and the handlers of signals are put back too."""
+        if self._trainer:
+            yield
+            return
+        self._trainer = own = ProcessState.now()
+        own._replace(**self._changes).apply()  # type: ignore[arg-type]
+        try:
+            with keeping_handlers(), np.errstate():
+                yield
+        finally:
+            left, self._trainer = ProcessState.now(), None
+            self._changes = {
+                key: value for key, value in left._asdict().items() if value != getattr(own, key)
+            }
+            own.apply()
+
+    @contextmanager
+    def of_trainer(self) -> Iterator[None]:
+        """The trainer's state, for a block within `of_envs`."""
+        assert self._trainer is not None
+        theirs = ProcessState.now()
+        self._trainer.apply()
+        try:
+            yield
+        finally:
+            theirs.apply()
+
+
+@contextmanager
+def own_generators(entropy: Sequence[int], device: torch.device) -> Iterator[None]:
+    """Seeds the global generators for a block, and puts them back. An env may seed them at every reset."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    on_card = torch.cuda.default_generators[device.index :][:1] if device.type == "cuda" else ()
+    with ExitStack() as undo:
+        for generator in (torch.default_generator, *on_card):
+            undo.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
