@@ -13,14 +13,14 @@ from marl.envs.active_pose import baselines, drawing, flight, rewards, world_dyn
 from marl.envs.active_pose.features import observe, true_state
 from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.teaching import teacher
-from marl.envs.active_pose.tiers.base import Failures, Tier
+from marl.envs.active_pose.tiers.base import ABSENT, Failures, Tier
 from marl.envs.active_pose.tiers.keypoints import KeypointTier
 from marl.envs.active_pose.tiers.pixels import PixelTier
 from marl.envs.active_pose.vision.belief import Belief
 from marl.envs.batched import BatchedEnv, Observation, Step
 
 logger = logging.getLogger("marl")
-DRAWN_STEPS = 500
+DRAWN_STEPS, FORGOTTEN_STEPS = 500, 10
 LOST_CM = 40.0  # from the true place: the tracker follows someone else, or no one
 
 
@@ -135,6 +135,8 @@ class ActivePose(BatchedEnv):
         belief.commands = commands + options.action_smoothing * (belief.commands - commands)
         moves, turns = belief.commands[..., :3], belief.commands[..., 3:]
         expected = belief.places + belief.velocities
+        if options.fewest_people or options.detector:  # a row may stand for no one
+            expected = np.where(belief.unseen[..., None] > FORGOTTEN_STEPS, ABSENT, expected)
         belief.positions = flight.fly(belief.positions, belief.angles[..., 1], moves, expected, options)
         if options.aim == "rule":
             belief.aim()

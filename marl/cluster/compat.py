@@ -39,6 +39,12 @@ def in_worker() -> bool:
     return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
+def cards_of_workers_node() -> list[str]:
+    """In a worker, the CUDA_VISIBLE_DEVICES with which its node was started, if any."""
+    known = worker.global_worker.original_visible_accelerator_ids if in_worker() else {}
+    return list(known.get("GPU") or [])
+
+
 def memory_share_used() -> float:
     """The share of this node's memory that is in use, as Ray's memory monitor reads it."""
     return get_used_memory() / get_system_memory()

@@ -19,6 +19,7 @@ from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from marl.cluster.failure import Failure, crash_reason, unwrap
+from marl.cluster.scheduling import showing_only
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
@@ -150,7 +151,7 @@ class ModelServers:
                 max_concurrency=256,
                 enable_task_events=False,  # or Ray's head would keep a record of the last 100,000 calls
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-                **actor_options(self._settings.env_vars),
+                **actor_options(self._settings.env_vars | (showing_only(visible) if visible else {})),
             )(ModelServer).remote(self._settings, planned, visible, self._folders, self._log_dir)
         return ModelClient(self._servers[node, visible], self._settings)
 

@@ -14,7 +14,7 @@ from marl.cluster.scheduling import in_plan_order, reserved_here
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
-from marl.devices.cuda import count_cards
+from marl.devices.cuda import counted_first, prepare_determinism
 from marl.devices.plan import Plan
 from marl.errors import PlacementError
 from marl.perception.threads import threads_held_to
@@ -45,7 +45,9 @@ def set_up_process(
             ids = ids if plan.pinned else in_plan_order(reserved, plan)
         # This process may train again, with other cards. Only envs that hold a card need the others hidden.
         if not in_worker() and not (ids and demand.envs):
-            count_cards()
+            undo.enter_context(counted_first(hidden=not ids))
+        if settings.devices.deterministic:
+            prepare_determinism()
         assignment = DeviceAssignment(
             role, index, demand.gpus, ids, plan.request.simulated, settings.limit_gpu_memory
         )

@@ -19,10 +19,15 @@ SCHEDULING_TIMEOUT_S = 180  # a cold worker can take a minute to import RLlib
 NOT_RAYS_CHOICE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
+def showing_only(visible: str) -> dict[str, str]:
+    """The variables with which an actor sees these cards from its start."""
+    return NOT_RAYS_CHOICE | {VISIBLE: visible}
+
+
 def runner_options(plan: Plan, role: str, index: int, env_vars: Mapping[str, str]) -> dict[str, object]:
     """Ray's options for a runner's actor."""
     process, nodes = plan.find(role, index), plan.inventory.nodes
-    pinned = NOT_RAYS_CHOICE | {VISIBLE: ",".join(card.id for card in process.cards)} if plan.pinned else {}
+    pinned = showing_only(",".join(card.id for card in process.cards)) if plan.pinned else {}
     options = actor_options({**env_vars, **pinned})
     # Ray would spread the runners, and leave no card whole for a learner. A Tune trial has its bundles.
     if len(nodes) > 1 and not compat.in_worker():
@@ -37,7 +42,8 @@ def learner_options(plan: Plan) -> dict[str, object]:
 
 def in_plan_order(ids: Sequence[object], plan: Plan) -> list[str]:
     """Ray's ids of cards, which come from a set, in the order of the visible cards."""
-    order = {card.id: position for position, card in enumerate(plan.inventory.nodes[0].cards)}
+    visible = compat.cards_of_workers_node() or [card.id for card in plan.inventory.nodes[0].cards]
+    order = {id: position for position, id in enumerate(visible)}
     return sorted(map(str, ids), key=lambda id: (order.get(id, len(order)), len(id), id))
 
 

@@ -16,7 +16,7 @@ from marl.cluster import compat, ray_logging
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
 from marl.devices.assignment import showing, visible_at_launch
-from marl.devices.cuda import use_pci_order
+from marl.devices.cuda import card_order, use_pci_order
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import PlacementError
@@ -58,7 +58,11 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
                 _initialising(),
                 compat.few_connection_tries(),
             ):
-                ray.init(address=address, logging_level=level, runtime_env={"working_dir": code})
+                ray.init(
+                    address=address,
+                    logging_level=level,
+                    runtime_env={"working_dir": code, "env_vars": card_order()},
+                )
         except (ConnectionError, RuntimeError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise PlacementError(f"address: found no Ray cluster at {address!r}. {cause}") from None

@@ -16,7 +16,7 @@ from marl.schema.yaml_text import MAX_DEPTH, Keys
 
 PRESETS = Path(marl.configs.__file__).parent
 REPLACED_WHOLE = ("groups", "fixed_groups")
-LAID_OVER = ("devices", "env_config", "evaluation_config", "model_config")
+LAID_OVER = ("devices", "env_config", "evaluation_config", "model_config", "stop")
 Override = str | Values  # KEY=VALUE, or nested values
 Places = dict[Keys, str]
 OLD_STOPS = {"timesteps_total": "env_steps", "time_total_s": "seconds"}
@@ -127,7 +127,9 @@ def merge(base: Values, changes: Values, algorithm: str = "") -> Values:
 
 def _without_empty(values: Values) -> Values:
     """A bare `env_config:`, whose lines were commented out, must not wipe out the file that is extended."""
-    return {key: value for key, value in values.items() if value is not None or key not in LAID_OVER}
+    kept = {key: value for key, value in values.items() if value is not None or key not in LAID_OVER}
+    inner = {key: kept[key] for key in ("evaluation_config", "pretrain") if isinstance(kept.get(key), dict)}
+    return kept | {key: _without_empty(each) for key, each in inner.items()}
 
 
 def _translated(layer: Values, algorithm: str, below: Values) -> Values:

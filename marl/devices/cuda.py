@@ -6,27 +6,47 @@ torch is imported late, since simulators and the command line do without it.
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from unittest import mock
 
-# By default CUDA counts from the fastest card, and would disagree with NVML.
-PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+from marl.devices.inventory import VISIBLE
+
+
+def card_order() -> dict[str, str]:
+    """The variable by which CUDA numbers cards: as nvidia-smi does, unless the user has chosen otherwise."""
+    return {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}
 
 
 def use_pci_order() -> None:
-    """Makes CUDA number the cards as nvidia-smi does, unless the user has chosen an order."""
-    os.environ.update({name: os.environ.get(name, value) for name, value in PCI_ORDER.items()})
+    """Sets that variable. By default CUDA counts from the fastest card, and would disagree with NVML."""
+    os.environ.update(card_order())
 
 
-def count_cards() -> None:
-    """Has torch count the visible cards now. It counts once a process, at the latest in a `backward`."""
+def prepare_determinism() -> None:
+    """Sets what cuBLAS needs to repeat its results. It reads that once, at its first use."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+@contextmanager
+def counted_first(hidden: bool) -> Iterator[None]:
+    """Has torch count the visible cards now: it does so once a process, at the latest in a `backward`.
+
+    With `hidden`, it says in the block that there are none, as it would have if it had counted later.
+    """
     import torch
 
     use_pci_order()
-    torch.cuda.is_available()
+    (is_available := torch.cuda.is_available)()
+
+    def unless_hidden() -> bool:
+        return os.environ.get(VISIBLE) != "" and is_available()
+
+    with mock.patch.object(torch.cuda, "is_available", unless_hidden) if hidden else nullcontext():
+        yield
 
 
 def as_current(device: str) -> AbstractContextManager[object]:
     """Makes this thread's bare `.cuda()` and `"cuda"` mean `device`, for a block."""
-    if device in ("cpu", "cuda:0"):
+    if device == "cuda:0" or not device.startswith("cuda:"):
         return nullcontext()
     import torch
 
@@ -38,7 +58,6 @@ def deterministic() -> Iterator[None]:
     """Has torch use only kernels that repeat their results, for a block. One that has none warns."""
     import torch
 
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     was_on, warned = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

@@ -101,6 +101,8 @@ def _pretrain(stage: Experiment, parent: RunFolder, display: Display, recorded: 
     with closing(parent.pretraining(stage.to_json())) as folder:
         saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
         resumption = Resumption(stage, stage, saved) if saved else None
+        if not saved:  # it died before its first checkpoint, or that was deleted
+            folder.metrics.rewind(0)
         if not (resumption and resumption.is_over(folder)):
             display.say(f"Pre-training, into {folder.path}")
             start = None if resumption else _chosen_start(stage)

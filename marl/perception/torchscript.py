@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -14,10 +15,14 @@ def with_constants_on(device: str, module: nn.Module) -> nn.Module:
             if (moved := with_constants_on(device, child)) is not child:
                 module.add_module(name, moved)
         return module
-    saved = io.BytesIO()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        torch.jit.save(module, saved)
+    saved, original = io.BytesIO(), module
+    # One that calls back into Python cannot be saved, and stays as it is.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), suppress(RuntimeError):
+        torch.jit.save(original, saved)
         module = torch.jit.load(io.BytesIO(saved.getvalue()), map_location=device)
+    for name, value in vars(original).items():  # what the factory gave it in Python
+        if "hooks" in name or not (name.startswith("_") or hasattr(module, name)):
+            vars(module)[name] = value
     # A trace also holds the device on which it made each new tensor.
     for part in module.modules():
         for method in part._c._method_names():  # type: ignore[union-attr, operator]

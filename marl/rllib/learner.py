@@ -64,8 +64,8 @@ class TeamLearner(LearnerInternals, TorchLearner):
         wanted = "auto" if settings.num_gpus_per_learner else "cpu"
         self._use_device(torch.device(self.assignment.assign("learner", wanted)))
         self.rng = np.random.default_rng(given["seed"])  # the same on every learner
-        self._seed = int(self.rng.integers(2**31))
-        torch.manual_seed(self._seed)
+        self._torch_seed = int(self.rng.integers(2**31))
+        torch.manual_seed(self._torch_seed)
         self._skipped: dict[str, SkippedUpdates] = defaultdict(lambda: SkippedUpdates(self.device))
         self._weights: dict[str, FlatWeights] = {}
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
@@ -98,7 +98,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
             self.statistics: dict[str, float | Tensor] = {"lr": lr}
             self._skipped[name].begin_round()
             repeatable = deterministic() if self.settings.devices.deterministic else nullcontext()
-            with repeatable, own_generators([self._seed, self.env_steps, len(results)], self.device):
+            with repeatable, own_generators([self._torch_seed, self.env_steps, len(results)], self.device):
                 self.learn(name, stream)
             self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
             results[name] = self._round_statistics(name)

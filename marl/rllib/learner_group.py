@@ -167,8 +167,10 @@ class Learners:
     def _reserve(self, count: int, patience_s: float) -> bool:
         """Whether there is room for so many. Ray Train would wait for it for ever."""
         bundle = {"CPU": self._settings.num_cpus_per_learner, "GPU": self._settings.num_gpus_per_learner}
-        if not count or not any(bundle.values()) or compat.in_worker():  # a Tune trial's is reserved
+        if not count or not any(bundle.values()):
             return True
+        if trials := ray.util.get_current_placement_group():  # Tune has reserved it, but a node may be gone
+            return trials.wait(patience_s)
         self._room = scheduling.reserve([bundle] * count, patience_s)
         return self._room is not None
 

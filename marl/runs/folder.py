@@ -24,6 +24,7 @@ from marl.version import __version__
 
 FORMAT = 1
 MARKER, LOCK = "run.json", "run.lock"
+SAVED = "logs/.has-saved"  # outlives checkpoints that are deleted
 SPARE_BYTES = 2**18  # for a manifest, headers, and the next lines of metrics
 
 
@@ -107,8 +108,13 @@ class RunFolder:
 
     @property
     def has_lost_checkpoints(self) -> bool:
-        """Whether it has none, though it once had."""
-        had = (self.path / "best").is_symlink() or (self.path / "evaluation.json").exists()
+        """Whether it has none, though it once had. Until it is scored, its first stage's will do."""
+        if (
+            any(self.path.glob("pretrain/checkpoints/step_*"))
+            and not (self.path / "evaluation.json").exists()
+        ):
+            return False
+        had = any(os.path.lexists(self.path / name) for name in (SAVED, "best", "evaluation.json"))
         return had and not self.checkpoints
 
     def checkpoint_at(self, env_steps: int) -> Path:
@@ -170,6 +176,7 @@ class RunFolder:
                 shutil.rmtree(partial, ignore_errors=True)
         best = max(reversed(self.checkpoints), key=lambda each: _score(each, score_by))
         with suppress(OSError):  # not every file system has links
+            (self.path / SAVED).touch()
             (self.path / "best").unlink(missing_ok=True)
             (self.path / "best").symlink_to(best.relative_to(self.path))
         for old in set(self.checkpoints[:-keep]) - {best}:
@@ -177,6 +184,7 @@ class RunFolder:
 
     def make_room(self, size: int, score_by: str) -> bool:
         """Whether so many bytes fit. Old checkpoints go if that is enough, but never the latest or best."""
+        shutil.rmtree(partial := self.path / "checkpoints/partial", ignore_errors=True)  # a killed writer's
         best = max(reversed(self.checkpoints), key=lambda each: _score(each, score_by), default=None)
         short, going = size + SPARE_BYTES - shutil.disk_usage(self.path).free, []
         for old in self.checkpoints[:-1]:
@@ -184,7 +192,7 @@ class RunFolder:
                 short -= sum(file.stat().st_size for file in old.iterdir())
                 going.append(old)
         for old in going if short <= 0 else []:
-            shutil.rmtree(old.rename(old.with_name(f"pruned_{old.name}")))
+            shutil.rmtree(old.rename(partial))
         return short <= 0
 
     def keep_evaluation(self) -> None:

@@ -1,5 +1,4 @@
 import math
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -263,23 +262,11 @@ def test_the_mixer_is_monotonic_and_uses_the_state():
     assert not total.allclose(mixer(values, rows | {"state": -state}))
 
 
-class MadeUpSizes(torch.overrides.TorchFunctionMode):
-    """Answers the calls whose result sizes a later tensor, since the meta device has no values to read."""
-
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        if function is torch.Tensor.nonzero:
-            return arguments[0].new_zeros(arguments[0].numel(), arguments[0].ndim, dtype=torch.int64)
-        if function is torch.Tensor.__int__:
-            return 2
-        return function(*arguments, **(keywords or {}))
-
-
 @pytest.mark.parametrize(("kind", "recurrent"), CASES)
 class TestEveryLoss:
     def test_runs_on_the_meta_device(self, kind, recurrent):
         """A tensor that is made on the wrong device cannot be combined with the others."""
-        with MadeUpSizes() if recurrent else nullcontext():
-            loss, actor, _ = loss_on("meta", kind, recurrent)
+        loss, actor, _ = loss_on("meta", kind, recurrent)
         assert loss.is_meta and all(parameter.grad.is_meta for parameter in actor.parameters())
 
     def test_ignores_garbage_in_absent_agents_and_padding(self, kind, recurrent):
@@ -318,6 +305,8 @@ def test_a_temperature_draws_legal_actions_from_a_softmax():
     actor = QActor(group_of(spaces.Discrete(3)), settings.architecture(), settings)
     scores = np.tile([0, np.log(3), 99], (4000, 1, 1, 1))  # twice the true gap
     mask = np.tile([True, True, False], (4000, 1, 1, 1))
-    explored, _ = actor._explore(scores, mask, Exploration(np.random.default_rng(0), 0))
+    explored, _ = actor._explore(
+        scores, mask, actor.reward_scale.count, Exploration(np.random.default_rng(0), 0)
+    )
     assert np.bincount(explored.ravel(), minlength=3) / 4000 == pytest.approx([0.25, 0.75, 0], abs=0.03)
     assert (actor.distribution(scores, mask).mode() == 1).all()

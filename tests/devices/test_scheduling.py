@@ -43,6 +43,7 @@ class Early(RLlibCallback):
 """
 
 
+@pytest.mark.slow
 def test_runners_share_one_nodes_card_so_that_the_learner_has_the_other_and_no_wait_is_endless(monkeypatch):
     variables = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": variables}

@@ -47,6 +47,7 @@ def test_a_joint_move_costs_what_its_three_axes_do_together():
             np.testing.assert_allclose(joint[name][..., action], summed, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_cameras_learn_from_the_teacher_alone_to_beat_the_formation():
     settings = {"num_envs_per_env_runner": 64, "teacher_share": 1, "lr": 2e-3, "entropy_coeff": 0.1}
     sizes = {"train_batch_size_per_learner": 2048, "minibatch_size": 128, "num_epochs": 3}
@@ -54,7 +55,7 @@ def test_cameras_learn_from_the_teacher_alone_to_beat_the_formation():
         "mappo", "active-pose", env_config=TAUGHT | {"episode_steps": 64}, **settings, **sizes
     )
     with built(config) as trained:
-        errors = [trained.train()["env_runners"]["metrics"].get("mpjpe_mm") for _ in range(20)]
+        errors = [trained.train()["env_runners"]["metrics"].get("mpjpe_mm") for _ in range(50)]
     formation = mean_error(flown(active_pose(64, **FAST), "formation", 64))
     assert errors[-1] < formation, errors
 
@@ -82,6 +83,17 @@ def test_each_episode_draws_its_crowd_and_both_tiers_draw_the_same():
     options = Options.check({"people": 6, "fewest_people": 3})
     assert {options.crowd_size(seed) for seed in range(50)} == {3, 4, 5, 6}
     assert sizes("pixels") == (drawn := sizes("keypoints")) and len(set(drawn)) == 2
+
+
+def test_no_camera_gives_way_to_someone_who_is_not_there():
+    env = active_pose(
+        1, **FAST | {"fewest_people": 1, "keep_distance": True, "ring_radius": 80, "ring_height": 150}
+    )
+    seed = next(seed for seed in range(999) if env._options.crowd_size(seed) == 1)
+    env.reset(np.arange(1), [seed])
+    env._belief.places[0, 0, :2], before = 400, env._belief.positions.copy()
+    env._move(np.zeros((1, 2, 3)))
+    np.testing.assert_allclose(env._belief.positions, before)
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,9 @@ class Fixed(nn.Module):
             classes = scores[:, None] * torch.eye(3)[labels]
             rows = torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], classes], 1)
             return torch.cat([rows, torch.zeros(90, 7)]).T.expand(len(images), -1, -1)
-        return {"rows": ROWS, "people": ROWS[labels == 0, :5], "logits": scores[None]}[self.form].expand(
-            len(images), -1, -1
-        )
+        return {"rows": ROWS, "people": ROWS[labels == 0, :5], "logits": torch.rand(100, 92)}[
+            self.form
+        ].expand(len(images), -1, -1)
 
 
 def detector(**spec):
@@ -61,7 +61,7 @@ def test_another_class_may_be_the_people_and_a_wrong_description_is_refused():
     about = {"model": Fixed, "arguments": {"form": "anchors"}, "input_size": [320, 240]}
     np.testing.assert_allclose(detector(**about, label=1)(FRAMES)[0], [[100, 4.5, 130, 25, 0.99]], 1e-6)
     assert detector(**about, label=2)(FRAMES)[0].shape == (0, 5)
-    with pytest.raises(ConfigError, match=r"must give boxes.*It gave \[\[2, 1, 4\]\]"):
+    with pytest.raises(ConfigError, match=r"must give boxes.*It gave \[\[2, 100, 92\]\]"):
         detector(**about | {"arguments": {"form": "logits"}})
     with pytest.raises(ConfigError, match=r"shape \[2, 3, 120, 160\].*detector.input_size"):
         detector(**about | {"input_size": None})

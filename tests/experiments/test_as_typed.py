@@ -43,6 +43,9 @@ def test_it_reads_as_the_clean_file_does(typed, clean):
 def test_an_empty_mapping_keeps_what_is_extended_and_a_users_own_words_keep_their_case():
     assert loaded("extends: active-pose\nenv_config:\n  # people: 3\n")["env_config"]["people"] == 7
     assert loaded(HEAD + "env_config: {team_reward: SUM}")["env_config"] == {"team_reward": "SUM"}
+    assert loaded("extends: active-pose-crowd\nstop:\npretrain:\n  env_config:") == loaded(
+        "extends: active-pose-crowd"
+    )
     assert Options.check({"scene": "Crowd"}).people == 20
 
 

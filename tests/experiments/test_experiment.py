@@ -67,7 +67,7 @@ def test_extends_and_overrides_reach_inside():
         (BASE + "gamma: 0,99", "line 3: 0,99 has a comma. Write 0.99;"),
         (BASE + "epsilon: [[5, 1], [2, 0]]", "must rise"),
         (BASE + "num_workers: 1\nnum_env_runners: 2", "one setting"),
-        (BASE + "env_config: {size: 200,000}", "line 3: 200,000 has a comma. Write 200.000, or 200_000"),
+        (BASE + "env_config: {size: 200,000}", "line 3: 200,000 has a comma. Write 200_000;"),
         (BASE + "stop:\n  secnds: 1", "mine.yaml, line 4: 'stop.secnds'.*Did you mean 'seconds'"),
         (BASE + "num_workers: many", "line 3: num_env_runners cannot be 'many'"),
         (BASE + "stop.seconds: 1", "line 3: Dotted keys are for the command line"),

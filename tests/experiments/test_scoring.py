@@ -115,7 +115,7 @@ def test_pretraining_hands_on_its_weights_and_is_not_repeated(monkeypatch):
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
-        ("pretrain.stop=null", "In `pretrain`: stop cannot be None"),
+        ("pretrain.stop=null", "needs a `stop` of its own"),
         ("pretrain.stop.env_steps=null", "needs a `stop` of its own"),
         ("pretrain.recurrent=true", "must keep the algorithm and the network"),
         ("pretrain.gama=1", "In `pretrain`: 'gama'.*Did you mean 'gamma'"),

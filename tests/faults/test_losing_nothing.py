@@ -166,9 +166,14 @@ def test_asha_remembers_its_rungs_and_ranks_no_trial_twice():
 
     def decision(trial, steps):
         running = SimpleNamespace(trial_id="new", config={"trial": folder.trials[trial].name})
-        return scheduler.on_trial_result(None, running, {"env_steps": steps, "race_score": 5})
+        result = {"env_steps": steps, "race_score": 5}
+        scheduler.on_trial_add(None, running)
+        decided = scheduler.on_trial_result(None, running, result)
+        scheduler.on_trial_complete(None, running, result)
+        return decided
 
     assert decision(3, 1024) == "STOP" and decision(0, 2048) == "CONTINUE"
+    assert sorted(scheduler._brackets[0]._rungs[-1][1].values()) == [5, 7, 8, 9]
 
 
 def test_a_random_opponent_goes_on_where_it_was():

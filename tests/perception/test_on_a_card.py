@@ -43,6 +43,14 @@ def test_a_torchscript_models_constants_move_with_it(frozen, wrapped):
     assert with_constants_on("meta", made()).to("meta")(rows).is_meta
 
 
+def test_a_torchscript_model_keeps_what_its_factory_gave_it_in_python():
+    scripted = torch.jit.script(nn.Linear(3, 3))
+    scripted.names = ["person"]
+    nn.Module.register_forward_hook(scripted, lambda module, inputs, output: "hooked")
+    moved = with_constants_on("cpu", scripted)
+    assert moved.names == ["person"] and moved(torch.zeros(1, 3)) == "hooked"
+
+
 def test_a_hub_model_that_was_saved_in_half_precision_runs_in_full():
     import transformers
 

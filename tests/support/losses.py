@@ -74,6 +74,7 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     stream["noise"] = np.random.default_rng(0).uniform(0.01, 0.99, stream["action"].shape).astype(np.float32)
     spoil(stream)
     rows = {name: torch.from_numpy(array).to(device) for name, array in stream.items()}
+    rows["fresh_on_host"] = torch.from_numpy(stream["fresh"])
     if "ppo" in algorithm:
         rows = objective.prepare(actor, rows)
     else:

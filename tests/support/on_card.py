@@ -43,8 +43,15 @@ CASES = {
     "mappo": {"recurrent": True, **APART},
     "masac": {"env": Steering},
 }
-USUAL = {"num_envs_per_env_runner": 16, "num_gpus_per_learner": 0.5, "num_gpus_per_env_runner": 0.5}
-USUAL |= {"devices": {"policy": "auto"}, "min_sample_timesteps_per_iteration": 600, "evaluation_duration": 4}
+# Few updates, since each operation on the pretend card goes through Python.
+REPLAYING = {
+    "num_steps_sampled_before_learning_starts": 1,
+    "training_intensity": 2,
+    "rollout_fragment_length": 12,
+}
+FRESH = {"train_batch_size_per_learner": 96, "minibatch_size": 48, "num_epochs": 1}
+USUAL = {"num_envs_per_env_runner": 8, "num_gpus_per_learner": 0.5, "num_gpus_per_env_runner": 0.5}
+USUAL |= {"devices": {"policy": "auto"}, "min_sample_timesteps_per_iteration": 1, "evaluation_duration": 1}
 
 
 def waits():
@@ -91,7 +98,7 @@ def watch(process):
 def main(remote):
     watch(None)
     for name, settings in CASES.items():
-        more = {"num_env_runners": 1} if remote else {}
+        more = (FRESH if "ppo" in name else REPLAYING) | {"num_env_runners": int(remote)}
         pretend_card.most.clear()
         with built(config_for(name, **USUAL | settings | more)) as trained:
             runners = trained.env_runner_group

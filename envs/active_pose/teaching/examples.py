@@ -11,7 +11,7 @@ from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.teaching.view_model import Examples
 from marl.envs.active_pose.teaching.views import describe_views
 from marl.envs.active_pose.tiers.base import Failures
-from marl.envs.active_pose.tiers.calibration import CAMERAS, EPISODE, for_measuring
+from marl.envs.active_pose.tiers.calibration import CAMERAS, EPISODE, for_measuring, require_views
 from marl.envs.active_pose.tiers.pixels import PixelTier
 from marl.envs.active_pose.vision.belief import Belief
 from marl.envs.active_pose.vision.triangulation import in_view, project
@@ -56,6 +56,7 @@ def measure(options: Options) -> Examples:
                 *(each.clip(0.1, WORST_CM) for each in errors),
             ))  # fmt: skip
     features, bearings, view_errors, team_errors = map(np.concatenate, zip(*rows, strict=True))
+    require_views(int((view_errors < WORST_CM).any(-1).sum()))
     return Examples(features, bearings, view_errors, team_errors, teams)
 
 

@@ -86,9 +86,17 @@ def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
             hidden = _hidden(pixels[0], tier.captures[0].masks, tier.drivers[0].colors[0])[None]
             features.append(describe(viewed, hidden, detections.boxes, angles[..., 0], options)[seen])
             errors.append((off * np.maximum(viewed[..., :1], 1) / options.focal)[seen])
-    if (count := sum(map(len, errors))) < 50:
-        raise ConfigError(f"The target showed in only {count} views. See what `marl check` draws on pixels.")
+    require_views(sum(map(len, errors)))
     return np.concatenate(features), np.concatenate(errors)
+
+
+def require_views(count: int) -> None:
+    """Refuses to learn from so few views of the target."""
+    if count < 50:
+        raise ConfigError(
+            f"The target showed in only {count} views. Calibration needs the object mask, also with a "
+            "detector. See what `marl check` draws on pixels."
+        )
 
 
 def _random_cameras(target: np.ndarray, options: Options, rng: Generator) -> tuple[np.ndarray, np.ndarray]:

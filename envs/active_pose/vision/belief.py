@@ -31,6 +31,7 @@ class Belief:
     swings: np.ndarray  # [E, J, 3]: their velocities, less the body's
     places: np.ndarray  # [E, P, 3]
     velocities: np.ndarray  # [E, P, 3], in cm a step; a walker's heading
+    unseen: np.ndarray  # [E, P]: the steps since any camera saw each
 
     @classmethod
     def initial(cls, envs: int, options: Options) -> "Belief":
@@ -48,6 +49,7 @@ class Belief:
             np.zeros((envs, joints, 3)),
             np.tile(middle, (envs, options.people, 1)),
             np.zeros((envs, options.people, 3)),
+            np.full((envs, options.people), np.inf),
         )
 
     def put(self, indices: np.ndarray, rows: "Belief") -> None:
@@ -80,6 +82,7 @@ class Belief:
         """Returns the pose `[E, S, J, 3]` from each of `subsets` of the cameras. The last must be all."""
         tracked = self.visible
         self.boxes, self.keypoints, axes = boxes, keypoints, flight.view_axes(self.angles)
+        self.unseen = np.where(self.visible, 0, self.unseen + 1)
         places = locate_people(boxes, self.positions, axes, self.places, options)
         poses = self._locate_joints(axes, places[:, 0], subsets, options, smoothing)
         walked = poses[:, -1] - self.joints

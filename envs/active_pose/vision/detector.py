@@ -103,7 +103,7 @@ def _candidates(outputs: batches.Nested, count: int, label: int) -> list[np.ndar
         if each.shape[2] in (5, 6):
             is_person = each[..., 5:] == label if each.shape[2] == 6 else True
             return list(np.concatenate([each[..., :4], each[..., 4:5] * is_person], -1))
-        if 4 + label < each.shape[1] and each.shape[2] > 6:
+        if 4 + label < each.shape[1] < each.shape[2]:
             anchors = each.swapaxes(1, 2)
             return list(np.concatenate([corners_of(anchors), anchors[..., 4 + label, None]], -1))
     raise ConfigError(

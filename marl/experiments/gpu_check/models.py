@@ -3,6 +3,7 @@
 import importlib.util
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from marl.perception.loading import load_model
 from marl.perception.model import Model
 
 SHARE, TIMED_S = 0.05, 1.5
-CROPS = np.random.default_rng(0).random((12, 3, 256, 192), np.float32)
+CROPS = np.random.default_rng(0).standard_normal((12, 3, 256, 192), np.float32)
 
 
 def memory_cap(machine: Machine) -> Iterator[str]:
@@ -63,7 +64,9 @@ def torch_formats(machine: Machine) -> Iterator[str]:
     wanted = _loaded("cpu", vision_model)(CROPS)
     torch.save(vision_model().to(machine.device).state_dict(), folder / "weights.pth")
     yield from _compared(
-        "weights", _loaded(machine.device, vision_model, folder / "weights.pth")(CROPS), wanted
+        "weights",
+        _loaded(machine.device, partial(vision_model, seed=1), folder / "weights.pth")(CROPS),
+        wanted,
     )
     (traced := torch.jit.trace(module, example)).save(folder / "traced.pt")
     torch.jit.freeze(traced).save(folder / "frozen.pt")

@@ -3,21 +3,21 @@
 import logging
 import tempfile
 import time
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 
-import ray
 import torch
 
 from marl.devices.assignment import visible_at_launch
-from marl.devices.cuda import use_pci_order
+from marl.devices.cuda import prepare_determinism, use_pci_order
 from marl.devices.inventory import take_stock
 from marl.errors import ConfigError, PlacementError
 from marl.experiments.gpu_check import models, training
 from marl.experiments.gpu_check.findings import Failed, Machine, Skipped
-from marl.processes.events import cause_of
 from marl.version import __version__
 
 CHECKS: dict[str, Callable[[Machine], Iterator[str]]] = {
@@ -46,7 +46,8 @@ def check_machine(out: Path, rehearse: bool) -> bool:
 
     logging.getLogger("marl").addFilter(lambda record: "has no state()" not in record.getMessage())
     with file, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        say(f"{heading}; marl {__version__}, torch {torch.__version__}, Ray {ray.__version__}")
+        warnings.filterwarnings("once", ".*deterministic")
+        say(f"{heading}; marl {__version__}, torch {torch.__version__}, Ray {version('ray')}")
         for name, check in CHECKS.items():
             verdict, lines = _outcome(check(Machine("cpu" if rehearse else "cuda:0", Path(folder))))
             verdicts[verdict] += 1
@@ -60,6 +61,7 @@ def _heading(rehearse: bool) -> str:
     if rehearse:
         return "A REHEARSAL on the CPU, which shows nothing about a GPU"
     use_pci_order()
+    prepare_determinism()
     if not (stock := take_stock(visible_at_launch())).cards:
         raise PlacementError(f"There is no GPU to check ({stock.source}). --rehearse goes on without one.")
     if not torch.cuda.is_available():
@@ -74,5 +76,5 @@ def _outcome(findings: Iterator[str]) -> tuple[str, list[str]]:
     except Skipped as reason:
         return "skipped", [*lines, str(reason)]
     except Exception as error:
-        return "FAILED", [*lines, str(error) if isinstance(error, Failed) else cause_of(error)]
+        return "FAILED", [*lines, str(error) if isinstance(error, Failed) else traceback.format_exc()]
     return "passed", lines

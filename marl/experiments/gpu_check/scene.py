@@ -12,14 +12,18 @@ from torch import Tensor, nn
 CAMERAS, CUES, STEPS = ["camera_0", "camera_1"], 4, 10
 
 
-def vision_model() -> nn.Module:
-    """A CNN from `[B, 3, H, W]` to 17 heatmaps, whose weights are always the same."""
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        layers: list[nn.Module] = [nn.Conv2d(3, 64, 7, 4, 3)]
-        for _ in range(6):
-            layers += [nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 3, 1, 1)]
-        return nn.Sequential(*layers, nn.Conv2d(64, 17, 1)).eval()
+def vision_model(seed: int = 0) -> nn.Module:
+    """A CNN from `[B, 3, H, W]` to 17 heatmaps. With no biases, a wrong input shows in full."""
+    layers: list[nn.Module] = [nn.Conv2d(3, 64, 7, 4, 3, bias=False)]
+    for _ in range(6):
+        layers += [nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 3, 1, 1, bias=False)]
+    model, generator = (
+        nn.Sequential(*layers, nn.Conv2d(64, 17, 1, bias=False)),
+        torch.Generator().manual_seed(seed),
+    )
+    for weight in (each for each in model.parameters() if each.ndim == 4):
+        nn.init.kaiming_normal_(weight, generator=generator)
+    return model.eval()
 
 
 class Cameras(MultiAgentEnv):

@@ -35,9 +35,12 @@ def grouped_qmix(machine: Machine) -> Iterator[str]:
     }
     try:
         options = {"stop": {"timesteps_total": 5000}, "storage_path": str(machine.folder), "verbose": 0}
-        (trial,) = tune.run("QMIX", config=config, **options).trials
+        (trial,) = tune.run(
+            "QMIX", config=config, time_budget_s=240, raise_on_failed_trial=False, **options
+        ).trials
     finally:
         ray.shutdown()
+    require(not trial.get_error(), str(trial.get_error()))
     for each in json.loads(Path(trial.path, "placement.json").read_text())["processes"]:
         cards = ", ".join(f"{card['name']} {card['uuid'][:12]}".strip() for card in each["gpus"])
         yield (
@@ -56,22 +59,24 @@ def grouped_qmix(machine: Machine) -> Iterator[str]:
 def algorithms(machine: Machine) -> Iterator[str]:
     """Each algorithm learns and acts on the card, resumes, and with `deterministic` repeats its seed."""
     for name in ALGORITHMS:
-        settings = {"recurrent": name in ("QMIX", "MAPPO"), "num_gpus_per_env_runner": 0.5}
-        settings_on_card: dict[str, Any] = {**settings, "devices": {"policy": "auto", "deterministic": True}}
-        weights, saved = [], machine.folder / name
-        for is_first in (True, False):
-            with closing(_Run(machine, name, **settings_on_card)) as run:
-                run.train(1200)
-                weights.append(run.algorithm.get_module().get_state())
-                if is_first:
-                    run.algorithm.save_to_path(saved)
-                    continue
-                run.algorithm.restore_from_path(saved)
-                run.train(2000)
-                earned = run.algorithm.evaluate()["env_runners"]["episode_return_mean"]
-                devices = run.algorithm.placement()["processes"][0]["devices"]
-        repeats = all(np.array_equal(weights[0][key], weights[1][key]) for key in weights[0])
-        yield f"{name}: return {earned:.1f} after resuming, seed {'repeats' if repeats else 'differs'}"
+        settings: dict[str, Any] = {"recurrent": name in ("QMIX", "MAPPO"), "num_gpus_per_env_runner": 0.5}
+        settings["devices"] = {"policy": "auto", "deterministic": True}
+        with (
+            closing(_Run(machine, name, **settings)) as first,
+            closing(_Run(machine, name, **settings)) as run,
+        ):
+            first.train(2000)
+            run.train(2000)
+            repeats, saved = first.equals(run), first.algorithm.save_to_path(machine.folder / name)
+            run.train(2500)
+            has_moved = not first.equals(run)
+            run.algorithm.restore_from_path(saved)
+            require(has_moved and first.equals(run), f"{name} did not train on, or was not restored")
+            run.train(4000)
+            earned = run.algorithm.evaluate()["env_runners"]["episode_return_mean"]
+            devices = run.algorithm.placement()["processes"][0]["devices"]
+        yield f"{name}: return {earned:.1f} of 10 after resuming, seed {'repeats' if repeats else 'differs'}"
+        require(earned > 7, "it did not learn; chance earns 2.5")
         require(repeats, "the seed did not repeat")
         require(set(devices.values()) == {machine.device}, f"its devices were {devices}")
 
@@ -86,7 +91,7 @@ def learner_speed(machine: Machine) -> Iterator[str]:
             with closing(_Run(machine, "MAPPO", **settings)) as run:
                 run.train(1)  # the first round loads kernels
                 seconds.append(run.train(3 * 2048))
-        yield f"MAPPO, width {width}, minibatch {batch}: {seconds[1] / seconds[0]:.1f} times the CPU's speed"
+        yield f"MAPPO, width {width}, minibatch {batch}: {seconds[1] / seconds[0]:.1f} times one core's speed"
 
 
 class _Run:
@@ -105,6 +110,11 @@ class _Run:
         while self.algorithm.env_steps < steps:
             seconds += self.algorithm.train()["time_split"]["learner"]
         return seconds
+
+    def equals(self, other: "_Run") -> bool:
+        """Whether the two policies have the same weights."""
+        ours, theirs = (each.algorithm.get_module().get_state() for each in (self, other))
+        return all(np.array_equal(ours[key], theirs[key]) for key in ours)
 
     def close(self) -> None:
         """Stops it."""

@@ -25,6 +25,9 @@ class ASHAByName(ASHAScheduler):
     def on_trial_result(self, tune_controller: object, trial: TuneTrial, result: Values) -> str:
         return self.note(trial.config["trial"], result)
 
+    def on_trial_complete(self, *_: object, **__: object) -> None:
+        """Does nothing. Tune's would rank the last result a second time, under the id."""
+
 
 def scheduler_of(folder: SweepFolder) -> ASHAByName | None:
     """The sweep's scheduler, if it stops trials early, with all that they have scored so far."""

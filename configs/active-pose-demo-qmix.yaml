@@ -1,0 +1,10 @@
+# The demo's scene with QMIX, which learns from rewards alone.
+extends: active-pose-demo
+algorithm: qmix
+env_config: {actions: discrete, teacher: false}
+gamma: 0.8
+td_lambda: 0.5
+training_intensity: 4
+train_batch_size_per_learner: 128
+epsilon: [[0, 1.0], [150000, 0.05]]
+lr: [[0, 1.5e-3], [400000, 1.0e-4]]

@@ -1,0 +1,3 @@
+# Three taught cameras among pillars, under a low ceiling.
+extends: active-pose-taught
+env_config: {scene: hall, violation_penalty: 0.01}
