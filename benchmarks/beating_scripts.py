@@ -55,7 +55,7 @@ def row(preset: str, runs: list[dict[str, dict[str, np.ndarray]]]) -> str:
         ", ".join(gain(each, best) for each in by_seed),
         "{:.2f}, {:.2f}".format(*near),
     ]
-    return f"| `{preset}` | {' | '.join(cells)} | {best}"
+    return f"| `{preset}` | {' | '.join(cells)} | `{best}` |"
 
 
 def main() -> None:
