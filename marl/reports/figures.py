@@ -3,15 +3,18 @@
 import io
 import itertools
 import logging
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import matplotlib
 import numpy as np
 from fontTools import subset
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
@@ -19,7 +22,9 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 from marl.reports.reading import Run, Variant
 from marl.reports.statistics import Curve
 
+FONT, SMALL_FONT = "DejaVu Sans", "DejaVu Sans ASCII"
 STYLE: Any = {
+    "font.family": [SMALL_FONT, "sans-serif"],
     "text.parse_math": False,
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # as publishers ask
@@ -31,8 +36,24 @@ STYLE: Any = {
 COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31"]
 LONGEST_NAME = 60
 WIDTH = 6.4  # inches
-# A PDF places each glyph itself. Cutting these tables down to its glyphs would take most of its time.
-FONT_LAYOUT_TABLES = ["GDEF", "GPOS", "GSUB"]
+
+
+@cache
+def add_small_font() -> tempfile.TemporaryDirectory[str]:
+    """Gives matplotlib its font's ASCII part, in a folder that lasts as long as this process.
+
+    Each PDF cuts its font down to the glyphs in use, which from the whole font takes a third of its time.
+    """
+    logging.getLogger("fontTools").setLevel(logging.ERROR)
+    folder, options = tempfile.TemporaryDirectory(), subset.Options(layout_features=["kern"], hinting=False)
+    path, subsetter = Path(folder.name, "font.ttf"), subset.Subsetter(options)
+    subsetter.populate(unicodes=[*range(32, 127), ord("\N{MINUS SIGN}")])
+    with subset.load_font(font_manager.findfont(FONT), options) as font:
+        subsetter.subset(font)
+        font.save(path)
+    entry = font_manager.FontEntry(fname=str(path), name=SMALL_FONT, size="scalable")
+    font_manager.fontManager.ttflist.append(entry)
+    return folder
 
 
 def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) -> Figure:
@@ -50,6 +71,9 @@ def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) ->
         axes.fill_between(curve.env_steps, low, high, color=color, alpha=0.18, linewidth=0)
     axes.set(xlabel="env steps", ylabel=_short(key.removeprefix("metrics/")))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_label_coords(0.5, -0.28 / (axes.get_position().height * height))
+    axes.yaxis.set_label_coords(-0.13, 0.5)
+    axes.set_title("", y=1)
     axes.grid(alpha=0.25)
     names = [f"{_short(each.variant)} ({each.runs} run{'s' if each.runs > 1 else ''})" for each in curves]
     _legend(figure, lines, names, 1)
@@ -111,13 +135,7 @@ def shares_of_time(variant: Variant) -> dict[str, float]:
 
 def saved(figure: Figure, kind: str) -> bytes:
     """A figure as the content of a `pdf` or `svg` file."""
-    logging.getLogger("fontTools").setLevel(logging.ERROR)
-    dropped = [*subset.Options().drop_tables, *FONT_LAYOUT_TABLES]
-    with (
-        matplotlib.rc_context(STYLE),
-        warnings.catch_warnings(),
-        mock.patch.object(subset.Options, "_drop_tables_default", dropped, create=True),
-    ):
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has more fonts
         file = io.BytesIO()
         figure.savefig(file, format=kind)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import trim_mean
 
 from marl.reports.reading import Run, Variant
 
@@ -41,11 +40,14 @@ class Curve(NamedTuple):
 
 def estimate(values: np.ndarray) -> Estimate:
     """The IQM over the first axis. The interval is the middle 95% of the IQMs of resampled runs."""
-    iqm = trim_mean(values, 0.25)
-    if len(values) < 2:
+    count, ordered = len(values), np.sort(values, axis=0)
+    middle = slice(count // 4, count - count // 4)
+    iqm = ordered[middle].mean(0)
+    if count < 2:
         return Estimate(iqm, iqm * np.nan, iqm * np.nan)
-    draws = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
-    return Estimate(iqm, *np.percentile(trim_mean(values[draws], 0.25, axis=1), [2.5, 97.5], axis=0))
+    # Sorted draws of sorted values are sorted resamples, at every point of a curve.
+    draws = np.sort(np.random.default_rng(0).integers(count, size=(RESAMPLES, count)))
+    return Estimate(iqm, *np.percentile(ordered[draws[:, middle]].mean(1), [2.5, 97.5], axis=0))
 
 
 def curve_keys(runs: Sequence[Run]) -> list[str]:
