@@ -1,13 +1,15 @@
 """Trains active-pose while killing or freezing one of its processes at intervals, then again undisturbed.
 
-    python benchmarks/chaos.py [--minutes 30] [--every 30] [--experiment active-pose KEY=VALUE ...]
+    python benchmarks/chaos.py [--minutes 30] [--every 30] [--calm-minutes N] [--experiment active-pose KEY=VALUE ...]
 
-The second run takes as many env steps as the first did. Exits 1 if a requirement is missed.
+The second run takes as many env steps as the first did, or `--calm-minutes`, and then its error is not
+compared. Exits 1 if the error or the memory grows, or a process is left.
 """
 
 import argparse
 import itertools
 import json
+import math
 import os
 import random
 import signal
@@ -101,6 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--every", type=float, default=30, metavar="SECONDS")
+    parser.add_argument("--calm-minutes", type=float)
     parser.add_argument("--experiment", nargs="+", default=["active-pose"], help="and any overrides")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
@@ -109,16 +112,15 @@ def main() -> None:
     timed = [*options.experiment, "stop.env_steps=null", f"stop.seconds={seconds}"]
     chaos = train(options.out / "chaos", timed, options.every, seconds - 5)
     print("chaos", json.dumps(chaos), flush=True)
-    calm = train(
-        options.out / "calm", [*options.experiment, f"stop.env_steps={chaos['env_steps']}"], options.every
-    )
+    stop = [f"stop.env_steps={chaos['env_steps']}"]
+    if options.calm_minutes:
+        stop = ["stop.env_steps=null", f"stop.seconds={60 * options.calm_minutes}"]
+    calm = train(options.out / "calm", [*options.experiment, *stop], options.every)
     print("calm", json.dumps(calm))
-    error, growth = (
-        chaos["mpjpe_mm"] / calm["mpjpe_mm"] - 1,
-        chaos["gigabytes"][1] / chaos["gigabytes"][0] - 1,
-    )
+    error = math.nan if options.calm_minutes else chaos["mpjpe_mm"] / calm["mpjpe_mm"] - 1
+    growth = chaos["gigabytes"][1] / chaos["gigabytes"][0] - 1
     kept = chaos["steps_per_s"] / calm["steps_per_s"]
-    print(f"Error {error:+.1%}, memory {growth:+.1%}, {chaos['left']} processes left, throughput {kept:.0%}")
+    print(f"Error {error:+.1%}, memory {growth:+.1%}, {chaos['left']} processes left, throughput {kept:.1%}")
     sys.exit(error > 0.1 or growth >= 0.05 or chaos["left"] > 0)
 
 

@@ -1,6 +1,7 @@
 """The `marl-crowd-sim` program: serves one client at a time, on loopback."""
 
 import argparse
+import gc
 import os
 import queue
 import socket
@@ -54,7 +55,10 @@ def main() -> None:
     threading.Thread(target=_greet, args=[listener, greeted], daemon=True).start()
     with suppress(KeyboardInterrupt):
         time.sleep(options.loadtime)
+        gc.disable()  # loading makes many objects, and little garbage
         scene = _warm_scene(options.people, abs(options.seed), options.scene, options.pawn)
+        gc.freeze()
+        gc.enable()
         print("Level loaded", flush=True)
         while True:
             with greeted.get() as connection:

@@ -93,6 +93,14 @@ def few_connection_tries() -> AbstractContextManager[object]:
     return mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", tries)
 
 
+def seeding_only() -> AbstractContextManager[object]:
+    """Keeps RLlib's seeding, on CPU builds of torch, from a switch that takes a quarter of a runner's start.
+
+    The switch imports torch's compiler. On CUDA builds RLlib leaves it alone.
+    """
+    return mock.patch("torch.use_deterministic_algorithms")
+
+
 def filter_worker_output(keeps: Callable[[str], bool]) -> None:
     """Makes the driver print only these of its workers' lines, and none from Ray's own daemons."""
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from marl.processes.process_tree import Entry, ProcessTree, entry_of, process_table
 
-TICK_S = 0.25
+TICK_S = 0.1
 
 
 class Reaper:
@@ -25,6 +25,7 @@ class Reaper:
         self._trees: dict[str, ProcessTree] = {}
         self._heartbeat: dict[str, Any] = {"patience_s": math.inf, "stopped_s": math.inf}
         self._silence_s, self._next_scan, self._unread = 0.0, 0.0, b""
+        self._running_at_s = 0.0  # how long the silence was when the owner was last seen not stopped
 
     def run(self) -> None:
         """Follows the trees until the owner is gone, and then ends them."""
@@ -47,7 +48,7 @@ class Reaper:
         *lines, self._unread = (self._unread + received).split(b"\n")
         for message in map(json.loads, lines):
             if "heartbeat" in message:
-                self._heartbeat, self._silence_s = message["heartbeat"], 0.0
+                self._heartbeat, self._silence_s, self._running_at_s = message["heartbeat"], 0.0, 0.0
             elif "forget" in message:
                 self._trees.pop(message["forget"], None)
             else:
@@ -59,7 +60,10 @@ class Reaper:
     def _kill_if_frozen(self, owner: Entry) -> None:
         if owner.state == "t":  # under a debugger
             return
-        if self._silence_s > self._heartbeat["stopped_s" if owner.state == "T" else "patience_s"]:
+        if owner.state != "T":
+            self._running_at_s = self._silence_s
+        stopped_s = self._silence_s - self._running_at_s
+        if stopped_s > self._heartbeat["stopped_s"] or self._silence_s > self._heartbeat["patience_s"]:
             with suppress(OSError, TypeError), open(self._heartbeat["crash_reason"], "w") as file:
                 file.write(f"It was frozen for {self._silence_s:.0f} s, past step_timeout_s.")
             with suppress(OSError):

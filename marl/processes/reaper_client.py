@@ -30,7 +30,7 @@ def forget(tree: ProcessTree) -> None:
 
 
 def heartbeat(patience_s: float, stopped_s: float, crash_reason: Path | None) -> None:
-    """Has this process killed unless another comes within `patience_s`, or `stopped_s` if it is stopped."""
+    """Has this process killed unless another comes within `patience_s`, or once stopped for `stopped_s`."""
     note = str(crash_reason) if crash_reason else None
     _send({"heartbeat": {"patience_s": patience_s, "stopped_s": stopped_s, "crash_reason": note}})
 

@@ -180,6 +180,5 @@ class Watchdog:
 
     def _heartbeat(self) -> None:
         if self._crash_file and not self._closed.is_set():
-            stopped_s = self.step_s + 1  # heartbeats are half a second apart
             patience_s = max(self.start_s if self._patient else 0, self.step_s) + 2 * GRACE_S
-            reaper_client.heartbeat(patience_s, stopped_s, self._crash_file)
+            reaper_client.heartbeat(patience_s, self.step_s, self._crash_file)

@@ -16,7 +16,7 @@ from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from marl.cluster import creators
+from marl.cluster import compat, creators
 from marl.cluster.failure import attempt
 from marl.cluster.process_setup import folders_of, set_up_process
 from marl.cluster.remote_runners import Reply
@@ -50,7 +50,8 @@ class ArrayEnvRunner(Runner, EnvRunner):
         assignment = spec.assignment or self._process.enter_context(
             set_up_process(spec.settings, folders_of(config), spec.plan, spec.role, worker_index)
         )
-        EnvRunner.__init__(self, config=config, worker_index=worker_index)
+        with compat.seeding_only():
+            EnvRunner.__init__(self, config=config, worker_index=worker_index)
         Runner.__init__(self, spec, worker_index, assignment, node_is_full)
         self._env_arguments = creators.EnvArguments.of(self.settings)
         # It goes on during an evaluation, whose results must not get what it logs.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -40,6 +41,8 @@ def test_a_runner_that_is_killed_frozen_or_stuck_is_replaced_and_leaves_nothing(
     with troubled(stuck, native, env_config={"strays": True}, **TWO) as trained:
         trained.train()
         first, second = pids(trained)
+        slow_to_load = trained.env_runner_group.foreach_env_runner(lambda _: "torch._inductor" in sys.modules)
+        assert slow_to_load == [False, False]
         os.kill(first, signal.SIGKILL)
         result = trained.train()["env_runners"]
         assert (result["num_env_steps_sampled"], result["weights_lag"]) == (

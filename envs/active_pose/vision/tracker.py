@@ -1,7 +1,6 @@
 """Telling who is who among a detector's boxes, across cameras and over time. Lengths are in cm."""
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from marl.envs.active_pose import flight
 from marl.envs.active_pose.options import Options
@@ -50,6 +49,8 @@ class Tracker:
         self, found: np.ndarray, clothes: np.ndarray, position: np.ndarray, axes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Tracks, and their rows of `found`. A box that fits none begins a track, for the next camera."""
+        from scipy.optimize import linear_sum_assignment  # slow to load
+
         live = np.flatnonzero(self._live)
         costs = np.minimum(self._costs(live, found, clothes, position, axes), GATE)
         tracks, rows = linear_sum_assignment(costs)
