@@ -24,7 +24,7 @@ from marl.reports.statistics import Curve
 
 FONT, SMALL_FONT = "DejaVu Sans", "DejaVu Sans ASCII"
 STYLE: Any = {
-    "font.family": [SMALL_FONT, "sans-serif"],
+    "font.family": [SMALL_FONT, *matplotlib.rcParams["font.family"]],
     "text.parse_math": False,
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # as publishers ask
