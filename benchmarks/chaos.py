@@ -55,6 +55,19 @@ def rows_of(file: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
 
 
+def recovered_pace(rows: list[dict[str, Any]], every_s: float) -> float:
+    """Env steps a second of the iterations that begin in the third quarter between two blows.
+
+    A shared machine's speed drifts between two runs, but these minutes are the run's own.
+    """
+    pairs = [
+        (after["env_steps"] - before["env_steps"], after["time"] - before["time"])
+        for before, after in itertools.pairwise(rows)
+        if 0.5 <= (before["time"] - rows[0]["time"]) / every_s % 1 < 0.75
+    ]
+    return sum(steps for steps, _ in pairs) / (sum(seconds for _, seconds in pairs) or math.nan)
+
+
 def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) -> dict[str, Any]:
     mark, dice, blows, memory = str(uuid.uuid4()), random.Random(0), Counter[str](), []
     latest = {each.partition("=")[0]: each for each in [*SETTINGS, *experiment[1:]]}  # a key may come once
@@ -84,13 +97,14 @@ def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) 
     if trainer.returncode:
         sys.exit(f"The run failed; see {run.with_suffix('.log')}")
     _, alive = psutil.wait_procs([*seen, *marked(mark)], timeout=30)
-    last = rows_of(run / "metrics.jsonl")[-1]
+    last = (rows := rows_of(run / "metrics.jsonl"))[-1]
     # Medians of the second fifth, when all is warm, and of the last.
     fifth = max(len(memory) // 5, 1)
     early, late = statistics.median(memory[fifth : 2 * fifth]), statistics.median(memory[-fifth:])
     return {
         "env_steps": last["env_steps"],
         "steps_per_s": last["env_steps"] / last["seconds"],
+        "recovered_steps_per_s": recovered_pace(rows, every_s),
         "mpjpe_mm": json.loads((run / "evaluation.json").read_text())["metrics"]["mpjpe_mm"],
         "gigabytes": [early, late],
         "left": sum(each.status() != psutil.STATUS_ZOMBIE for each in alive),

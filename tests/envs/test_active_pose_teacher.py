@@ -49,14 +49,23 @@ def test_a_joint_move_costs_what_its_three_axes_do_together():
 
 @pytest.mark.slow
 def test_cameras_learn_from_the_teacher_alone_to_beat_the_formation():
-    settings = {"num_envs_per_env_runner": 64, "teacher_share": 1, "lr": 2e-3, "entropy_coeff": 0.1}
-    sizes = {"train_batch_size_per_learner": 2048, "minibatch_size": 128, "num_epochs": 3}
+    env_config = TAUGHT | {"episode_steps": 64, "calibration_views": 4000, "keep_distance": True}
     config = config_for(
-        "mappo", "active-pose", env_config=TAUGHT | {"episode_steps": 64}, **settings, **sizes
+        "mappo",
+        "active-pose",
+        env_config=env_config,
+        model_config={"fcnet_hiddens": [128, 128]},
+        num_envs_per_env_runner=64,
+        teacher_share=1,
+        lr=[[0, 2e-3], [100_000, 2e-4]],
+        entropy_coeff=[[0, 0.2], [100_000, 0.02]],
+        train_batch_size_per_learner=2048,
+        minibatch_size=128,
+        num_epochs=3,
     )
     with built(config) as trained:
         errors = [trained.train()["env_runners"]["metrics"].get("mpjpe_mm") for _ in range(50)]
-    formation = mean_error(flown(active_pose(64, **FAST), "formation", 64))
+    formation = mean_error(flown(active_pose(64, **env_config), "formation", 64))
     assert errors[-1] < formation, errors
 
 
