@@ -1,6 +1,7 @@
 """Trains active-pose while killing or freezing one of its processes at intervals, then again undisturbed.
 
-    python benchmarks/chaos.py [--minutes 30] [--every 30] [--calm-minutes N] [--experiment active-pose KEY=VALUE ...]
+    python benchmarks/chaos.py [--minutes 30] [--every 30] [--calm-minutes N]
+                               [--experiment active-pose KEY=VALUE ...]
 
 The second run takes as many env steps as the first did, or `--calm-minutes`, and then its error is not
 compared. Exits 1 if the error or the memory grows, or a process is left.

@@ -16,6 +16,7 @@ def games(mark):
     return [each for each in map(psutil.Process, processes_marked(mark)) if each.name() == "vizdoom"]
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(capfd):
     mark, log = str(uuid.uuid4()), Path("run/metrics.jsonl")
     brief = ["stop.env_steps=900", "min_sample_timesteps_per_iteration=0", "env_config.max_steps=40"]

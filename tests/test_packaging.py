@@ -67,6 +67,7 @@ def test_the_wheel_holds_every_file_and_only_one_top_level_name(built):
     assert packed == expected | {"marl/binaries/__init__.py"}
 
 
+@pytest.mark.slow
 def test_the_tutorial(installed):
     os.makedirs("mes expériences")
     os.chdir("mes expériences")

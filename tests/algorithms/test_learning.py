@@ -27,7 +27,7 @@ def test_the_defaults_solve_cue_matching(algorithm, env):
 
 @pytest.mark.parametrize(
     "algorithm",
-    ["qmix", "ppo", *(pytest.param(each, marks=pytest.mark.slow) for each in ("vdn", "dqn", "mappo"))],
+    ["ppo", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qmix", "vdn", "dqn", "mappo"))],
 )
 @pytest.mark.parametrize(("env", "goal"), [("fakes:Pictured", 9.5), ("fakes:Recall", 3.8)])
 def test_the_defaults_solve_its_image_and_memory_variants(algorithm, env, goal):

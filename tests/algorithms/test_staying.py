@@ -17,7 +17,7 @@ def last_returns(algorithm, game, steps, **settings):
     ("algorithm", "game", "steps"),
     [
         ("qmix", games.Cues, 10_000),  # cut, with no clock in view
-        ("qmix", games.Turns, 6000),
+        pytest.param("qmix", games.Turns, 6000, marks=pytest.mark.slow),
         pytest.param("dqn", games.Turns, 6000, marks=pytest.mark.slow),
         ("vdn", games.Survival, 6000),
         ("mappo", games.Survival, 8000),

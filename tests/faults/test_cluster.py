@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from fakes import notes
 from harness import MARL, environment, lines, survivors, until
 
@@ -38,6 +39,7 @@ def make(folder):
 """
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_a_node_is_killed_and_takes_a_new_one(tmp_path):
     import torch
 

@@ -181,6 +181,7 @@ def test_a_spoiled_process_and_a_hung_callback_get_the_runner_replaced():
     assert "On_sample_end took more than" in events()[-1]["message"]
 
 
+@pytest.mark.slow
 def test_async_training_goes_on_while_a_runner_is_frozen_and_takes_its_replacement():
     settings = TWO | {"sampling": "async", "step_timeout_s": 15, "min_sample_timesteps_per_iteration": 256}
     with troubled(algorithm="dqn", training_intensity=1, **settings) as trained:

@@ -45,6 +45,7 @@ print("return", trial.last_result["evaluation"]["episode_reward_mean"])
 """
 
 
+@pytest.mark.slow
 def test_the_pages_script():
     script = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/porting.md").read_text())[1]
     Path("my_lab.py").write_text(LAB)

@@ -106,6 +106,7 @@ def test_the_pool_is_checkpointed_and_best_goes_by_rating(more):
     assert Checkpoint("run/best").manifest["run"]["score"] == max(row["rating"] for row in rows)
 
 
+@pytest.mark.slow
 def test_connect_four_is_learned_from_both_seats_and_runs_meet():
     Path("mine.yaml").write_text(
         "algorithm: ppo\nenv: pettingzoo.classic.connect_four_v3:raw_env\nself_play: true"
