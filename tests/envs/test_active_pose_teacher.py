@@ -49,7 +49,7 @@ def test_a_joint_move_costs_what_its_three_axes_do_together():
 
 @pytest.mark.slow
 def test_cameras_learn_from_the_teacher_alone_to_beat_the_formation():
-    env_config = TAUGHT | {"episode_steps": 64, "calibration_views": 4000, "keep_distance": True}
+    env_config = TAUGHT | {"episode_steps": 256, "calibration_views": 4000, "keep_distance": True}
     config = config_for(
         "mappo",
         "active-pose",
@@ -57,15 +57,16 @@ def test_cameras_learn_from_the_teacher_alone_to_beat_the_formation():
         model_config={"fcnet_hiddens": [128, 128]},
         num_envs_per_env_runner=64,
         teacher_share=1,
-        lr=[[0, 2e-3], [100_000, 2e-4]],
-        entropy_coeff=[[0, 0.2], [100_000, 0.02]],
+        lr=[[0, 2e-3], [160_000, 2e-4]],
+        entropy_coeff=[[0, 0.2], [160_000, 0.02]],
         train_batch_size_per_learner=2048,
         minibatch_size=128,
         num_epochs=3,
+        metrics_num_episodes_for_smoothing=64,
     )
     with built(config) as trained:
-        errors = [trained.train()["env_runners"]["metrics"].get("mpjpe_mm") for _ in range(50)]
-    formation = mean_error(flown(active_pose(64, **env_config), "formation", 64))
+        errors = [trained.train()["env_runners"]["metrics"].get("mpjpe_mm") for _ in range(80)]
+    formation = mean_error(flown(active_pose(64, **env_config), "formation", 256))
     assert errors[-1] < formation, errors
 
 
