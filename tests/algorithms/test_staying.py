@@ -23,7 +23,7 @@ def last_returns(algorithm, game, steps, **settings):
         ("mappo", games.Survival, 8000),
         ("mappo", games.Roles, 10_000),
         ("mappo", games.Pointing, 14_000),
-        ("masac", games.Masked, 3000),
+        pytest.param("masac", games.Masked, 3000, marks=pytest.mark.slow),
         pytest.param("masac", games.Turns, 4000, marks=pytest.mark.slow),
         pytest.param("masac", games.Pointing, 4000, marks=pytest.mark.slow),
     ],

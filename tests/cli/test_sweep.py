@@ -23,6 +23,7 @@ def trials(folder="out"):
     return json.loads(Path(folder, "sweep.json").read_text())["trials"]
 
 
+@pytest.mark.slow
 def test_a_sweep_packs_its_trials_outlives_a_failure_and_goes_on_after_an_interrupt():
     Path("mine.py").write_text(
         "import os, time\n"

@@ -97,6 +97,7 @@ def test_a_runner_that_leaks_is_recycled_with_its_envs_closed():
     assert "runner_memory_limit_mb=1100" in events()[0]["message"]
 
 
+@pytest.mark.slow
 def test_a_model_server_batches_comes_back_and_takes_new_weights():
     shared = {"perception_sharing": "gpu", "num_gpus_per_env_runner": 0.5, "simulated_gpus": 1}
     settings = TWO | shared | {"env_config": {"model": True}, "train_batch_size_per_learner": 200}

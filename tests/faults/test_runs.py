@@ -55,6 +55,7 @@ def resume(*overrides):
     training.train(resumption.experiment, folder, Progress(), resumption)
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_nothing_and_resumes_elsewhere_on_other_resources(tmp_path, monkeypatch):
     settings = {"algorithm": "qmix", "env": "troubles:Troubled", "seed": 0, "checkpoint_every_s": 0.5}
     settings |= {"env_config": {"strays": True, "model": True}, "epsilon": [[0, 1], [3000, 0.05]]}

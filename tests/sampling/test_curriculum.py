@@ -42,6 +42,7 @@ def test_stages_reach_the_env_evaluation_has_the_last_and_a_checkpoint_keeps_the
         assert [iteration(again) for _ in range(2)] == [(1, 4), (2, 8)]
 
 
+@pytest.mark.slow
 def test_a_sparse_task_is_learned_only_with_its_curriculum():
     def score(name, *words):
         words = [*words, "seed=0", "final_evaluation_episodes=30", "checkpoint_every_s=2"]
