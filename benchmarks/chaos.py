@@ -98,7 +98,8 @@ def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) 
     if trainer.returncode:
         sys.exit(f"The run failed; see {run.with_suffix('.log')}")
     _, alive = psutil.wait_procs([*seen, *marked(mark)], timeout=30)
-    last = (rows := rows_of(run / "metrics.jsonl"))[-1]
+    rows = rows_of(run / "metrics.jsonl")
+    last = rows[-1]
     # Medians of the second fifth, when all is warm, and of the last.
     fifth = max(len(memory) // 5, 1)
     early, late = statistics.median(memory[fifth : 2 * fifth]), statistics.median(memory[-fifth:])
@@ -114,6 +115,10 @@ def train(run: Path, experiment: list[str], every_s: float, until_s: float = 0) 
     }
 
 
+def stop_after(minutes: float) -> list[str]:
+    return ["stop.env_steps=null", f"stop.seconds={60 * minutes}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30)
@@ -123,13 +128,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    seconds = 60 * options.minutes
-    timed = [*options.experiment, "stop.env_steps=null", f"stop.seconds={seconds}"]
-    chaos = train(options.out / "chaos", timed, options.every, seconds - 5)
+    timed = [*options.experiment, *stop_after(options.minutes)]
+    chaos = train(options.out / "chaos", timed, options.every, 60 * options.minutes - 5)
     print("chaos", json.dumps(chaos), flush=True)
     stop = [f"stop.env_steps={chaos['env_steps']}"]
     if options.calm_minutes:
-        stop = ["stop.env_steps=null", f"stop.seconds={60 * options.calm_minutes}"]
+        stop = stop_after(options.calm_minutes)
     calm = train(options.out / "calm", [*options.experiment, *stop], options.every)
     print("calm", json.dumps(calm))
     error = math.nan if options.calm_minutes else chaos["mpjpe_mm"] / calm["mpjpe_mm"] - 1

@@ -71,6 +71,7 @@ def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) ->
         axes.fill_between(curve.env_steps, low, high, color=color, alpha=0.18, linewidth=0)
     axes.set(xlabel="env steps", ylabel=_short(key.removeprefix("metrics/")))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    # Given places, even for no title: matplotlib would measure every tick label to find them.
     axes.xaxis.set_label_coords(0.5, -0.28 / (axes.get_position().height * height))
     axes.yaxis.set_label_coords(-0.13, 0.5)
     axes.set_title("", y=1)
