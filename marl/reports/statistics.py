@@ -41,6 +41,7 @@ class Curve(NamedTuple):
 def estimate(values: np.ndarray) -> Estimate:
     """The IQM over the first axis. The interval is the middle 95% of the IQMs of resampled runs."""
     count, ordered = len(values), np.sort(values, axis=0)
+    ordered = np.where(np.isnan(values).any(0), np.nan, ordered)  # a NaN sorts last, and would be trimmed
     middle = slice(count // 4, count - count // 4)
     iqm = ordered[middle].mean(0)
     if count < 2:

@@ -111,3 +111,8 @@ def test_a_repeated_seed_is_pointed_out_and_old_figures_go():
 def test_a_folder_without_runs_is_refused():
     assert "holds no run" in marl_says("report", ".", status=2)
     assert "does not exist" in marl_says("report", "absent", status=2)
+
+
+def test_a_score_that_is_not_a_number_is_not_trimmed_away():
+    iqm, low, high = estimate(np.array([[1, 1], [2, 2], [3, 3], [np.nan, 9]]))
+    assert np.isnan([iqm[0], low[0], high[0]]).all() and iqm[1] == 2.5
