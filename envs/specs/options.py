@@ -16,6 +16,7 @@ class EnvOptions:
     time_limit: int | None = None
     max_agents: int | None = None
     max_observed_rows: int = MAX_OBSERVED_ROWS
+    observed_state: str | None = None
     frame_stack: int = 1
     image_size: Sequence[int] | None = None
     conv_grids: bool | None = False  # None: only where there is no uint8 image

@@ -159,6 +159,11 @@ class Settings(RLlibSection):
     max_observed_rows: kinds.PositiveCount = setting(
         MAX_OBSERVED_ROWS, "The rows to which a `Sequence` is padded. A longer one ends the run.", le=100_000
     )
+    observed_state: Literal["global", "own"] | None = setting(
+        None,
+        "What [`state` beside `obs`](envs.md#global-state) in an observation is: the `global` state, which "
+        "the policy never sees, or the agent's `own` reading.",
+    )
     resize_images: ImageSize | None = setting(None, "`[height, width]` for every image and grid.")
     frame_stack: kinds.PositiveCount = setting(1, "How many of its latest observations an agent sees.", le=64)
     conv_grids: bool | None = setting(
@@ -224,6 +229,9 @@ class Settings(RLlibSection):
     simulated_gpus: kinds.Count = setting(0, "Rehearses placement on this many pretend GPUs.", le=1024)
     local: bool = setting(False, "Runs every runner and the learner in this process, with no Ray cluster.")
     address: str | None = setting(None, "A Ray cluster to join, such as `auto`.")
+    ship_files: Annotated[list[str], BeforeValidator(kinds.listed)] = setting(
+        [], "Files, folders or patterns to [send to the cluster](clusters.md#your-code) beside the code."
+    )
 
     network: Network = setting({}, "", alias="model_config", validate_default=True)
     recurrent: bool = setting(False, "Gives the policy a GRU.")
@@ -420,6 +428,7 @@ class Settings(RLlibSection):
             time_limit=self.env_time_limit,
             max_agents=self.max_agents,
             max_observed_rows=self.max_observed_rows,
+            observed_state=self.observed_state,
             frame_stack=self.frame_stack,
             image_size=self.resize_images,
             conv_grids=grids,

@@ -26,7 +26,7 @@ from marl.schema.section import Values
 from marl.version import __version__
 
 logger = logging.getLogger("marl")
-FORMAT = 5
+FORMAT = 6
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 # The kinds of actor. Checkpoints before format 4 name only their algorithm.
@@ -72,6 +72,7 @@ class Manifest(PolicyKind):
     parts: dict[str, Json]
     crc32: dict[str, int]
     lacks_replay: NotRequired[bool]  # the disk had no room for it
+    vision_models: NotRequired[Json]  # what identifies each model that the envs saw through
 
 
 def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, object]) -> None:

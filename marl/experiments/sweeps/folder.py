@@ -19,7 +19,7 @@ from marl.schema import documents
 from marl.schema.section import Values
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
-FORMAT = 3
+FORMAT = 4
 Status = Literal["waiting", "running", "done", "stopped early", "failed"]
 
 
