@@ -15,9 +15,8 @@ from marl.config.algorithm_settings import ReplaySettings
 from marl.processes.signals import uninterrupted
 from marl.rllib.learner import GATHERED_BYTES, Layouts, TeamLearner, split
 from marl.sampling.batch import Batch
-from marl.training.loop import CUTS, EPISODES
-
-SMALL_ROW_BYTES = 2**13
+from marl.schema.values import scheduled
+from marl.training.loop import EPISODES
 
 
 class OffPolicyLearner(TeamLearner):
@@ -49,7 +48,6 @@ class OffPolicyLearner(TeamLearner):
                 replay.episode_length = env_steps / self.timesteps[EPISODES]
             replay.add(stream)
             module.objective.update_normalizers(module.actor, self.tensors(stream))
-        module.objective.gamma = settings.discount(self.timesteps.get(CUTS, 0) / max(env_steps, 1))
         self.statistics |= {"replay_rows": len(replay), "reuse": 0, "gamma": module.objective.gamma}
 
         warming_up = env_steps - clock["began"] < settings.num_steps_sampled_before_learning_starts
@@ -60,14 +58,14 @@ class OffPolicyLearner(TeamLearner):
 
         # As many updates as replay `training_intensity` steps for each one sampled.
         length = settings.window - settings.n_step
-        is_small = replay.row_bytes <= SMALL_ROW_BYTES  # a batch of images must not outgrow the memory
-        count = max(settings.batch_size(env_steps if is_small else 0) // length, 1)  # of windows in a batch
+        batch_size = int(scheduled(settings.train_batch_size_per_learner, env_steps))
+        count = max(batch_size // length, 1)  # of windows in a batch
         steps_per_update = self.peers * count * length / settings.training_intensity
         updates = int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
         self.statistics["reuse"] = (
             updates * self.peers * count * length / max(stream["acted"].any(1).sum(), 1)
         )
-        every, tau = settings.target_updates(env_steps)
+        every, tau = settings.target_interval, scheduled(settings.target_step, env_steps)
         for batch in self._batches(name, count, updates):
             self.optimizer_step(name, batch)
             clock["trained"] += steps_per_update

@@ -10,7 +10,6 @@ from marl.config.algorithm_settings import PPOSettings
 from marl.devices.transfer import all_to_host, to_device
 from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
 from marl.sampling.batch import Batch, columns, map_columns
-from marl.training.loop import EPISODES
 
 # Of the rows in which none of a group acts, as between its turns. Their values matter only at a cut.
 WAITING_SHARE = 0.125
@@ -24,9 +23,6 @@ class OnPolicyLearner(TeamLearner):
 
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
         module, stale = self.module[name], self.timesteps.get("weights_lag", 0) > 0
-        if self.settings.gamma is None:
-            ends = self.timesteps.get(EPISODES, 0) / max(self.env_steps, 1)
-            self.statistics["gamma"] = module.objective.gamma = self.settings.discount(episodes_per_step=ends)
         self.fit(name, module.objective.prepare(module.actor, self.tensors(stream), stale))
 
     def fit(self, name: str, rows: Batch[Tensor]) -> None:

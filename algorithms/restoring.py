@@ -31,4 +31,5 @@ def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
     except ValueError as error:
         message = f"The saved weights of {saved.group.name!r} do not fit. {error}"
         raise ConfigError(message) from None
+    actor.samples = saved.acting == "sampling"
     return actor

@@ -7,7 +7,10 @@ num_env_runners: 2
 num_envs_per_env_runner: 4
 num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
-layer_norm: false  # the rest was tuned without it
+# The plain learner, for which the rest was tuned.
+layer_norm: false
+robust_normalization: false
+advantage_floor: 0
 gamma: 0.85
 lambda: 0.7
 train_batch_size_per_learner: 4096
@@ -28,6 +31,7 @@ pretrain:
   lr: [[0, 2.0e-3], [3000000, 5.0e-5]]
   entropy_coeff: [[0, 0.01], [3000000, 0.001]]
   stop: {env_steps: 3000000}
+evaluation_config: {explore: false}
 stop: {env_steps: 60000}
 final_evaluation_episodes: 16
 seed: 0

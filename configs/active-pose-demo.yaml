@@ -17,7 +17,8 @@ num_envs_per_env_runner: 64
 num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
 max_weights_lag: 1
-evaluation_config: {num_envs_per_env_runner: 4}
+evaluation_config: {num_envs_per_env_runner: 4, explore: false}
+robust_normalization: false  # the rest was tuned without it
 teacher_share: 1
 train_batch_size_per_learner: 4096
 minibatch_size: 128

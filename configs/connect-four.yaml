@@ -8,6 +8,10 @@ max_weights_lag: 1
 model_config: {conv_filters: [[32, 3, 1], [16, 3, 1]], fcnet_hiddens: [128, 64]}
 train_batch_size_per_learner: 4096
 num_epochs: 2
+# The rest was tuned without these.
+robust_normalization: false
+advantage_floor: 0
+evaluation_config: {explore: false}
 gamma: 0.8  # a missed block is punished at the next move
 lambda: 0.7
 entropy_coeff: [[0, 0.2], [4000000, 0.12]]  # varied games, or it never sees the threats that a careless player makes

@@ -4,3 +4,5 @@ algorithm: mappo
 train_batch_size_per_learner: 512
 minibatch_size: 128
 num_epochs: 4
+advantage_floor: 0
+evaluation_config: {explore: false}

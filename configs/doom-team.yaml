@@ -7,6 +7,7 @@ num_envs_per_env_runner: 1
 num_gpus_per_env_runner: auto
 # The plain learner, for which the rest was tuned.
 layer_norm: false
+robust_normalization: false
 center_values: false
 weight_averaging: 0
 advantage_learning: 0

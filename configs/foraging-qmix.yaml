@@ -6,6 +6,7 @@ num_envs_per_env_runner: 32
 model_config: {fcnet_hiddens: [128, 128]}
 # The plain learner, for which the rest was tuned.
 layer_norm: false
+robust_normalization: false
 center_values: false
 weight_averaging: 0
 advantage_learning: 0

@@ -4,6 +4,10 @@ env: sumo-grid
 env_stepping: processes  # libsumo runs one simulation a process
 sampling: async
 num_envs_per_env_runner: 4
+# The rest was tuned without these.
+robust_normalization: false
+advantage_floor: 0
+evaluation_config: {explore: false}
 gamma: 0.9
 metrics_num_episodes_for_smoothing: 8
 stop: {env_steps: 40000, seconds: 1100}

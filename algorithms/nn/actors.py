@@ -28,7 +28,6 @@ from marl.algorithms.nn.normalizers import RewardScale
 from marl.algorithms.nn.small_batches import SmallBatchStep
 from marl.config.algorithm_settings import QSettings
 from marl.config.architecture import Architecture
-from marl.config.old_values import EPSILON
 from marl.devices.transfer import all_to_host, to_device
 from marl.envs.specs.encoding import random_choices
 from marl.envs.specs.groups import Group
@@ -39,14 +38,13 @@ from marl.schema.values import scheduled
 
 Distribution = Categorical[Array] | Gaussian[Array] | SquashedGaussian[Array] | Hybrid[Array]
 FIRST_LOG_STD = -0.5
-RARE_REWARDS = 0.1  # the share of steps that pay, below which the default explores more
-RARE_EPSILON = [[200_000, 0.3], [2_000_000, 0.0]]  # where none does
 
 
 class Actor(nn.Module):
     """A group's policy. Its noise comes from the runner's NumPy generator, so a seed repeats anywhere."""
 
     level: Tensor  # what all the group's values share, with `center_values`
+    samples = False  # whether, restored, it acts by sampling
 
     def __init__(
         self, group: Group, architecture: Architecture, more_outputs: int, joint: JointChoices | None
@@ -114,11 +112,12 @@ class Actor(nn.Module):
             actions = self.joint.split_array(actions)
         return actions * present[..., None], log_probs, memory
 
-    def greedy_actions(self, outputs: Tensor, legal: Tensor) -> Tensor:
-        """What a greedy `act` chooses, `[B, N, K]`, in torch operations that can be exported."""
+    def saved_actions(self, outputs: Tensor, legal: Tensor) -> Tensor:
+        """What it chooses outside training, `[B, N, K]`, in torch operations that can be exported."""
         if self.joint:
             legal = self.joint.mask(legal)
-        actions = self.distribution(self._action_scores(outputs), legal).mode()
+        distribution = self.distribution(self._action_scores(outputs), legal)
+        actions = (distribution.perturbed() if self.samples else distribution).mode()
         return self.joint.split(actions) if self.joint else actions
 
     @cached_property
@@ -131,7 +130,7 @@ class Actor(nn.Module):
 
     def _exploration_weights(self) -> Tensor:
         """What `_explore` gets, on the host, as `weights`."""
-        return self.reward_scale.count
+        return self.level  # which nothing reads
 
     def _explore(
         self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
@@ -159,15 +158,9 @@ class QActor(Actor):
         self._settings, self._dueling = settings, architecture["dueling"]
         self.register_buffer("advantage_learning", torch.zeros(()))
 
-    def epsilon(self, env_steps: int, paid_steps: Tensor | None = None) -> float:
-        """The chance of a random action. By default it stays up while few steps have paid a reward."""
-        if self._settings is None:
-            return 0.0
-        if self._settings.epsilon is not None:
-            return scheduled(self._settings.epsilon, env_steps)
-        rewarded = float(self.reward_scale.count if paid_steps is None else paid_steps) / max(env_steps, 1)
-        rarity = max(1 - rewarded / RARE_REWARDS, 0) if self._settings.normalize_rewards else 0
-        return max(scheduled(EPSILON, env_steps), rarity * scheduled(RARE_EPSILON, env_steps))
+    def epsilon(self, env_steps: int) -> float:
+        """The chance of a random action."""
+        return scheduled(self._settings.epsilon, env_steps) if self._settings else 0.0
 
     def true_values(self, scores: Tensor, level_share: float) -> Tensor:
         """Action values in the env's units of reward, from `scores` and an agent's share of the level."""
@@ -205,7 +198,7 @@ class QActor(Actor):
             noise = explore.rng.gumbel(size=scores.shape)
             scores = scores + temperature / (1 - self._settings.advantage_learning) * noise
         best = Categorical(scores, legal).mode()
-        at_random = explore.rng.random(best.shape) < self.epsilon(explore.env_steps, weights)
+        at_random = explore.rng.random(best.shape) < self.epsilon(explore.env_steps)
         return np.where(at_random, random_choices(legal, explore.rng), best), np.zeros(scores.shape[:2])
 
 
@@ -223,6 +216,12 @@ class StochasticActor(Actor):
         self.log_std = None if group.is_discrete else nn.Parameter(torch.full(shape, FIRST_LOG_STD))
         # At a weight's pace the spread stays wide for long, and clipping then pushes the mean to the bounds.
         self.register_buffer("log_std_boost", torch.tensor(3.0))
+        starts = np.zeros((len(group.agents), *self.shape), np.float32)
+        for own, agent in zip(starts, group.agents, strict=True):
+            own[: agent.actions.width, 0] = agent.actions.starts()
+        heads = [each.head for each in self.network.modules() if isinstance(each, SharedNetwork)]
+        for head, served in zip(heads, np.split(starts, len(heads)), strict=True):
+            head.bias.data += torch.from_numpy(served.mean(0)).flatten()
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         return super().scores(outputs, rows) if self._has_choices else outputs

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.nn.normalizers import Normalizer
+from marl.algorithms.nn.input_normalizer import InputNormalizer
+from marl.config.architecture import Architecture
 from marl.envs.specs.spaces import Layout, bytes_of, leaves_of, size_of
 from marl.errors import ConfigError
 
@@ -15,9 +16,9 @@ HEADS = 4
 class SetAttention(nn.Module):
     """Additive attention (Bahdanau et al. 2015) over the rows of a set, each read beside the agent's own."""
 
-    def __init__(self, features: int, own: int, width: int, normalize: bool) -> None:
+    def __init__(self, features: int, own: int, width: int, architecture: Architecture) -> None:
         super().__init__()
-        self.normalizer = Normalizer(features, active=normalize)
+        self.normalizer = InputNormalizer(features, architecture=architecture)
         self.row, self.query = nn.Linear(features, width, bias=False), nn.Linear(own + 1, width, bias=False)
         self.read = nn.Linear(width, width + HEADS)
 
@@ -36,7 +37,7 @@ class AttentionEncoder(nn.Module):
 
     sets: Sequence[SetAttention]
 
-    def __init__(self, layouts: Sequence[Layout], width: int, normalize: bool) -> None:
+    def __init__(self, layouts: Sequence[Layout], width: int, architecture: Architecture) -> None:
         super().__init__()
         layout = layouts[0]
         parts = leaves_of(layout)
@@ -48,8 +49,8 @@ class AttentionEncoder(nn.Module):
                 "and with a Box of shape (count, features) for each set that they attend over."
             )
         own = sum(size for size, shape in zip(self._sizes, self._shapes, strict=True) if not shape)
-        self.normalizer = Normalizer(own, active=normalize)
-        sets = [SetAttention(shape[1], own, width, normalize) for shape in self._shapes if shape]
+        self.normalizer = InputNormalizer(own, architecture=architecture)
+        sets = [SetAttention(shape[1], own, width, architecture) for shape in self._shapes if shape]
         self.add_module("sets", nn.ModuleList(sets))
         self.size = own + width * len(self.sets)
 

@@ -2,15 +2,21 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from marl.algorithms.nn.encoders import Encoder, StateEncoder
-from marl.algorithms.nn.networks import activation_of, start_near_zero
+from marl.algorithms.nn.networks import (
+    ObservationEncoder,
+    activation_of,
+    observation_encoder,
+    start_near_zero,
+)
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group
-from marl.envs.specs.spaces import NOTHING
+from marl.envs.specs.spaces import NOTHING, Layout
 from marl.sampling.batch import Batch
 
 TWINS = 2
@@ -45,7 +51,7 @@ class TwinCritic(nn.Module):
     def __init__(self, group: Group, architecture: Architecture) -> None:
         super().__init__()
         hiddens, agents = architecture["fcnet_hiddens"], len(group.agents)
-        self.observations = Encoder([agent.observation for agent in group.agents], hiddens[0], architecture)
+        self.observations = _team_encoder([agent.observation for agent in group.agents], architecture)
         self.state = None if group.state == NOTHING else StateEncoder(group, hiddens[0], architecture)
         inputs = agents * (self.observations.size + 3) + (self.state.size if self.state else 0)
         actions = agents * group.action_width * max(group.choices, 1)
@@ -94,6 +100,41 @@ class TwinCritic(nn.Module):
             weight, bias = (each.detach()[:twins] if frozen else each for each in (weight, bias))
             hidden = torch.baddbmm(bias, self.activation(hidden), weight)
         return hidden.view(twins, *first.shape[:-1])
+
+
+class _EncoderEach(nn.Module):
+    """An encoder for each agent, where their spaces differ. Shorter features are padded with zeros."""
+
+    members: Sequence[ObservationEncoder]
+
+    def __init__(self, layouts: Sequence[Layout], architecture: Architecture) -> None:
+        super().__init__()
+        members = [observation_encoder([layout], architecture) for layout in layouts]
+        self.add_module("members", nn.ModuleList(members))
+        self.size = max(member.size for member in members)
+
+    def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
+        """Features `[..., N, size]`."""
+        features = [member(*own) for member, *own in self._split(obs, pixels, present)]
+        return torch.cat([nn.functional.pad(each, (0, self.size - each.shape[-1])) for each in features], -2)
+
+    def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:
+        """Updates each encoder's normalisers from its agent's rows."""
+        for member, own_obs, own_pixels, own_counted in self._split(obs, pixels, counted):
+            member.update_normalizers(own_obs, own_pixels, own_counted)
+
+    def _split(
+        self, obs: Tensor, pixels: Tensor, flags: Tensor
+    ) -> Iterator[tuple[ObservationEncoder, Tensor, Tensor, Tensor]]:
+        return zip(self.members, obs.split(1, -2), pixels.split(1, -2), flags.split(1, -1), strict=True)
+
+
+def _team_encoder(layouts: Sequence[Layout], architecture: Architecture) -> ObservationEncoder | _EncoderEach:
+    if not architecture.get("critic_encoder"):
+        return Encoder(layouts, architecture["fcnet_hiddens"][0], architecture)
+    if all(layout == layouts[0] for layout in layouts):
+        return observation_encoder(layouts, architecture)
+    return _EncoderEach(layouts, architecture)
 
 
 def _uniform(fan_in: int, *shape: int) -> nn.Parameter:

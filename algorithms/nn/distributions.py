@@ -1,11 +1,12 @@
 """A distribution for each kind of action. Shapes: N agents, K entries of an action, A options of a choice.
 
 Runners sample in NumPy, which is quicker on small arrays, and learners score in torch. `mode` takes either
-kind of array, so an exported policy chooses as a greedy runner does.
+kind of array, so an exported policy chooses as a greedy runner does. One that samples takes the mode of a
+`perturbed` distribution, which is a sample of the original.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -27,6 +28,11 @@ class Categorical(Generic[Array]):
     def mode(self) -> Array:
         """The legal options with the highest scores, `[..., N, K]`."""
         return _where(self.legal, self.scores, -math.inf).argmax(-1)
+
+    def perturbed(self: "Categorical[Tensor]") -> "Categorical[Tensor]":
+        """With Gumbel noise on its scores."""
+        uniform = torch.rand_like(self.scores).clamp(1e-30, 1 - 1e-7)
+        return replace(self, scores=self.scores - (-uniform.log()).log())
 
     def sample(self: "Categorical[np.ndarray]", rng: np.random.Generator) -> Sample:
         """Draws actions by the Gumbel-max trick."""
@@ -56,6 +62,10 @@ class Gaussian(Generic[Array]):
         """The means."""
         return self.mean
 
+    def perturbed(self: "Gaussian[Tensor]") -> "Gaussian[Tensor]":
+        """With a sample as its mean."""
+        return replace(self, mean=self.mean + torch.randn_like(self.mean) * self.log_std.exp())
+
     def sample(self: "Gaussian[np.ndarray]", rng: np.random.Generator) -> Sample:
         """Draws actions as mean + std * noise."""
         log_std, noise = self.log_std.detach().numpy(), rng.standard_normal(self.mean.shape)
@@ -80,6 +90,10 @@ class SquashedGaussian(Generic[Array]):
     def mode(self) -> Array:
         """The squashed means."""
         return _tanh(self.mean)
+
+    def perturbed(self: "SquashedGaussian[Tensor]") -> "SquashedGaussian[Tensor]":
+        """With a sample as its mean."""
+        return replace(self, mean=self.mean + torch.randn_like(self.mean) * self._log_std().exp())
 
     def sample(self: "SquashedGaussian[np.ndarray]", rng: np.random.Generator) -> Sample:
         """Draws actions. No loss needs their log-probabilities, so those are zero."""
@@ -115,6 +129,10 @@ class Hybrid(Generic[Array]):
     def mode(self) -> Array:
         """Each entry's own mode."""
         return _where(self.values.continuous, self.values.mode(), self.choices.mode())
+
+    def perturbed(self: "Hybrid[Tensor]") -> "Hybrid[Tensor]":
+        """With both parts perturbed."""
+        return Hybrid(self.choices.perturbed(), self.values.perturbed())
 
     def sample(self: "Hybrid[np.ndarray]", rng: np.random.Generator) -> Sample:
         """Draws the choices, then the values."""

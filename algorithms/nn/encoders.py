@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from marl.algorithms.nn.normalizers import Normalizer
+from marl.algorithms.nn.input_normalizer import InputNormalizer
 from marl.config.architecture import Architecture
 from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
@@ -57,8 +57,8 @@ class ImageEncoder(nn.Module):
         self._shape = shape = picture.shape
         self._axes = [1 + axis for axis in picture.axes]
         sides = [shape[axis] for axis in picture.axes]
-        channels, scale = math.prod(shape) // math.prod(sides), 1.0 if picture.is_grid else 1 / 255
-        self.normalizer = Normalizer(channels, active=architecture["normalize_observations"], scale=scale)
+        channels = math.prod(shape) // math.prod(sides)
+        self.normalizer = InputNormalizer(channels, architecture=architecture, is_image=not picture.is_grid)
         # Each cell of a small grid counts, so it is not halved.
         usual = [[16, 3, 1]] if picture.is_grid and max(sides) <= 16 else _filters(sides)
         layers: list[nn.Module] = []
@@ -120,7 +120,7 @@ class Encoder(nn.Module):
         self.register_buffer("columns", columns, persistent=False)
         # Where spaces differ, a column means something else to each agent.
         shape = [count] if alike else [len(layouts), count]
-        self.normalizer = Normalizer(*shape, active=architecture["normalize_observations"])
+        self.normalizer = InputNormalizer(*shape, architecture=architecture)
         cnns = [
             ImageEncoder(picture, slots, width, architecture) for picture, slots in self._pictures.items()
         ]
@@ -171,7 +171,7 @@ class UserEncoder(nn.Module):
                 "with `groups`, or set share_weights=false."
             )
         self._floats, self._bytes = size_of(layout), bytes_of(layout)
-        self.normalizer = Normalizer(self._floats, active=architecture["normalize_observations"])
+        self.normalizer = InputNormalizer(self._floats, architecture=architecture)
         build = find_callable(architecture["encoder"], "model_config.encoder")
         self.module = build(_space_of(layout), **architecture["encoder_config"])
         if not isinstance(self.module, nn.Module):

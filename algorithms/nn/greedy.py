@@ -1,4 +1,4 @@
-"""A team's greedy policy as one torch module, for export."""
+"""A team's saved policy as one torch module, for export."""
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -92,11 +92,11 @@ class _Decoder(nn.Module):
         self.register_buffer("real", torch.tensor(group.real_actions))
 
     def forward(self, actor: Actor, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        """The greedy actions `[B, N, K]`, in the env's own ranges."""
+        """The actions `[B, N, K]`, in the env's own ranges."""
         width, choices = self.real.shape[1:]
         legal = mask[:, :, :width, :choices] & self.real if mask is not None and choices else self.real
         centre, scale, low, high = self.ranges
-        return torch.minimum(torch.maximum(centre + scale * actor.greedy_actions(outputs, legal), low), high)
+        return torch.minimum(torch.maximum(centre + scale * actor.saved_actions(outputs, legal), low), high)
 
 
 class _GruStep(nn.Module):

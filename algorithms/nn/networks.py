@@ -17,6 +17,8 @@ from marl.envs.specs.spaces import Layout
 from marl.errors import ConfigError, nearest
 from marl.sampling.batch import Batch, columns
 
+ObservationEncoder = Encoder | UserEncoder | AttentionEncoder
+
 
 class Feedback(nn.Module):
     """Predicts `size` numbers from the features, and reads them back in (Ci et al. 2023)."""
@@ -52,7 +54,7 @@ class SharedNetwork(nn.Module):
         hiddens = architecture["fcnet_hiddens"]
         self._extra, self._common = extra, common
         self.memory_size = hiddens[-1] if architecture["recurrent"] else 0
-        self.encoder = _encoder(layouts, architecture)
+        self.encoder = observation_encoder(layouts, architecture)
         self.first = nn.Linear(self.encoder.size + extra + common, hiddens[0])
         # Each agent's own first bias is the same as a one-hot id among the inputs. It starts as large as the
         # rest, or agents that see the same could not take different roles.
@@ -167,13 +169,12 @@ class SeparateNetworks(nn.Module):
             yield member, own
 
 
-def _encoder(
-    layouts: Sequence[Layout], architecture: Architecture
-) -> Encoder | UserEncoder | AttentionEncoder:
+def observation_encoder(layouts: Sequence[Layout], architecture: Architecture) -> ObservationEncoder:
+    """The encoder that `model_config` asks for."""
     if architecture["encoder"]:
         return UserEncoder(layouts, architecture)
     if width := architecture["attention_dim"]:
-        return AttentionEncoder(layouts, width, architecture["normalize_observations"])
+        return AttentionEncoder(layouts, width, architecture)
     return Encoder(layouts, architecture["fcnet_hiddens"][0], architecture)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from marl.algorithms.nn.encoders import Encoder
+from marl.algorithms.nn.input_normalizer import KNEE
 from marl.algorithms.nn.networks import SharedNetwork
 from marl.algorithms.nn.normalizers import NormalizedActivation
 
@@ -26,11 +27,9 @@ class SmallBatchStep:
 
     def __init__(self, network: nn.Module) -> None:
         assert isinstance(network, SharedNetwork) and isinstance(network.encoder, Encoder)
-        normalizer = network.encoder.normalizer
-        self._mean, self._scale, self._limit = (
-            _view(normalizer.mean),
-            _view(normalizer.scale),
-            normalizer.limit,
+        self._normalizer = normalizer = network.encoder.normalizer
+        self._mean, self._scale, self._slope = map(
+            _view, (normalizer.mean, normalizer.scale, normalizer.slope)
         )
         linears = [
             network.first,
@@ -57,7 +56,10 @@ class SmallBatchStep:
 
     def __call__(self, obs: np.ndarray, present: np.ndarray) -> np.ndarray:
         scaled = (obs[..., : self._mean.shape[-1]] - self._mean) * self._scale
-        values = np.minimum(np.maximum(scaled, -self._limit), self._limit)
+        if self._normalizer.squeezes:
+            middle = np.minimum(np.maximum(scaled, -KNEE), KNEE)
+            scaled = middle + (scaled - middle) * self._slope
+        values = np.minimum(np.maximum(scaled, -self._normalizer.limit), self._normalizer.limit)
         values[~present] = 0
         weight, bias = self._layers[0]
         values = (values @ weight + (bias + self._identity)).reshape(present.size, -1)

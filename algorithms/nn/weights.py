@@ -6,11 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.nn.input_normalizer import InputNormalizer
 from marl.algorithms.nn.normalizers import NormalizedActivation
 from marl.devices.transfer import all_to_device
 
-# Buffers that checkpoints before format 3 lack, and where 0 is as they were.
-ADDED = (".layer_norm", ".level", ".advantage_learning", ".log_std_boost")
+# Buffers that older checkpoints lack, and the value with which those act as they did.
+ADDED = {
+    **dict.fromkeys([".layer_norm", ".level", ".advantage_learning", ".log_std_boost"], 0),
+    **dict.fromkeys([".normalizer.robust", ".normalizer.sizes", ".normalizer.deviation"], 0),
+    ".normalizer.peak": 0,
+    ".normalizer.slope": 1,
+}
 
 
 @torch.no_grad()
@@ -18,8 +24,8 @@ def load_weights(network: nn.Module, weights: Mapping[str, np.ndarray], prefix: 
     """Copies the arrays whose names begin with `prefix` in. Raises a ValueError for one that does not fit."""
     own, given = network.state_dict(prefix=prefix), {}
     for name, tensor in own.items():
-        if name not in weights and name.endswith(ADDED):
-            given[name] = torch.zeros(tensor.shape, dtype=tensor.dtype)
+        if name not in weights and (added := next(filter(name.endswith, ADDED), None)):
+            given[name] = torch.full(tensor.shape, ADDED[added], dtype=tensor.dtype)
         elif name not in weights or weights[name].shape != tensor.shape:
             found = list(weights[name].shape) if name in weights else "missing"
             raise ValueError(f"{name} should have the shape {list(tensor.shape)}, but is {found}.")
@@ -31,6 +37,8 @@ def load_weights(network: nn.Module, weights: Mapping[str, np.ndarray], prefix: 
     for name, part in network.named_modules(prefix=prefix.removesuffix(".")):
         if isinstance(part, NormalizedActivation):
             part.normalizes = bool(given[f"{name}.layer_norm".lstrip(".")])
+        elif isinstance(part, InputNormalizer):
+            part.is_robust = bool(given[f"{name}.robust"])
 
 
 class Follower:
@@ -52,13 +60,16 @@ class Follower:
             for copy, original in zip(_tensors(self._copies), _tensors(self._originals), strict=True):
                 if not copy.is_floating_point():
                     copy.copy_(original)
-            for mine, theirs in zip(_activations(self._copies), _activations(self._originals), strict=True):
-                mine.normalizes = theirs.normalizes
+            for mine, theirs in zip(_parts(self._copies), _parts(self._originals), strict=True):
+                if isinstance(mine, NormalizedActivation):
+                    mine.normalizes = bool(theirs.normalizes)
+                elif isinstance(mine, InputNormalizer):
+                    mine.is_robust = bool(theirs.is_robust)
 
 
 def _tensors(networks: list[nn.Module]) -> list[Tensor]:
     return [tensor for each in networks for tensor in each.state_dict(keep_vars=True).values()]
 
 
-def _activations(networks: list[nn.Module]) -> list[NormalizedActivation]:
-    return [part for each in networks for part in each.modules() if isinstance(part, NormalizedActivation)]
+def _parts(networks: list[nn.Module]) -> list[nn.Module]:
+    return [part for each in networks for part in each.modules()]

@@ -44,7 +44,7 @@ class PPOObjective(Objective):
         state_size = self.state.size if self.state else 0
         self.critic = agent_network(group, 1, architecture, actor.memory_size, state_size)
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
-        self.gamma = settings.discount()  # under self-play, the learner fits it to the episodes
+        self.gamma = settings.gamma
         self._entropy_coeff = settings.entropy_bonus(group.is_discrete)
         self._teacher = Teacher(group)
         if settings.teacher_share and not self._teacher:
@@ -97,7 +97,8 @@ class PPOObjective(Objective):
         advantage = returns - value
 
         advantage = advantage - masked_mean(advantage, acting)
-        advantage = advantage / (masked_mean(advantage.square(), acting).sqrt() + 1e-8) * weight
+        spread = masked_mean(advantage.square(), acting).sqrt()
+        advantage = advantage / (spread.maximum(self._least_spread(reward, acted)) + 1e-8) * weight
         self.return_normalizer.update(returns, acted)
         self.value_mean = masked_mean(value, acting) * actor.reward_scale.size
         return stream | {"advantage": advantage, "target": self.return_normalizer(returns - borrowed)}
@@ -135,6 +136,15 @@ class PPOObjective(Objective):
         acting = rows["acted"] & rows["present"]
         loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, self.settings.clip_param)
         return loss, masked_mean(entropies, acting)
+
+    def _least_spread(self, reward: Tensor, acted: Tensor) -> Tensor:
+        """A floor under the advantages' spread, or with no reward the critic's noise would be full size.
+
+        It is less where rewards differ little beside their size, so that a constant bonus hides nothing.
+        """
+        paid = reward.where(acted, masked_mean(reward, acted))
+        span = paid.amax() - paid.amin()
+        return self.settings.advantage_floor * span.clamp(max=1).where(span > 0, 1)
 
     def _from_teammates(self, value: Tensor, present: Tensor) -> Tensor:
         """What is added to the values of absent agents, `[R, N]`, where the critic cannot see the team."""

@@ -27,7 +27,7 @@ class ReplayObjective(Objective):
     def __init__(self, actor: Actor, group: Group, settings: ReplaySettings) -> None:
         super().__init__(group, settings)
         self._centers, self._averaging = settings.center_values, settings.weight_averaging
-        self.gamma = settings.discount()  # the learner fits it to the env's time limit
+        self.gamma = settings.gamma
         self._normalizes_rewards = settings.normalize_rewards
         self.average_actor = frozen_copy(actor) if self._averaging else None
         self._average = Follower([actor], [self.average_actor]) if self.average_actor else None

@@ -86,6 +86,16 @@ class Actions:
         scale = np.where(bounded, (high - low) / 2, 1)
         return np.where(continuous, np.where(bounded, low + scale, 0), low), scale, low, high
 
+    def starts(self) -> np.ndarray:
+        """A row for a new policy to start from: 0, or 1 inside a lone bound where 0 is not that far in.
+
+        At the bound half of all samples would be clipped to one value, and teach nothing.
+        """
+        low, high = self._bounds()
+        return np.where(
+            np.isfinite(low) == np.isfinite(high), 0, np.zeros(self.width).clip(low + 1, high - 1)
+        )
+
     def decoder(self) -> Callable[[np.ndarray], Any]:
         """A function from rows `[..., width or more]` to the env's actions: arrays `[..., *shape]`.
 

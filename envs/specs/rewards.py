@@ -1,62 +1,77 @@
 """How the agents' rewards become their groups', and when that would teach the wrong thing."""
 
+import logging
 from collections.abc import Container
 
 import numpy as np
 
-from marl.envs.specs.groups import Group, Team
+from marl.envs.specs.groups import DEFAULT_GROUP, Group, Team
+from marl.errors import ConfigError
 
+logger = logging.getLogger("marl")
+FEWEST_STEPS, FEWEST_EVENTS = 100, 5  # that can show a rivalry
 COMPARED_AGENTS = 128  # of a group, since every pair is compared
 
 
 class TeamRewards:
-    """The mean or the sum of each group's rewards, and last of all the groups that learn.
+    """Each group's reward by the rule `team_reward`, and last that of all the groups that learn.
 
-    A mean is over every agent that the episode has had, so that a death cannot raise it. While a group's
-    members have only ever been paid alike, their reward is taken to be shared, and counts once however many
-    are left. `unequal` has the columns where they have not; a runner's pools of envs share it.
+    A `mean` adds up to the mean of the returns of every agent that the episode has had. A `shared` reward
+    counts once however many are left, as does one number that the env gives for all.
     """
 
-    def __init__(
-        self, team: Team, learning: Container[str], envs: int, mean: bool, unequal: set[int]
-    ) -> None:
+    def __init__(self, team: Team, learning: Container[str], envs: int, rule: str) -> None:
         self._members = np.zeros((len(team.agents), len(team.groups) + 1), np.float32)
         for column, group in enumerate(team.groups):
             self._members[group.slots, column] = 1
             self._members[group.slots, -1] = group.name in learning
-        self._teams = set(np.flatnonzero(self._members.sum(0) > 1).tolist())
-        self._mean, self._unequal = mean, unequal
+        self._groups, self._rule = team.groups, rule
+        learners = self._members[:, -1] @ self._members[:, :-1]
+        self._learning_shares = learners / max(learners.sum(), 1)  # by group
         self._joined = np.zeros((envs, len(team.agents)), bool)
+        self._counts = np.ones((envs, len(team.groups) + 1), np.float32)  # of those who have joined
+        self._earned = np.zeros(self._counts.shape)  # by all of them together
 
     def begin(self, envs: np.ndarray) -> None:
         """Starts an episode in each of these envs."""
-        self._joined[envs] = False
+        self._joined[envs], self._earned[envs] = False, 0
 
     def combine(self, acted: np.ndarray, reward: np.ndarray, is_one: np.ndarray) -> np.ndarray:
         """`[E, groups + 1]`, from `[E, N]`. `is_one` `[E]` says that the env gave one number for all."""
-        involved = acted | (reward != 0)
-        total, count = reward @ self._members, np.maximum(involved @ self._members, 1)
-        if not self._mean:
-            return np.where(is_one[:, None], total / count, total)
-        self._joined |= involved
-        if self._teams - self._unequal and (reward != reward[:, :1]).any():
-            self._note_unequal(involved, reward)
-        if self._unequal and not involved.all():
-            places = np.ix_(~is_one, np.array(sorted(self._unequal)))
-            count[places] = np.maximum(self._joined @ self._members, 1)[places]
-        return total / count
+        if self._rule == "shared":
+            by_group = np.stack([_shared(group, reward[:, group.index]) for group in self._groups], 1)
+            return np.column_stack([by_group, by_group @ self._learning_shares])
+        involved, is_one = acted | (reward != 0), is_one[:, None]
+        total = reward @ self._members
+        each_own = total if self._rule == "sum" else self._mean(involved, np.where(is_one, 0, total))
+        return np.where(is_one, total / np.maximum(involved @ self._members, 1), each_own)
 
-    def _note_unequal(self, involved: np.ndarray, reward: np.ndarray) -> None:
-        for column in self._teams - self._unequal:
-            counted = involved & (self._members[:, column] > 0)
-            high = reward.max(1, where=counted, initial=-np.inf, keepdims=True)
-            if (counted & ~np.isclose(reward, high, atol=0)).any():
-                self._unequal.add(column)
+    def _mean(self, involved: np.ndarray, total: np.ndarray) -> np.ndarray:
+        self._joined |= involved
+        counts = np.maximum(self._joined @ self._members, 1)
+        # A newcomer shares in what was earned before it came.
+        diluted = self._earned / counts - self._earned / self._counts
+        self._counts = counts
+        self._earned += total
+        return total / counts + diluted.astype(total.dtype)
+
+
+def _shared(group: Group, rewards: np.ndarray) -> np.ndarray:
+    """The one reward `[E]` of the members that are paid, `[E, N]`."""
+    largest = np.take_along_axis(rewards, np.abs(rewards).argmax(1)[:, None], 1)
+    if len(odd := np.argwhere((rewards != 0) & (np.abs(rewards - largest) > 1e-5 * np.abs(largest)))):
+        env, member = odd[0]
+        raise ConfigError(
+            f"team_reward is `shared`, but in one step {group.agents[member].name} was paid "
+            f"{rewards[env, member]:g} and a teammate {largest[env, 0]:g}. Set team_reward to mean or sum, "
+            "or part them with `groups`."
+        )
+    return largest[:, 0]
 
 
 def rivalry(group: Group, rewards: np.ndarray) -> str | None:
-    """A warning, if the members' `rewards` `[steps, N]` show that they compete."""
-    if np.abs(rewards.sum(1)).max() < 1e-5 * np.abs(rewards).max():
+    """The problem and its cures, if the members' `rewards` `[steps, N]` show that they compete."""
+    if np.abs(rewards.sum(1)).max() < 1e-5 * np.abs(rewards).max() and rewards.any(1).sum() >= FEWEST_EVENTS:
         problem = f"The rewards in the group {group.name!r} cancel out, so its team reward is 0."
     elif pair := _opposed(rewards):
         first, second = (group.agents[member].name for member in pair)
@@ -68,7 +83,8 @@ def rivalry(group: Group, rewards: np.ndarray) -> str | None:
         return None
     return (
         f"{problem} If its agents compete, part them with `groups` or self_play=true, or set "
-        "individual_rewards=true with dqn, ppo or mappo."
+        "individual_rewards=true with dqn, ppo or mappo. If they are meant to be one team, set "
+        "allow_competition=true."
     )
 
 
@@ -79,7 +95,7 @@ def _opposed(rewards: np.ndarray) -> list[int]:
     paid, signs = (values != 0).astype(float), np.sign(values)
     together = paid.T @ paid  # the steps at which both are paid
     # Rare events, such as a catch, show in the signs. Dense rewards may both be negative throughout.
-    rare = (together >= 5) & (signs.T @ signs <= -0.9 * together)
+    rare = (together >= FEWEST_EVENTS) & (signs.T @ signs <= -0.9 * together)
     dense = together >= max(1000, 0.9 * len(values))
     values -= values.mean(0)
     sizes = np.linalg.norm(values, axis=0)
@@ -89,22 +105,29 @@ def _opposed(rewards: np.ndarray) -> list[int]:
 
 
 class RivalryWatch:
-    """Looks for a `rivalry` in a group's first rewards, each time that their number has doubled."""
+    """Looks for a `rivalry` in a group's first rewards, each time that their number has doubled.
+
+    It ends the run, unless the file or the env has put these agents together: then it only warns.
+    """
 
     LONGEST = 2**15
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._rewards, self._due = group, list[np.ndarray](), 0
+    def __init__(self, group: Group, has_groups: bool) -> None:
+        self._group, self._rewards, self._steps, self._due = group, list[np.ndarray](), 0, 0
+        self._is_declared = has_groups or group.name != DEFAULT_GROUP
 
-    def add(self, rewards: np.ndarray) -> str | None:
-        """The warning, once at most. `rewards` are the whole team's, `[steps, agents]`."""
+    def add(self, rewards: np.ndarray) -> None:
+        """Takes in the whole team's rewards, `[steps, agents]`."""
         if self._due > self.LONGEST or not (self._rewards or rewards[:, self._group.index].any()):
-            return None
+            return
         self._rewards.append(rewards[:, self._group.index])
-        if (steps := sum(map(len, self._rewards))) < self._due:
-            return None
-        warning = rivalry(self._group, np.concatenate(self._rewards))
-        self._due = 2 * (self.LONGEST if warning else steps)
+        self._steps += len(rewards)
+        if self._steps < max(self._due, FEWEST_STEPS):
+            return
+        if problem := rivalry(self._group, np.concatenate(self._rewards)):
+            if not self._is_declared:
+                raise ConfigError(problem)
+            logger.warning(problem)
+        self._due = 2 * (self.LONGEST if problem else self._steps)
         if self._due > self.LONGEST:
             self._rewards = []
-        return warning

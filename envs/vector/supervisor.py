@@ -48,6 +48,7 @@ class Supervisor:
         count = envs.num_envs
         self._began = np.zeros(count, int)  # `_steps` at each episode's start
         self._failures, self._quarantines = np.zeros(count, int), np.zeros(count, int)  # since any progress
+        self.gave_bad_sample = np.zeros(count, bool)  # whether that was its latest fault
         self.stopped = False  # by another thread: the next reset or step raises Stopped
         self._first = envs.workers[0].context.env_index  # among its runner's envs
         envs.on_fault = self._record
@@ -150,7 +151,7 @@ class Supervisor:
 
     def _activate(self, indices: np.ndarray, seeds: list[int], obs_batch: ObsBatch) -> EpisodeStarts:
         self.idle.difference_update(indices.tolist())
-        self._began[indices] = self._steps
+        self._began[indices], self.gave_bad_sample[indices] = self._steps, False
         self._screen(obs_batch, indices, np.zeros(obs_batch.present.shape, np.float32))
         return EpisodeStarts(indices, seeds, obs_batch)
 
@@ -177,6 +178,7 @@ class Supervisor:
             progressed = [env for env in envs if self._steps - self._began[env] > PROGRESS_STEPS]
             self._failures[progressed] = self._quarantines[progressed] = 0
         self.idle.update(envs)
+        self.gave_bad_sample[envs] = isinstance(error, BadSample)
         if isinstance(error, BadSample) and not launching:
             self._quarantines[envs] += 1
             if self._quarantines[envs].max() % QUARANTINES_PER_RESTART:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from marl.devices.report import Placement
-from marl.runs.results import Interval, Match, MetricsRow, Score, Scores
+from marl.runs.results import Interval, Match, MetricsRow, Score, Scores, caution_of
 
 COUNTED: tuple[Literal["simulators", "models"], ...] = ("simulators", "models")  # a plan has neither
 
@@ -42,7 +42,10 @@ def scores_text(scores: Scores) -> str:
     rivals = dict(scores["baselines"])
     if "stand_in" in scores:
         rivals["policy on the stand-in"] = scores["stand_in"]
-    players: dict[str, Score] = {"policy": scores, **rivals}
+    name = "policy" if scores["acting"] == "greedy" else "policy (sampling)"
+    if "other_way" in scores:
+        rivals["if sampling" if scores["acting"] == "greedy" else "if greedy"] = scores["other_way"]
+    players: dict[str, Score] = {name: scores, **rivals}
     names = list(figures_of(scores))
     rows: list[list[object]] = [["", "episode_return", *names]]
     for player, score in players.items():
@@ -50,6 +53,9 @@ def scores_text(scores: Scores) -> str:
         rows.append([player, *map(number, values)])
     note = " (simulated GPUs)" if scores.get("simulated_gpus") else ""
     text = f"Means over {scores['episodes']} unseen episodes{note}:\n{table(_columns(rows))}"
+    for player, score in players.items():
+        if caution := caution_of(score):
+            text += f"\nOf the episodes of {player}, {caution}."
     others = {name: score["policy_minus_this"] for name, score in rivals.items() if name != "policy"}
     if not others:
         return text
@@ -68,7 +74,10 @@ def match_text(match: Match) -> str:
     text = f"Against {match['against']}, {match['episodes']} unseen episodes a seat, with 95% intervals:"
     alike = [group for group, seat in match["seats"].items() if not seat["varied"] and match["episodes"] > 1]
     warning = f"\nAs {' and '.join(alike)}, all episodes went alike. Greedy play may be repeating one game."
-    return f"{text}\n{table(rows)}{warning if alike else ''}"
+    cautions = [
+        f"\nAs {group}, {said}." for group, seat in match["seats"].items() if (said := caution_of(seat))
+    ]
+    return f"{text}\n{table(rows)}{warning if alike else ''}{''.join(cautions)}"
 
 
 def figures_of(score: Score | MetricsRow) -> dict[str, float]:

@@ -17,7 +17,7 @@ def export(
         typer.Option(metavar="MODULE:CALLABLE", help="Your own network, if it was trained with one."),
     ] = None,
 ) -> None:
-    """Save a run's greedy policy as a file that runs without marl."""
+    """Save a run's policy as a file that runs without marl."""
     from marl.experiments.exporting import export_policy
 
     with exit_status():

@@ -1,9 +1,8 @@
 """Each algorithm's own settings, with their defaults."""
 
-import copy
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from marl.config.architecture import Architecture
 from marl.config.old_values import EPSILON
@@ -11,12 +10,9 @@ from marl.config.settings import Network, Settings
 from marl.schema import values as kinds
 from marl.schema.section import Values, setting
 
-SHORTEST_HORIZON, LONGEST_HORIZON = 20, 100  # of the default discount, in steps
-SHORTEST_GAME_HORIZON = 5  # likewise, under self-play
-
-
-def _half_episode_discount(ends_per_step: float, shortest_horizon: int) -> float:
-    return 1 - min(max(2 * ends_per_step, 1 / LONGEST_HORIZON), 1 / shortest_horizon)
+# Targets follow closely at first, when values have far to go.
+TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
+COPY_INTERVAL = 200  # in env steps, for targets that are whole copies
 
 
 class WideNetwork(Network):
@@ -40,11 +36,8 @@ class _OwnRewards(Settings):
 class ReplaySettings(Settings):
     """The settings of the algorithms that learn from replay."""
 
-    gamma: kinds.Fraction | None = setting(  # type: ignore[assignment]
-        None, "The discount. Default: 0.99, or down to 0.95 where a time limit cuts episodes short."
-    )
-    train_batch_size_per_learner: kinds.PositiveCount | None = setting(
-        None, "Replayed env steps in one update. Default: 128, growing to 512 where steps are small."
+    train_batch_size_per_learner: kinds.CountSchedule = setting(
+        128, "Replayed env steps in one update, or a schedule."
     )
     training_intensity: kinds.PositiveAmount = setting(16, "Env steps replayed for each one sampled.")
     replay_capacity: kinds.PositiveCount = setting(100_000, "The most that a group's replay holds.")
@@ -57,12 +50,13 @@ class ReplaySettings(Settings):
     num_steps_sampled_before_learning_starts: kinds.Count = setting(500, "Env steps before the first update.")
     target_network_update_freq: kinds.Count | None = setting(
         None,
-        "Sampled env steps between target updates. Default: 0, for each update; or 200 if `tau` is given.",
+        "Sampled env steps between target updates. Default: 0, for one after each update; or "
+        f"{COPY_INTERVAL} if `tau` is 1.",
     )
-    tau: Annotated[kinds.Fraction, Field(gt=0)] | None = setting(
+    tau: kinds.ChanceSchedule | None = setting(
         None,
-        "How far a target update moves the targets. Default: 0.1 falling to 0.01; or 1 if their frequency "
-        "is given.",
+        f"How far a target update moves the targets, or a schedule. Default: `{TAU}`; or 1 if "
+        "`target_network_update_freq` is above 0.",
     )
     n_step: kinds.PositiveCount = setting(1, "The rewards that a target sums before it bootstraps.")
     center_values: bool = setting(
@@ -78,42 +72,40 @@ class ReplaySettings(Settings):
             raise ValueError(f"replay_capacity must be at least sequence_length + n_step ({self.window})")
         return self
 
-    def discount(self, cuts_per_step: float = 0) -> float:
-        """`gamma`, or its default where time limits cut this many episodes for each env step.
+    @field_validator("tau")
+    @classmethod
+    def _targets_move(cls, tau: kinds.ScheduleValue | None) -> kinds.ScheduleValue | None:
+        if tau is not None and not all(level for _, level in kinds.points_of(tau)):
+            raise ValueError("it must be above 0")
+        return tau
 
-        A cut is bootstrapped, so values would sum a future far longer than the half episode that the average
-        step has left, and their errors would grow with it.
-        """
-        if self.gamma is not None:
-            return self.gamma
-        return _half_episode_discount(cuts_per_step, SHORTEST_HORIZON)
+    @property
+    def target_interval(self) -> int:
+        """`target_network_update_freq`, or its default."""
+        if self.target_network_update_freq is not None:
+            return self.target_network_update_freq
+        return COPY_INTERVAL if self.tau == 1 else 0
+
+    @property
+    def target_step(self) -> kinds.ScheduleValue:
+        """`tau`, or its default."""
+        if self.tau is not None:
+            return self.tau
+        return 1.0 if self.target_network_update_freq else kinds.points_of(TAU)
 
     def chosen_defaults(self) -> Values:
-        every, tau = self.target_updates()
-        own = {
-            "target_network_update_freq": every,
-            "tau": tau,
-            "train_batch_size_per_learner": self.batch_size(),
-        }
-        return super().chosen_defaults() | own
+        return super().chosen_defaults() | self._target_updates()
 
-    def batch_size(self, env_steps: int = 0) -> int:
-        """`train_batch_size_per_learner`, or its default: many small updates at first, then quieter ones."""
-        return self.train_batch_size_per_learner or (
-            128 if env_steps < 2**15 else 256 if env_steps < 2**18 else 512
-        )
+    def to_json(self) -> Values:
+        return super().to_json() | self._target_updates()
+
+    def _target_updates(self) -> Values:
+        return {"target_network_update_freq": self.target_interval, "tau": self.target_step}
 
     @property
     def window(self) -> int:
         """The rows of one replayed sequence: those that are fitted, and those that their targets look at."""
         return self.unroll_length + self.n_step
-
-    def target_updates(self, env_steps: int = 0) -> tuple[int, float]:
-        """`target_network_update_freq` and `tau`. By default targets follow closely at first."""
-        every = self.target_network_update_freq
-        if every is None and self.tau is None:
-            return 0, max(0.01, 0.1 / (1 + env_steps / 4000))
-        return 200 if every is None else every, self.tau or 1.0
 
     @property
     def overlaps(self) -> bool:
@@ -130,11 +122,7 @@ class QSettings(ReplaySettings):
     """The settings of VDN, which all Q-learning shares."""
 
     lr: kinds.Schedule = setting(2e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
-    epsilon: kinds.ChanceSchedule | None = setting(
-        None,
-        f"Each agent's chance of a random action, or a schedule. Default: `{EPSILON}`, and more while "
-        "rewards are rare.",
-    )
+    epsilon: kinds.ChanceSchedule = setting(EPSILON, "Each agent's chance of a random action, or a schedule.")
     temperature: kinds.Schedule = setting(
         0.0, "Above 0, the other exploring actions are drawn from a softmax of the values. Or a schedule."
     )
@@ -167,7 +155,7 @@ class QSettings(ReplaySettings):
         return "vdn"
 
     def chosen_defaults(self) -> Values:
-        return super().chosen_defaults() | {"epsilon": copy.deepcopy(EPSILON), "td_lambda": self.trace_decay}
+        return super().chosen_defaults() | {"td_lambda": self.trace_decay}
 
     def architecture(self) -> Architecture:
         return super().architecture() | {"dueling": self.dueling}
@@ -210,15 +198,11 @@ class PPOSettings(_OwnRewards):
 
     # Changing opponents age samples sooner, make long returns noisier, and leave more to learn.
     self_play_defaults: ClassVar[Values] = {
-        "gamma": None,
         "num_epochs": 2,
         "lambda_": 0.6,
         "model_config": {"fcnet_hiddens": [256, 128]},
     }
 
-    gamma: kinds.Fraction | None = setting(  # type: ignore[assignment]
-        0.99, "The discount. Under `self_play` it looks half an episode ahead, from 0.8 to 0.99."
-    )
     train_batch_size_per_learner: kinds.PositiveCount = setting(
         1024, "Env steps sampled for one round of updates."
     )
@@ -234,6 +218,10 @@ class PPOSettings(_OwnRewards):
         None,
         "The entropy bonus, or a schedule. Default: 0.01, or 0.15 for discrete actions under `self_play`.",
     )
+    advantage_floor: kinds.Amount = setting(
+        0.05,
+        "Advantages are divided by their spread, or by this share of a reward if that is more.",
+    )
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     teacher_share: kinds.ChanceSchedule | None = setting(
         None,
@@ -241,15 +229,6 @@ class PPOSettings(_OwnRewards):
         "Default: 0.5 where the env has one.",
     )
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
-
-    def discount(self, cuts_per_step: float = 0, episodes_per_step: float = 0) -> float:
-        """`gamma`, or its default where this many episodes end for each env step.
-
-        To a side that expects to lose, a late loss must be better than one at once, or it learns no defence.
-        """
-        if self.gamma is not None:
-            return self.gamma
-        return _half_episode_discount(episodes_per_step, SHORTEST_GAME_HORIZON)
 
     def entropy_bonus(self, discrete: bool = True) -> kinds.ScheduleValue:
         """`entropy_coeff`, or its default.
@@ -298,7 +277,9 @@ class SACSettings(ReplaySettings):
     """The settings of MASAC."""
 
     network: WideNetwork = setting({}, "", alias="model_config", validate_default=True)
-    train_batch_size_per_learner: kinds.PositiveCount = setting(256, "Replayed env steps in one update.")
+    train_batch_size_per_learner: kinds.CountSchedule = setting(
+        256, "Replayed env steps in one update, or a schedule."
+    )
     training_intensity: kinds.PositiveAmount = setting(64, "Env steps replayed for each one sampled.")
     replay_capacity: kinds.PositiveCount = setting(250_000, "The most that a group's replay holds.")
     choice_entropy: kinds.Fraction = setting(
@@ -306,6 +287,11 @@ class SACSettings(ReplaySettings):
     )
     value_entropy: Annotated[float, Field(ge=-3.5, le=0.5)] = setting(
         -1.0, "The entropy at which each continuous value is held, on a range from -1 to 1."
+    )
+    critic_encoder: Literal["policy", "default"] = setting(
+        "policy",
+        "The critic reads observations with an encoder of the `policy`'s kind, such as your own, or with the "
+        "`default` one.",
     )
 
     @model_validator(mode="after")
@@ -320,6 +306,11 @@ class SACSettings(ReplaySettings):
     @property
     def unroll_length(self) -> int:
         return self.sequence_length or 1
+
+    def architecture(self) -> Architecture:
+        # None for the default encoder, as in the checkpoints that lack the key.
+        is_own = self.critic_encoder == "policy" and (self.network.encoder or self.network.attention_dim)
+        return super().architecture() | {"critic_encoder": "policy" if is_own else None}
 
 
 SETTINGS: dict[str, type[Settings]] = {

@@ -16,8 +16,10 @@ class Architecture(TypedDict):
     share_weights: bool
     normalize_observations: bool
     layer_norm: NotRequired[bool]  # of new weights; saved ones have their own switch
+    robust_normalization: NotRequired[bool]  # likewise
     feedback: NotRequired[list[str] | None]
     dueling: NotRequired[bool]
     mixing_embed_dim: NotRequired[int]
     other_mixer: NotRequired[str | None]
+    critic_encoder: NotRequired[str | None]
     normalize_values: NotRequired[bool]

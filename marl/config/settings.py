@@ -15,6 +15,8 @@ from marl.schema import values as kinds
 from marl.schema.section import Section, Values, setting
 
 ASYNC_LAG = 4
+LONGEST_EVALUATION = 100_000  # in steps of one episode
+NULL_IS_DEFAULT = {"gamma", "epsilon", "train_batch_size_per_learner"}
 
 
 def _numbered(value: object) -> object:
@@ -107,10 +109,16 @@ class Evaluation(RLlibSection):
     """`evaluation_config`: what differs from training in evaluation."""
 
     env_config: Values = setting({}, "Laid over `env_config` for evaluation envs.")
-    max_episode_steps: kinds.PositiveCount = setting(
-        10_000, "Cuts an evaluation episode short, with a warning, since an env may never end one."
+    max_episode_steps: kinds.PositiveCount | None = setting(
+        None,
+        "Cuts an evaluation episode short, and marks the score, since an env may never end one. Default: "
+        f"`max_episode_steps`, or else {LONGEST_EVALUATION:,}.",
     )
-    explore: bool = setting(False, "Whether evaluation explores as training does.")
+    explore: bool | None = setting(
+        None,
+        "Whether evaluation explores as training does. Default: Q-learning is greedy, and other policies "
+        "[act in the better way](runs.md#greedy-or-sampling).",
+    )
     num_envs_per_env_runner: kinds.PositiveCount | None = setting(None, "As in training unless given.")
     num_cpus_per_env_runner: kinds.Amount | None = setting(
         None, "For evaluation runners; as in training unless given."
@@ -135,8 +143,12 @@ class Settings(RLlibSection):
         "The agents that share a policy, by group name, as ids or patterns such as `red_*`. Default: the "
         "env's own groups, or one for all.",
     )
-    team_reward: Literal["mean", "sum"] = setting(
-        "mean", "How a group's rewards become one: `mean` or `sum`."
+    team_reward: Literal["mean", "sum", "shared"] = setting(
+        "mean",
+        "How a group's rewards [become one](teams.md): `mean`, `sum` or `shared`.",
+    )
+    allow_competition: bool = setting(
+        False, "Agents whose rewards are opposed are meant to be one team. Otherwise they stop the run."
     )
     fixed_groups: dict[Any, kinds.Player] = setting(
         {}, "Groups that do not learn, each `random`, `{script: module:callable}` or `{policy: RUN}`."
@@ -241,6 +253,10 @@ class Settings(RLlibSection):
     normalize_observations: bool = setting(
         True, "Standardises observations and the state by running statistics."
     )
+    robust_normalization: bool = setting(
+        True,
+        "Keeps [sentinels and rare readings](teams.md#normalisation) readable in new weights.",
+    )
     normalize_rewards: bool = setting(
         True, "Divides rewards by the running root mean square of those that are not 0."
     )
@@ -272,7 +288,7 @@ class Settings(RLlibSection):
     min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
     min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
     metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(
-        100, "How many of the latest episodes the training metrics cover."
+        100, "The fewest episodes that the training metrics cover. They cover every env, and whole rounds."
     )
 
     evaluation_interval: kinds.Count | None = setting(None, "Iterations between evaluations.")
@@ -298,7 +314,8 @@ class Settings(RLlibSection):
     @model_validator(mode="before")
     @classmethod
     def _with_self_play_defaults(cls, given: Values) -> Values:
-        values = {k: v for k, v in given.items() if v is not None or k not in cls.self_play_defaults}
+        optional = NULL_IS_DEFAULT | cls.self_play_defaults.keys()
+        values = {key: value for key, value in given.items() if value is not None or key not in optional}
         if kinds.switched(given.get("self_play")) is None:
             return values
         for key, default in cls.self_play_defaults.items():
@@ -354,13 +371,15 @@ class Settings(RLlibSection):
         return self.evaluation_config.num_envs_per_env_runner or self.num_envs_per_env_runner
 
     @property
+    def evaluation_limit(self) -> int:
+        """The most steps of an evaluation episode."""
+        limits = (self.evaluation_config.max_episode_steps, self.max_episode_steps)
+        return min(filter(None, limits), default=max(LONGEST_EVALUATION, self.env_time_limit or 0))
+
+    @property
     def unroll_length(self) -> int:
         """The `sequence_length`, or its default."""
         return self.sequence_length or (64 if self.recurrent else 8)
-
-    def discount(self, cuts_per_step: float = 0) -> float:
-        """The discount, where time limits cut this many episodes for each env step."""
-        return self.gamma
 
     def warnings(self) -> list[str]:
         """About settings that are legal, but do less than they say."""
@@ -372,7 +391,6 @@ class Settings(RLlibSection):
         """What the settings whose defaults depend on others stand for, at the start of a run."""
         own = self.self_play_defaults
         return {key: own[key] if self.self_play else self.fields()[key].default for key in own} | {
-            "gamma": self.discount(),
             "sequence_length": self.unroll_length,
             "env_stepping": self.stepping,
         }
@@ -438,7 +456,7 @@ class Settings(RLlibSection):
 
     def architecture(self) -> Architecture:
         """What saved weights depend on, besides the team."""
-        keys = ("recurrent", "share_weights", "normalize_observations", "layer_norm")
+        keys = ("recurrent", "share_weights", "normalize_observations", "robust_normalization", "layer_norm")
         return cast(Architecture, self.network.to_json() | {key: getattr(self, key) for key in keys})
 
     def request(self) -> keys.Request:

@@ -24,7 +24,7 @@ FORMAT = 1
 
 
 def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
-    """Writes a run's greedy policy to `out`, and returns the description that is stored in it."""
+    """Writes a run's policy to `out`, and returns the description that is stored in it."""
     if (kind := out.suffix.lower()) not in (".onnx", ".pt2"):
         raise ConfigError(f"--out {out.name} must end in .onnx, or in .pt2 for torch.export.")
     if kind == ".onnx" and not importlib.util.find_spec("onnxscript"):
@@ -39,6 +39,8 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
     agents = [agent.to_json() for agent in saved.team.agents]
     signature = {"inputs": _kinds(inputs), "outputs": _kinds(outputs)}
     about = {"format": FORMAT, "marl": __version__, "agents": agents, **signature}
+    if any(actor.samples for actor in actors.values()):
+        about["acting"] = "sampling"
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"), replacing(out) as partial:

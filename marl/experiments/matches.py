@@ -9,7 +9,7 @@ from marl.errors import ConfigError
 from marl.experiments.scoring import playing, saved_experiment
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.results import Match, Seat
-from marl.sampling.rollout import Episode
+from marl.sampling.rollout import Episode, as_scored
 
 RANDOM = "random"
 
@@ -42,19 +42,28 @@ def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int)
 
     results: dict[str, Seat] = {}
     for group, experiment in seats.items():
-        with playing(experiment, saved) as runners:
+        with playing(experiment, saved, episodes) as algorithm:
+            runners = algorithm.env_runner_group.pool
             seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
             shares = runners.map_seeds(lambda share, runner: runner.play(share, None), seeds)
-        played = [episode for share in shares for episode in share]
+        played = as_scored([episode for share in shares for episode in share])
         own, others = zip(*(_returns(episode, group) for episode in played), strict=True)
         margins = [mine - their for mine, their in zip(own, others, strict=True)]
+        ended = [margin for margin, each in zip(margins, played, strict=True) if not each.has_failed]
+        # One that failed counts as the worst that ended, unless it stood worse.
+        margins = [
+            min([margin, *ended]) if each.has_failed else margin
+            for margin, each in zip(margins, played, strict=True)
+        ]
         results[group] = {
             "episode_return": fmean(own),
             "opponents_return": fmean(others),
             "margin": evaluation.paired_interval(margins),
-            "won": sum(margin > 0 for margin in margins),
-            "drawn": margins.count(0),
-            "lost": sum(margin < 0 for margin in margins),
+            "won": sum(margin > 0 for margin in ended),
+            "drawn": ended.count(0),
+            "lost": len(played) - sum(margin >= 0 for margin in ended),
+            "failed_episodes": len(played) - len(ended),
+            "cut_episodes": sum(each.is_cut for each in played),
             "varied": len({*zip(own, others, map(len, played), strict=True)}) > 1,
         }
     return {"episodes": episodes, "checkpoint": str(saved.folder), "against": rival_name, "seats": results}

@@ -19,8 +19,9 @@ from marl.sampling.acting import TeamActor
 class Policy:
     """A team's trained actors, which play one episode at a time."""
 
-    def __init__(self, saved: Checkpoint, encoder: Callable[..., object] | None) -> None:
-        self._saved, self._build_encoder = saved.actors(), encoder
+    def __init__(self, saved: Checkpoint, encoder: Callable[..., object] | None, seed: int = 0) -> None:
+        self._saved, self._build_encoder, self._seed = saved.actors(), encoder, seed
+        self.acting = saved.manifest.get("acting") or "greedy"
         network = saved.manifest["network"]
         self._any_size = network["attention_dim"] and network["share_weights"] and len(saved.team.groups) == 1
         self._set_team(saved.team)
@@ -33,7 +34,7 @@ class Policy:
     def act(
         self, observations: Mapping[Any, object], infos: Mapping[Any, object] | None = None
     ) -> dict[Hashable, Any]:
-        """The greedy action of each agent in `observations`, but for those that a script or chance played.
+        """The action of each agent in `observations`, but for those that a script or chance played.
 
         `infos` matters only if it holds masks.
         """
@@ -57,7 +58,7 @@ class Policy:
         }
         self._team, self._played = team, {slot for name in actors for slot in team.members[name]}
         self._raw_team = raw_team(team)
-        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(self._raw_team)
+        self._actor, self._encoder = TeamActor(team, {}, actors, self._seed), Encoder(self._raw_team)
         self.reset()
 
     def _resize(self, observations: Mapping[Hashable, object]) -> None:
@@ -73,9 +74,12 @@ class Policy:
         self._begun = True
 
 
-def load_policy(path: str | os.PathLike[str], *, encoder: Callable[..., object] | None = None) -> Policy:
+def load_policy(
+    path: str | os.PathLike[str], *, encoder: Callable[..., object] | None = None, seed: int = 0
+) -> Policy:
     """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
-    One that was trained with `model_config.encoder` needs that class or function again.
+    One that was trained with `model_config.encoder` needs that class or function again. `seed` is for one
+    that acts by sampling.
     """
-    return Policy(Checkpoint(path), encoder)
+    return Policy(Checkpoint(path), encoder, seed)

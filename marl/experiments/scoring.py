@@ -1,7 +1,7 @@
 """Scoring a saved policy beside the env's baselines."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,13 +12,13 @@ from marl.config.run_settings import RunSettings
 from marl.experiments import videos
 from marl.experiments.planning import plan_experiment
 from marl.experiments.training import algorithm_config, running_briefly
-from marl.runs.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint, keep_acting
 from marl.runs.folder import enter_working_folder, read_config, read_marker
 from marl.runs.results import Scores
 from marl.schema.section import Values
 
 if TYPE_CHECKING:
-    from marl.sampling.runner_pool import RunnerPool
+    from marl.rllib.algorithm import TeamAlgorithm
 
 # Nothing learns, and the ordinary runners build the evaluation envs.
 NO_LEARNERS = {
@@ -40,12 +40,13 @@ def score_run(run: Path, overrides: Sequence[str], episodes: int, video: Path | 
 
     from marl.sampling import evaluation  # loads torch, so only once the experiment has been accepted
 
-    with playing(experiment, saved) as runners:
+    with playing(experiment, saved, episodes, keeps_choice=not overrides) as algorithm:
+        runners, choice = algorithm.env_runner_group.pool, algorithm.acting_choice
         seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
         if video:  # first, so that an env that cannot draw is refused at once
             (frames,) = runners.each(lambda runner: runner.record_video(seeds[0]), only=runners.ready()[:1])
             videos.write(video, frames)
-        scores = evaluation.compare(runners, seeds, baselines="all")
+        scores = evaluation.compare(runners, seeds, "all", choice.in_evaluation, choice.is_open)
     return scores | {"checkpoint": str(saved.folder), "simulated_gpus": experiment.settings.simulated_gpus}
 
 
@@ -66,13 +67,22 @@ def saved_experiment(run: Path, saved: Checkpoint, overrides: Sequence[Override]
 
 
 @contextmanager
-def playing(experiment: Experiment, saved: Checkpoint) -> Iterator["RunnerPool"]:
-    """Runners with evaluation envs, and the saved policy."""
+def playing(
+    experiment: Experiment, saved: Checkpoint, episodes: int, keeps_choice: bool = False
+) -> Iterator["TeamAlgorithm"]:
+    """An algorithm with evaluation envs and the saved policy. If its way of acting is open, it is chosen."""
+    from marl.sampling.evaluation import MOST_CHOICE_EPISODES
+
     config = algorithm_config(experiment)
     config.in_evaluation = True
     with running_briefly(config) as algorithm:
         algorithm.restore_policy(saved.folder)
-        yield algorithm.env_runner_group.pool
+        if (choice := algorithm.acting_choice).saved is None:
+            algorithm.choose_acting(is_last=True, episodes=min(max(episodes, 2), MOST_CHOICE_EPISODES))
+            if keeps_choice and "acting" in saved.manifest:  # an older policy goes on acting as it did
+                with suppress(OSError):  # it may be read-only
+                    keep_acting(saved.folder, choice.saved)
+        yield algorithm
 
 
 def _without_own_learning(values: Values, actor: str) -> Values:

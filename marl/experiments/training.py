@@ -19,7 +19,7 @@ from marl.experiments.pushing import serve_pushes
 from marl.experiments.resuming import Resumption
 from marl.processes.events import text_of
 from marl.processes.signals import uninterrupted
-from marl.runs.checkpoint import Checkpoint
+from marl.runs.checkpoint import Checkpoint, keep_acting
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder
 from marl.runs.results import MetricsRow, Scores
@@ -140,12 +140,16 @@ def _train(
         folder.write_json("placement.json", placement)
         if spent:
             display.say(bottleneck.explain(spent, experiment.settings, placement))
+        algorithm.choose_acting(is_last=True)
+        choice = algorithm.acting_choice
+        keep_acting(folder.checkpoint_at(algorithm.env_steps), choice.saved)
         if not (episodes := experiment.run.final_evaluation_episodes):
             return
         others = " and with each baseline" if baselines == "own" else ""
         display.say(f"Playing {episodes} unseen episodes with the policy{others}.")
         seeds = evaluation.unseen_seeds(experiment.settings.seed, episodes)
-        scores = evaluation.compare(algorithm.env_runner_group.pool, seeds, baselines)
+        runners = algorithm.env_runner_group.pool
+        scores = evaluation.compare(runners, seeds, baselines, choice.in_evaluation, choice.is_open)
         folder.write_json("evaluation.json", scores)
         display.scored(scores)
 

@@ -29,11 +29,13 @@ from marl.envs.specs.groups import Team
 from marl.envs.specs.spaces import NOTHING
 from marl.errors import ConfigError, WeightsError
 from marl.perception import loading
+from marl.processes.events import cause_of
 from marl.rllib import old_results
 from marl.rllib.config import TeamConfig
 from marl.rllib.custom_results import logged_by_callbacks
 from marl.rllib.deployment import deploy
 from marl.rllib.module_spec import module_spec
+from marl.rllib.runner_group import RunnerGroup
 from marl.rllib.script_parts import callback_classes, callback_functions, named_code, part_names, script_parts
 from marl.runs import checkpoint
 from marl.runs.checkpoint import Checkpoint, PolicyKind
@@ -99,6 +101,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self._settings = settings = config.settings()
         self._pushed: dict[str, bytes] = {}
         self._trial: TrialRecord | None = None
+        explore, is_stochastic = settings.evaluation_config.explore, config.parts.actor != "q"
+        self.acting_choice = evaluation.ActingChoice(explore, is_stochastic, settings.seed)
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         with ExitStack() as undo:
@@ -223,15 +227,14 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def evaluate(self, parallel_train_future: None = None) -> ResultDict:
         """The results of one evaluation, on runners. RLlib's own may use an env in this process."""
-        settings, runners = self._settings, self.eval_env_runner_group
-        if runners is None or runners.pool.is_stranded():
-            runners = self.env_runner_group
+        settings, runners = self._settings, self._evaluating_runners()
+        self.choose_acting()
         self._call_back("on_evaluate_start", metrics_logger=self.metrics)
         if self.config.custom_evaluation_function:
             results, _, _ = self.config.custom_evaluation_function(self, runners)
         else:
             episodes = settings.evaluation_duration if settings.evaluation_duration_unit == "episodes" else 0
-            seeds = evaluation.unseen_seeds(settings.seed, episodes)
+            seeds = evaluation.unseen_seeds(settings.seed, episodes, evaluation.SELECTION)
             steps = settings.evaluation_duration - episodes
             summary, counts, logged = evaluation.evaluate(runners.pool, seeds, steps)
             custom = MetricsLogger(root=True)
@@ -240,6 +243,14 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             results |= old_results.episode_results(summary, counts["num_episodes"])
         self._call_back("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=results)
         return results
+
+    def choose_acting(self, is_last: bool = False, episodes: int = 0) -> None:
+        """Chooses between greedy play and sampling on `episodes`, or if that is due. Training may be over."""
+        choice, steps = self.acting_choice, self.env_steps
+        if episodes := episodes or choice.episodes_due(steps, self._loop.counts[EPISODES], is_last):
+            runners = self.env_runner_group if is_last else self._evaluating_runners()
+            choice.choose(runners.pool, episodes, steps, is_last)
+            self._share_weights()
 
     def get_module(self, module_id: str | None = None) -> RLModule:
         """A copy of a group's acting RLModule. With one group, the name may be left out."""
@@ -278,16 +289,25 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         folder = Path(path or tempfile.mkdtemp(prefix="marl-checkpoint-")).resolve()
         with self._snapshot({}) as snapshot:
             snapshot.write(folder)
+        try:
+            self.choose_acting()
+        except Exception as error:  # the checkpoint is whole, and `marl eval` can choose for it
+            logger.warning(f"Greedy play and sampling could not be compared. {cause_of(error)}")
+        checkpoint.keep_acting(folder, self.acting_choice.saved)
         return str(folder)
 
     @contextmanager
     def _snapshot(self, progress: checkpoint.RunProgress) -> Iterator[checkpoint.Snapshot]:
         """A checkpoint of this moment. Training may go on while it is written."""
         fixed = self._deployment.spec.policies
-        kinds = {name: {"actor": each.kind, "network": each.network} for name, each in fixed.items()}
+        kinds = {
+            name: {"actor": each.kind, "network": each.network, "acting": each.acting}
+            for name, each in fixed.items()
+        }
         manifest = {
             "algorithm": self.name,
             "actor": self.config.parts.actor,
+            "acting": self.acting_choice.saved,
             "script_parts": part_names(self.config),
             "team": self.team.to_json(),
             "network": checkpoint.plain(self._settings.architecture()),
@@ -307,6 +327,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def restore_from_path(self, path: str | Path | Checkpoint) -> None:
         """Goes on from a checkpoint."""
         saved = self._open(path, "training")
+        self.acting_choice.take(saved.manifest.get("acting"), saved.env_steps)
         self.set_state(saved.read("training"))
         self._share_perception(saved.pushed())
 
@@ -314,6 +335,9 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         """Takes a checkpoint's acting weights alone."""
         saved = self._open(path)
         weights = saved.read("policy")
+        self.acting_choice.take(saved.manifest.get("acting"), 1)  # any training makes it stale
+        if self.config.in_evaluation:  # exploration is then as it was at that point
+            self._loop.counts[STEPS] = saved.env_steps
         self.set_weights({name: weights[name] for name in self.spaces})
         self._share_perception(saved.pushed())
 
@@ -356,6 +380,10 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         """Ends every process."""
         self._undo.close()
 
+    def _evaluating_runners(self) -> RunnerGroup:
+        own = self.eval_env_runner_group
+        return self.env_runner_group if own is None or own.pool.is_stranded() else own
+
     def _state_with(self, learner: StateDict) -> StateDict:
         state, (iteration, seconds) = self._loop.get_state(), self._get_progress()
         state["progress"] |= {"training_iteration": iteration, "time_total_s": seconds}
@@ -374,7 +402,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         with self._loop.split.timing("transfer"):
             weights, version = self._acting_weights(), self._loop.counts[VERSION]
             state: PolicyState = {"rl_module": weights, "version": version, STEPS: self.env_steps}
-            state["stage"] = self._loop.stage
+            state["stage"], state["acting"] = self._loop.stage, self.acting_choice.in_evaluation
             if self._loop.opponents:
                 state["opponents"] = self._loop.opponents.offer(weights, self.env_steps)
             for group in self._deployment.groups:

@@ -1,9 +1,15 @@
-"""A config's attributes whose defaults depend on other settings, or on the run."""
+"""A config's attributes whose defaults depend on other settings."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Protocol
 
+from marl.cluster.compat import is_search_space
 from marl.config.settings import Settings
 from marl.schema.section import Values
+
+RLLIBS_BATCH_SIZE = 32
+# The settings on which other defaults depend.
+DECIDING = ("self_play", "recurrent", "n_step", "tau", "target_network_update_freq", "sampling", "env_python")
 
 
 class Config(Protocol):
@@ -13,7 +19,7 @@ class Config(Protocol):
 
 
 class ChosenDefault:
-    """Holds None until a value is given, but reads as its first default, so that code can compute with it."""
+    """Holds None until a value is given, but reads as its default, so that code can compute with it."""
 
     def __init__(self, held_as: str = "") -> None:
         self.held_as = held_as
@@ -43,4 +49,36 @@ def given_values(config: Config) -> Values:
             values[key] = vars(config)[attribute.held_as]
         else:
             values[key] = getattr(config, key)
+    return values
+
+
+def values_in_use(config: Config, held: Mapping[str, object]) -> Values:
+    """For each key of RLlib's dict `held` that is left open there, the value that training would use.
+
+    Population-based training scales what it finds in that dict. None stands for a value that is searched.
+    """
+    given, shown = given_values(config), {}
+    is_searched = any(map(is_search_space, (given.get(key) for key in DECIDING)))
+    for key, value in given.items():
+        name = key.removesuffix("_")  # `lambda`
+        if value is None and name in held and isinstance(getattr(type(config), key, None), ChosenDefault):
+            shown[name] = None if is_searched else getattr(config, key)
+    # RLlib holds the batch size under a private key, and under the older name a default that is not used.
+    size, is_alone = given["train_batch_size_per_learner"], given["num_learners"] in (0, 1)
+    shown["train_batch_size_per_learner"] = size if isinstance(size, int) else None
+    if held["train_batch_size"] == RLLIBS_BATCH_SIZE:
+        shown["train_batch_size"] = shown["train_batch_size_per_learner"] if is_alone else None
+    return shown
+
+
+def without_shown(whole: Values) -> Values:
+    """A config's dict, less the `values_in_use` that nobody has changed. The others count as given."""
+    values = dict(whole)
+    for key, shown in values.pop("_shown", {}).items():
+        if key in values and values[key] != shown:
+            values["_searched"] = [*values.get("_searched", ()), key]
+        elif key.startswith("train_batch_size"):
+            values.pop(key, None)
+        else:
+            values[key] = None
     return values

@@ -17,7 +17,7 @@ from marl.config.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
 from marl.config.settings import Network, Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused
-from marl.rllib.chosen_default import ChosenDefault, given_values
+from marl.rllib.chosen_default import ChosenDefault, given_values, values_in_use, without_shown
 from marl.rllib.module_spec import Parts
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain
@@ -90,9 +90,8 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     evaluation = _taking("evaluation")
     reporting = _taking("reporting")
     rollouts = exploration = env_runners  # its parts in Ray 1.13
-    gamma, epsilon, td_lambda, tau = ChosenDefault(), ChosenDefault(), ChosenDefault(), ChosenDefault()
-    sequence_length, target_network_update_freq = ChosenDefault(), ChosenDefault()
-    env_stepping = ChosenDefault()
+    td_lambda, tau, target_network_update_freq = ChosenDefault(), ChosenDefault(), ChosenDefault()
+    sequence_length, env_stepping = ChosenDefault(), ChosenDefault()
     entropy_coeff, lambda_, num_epochs = ChosenDefault(), ChosenDefault(), ChosenDefault()
     train_batch_size_per_learner = ChosenDefault(ConfigInternals.BATCH_SIZE_KEY)
 
@@ -115,6 +114,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     def update_from_dict(self, config_dict: Mapping[str, object]) -> Self:
         """Takes older RLlib's keys too. Whatever it cannot take is refused in one message."""
         given = {key: value for key, value in config_dict.items() if key not in IGNORED}
+        given = without_shown(given)
         if "_working_dir" in given:
             given = self._without_old_defaults(given)
         ours, theirs = self._sort(given, self._has_key)
@@ -131,10 +131,16 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def to_dict(self) -> TuneDict:
         """Its keys. A Tuner asks for them first of all, whatever its trainable, so our Ray starts here."""
+        whole = self._as_held()
+        shown = values_in_use(self, whole)
+        whole |= {key: value for key, value in shown.items() if key not in self._searched}
         if is_called_by_tune():
             self.connect()
-        # Search spaces go at the top, where a trial's config is read. The names tell them from defaults.
-        return super().to_dict() | self._searched | {"_searched": list(self._searched)}
+            # A scheduler cannot scale a schedule. Where its key is missing, it draws a first value.
+            for key in shown.keys() - self._searched.keys():
+                if shown[key] is None or isinstance(shown[key], list):
+                    del whole[key]
+        return whole | {"_shown": shown}
 
     def get_state(self) -> TuneDict:
         """Its attributes. RLlib drops any -1, its mark for "deprecated", which would pass as a default."""
@@ -154,7 +160,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def validate(self) -> None:
         """Refuses, in one message, every value that is wrong or would not be honoured."""
-        problems = self._unhonoured(self.to_dict()) | self._old_callbacks()
+        problems = self._unhonoured(self._as_held()) | self._old_callbacks()
         try:
             settings = self.settings()
         except Refused as error:
@@ -225,7 +231,11 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def _defaults(self) -> TuneDict:
         fresh = type(self)()
-        return vars(fresh) | fresh.to_dict()
+        return vars(fresh) | fresh._as_held()
+
+    def _as_held(self) -> TuneDict:
+        # Search spaces go at the top, where a trial's config is read. The names tell them from defaults.
+        return super().to_dict() | self._searched | {"_searched": list(self._searched)}
 
     def _unhonoured(self, values: Mapping[str, object]) -> dict[str, Keys]:
         """RLlib's own settings that are off their defaults. Being no slips, they get no spelling hint."""

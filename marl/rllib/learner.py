@@ -35,7 +35,7 @@ from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
-from marl.training.flat_weights import FlatAdam, FlatWeights
+from marl.training.flat_weights import FlatAdam, FlatWeights, held_still
 from marl.training.loop import Statistics
 from marl.training.skipped_updates import SkippedUpdates
 from marl.training.value_range import RewardRange
@@ -103,8 +103,8 @@ class TeamLearner(LearnerInternals, TorchLearner):
             self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
             results[name] = self._round_statistics(name)
             value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
-            if self._reward_ranges[name].is_exceeded_by(value, self.settings.discount()):
-                low, high = self._reward_ranges[name].values(self.settings.discount())
+            if self._reward_ranges[name].is_exceeded_by(value, self.settings.gamma):
+                low, high = self._reward_ranges[name].values(self.settings.gamma)
                 results[name] |= {"impossible_value": value, "lowest_value": low, "highest_value": high}
         return results
 
@@ -141,17 +141,21 @@ class TeamLearner(LearnerInternals, TorchLearner):
     def optimizer_step(self, name: str, batch: Batch[Tensor]) -> None:
         """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
-        gradient = self._weights[name].gradient(loss)
+        weights = self._weights[name]
+        gradient = weights.gradient(loss)
         loss, optimizer = loss.detach(), self.get_optimizer(name)
         gradient += 0 * loss  # through the gradient, every learner comes to know of a loss that is not finite
         norm = torch.linalg.vector_norm(self.mean_over_learners(gradient))
         if self.settings.grad_clip:
             gradient *= (self.settings.grad_clip / norm.double()).clamp(max=1)
-        is_finite = norm < math.inf
-        if isinstance(optimizer, FlatAdam):
-            optimizer.step_unless(~is_finite)
-        elif is_finite:  # a subclass has brought its own
-            optimizer.step()
+        is_finite, idle = norm < math.inf, None
+        if self.peers > 1 or not weights.all_reached:
+            idle = self.mean_over_learners(weights.reached().clone()) == 0
+        with held_still(weights.vector, optimizer, idle):
+            if isinstance(optimizer, FlatAdam):
+                optimizer.step_unless(~is_finite)
+            elif is_finite:  # a subclass has brought its own
+                optimizer.step()
         self._skipped[name].note(loss, is_finite)
 
     def _round_statistics(self, name: str) -> dict[str, float]:

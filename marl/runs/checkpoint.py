@@ -16,11 +16,12 @@ import safetensors.numpy
 
 import marl.configs
 from marl.config.architecture import Architecture
-from marl.config.former_defaults import with_former_defaults
+from marl.config.former_defaults import version_of, with_former_defaults
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
-from marl.files import Json, flush
+from marl.files import Json, flush, replace_file
+from marl.runs.results import Acting
 from marl.runs.tensor_file import Streamed, write_tensors
 from marl.schema.section import Values
 from marl.version import __version__
@@ -38,7 +39,7 @@ ACTOR_KINDS = {
     "mappo": "stochastic",
     "masac": "soft",
 }
-NOT_THE_ACTORS = ("mixing_embed_dim", "other_mixer", "normalize_values")  # of a network's keys
+NOT_THE_ACTORS = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")  # of a network
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 
 
@@ -56,6 +57,7 @@ class PolicyKind(TypedDict):
 
     actor: str
     network: Architecture
+    acting: NotRequired[Acting | None]  # greedy until it is chosen
 
 
 class Manifest(PolicyKind):
@@ -98,6 +100,13 @@ def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, ob
             (folder / f"{name}.part").unlink(missing_ok=True)
 
 
+def keep_acting(folder: Path, acting: Acting | None) -> None:
+    """Notes in a checkpoint how its policy acts. That is chosen after it is safely on the disk."""
+    document = json.loads((folder / MANIFEST).read_bytes())
+    if document.get("acting") != acting:
+        replace_file(folder / MANIFEST, json.dumps(document | {"acting": acting}, indent=1))
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A checkpoint that is yet to be written. One with replay can be written once."""
@@ -138,6 +147,7 @@ class SavedActor:
     kind: str
     network: Architecture
     weights: dict[str, np.ndarray]
+    acting: Acting = "greedy"
 
 
 class Checkpoint:
@@ -187,7 +197,8 @@ class Checkpoint:
                     f"up to {FORMAT}. Upgrade marl."
                 )
             settings, algorithm = self.manifest.get("settings", {}), self.manifest["algorithm"]
-            self.manifest["settings"] = with_former_defaults(settings, algorithm)
+            run = self.folder.resolve().parent.parent  # if it is still in its run's folder
+            self.manifest["settings"] = with_former_defaults(settings, algorithm, version_of(settings), run)
             for kind in (self.manifest, *self.manifest["fixed"].values()):
                 kind["actor"] = kind.get("actor") or ACTOR_KINDS[cast(Manifest, kind)["algorithm"]]
             self.team = Team.from_json(self.manifest["team"])
@@ -205,8 +216,15 @@ class Checkpoint:
         actors = {}
         for name, weights in self.read("policy").items():
             kind = self.manifest["fixed"].get(name, self.manifest)
-            actors[name] = SavedActor(self.team.group(name), kind["actor"], kind["network"], weights)
+            acting = kind.get("acting") or "greedy"
+            actors[name] = SavedActor(self.team.group(name), kind["actor"], kind["network"], weights, acting)
         return actors
+
+    @property
+    def env_steps(self) -> int:
+        """Those that it was trained for."""
+        progress = self.manifest["parts"].get("training", {}).get("progress", {})
+        return progress.get("num_env_steps_sampled_lifetime") or self.manifest["run"].get("env_steps", 0)
 
     def trained_groups(self) -> list[str]:
         """The groups that learned."""
@@ -225,7 +243,7 @@ class Checkpoint:
         saved, network = self.manifest["network"], plain(architecture)
         if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
             del network["encoder"]
-        del network["layer_norm"]  # saved weights have their own switch
+        del network["layer_norm"], network["robust_normalization"]  # saved weights have their own switches
         if not network["fcnet_activation"] and saved["fcnet_activation"] == _usual_activation(self.manifest):
             del network["fcnet_activation"]
         return [key for key in network if saved.get(key) != network[key]]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypedDict
 
-from marl.config.former_defaults import with_former_defaults
+from marl.config.former_defaults import version_of, with_former_defaults
 from marl.config.layers import algorithm_of
 from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
@@ -253,7 +253,8 @@ def read_marker(path: Path, name: str = MARKER, version: int = FORMAT) -> Marker
 def read_config(path: Path) -> documents.Document:
     """A run's resolved experiment, in today's settings."""
     values, places = documents.read(path / "config.yaml")
-    return documents.Document(with_former_defaults(values, algorithm_of(values)), places)
+    values = with_former_defaults(values, algorithm_of(values), version_of(values), path)
+    return documents.Document(values, places)
 
 
 def is_running(path: Path) -> bool:

@@ -166,4 +166,10 @@ def _row(result: IterationResult, seconds: float) -> MetricsRow:
             "group_returns": scored.get("module_episode_returns_mean", {}),
             "metrics": scored["metrics"],
         }
+        if failed := scored.get("failed_episodes"):
+            row["evaluation"]["failed_episodes"] = failed
+        if cut := scored.get("cut_episodes"):
+            row["evaluation"]["cut_episodes"] = cut
+    if failed := sampled["failed_episodes"]:
+        row["failed_episodes"] = failed
     return cast(MetricsRow, row | {key: value for key, value in result.items() if key in PASSED_ON})

@@ -1,6 +1,9 @@
 """The types of what training and evaluation report. docs/runs.md says what each key means."""
 
-from typing import NotRequired, TypedDict
+from collections.abc import Mapping
+from typing import Literal, NotRequired, TypedDict
+
+Acting = Literal["greedy", "sampling"]
 
 
 class EpisodeSummary(TypedDict):
@@ -17,6 +20,8 @@ class EpisodeSummary(TypedDict):
     episode_len_max: float
     module_episode_returns_mean: dict[str, float]
     metrics: dict[str, float]
+    failed_episodes: int
+    cut_episodes: int
 
 
 class CpuUse(TypedDict):
@@ -74,6 +79,8 @@ class Score(TypedDict):
     group_returns: dict[str, float]
     metrics: dict[str, float]
     by_episode: list[dict[str, float]]
+    failed_episodes: int
+    cut_episodes: int
 
 
 class RivalScore(Score):
@@ -87,6 +94,8 @@ class Scores(Score):
 
     episodes: int
     baselines: dict[str, RivalScore]
+    acting: Acting
+    other_way: NotRequired[RivalScore]  # of acting, for a policy that may be greedy or sample
     stand_in: NotRequired[RivalScore]
     checkpoint: NotRequired[str]
     simulated_gpus: NotRequired[int]
@@ -100,7 +109,9 @@ class Seat(TypedDict):
     margin: Interval
     won: int
     drawn: int
-    lost: int
+    lost: int  # with those that failed
+    failed_episodes: int
+    cut_episodes: int
     varied: bool  # whether any two episodes differed in length or returns
 
 
@@ -120,6 +131,8 @@ class EvaluationRow(TypedDict):
     episode_length: float
     group_returns: dict[str, float]
     metrics: dict[str, float]
+    failed_episodes: NotRequired[int]
+    cut_episodes: NotRequired[int]
 
 
 class MetricsRow(Ratings):
@@ -140,8 +153,18 @@ class MetricsRow(Ratings):
     time_split: dict[str, float]
     events: dict[str, int]
     learners: dict[str, dict[str, float]]
+    failed_episodes: NotRequired[int]
     dropped_steps: NotRequired[int]
     evaluation: NotRequired[EvaluationRow]
     curriculum_stage: NotRequired[int]
     custom: NotRequired[dict[str, float]]
     simulated_gpus: NotRequired[int]
+
+
+def caution_of(score: Mapping[str, object]) -> str:
+    """What a score's failed and cut episodes do to it, or nothing. An older one counts neither."""
+    effects = {
+        "failed_episodes": "failed, and scored no more than the worst that ended",
+        "cut_episodes": "were cut by evaluation_config.max_episode_steps, and scored what they had earned",
+    }
+    return "; ".join(f"{score[key]} {effect}" for key, effect in effects.items() if score.get(key))

@@ -53,7 +53,7 @@ def act_together(requests: Sequence[Request]) -> list[Chosen]:
 
 
 class TeamActor:
-    """All the groups' actors. `fixed` ones never explore, and a group with none plays at random."""
+    """All the groups' actors. `fixed` ones act as they were saved, and a group with none plays at random."""
 
     def __init__(
         self, team: Team, learning: Mapping[str, Acting], fixed: Mapping[str, Acting], seed: int = 0
@@ -80,7 +80,9 @@ class TeamActor:
         requests, groups = [], []
         for group in self._team.groups:
             own, width, seen = group.index, group.action_width, obs_batch.of(group)
-            actor, exploring = self._actors.get(group.name), explore if group.name in self.learning else None
+            actor, exploring = self._actors.get(group.name), explore
+            if group.name not in self.learning:
+                exploring = Exploration(self.rng, 0) if getattr(actor, "samples", False) else None
             if actor is None or (exploring and exploring.uniform):
                 actions[:, own, :width] = random_actions(group, seen["action_mask"], self.rng)
             else:

@@ -59,10 +59,17 @@ class EpisodeStats:
                 self._tell("on_episode_step", env)
         return rewards
 
-    def drop(self, envs: Iterable[int]) -> None:
-        """Forgets these envs' episodes, which a fault has cut."""
-        for env in envs:
-            self._episodes.pop(env, None)
+    def drop(self, envs: Iterable[int]) -> dict[int, Episode]:
+        """Takes out these envs' episodes, which a fault has cut, as far as they came."""
+        lost = [env for env in envs if env in self._episodes]
+        for env in lost:
+            self._update_episode(env)
+            self._episodes[env].has_failed = True
+        return {env: self._episodes.pop(env) for env in lost}
+
+    def never_begun(self, seed: int) -> Episode:
+        """An episode whose reset failed."""
+        return Episode(f"{seed:08x}", seed, group_returns=dict.fromkeys(self._names, 0.0), has_failed=True)
 
     def finish(self, env: int) -> Episode:
         """The episode that the latest step has ended."""

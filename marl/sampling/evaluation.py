@@ -1,23 +1,73 @@
 """Spreading evaluation episodes over runners, and scoring them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from marl.runs.results import EpisodeSummary, Interval, RivalScore, Score, Scores
-from marl.sampling.rollout import Episode, summarise
+from marl.runs.results import Acting, EpisodeSummary, Interval, RivalScore, Score, Scores
+from marl.sampling.rollout import Episode, as_scored, summarise
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RANDOM
 
+# Training's seeds are below 2**30. Each other use has a range of its own above that: its start and its width.
+REPORTED, SELECTION, CHOICE = (2**30, 2**29), (13 * 2**27, 2**26), (14 * 2**27, 2**26)
+FEW_CHOICE_EPISODES, MOST_CHOICE_EPISODES = 10, 100
 
-def unseen_seeds(seed: int | None, count: int) -> list[int]:
-    """Seeds of episodes that are never trained on: training's are below 2**30."""
-    first = 2**30 + int(np.random.default_rng(seed).integers(2**29))
+
+def unseen_seeds(seed: int | None, count: int, use: tuple[int, int] = REPORTED) -> list[int]:
+    """Seeds of episodes that are never trained on.
+
+    Those that are REPORTED have neither selected a checkpoint nor chosen its way of acting.
+    """
+    first = use[0] + int(np.random.default_rng(seed).integers(use[1]))
     return list(range(first, first + count))
+
+
+class ActingChoice:
+    """Whether a policy is greedy or samples outside training. `explore` settles it, if that is given."""
+
+    def __init__(self, explore: bool | None, is_stochastic: bool, seed: int | None) -> None:
+        self.is_open, self._seed = explore is None and is_stochastic, seed
+        self._explore, self._is_stochastic = explore, is_stochastic
+        self.take(None, 0)
+
+    def take(self, chosen: Acting | None, env_steps: int) -> None:
+        """Goes on from a choice that was made after `env_steps`, or from none."""
+        self._chosen, self._chosen_at = chosen, env_steps
+
+    @property
+    def in_evaluation(self) -> Acting:
+        """How evaluation plays."""
+        return (self._chosen or "greedy") if self.is_open else "sampling" if self._explore else "greedy"
+
+    @property
+    def saved(self) -> Acting | None:
+        """How a saved policy acts; None until that is chosen. Q-learning's never explores."""
+        if self.is_open:
+            return self._chosen
+        return self.in_evaluation if self._is_stochastic else "greedy"
+
+    def episodes_due(self, env_steps: int, trained_episodes: int, is_last: bool) -> int:
+        """The episodes to play each way for a new choice, or 0. They stay a small share of training's."""
+        is_stale = env_steps > self._chosen_at if is_last else env_steps >= 2 * self._chosen_at
+        if not (self.is_open and (self._chosen is None or is_stale)):
+            return 0
+        count = min(
+            max(trained_episodes // 20, FEW_CHOICE_EPISODES), MOST_CHOICE_EPISODES, trained_episodes // 4
+        )
+        return count if count > 1 else 0
+
+    def choose(self, runners: RunnerPool, episodes: int, env_steps: int, is_last: bool) -> None:
+        """Samples from now on, if that clearly beats greedy play on episodes that are not reported."""
+        seeds = unseen_seeds(self._seed or 0, episodes, CHOICE)
+        shares = runners.map_seeds(lambda share, runner: runner.play_both_ways(share, is_last), seeds)
+        greedy, sampled = (_in_order(each) for each in zip(*shares, strict=True))
+        gains = [ours.team_return - theirs.team_return for ours, theirs in zip(sampled, greedy, strict=True)]
+        self.take("sampling" if (paired_interval(gains)["low"] or 0) > 0 else "greedy", env_steps)
 
 
 def evaluate(
@@ -35,15 +85,20 @@ def evaluate(
     return summarise(episodes), counts, [logged for _, _, logged in results]
 
 
-def compare(runners: RunnerPool, seeds: Sequence[int], baselines: Literal["none", "own", "all"]) -> Scores:
-    """Scores of the greedy policy and the env's `own` baselines, or random play too, on the same episodes.
+def compare(
+    runners: RunnerPool,
+    seeds: Sequence[int],
+    baselines: Literal["none", "own", "all"],
+    acting: Acting = "greedy",
+    both_ways: bool = False,
+) -> Scores:
+    """Scores of the policy and the env's `own` baselines, or random play too, on the same episodes.
 
     It may close the training envs, so it comes last.
     """
 
-    def played(baseline: str | None, for_evaluation: bool = True) -> list[Episode]:
-        shares = runners.map_seeds(lambda share, runner: runner.play(share, baseline, for_evaluation), seeds)
-        return sorted((episode for share in shares for episode in share), key=lambda episode: episode.seed)
+    def played(baseline: str | None, **how: bool) -> list[Episode]:
+        return _in_order(runners.map_seeds(lambda share, runner: runner.play(share, baseline, **how), seeds))
 
     stands_in = runners.each(lambda runner: runner.env.stand_in)[0]
     on_stand_in = played(None, for_evaluation=False) if stands_in else None
@@ -51,7 +106,9 @@ def compare(runners: RunnerPool, seeds: Sequence[int], baselines: Literal["none"
     own = runners.each(lambda runner: runner.baselines())[0]
     names = {"none": [], "own": own, "all": [*own, RANDOM]}[baselines]
     rivals = {name: _beside(policy, played(name)) for name in names}
-    scores: Scores = {"episodes": len(seeds), **_score(policy), "baselines": rivals}
+    scores: Scores = {"episodes": len(seeds), "acting": acting, **_score(policy), "baselines": rivals}
+    if both_ways:
+        scores["other_way"] = _beside(policy, played(None, other_way=True))
     if on_stand_in:
         scores["stand_in"] = _beside(policy, on_stand_in)
     return scores
@@ -68,19 +125,34 @@ def paired_interval(differences: Sequence[float]) -> Interval:
     return {"mean": mean, "low": mean - half, "high": mean + half}
 
 
+def _in_order(shares: Iterable[list[Episode]]) -> list[Episode]:
+    return sorted(as_scored([each for share in shares for each in share]), key=lambda episode: episode.seed)
+
+
 def _score(episodes: list[Episode]) -> Score:
     summary = summarise(episodes)
     return {
         "episode_return": summary["episode_return_mean"],
         "group_returns": summary["module_episode_returns_mean"],
         "metrics": summary["metrics"],
-        "by_episode": [_figures(episode) | {"seed": episode.seed} for episode in episodes],
+        "by_episode": [_figures(episode) | _marks(episode) for episode in episodes],
+        "failed_episodes": summary["failed_episodes"],
+        "cut_episodes": summary["cut_episodes"],
     }
 
 
+def _marks(episode: Episode) -> dict[str, float]:
+    flags = {"episode_failed": episode.has_failed, "episode_cut": episode.is_cut}
+    return {"seed": episode.seed} | {name: 1 for name, flag in flags.items() if flag}
+
+
 def _beside(policy: list[Episode], others: list[Episode]) -> RivalScore:
-    """The score of `others`, and the policy's less theirs, episode by episode."""
-    theirs, differences = {episode.seed: _figures(episode) for episode in others}, defaultdict(list)
+    """The score of `others`, and the policy's less theirs, episode by episode.
+
+    Their failures are left out of the differences, which they would raise.
+    """
+    theirs = {episode.seed: _figures(episode) for episode in others if not episode.has_failed}
+    differences = defaultdict(list)
     for episode in policy:
         for name, value in _figures(episode).items():
             if name in theirs.get(episode.seed, ()):

@@ -1,7 +1,7 @@
 """What sampling produces: rollouts, and finished episodes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -27,6 +27,9 @@ class Episode:
     summed_return: float = 0.0  # over all the agents
     stage: int = 0  # of any curriculum
     past_groups: dict[str, int] = field(default_factory=dict)  # played by self-play's past version of this id
+    env: tuple[int, int] = (0, 0)  # its runner's index, and its own there
+    has_failed: bool = False  # a fault ended it
+    is_cut: bool = False  # evaluation's limit ended it, and not the task's
 
     @property
     def is_done(self) -> bool:
@@ -59,6 +62,7 @@ class Rollout:
     reward: float = 0.0  # the team's, over all the steps
     version: int = 0  # of the weights that acted; the oldest, once joined
     seconds: dict[str, float] = field(default_factory=dict)  # that one runner spent on it; see timing.py
+    failed: list[Episode] = field(default_factory=list)  # those that a bad sample ended
 
     def env_steps(self) -> int:
         """Its steps, under RLlib's name."""
@@ -76,12 +80,39 @@ class Rollout:
         streams = {group: _joined([part.streams[group] for part in parts]) for group in parts[0].streams}
         episodes = [episode for part in parts for episode in part.episodes]
         steps, reward = sum(part.steps for part in parts), sum(part.reward for part in parts)
-        return cls(streams, episodes, steps, reward, min(part.version for part in parts))
+        failed = [episode for part in parts for episode in part.failed]
+        return cls(streams, episodes, steps, reward, min(part.version for part in parts), failed=failed)
+
+
+def as_scored(episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes, where each that failed has what it had earned, or the worst whole return if that is less.
+
+    Left out, or taken as it stands, a failure could raise the mean.
+    """
+    whole = [each for each in episodes if not each.has_failed]
+    if len(whole) in (0, len(episodes)):
+        return list(episodes)
+    team, summed = min(each.team_return for each in whole), min(each.summed_return for each in whole)
+    groups = {name: min(each.group_returns[name] for each in whole) for name in whole[0].group_returns}
+
+    def lowered(failed: Episode) -> Episode:
+        return replace(
+            failed,
+            team_return=min(failed.team_return, team),
+            summed_return=min(failed.summed_return, summed),
+            group_returns={name: min(failed.group_returns[name], worst) for name, worst in groups.items()},
+        )
+
+    return [lowered(each) if each.has_failed else each for each in episodes]
 
 
 def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
-    """The statistics of these episodes."""
-    summary: dict[str, object] = {}
+    """The statistics of these episodes, `as_scored`."""
+    episodes = as_scored(episodes)
+    summary: dict[str, object] = {
+        "failed_episodes": sum(each.has_failed for each in episodes),
+        "cut_episodes": sum(each.is_cut for each in episodes),
+    }
     for name, values in (
         ("return", [each.team_return for each in episodes]),
         ("summed_return", [each.summed_return for each in episodes]),

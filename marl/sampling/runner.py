@@ -29,7 +29,7 @@ from marl.sampling.episode_stats import Listeners
 from marl.sampling.monitor import RunnerMonitor
 from marl.sampling.opponents import PastActors, PastWeights, Weights
 from marl.sampling.rollout import Episode, Rollout
-from marl.sampling.sampler import RngState, Sampler
+from marl.sampling.sampler import RngState, Sampler, Way
 from marl.sampling.shards.opening import is_sharded, open_pools
 from marl.sampling.shards.policy import SharedPolicy
 from marl.sampling.shards.shard import Shard
@@ -52,6 +52,7 @@ class PolicyState(TypedDict, total=False):
     version: int
     num_env_steps_sampled_lifetime: int
     stage: int
+    acting: str  # in evaluation: greedy or sampling
     opponents: dict[str, PastWeights]
 
 
@@ -91,8 +92,8 @@ class Runner(ABC):
         self._samplers: dict[bool, tuple[AnySampler, ExitStack]] = {}  # by whether they are for evaluation
         self._lock = threading.RLock()  # shards take turns at the policy and the callbacks
         self._salt: Sequence[int] = ()
-        self._unequal: set[int] = set()  # see TeamRewards
         self._next_episodes = NextEpisodes()
+        self._samples = bool(self.settings.evaluation_config.explore)  # in evaluation
         self._built_actors = WeakValueDictionary[tuple[int, str], Acting]()  # of past versions in play
         self._version = self._steps = self._episodes = 0
         self._cleanup = ExitStack()
@@ -138,6 +139,8 @@ class Runner(ABC):
                 self._load_weights(state["rl_module"])
             self._version = state.get("version", self._version)
         self._next_episodes.stage = state.get("stage", self._next_episodes.stage)
+        if "acting" in state:
+            self._samples = state["acting"] == "sampling"
         if "opponents" in state:
             offers = state["opponents"].items()
             self._next_episodes.opponents = {group: self._past_actors(past) for group, past in offers}
@@ -185,12 +188,11 @@ class Runner(ABC):
         """As RLlib calls it: a list of Episodes for `num_episodes`, else a list of one Rollout."""
         sampler = self._sampler(self.spec.in_evaluation)
         if explore is None:
-            explore = self.settings.evaluation_config.explore or not self.spec.in_evaluation
+            explore = self._samples or not self.spec.in_evaluation
         samples: list[Episode] | list[Rollout]
         with self._calling_envs():
             if num_episodes is not None:
-                explore_at = self.num_env_steps_sampled_lifetime if explore else None
-                samples = sampler.play(sampler.draw_seeds(num_episodes), explore_at=explore_at)
+                samples = sampler.play(sampler.draw_seeds(num_episodes), self._way(explore))
                 self._log_episodes(samples)
             else:
                 if force_reset:
@@ -202,33 +204,42 @@ class Runner(ABC):
 
     def evaluate(self, seeds: Sequence[int], timesteps: int = 0) -> tuple[list[Episode], int]:
         """Plays one episode a seed, or `timesteps`, on evaluation envs. Returns episodes and steps."""
-        planned, explore = True in self._samplers, self.settings.evaluation_config.explore
-        sampler = self._sampler(evaluation=True)
-        try:
-            with self._calling_envs():
-                if timesteps:
-                    sampler.restart()
-                    rollout = self._rollout(sampler, timesteps, explore)
-                    return rollout.episodes, rollout.steps
-                explore_at = self.num_env_steps_sampled_lifetime if explore else None
-                episodes = self._counted(sampler.play(seeds, explore_at=explore_at))
-                return episodes, sum(map(len, episodes))
-        finally:
-            if not planned:
-                self._samplers.pop(True)[1].close()
+        with self._evaluation_sampler() as sampler:
+            if timesteps:
+                sampler.restart()
+                rollout = self._rollout(sampler, timesteps, self._samples)
+                return rollout.episodes + rollout.failed, rollout.steps
+            episodes = self._counted(sampler.play(seeds, self._way(self._samples)))
+            return episodes, sum(map(len, episodes))
 
-    def play(self, seeds: Sequence[int], baseline: str | None, for_evaluation: bool = True) -> list[Episode]:
-        """Greedy or baseline episodes. The envs' own episodes are dropped."""
+    def play(
+        self, seeds: Sequence[int], baseline: str | None, for_evaluation: bool = True, other_way: bool = False
+    ) -> list[Episode]:
+        """Episodes of a baseline, or of the policy as it acts in evaluation. The envs' own are dropped."""
+        way = Way(baseline) if baseline else self._way(self._samples != other_way)
         with self._calling_envs():
             sampler = self._scoring_sampler() if for_evaluation else self._sampler(evaluation=False)
-            return self._counted(sampler.play(seeds, baseline))
+            return self._counted(sampler.play(seeds, way))
+
+    def play_both_ways(self, seeds: Sequence[int], is_last: bool) -> list[list[Episode]]:
+        """Greedy episodes, and sampled ones. Unless training is over, it keeps its own envs if it can."""
+        with ExitStack() as stack:
+            stack.enter_context(self._calling_envs())
+            if is_last:
+                sampler = self._scoring_sampler()
+            elif True not in self._samplers and any(each.simulators() for each in self.env.workers):
+                sampler = self._sampler(evaluation=False)  # there may be no room for more simulators
+            else:
+                sampler = stack.enter_context(self._evaluation_sampler())
+            ways = [self._way(samples)._replace(unheard=True) for samples in (False, True)]
+            return [self._counted(sampler.play(seeds, way)) for way in ways]
 
     def baselines(self) -> list[str]:
         """The names of the env's own baselines."""
         return list(self._scoring_sampler().envs.baselines)
 
     def record_video(self, seed: int) -> list[bytes]:
-        """The frames of one greedy episode, as PNG files."""
+        """The frames of one episode of the policy, as PNG files."""
         sampler, frames = self._scoring_sampler(), list[bytes]()
 
         def add_frame(envs: EnvPool, env: int) -> None:
@@ -236,7 +247,7 @@ class Runner(ABC):
                 frames.append(video.packed(envs.render(env, insist=True)))
 
         with self._calling_envs():
-            played = self._counted(sampler.play([seed], watch=add_frame))
+            played = self._counted(sampler.play([seed], self._way(self._samples)._replace(watch=add_frame)))
         if (steps := sum(map(len, played))) > video.LONGEST:
             logger.warning(f"The video shows the first {video.LONGEST:,} of the episode's {steps:,} steps.")
         return frames
@@ -328,6 +339,21 @@ class Runner(ABC):
         self._episodes += len(episodes)
         return episodes
 
+    def _way(self, samples: bool) -> Way:
+        return Way(explore_at=self.num_env_steps_sampled_lifetime if samples else None)
+
+    @contextmanager
+    def _evaluation_sampler(self) -> Iterator[AnySampler]:
+        """Envs that were not planned for are closed again."""
+        planned = True in self._samplers
+        sampler = self._sampler(evaluation=True)
+        try:
+            with self._calling_envs():
+                yield sampler
+        finally:
+            if not planned:
+                self._samplers.pop(True)[1].close()
+
     def _scoring_sampler(self) -> AnySampler:
         """The training envs serve, which saves starting simulators again, unless evaluation's differ."""
         apart = bool(
@@ -386,9 +412,7 @@ class Runner(ABC):
         listeners: Listeners = {
             event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)
         }
-        return Sampler(
-            envs, actor, self.settings, listeners, self._monitor, self._unequal, act, self._next_episodes
-        )
+        return Sampler(envs, actor, self.settings, listeners, self._monitor, act, self._next_episodes)
 
     @contextmanager
     def _calling_envs(self) -> Iterator[None]:

@@ -1,10 +1,9 @@
 """The sampling loop: policy, groups and a pool of envs, all as arrays."""
 
-import logging
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +24,18 @@ from marl.sampling.rollout_buffer import Columns, RolloutBuffer, group_stream
 from marl.sampling.spec import NextEpisodes
 from marl.sampling.timing import Laps
 
-logger = logging.getLogger("marl")
 RngState = Mapping[str, Any]  # a NumPy bit generator's
 RANDOM = "random"  # the baseline that every env has
 EVALUATION_TRIES = 3
+
+
+class Way(NamedTuple):
+    """Who plays whole episodes, and how. By default it is the greedy policy."""
+
+    baseline: str | None = None
+    explore_at: int | None = None  # the policy explores as after this many env steps
+    watch: Callable[[EnvPool, int], None] | None = None  # gets each env that plays one, before each step
+    unheard: bool = False  # by the callbacks
 
 
 class Sampler:
@@ -41,23 +48,26 @@ class Sampler:
         settings: Settings,
         listeners: Listeners,
         monitor: RunnerMonitor,
-        unequal: set[int],
         act: Act,
         next_episodes: NextEpisodes,
     ) -> None:
-        """`unequal` is as for TeamRewards, and `act` is how to reach the actor."""
+        """`act` is how to reach the actor."""
         self.envs, self._actor, self._settings, self._monitor = envs, actor, settings, monitor
         self.pools, self._act, self._next_episodes = [envs], act, next_episodes
         team, count = envs.team, envs.num_envs
-        rewards = TeamRewards(team, actor.learning, count, settings.team_reward == "mean", unequal)
+        rewards = TeamRewards(team, actor.learning, count, settings.team_reward)
         self._stats, self._absences = EpisodeStats(team, count, rewards, listeners), Absences(team, count)
         self.supervisor = Supervisor(envs, None if settings.local else settings.max_restarts)
         seed = envs.workers[0].context.seed
         self.rng = np.random.default_rng([seed, 1])
         self._first_seeds = list(range(seed, seed + envs.num_envs))
         teams = [each for each in team.groups if each.name in actor.learning and len(each.agents) > 1]
-        is_first = not envs.workers[0].context.env_index  # of its runner's shards
-        self._rivalries = list(map(RivalryWatch, teams)) if is_first and not settings.pays_agents else []
+        here = envs.workers[0].context
+        is_first = not here.env_index  # of its runner's shards
+        watches = is_first and not (here.evaluation or settings.pays_agents or settings.allow_competition)
+        self._rivalries = [RivalryWatch(each, bool(settings.groups)) for each in teams if watches]
+        self._lost: dict[int, Episode] = {}  # by env: those that a fault has cut in the latest step
+        self._cut = np.zeros(0, int)  # the envs whose episodes a limit of ours has ended in it
         # Names the place between two fragments of an env. Its seed tells it from the other runners' envs.
         self._seams = np.arange(seed, seed + count) + 1
         self._obs = ObsBatch.empty(envs.team, envs.num_envs)
@@ -85,14 +95,14 @@ class Sampler:
         `2 * steps` each. It ends early once it `is_due`, given the steps taken, and may then be empty.
         """
         exploration = Exploration(self.rng, env_steps) if explore else None
-        buffer, episodes = RolloutBuffer(), list[Episode]()
+        buffer, episodes, failed = RolloutBuffer(), list[Episode](), list[Episode]()
         supervisor, count, all_envs = self.supervisor, self.envs.num_envs, np.arange(self.envs.num_envs)
         fresh = np.ones(count, bool)
         needs_bootstrap = np.zeros(count, bool)  # the env's last row needs one after it
         seams, is_training = self._seams, not self.envs.workers[0].context.evaluation
         self._seams = seams + 2**31
         if self._interrupted:
-            supervisor.drop_episodes()
+            self._drop_episodes()
         self._interrupted, self._laps = (
             True,
             Laps([id for each in self.envs.workers for id in each.task_ids()]),
@@ -123,6 +133,8 @@ class Sampler:
             if stepped := count - len(supervisor.idle):
                 taken, rounds = taken + stepped, rounds + 1
             episodes += self._finish_episodes(row).values()
+            # A crash is no fault of the policy's, but a state that gives a NaN may be.
+            failed += [episode for env, episode in self._lost.items() if supervisor.gave_bad_sample[env]]
         self._interrupted = False
         if not taken:
             return Rollout({}, [], 0)
@@ -130,25 +142,20 @@ class Sampler:
         rows = buffer.rows()
         rollout = Rollout(self._streams(rows), episodes, taken, float(rows["team_rewards"][:, -1].sum()))
         self._laps.end("transfer")
-        rollout.seconds = self._laps.totals()
+        rollout.seconds, rollout.failed = self._laps.totals(), failed
         return rollout
 
-    def play(
-        self,
-        seeds: Sequence[int],
-        baseline: str | None = None,
-        explore_at: int | None = None,
-        watch: Callable[[EnvPool, int], None] | None = None,
-    ) -> list[Episode]:
-        """Returns one whole episode for each seed, so that long episodes count as much as short ones.
+    def play(self, seeds: Sequence[int], way: Way) -> list[Episode]:
+        """Returns one episode for each seed, so that long episodes count as much as short ones.
 
-        `watch` gets each env that plays one, before each step.
+        One that fails is returned as far as it came. It is first tried again, unless the env gave a bad
+        sample: playing on until such an episode passes would keep only the lucky ones.
         """
-        exploration = None if explore_at is None else Exploration(self.rng, explore_at)
+        rng, baseline = np.random.default_rng([3, *seeds]), way.baseline
+        exploration = None if way.explore_at is None else Exploration(rng, way.explore_at)
         if baseline == RANDOM:
-            exploration, baseline = Exploration(self.rng, 0, uniform=True), None
-        longest = self._settings.evaluation_config.max_episode_steps
-        limit = min(longest, self._settings.max_episode_steps or longest)
+            exploration, baseline = Exploration(rng, 0, uniform=True), None
+        limit, supervisor = self._settings.evaluation_limit, self.supervisor
         waiting, episodes = [(seed, 1) for seed in seeds], []
         scored: dict[int, tuple[int, int]] = {}  # by env: its seed, and the number of this try
 
@@ -158,26 +165,30 @@ class Sampler:
             return [scored[env][0] if env in scored else spare for env, spare in spares]
 
         self.restart()
-        self.supervisor.drop_episodes()
+        self._drop_episodes()
         while scored or waiting:
-            if self.supervisor.idle:  # the envs that are not scored only fill the batch
-                self._begin_episodes(next_seeds, scored, patient=True, training=False)
-            if self.supervisor.can_step:
-                if watch:
-                    for env in scored.keys() - self.supervisor.idle:
-                        watch(self.envs, env)
+            self._lost = {}
+            if supervisor.idle:  # the envs that are not scored only fill the batch
+                self._begin_episodes(next_seeds, () if way.unheard else scored, patient=True, training=False)
+            if supervisor.can_step:
+                if way.watch:
+                    for env in scored.keys() - supervisor.idle:
+                        way.watch(self.envs, env)
                 for env, episode in self._finish_episodes(self._step(exploration, limit, baseline)).items():
                     if scored.pop(env, None) is not None:
+                        episode.is_cut = env in self._cut and limit != self._settings.max_episode_steps
                         episodes.append(episode)
-            for failed in sorted(self.supervisor.idle & scored.keys()):
-                seed, tries = scored.pop(failed)
-                if tries < EVALUATION_TRIES:
+            for env in sorted(supervisor.idle & scored.keys()):
+                seed, tries = scored.pop(env)
+                if tries < EVALUATION_TRIES and not supervisor.gave_bad_sample[env]:
                     waiting.append((seed, tries + 1))
-                else:
-                    message = f"The episode of seed {seed} failed {tries} times"
-                    events.report("episode_skipped", f"{message}, and is left out of the scores.")
-        if limit != self._settings.max_episode_steps and any(len(each) == limit for each in episodes):
-            logger.warning("Episodes were cut short by evaluation_config.max_episode_steps=%d.", limit)
+                    continue
+                lost = self._lost.get(env)
+                episodes.append(
+                    lost if lost is not None and lost.seed == seed else self._stats.never_begun(seed)
+                )
+                message = f"The episode of seed {seed} failed. It scores no more than the worst that ended."
+                events.report("episode_failed", message)
         return episodes
 
     def restart(self) -> None:
@@ -204,6 +215,10 @@ class Sampler:
     def draw_seeds(self, count: int) -> list[int]:
         """Seeds for training episodes."""
         return self.rng.integers(2**30, size=count).tolist()
+
+    def _drop_episodes(self) -> None:
+        self.supervisor.drop_episodes()
+        self._stats.drop(range(self.envs.num_envs))
 
     def _training_seeds(self, ready: np.ndarray) -> list[int]:
         first, self._first_seeds = self._first_seeds[: len(ready)], []
@@ -233,10 +248,11 @@ class Sampler:
         self._laps.end("simulator")
         if limit is not None:
             at_limit = (self._stats.lengths + 1 >= limit) & ~step.terminated
+            self._cut = np.flatnonzero(at_limit & ~step.truncated)
             step = step._replace(truncated=step.truncated | at_limit)
         step.replace_bad_ends(self._obs)
         step = self.supervisor.screen(step)
-        self._stats.drop(self.supervisor.idle)
+        self._lost = self._stats.drop(self.supervisor.idle)
         row["team_rewards"] = self._stats.add(self._obs.present, step)
         row["reward"], row["targets"] = step.reward, step.targets
         row["terminated"], row["truncated"] = step.terminated, step.truncated
@@ -266,10 +282,11 @@ class Sampler:
             self._obs.put(begun.envs, begun.obs_batch)
             self._memory[begun.envs] = 0
             self._absences.begin(begun.envs)
-            episodes = []
+            episodes, here = [], self.envs.workers[0].context
             for env, seed in zip(begun.envs.tolist(), begun.seeds, strict=True):
                 past = self._line_ups.begin(env, plan.opponents, self.rng) if self._line_ups else {}
                 episodes.append(Episode(f"{seed:08x}", seed, stage=int(self._stages[env]), past_groups=past))
+                episodes[-1].env = (here.runner_index, here.env_index + env)
             self._stats.begin(begun.envs, episodes, reported)
         elif not self.supervisor.can_step:
             time.sleep(0.01)
@@ -285,8 +302,7 @@ class Sampler:
     def _streams(self, rows: Columns) -> dict[str, Batch[np.ndarray]]:
         paid_apart, streams = self._settings.pays_agents, {}
         for watch in self._rivalries:
-            if warning := watch.add(rows["reward"][rows["acted"]]):
-                logger.warning(warning)
+            watch.add(rows["reward"][rows["acted"]])
         for column, group in enumerate(self.envs.team.groups):
             if (actor := self._actor.learning.get(group.name)) is not None:
                 team_reward = None if paid_apart else rows["team_rewards"][:, column]

@@ -79,6 +79,14 @@ def _chance_schedule(value: object) -> ScheduleValue:
     return _schedule(value)
 
 
+def _count_schedule(value: object) -> int | list[list[int]]:
+    points = points_of(value)
+    if not all(level >= 1 and level == int(level) for _, level in points):
+        raise ValueError("it is a whole number, 1 or more, or a schedule of such")
+    whole = [[int(step), int(level)] for step, level in points]
+    return whole if isinstance(value, list | tuple) else whole[0][1]
+
+
 def _code(value: object) -> object:
     if not (callable(value) or (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value))):
         raise ValueError("code is named as module:callable")
@@ -138,4 +146,5 @@ Mixer = Annotated[Any, PlainValidator(_mixer)]
 Player = Annotated[Any, PlainValidator(_player)]
 # Typed loosely, since pydantic warns when it dumps a list that a plain validator gave to a union.
 Schedule = Annotated[Any, PlainValidator(_schedule)]
+CountSchedule = Annotated[Any, PlainValidator(_count_schedule)]
 ChanceSchedule = Annotated[Any, PlainValidator(_chance_schedule)]

@@ -1,10 +1,13 @@
 """A module's weights as one vector. For a small network, a call for each tensor costs more than the sums."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+KEPT_MASKS = 4
 
 
 class FlatWeights:
@@ -19,6 +22,7 @@ class FlatWeights:
         self.vector = nn.Parameter(torch.cat([each.detach().flatten() for each in self._parameters]))
         parts = self.vector.data.split([each.numel() for each in self._parameters])
         self._views = [part.view(each.shape) for part, each in zip(parts, self._parameters, strict=True)]
+        self._masks: dict[tuple[bool, ...], Tensor] = {}
         self._link()
 
     def gradient(self, loss: Tensor) -> Tensor:
@@ -30,6 +34,20 @@ class FlatWeights:
         self.vector.grad = torch.cat([part.flatten() for part in parts])
         self._link()  # a network may move its weights, as `flatten_parameters` does, and would stop learning
         return self.vector.grad
+
+    def reached(self) -> Tensor:
+        """1 for each weight of a parameter that the last loss depends on, and 0 for the rest."""
+        flags = tuple(each.grad is not None for each in self._parameters)
+        if flags not in self._masks:
+            self._masks = dict(list(self._masks.items())[-KEPT_MASKS:])
+            parts = zip(self._parameters, flags, strict=True)
+            self._masks[flags] = torch.cat([each.new_full((each.numel(),), flag) for each, flag in parts])
+        return self._masks[flags]
+
+    @property
+    def all_reached(self) -> bool:
+        """Whether the last loss depends on every parameter."""
+        return all(each.grad is not None for each in self._parameters)
 
     def arranged(self, saved: Tensor, layout: Sequence[Sequence[Any]] | None, added_size: int) -> Tensor:
         """A vector of that `layout`, in this one's order, with zeros for new parameters.
@@ -50,6 +68,23 @@ class FlatWeights:
         for parameter, view in zip(self._parameters, self._views, strict=True):
             if parameter.data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.data)
+
+
+@contextmanager
+def held_still(vector: nn.Parameter, optimizer: torch.optim.Optimizer, idle: Tensor | None) -> Iterator[None]:
+    """Undoes a step for the weights that are `idle`, and for their moments.
+
+    In one vector a missing gradient is 0, and momentum would go on moving its weights.
+    """
+    if idle is None:
+        yield
+        return
+    moments = [each for each in optimizer.state[vector].values() if isinstance(each, Tensor)]
+    tensors = [vector.data, *(each for each in moments if each.shape == vector.shape)]
+    before = [each.clone() for each in tensors]
+    yield
+    for tensor, old in zip(tensors, before, strict=True):
+        torch.where(idle, old, tensor, out=tensor)
 
 
 class FlatAdam(torch.optim.Adam):

@@ -1,7 +1,6 @@
 """What the training loops share: their counters, and the learning of one batch."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import methodcaller
@@ -11,16 +10,16 @@ from marl.config.settings import Settings
 from marl.envs.specs.groups import module_id
 from marl.runs.event_log import EventLog
 from marl.runs.results import SamplingSummary
-from marl.sampling.rollout import Episode, Rollout, summarise
+from marl.sampling.rollout import Rollout, summarise
 from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RngState
 from marl.sampling.timing import TimeSplit
 from marl.training.curriculum import FEWEST_EPISODES, check_goals, reached_goal
 from marl.training.opponent_pool import OpponentPool
+from marl.training.recent_episodes import RecentEpisodes
 
 STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
-CUTS: Final = "num_truncations_lifetime"
 VERSION: Final = "weights_version"  # the rounds of learning behind the weights
 Statistics = dict[str, dict[str, float]]  # of the last update, by group
 Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
@@ -50,9 +49,9 @@ class Loop(ABC):
     ) -> None:
         self._settings, self._runners, self._update = settings, runners, learn
         self._metrics, self._log = metrics, log
-        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, CUTS: 0, VERSION: 0}
+        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
-        self._recent: deque[Episode] = deque(maxlen=settings.metrics_num_episodes_for_smoothing)
+        self._recent = RecentEpisodes(settings.metrics_num_episodes_for_smoothing)
         self.stage, self._checked_stage, self._is_restored = 0, -1, False  # for any curriculum
         self.opponents: OpponentPool | None = None  # given for self-play
         self._reported_values: dict[str, float] = {}
@@ -65,7 +64,7 @@ class Loop(ABC):
     def summary(self) -> SamplingSummary:
         """The latest episodes' statistics, and the counters."""
         return {
-            **summarise(self._recent),
+            **summarise(self._recent.episodes()),
             STEPS: self.counts[STEPS],
             EPISODES: self.counts[EPISODES],
             VERSION: self.counts[VERSION],
@@ -78,7 +77,8 @@ class Loop(ABC):
         if not (stages := self._settings.curriculum):
             return False
         fewest = min(FEWEST_EPISODES, self._settings.metrics_num_episodes_for_smoothing)
-        stage, judged = stages[self.stage], self._recent if len(self._recent) >= fewest else ()
+        recent = self._recent.episodes()
+        stage, judged = stages[self.stage], recent if len(recent) >= fewest else ()
         if judged and self._checked_stage != self.stage:
             self._checked_stage = self.stage
             # Later on, a refusal would end a run that may be hours old.
@@ -121,14 +121,13 @@ class Loop(ABC):
         return Rollout(streams, [], left["steps"], version=left["version"])
 
     def _count(self, rollout: Rollout) -> None:
-        self._recent.extend(episode for episode in rollout.episodes if episode.stage == self.stage)
+        self._recent.add([each for each in (*rollout.failed, *rollout.episodes) if each.stage == self.stage])
         if self.opponents:
             for episode in rollout.episodes:
                 self.opponents.record(episode)
         self._earned += rollout.reward
         self.counts[STEPS] += rollout.steps
         self.counts[EPISODES] += len(rollout.episodes)
-        self.counts[CUTS] += sum(each.is_truncated and not each.is_terminated for each in rollout.episodes)
         log = self._metrics.log_value
         log(("env_runners", STEPS), rollout.steps, reduce="lifetime_sum")  # RLlib ends an iteration by this
         log(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
@@ -138,7 +137,7 @@ class Loop(ABC):
         metrics, lag = self._metrics, self.counts[VERSION] - rollout.version
         metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
         with metrics.log_time(("timers", "learner_update_timer")):
-            progress = {key: self.counts[key] for key in (STEPS, EPISODES, CUTS)} | {"weights_lag": lag}
+            progress = {key: self.counts[key] for key in (STEPS, EPISODES)} | {"weights_lag": lag}
             results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
         self.counts[VERSION] += 1
         for name, statistics in results.items():

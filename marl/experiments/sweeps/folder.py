@@ -20,6 +20,7 @@ from marl.schema.section import Values
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
 FORMAT = 4
+SETTINGS_VERSIONS = {1: 1, 2: 2, 3: 3, 4: 6}  # the checkpoint format that came with each of ours
 Status = Literal["waiting", "running", "done", "stopped early", "failed"]
 
 
@@ -88,7 +89,9 @@ class SweepFolder:
     def experiment_of(self, changes: Values) -> Experiment:
         """The checked experiment of the trial with these changes."""
         values = self.experiment.given | {"sweep": None}
-        values = with_former_defaults(values, algorithm_of(values, changes), self._first_format)
+        values = with_former_defaults(
+            values, algorithm_of(values, changes), SETTINGS_VERSIONS[self._first_format]
+        )
         # The algorithm first, since a change of it drops settings.
         ordered = sorted(changes.items(), key=lambda change: change[0] != "algorithm")
         try:

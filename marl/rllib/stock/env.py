@@ -38,7 +38,7 @@ class StockEnv(MultiAgentEnv):
         }
         self.observation_spaces = {id: _observed(group) for id, (_, group, _) in self._places.items()}
         self.action_spaces = {id: _acted(group) for id, (_, group, _) in self._places.items()}
-        self._rewards = TeamRewards(team, team.members, 1, team_reward == "mean", set())
+        self._rewards = TeamRewards(team, team.members, 1, team_reward)
         self._rng = np.random.default_rng(envs.workers[0].context.seed)
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[MultiAgentDict, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from marl.envs.vector.pool import EnvPool
 from marl.errors import Stopped
 from marl.sampling.rollout import Episode, Rollout
-from marl.sampling.sampler import RngState
+from marl.sampling.sampler import RngState, Way
 from marl.sampling.shards.shard import Progress, Shard
 
 T = TypeVar("T")
@@ -91,17 +91,11 @@ class ShardedSampler:
         rollout.seconds = dict(seconds)
         return rollout
 
-    def play(
-        self,
-        seeds: Sequence[int],
-        baseline: str | None = None,
-        explore_at: int | None = None,
-        watch: Callable[[EnvPool, int], None] | None = None,
-    ) -> list[Episode]:
+    def play(self, seeds: Sequence[int], way: Way) -> list[Episode]:
         """As Sampler's, with the seeds dealt out."""
         shards = self._idle()
         jobs = {
-            shard: partial(shard.sampler.play, seeds[place :: len(shards)], baseline, explore_at, watch)
+            shard: partial(shard.sampler.play, seeds[place :: len(shards)], way)
             for place, shard in enumerate(shards[: len(seeds)])
         }
         return [episode for played in self._each(jobs) for episode in played]

@@ -1,6 +1,7 @@
 """Joining an env's fragments back together, so that returns and memories span them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ def stitched(parts: Sequence[Rollout]) -> Rollout:
     """One rollout of the parts, in which each env's rows follow one another."""
     rollout = Rollout.join(parts)
     streams = {name: _stitched(stream) for name, stream in rollout.streams.items()}
-    return Rollout(streams, rollout.episodes, rollout.steps, rollout.reward, rollout.version)
+    return replace(rollout, streams=streams, seconds={})
 
 
 def _stitched(stream: Batch[np.ndarray]) -> Batch[np.ndarray]:
