@@ -18,8 +18,8 @@ def _count(mask: Tensor, values: Tensor) -> Tensor:
 def borrowed_values(values: Tensor, present: Tensor) -> Tensor:
     """For each absent agent, the mean of the `values` `[..., N]` of those present; 0 for the others.
 
-    An independent learner fits only the difference to that. On its own it no longer sees the episode go on,
-    so its value would drift from theirs, and could make a death look better than it is.
+    An independent learner's value rests on that. On its own it no longer sees the episode go on, so its
+    value would drift from theirs, and could make a death look better than it is.
     """
     mean = values.where(present, 0).sum(-1, keepdim=True) / present.sum(-1, keepdim=True).clamp(min=1)
     return mean.where(~present, 0)

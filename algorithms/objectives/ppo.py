@@ -78,8 +78,7 @@ class PPOObjective(Objective):
         chunks = [map_columns(itemgetter(slice(at, at + size)), stream) for at in range(0, len(acted), size)]
 
         value = self.return_normalizer.undo(torch.cat([self._value(chunk) for chunk in chunks]))  # [R, N]
-        borrowed = self._from_teammates(value, stream["present"])
-        value = value + borrowed
+        value = borrowed_values(value, stream["present"]).where(self._borrows(stream["present"]), value)
         # GAE (Schulman et al. 2016) is the lambda return less the value. The stream is one window, [1, R, N].
         reward, next_value = actor.reward_scale(stream["reward"]), value.roll(-1, 0)
         steps = (reward[None], stream["terminated"][None], acted[None], next_value[None])
@@ -101,7 +100,7 @@ class PPOObjective(Objective):
         advantage = advantage / (spread.maximum(self._least_spread(reward, acted)) + 1e-8) * weight
         self.return_normalizer.update(returns, acted)
         self.value_mean = masked_mean(value, acting) * actor.reward_scale.size
-        return stream | {"advantage": advantage, "target": self.return_normalizer(returns - borrowed)}
+        return stream | {"advantage": advantage, "target": self.return_normalizer(returns)}
 
     def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """L_policy - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream.
@@ -117,8 +116,9 @@ class PPOObjective(Objective):
             loss, entropy = outputs.new_zeros(()), masked_mean(entropies, acting)
         else:
             policy_loss, entropy = self.policy_terms(log_prob - rows["log_prob"], entropies, rows)
-            # An absent agent's critic trains on, so that its last actions answer for what is earned later.
-            value_loss = td_loss(self._value(rows), rows["target"], rows["acted"])
+            # An absent agent keeps a value, so that its last actions answer for what is earned later.
+            fitted = rows["acted"] & ~self._borrows(rows["present"])
+            value_loss = td_loss(self._value(rows), rows["target"], fitted)
             loss = (1 - share) * policy_loss + settings.vf_loss_coeff * value_loss
             parts = {"policy_loss": policy_loss, "vf_loss": value_loss, "value_mean": self.value_mean}
         if self._teacher:
@@ -146,11 +146,11 @@ class PPOObjective(Objective):
         span = paid.amax() - paid.amin()
         return self.settings.advantage_floor * span.clamp(max=1).where(span > 0, 1)
 
-    def _from_teammates(self, value: Tensor, present: Tensor) -> Tensor:
-        """What is added to the values of absent agents, `[R, N]`, where the critic cannot see the team."""
+    def _borrows(self, present: Tensor) -> Tensor:
+        """The absent agents that take their teammates' value, since their own critic cannot see the team."""
         if self.state is not None or self.settings.individual_rewards:
-            return torch.zeros_like(value)
-        return borrowed_values(value - self.return_normalizer.undo(torch.zeros_like(value)), present)
+            return present.new_zeros(())
+        return ~present & present.any(-1, keepdim=True)
 
     def _value(self, rows: Batch[Tensor]) -> Tensor:
         rows = rows | {"extra": rows["memory"]}
