@@ -9,24 +9,31 @@ import onnxruntime
 import pytest
 from harness import ROOT, lines, marl_says
 from public_surface import surface
-from stored_runs import COMMON, RUNS, SWEEP, actions_of, resumed
+from stored_runs import COMMON, SWEEP, actions_of, resumed
 
-from marl.config.experiment import check_experiment
+from marl.config.experiment import check_experiment, load_experiment
 from marl.experiments.sweeps.folder import SweepFolder
+from marl.runs.checkpoint import Checkpoint
+from marl.schema.values import scheduled
 
 STORED = ROOT / "tests/stored/f84c83e"
+each_run = pytest.mark.parametrize(
+    "run",
+    [file.with_suffix("") for file in sorted(ROOT.glob("tests/stored/*/*.npz"))],
+    ids=lambda run: f"{run.parent.name}-{run.name}",
+)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_policy_acts_as_it_did(name):
-    expected = np.load(STORED / f"{name}.npz")["actions"]
+@each_run
+def test_a_stored_policy_acts_as_it_did(run):
+    expected = np.load(f"{run}.npz")["actions"]
     assert len(set(expected)) > 1
-    np.testing.assert_allclose(actions_of(STORED / name, name), expected, atol=1e-5)
+    np.testing.assert_allclose(actions_of(run, run.name), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_resumes_to_the_same_weights_and_moments(name):
-    expected, found = dict(np.load(STORED / f"{name}.npz")), resumed(STORED / name, Path("run"))
+@each_run
+def test_a_stored_run_resumes_to_the_same_weights_and_moments(run):
+    expected, found = dict(np.load(f"{run}.npz")), resumed(run, Path("run"))
     del expected["actions"]
     assert found.keys() >= expected.keys() and len(lines("run/metrics.jsonl")) == 2
     for key in (key for key in expected if "/adam/exp_avg" in key):  # newer parameters come last
@@ -39,6 +46,42 @@ def test_a_stored_run_resumes_to_the_same_weights_and_moments(name):
         ]
         now, then = (np.concatenate([each[key].ravel() for key in keys]) for each in (found, expected))
         assert np.linalg.norm(now - then) <= 0.005 * np.linalg.norm(then), kind
+
+
+@pytest.mark.parametrize("name", ["rules", "masac", "ppo", "mappo"])
+def test_a_stored_config_repeats_its_run(name):
+    run = ROOT / "tests/stored/b75ac04" / name
+    marl_says("train", run / "config.yaml", "--out", "again")
+    then, now = (Checkpoint(each).read("policy")["default_policy"] for each in (run, "again"))
+    for key in then:
+        np.testing.assert_allclose(now[key], then[key], atol=1e-3, err_msg=key)
+
+
+def test_a_first_releases_config_gets_that_releases_defaults_wherever_it_lies():
+    shutil.copy(STORED / "qmix/config.yaml", "mine.yaml")
+    settings = load_experiment("mine.yaml").settings
+    assert not any([settings.layer_norm, settings.advantage_learning, settings.robust_normalization])
+    assert settings.evaluation_limit == 100_000
+
+
+def test_the_values_that_a_stored_run_chose_by_rule_are_written_down():
+    shutil.copytree(ROOT / "tests/stored/b75ac04/rules", "run", symlinks=True)
+    row = {"env_steps": 100_000, "learners": {"default_policy": {"gamma": 0.98, "epsilon": 0.15}}}
+    Path("run/metrics.jsonl").write_text(json.dumps(row) + '\n{"env_st')
+    settings = load_experiment("run/config.yaml").settings
+    assert settings.gamma == 0.98
+    found = [scheduled(settings.epsilon, steps) for steps in (5000, 100_000, 800_000, 3_000_000)]
+    assert found == pytest.approx([0.525, 0.15, 0.1, 0.05], abs=1e-3)
+    sizes = [scheduled(settings.train_batch_size_per_learner, steps) for steps in (0, 10**5, 10**6)]
+    assert sizes == [128, 256, 512] and scheduled(settings.tau, 8000) == pytest.approx(0.1 / 3, rel=0.01)
+
+
+def test_a_sweep_of_the_last_release_keeps_its_defaults_and_a_new_one_gets_todays():
+    shutil.copytree(ROOT / "tests/stored/b75ac04/sweep", "old", symlinks=True)
+    old = SweepFolder.open(Path("old"))
+    then, now = (each.experiment_of({}).settings for each in (old, SweepFolder(Path("new"), old.experiment)))
+    assert (then.advantage_floor, then.robust_normalization, then.layer_norm) == (0, False, True)
+    assert (now.advantage_floor, now.robust_normalization) == (0.05, True)
 
 
 def test_a_stored_sweep_is_reported_and_its_new_trials_are_like_its_old_ones():

@@ -17,6 +17,7 @@ from marl.errors import ConfigError
 from marl.files import Json, read_lines
 from marl.runs.folder import MARKER, read_config, read_marker
 from marl.runs.metrics_log import numbers
+from marl.runs.results import caution_of
 
 logger = logging.getLogger("marl")
 INCIDENTAL = (
@@ -66,7 +67,7 @@ class Variant:
 
     @property
     def doubts(self) -> list[str]:
-        """What makes its runs a poor sample."""
+        """What makes its runs a poor sample, or their scores partial."""
         seeds, ends = Counter(run.seed for run in self.runs), [run.env_steps for run in self.runs]
         found = [
             f"Seed {seed} ran {count} times, so the interval is too narrow."
@@ -78,6 +79,9 @@ class Variant:
                 f"Its runs ended between {min(ends):,} and {max(ends):,} env steps. "
                 "Scores mix those ends, and curves stop at the first."
             )
+        for run in self.runs:
+            if caution := caution_of(run.evaluation):
+                found.append(f"Of the final episodes of seed {run.seed}, {caution}.")
         return found
 
 

@@ -1,62 +1,150 @@
-"""Defaults that are chosen during a run, and settings that hold them fixed."""
+"""Defaults are what config.yaml says, and typing one changes nothing."""
 
 import pickle
 
+import numpy as np
 import pytest
 import small_games as games
+import torch
+import traps
 from gymnasium import spaces
-from harness import built, config_for, group_of
+from harness import built, config_for, group_of, learn, random_stream
 
-from marl.algorithms.nn.actors import QActor
-from marl.config.algorithm_settings import QSettings
+from marl.algorithms.nn.actors import QActor, StochasticActor
+from marl.algorithms.objectives.ppo import PPOObjective
+from marl.config.algorithm_settings import SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
 
 
+def test_the_discount_does_not_follow_a_time_limit():
+    with built(config_for("dqn", games.Cues, training_intensity=1)) as trained:
+        assert trained.train()["learners"]["default_policy"]["gamma"] == 0.99
+
+
+@pytest.mark.slow
+def test_a_late_reward_is_worth_waiting_for():
+    with built(config_for("dqn", traps.Invest, num_envs_per_env_runner=8)) as trained:
+        learn(trained, 2.5, steps=20_000)  # the early one is 1, and random play gets 1.75
+
+
+def test_epsilon_does_not_follow_the_rewards():
+    actor = QActor(group_of(spaces.Discrete(2)), QSettings().architecture(), QSettings())
+    assert actor.reward_scale.count == 0 and actor.epsilon(100_000) == 0.05
+
+
 @pytest.mark.parametrize(
-    ("settings", "gamma"),
+    ("given", "every", "tau"),
     [
-        ({"env_config": {"cut": False}}, 0.99),
-        ({}, 0.95),
-        ({"gamma": 0.99}, 0.99),
+        ({}, 0, TAU),
+        ({"target_network_update_freq": 0}, 0, TAU),
+        ({"tau": 0.005}, 0, 0.005),
+        ({"tau": 1}, 200, 1),
+        ({"target_network_update_freq": 50}, 50, 1),
+        ({"target_network_update_freq": 50, "tau": 0.5}, 50, 0.5),
     ],
 )
-def test_the_discount_follows_a_time_limit_unless_it_is_given(settings, gamma):
-    with built(config_for("dqn", games.Cues, training_intensity=1, **settings)) as trained:
-        assert trained.train()["learners"]["default_policy"]["gamma"] == pytest.approx(gamma)
+def test_target_updates_are_recorded_and_never_become_a_copy_after_each_update(given, every, tau):
+    recorded = QSettings(**given).to_json()
+    assert (recorded["target_network_update_freq"], recorded["tau"]) == (every, tau)
 
 
-@pytest.mark.parametrize(("length", "gamma"), [(100, 0.98), (1000, 0.99)])
-def test_the_horizon_is_half_of_an_episode_that_is_cut(length, gamma):
-    assert QSettings().discount(1 / length) == pytest.approx(gamma)
+@pytest.mark.parametrize("algorithm", ["qmix", "dqn", "ppo", "masac"])
+def test_typing_any_default_or_null_changes_nothing(algorithm):
+    def in_use(**given):
+        settings = SETTINGS[algorithm].check(given)
+        return settings.to_json() | settings.chosen_defaults()
+
+    defaults = in_use()
+    for key, value in [*defaults.items(), ("gamma", None), ("train_batch_size_per_learner", None)]:
+        assert in_use(**{key: value}) == defaults, key
 
 
 @pytest.mark.parametrize(
-    ("given", "rewarded", "epsilon"),
-    [(None, 0, 0.3), (None, 5000, 0.15), (None, 50_000, 0.05), (0.1, 0, 0.1)],
+    "given", [{"tau": 0}, {"tau": [[0, 1], [9, 0]]}, {"train_batch_size_per_learner": [[0, 1.5]]}]
 )
-def test_rare_rewards_keep_exploration_up_unless_it_is_given(given, rewarded, epsilon):
-    settings = QSettings(epsilon=given)
-    actor = QActor(group_of(spaces.Discrete(2)), settings.architecture(), settings)
-    actor.reward_scale.count += rewarded
-    assert actor.epsilon(100_000) == pytest.approx(epsilon)
+def test_a_schedule_that_cannot_be_followed_is_refused(given):
+    with pytest.raises(ConfigError, match=next(iter(given))):
+        QSettings.check(given)
 
 
-def test_batches_grow_and_targets_slow_down_unless_they_are_given():
-    free, held = QSettings(), QSettings(train_batch_size_per_learner=128, target_network_update_freq=50)
-    assert [free.batch_size(steps) for steps in (0, 10**5, 10**6)] == [128, 256, 512]
-    assert [free.target_updates(steps) for steps in (0, 10**6)] == [(0, 0.1), (0, 0.01)]
-    assert (held.batch_size(10**6), held.target_updates(10**6)) == (128, (50, 1))
-    assert QSettings(tau=0.5).target_updates() == (200, 0.5)
-
-
-def test_a_config_shows_numbers_for_them_and_its_copies_still_leave_them_open():
+def test_a_configs_copies_leave_dependent_defaults_open():
     config = config_for("qmix")
     assert (config.gamma, config.train_batch_size_per_learner, config.sequence_length) == (0.99, 128, 8)
     rebuilt = type(config)().update_from_dict(config.to_dict())
     for each in (config.copy(), rebuilt, pickle.loads(pickle.dumps(config))):
-        settings = each.settings()
-        assert settings.gamma is settings.train_batch_size_per_learner is settings.epsilon is None
-    assert config.training(gamma=config.gamma).settings().gamma == 0.99
+        assert each.training(n_step=3, recurrent=True).td_lambda == 0 and each.sequence_length == 64
+
+
+@pytest.mark.parametrize(
+    ("key", "setting", "scaled"),
+    [
+        ("train_batch_size", "train_batch_size_per_learner", 32),
+        ("train_batch_size_per_learner", "train_batch_size_per_learner", 32),
+        ("num_epochs", "num_epochs", 4),
+        ("lambda", "lambda_", 0.72),
+        ("entropy_coeff", "entropy_coeff", 0.008),
+        ("gamma", "gamma", 0.792),
+    ],
+)
+def test_a_scheduler_finds_the_value_in_use_and_its_change_is_taken(key, setting, scaled):
+    config = config_for("ppo").training(train_batch_size=40)
+    values = config.to_dict()
+    values[key] = type(values[key])(values[key] * 0.8)
+    assert getattr(type(config)().update_from_dict(values).settings(), setting) == pytest.approx(scaled)
+
+
+@pytest.mark.parametrize(("pay", "spread"), [(0, (0, 0.2)), (1, (0.99, 1.01))])
+def test_ppo_leaves_the_critics_noise_small_in_a_batch_with_no_reward(pay, spread):
+    group, settings = group_of(spaces.Discrete(2)), PPOSettings()
+    actor = StochasticActor(group, settings.architecture())
+    objective = PPOObjective(actor, group, settings)
+    objective.return_normalizer.scale.fill_(100)  # its values are near 0, as after many such batches
+    stream = {name: torch.from_numpy(column) for name, column in random_stream(group, 200).items()}
+    rows = objective.prepare(actor, stream | {"reward": pay * stream["reward"]})
+    assert spread[0] < rows["advantage"][rows["present"] & rows["acted"]].square().mean().sqrt() < spread[1]
+
+
+def test_a_parameter_with_no_gradient_does_not_move():
+    settings = {"model_config": {"encoder": "traps:Freezing"}, "train_batch_size_per_learner": 256}
+    with built(config_for("ppo", min_sample_timesteps_per_iteration=0, **settings)) as trained:
+        gains = []
+        for frozen in (False, True, True):
+            traps.Freezing.frozen = frozen
+            trained.train()
+            gains.append(trained.get_module().actor.network.encoder.module.gain.detach().numpy())
+    assert (gains[0] != 1).all() and np.array_equal(gains[0], gains[2])
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_masacs_critic_uses_the_users_encoder(apart):
+    class Unlike(games.Cues):
+        def observation_space(self, agent):
+            return spaces.Box(0, 1, (5, 1) if apart and agent == "agent_0" else (5,))
+
+        def observe(self, agents):
+            return {a: x.reshape(self.observation_space(a).shape) for a, x in super().observe(agents).items()}
+
+    traps.Freezing.frozen = False
+    settings = {"model_config": {"encoder": "traps:Freezing"}, "share_weights": not apart}
+    with built(config_for("masac", Unlike, training_intensity=2, **settings)) as trained:
+        trained.train()
+        weights = trained.get_state()["learner_group"]["learner"]["rl_module"]["default_policy"]
+    gains = [each for key, each in weights.items() if key.startswith("objective.critic") and "gain" in key]
+    assert len(gains) == (3 if apart else 1) and all((each != 1).any() for each in gains)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "first"), [(0, np.inf, 1), (-np.inf, -50, -51), (-5, np.inf, 0), (-np.inf, np.inf, 0)]
+)
+def test_a_new_policy_starts_inside_a_lone_bound(low, high, first):
+    actor = StochasticActor(group_of(spaces.Box(low, high, (1,))), PPOSettings().architecture())
+    assert actor.network.head.bias.tolist() == [first]
+
+
+@pytest.mark.slow
+def test_a_throttle_with_a_floor_and_no_ceiling_is_learned():
+    with built(config_for("ppo", traps.Throttle, num_envs_per_env_runner=8)) as trained:
+        learn(trained, 4.7, steps=20_000)  # at the floor, where it used to stick, it gets 4.38
 
 
 @pytest.mark.parametrize(("fragment", "warned"), [(16, True), (None, False)])

@@ -3,12 +3,14 @@
 import gymnasium
 import numpy as np
 import pytest
+import traps
 from fakes import Scripted
 from gymnasium import spaces
-from harness import built, config_for, group_of, marl_says
+from harness import built, config_for, group_of, learn, marl_says
 
 import marl
 from marl.envs.specs.rewards import RivalryWatch, rivalry
+from marl.errors import ConfigError
 
 BIT = spaces.Box(0, 1, (1,))
 
@@ -30,9 +32,35 @@ def b_dies_at_once(a, b):
     return lambda: Scripted(script)  # `c` never joins, and is not counted
 
 
-@pytest.mark.parametrize(("b", "mean"), [(0.2, (3 + 0.2) / 2), (0, 3 / 2), (1, 3)])
-def test_a_death_does_not_shrink_the_divisor_and_a_shared_reward_counts_once(b, mean):
+@pytest.mark.parametrize(("b", "mean"), [(0.2, (3 + 0.2) / 2), (0, 3 / 2), (1, 2)])
+def test_a_death_does_not_shrink_the_divisor_however_the_agents_are_paid(b, mean):
     assert returns(b_dies_at_once(1, b)) == pytest.approx((mean, 3 + b))
+
+
+def test_a_shared_reward_counts_once_however_many_are_left():
+    assert returns(b_dies_at_once(1, 1), team_reward="shared") == (3, 4)
+
+
+def test_a_shared_reward_that_differs_is_refused():
+    with pytest.raises(ConfigError, match=r"'b' was paid 0\.2 and a teammate 1"):
+        returns(b_dies_at_once(1, 0.2), team_reward="shared")
+
+
+def test_a_newcomer_counts_for_the_whole_episode():
+    script = [
+        {"a": ([0],)},
+        {"a": ([0], 6)},
+        {"a": ([0], 0), "b": ([0],)},
+        dict.fromkeys("ab", ([0], 1, True)),
+    ]
+    assert returns(lambda: Scripted(script)) == pytest.approx(((7 + 1) / 2, 8))
+
+
+@pytest.mark.parametrize("env", [traps.SplitPie, traps.Survive])
+def test_agents_learn_to_stay_alive(env):
+    with built(config_for("ppo", env, num_envs_per_env_runner=8)) as trained:
+        learn(trained, 10, steps=8000)  # random play gets 4 at most
+        assert trained.train()["env_runners"]["episode_return_mean"] > 7
 
 
 class OneNumber(gymnasium.Env):
@@ -47,16 +75,28 @@ class OneNumber(gymnasium.Env):
         return np.zeros((3, 1)), 2.0, False, self.time == 5, {}
 
 
-@pytest.mark.parametrize("team_reward", ["mean", "sum"])
+@pytest.mark.parametrize("team_reward", ["mean", "sum", "shared"])
 def test_one_number_for_all_counts_once(team_reward):
     assert returns(OneNumber, team_reward=team_reward) == (10, 10)
 
 
-def test_simple_tags_prey_gets_a_warning_from_check_and_from_train(caplog):
+def test_simple_tags_prey_gets_a_warning_from_check_and_stops_a_run():
     tag = ["cue-matching", "env=mpe2.simple_tag_v4:parallel_env", "algorithm=mappo"]
     assert "gains when 'agent_0' loses" in marl_says("check", *tag)
-    marl_says("train", *tag, "stop.env_steps=4000", "num_epochs=1", "final_evaluation_episodes=0")
-    assert caplog.text.count("gains when 'agent_0' loses") == 1
+    with pytest.raises(ConfigError, match=r"gains when 'agent_0' loses.*allow_competition"):
+        with built(config_for("mappo", "mpe2.simple_tag_v4:parallel_env", num_epochs=1)) as trained:
+            for _ in range(4):
+                trained.train()
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"),
+    [({"allow_competition": True}, 0), ({"groups": {"all": ["*"]}}, 1), ({"individual_rewards": True}, 0)],
+)
+def test_rivals_train_on_where_the_file_says_how(settings, warnings, caplog):
+    with built(config_for("ppo", traps.Rivals, num_epochs=1, **settings)) as trained:
+        assert [trained.train()["training_iteration"] for _ in range(2)] == [1, 2]
+    assert caplog.text.count("'hunter' gains when 'prey' loses") == warnings
 
 
 def test_allies_get_no_warning():
@@ -64,5 +104,7 @@ def test_allies_get_no_warning():
     noise, hit, turn = random.normal(size=(4000, 2)), random.random(4000) < 0.1, np.arange(4000) % 2
     for rewards in (noise, noise - 5, np.c_[hit, np.full(4000, -0.1)], np.c_[turn, 1 - turn]):
         assert rivalry(group, rewards) is None
-    watch, chase = RivalryWatch(group), np.c_[noise[:, 0] - 5, -noise[:, 0] - 5]
-    assert sum(watch.add(part) is not None for part in np.split(chase, 40)) == 1
+    watch, chase = RivalryWatch(group, has_groups=False), np.c_[noise[:, 0] - 5, -noise[:, 0] - 5]
+    with pytest.raises(ConfigError, match="gains when"):
+        for part in np.split(chase, 40):
+            watch.add(part)

@@ -100,7 +100,7 @@ def test_evaluation_by_timesteps_and_by_a_custom_function():
         assert trained.evaluate() == {"lengths": [10, 10]}
 
 
-@pytest.mark.parametrize(("rule", "expected"), [("mean", 2), ("sum", 5)])
+@pytest.mark.parametrize(("rule", "expected"), [("shared", 2), ("mean", pytest.approx(5 / 3)), ("sum", 5)])
 def test_a_shared_reward_counts_once(rule, expected):
     script = [
         dict.fromkeys("abc", ([0],)),

@@ -114,7 +114,7 @@ def test_old_keys_laid_over_a_whole_config():
     whole["model"]["fcnet_hiddens"] = [8]
     made = QMIXConfig().update_from_dict(whole | {"num_workers": 2, "buffer_size": 5}).settings()
     assert (made.num_env_runners, made.replay_capacity, made.network.fcnet_hiddens) == (2, 5, [8])
-    assert made.normalize_observations and made.batch_size() == 128  # not RLlib's defaults
+    assert made.normalize_observations and made.train_batch_size_per_learner == 128  # not RLlib's defaults
 
 
 def test_a_config_that_tune_has_stored_and_restored():

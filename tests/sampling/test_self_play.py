@@ -162,7 +162,7 @@ def test_self_play_has_defaults_of_its_own_which_yield_to_given_values():
     from_file = check_experiment("", {"algorithm": "ppo", "env": "cue-matching", "self_play": True})
     for each in (config, type(config)().update_from_dict(config.to_dict())):
         assert chosen(each.settings()) == chosen(from_file.settings) == (2, 0.6, 0.15, [256, 128])
-    assert [config.settings().discount(episodes_per_step=1 / steps) for steps in (20, 1000)] == [0.9, 0.99]
+    assert config.settings().gamma == 0.99
     assert config.num_epochs == 2 and config.settings().entropy_bonus(discrete=False) == 0.01
     config.training(num_epochs=6, lambda_=0.9, entropy_coeff=0.01, model_config={"fcnet_hiddens": [64, 64]})
     assert chosen(config.settings()) == (6, 0.9, 0.01, [64, 64])

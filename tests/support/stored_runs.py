@@ -1,6 +1,7 @@
 """The tiny runs in tests/stored, and how they are made.
 
-To add a release's, run `python tests/support/stored_runs.py tests/stored/COMMIT` with that release's marl.
+To add a release's, run `python tests/support/stored_runs.py tests/stored/COMMIT RUN...` with that release's
+marl.
 """
 
 import json
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from typer.testing import CliRunner
 
@@ -37,6 +39,7 @@ Q = {
 }
 PPO = {"train_batch_size_per_learner": STEPS, "minibatch_size": 64, "num_epochs": 4, "lr": 0.01}
 FILTERS = {"fcnet_hiddens": [8], "fcnet_activation": "tanh", "conv_filters": [[4, 2, 2]]}
+GLANCE = {"fcnet_hiddens": [8], "encoder": "stored_runs:glance"}
 RUNS = {
     "qmix": {"algorithm": "qmix", "mixing_embed_dim": 4, **Q},
     "vdn": {"algorithm": "vdn", "groups": {"a": ["agent_0"], "b": ["agent_1"]}, "n_step": 2, **Q},
@@ -46,6 +49,14 @@ RUNS = {
     "recurrent": {"algorithm": "qmix", "recurrent": True, "mixing_embed_dim": 4, **Q},
     "images": {"algorithm": "mappo", "env_config": {"picture": "uint8"}, "model_config": FILTERS, **PPO},
     "grids": {"algorithm": "ppo", "env_config": {"picture": "float32"}, "model_config": FILTERS, **PPO},
+    "rules": {
+        "algorithm": "vdn",
+        **Q,
+        "max_episode_steps": 7,
+        "gamma": None,
+        "train_batch_size_per_learner": None,
+    },
+    "masac": {"algorithm": "masac", "env_config": {"picture": "uint8"}, "model_config": GLANCE, **Q},
 }
 SWEEP = RUNS["grids"] | {"sweep": {"grid": {"lr": [0.01]}}}
 
@@ -72,6 +83,10 @@ class Cues(CueMatching):
         return super().step({agent: int(np.round(action).item()) for agent, action in actions.items()})
 
 
+def glance(space):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 6))
+
+
 def says(*words):
     result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -79,7 +94,7 @@ def says(*words):
 
 def actions_of(run, name):
     """The policy's, on the first observations of some episodes."""
-    policy, env = marl.load_policy(run), Cues(**RUNS[name].get("env_config", {}))
+    policy, env = marl.load_policy(run, encoder=glance), Cues(**RUNS[name].get("env_config", {}))
     chosen = [policy.act(env.reset(seed)[0]) for seed in range(40)]
     return np.array([list(each.values()) for each in chosen], float).ravel()
 
@@ -95,23 +110,16 @@ def resumed(run, copy):
     }
 
 
-def make(target):
-    import onnx
-
+def make(target, names):
     os.chdir(scratch := tempfile.mkdtemp())
-    for name, values in RUNS.items():
-        Path("run.json").write_text(json.dumps(COMMON | values))
+    for name in names:
+        Path("run.json").write_text(json.dumps(COMMON | RUNS[name]))
         says("train", "run.json", "--out", target / name)
         expected = resumed(target / name, Path(scratch, name))
         np.savez_compressed(target / f"{name}.npz", actions=actions_of(target / name, name), **expected)
     Path("sweep.json").write_text(json.dumps(COMMON | SWEEP))
     says("sweep", "sweep.json", "--out", target / "sweep")
-    says("export", target / "recurrent", "--out", target / "recurrent.onnx")
     # What tells of the machine that made them is left out.
-    model = onnx.load(target / "recurrent.onnx")
-    for node in model.graph.node:
-        del node.metadata_props[:]
-    onnx.save(model, target / "recurrent.onnx")
     for pattern in ("logs", "tune", "events.out.*", "placement.json", "run.lock"):
         for path in list(target.rglob(pattern)):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -120,4 +128,4 @@ def make(target):
 
 
 if __name__ == "__main__":
-    make(Path(sys.argv[1]).resolve())
+    make(Path(sys.argv[1]).resolve(), sys.argv[2:])
