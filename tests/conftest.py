@@ -38,6 +38,7 @@ def _own_cache(tmp_path_factory):
         os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface"),
     )
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # for secrets
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -17,6 +17,7 @@ from typing import TextIO
 import typer
 
 from marl.errors import ConfigError, MarlError
+from marl.schema.secrets import scrubbed
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 THREADS_GRACE_S = 5
@@ -45,9 +46,10 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if unwrapped:
+            sys.excepthook = lambda kind, error, trace: _print_traceback(error)
             raise
         if not isinstance(error, MarlError) and not logged:
-            traceback.print_exception(error)
+            _print_traceback(error)
         print(f"Failed: {_summary(error)}", file=sys.stderr)
         raise typer.Exit(FAILED) from None
 
@@ -95,10 +97,14 @@ def logging_crashes(file: Path) -> Iterator[None]:
             tee.kill()  # a forked child may hold its input open
 
 
+def _print_traceback(error: BaseException) -> None:
+    print(scrubbed("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
 def _summary(error: BaseException) -> str:
     if isinstance(error, MarlError):
-        return "\n".join([str(error), *getattr(error, "__notes__", [])])
-    return "".join(traceback.format_exception_only(error)).strip()
+        return scrubbed("\n".join([str(error), *getattr(error, "__notes__", [])]))
+    return scrubbed("".join(traceback.format_exception_only(error)).strip())
 
 
 @contextmanager

@@ -17,7 +17,8 @@ from marl.config.settings import Settings
 from marl.config.translation import translate
 from marl.envs.registry import check_module, check_name, find_python
 from marl.errors import ConfigError, Refused, nearest
-from marl.schema import documents
+from marl.schema import documents, secrets
+from marl.schema.secret_store import revealed
 from marl.schema.section import Values
 from marl.schema.yaml_text import Keys
 
@@ -58,6 +59,8 @@ def check_experiment(
         place = "On the command line" if isinstance(override, str) else ""
         places |= layers.with_counterparts(dict.fromkeys(documents.keys_of(changes), place))
     with layers.placed(places):
+        values = revealed(values)
+        secrets.note(values)
         return _check(name, values, places)
 
 

@@ -1,5 +1,6 @@
 """Taking up a run where its last whole checkpoint left it."""
 
+import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +9,18 @@ from typing import TYPE_CHECKING
 from marl.config.experiment import Experiment, check_experiment
 from marl.config.layers import parse_override
 from marl.errors import ConfigError
-from marl.runs.checkpoint import Checkpoint
+from marl.runs.changes import Changes, changes_between, describe
+from marl.runs.checkpoint import UNSAVED, Checkpoint, plain
 from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_marker
+from marl.schema.secret_store import hidden, revealed
+from marl.schema.section import Values
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
 
 ESSENTIAL = ("algorithm", "mixer", "extra_loss")  # of a script's parts: the settings name them
 NAMEABLE = (*ESSENTIAL, "callbacks", "learner_class")
+OF_A_LAUNCH = ("local", "fixed_groups")  # a checkpoint has these as they were launched, not as recorded
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,30 @@ class Resumption:
                 folder.log_event("checkpoint_damaged", self.saved.fallback_message())
                 folder.set_aside(self.saved.damaged)
         folder.metrics.rewind(algorithm.env_steps)
-        folder.write_config(self.recorded.to_json())
         folder.keep_evaluation()
-        folder.log_event("resumed", message)
+        return self.record(folder, message)
+
+    def record(self, folder: RunFolder, message: str) -> str:
+        """Writes the settings, and an event with those that have changed. Returns the event's message."""
+        changes = self._changes_from(read_config(folder.path).values)
+        if self.saved:  # which alone tells what was edited in config.yaml itself
+            trained = {k: v for k, v in self.saved.manifest["settings"].items() if k not in OF_A_LAUNCH}
+            edits = self._changes_from(trained, only_its_keys=True)
+            changes = {k: v for k, v in edits.items() if UNSAVED not in f"{k}{v}"} | changes
+        if changes:
+            message += f" {describe(changes)}"
+        folder.write_config(self.recorded.to_json())
+        folder.log_event("resumed", message, env_steps=self.env_steps, changes=changes)
         return message
+
+    def _changes_from(self, earlier: Values, only_its_keys: bool = False) -> Changes:
+        """A key that an earlier release lacked, and that has its default now, is no change."""
+        now, given = self.recorded.to_json(), () if only_its_keys else self.recorded.given
+        keys = [key for key in now if key in earlier or key in given]
+        sides = ({key: side[key] for key in keys if key in side} for side in (earlier, now))
+        # As JSON has them, and with one placeholder for one value.
+        old, new = (json.loads(json.dumps(hidden(revealed(plain(each), needed=False)))) for each in sides)
+        return changes_between(old, new)
 
 
 def _check_script_parts(parts: list[str], overrides: Sequence[str]) -> None:

@@ -60,7 +60,7 @@ def saved_experiment(run: Path, saved: Checkpoint, overrides: Sequence[Override]
     # Laid over here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})
     values = _without_own_learning(saved.with_own_opponents(values), saved.manifest["actor"])
-    experiment = check_experiment(run.name, values | NO_TRAINING | {"loggers": {}}, overrides)
+    experiment = check_experiment(run.name, values | NO_TRAINING | {"loggers": {}, "sweep": None}, overrides)
     plan_experiment(experiment)
     return experiment
 

@@ -64,8 +64,7 @@ def iterations(
     start = None
     if not (resumption and resumption.saved):
         if stage := experiment.pretraining:
-            recorded = resumption.recorded if resumption else experiment
-            with closing(_pretrain(stage, folder, display, recorded)) as rows:
+            with closing(_pretrain(stage, folder, display, resumption)) as rows:
                 yield from (None for _ in rows)
             start = Checkpoint(folder.path / "pretrain", "training")
         else:
@@ -96,17 +95,18 @@ def _chosen_start(experiment: Experiment) -> Checkpoint | None:
     return Checkpoint(experiment.run.start_from, "training") if experiment.run.start_from else None
 
 
-def _pretrain(stage: Experiment, parent: RunFolder, display: Display, recorded: Experiment) -> Rows:
+def _pretrain(stage: Experiment, parent: RunFolder, display: Display, whole: Resumption | None) -> Rows:
     """The first stage: an ordinary run, in a folder inside the parent's."""
     with closing(parent.pretraining(stage.to_json())) as folder:
         saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
         resumption = Resumption(stage, stage, saved) if saved else None
         if not saved:  # it died before its first checkpoint, or that was deleted
             folder.metrics.rewind(0)
+            folder.write_config(stage.to_json())
         if not (resumption and resumption.is_over(folder)):
             display.say(f"Pre-training, into {folder.path}")
             start = None if resumption else _chosen_start(stage)
-            record = partial(parent.write_config, recorded.to_json())  # for the next resume
+            record = partial(whole.record, parent, "Resumed in its first stage.") if whole else None
             yield from _train(stage, folder, display, resumption, start, "none", record)
     display.say("Pre-training is done. Training goes on from its weights.")
 
@@ -118,7 +118,7 @@ def _train(
     resumption: Resumption | None,
     start: Checkpoint | None,
     baselines: Literal["none", "own"],
-    on_accepted: Callable[[], None] | None = None,
+    on_accepted: Callable[[], object] | None = None,
 ) -> Rows:
     from marl.sampling import evaluation  # loads torch, so only once the experiment has been accepted
 

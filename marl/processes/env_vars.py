@@ -4,10 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from marl.schema import secrets
+
 
 @contextmanager
 def variables_set(values: Mapping[str, str]) -> Iterator[None]:
     """Sets environment variables for a block. It puts these back afterwards, and no others."""
+    secrets.note({"env_vars": values})
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from marl.errors import MarlError
+from marl.schema.secrets import scrubbed
 
 LONGEST_CAUSE, LONGEST_TEXT = 300, 8000
 
@@ -51,7 +52,8 @@ def forward(happened: list[Event]) -> None:
 def text_of(error: BaseException) -> str:
     """An error's message and notes. Our own errors are sentences, and need no class name."""
     text = str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"
-    return "\n".join([text[:LONGEST_TEXT], *getattr(error, "__notes__", [])]).strip()
+    notes = map(scrubbed, getattr(error, "__notes__", []))
+    return "\n".join([scrubbed(text)[:LONGEST_TEXT], *notes]).strip()
 
 
 def cause_of(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from marl.errors import ConfigError
 from marl.files import Json, read_lines
 from marl.runs.folder import MARKER, read_config, read_marker
 from marl.runs.metrics_log import numbers
+from marl.schema import secrets
+from marl.schema.secret_store import revealed
 
 logger = logging.getLogger("marl")
 INCIDENTAL = (
@@ -29,6 +32,8 @@ INCIDENTAL = (
     "best_by",
 )
 LONGEST_LABEL = 70
+# A resume that changes only these goes on with the same experiment.
+PRACTICAL = (*INCIDENTAL, "stop", "local", "address", "final_evaluation_episodes")
 
 
 @dataclass
@@ -78,6 +83,13 @@ class Variant:
                 f"Its runs ended between {min(ends):,} and {max(ends):,} env steps. "
                 "Scores mix those ends, and curves stop at the first."
             )
+        for run in self.runs:
+            for event in run.events:
+                keys = ", ".join(
+                    key for key in event.get("changes", ()) if key.split(".")[0] not in PRACTICAL
+                )
+                if keys and (steps := event.get("env_steps")):
+                    found.append(f"{run.name} had another {keys} until {steps:,} env steps.")
         return found
 
 
@@ -90,13 +102,14 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
             raise ConfigError(f"{folder} {problem}. Give run folders, or folders that hold them.")
         paths |= dict.fromkeys(each.resolve() for each in found)
     top, runs = Path(os.path.commonpath([path.parent for path in paths])), []
+    met: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in paths:
         try:
-            runs.append(_read(path, str(path.relative_to(top))))
+            runs.append(_read(path, str(path.relative_to(top)), met))
         except ConfigError as error:
             if len(paths) == 1:
                 raise
-            logger.warning("Left out: %s", error)
+            logger.warning("Left out: %s", secrets.scrubbed(str(error)))
     if not runs:
         raise ConfigError("None of the runs can be read.")
     return runs
@@ -134,14 +147,42 @@ def _run_folders(top: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _read(path: Path, name: str) -> Run:
+def _read(path: Path, name: str, met: dict[tuple[str, ...], list[str]]) -> Run:
+    """A run, without its secrets. `met` has each key's secrets in the runs so far."""
+
+    def numbered(secret: object, keys: tuple[str, ...]) -> str:
+        if secret == secrets.MASK:
+            return secrets.MASK
+        if str(secret) not in met[keys]:
+            met[keys].append(str(secret))
+        return f"<secret {met[keys].index(str(secret)) + 1}>"
+
     read_marker(path)
-    config = read_config(path).values
-    settings = dict(_flat({key: value for key, value in config.items() if key not in INCIDENTAL}))
+    config = revealed(read_config(path).values, needed=False)
+    compared = {key: value for key, value in config.items() if key not in INCIDENTAL}
+    shown = secrets.replaced(secrets.without_passwords(compared), numbered)
+    settings, own = dict(_flat(shown)), secrets.secrets_of(config)
     columns = _columns(read_lines(path / "metrics.jsonl"))
-    events = list(read_lines(path / "events.jsonl"))
+    # Earlier releases left secrets in these too.
+    events = [
+        event | {"message": secrets.scrubbed(str(event.get("message", "")), own)}
+        for event in read_lines(path / "events.jsonl")
+    ]
+    name = _name_without(name, own)
     placement, evaluation = _document(path / "placement.json"), _document(path / "evaluation.json")
     return Run(name, path, config.get("seed"), settings, columns, events, placement, evaluation)
+
+
+def _name_without(name: str, own: Iterable[str]) -> str:
+    """A trial's folder may be named after a swept secret, with other punctuation and cut short."""
+    for secret in sorted(own, key=len, reverse=True):
+        letters = "".join(re.findall(r"[^\W_]", secret))[: len(name)]
+        for length in range(len(letters), secrets.SHORTEST - 1, -1):
+            end = "" if length == len(letters) else r"(?=[\W_]*(/|$)|_\d{4}-)"  # Tune adds the date
+            if letters[:length] in re.sub(r"[\W_]", "", name):
+                name = re.sub(r"[\W_]*".join(letters[:length]) + end, secrets.MASK, name)
+                break
+    return name
 
 
 def _columns(lines: Iterable[Json]) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from operator import methodcaller
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -44,6 +44,7 @@ from marl.runs.trial import TrialRecord
 from marl.sampling import evaluation
 from marl.sampling.opponents import Weights
 from marl.sampling.runner import PolicyState
+from marl.schema.secret_store import hidden
 from marl.training.async_loop import AsyncLoop
 from marl.training.loop import EPISODES, STEPS, VERSION, Loop
 from marl.training.opponent_pool import OpponentPool
@@ -221,6 +222,11 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         if self._trial:
             self._trial.record(result)
 
+    def get_auto_filled_metrics(self, *arguments: Any, **options: Any) -> ResultDict:
+        """What Tune adds to each result. Its `config` goes to `result.json` and to loggers."""
+        filled = super().get_auto_filled_metrics(*arguments, **options)
+        return filled | {"config": hidden(filled["config"])}
+
     def evaluate(self, parallel_train_future: None = None) -> ResultDict:
         """The results of one evaluation, on runners. RLlib's own may use an env in this process."""
         settings, runners = self._settings, self.eval_env_runner_group
@@ -295,7 +301,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             "settings": checkpoint.plain(named_code(self._settings.to_json())),
             "run": progress,
         }
-        policy = self._acting_weights() | {name: each.weights for name, each in fixed.items()}
+        policy = self._acting_weights() | self._fixed_weights()
         with self._deployment.learners.snapshot() as learner:
             parts = {"policy": policy, "training": self._state_with(learner)}
             if self._pushed:
@@ -366,6 +372,9 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         kind = PolicyKind(actor=self.config.parts.actor, network=self._settings.architecture())
         saved.check_fits(self.name, kind, self.team, list(self.spaces), whole=bool(needed))
         return saved
+
+    def _fixed_weights(self) -> Weights:
+        return {name: each.weights for name, each in self._deployment.spec.policies.items()}
 
     def _acting_weights(self) -> Weights:
         return self._deployment.learners.get_state(components="rl_module", inference_only=True)["rl_module"]

@@ -21,6 +21,8 @@ from marl.rllib.chosen_default import ChosenDefault, given_values
 from marl.rllib.module_spec import Parts
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain
+from marl.schema import secrets
+from marl.schema.secret_store import revealed
 from marl.schema.yaml_text import Keys
 
 # RLlib's own keys that are honoured in Python, but have no place in a file.
@@ -114,7 +116,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def update_from_dict(self, config_dict: Mapping[str, object]) -> Self:
         """Takes older RLlib's keys too. Whatever it cannot take is refused in one message."""
-        given = {key: value for key, value in config_dict.items() if key not in IGNORED}
+        given = revealed({key: value for key, value in config_dict.items() if key not in IGNORED})
         if "_working_dir" in given:
             given = self._without_old_defaults(given)
         ours, theirs = self._sort(given, self._has_key)
@@ -150,7 +152,8 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         """The checked values."""
         if self._searched:
             raise ConfigError(f"{', '.join(self._searched)}: a search space is for Tune. Give one value.")
-        return self.settings_class.check(given_values(self))
+        secrets.note(values := revealed(given_values(self)))
+        return self.settings_class.check(values)
 
     def validate(self) -> None:
         """Refuses, in one message, every value that is wrong or would not be honoured."""

@@ -1,15 +1,24 @@
-"""What Tune learns of marl: its algorithms' names, and how to start Ray for them.
+"""What Tune learns of marl: its algorithms' names, how to start Ray for them, and what not to log.
 
 This is imported as soon as Tune is, perhaps in the middle of RLlib's own import, so the rest is put off.
 """
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
 from importlib import import_module
 from itertools import islice
+from typing import Any
+from unittest import mock
 
+from ray.tune.experiment import Trial
+from ray.tune.logger import LoggerCallback
 from ray.tune.registry import get_trainable_cls, register_trainable
 
 from marl.cluster import compat
 from marl.errors import Refused
+from marl.schema.secret_store import hidden
+from marl.schema.secrets import secrets_of
 
 # "PPO" and "DQN" stay RLlib's.
 NAMES = {name: name for name in ("QMIX", "VDN", "MAPPO", "MASAC")} | {
@@ -19,8 +28,35 @@ MOST_CHECKED = 100  # of a grid's combinations; Tune has later ones checked as i
 
 
 def install() -> None:
-    """Has Tune ask marl about unknown names, and before it starts Ray."""
+    """Has Tune ask marl about unknown names, and before it starts Ray. Its loggers get no secrets."""
     compat.hook_into_tune(_register, _prepare)
+    for event in ("start", "result", "complete", "error"):
+        name = f"on_trial_{event}"
+        setattr(LoggerCallback, name, _without_secrets(getattr(LoggerCallback, name)))
+
+
+def _without_secrets(method: Callable[..., None]) -> Callable[..., None]:
+    """A logger's method, to which a trial of ours shows placeholders. Tune has no hook for this."""
+
+    @wraps(method)
+    def log(self: object, iteration: int, trials: list[Trial], trial: Trial, *more: Any, **info: Any) -> None:
+        with ExitStack() as undo:
+            if isinstance(trial, Trial) and secrets_of(trial.config) and _is_ours(trial):
+                # Tune joins the keys of searched values with slashes.
+                searched = {key.replace("/", "."): each for key, each in trial.evaluated_params.items()}
+                shown = dict(zip(trial.evaluated_params, hidden(searched).values(), strict=True))
+                undo.enter_context(
+                    mock.patch.multiple(trial, config=hidden(trial.config), evaluated_params=shown)
+                )
+            method(self, iteration, trials, trial, *more, **info)
+
+    return log
+
+
+def _is_ours(trial: Trial) -> bool:
+    """Whether its algorithm takes placeholders back, as from `params.pkl`. RLlib's own do not."""
+    trainable = trial.get_trainable_cls()
+    return hasattr(trainable, "prepare_tune") and not hasattr(trainable, "marl_settings")
 
 
 def _register(name: str) -> bool:

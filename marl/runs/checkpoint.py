@@ -22,6 +22,8 @@ from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
 from marl.files import Json, flush
 from marl.runs.tensor_file import Streamed, write_tensors
+from marl.schema.secret_store import hidden, revealed
+from marl.schema.secrets import MASK, replaced
 from marl.schema.section import Values
 from marl.version import __version__
 
@@ -49,6 +51,7 @@ class RunProgress(TypedDict, total=False):
     seconds: float
     score: float | None  # higher is better
     score_by: str
+    task: Values  # the settings that the score depends on
 
 
 class PolicyKind(TypedDict):
@@ -79,6 +82,7 @@ def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, ob
     """Saves a checkpoint. Each part's arrays go to `<part>.safetensors`, and its nesting to the manifest."""
     folder.mkdir(parents=True, exist_ok=True)
     skeletons, checksums = {}, {}
+    manifest = {key: each if key == "team" else hidden(each) for key, each in manifest.items()}
     names = [*(f"{name}.safetensors" for name in parts), MANIFEST]
     try:
         for name, part in parts.items():
@@ -180,7 +184,7 @@ class Checkpoint:
     def _open(self, needed: set[str]) -> None:
         file = self.folder / MANIFEST
         try:
-            self.manifest: Manifest = json.loads(file.read_bytes())
+            self.manifest: Manifest = revealed(json.loads(file.read_bytes()), needed=False)
             if self.manifest["format"] > FORMAT:
                 raise ConfigError(
                     f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
@@ -205,7 +209,8 @@ class Checkpoint:
         actors = {}
         for name, weights in self.read("policy").items():
             kind = self.manifest["fixed"].get(name, self.manifest)
-            actors[name] = SavedActor(self.team.group(name), kind["actor"], kind["network"], weights)
+            network = revealed({"model_config": kind["network"]})["model_config"]
+            actors[name] = SavedActor(self.team.group(name), kind["actor"], network, weights)
         return actors
 
     def trained_groups(self) -> list[str]:
@@ -222,7 +227,7 @@ class Checkpoint:
 
     def network_differences(self, architecture: Architecture) -> list[str]:
         """The keys in which a network is not the saved one."""
-        saved, network = self.manifest["network"], plain(architecture)
+        saved, network = replaced([self.manifest["network"], plain(architecture)], lambda *_: MASK)
         if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
             del network["encoder"]
         del network["layer_norm"]  # saved weights have their own switch

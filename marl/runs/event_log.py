@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from marl.files import LineFile
 from marl.processes.events import Event
+from marl.schema.secrets import scrubbed
 
 logger = logging.getLogger("marl")
 SHOWN, WRITTEN = 10, 500  # of one kind in one minute
@@ -37,6 +39,7 @@ class EventLog:
     def record(self, events: Iterable[Event]) -> None:
         """Counts the events, and shows and writes those within this minute's limits."""
         for event in events:
+            event = replace(event, message=scrubbed(event.message), traceback=scrubbed(event.traceback))
             if time.monotonic() - self._minute_began > 60:
                 self._this_minute, self._minute_began = Counter(), time.monotonic()
             self.counts[event.kind] += 1

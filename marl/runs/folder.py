@@ -1,6 +1,7 @@
 """The run folder: what a run leaves behind. docs/formats.md describes it."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -15,10 +16,11 @@ from marl.config.former_defaults import with_former_defaults
 from marl.config.layers import algorithm_of
 from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
-from marl.runs.checkpoint import MANIFEST
 from marl.runs.metrics_log import MetricsLog, to_json
-from marl.runs.ranking import BY_RETURN
+from marl.runs.ranking import Basis, leaders
 from marl.schema import documents
+from marl.schema.secret_store import hidden
+from marl.schema.secrets import scrubbed
 from marl.schema.section import Values
 from marl.version import __version__
 
@@ -121,9 +123,9 @@ class RunFolder:
         """The folder that the checkpoint of this step has, or would have."""
         return self.path / f"checkpoints/step_{env_steps:012d}"
 
-    def best_score(self, score_by: str) -> float:
-        """The highest score of this kind that a checkpoint has, or minus infinity."""
-        return max((_score(each, score_by) for each in self.checkpoints), default=-float("inf"))
+    def best_score(self, basis: Basis) -> float:
+        """The highest score on this basis that a checkpoint has, or minus infinity."""
+        return next((each.score for each in leaders(self.checkpoints) if each.basis == basis), -float("inf"))
 
     def pretraining(self, stage: Values) -> "RunFolder":
         """The first stage's own run folder, which is made if need be."""
@@ -131,8 +133,13 @@ class RunFolder:
         return self.open(path) if (path / MARKER).exists() else self.create(stage, path)
 
     def write_config(self, experiment: Values) -> None:
-        """Replaces config.yaml."""
-        replace_file(self.path / "config.yaml", documents.dump(experiment))
+        """Replaces config.yaml. Any other that was there is kept in `logs/`."""
+        file, text = self.path / "config.yaml", documents.dump(hidden(experiment))
+        with suppress(ConfigError):  # there is none yet
+            # Not a copy of the file, in which an earlier release left secrets.
+            if (earlier := documents.dump(hidden(documents.read(file).values))) != text:
+                replace_file(self._unused("logs/config-{}.yaml"), earlier)
+        replace_file(file, text)
 
     def discard(self) -> None:
         """Takes back a run that was refused, so that the same command can be given again."""
@@ -145,24 +152,24 @@ class RunFolder:
         if self._made:
             self.path.rmdir()
 
-    def log_event(self, kind: str, message: str) -> None:
+    def log_event(self, kind: str, message: str, **facts: object) -> None:
         """Adds a line to events.jsonl."""
-        self._events.append(to_json({"time": time.time(), "kind": kind, "message": message}))
+        self._events.append(
+            to_json({"time": time.time(), "kind": kind, "message": scrubbed(message), **facts})
+        )
 
     def log_error(self, error: BaseException) -> Path:
         """Adds the traceback to the error log, and returns that log's path."""
         path = self.path / "logs" / "error.log"
         with suppress(OSError), path.open("a", encoding="utf-8") as log:
-            log.writelines([f"{time.ctime()}\n", *traceback.format_exception(error)])
+            log.writelines([f"{time.ctime()}\n", *map(scrubbed, traceback.format_exception(error))])
         return path
 
     def write_json(self, name: str, document: object) -> None:
         """Replaces one of the folder's JSON files."""
         replace_file(self.path / name, to_json(document, indent=1))
 
-    def add_checkpoint(
-        self, env_steps: int, save: Callable[[Path], object], keep: int, score_by: str = BY_RETURN
-    ) -> None:
+    def add_checkpoint(self, env_steps: int, save: Callable[[Path], object], keep: int) -> None:
         """Saves a checkpoint. It gets its name only once it is whole, and only then does an older one go."""
         folder = self.path / "checkpoints"
         final, partial = self.checkpoint_at(env_steps), folder / "partial"
@@ -174,21 +181,21 @@ class RunFolder:
                 flush(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-        best = max(reversed(self.checkpoints), key=lambda each: _score(each, score_by))
+        best, *earlier_bests = (each.checkpoint for each in leaders(self.checkpoints))
         with suppress(OSError):  # not every file system has links
             (self.path / SAVED).touch()
             (self.path / "best").unlink(missing_ok=True)
             (self.path / "best").symlink_to(best.relative_to(self.path))
-        for old in set(self.checkpoints[:-keep]) - {best}:
+        for old in set(self.checkpoints[:-keep]) - {best, *earlier_bests}:
             shutil.rmtree(old.rename(partial))
 
-    def make_room(self, size: int, score_by: str) -> bool:
-        """Whether so many bytes fit. Old checkpoints go if that is enough, but never the latest or best."""
+    def make_room(self, size: int) -> bool:
+        """Whether so many bytes fit. Old checkpoints go if that is enough, but never the latest or a best."""
         shutil.rmtree(partial := self.path / "checkpoints/partial", ignore_errors=True)  # a killed writer's
-        best = max(reversed(self.checkpoints), key=lambda each: _score(each, score_by), default=None)
+        bests = [each.checkpoint for each in leaders(self.checkpoints)]
         short, going = size + SPARE_BYTES - shutil.disk_usage(self.path).free, []
         for old in self.checkpoints[:-1]:
-            if short > 0 and old != best:
+            if short > 0 and old not in bests:
                 short -= sum(file.stat().st_size for file in old.iterdir())
                 going.append(old)
         for old in going if short <= 0 else []:
@@ -198,12 +205,16 @@ class RunFolder:
     def keep_evaluation(self) -> None:
         """Moves any evaluation.json to `logs/`, since the run goes on to other weights."""
         with suppress(FileNotFoundError):
-            (self.path / "evaluation.json").rename(self.path / f"logs/evaluation-{int(time.time())}.json")
+            (self.path / "evaluation.json").rename(self._unused("logs/evaluation-{}.json"))
 
     def set_aside(self, checkpoints: Iterable[Path], reason: str = "damaged") -> None:
         """Renames checkpoints, so that they are kept but never loaded."""
         for folder in checkpoints:
             folder.rename(folder.with_name(f"{reason}_{int(time.time())}_{folder.name}"))
+
+    def _unused(self, pattern: str) -> Path:
+        paths = (self.path / pattern.format(number) for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     def _prepare_files(self) -> None:
         for name in ("logs", "checkpoints"):
@@ -270,14 +281,6 @@ def enter_working_folder(marked: Marker) -> None:
     """Moves to the folder of the launch, if it is still there, so that relative paths keep their meaning."""
     with suppress(OSError, KeyError):
         os.chdir(marked["working_folder"])
-
-
-def _score(checkpoint: Path, score_by: str) -> float:
-    try:
-        progress = json.loads((checkpoint / MANIFEST).read_bytes())["run"]
-        return float(progress["score"]) if progress.get("score_by", BY_RETURN) == score_by else -float("inf")
-    except (OSError, ValueError, KeyError, TypeError):
-        return -float("inf")
 
 
 def new_name(name: str) -> Path:

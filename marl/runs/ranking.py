@@ -1,14 +1,110 @@
 """The score by which a run's `best` checkpoint is chosen."""
 
+import json
 import math
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from marl.config.run_settings import BestBy
+from marl.config.settings import Settings
+from marl.envs.specs.groups import module_id
 from marl.errors import ConfigError, nearest
+from marl.runs.changes import changes_between
+from marl.runs.checkpoint import MANIFEST, plain
 from marl.runs.metrics_log import numbers
 from marl.runs.results import MetricsRow
+from marl.schema.secret_store import revealed
+from marl.schema.secrets import without_passwords
+from marl.schema.section import Values
 
 BY_RETURN = "max episode_return"  # also of checkpoints that do not say
 LATE_PREFIXES = ("metrics/", "custom/")  # a name with one is waited for
+TASK_KEYS = (
+    "env",
+    "env_config",
+    "env_vars",
+    "env_python",
+    "groups",
+    "team_reward",
+    "fixed_groups",
+    "max_episode_steps",
+    "env_time_limit",
+)
+EVALUATION_KEYS = ("evaluation_duration", "evaluation_duration_unit", "evaluation_config", "seed")
+
+
+class Basis(NamedTuple):
+    """What a score measures. Only scores with the same basis compete."""
+
+    score_by: str
+    task: Values | None  # None before checkpoint format 6, whose scores were computed otherwise
+
+    def difference_from(self, earlier: "Basis") -> str:
+        """Why the scores of an earlier basis do not count, as a clause."""
+        if earlier.task is None or self.task is None:
+            return "an earlier release computed its scores otherwise"
+        keys = [*["best_by"] * (earlier.score_by != self.score_by), *changes_between(earlier.task, self.task)]
+        return f"{', '.join(keys) or 'the task'} changed"
+
+
+class Standing(NamedTuple):
+    """A checkpoint's score, which is minus infinity if it has none."""
+
+    checkpoint: Path
+    score: float
+    basis: Basis | None  # None if its manifest cannot be read
+
+    @classmethod
+    def of(cls, checkpoint: Path) -> "Standing":
+        """What its manifest says."""
+        try:
+            progress = json.loads((checkpoint / MANIFEST).read_bytes())["run"]
+            basis = Basis(progress.get("score_by", BY_RETURN), revealed(progress.get("task"), needed=False))
+            score = progress.get("score")
+            return cls(checkpoint, -math.inf if score is None else float(score), basis)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return cls(checkpoint, -math.inf, None)
+
+
+def leaders(checkpoints: Iterable[Path]) -> list[Standing]:
+    """The best checkpoint on each basis, the present one's first. Of equals it is the latest."""
+    found: list[Standing] = []
+    for each in map(Standing.of, sorted(checkpoints, reverse=True)):
+        place = next((place for place, known in enumerate(found) if known.basis == each.basis), None)
+        if place is None:
+            found.append(each)
+        elif each.score > found[place].score:
+            found[place] = each
+    return found[:1] + [each for each in found[1:] if each.score > -math.inf]
+
+
+def task_of(settings: Settings, fixed_weights: Mapping[str, Mapping[str, np.ndarray]]) -> Values:
+    """The settings that a policy's score depends on, as a manifest gives them back."""
+    values, evaluates = settings.to_json(), bool(settings.evaluation_interval)
+    own = EVALUATION_KEYS if evaluates else ("metrics_num_episodes_for_smoothing",)
+    task = {key: values[key] for key in (*TASK_KEYS, *own)}
+    task |= {"evaluation_interval": evaluates, "self_play": settings.self_play is not None}
+    task["curriculum"] = settings.reset_options(-1)  # only its last stage is scored
+    if evaluates:  # less what only places its envs
+        given = task["evaluation_config"]
+        task["evaluation_config"] = {key: each for key, each in given.items() if not key.startswith("num_")}
+    # A saved opponent goes by its weights: a resume finds them at another path, and a path may get others.
+    players = {module_id(name): player for name, player in task["fixed_groups"].items()}
+    task["fixed_groups"] = players | {name: _checksum(each) for name, each in fixed_weights.items()}
+    text = re.sub(r" at 0x[0-9a-f]+>", ">", json.dumps(without_passwords(plain(task))))
+    return json.loads(text, parse_constant=str)  # a NaN would not equal itself
+
+
+def _checksum(weights: Mapping[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(weights):
+        checksum = zlib.crc32(weights[name].tobytes(), checksum)
+    return checksum
 
 
 class Ranking:

@@ -13,7 +13,7 @@ from marl.processes.signals import uninterrupted
 from marl.runs.checkpoint import RunProgress, Snapshot
 from marl.runs.event_log import EventLog
 from marl.runs.folder import RunFolder
-from marl.runs.ranking import Ranking
+from marl.runs.ranking import Basis, Ranking, leaders, task_of
 from marl.runs.results import IterationResult, MetricsRow
 
 logger = logging.getLogger("marl")
@@ -36,6 +36,9 @@ class Trainer(Protocol):
     def _snapshot(self, progress: RunProgress) -> AbstractContextManager[Snapshot]:
         """A checkpoint of this moment."""
 
+    def _fixed_weights(self) -> dict[str, Any]:
+        """The weights of each saved policy that plays a fixed group."""
+
 
 class Recorder:
     """Writes a run's metrics and checkpoints. `seconds` were spent training before this launch."""
@@ -49,7 +52,8 @@ class Recorder:
         config = trainer.config
         evaluates, stages = bool(config.evaluation_interval), len(config.curriculum or ())
         self._ranking = Ranking(rules.best_by, evaluates, config.settings().self_play is not None, stages)
-        self._best = folder.best_score(self._ranking.name)
+        self._basis = Basis(self._ranking.name, task_of(config.settings(), trainer._fixed_weights()))
+        self._best, self._has_begun = folder.best_score(self._basis), False
         self._ranking.may_be_missing |= math.isfinite(self._best)
         self._writing: Future[None] | None = None
         self._left_out = ""
@@ -57,6 +61,9 @@ class Recorder:
     def record(self, result: IterationResult) -> MetricsRow:
         """Logs an iteration, begins a checkpoint if one is due or would be the best, and returns its line."""
         self.seconds = time.monotonic() - self._start
+        if not self._has_begun:
+            self._has_begun = True
+            self._report_new_basis()
         row = _row(result, self.seconds)
         self._folder.metrics.append(row)
         score = self._ranking.score(row)
@@ -85,10 +92,19 @@ class Recorder:
         except Exception as error:
             logger.warning("No last checkpoint could be saved: %s", error)
 
+    def _report_new_basis(self) -> None:
+        for best in leaders(self._folder.checkpoints)[:1]:
+            if best.basis and best.basis != self._basis and math.isfinite(best.score):
+                kept = str(best.checkpoint.relative_to(self._folder.path))
+                cause = self._basis.difference_from(best.basis)
+                message = f"`best` is ranked anew, since {cause}. The best so far is kept, as {kept}."
+                self._trainer.event_log.note("best_ranked_anew", message, kept=kept)
+
     def _begin_writing(self) -> Future[None]:
         steps, held = self._trainer.env_steps, ExitStack()
         score, score_by = self._scores.get(steps), self._ranking.name
         progress = RunProgress(env_steps=steps, seconds=self.seconds, score=score, score_by=score_by)
+        progress["task"] = self._basis.task or {}
 
         def add_checkpoint() -> None:
             with held:
@@ -104,18 +120,18 @@ class Recorder:
 
     def _add(self, steps: int, snapshot: Snapshot) -> None:
         """Adds the whole checkpoint, or where the disk is too full, all but its replay."""
-        folder, rules = self._folder, (self._rules.keep_checkpoints, self._ranking.name)
+        folder, keep = self._folder, self._rules.keep_checkpoints
         if folder.checkpoint_at(steps).exists():  # it is only pruned
-            return folder.add_checkpoint(steps, snapshot.write, *rules)
-        light, fits = snapshot.without_replay(), folder.make_room(snapshot.size, self._ranking.name)
+            return folder.add_checkpoint(steps, snapshot.write, keep)
+        light, fits = snapshot.without_replay(), folder.make_room(snapshot.size)
         if fits or not light:
             try:
-                return folder.add_checkpoint(steps, snapshot.write, *rules)
+                return folder.add_checkpoint(steps, snapshot.write, keep)
             except OSError as error:  # a quota does not show in the free space
                 if not light or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
-        folder.make_room(light.size, self._ranking.name)
-        folder.add_checkpoint(steps, light.write, *rules)
+        folder.make_room(light.size)
+        folder.add_checkpoint(steps, light.write, keep)
         self._left_out = f"The checkpoint at {steps:,} env steps lacks its replay, for want of disk space."
 
     def _report_left_out(self) -> None:
@@ -133,7 +149,7 @@ class Recorder:
         if isinstance(error, OSError):
             message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
             self._trainer.event_log.note("checkpoint_failed", message)
-            self._best = self._folder.best_score(self._ranking.name)
+            self._best = self._folder.best_score(self._basis)
         elif error:
             raise error
 

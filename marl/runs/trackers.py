@@ -16,6 +16,7 @@ from marl.runs.checkpoint import plain
 from marl.runs.event_log import EventLog
 from marl.runs.metrics_log import numbers
 from marl.runs.results import MetricsRow
+from marl.schema.secret_store import hidden
 from marl.schema.section import Values
 
 MLFLOW_BATCH = 100  # the most parameters that it takes in one call
@@ -107,7 +108,7 @@ class Trackers:
             note = self._folder / f"{name}.id"
             id = note.read_text() if note.exists() else None
             try:
-                self._runs[name] = KINDS[name](self._folder, id, plain(settings), **options)
+                self._runs[name] = KINDS[name](self._folder, id, hidden(plain(settings)), **options)
             except Exception as error:
                 raise ConfigError(f"loggers.{name} could not start. {cause_of(error)}") from error
             replace_file(note, self._runs[name].id)

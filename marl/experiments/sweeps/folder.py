@@ -16,6 +16,8 @@ from marl.errors import ConfigError
 from marl.files import Json, replace_file
 from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker
 from marl.schema import documents
+from marl.schema.secret_store import hidden, revealed
+from marl.schema.secrets import PLACEHOLDER
 from marl.schema.section import Values
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
@@ -41,8 +43,8 @@ class Trial:
 
     @property
     def point(self) -> Values:
-        """Its changes, less the seed."""
-        return {key: value for key, value in self.changes.items() if key != "seed"}
+        """Its changes, less the seed, to be shown."""
+        return hidden({key: value for key, value in self.changes.items() if key != "seed"})
 
 
 class SweepFolder:
@@ -97,7 +99,8 @@ class SweepFolder:
             named = [".".join(keys) for keys in getattr(error, "problems", {}).values()]
             swept = [("sweep", way, key) for key in named for way in ("grid", "search")]
             place = next((f"{line}: " for line in map(self.experiment.places.get, swept) if line), "")
-            raise ConfigError(f"{place}The trial with {', '.join(_pairs(changes))}: {error}") from None
+            shown = ", ".join(_pairs(hidden(changes)))
+            raise ConfigError(f"{place}The trial with {shown}: {error}") from None
 
     def claim(self) -> None:
         """Locks and writes the folder, and queues every trial that is not over."""
@@ -107,14 +110,15 @@ class SweepFolder:
             for trial in self.trials:
                 if not trial.is_over:
                     trial.status, trial.problem = "waiting", ""
-            replace_file(self.path / EXPERIMENT, documents.dump(self.experiment.given))
+            replace_file(self.path / EXPERIMENT, documents.dump(hidden(self.experiment.given)))
             self.save()
         except OSError as error:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
 
     def save(self) -> None:
         """Replaces `sweep.json`."""
-        facts = {"first_format": self._first_format, "trials": list(map(asdict, self.trials))}
+        trials = [asdict(trial) | {"changes": hidden(trial.changes)} for trial in self.trials]
+        facts = {"first_format": self._first_format, "trials": trials}
         replace_file(self.path / FILE, json.dumps(marker(FORMAT) | facts, indent=1))
 
     def _continue_stored(self) -> None:
@@ -128,7 +132,7 @@ class SweepFolder:
         if differing := [key for key in now if then.get(key) != now[key]]:
             cure = "Choose another --out, or go on with `marl resume`."
             raise ConfigError(f"{self.path} holds a sweep with another {', '.join(differing)}. {cure}")
-        self.trials = [Trial(**each) for each in stored["trials"]]
+        self.trials = [Trial(**each | {"changes": revealed(each["changes"])}) for each in stored["trials"]]
 
 
 def _stored(path: Path) -> Experiment:
@@ -143,5 +147,6 @@ def _pairs(changes: Values) -> Iterator[str]:
 
 def _label(changes: Values) -> str:
     """A trial's changes, short and safe in a path and a shell."""
-    text = "_".join(_pairs({key.rpartition(".")[2]: value for key, value in changes.items()}))
+    text = "_".join(_pairs({key.rpartition(".")[2]: value for key, value in hidden(changes).items()}))
+    text = PLACEHOLDER.sub(r"secret-\1", text)
     return re.sub(r"[^\w.=+-]+", "-", text).encode()[:120].decode(errors="ignore")

@@ -8,6 +8,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 from ray import tune
@@ -23,6 +24,8 @@ from marl.experiments.sweeps import search
 from marl.experiments.sweeps.early_stopping import scheduler_of
 from marl.experiments.sweeps.folder import Status, SweepFolder, Trial
 from marl.experiments.sweeps.trial import SweepTrial, changes_of
+from marl.schema.secret_store import Secrets, hidden, secrets_for
+from marl.schema.secrets import scrubbed
 from marl.schema.section import Values
 
 LOGGERS = {
@@ -35,6 +38,9 @@ TUNE_VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each trial's own folder has the same
 }
 Watcher = Callable[[list[Trial]], None]
+
+# Tune pickles to disk whatever its functions refer to, and a sweep holds its secrets.
+_sweeps: dict[Path, SweepFolder] = {}
 
 
 def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
@@ -59,9 +65,11 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         experiment_of=folder.experiment_of,
         working_folder=os.getcwd(),
         metric=sweep.metric,
+        secrets=_secrets(folder, points),
     )
+    _sweeps[path := folder.path] = folder
     tuner = tune.Tuner(
-        tune.with_resources(trial, lambda config: _bundles(folder, changes_of(config))),
+        tune.with_resources(trial, lambda config: _bundles_of_trial(path, config)),
         tune_config=tune.TuneConfig(
             search_alg=_QueueSearcher(queue),
             scheduler=scheduler,
@@ -90,14 +98,18 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         raise KeyboardInterrupt
 
 
-class _TrialQueue(tune.Callback):
+class _Unsaved(tune.Callback):
+    """Tune pickles its callbacks to disk. `sweep.json` makes that needless, and they hold secrets."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tune.Callback, ()
+
+
+class _TrialQueue(_Unsaved):
     """Hands waiting trials to Tune, and records what becomes of them."""
 
     def __init__(self, folder: SweepFolder, watch: Watcher) -> None:
         self._folder, self._watch, self._started = folder, watch, dict[str, Trial]()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return tune.Callback, ()  # Tune pickles its state, which sweep.json makes needless
 
     def has_more(self) -> bool:
         """Whether any trial is waiting, or is still to be drawn."""
@@ -116,7 +128,7 @@ class _TrialQueue(tune.Callback):
                     self._started[trial.name] = trial
                     try:
                         _bundles(folder, trial.changes)
-                        return {"trial": trial.name, **trial.changes}
+                        return {"trial": trial.name, **hidden(trial.changes)}
                     except ConfigError as error:  # a searched combination
                         self._set_status(trial, "failed", str(error))
             if not self._is_searching():
@@ -149,7 +161,7 @@ class _TrialQueue(tune.Callback):
         return own
 
     def _set_status(self, trial: Trial, status: Status, problem: str = "") -> None:
-        trial.status, trial.problem = status, problem
+        trial.status, trial.problem = status, scrubbed(problem)
         with suppress(OSError):  # a full disk must not end the other trials
             self._folder.save()
         self._watch(self._folder.trials)
@@ -170,6 +182,16 @@ class _QueueSearcher(Searcher):
 
     def save(self, path: str) -> None:
         open(path, "wb").close()  # sweep.json is the state
+
+
+def _secrets(folder: SweepFolder, points: list[Values]) -> Secrets:
+    """Those of all trials, as they were given and as their runs record them."""
+    given = secrets_for(folder.experiment.given)
+    return given and given | secrets_for([folder.experiment_of(each).to_json() for each in points])
+
+
+def _bundles_of_trial(sweep: Path, config: Values) -> tune.PlacementGroupFactory:
+    return _bundles(_sweeps[sweep], changes_of(config))
 
 
 def _bundles(folder: SweepFolder, changes: Values) -> tune.PlacementGroupFactory:
@@ -195,7 +217,7 @@ def _logger(name: str, options: Values) -> tune.Callback:
         raise ConfigError(f"sweep.loggers.{name} needs its package. Run: pip install {package}")
     build = getattr(importlib.import_module(module), kind)
     try:
-        return build(**options)
+        return type(kind, (build, _Unsaved), {})(**options)
     except TypeError as error:
         keys = ", ".join(inspect.signature(build).parameters) or "none"
         raise ConfigError(f"sweep.loggers.{name}: {error}. Its keys are: {keys}.") from None

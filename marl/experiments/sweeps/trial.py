@@ -15,6 +15,7 @@ from marl.files import read_lines
 from marl.processes.events import text_of
 from marl.runs.folder import RunFolder
 from marl.runs.metrics_log import numbers
+from marl.schema import secret_store
 from marl.schema.section import Values
 
 
@@ -33,8 +34,10 @@ class SweepTrial(tune.Trainable):
         experiment_of: Callable[[Values], Experiment],
         working_folder: str,
         metric: str,
+        secrets: secret_store.Secrets | None = None,
     ) -> None:
         """Checks the trial's experiment. Its run starts at the first step."""
+        secret_store.hold(secrets or {})  # this node may not see the driver's file
         if os.path.isdir(working_folder):
             os.chdir(working_folder)
         self._path, self._metric, self._latest = folder / config["trial"], metric, Values()
