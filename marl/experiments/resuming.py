@@ -12,6 +12,7 @@ from marl.errors import ConfigError
 from marl.runs.changes import Changes, changes_between, describe
 from marl.runs.checkpoint import UNSAVED, Checkpoint, plain
 from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_marker
+from marl.schema.documents import keys_of
 from marl.schema.secret_store import hidden, revealed
 from marl.schema.section import Values
 
@@ -87,22 +88,22 @@ class Resumption:
         changes = self._changes_from(read_config(folder.path).values)
         if self.saved:  # which alone tells what was edited in config.yaml itself
             trained = {k: v for k, v in self.saved.manifest["settings"].items() if k not in OF_A_LAUNCH}
-            edits = self._changes_from(trained, only_its_keys=True)
-            changes = {k: v for k, v in edits.items() if UNSAVED not in f"{k}{v}"} | changes
+            for key, change in self._changes_from(trained).items():
+                if key.split(".")[0] in trained and UNSAVED not in f"{key}{change}":
+                    changes.setdefault(key, change)
         if changes:
             message += f" {describe(changes)}"
         folder.write_config(self.recorded.to_json())
         folder.log_event("resumed", message, env_steps=self.env_steps, changes=changes)
         return message
 
-    def _changes_from(self, earlier: Values, only_its_keys: bool = False) -> Changes:
+    def _changes_from(self, earlier: Values) -> Changes:
         """A key that an earlier release lacked, and that has its default now, is no change."""
-        now, given = self.recorded.to_json(), () if only_its_keys else self.recorded.given
-        keys = [key for key in now if key in earlier or key in given]
-        sides = ({key: side[key] for key in keys if key in side} for side in (earlier, now))
+        now, given = self.recorded.to_json(), set(map(".".join, keys_of(self.recorded.given)))
+        sides = {key: each for key, each in earlier.items() if key in now}, now
         # As JSON has them, and with one placeholder for one value.
         old, new = (json.loads(json.dumps(hidden(revealed(plain(each), needed=False)))) for each in sides)
-        return changes_between(old, new)
+        return {key: each for key, each in changes_between(old, new).items() if "old" in each or key in given}
 
 
 def _check_script_parts(parts: list[str], overrides: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 from ray.tune.experiment import Trial
+from ray.tune.experimental.output import ProgressReporter
 from ray.tune.logger import LoggerCallback
 from ray.tune.registry import get_trainable_cls, register_trainable
 
@@ -28,11 +29,11 @@ MOST_CHECKED = 100  # of a grid's combinations; Tune has later ones checked as i
 
 
 def install() -> None:
-    """Has Tune ask marl about unknown names, and before it starts Ray. Its loggers get no secrets."""
+    """Has Tune ask marl about unknown names, and before it starts Ray. Its output gets no secrets."""
     compat.hook_into_tune(_register, _prepare)
-    for event in ("start", "result", "complete", "error"):
-        name = f"on_trial_{event}"
-        setattr(LoggerCallback, name, _without_secrets(getattr(LoggerCallback, name)))
+    logging = [(LoggerCallback, f"on_trial_{event}") for event in ("start", "result", "complete", "error")]
+    for kind, name in [*logging, (ProgressReporter, "on_trial_start")]:
+        setattr(kind, name, _without_secrets(getattr(kind, name)))
 
 
 def _without_secrets(method: Callable[..., None]) -> Callable[..., None]:

@@ -69,13 +69,19 @@ class MlflowRun:
     ) -> None:
         self._mlflow: Any = importlib.import_module("mlflow")
         self._client = client = self._mlflow.MlflowClient(tracking_uri)
+        texts = {key: str(each)[:500] for key, each in settings.items()}
         if id is None:
             found = client.get_experiment_by_name(experiment_name)
             experiment = found.experiment_id if found else client.create_experiment(experiment_name)
             id = client.create_run(experiment, tags=tags, run_name=folder.name).info.run_id
-            params = [self._mlflow.entities.Param(key, str(each)[:500]) for key, each in settings.items()]
+            params = [self._mlflow.entities.Param(*each) for each in texts.items()]
             for start in range(0, len(params), MLFLOW_BATCH):
                 client.log_batch(id, params=params[start : start + MLFLOW_BATCH])
+        else:  # its parameters cannot change
+            known = client.get_run(id).data
+            for key, text in texts.items():
+                if known.tags.get(f"resumed.{key}", known.params.get(key)) != text:
+                    client.set_tag(id, f"resumed.{key}", text)
         self.id = id
 
     def log(self, values: dict[str, float], env_steps: int) -> None:

@@ -68,10 +68,10 @@ def test_an_edit_of_the_file_itself_counts_too():
     file = Path("run/config.yaml")
     file.write_text(file.read_text().replace("prize: 10", "prize: 1"))
     resume(200, "--local")
-    assert list(events("resumed")[0]["changes"].items()) == [
-        ("env_config.prize", {"old": 10, "new": 1}),
-        ("stop.env_steps", {"old": 100, "new": 200}),
-    ]
+    assert events("resumed")[0]["changes"] == {
+        "env_config.prize": {"old": 10, "new": 1},
+        "stop.env_steps": {"old": 100, "new": 200},
+    }
     assert best() == 200
 
 

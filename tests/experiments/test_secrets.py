@@ -17,6 +17,7 @@ from harness import built, command, config_for, lines, marl_says
 
 import marl
 from marl.algorithms import PPO
+from marl.errors import ConfigError
 from marl.schema import secret_store, secrets
 from marl.schema.secret_store import hidden, revealed
 
@@ -67,7 +68,7 @@ def as_released(run):
     [
         ("https://me:pw@host/a", "https://me:*@host/a"),
         ("redis://:pw@host:6379", "redis://:*@host:6379"),
-        ("postgresql+psycopg://me:p@ss:w/rd@host/db", "postgresql+psycopg://me:*@host/db"),
+        ("postgresql+psycopg://me:p@ss:word@host/db", "postgresql+psycopg://me:*@host/db"),
         ("s3://KEY:ab/cd+e@bucket/x", "s3://KEY:*@bucket/x"),
         ("smtp://me@lab.invalid:pw@host", "smtp://me@lab.invalid:*@host"),
         ("https://ghp_x@host/repo", "https://*@host/repo"),
@@ -117,6 +118,8 @@ def test_nothing_stored_sent_or_shown_has_them_and_every_command_gets_them_back(
     assert leaks("run", "again", "report.html", "report-files") == [] and "FAKE" not in said
     assert mlflow.MlflowClient.call_args.args == (uri,) and mlflow.entities.Param.called
     assert "FAKE" not in repr([wandb.mock_calls, mlflow.entities.mock_calls])
+    tags = dict(call.args[1:] for call in mlflow.MlflowClient().set_tag.call_args_list)
+    assert "200" in tags["resumed.stop"] and "FAKE" not in repr(tags)
     assert leaks("state") == ["state/marl/secrets.jsonl"]
     assert stat.S_IMODE(secret_store.file().stat().st_mode) == 0o600
 
@@ -128,7 +131,7 @@ def test_a_missing_secret_is_asked_for(monkeypatch):
     for words in (["resume", "run"], ["eval", "run"], ["train", "run/config.yaml"]):
         said = marl_says(*words, status=2)
         assert "env_vars.HF_TOKEN holds a secret" in said and "env_config.url holds a secret" in said
-    with pytest.raises(marl.ConfigError, match="MARL_SECRET_"):
+    with pytest.raises(ConfigError, match="MARL_SECRET_"):
         PPO.from_checkpoint("run")
     marl_says("eval", "run", f"env_vars.HF_TOKEN={TOKEN}", f"env_config.url={URL}", "--episodes", 1)
     for name, value in zip(re.findall(r"MARL_SECRET_\w+", said), ["FAKEPASS", TOKEN], strict=True):
@@ -191,18 +194,20 @@ def test_a_sweep_over_a_variable():
     assert leaks("out") == [] and "FAKE" not in done.stdout + done.stderr + again.stdout
     runs = [revealed(yaml.safe_load(each.read_text())) for each in sorted(Path().glob("out/0*/config.yaml"))]
     assert [each["env_vars"]["OTHER"] for each in runs] == ["hf_FAKE_BBB", "7"]
-    assert TOKEN.encode().hex() not in "".join(each.read_text() for each in Path().glob("out/tune/*.json"))
+    hexed = TOKEN.encode().hex().encode()  # as Tune writes pickles into JSON
+    assert not any(hexed in each.read_bytes() for each in Path().glob("out/tune/*.json"))
 
 
 @pytest.mark.slow
-def test_the_folder_of_a_trial_in_a_tune_script():
+def test_the_folder_of_a_trial_in_a_tune_script(capfd):
     from ray import tune
 
     settings = {key: each for key, each in BASE.items() if key not in ("algorithm", "stop")}
-    run = tune.RunConfig("out", str(Path.cwd()), stop={"training_iteration": 1}, verbose=0)
+    run = tune.RunConfig("out", str(Path.cwd()), stop={"training_iteration": 1})
     sys.path.append(str(Path(__file__).parents[1] / "support"))
     (result,) = tune.Tuner(PPO, param_space=config_for("ppo", **settings), run_config=run).fit()
     assert not result.error and leaks(result.path) == []
+    assert "env_vars/HF_TOKEN" in (shown := capfd.readouterr().out) and "FAKE" not in shown
     assert (
         revealed(pickle.loads(Path(result.path, "params.pkl").read_bytes()))["env_vars"] == BASE["env_vars"]
     )

@@ -6,7 +6,7 @@ from marl.envs.games import CueMatching
 
 
 class Prized(CueMatching):
-    """Pays `prize` at every step, whatever is played. It can insist on a variable and a URL, or quote them."""
+    """Pays `prize` at every step. It can insist on a variable and a URL, or quote them in an error."""
 
     def __init__(self, prize=1.0, url=None, needs=None, quotes=False):
         super().__init__()
