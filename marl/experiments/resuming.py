@@ -79,9 +79,10 @@ class Resumption:
             if self.saved.damaged:
                 folder.log_event("checkpoint_damaged", self.saved.fallback_message())
                 folder.set_aside(self.saved.damaged)
+        message = self.record(folder, message)
         folder.metrics.rewind(algorithm.env_steps)
         folder.keep_evaluation()
-        return self.record(folder, message)
+        return message
 
     def record(self, folder: RunFolder, message: str) -> str:
         """Writes the settings, and an event with those that have changed. Returns the event's message."""

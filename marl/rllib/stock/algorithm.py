@@ -24,6 +24,7 @@ from marl.errors import ConfigError, nearest
 from marl.rllib.deployment import placement_report
 from marl.rllib.stock.env import stock_id
 from marl.rllib.stock.runner import StockRunner
+from marl.schema.secret_store import revealed
 from marl.sampling.spec import RunnerSpec
 
 logger = logging.getLogger("marl")
@@ -141,7 +142,8 @@ class Placed(StockAlgorithmInternals, Algorithm):
         values["evaluation_config"] = {key: overrides[key] for key in overrides.keys() & Evaluation.fields()}
         if config.evaluation_interval and config.num_env_runners:
             values["evaluation_num_env_runners"] = config.evaluation_num_env_runners or 1
-        return Settings.check({**values, **cls.marl_settings, "num_cpus_for_main_process": trainer_cpus})
+        values |= {**cls.marl_settings, "num_cpus_for_main_process": trainer_cpus}
+        return Settings.check(revealed(values))
 
 
 def _share_policies(config: AlgorithmConfig, settings: Settings) -> set[str]:
