@@ -24,8 +24,8 @@ from marl.errors import ConfigError, nearest
 from marl.rllib.deployment import placement_report
 from marl.rllib.stock.env import stock_id
 from marl.rllib.stock.runner import StockRunner
-from marl.schema.secret_store import revealed
 from marl.sampling.spec import RunnerSpec
+from marl.schema.secret_store import revealed
 
 logger = logging.getLogger("marl")
 LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent
