@@ -134,7 +134,9 @@ class Settings(RLlibSection):
 
     env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
     env_config: Values = setting({}, "Passed to the env's creator.")
-    env_vars: Variables = setting({}, "Environment variables, set before the env's module is imported.")
+    env_vars: Variables = setting(
+        {}, "Environment variables, set before the env is imported. Their values are [secrets](secrets.md)."
+    )
     env_python: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = setting(
         None, "[Another interpreter](stepping.md#another-interpreter) for the env. It needs NumPy, not marl."
     )

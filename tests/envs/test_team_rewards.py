@@ -83,10 +83,8 @@ def test_one_number_for_all_counts_once(team_reward):
 def test_simple_tags_prey_gets_a_warning_from_check_and_stops_a_run():
     tag = ["cue-matching", "env=mpe2.simple_tag_v4:parallel_env", "algorithm=mappo"]
     assert "gains when 'agent_0' loses" in marl_says("check", *tag)
-    with pytest.raises(ConfigError, match=r"gains when 'agent_0' loses.*allow_competition"):
-        with built(config_for("mappo", "mpe2.simple_tag_v4:parallel_env", num_epochs=1)) as trained:
-            for _ in range(4):
-                trained.train()
+    said = marl_says("train", *tag, "stop.env_steps=4000", "num_epochs=1", status=2)
+    assert "gains when 'agent_0' loses" in said and "allow_competition" in said
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ class ByPlace(Trap):
 
 
 class Blowup(Trap):
-    """A fifth of its episodes earn `hard_pay` a step, and give a NaN at the fourth. The rest earn 5 in all."""
+    """A fifth of its episodes earn `hard_pay` a step, and give a NaN at the fourth. The rest earn 5."""
 
     def __init__(self, hard_pay=-10):
         super().__init__()
