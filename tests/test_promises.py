@@ -116,7 +116,8 @@ def test_a_stored_export_and_todays_agree():
 
 
 def test_the_public_surface_has_only_grown():
-    assert set((STORED / "surface.txt").read_text().splitlines()) - set(surface()) == set()
+    for release in ("f84c83e", "b75ac04"):
+        assert set((STORED.parent / release / "surface.txt").read_text().splitlines()) - set(surface()) == set()
 
 
 def test_the_public_surface_grows_only_on_purpose():

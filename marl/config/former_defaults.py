@@ -51,9 +51,7 @@ RUN_KEYS = {
 }
 # The rules that null stood for until version 5, as schedules.
 GROWING_BATCH = [[2**15, 128], [2**15, 256], [2**18, 256], [2**18, 512]]
-FALLING_TAU = [
-    [round(4000 * (slowed - 1)), round(0.1 / slowed, 5)] for slowed in np.geomspace(1, 10, 24).tolist()
-]
+TAU_FALLS_UNTIL = 36_000
 HELD_EPSILON, HELD_UNTIL, HELD_GONE = 0.3, 200_000, 2_000_000  # where no step paid
 EVALUATION_CUT = 10_000
 
@@ -98,7 +96,7 @@ def _without_rules(values: Values, algorithm: str, run: Path | None) -> Values:
         every, tau = values.get("target_network_update_freq"), values.get("tau")
         is_free = every is None and tau is None
         values["target_network_update_freq"] = 0 if is_free else 200 if every is None else every
-        values["tau"] = FALLING_TAU if is_free else tau or 1.0
+        values["tau"] = _falling_tau(values) if is_free else tau or 1.0
         if algorithm != "masac" and values.get("train_batch_size_per_learner") is None:
             values["train_batch_size_per_learner"] = GROWING_BATCH
     if values.get("epsilon") is None and "epsilon" in used:
@@ -118,6 +116,13 @@ def _last_used(run: Path | None) -> tuple[int, Values]:
                 row = json.loads(line)
                 last = row["env_steps"], next(iter(row["learners"].values()))
     return last
+
+
+def _falling_tau(values: Values) -> list[list[float]]:
+    """It has a point for each round of sampling, so that a seed repeats to the last bit."""
+    envs = max(values.get("num_env_runners", 0), 1) * values.get("num_envs_per_env_runner", 1)
+    step = max(16, -(-128 // envs)) * envs
+    return [[at, max(0.01, 0.1 / (1 + at / 4000))] for at in range(0, TAU_FALLS_UNTIL + step, step)]
 
 
 def _held_epsilon(used: float, env_steps: int) -> list[list[float]]:

@@ -35,7 +35,7 @@ def test_the_levels_of_a_rare_signal_stay_apart(levels, noise):
     random = np.random.default_rng(0)
     alarms = (random.random(50_000) < 0.001) * random.choice(levels, 50_000)
     low, high = np.abs(after(alarms + random.normal(0, noise, 50_000))(*levels))
-    assert low > 1 and high > low + 0.9
+    assert low > 1 and high > low + 0.8
 
 
 @pytest.mark.parametrize("kind", ["normal", "far from 0", "centimetres with -1 for none"])

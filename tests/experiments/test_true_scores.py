@@ -9,12 +9,13 @@ import pytest
 import torch
 import traps
 from gymnasium import spaces
-from harness import built, config_for, group_of, lines, marl_here, marl_says
+from harness import built, config_for, group_of, lines, marl_says
 
 import marl
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.nn.soft_actor import SoftActor
 from marl.config.algorithm_settings import PPOSettings
+from marl.experiments.scoring import score_run
 from marl.runs.checkpoint import Checkpoint, keep_acting
 from marl.sampling import evaluation
 from marl.sampling.acting import Exploration
@@ -26,8 +27,8 @@ def train(env, *overrides, steps=1000):
     return marl_says("train", "e.yaml", *overrides, "--out", "run")
 
 
-def scores(*words):
-    return json.loads(marl_here("eval", *words, "--json").stdout)
+def scores(run, *overrides, episodes):
+    return score_run(Path(run), overrides, episodes)
 
 
 def steps_to_the_end(act):
@@ -72,8 +73,8 @@ def test_an_episode_that_fails_never_flatters_a_score(hard_pay, scored):
     (row,) = lines("run/metrics.jsonl")
     ended, lost = row["episodes"], row["failed_episodes"]
     assert row["episode_return"] == pytest.approx((5 * ended + scored * lost) / (ended + lost))
-    marl_says("report", "run", "--out", "report")
-    assert "5 failed" in Path("report/scores.csv").read_text()
+    marl_says("report", "run", "--out", "report.html")
+    assert "5 failed" in next(Path().glob("report*/scores.csv")).read_text()
 
 
 @pytest.mark.parametrize(("limit", "score", "cut"), [(None, 100, 0), (50, 0, 1)])
@@ -102,10 +103,10 @@ def test_episodes_that_select_or_choose_are_never_reported():
 
 def test_a_policy_that_must_be_random_samples_in_eval_load_policy_and_export():
     train("ShortCorridor")
-    found = scores("run", "--episodes", 30)
+    found = scores("run", episodes=30)
     assert found["acting"] == "sampling" and found["episode_return"] > -20
     assert found["other_way"]["episode_return"] == -100
-    greedy = scores("run", "evaluation_config.explore=false", "--episodes", 2)
+    greedy = scores("run", "evaluation_config.explore=false", episodes=2)
     assert greedy["episode_return"] == -100 and "other_way" not in greedy
 
     policy = marl.load_policy("run")
@@ -124,7 +125,7 @@ def test_eval_chooses_for_a_checkpoint_that_was_saved_before_any_choice():
     train("ShortCorridor")
     keep_acting(Checkpoint("run").folder, None)
     assert marl.load_policy("run").acting == "greedy"
-    assert scores("run", "--episodes", 5)["acting"] == marl.load_policy("run").acting == "sampling"
+    assert scores("run", episodes=5)["acting"] == marl.load_policy("run").acting == "sampling"
 
 
 @pytest.mark.parametrize(("env", "acting"), [(traps.ShortCorridor, "sampling"), ("cue-matching", "greedy")])
@@ -141,7 +142,7 @@ def test_a_scripts_checkpoint_holds_the_choice_and_saving_leaves_training_alone(
 
 def test_eval_explores_as_q_learning_did_at_its_checkpoint():
     marl_says("train", "cue-matching", "stop.env_steps=3000", "epsilon=[[0, 1], [2000, 0.5]]", "--out", "run")
-    found = scores("run", "evaluation_config.explore=true", "--episodes", 40)
+    found = scores("run", "evaluation_config.explore=true", episodes=40)
     assert found["baselines"]["random"]["episode_return"] + 2 < found["episode_return"] < 8
 
 
