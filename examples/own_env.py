@@ -23,6 +23,8 @@ STEPS, TURN, DISTANCE = 10, 8, 400
 class Spotter(torch.nn.Module):
     """Stands in for your model: uint8 masks `[B, H, W, 4]` to where the person is, from -1 (left) to 1."""
 
+    independent_rows = True  # no frame affects another's answer, so several envs' calls may run as one batch
+
     def forward(self, frames):
         columns = frames[..., :3].amax(-1).sum(1).float()
         across = torch.linspace(-1, 1, columns.shape[1], device=frames.device)

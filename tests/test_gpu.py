@@ -86,7 +86,7 @@ def test_a_capped_share_runs_out_of_memory_and_the_call_is_split():
     try:
         with entered(Context(device=assignment.assign("perception", "cuda:0"))):
             events.drain()
-            np.testing.assert_equal(marl.load_model(Greedy)(np.arange(12)), np.arange(12))
+            np.testing.assert_equal(marl.load_model(Greedy, join_calls=True)(np.arange(12)), np.arange(12))
             assert {event.kind for event in events.drain()} == {"out_of_memory"}
     finally:
         assignment.release()

@@ -25,6 +25,9 @@ class VisionModel(Section):
     arguments: Values = setting({}, "The factory's keyword arguments.")
     weights: Path | None = setting(None, "For a factory.")
     channels: Literal["rgb", "bgr"] = setting("rgb", "Their order in the float `[B, 3, H, W]` input.")
+    join_calls: bool | None = setting(
+        None, "No image affects another's answer, so [calls may be joined](simulators.md#joined-calls)."
+    )
 
 
 class PoseModel(VisionModel):

@@ -33,6 +33,7 @@ class ResNetStages(nn.Module):
     An early stage still tells where things are; the last one tells only what they are.
     """
 
+    independent_rows = True
     mean: Tensor
     std: Tensor
 

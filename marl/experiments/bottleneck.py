@@ -50,7 +50,7 @@ def _advice(part: str, waiting: bool, settings: Settings, placement: Placement) 
         if has_gpu and not on_gpu:
             return "The model runs on the CPU: try num_gpus_per_env_runner=auto."
         if one_by_one:
-            return f"Each env calls the model alone: try {threads}, which joins their calls."
+            return f"Each env calls the model alone: try {threads}, and join_calls=True if it mixes no rows."
         if on_gpu:
             return f"Try {more_envs} for larger batches, or half=True and compile=True in marl.load_model."
         return f"The model runs on the CPU: try {more_runners}, or a GPU with num_gpus_per_env_runner=auto."

@@ -1,4 +1,4 @@
-"""Dynamic batching: several callers' calls to a model run as one batch, where that gives the same answers."""
+"""Dynamic batching: several callers' calls to a model run as one batch, if its rows are independent."""
 
 import itertools
 import logging
@@ -15,8 +15,7 @@ from marl.perception.callers import Caller
 logger = logging.getLogger("marl")
 SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.01, 0.05  # for a late caller, beyond what two calls would take
 FUTILE_WAITS, SKIPPED_WAITS = 3, 100  # after so many waits in vain, so many calls do not wait
-CHECKS, CHECK_EVERY, FAILURES = 2, 32, 3
-MOST_TIPPED = 0.5  # of an output's entries, that rounding may tip from one argmax to another
+FAILURES = 3  # joint batches in a row, after which such calls run alone
 
 
 @dataclass
@@ -33,15 +32,12 @@ class _Request:
 class DynamicBatcher:
     """Joins the calls to one model. Env threads `submit` theirs; a model server has a queue to `join`.
 
-    A model may mix its rows, so the first joint batches, and a few after, are compared with single calls.
+    The model's rows must be declared independent: no trial on some inputs shows that it never mixes them.
     """
 
-    def __init__(self, name: str, infer: Callable[[Call], object], tolerance: float, enabled: bool) -> None:
-        self._name, self._infer, self._tolerance, self._enabled = name, infer, tolerance, enabled
-        # All by the calls' signature.
-        self._joins: Counter[Hashable] = Counter()
-        self._checks: Counter[Hashable] = Counter()  # on inputs that differed
-        self._failures: Counter[Hashable] = Counter()  # in a row
+    def __init__(self, name: str, infer: Callable[[Call], object]) -> None:
+        self._name, self._infer = name, infer
+        self._failures: Counter[Hashable] = Counter()  # in a row, by the calls' signature
         self._waiting: list[_Request] = []
         self._leader: Caller | None = None  # the one that collects and runs the next batch
         self._batch_done = threading.Condition(callers.lock)
@@ -74,50 +70,21 @@ class DynamicBatcher:
             return []
         try:
             outputs = self._infer(batches.join(calls))
-            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-            answers = [batches.rows(outputs, start, stop) for start, stop in bounds]
-            sound = batches.batch_size(outputs) == sum(sizes) and self._check(signature, calls, answers)
         except Exception:  # one bad call must not fail the others
             self._failures[signature] += 1
             return []
-        self._failures[signature] = 0 if sound else FAILURES
-        if not sound:
+        if batches.batch_size(outputs) != sum(sizes):
+            self._failures[signature] = FAILURES
             logger.warning(
-                "%s answers differently in a joint batch, so from now on each env's call runs alone. Give "
-                "it a first axis of independent rows, or pass join_calls=False to marl.load_model.",
-                self._name,
+                "Not all outputs of %s have a row for each input, so each env's call runs alone.", self._name
             )
-        return answers if sound else []
+            return []
+        self._failures[signature] = 0
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [batches.rows(outputs, start, stop) for start, stop in bounds]
 
     def _can_join(self, signature: Hashable) -> bool:
-        return self._enabled and self._failures[signature] < FAILURES
-
-    def _check(self, signature: Hashable, calls: Sequence[Call], answers: list[object]) -> bool:
-        turn, since_check = divmod(self._joins[signature], CHECK_EVERY)
-        self._joins[signature] += 1
-        if self._checks[signature] >= CHECKS:
-            chosen = [] if since_check else [turn % len(calls)]
-        elif batches.agree(calls[0], calls[-1], 0):  # equal inputs would hide most mixing
-            chosen = [] if since_check else [0, -1]
-        else:
-            self._checks[signature] += 1
-            chosen = [0, -1]
-        total = sum(batches.batch_size(call) or 0 for call in calls)
-        return all(self._is_independent(calls, index, answers[index], total) for index in chosen)
-
-    def _is_independent(self, calls: Sequence[Call], index: int, answer: object, total: int) -> bool:
-        """Whether one call's `answer` from a joint batch of `total` rows owes nothing to the other calls."""
-        call, size = calls[index], batches.batch_size(calls[index]) or 1
-        off = batches.disagreement(answer, self._infer(batches.copy(call)), self._tolerance)
-        if not 0 < off <= MOST_TIPPED:
-            return not off
-        # Kernels round by the batch's size, which may tip an argmax. At one size, they answer alike.
-        copies = -(-total // size)
-        repeated = batches.rows(batches.join([call] * copies), 0, total)
-        outputs, again = (self._infer(batches.copy(repeated)) for _ in range(2))
-        wanted = batches.rows(batches.join([answer] * copies), 0, total)
-        is_noisy = not batches.agree(outputs, again, self._tolerance)  # no other test can tell, then
-        return is_noisy or batches.agree(outputs, wanted, self._tolerance)
+        return self._failures[signature] < FAILURES
 
     def _all_arrived(self) -> bool:
         activity = self._waiting[-1].caller.activity

@@ -1,7 +1,7 @@
 """A model's inputs and outputs: arrays, nested in dicts, lists and tuples, whose first axis is the batch."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -73,28 +73,20 @@ def signature(value: object) -> Hashable:
 
 def agree(value: object, reference: object, tolerance: float) -> bool:
     """Whether each array is within `tolerance` of the reference's largest value, and all else is equal."""
-    return not disagreement(value, reference, tolerance)
 
-
-def disagreement(value: object, reference: object, tolerance: float) -> float:
-    """The largest share of any array's entries that do not `agree`. Another structure gives 1."""
-
-    def share(leaf: Nested, wanted: Nested) -> float:
+    def is_close(leaf: Nested, wanted: Nested) -> bool:
         if not _is_array(wanted):
-            return float(leaf != wanted)
+            return bool(leaf == wanted)
         leaf, wanted = (each.cpu().numpy() if torch.is_tensor(each) else each for each in (leaf, wanted))
-        if leaf.shape != wanted.shape:
-            return 1.0
-        if wanted.dtype.kind != "f":
-            return np.count_nonzero(leaf != wanted) / max(wanted.size, 1)
+        if leaf.shape != wanted.shape or wanted.dtype.kind != "f":
+            return np.array_equal(leaf, wanted)
         largest = np.abs(wanted).max(initial=0, where=np.isfinite(wanted))
-        close = np.isclose(leaf, wanted, 0, tolerance * largest, equal_nan=True)
-        return np.count_nonzero(~close) / max(wanted.size, 1)
+        return np.allclose(leaf, wanted, 0, tolerance * largest, equal_nan=True)
 
     try:
-        return max(cast("list[float]", leaves(map_leaves(share, value, reference))), default=0.0)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return 1.0
+        return all(leaves(map_leaves(is_close, value, reference)))
+    except (ValueError, KeyError, TypeError, AttributeError):  # another structure
+        return False
 
 
 def _is_array(leaf: object) -> TypeGuard[np.ndarray | torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Running a module on arrays, with whichever speed-ups leave its answers as they were."""
+"""Running a module on arrays, with the speed-ups that were asked for."""
 
 import logging
 import re
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from marl.devices.transfer import all_to_host, to_device
+from marl.errors import ConfigError
 from marl.perception import batches
 from marl.perception.batches import Call
 from marl.processes.events import cause_of
@@ -25,11 +26,11 @@ class SpeedUps(NamedTuple):
 
     half: bool = False
     compile: bool = False
-    join: bool = True
+    join: bool | None = None  # None leaves it to the module
 
 
 class Engine:
-    """Calls a module with arrays. The first call tries each wanted speed-up, and keeps those that agree."""
+    """Calls a module with arrays. The first call tries each wanted speed-up, and refuses one that is off."""
 
     def __init__(self, name: str, module: nn.Module, device: str, wanted: SpeedUps) -> None:
         self._name, self._module, self._device = name, module, torch.device(device)
@@ -37,7 +38,7 @@ class Engine:
             self._device = torch.device("cpu")
         self._precision: torch.dtype | None = None  # for float inputs, once the module has refused their own
         self._wanted, self.in_use = wanted, SpeedUps()
-        self.tolerance = CUDA_TOLERANCE if device.startswith("cuda") or wanted.half else TOLERANCE
+        self._tolerance = CUDA_TOLERANCE if device.startswith("cuda") or wanted.half else TOLERANCE
         self._compiled: Callable[..., object] | None = None
         self._lock, self._ready, self._channels_last = threading.Lock(), False, False
 
@@ -50,20 +51,23 @@ class Engine:
 
     def _first(self, call: Call) -> object:
         self._lay_out(channels_last=True)
-        plain = self._run(batches.copy(call), SpeedUps())
+        outputs = plain = self._run(batches.copy(call), SpeedUps())
         for name in [name for name in ("half", "compile") if getattr(self._wanted, name)]:
-            trial, problem = self.in_use._replace(**{name: True}), ""
+            trial = self.in_use._replace(**{name: True})
             try:
-                if not batches.agree(self._run(batches.copy(call), trial), plain, self.tolerance):
-                    problem = f"Its outputs were off by more than {self.tolerance:g} of their largest value."
-            except Exception as error:
-                problem = cause_of(error)
-            if problem:
-                logger.warning("%s runs without %s=True. %s", self._name, name, problem)
-            else:
-                self.in_use = trial
+                outputs = self._run(batches.copy(call), trial)
+            except Exception as error:  # such as a machine with no compiler
+                logger.warning("%s runs without %s=True. %s", self._name, name, cause_of(error))
+                continue
+            # To drop it would let each process's first frame choose that process's answers.
+            if not batches.agree(outputs, plain, self._tolerance):
+                raise ConfigError(
+                    f"With {name}=True, the outputs of {self._name} are off by more than {self._tolerance:g} "
+                    f"of their largest value. Remove {name}=True from marl.load_model."
+                )
+            self.in_use = trial
         self._ready = True
-        return plain
+        return outputs
 
     def _lay_out(self, channels_last: bool) -> None:
         """Sets the kernels' layout. `Module.to` refuses a module that also has weights of five axes."""

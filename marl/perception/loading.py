@@ -33,7 +33,7 @@ def load_model(
     *,
     trust_pickle: bool = False,
     check_finite: bool = True,
-    join_calls: bool = True,
+    join_calls: bool | None = None,
     half: bool = False,
     compile: bool = False,
 ) -> Model:
@@ -44,8 +44,9 @@ def load_model(
     It is built once per process, however many envs ask. `weights` is a safetensors file or a torch state
     dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them. With
     `check_finite`, a NaN or an infinity in its output costs the env its episode. `half` runs it in half
-    precision on CUDA, and `compile` through `torch.compile`; each is dropped, with a warning, if it changes
-    the first call's outputs. Turn `join_calls` off for a model whose rows affect each other.
+    precision on CUDA, and `compile` through `torch.compile`; each is refused if it changes the first call's
+    outputs. `join_calls` says that no row of a batch affects another, so that several envs' calls may run as
+    one. Left out, it is the module's `independent_rows`, or false.
     """
     if isinstance(factory, str | os.PathLike):
         source, written = os.fspath(factory), None

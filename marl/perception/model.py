@@ -61,7 +61,7 @@ class Model(ABC):
 
 
 class LocalModel(Model):
-    """A model in this process. It splits batches that run out of GPU memory."""
+    """A model in this process. If its rows are independent, it joins calls, and splits those too large."""
 
     def __init__(
         self, factory: Factory, weights: Path | None, trust_pickle: bool, device: str, wanted: SpeedUps
@@ -82,15 +82,17 @@ class LocalModel(Model):
         self.device, self.module = device, module.to(device).eval()
         for parameter in module.parameters():
             parameter.requires_grad_(False)
+        declared = getattr(module, "independent_rows", False)
+        self.independent_rows = bool(declared if wanted.join is None else wanted.join)
         self._most_rows: int | None = None  # once a batch has run out of memory
         self._weights_lock = ReadWriteLock()  # envs may step during a push, and must not see half of it
         # Half precision is no faster on a CPU.
         wanted = wanted._replace(half=wanted.half and device.startswith("cuda"))
         self.engine = Engine(self.name, self.module, device, wanted)
-        self._batcher = DynamicBatcher(self.name, super().answer, self.engine.tolerance, wanted.join)
+        self._batcher = DynamicBatcher(self.name, super().answer)
 
     def answer(self, call: Call) -> object:
-        if (caller := callers.current.get()) and caller in callers.active:
+        if self.independent_rows and (caller := callers.current.get()) and caller in callers.active:
             return self._batcher.submit(caller, call)
         return super().answer(call)
 
@@ -106,6 +108,12 @@ class LocalModel(Model):
                 size = min(batches.batch_size(call) or 1, self._most_rows or 2**62)
                 out_of_memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
                 if size < 2 or not out_of_memory:
+                    raise
+                if not self.independent_rows:
+                    error.add_note(
+                        f"If no row of a batch affects another in {self.name}, pass join_calls=True to "
+                        "marl.load_model, and it will run in smaller batches."
+                    )
                     raise
             # Outside the handler, whose traceback still holds the tensors.
             self._most_rows = (size + 1) // 2

@@ -77,7 +77,7 @@ class ModelStore:
     def _gather(self) -> list[_Job]:
         jobs, now = [self._jobs.get()], time.monotonic()
         self._callers = {caller: last for caller, last in self._callers.items() if now - last < RECENT_S}
-        deadline = now + min(self._last_s / 2, LONGEST_WAIT_S)
+        deadline = now + (min(self._last_s / 2, LONGEST_WAIT_S) if self._batchers else 0)
         with suppress(queue.Empty):
             while True:
                 awaited = self._callers.keys() - {job.caller for job in jobs}
@@ -100,8 +100,8 @@ class ModelStore:
             if recipe.pushed:
                 model.offer(recipe.pushed, take=True)
             self.models[recipe.key] = model
-            infer, tolerance = partial(self._infer, recipe.key), model.engine.tolerance
-            self._batchers[recipe.key] = DynamicBatcher(model.name, infer, tolerance, recipe.wanted.join)
+            if model.independent_rows:
+                self._batchers[recipe.key] = DynamicBatcher(model.name, partial(self._infer, recipe.key))
         elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
             self.models[recipe.key].offer(recipe.pushed, take=True)
         return self.models[recipe.key].name, self._device

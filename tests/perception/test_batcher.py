@@ -35,15 +35,16 @@ class Net(torch.nn.Module):
         return self.function(rows)
 
 
-def play(step, steps=6, function=lambda rows: 2 * rows, **options):
+def play(step, steps=6, function=lambda rows: 2 * rows, join_calls=True, **declared):
     """`step(model, env)` runs in each env's step. Returns the batch sizes of each, and the faults."""
 
     class Scene(CueMatching):
         def step(self, actions):
-            step(marl.load_model(lambda: net, **options), marl.context().env_index)
+            step(marl.load_model(lambda: net, join_calls=join_calls), marl.context().env_index)
             return super().step(actions)
 
     net, sizes, faults = Net(function), [], []
+    vars(net).update(declared)
     with batch_of(Scene, ENVS, threaded=True) as envs:
         envs.on_fault = faults.append
         envs.reset(np.arange(ENVS), range(ENVS))
@@ -81,28 +82,33 @@ def test_no_one_waits_for_an_env_that_does_not_use_the_model():
     assert not faults and sizes[1:] == [[2]] * 5
 
 
-@pytest.mark.parametrize(
-    "function", [lambda rows: rows - rows.mean(0), lambda rows: rows.sum(0), lambda rows: rows.flip(0)]
-)
-def test_a_model_that_mixes_its_rows_is_not_joined(function, caplog):
-    def step(model, env):
-        rows = np.arange(4, dtype=np.float32).reshape(2, 2) + env
-        np.testing.assert_equal(model(rows), function(torch.tensor(rows)).numpy())
-
-    sizes, faults = play(step, function=function)
-    assert not faults and sizes[-1] == [2] * ENVS and caplog.text.count("answers differently") == 1
-
-
-def test_mixing_that_shows_late_is_caught_and_joining_can_be_turned_off(caplog):
-    steps = [0] * ENVS
+def test_one_envs_rare_frame_never_changes_the_others_answers():
+    steps, answers = [0] * ENVS, []
 
     def step(model, env):
         steps[env] += 1
-        model(np.array([[env + 1.0, 255 * (steps[env] < 5)]]))
+        is_bright = env == 0 and steps[env] == 5
+        answer = model(np.full((1, 2), 255.0 if is_bright else 0.5))
+        answers.append(answer.max() / (1 if is_bright else 0.5))
 
-    sizes, _ = play(step, steps=35, function=lambda rows: rows / rows.max())
-    assert sizes[3] == [ENVS] and sizes[-1] == [1] * ENVS and "join_calls=False" in caplog.text
-    assert play(step, steps=2, join_calls=False)[0] == [[1] * ENVS] * 2
+    sizes, faults = play(step, function=lambda rows: rows / 255 if rows.max() > 1 else rows, join_calls=None)
+    assert not faults and answers == [1] * 6 * ENVS and sizes == [[1] * ENVS] * 6
+
+
+@pytest.mark.parametrize(
+    ("declared", "asked", "batches"), [(True, None, [ENVS]), (True, False, [1] * ENVS), (False, True, [ENVS])]
+)
+def test_a_module_may_declare_its_rows_and_the_caller_has_the_last_word(declared, asked, batches):
+    sizes, _ = play(lambda model, env: model(np.ones((1, 2))), 2, join_calls=asked, independent_rows=declared)
+    assert sizes[-1] == batches
+
+
+def test_outputs_without_a_row_for_each_input_are_not_divided(caplog):
+    def step(model, env):
+        assert model(np.full((2, 2), env)).tolist() == [2 * env] * 2
+
+    sizes, faults = play(step, function=lambda rows: rows.sum(0))
+    assert not faults and sizes[-1] == [2] * ENVS and caplog.text.count("runs alone") == 1
 
 
 def test_one_bad_call_fails_alone():

@@ -1,10 +1,11 @@
-"""Speed-ups are kept only where they leave a model's answers alone. tests/test_gpu.py runs them on CUDA."""
+"""Speed-ups that change a model's answers are refused. tests/test_gpu.py runs them on CUDA."""
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from marl.errors import ConfigError
 from marl.perception.engine import Engine, SpeedUps
 
 FRAMES = np.random.default_rng(0).random((4, 3, 8, 8), np.float32)
@@ -24,7 +25,8 @@ def second_answer(net, **wanted):
     with torch.no_grad():
         plain = net(torch.tensor(FRAMES)).numpy()
     engine = Engine("Net", net, "cpu", SpeedUps(**wanted))
-    *_, answer = (engine(((FRAMES,), {})) for _ in range(2))
+    first, answer = (engine(((FRAMES,), {})) for _ in range(2))
+    np.testing.assert_array_equal(first, answer)
     np.testing.assert_allclose(answer, plain, atol=5e-3 if engine.in_use.half else 1e-5, rtol=1e-5)
     assert answer.dtype == np.float32 and answer.flags.c_contiguous
     return engine
@@ -46,21 +48,26 @@ def test_a_second_try_gets_the_input_as_it_was():
     )
 
 
-def test_half_precision_is_dropped_where_it_overflows(caplog):
+def test_half_precision_is_refused_where_it_overflows(caplog):
     assert second_answer(Net(), half=True).in_use.half and not caplog.text
-    assert not second_answer(Net(lambda maps: maps * 1e6 / 1e6), half=True).in_use.half
-    assert "Net runs without half=True" in caplog.text
+    with pytest.raises(ConfigError, match="Remove half=True"):
+        second_answer(Net(lambda maps: maps * 1e6 / 1e6), half=True)
+
+
+def test_compiling_is_refused_where_it_differs(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda net: lambda frames: net(frames) + 0.1)
+    with pytest.raises(ConfigError, match="Remove compile=True"):
+        second_answer(Net(), compile=True)
 
 
 @pytest.mark.parametrize(
     ("compiled", "warning"),
     [
         (lambda net: net, ""),
-        (lambda net: lambda frames: net(frames) + 0.1, "outputs were off"),
         (lambda net: lambda frames: open("no compiler"), "FileNotFoundError"),  # noqa: SIM115
     ],
 )
-def test_compiling_is_dropped_where_it_fails_or_differs(monkeypatch, caplog, compiled, warning):
+def test_compiling_is_dropped_where_it_fails(monkeypatch, caplog, compiled, warning):
     monkeypatch.setattr(torch, "compile", compiled)
     assert second_answer(Net(), compile=True).in_use.compile == (not warning) and warning in caplog.text
 

@@ -147,14 +147,19 @@ class Cramped(nn.Module):
 
 
 def test_running_out_of_memory_is_retried_in_smaller_batches():
-    model, rows = marl.load_model(Cramped), np.arange(20.0).reshape(10, 2)
+    model, rows = marl.load_model(Cramped, join_calls=True), np.arange(20.0).reshape(10, 2)
     events.drain()
     for _ in range(2):
         np.testing.assert_equal(model(rows, shift=1), {"sum": rows.sum(1) + 1, "label": "fine"})
     assert model.module.sizes == [10, 5, 3, 3, 3, 1, 3, 3, 3, 1]
     assert [event.kind for event in events.drain()] == ["out_of_memory"] * 2
     with pytest.raises(MemoryError, match="a row for each input"):
-        marl.load_model(lambda: Cramped(pooled=True))(rows, 0)
+        marl.load_model(lambda: Cramped(pooled=True), join_calls=True)(rows, 0)
+
+
+def test_a_call_whose_rows_may_affect_each_other_is_never_split():
+    with pytest.raises(torch.OutOfMemoryError, match="join_calls=True"):
+        marl.load_model(Cramped)(np.ones((4, 2)), 0)
 
 
 def test_a_push_is_refused_where_two_models_have_one_name(monkeypatch):

@@ -11,8 +11,7 @@ import marl
 from marl.algorithms.nn.actors import StochasticActor
 from marl.config.algorithm_settings import PPOSettings
 from marl.devices import transfer
-from marl.perception.batcher import DynamicBatcher
-from marl.perception.engine import CUDA_TOLERANCE, Engine, SpeedUps
+from marl.perception.engine import Engine, SpeedUps
 from marl.perception.formats import open_model
 from marl.perception.torchscript import with_constants_on
 
@@ -75,34 +74,6 @@ def test_an_onnx_models_inputs_stay_on_the_host():
     # This build of torch would fail at any copy to the card.
     engine = Engine("model", open_model("model.onnx", "cpu"), "cuda:0", SpeedUps())
     np.testing.assert_allclose(engine(((ROWS,), {})), layer(torch.tensor(ROWS)).detach(), atol=1e-6)
-
-
-def joins_of(model):
-    """How many of 40 pairs of calls are answered from one batch."""
-    batcher, rng = (
-        DynamicBatcher("model", lambda call: model(*call[0]), CUDA_TOLERANCE, True),
-        np.random.default_rng(0),
-    )
-    pairs = [[((rng.random((rows, 17, 200)),), {}) for rows in (3, 2)] for _ in range(40)]
-    return sum(bool(batcher.join("signature", pair)) for pair in pairs)
-
-
-def rounded_by_size(heatmaps):
-    return heatmaps + 1e-3 * np.sin(len(heatmaps) * np.arange(200))
-
-
-@pytest.mark.parametrize(
-    ("model", "joins"),
-    [
-        (lambda maps: rounded_by_size(maps).argmax(-1), 40),
-        (lambda maps: rounded_by_size(maps).argmax(-1).astype(float), 40),
-        (lambda maps: (maps + np.random.default_rng().normal(0, 3e-4, maps.shape)).argmax(-1), 40),
-        (lambda maps: (maps - 0.01 * maps.mean(0)).argmax(-1), 0),  # it mixes its rows, a little
-        (lambda maps: np.column_stack([np.arange(len(maps)), maps.argmax(-1)]), 0),  # it numbers them
-    ],
-)
-def test_rounding_that_tips_an_argmax_is_told_from_mixing_rows(model, joins):
-    assert joins_of(model) == joins
 
 
 class Reader(nn.Module):

@@ -17,6 +17,8 @@ from marl.processes.watchdog import Watchdog
 
 
 class Slow(nn.Module):
+    independent_rows = True
+
     def __init__(self, pooled=False):
         super().__init__()
         self.pooled = pooled
@@ -60,6 +62,19 @@ def test_one_bad_call_fails_alone_and_pooled_outputs_are_not_mixed():
     assert good.result().tolist() == [1, 1] and isinstance(bad.exception(), ValueError)
     answers = at_once(store, lambda: Slow(pooled=True), [(np.ones(2),), (np.ones(3),)])
     assert [answer.result() for answer in answers] == [2, 3]
+
+
+class Centred(Slow):
+    independent_rows = False
+
+    def forward(self, rows):
+        return super().forward(rows) - 1e-6 * rows.mean()
+
+
+def test_a_model_that_declares_nothing_gets_each_call_alone():
+    store = ModelStore("cpu", Watchdog())
+    dark, _ = at_once(store, Centred, [(np.zeros((1, 2)),), (np.ones((1, 2)),)])
+    assert dark.result().tolist() == [[0, 0]] and store.calls == store.batches == 20
 
 
 class Scene:

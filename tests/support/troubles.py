@@ -101,6 +101,8 @@ class SlowToStart(Troubled):
 class Eyes(torch.nn.Linear):
     """Passes its input on. A file named `kill` or `blind` in the working folder makes one call do that."""
 
+    independent_rows = True
+
     def __init__(self, width):
         super().__init__(width, width, bias=False)
         torch.nn.init.eye_(self.weight)

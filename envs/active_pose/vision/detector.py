@@ -37,7 +37,8 @@ class PersonDetector:
                 f"{KEY}.{min(unused)} cannot be set: a repo brings its own weights and processor."
             )
         else:
-            self._model = load_model(partial(HubDetector, spec.model, spec.label, spec.input_size))
+            factory = partial(HubDetector, spec.model, spec.label, spec.input_size)
+            self._model = load_model(factory, join_calls=spec.join_calls)
         try:
             self([np.zeros((*resolution[::-1], 4), np.uint8)] * 2)
         except MarlError:

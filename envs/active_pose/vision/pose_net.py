@@ -17,6 +17,7 @@ class PoseNet(nn.Module):
     convolutions, where it costs nothing.
     """
 
+    independent_rows = True
     grid: Tensor
 
     def __init__(self, batch_norm: bool = False) -> None:

@@ -25,13 +25,14 @@ def load(spec: VisionModel, key: str) -> Model:
     if not is_factory(spec):
         if spec.arguments:
             raise ConfigError(f"{key}.arguments are for a `module:factory`, but {spec.model} comes whole.")
-        return load_model(spec.model, spec.weights)
+        return load_model(spec.model, spec.weights, join_calls=spec.join_calls)
     factory = find_callable(spec.model, f"{key}.model")
     try:
         inspect.signature(factory).bind(**spec.arguments)
     except TypeError as error:
         raise ConfigError(f"{key}.arguments do not fit {spec.model}: {error}.") from None
-    return load_model(partial(factory, **spec.arguments) if spec.arguments else factory, spec.weights)
+    factory = partial(factory, **spec.arguments) if spec.arguments else factory
+    return load_model(factory, spec.weights, join_calls=spec.join_calls)
 
 
 def prepared(images: np.ndarray, channels: str, mean: Sequence[float], std: Sequence[float]) -> np.ndarray:
