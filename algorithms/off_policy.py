@@ -102,6 +102,10 @@ class OffPolicyLearner(TeamLearner):
     def drop_snapshot(self, key: str) -> None:
         self._snapshots.pop(key, None)
 
+    def drop_replay(self) -> bool:
+        self._replays = {name: self._new_replay() for name in self._replays}
+        return True
+
     def set_state(self, state: StateDict) -> None:
         super().set_state(state)
         for name, contents in self._trained_groups(state, "replay").items():

@@ -26,7 +26,7 @@ class Doom(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(len(BUTTONS))
 
     def __init__(self, model="hf:microsoft/resnet-50"):
-        # One copy for all of a runner's envs, on its device. It sees each frame alone, so calls may be joined.
+        # One copy for all of a runner's envs, on its device. It mixes no rows, so calls may be joined.
         self.eyes = marl.load_model(model, join_calls=True)
         self.folder = tempfile.TemporaryDirectory()
         self.game = game = vizdoom.DoomGame()

@@ -1,11 +1,9 @@
 import gc
 import os
-import random
 import sys
 from pathlib import Path
 
 import hypothesis
-import numpy as np
 import pytest
 
 # The test workers share two cores, so idle threads must not spin, and Ray's workers must not yield to them.
@@ -30,15 +28,6 @@ def _own_folder(tmp_path, monkeypatch):
         monkeypatch.setattr(
             "ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results")
         )
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    """A network's first weights come from the global generators."""
-    random.seed(0)
-    np.random.seed(0)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -13,9 +13,13 @@ def push(
     model: Annotated[
         str | None, typer.Option(help="Part of the model's class or first file name, if several fit.")
     ] = None,
+    keep_replay: Annotated[
+        bool, typer.Option("--keep-replay", help="Go on learning from what the old weights saw.")
+    ] = False,
 ) -> None:
     """Give a running job's vision model new weights."""
     from marl.experiments.pushing import request_push
 
     with exit_status():
-        print(f"{request_push(run.expanduser(), weights.expanduser(), model)} has the new weights.")
+        name = request_push(run.expanduser(), weights.expanduser(), model, keep_replay)
+        print(f"{name} has the new weights.")

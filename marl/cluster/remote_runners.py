@@ -15,6 +15,7 @@ from marl.cluster.model_server import ModelServers
 from marl.cluster.scheduling import SCHEDULING_TIMEOUT_S
 from marl.envs.specs.groups import Team
 from marl.errors import EnvError, PlacementError
+from marl.perception.loading import Uses
 from marl.processes import events
 from marl.processes.backoff import PROGRESS_STEPS, pause_after
 from marl.runs.event_log import EventLog
@@ -37,6 +38,7 @@ class Reply(NamedTuple):
     episodes: int
     recycle_reason: str
     held_up: bool  # it needs time to `mend`
+    models: Uses
 
 
 @dataclass
@@ -204,6 +206,7 @@ class RemoteRunnerPool(RunnerPool):
             self._replace(handle, crash_reason(self._spec.crash_note(handle.index)) or _cause_of_death(error))
             return None
         self._log.record(reply.events)
+        self.check_models(handle.index, reply.models)
         return reply
 
     def _note_reply(self, handle: RunnerHandle, reply: Reply) -> None:

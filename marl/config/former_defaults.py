@@ -20,7 +20,7 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "correct_traces": False,
         "advantage_learning": 0.0,
     },
-    5: {"observed_state": "global"},
+    5: {"observed_state": "global", "pin_factories": False},
 }
 
 

@@ -214,6 +214,13 @@ class Settings(RLlibSection):
     perception_sharing: Literal["runner", "gpu"] = setting(
         "runner", "One copy of each model per `runner`, or per `gpu` on a server that batches their calls."
     )
+    pin_factories: bool = setting(
+        True,
+        "A vision model with no file is built from a fixed seed, and [pinned](simulators.md#a-runs-weights).",
+    )
+    accept_vision: Annotated[list[kinds.Digest], BeforeValidator(kinds.listed)] = setting(
+        [], "[Vision weights](simulators.md#a-runs-weights) that may replace a checkpoint's, as `sha256:...`."
+    )
 
     num_learners: kinds.Count = setting(
         0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm
 
 
-def request_push(run: Path, weights: Path, model: str | None) -> str:
+def request_push(run: Path, weights: Path, model: str | None, keep_replay: bool = False) -> str:
     """Has a running job take the weights, and returns the name of the model that took them."""
     read_marker(run)
     if not weights.is_file():
@@ -26,7 +26,8 @@ def request_push(run: Path, weights: Path, model: str | None) -> str:
     request = run / f"push-{time.time_ns()}.request"
     answer = request.with_suffix(".answer")
     try:
-        replace_file(request, json.dumps({"weights": str(weights.absolute()), "model": model}))
+        wanted = {"weights": str(weights.absolute()), "model": model, "keep_replay": keep_replay}
+        replace_file(request, json.dumps(wanted))
         while is_running(run) and not answer.exists():
             time.sleep(0.1)
         if not answer.exists():
@@ -47,7 +48,8 @@ def serve_pushes(run: Path, algorithm: "TeamAlgorithm") -> None:
             wanted = json.loads(request.read_text())
             request.unlink()
             try:
-                reply = {"model": algorithm.push_perception_weights(wanted["weights"], wanted["model"])}
+                options = wanted["model"], wanted.get("keep_replay", False)
+                reply = {"model": algorithm.push_perception_weights(wanted["weights"], *options)}
             except WeightsError as error:
                 reply = {"error": str(error)}
             replace_file(request.with_suffix(".answer"), json.dumps(reply))

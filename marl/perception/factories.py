@@ -5,6 +5,8 @@ import dis
 import functools
 import inspect
 import os
+import re
+import reprlib
 from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -14,6 +16,8 @@ from torch import nn
 Factory = Callable[[], nn.Module]
 PLAIN = str | bytes | int | float | os.PathLike | None
 MAX_DEPTH = 12
+SAFE_REPR = reprlib.Repr()  # an env that is half built may fail its own
+SAFE_REPR.maxother = 10_000
 
 
 def factory_key(value: object, depth: int = 0) -> object:
@@ -46,6 +50,18 @@ def factory_key(value: object, depth: int = 0) -> object:
     if _is_record(value):
         return type(value), key(getattr(value, "__dict__", None) or _Same(value))
     return value if type(value).__hash__ is not None else _Same(value)
+
+
+def key_text(key: object) -> str:
+    """A factory's key as text, which is the same in every process."""
+    if isinstance(key, tuple | frozenset):
+        parts = list(map(key_text, key))
+        return str(parts if isinstance(key, tuple) else sorted(parts))
+    if isinstance(key, CodeType):
+        return key_text((key.co_qualname, key.co_names, key.co_consts))
+    if isinstance(key, _Same):
+        return "" if isinstance(key.value, dict) else key_text(key.value)  # a dict is a function's globals
+    return repr(key) if isinstance(key, PLAIN) else re.sub(r"0x[0-9a-f]+", "", SAFE_REPR.repr(key))
 
 
 def _is_record(value: object) -> bool:

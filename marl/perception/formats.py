@@ -1,13 +1,14 @@
 """Models that come whole: TorchScript, `torch.export` and ONNX files, and Hugging Face repos."""
 
 import importlib
+import mmap
 import re
 import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,25 +20,44 @@ from marl.processes.events import cause_of
 
 HUB = "hf:"
 ONNX_FLOATS = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
+ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # in protobuf, before a data file's name
+
+
+class Origin(NamedTuple):
+    """Where a module came from, and the files that decide its answers beside its state dict."""
+
+    source: str
+    files: list[Path]
+    revision: str = ""  # a Hub repo's commit
+
+    def mark(self, module: nn.Module) -> nn.Module:
+        """The module, with this as its origin. `setattr` would not do for TorchScript."""
+        vars(module)["marl_origin"] = self
+        return module
+
+
+def origins(module: nn.Module) -> list[Origin]:
+    """Those of the module and of its parts."""
+    return [origin for part in module.modules() if (origin := vars(part).get("marl_origin"))]
 
 
 def open_model(source: str, device: str) -> nn.Module:
     """The model in a file, a folder or a Hub repo. A file's kind is told from its content."""
     path = Path(source)
     if source.startswith(HUB) or path.is_dir():
-        return _from_hub(source.removeprefix(HUB))
+        return _from_hub(source)
     if not path.is_file():
         raise WeightsError(f"There is no model file {source}. A Hugging Face repo is named {HUB}OWNER/NAME.")
     try:
         if not (names := archive_names(path)):
-            if path.suffix != ".onnx":
+            if ".onnx" not in (path.suffix, path.resolve().suffix):
                 raise ValueError("it is neither an archive of torch's nor an .onnx file")
-            return Onnx(path, device)
+            return Origin(source, _onnx_files(path.resolve())).mark(Onnx(path.resolve(), device))
         if "constants.pkl" in names:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                return torch.jit.load(path, map_location=device)
+                return Origin(source, [path]).mark(torch.jit.load(path, map_location=device))
         if "archive_format" in names:
-            return Exported(path, device)
+            return Origin(source, [path]).mark(Exported(path, device))
         raise ValueError("it holds weights alone")
     except WeightsError:
         raise
@@ -110,6 +130,14 @@ class Onnx(nn.Module):
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
 
+def _onnx_files(path: Path) -> list[Path]:
+    """The file, and those beside it that hold its weights."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        names = {content[each.end() : each.end() + each[1][0]] for each in ONNX_LOCATION.finditer(content)}
+    beside = (path.parent / name.decode(errors="replace") for name in sorted(names))
+    return [path, *filter(Path.is_file, beside)]
+
+
 def _in_batches_of(rows: object, run: Callable[[Nested], object], inputs: object) -> object:
     """Runs a model that was saved with a fixed batch size. The last batch is filled up with repeats."""
     size = batches.batch_size(inputs)
@@ -124,14 +152,17 @@ def _in_batches_of(rows: object, run: Callable[[Nested], object], inputs: object
     return batches.rows(batches.join(pieces), 0, size)
 
 
-def _from_hub(repo: str) -> nn.Module:
+def _from_hub(source: str) -> nn.Module:
     """A repo's model, with the head that it was saved with. No code from the repo runs."""
-    transformers = _optional("transformers", "A Hugging Face model")
+    transformers, (repo, revision) = _optional("transformers", "A Hugging Face model"), _located(source)
     try:
-        config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
+        options = {"revision": revision, "trust_remote_code": False}
+        config = transformers.AutoConfig.from_pretrained(repo, **options)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
         # transformers 5 keeps the precision that it was saved in; here `half` decides.
-        return kind.from_pretrained(repo, config=config, trust_remote_code=False).float()
+        return hub_origin(source, "config.json").mark(
+            kind.from_pretrained(repo, config=config, **options).float()
+        )
     except ImportError as error:  # such as timm, which runs the repos of that library
         missing = next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name)
         message = f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
@@ -140,11 +171,33 @@ def _from_hub(repo: str) -> nn.Module:
         raise WeightsError(f"The Hugging Face model {repo!r} does not open. {error}") from error
 
 
+def hub_origin(source: str, *names: str) -> Origin:
+    """The origin of what has just been read from these files of a folder or a Hub repo."""
+    repo, revision = _located(source)
+    if Path(repo).is_dir():
+        return Origin(source, [file for name in names if (file := Path(repo, name)).is_file()])
+    from huggingface_hub import try_to_load_from_cache  # comes with transformers
+
+    cached = (try_to_load_from_cache(repo, name, revision=revision) for name in names)
+    files = [Path(each) for each in cached if isinstance(each, str)]
+    return Origin(source, files, files[0].parent.name if files else "")  # the cache names it by its commit
+
+
+def _located(source: str) -> tuple[str, str | None]:
+    """A folder, or the repo and the revision of `hf:OWNER/NAME@REVISION`."""
+    if not source.startswith(HUB):
+        return source, None
+    repo, _, revision = source.removeprefix(HUB).partition("@")
+    return repo, revision or None
+
+
 def hub_processor(source: str) -> Any:
     """The image processor of a folder or a Hub repo."""
-    transformers, repo = _optional("transformers", "A Hugging Face model"), source.removeprefix(HUB)
+    transformers, (repo, revision) = _optional("transformers", "A Hugging Face model"), _located(source)
     try:
-        return transformers.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
+        return transformers.AutoImageProcessor.from_pretrained(
+            repo, revision=revision, trust_remote_code=False
+        )
     except (ImportError, OSError, ValueError) as error:
         raise WeightsError(f"The image processor of {repo!r} does not open. {error}") from error
 

@@ -2,13 +2,16 @@
 
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from marl.devices.context import current
+from marl.devices.context import Context, current
 from marl.devices.cuda import as_current
 from marl.errors import BadSample, PlacementError, WeightsError
 from marl.perception import batches, callers
@@ -17,24 +20,43 @@ from marl.perception.batches import Call, Nested
 from marl.perception.clock import in_models
 from marl.perception.engine import Engine, SpeedUps
 from marl.perception.factories import Factory
+from marl.perception.formats import origins
 from marl.perception.torchscript import with_constants_on
-from marl.perception.weights import fitting_state, load_weights
+from marl.perception.weights import digest, fitting_state, fixed_digest, load_weights
 from marl.processes import events
+from marl.processes.habits import own_generators
 from marl.processes.locks import ReadWriteLock
+
+
+class Identity(NamedTuple):
+    """What tells one model from another."""
+
+    name: str  # its class, and the name of its weights file
+    source: str  # its file, folder or repo, unless its factory alone makes it
+    revision: str  # a Hub repo's commit
+    sha256: str  # of its present weights
 
 
 class Model(ABC):
     """Call it with a batch as arrays; the module's outputs come back as NumPy, in the same structure."""
 
     device: str
-    name: str  # its class, and the name of its weights file
+    identity: Identity
     check_finite = True
-    in_use = False  # by this run, and not only by an earlier one in this process
+    request = ""  # the same in every process that loads it with the same arguments; empty if not pinned
+    on_call: Callable[["Model", Context], None] | None = None  # hears of each call from an env
+
+    @property
+    def name(self) -> str:
+        """Its class, and the name of its weights file."""
+        return self.identity.name
 
     def __call__(self, *inputs: object, **named_inputs: object) -> Nested:
-        call = inputs, named_inputs
+        call, here = (inputs, named_inputs), current.get()
+        if here and self.on_call:
+            self.on_call(self, here)
         outputs = self.answer(call)
-        if self.check_finite and current.get() is not None:  # an env could turn a NaN into plausible nonsense
+        if self.check_finite and here:  # an env could turn a NaN into plausible nonsense
             arrays = (leaf for leaf in batches.leaves(outputs) if isinstance(leaf, np.ndarray))
             for output in arrays:
                 if output.dtype.kind == "f" and not np.isfinite(output).all():
@@ -60,24 +82,39 @@ class Model(ABC):
         """Raises WeightsError unless this weights file's content fits. If it does, `take` loads it."""
 
 
+def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: str, seeded: bool) -> nn.Module:
+    """The factory's module with its weights. If `seeded`, any that stay random are the same everywhere."""
+    with as_current(device), own_generators([0], torch.device("cpu")) if seeded else nullcontext():
+        module = factory()
+    if not isinstance(module, nn.Module):
+        raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")
+    if weights is not None:
+        load_weights(module, weights, trust_pickle)
+    return module
+
+
 class LocalModel(Model):
     """A model in this process. If its rows are independent, it joins calls, and splits those too large."""
 
     def __init__(
-        self, factory: Factory, weights: Path | None, trust_pickle: bool, device: str, wanted: SpeedUps
+        self,
+        factory: Factory,
+        weights: Path | None,
+        trust_pickle: bool,
+        device: str,
+        wanted: SpeedUps,
+        seeded: bool = True,
     ) -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise PlacementError(
                 f"This process has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA "
                 "build of torch, or set CUDA_VISIBLE_DEVICES='' to stay on the CPU."
             )
-        with as_current(device):
-            module = factory()
-        if not isinstance(module, nn.Module):
-            raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")
-        if weights is not None:
-            load_weights(module, weights, trust_pickle)
-        self.name = type(module).__name__ + (f"({weights.name})" if weights else "")
+        module = build(factory, weights, trust_pickle, device, seeded)
+        self._fixed = fixed_digest(module, has_weights=weights is not None)
+        source, _, revision = next(iter(origins(module)), ("", [], ""))
+        name = type(module).__name__ + (f"({weights.resolve().name})" if weights else "")
+        self.identity = Identity(name, str(weights or source), revision, digest(module, self._fixed))
         module = module if device == "cpu" else with_constants_on(device, module)
         self.device, self.module = device, module.to(device).eval()
         for parameter in module.parameters():
@@ -134,6 +171,7 @@ class LocalModel(Model):
             if take:
                 with self._weights_lock.writing():
                     self.module.load_state_dict(state)
+                self.identity = self.identity._replace(sha256=digest(self.module, self._fixed))
 
     def _in_pieces(self, call: Call, size: int, most: int) -> object:
         pieces = [self.engine(batches.rows(call, start, start + most)) for start in range(0, size, most)]

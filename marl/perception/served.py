@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 from torch import nn
@@ -12,8 +13,8 @@ from marl.perception.batches import Call
 from marl.perception.callers import Ask
 from marl.perception.engine import SpeedUps
 from marl.perception.factories import Factory, without_envs
-from marl.perception.model import Model
-from marl.perception.weights import load_weights
+from marl.perception.model import Model, build
+from marl.perception.weights import digest, fixed_digest
 
 
 class UnknownModel(LookupError):
@@ -30,26 +31,31 @@ class Recipe:
     trust_pickle: bool
     wanted: SpeedUps
     pushed: bytes | None = None
+    sha256: str = ""  # of the weights that it has answered with, once it is loaded and if it is pinned
 
 
 class ServedModel(Model):
     """Sends its calls to a model server, and loads the model there again after a restart."""
 
     def __init__(
-        self, ask: Ask, factory: Factory, weights: Path | None, trust_pickle: bool, wanted: SpeedUps
+        self,
+        ask: Ask,
+        factory: Factory,
+        weights: Path | None,
+        trust_pickle: bool,
+        wanted: SpeedUps,
+        pinned: bool = True,
     ) -> None:
         try:
             packed = identity = cloudpickle.dumps(without_envs(factory))
         except Exception:  # it holds a socket or the like, so what it builds must travel instead
-            module = factory().cpu()
-            if weights is not None:
-                load_weights(module, weights, trust_pickle)
+            module = build(factory, weights, trust_pickle, "cpu", pinned).cpu()
             packed = _pack_module(module)
-            tensors = (tensor.flatten().tolist()[:64] for tensor in module.state_dict().values())
-            identity = repr([module, *tensors]).encode()
+            identity = f"{module} {digest(module, fixed_digest(module, weights is not None))}".encode()
         key = hashlib.sha256(identity + f"{weights} {wanted}".encode()).hexdigest()
         self._ask, self._recipe = ask, Recipe(key, packed, weights, trust_pickle, wanted)
-        self.name, self.device = ask("load", self._recipe)
+        self.identity, self.device = ask("load", self._recipe)
+        self._recipe.sha256 = self.identity.sha256 if pinned else ""
 
     @property
     def module(self) -> nn.Module:
@@ -63,11 +69,11 @@ class ServedModel(Model):
         return self._request("infer", call)
 
     def offer(self, weights: bytes, take: bool) -> None:
-        self._request("offer", weights, take)
+        identity = self._request("offer", weights, take)
         if take:
-            self._recipe.pushed = weights
+            self.identity, self._recipe.pushed, self._recipe.sha256 = identity, weights, identity.sha256
 
-    def _request(self, method: str, *arguments: object) -> object:
+    def _request(self, method: str, *arguments: object) -> Any:
         while True:
             try:
                 return self._ask(method, self._recipe.key, *arguments)

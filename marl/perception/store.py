@@ -10,10 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from marl.errors import WeightsError
 from marl.perception import batches
 from marl.perception.batcher import DynamicBatcher
 from marl.perception.batches import Call, Nested
-from marl.perception.model import LocalModel
+from marl.perception.model import Identity, LocalModel
 from marl.perception.served import Recipe, UnknownModel
 from marl.processes.watchdog import Watchdog
 
@@ -90,21 +91,27 @@ class ModelStore:
         self.batches += 1
         return self._model(key).infer(call)
 
-    def _offer(self, key: str, weights: bytes, take: bool) -> None:
+    def _offer(self, key: str, weights: bytes, take: bool) -> Identity:
         self._model(key).offer(weights, take)
+        return self.models[key].identity
 
-    def _load(self, recipe: Recipe) -> tuple[str, str]:
+    def _load(self, recipe: Recipe) -> tuple[Identity, str]:
         if recipe.key not in self.models:
             factory = pickle.loads(recipe.factory)
             model = LocalModel(factory, recipe.weights, recipe.trust_pickle, self._device, recipe.wanted)
             if recipe.pushed:
                 model.offer(recipe.pushed, take=True)
+            if recipe.sha256 not in ("", model.identity.sha256):
+                raise WeightsError(
+                    f"The model server has restarted, and the weights of {model.name} have changed since the "
+                    f"run began. Put back {model.identity.source or 'what its factory loads'}, and resume."
+                )
             self.models[recipe.key] = model
             if model.independent_rows:
                 self._batchers[recipe.key] = DynamicBatcher(model.name, partial(self._infer, recipe.key))
         elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
             self.models[recipe.key].offer(recipe.pushed, take=True)
-        return self.models[recipe.key].name, self._device
+        return self.models[recipe.key].identity, self._device
 
     def _model(self, key: str) -> LocalModel:
         if key not in self.models:

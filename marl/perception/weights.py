@@ -1,6 +1,7 @@
-"""Reading weights as people really save them, without running code from the file."""
+"""Reading weights as people really save them, without running code from the file, and their digests."""
 
 import argparse
+import hashlib
 import pickle
 import re
 import warnings
@@ -14,7 +15,8 @@ import torch
 from torch import nn
 
 from marl.errors import WeightsError
-from marl.perception.formats import archive_names
+from marl.perception import batches
+from marl.perception.formats import archive_names, origins
 
 StateDict = Mapping[str, torch.Tensor]
 WRAPPER_PREFIXES = re.compile(r"^((module|_orig_mod|model)\.)")  # DataParallel, torch.compile, Lightning
@@ -55,6 +57,39 @@ def fitting_state(
     if strict and (misfits := _misfits(wanted, best)):
         raise WeightsError(f"{path} does not fit {type(module).__name__}: {', '.join(misfits[:5])}.")
     return best
+
+
+def digest(module: nn.Module, fixed: bytes) -> str:
+    """The SHA-256 of the module's state and of its `fixed_digest`. Names and file formats do not count."""
+    state = [value for name, value in module.state_dict().items() if "num_batches_tracked" not in name]
+    return _digest(state, fixed if state else fixed + type(module).__name__.encode()).hex()
+
+
+def fixed_digest(module: nn.Module, has_weights: bool) -> bytes:
+    """The digest of what a module was made from that is not in its state dict, so that no push changes it."""
+    found = b""
+    for path in (file for origin in origins(module) for file in origin.files):
+        with path.open("rb") as file:
+            found += hashlib.file_digest(file, "sha256").digest()
+    if found or has_weights:  # its other tensors are computed, and another machine may round otherwise
+        return found
+    held = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule) and (graph := getattr(part, "graph", None)):
+            # A frozen one has no state.
+            held += [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+    return _digest(held, b"") if held else b""
+
+
+def _digest(values: object, start: bytes) -> bytes:
+    total = hashlib.sha256(start)
+    for leaf in batches.leaves(values):
+        if isinstance(leaf, torch.Tensor) and not (nn.parameter.is_lazy(leaf) or leaf.is_meta):
+            plain = (leaf.dequantize() if leaf.is_quantized else leaf.detach().to_dense()).cpu()
+            total.update(f"{plain.dtype} {list(plain.shape)}".encode())
+            flat = torch.empty(plain.numel(), dtype=plain.dtype, device="cpu").copy_(plain.flatten())
+            total.update(flat.view(torch.uint8).numpy().data)
+    return total.digest()
 
 
 def _misfits(wanted: StateDict, found: StateDict) -> list[str]:

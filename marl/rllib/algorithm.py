@@ -42,12 +42,13 @@ from marl.runs.metrics_log import numbers
 from marl.runs.results import IterationResult
 from marl.runs.trial import TrialRecord
 from marl.sampling import evaluation
-from marl.sampling.opponents import Weights
+from marl.sampling.opponents import Weights, their_checkpoints
 from marl.sampling.runner import PolicyState
 from marl.training.async_loop import AsyncLoop
 from marl.training.loop import EPISODES, STEPS, VERSION, Loop
 from marl.training.opponent_pool import OpponentPool
 from marl.training.sync_loop import SyncLoop
+from marl.training.vision_pins import Purpose
 
 logger = logging.getLogger("marl")
 
@@ -104,6 +105,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         with ExitStack() as undo:
             deployment = undo.enter_context(deploy(config, settings, self._results_folder()))
             self._deployment = deployment
+            deployment.vision.drop_replay = self._drop_replay
+            self._unchecked_opponents = their_checkpoints(settings)
             self.env_runner_group, self.eval_env_runner_group, *_ = *deployment.groups, None
             self.spaces = self.env_runner_group.foreach_env_runner("get_spaces")[0]
             if self.team.state == NOTHING and not config.in_evaluation and self.uses_state:
@@ -162,22 +165,34 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         """Each process's role, node, GPU share and devices, as it reports them itself."""
         return self._deployment.report()
 
-    def push_perception_weights(self, path: str | Path, model: str | None = None) -> str:
+    def push_perception_weights(
+        self, path: str | Path, model: str | None = None, keep_replay: bool = False
+    ) -> str:
         """Gives the envs' vision model new weights, in every process and from now on. Returns its name.
 
         `model` is part of its class's or its first weights file's name, and is needed only if several fit.
+        Any replay holds the old weights' features, and is emptied unless `keep_replay`.
         """
         try:
             weights = Path(path).expanduser().read_bytes()
         except OSError as error:
             raise WeightsError(f"Cannot read {path}: {error.strerror}.") from None
-        name = self.env_runner_group.foreach_env_runner(lambda _: loading.model_for(weights, model))[0]
+        run, vision = self._deployment.spec.log_dir, self._deployment.vision
+        name = self.env_runner_group.foreach_env_runner(lambda _: loading.model_for(run, weights, model))[0]
+        before = vision.digests(name)
         self._share_perception({name: weights})
-        self.event_log.note("perception_pushed", f"{name} has new weights, from {Path(path).name}.")
+        message, after = f"{name} has new weights, from {Path(path).name}.", vision.digests(name)
+        if keep_replay:
+            message += " Any replay keeps what the old ones saw."
+        elif after != before and self._drop_replay():
+            self._loop.set_state(self._loop.get_state() | {"unlearned": None})  # with new episodes
+            message += " The replay now fills again."
+        self.event_log.note("perception_pushed", message, old=before, new=after)
         return name
 
     def training_step(self) -> None:
         """One round of sampling and learning."""
+        self._check_opponents_vision()
         if self._loop.advance_stage():
             self._share_weights()
         self._loop.run_round()
@@ -294,6 +309,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             "fixed": kinds,
             "settings": checkpoint.plain(named_code(self._settings.to_json())),
             "run": progress,
+            "vision_models": self._deployment.vision.to_json(),
         }
         policy = self._acting_weights() | {name: each.weights for name, each in fixed.items()}
         with self._deployment.learners.snapshot() as learner:
@@ -307,15 +323,18 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def restore_from_path(self, path: str | Path | Checkpoint) -> None:
         """Goes on from a checkpoint."""
         saved = self._open(path, "training")
-        self.set_state(saved.read("training"))
-        self._share_perception(saved.pushed())
+        state = saved.read("training")
+        if self._take_vision(saved, "training"):
+            state.pop("unlearned", None)
+            state["learner_group"]["learner"].pop("replay", None)
+        self.set_state(state)
 
     def restore_policy(self, path: str | Path | Checkpoint) -> None:
         """Takes a checkpoint's acting weights alone."""
         saved = self._open(path)
         weights = saved.read("policy")
+        self._take_vision(saved, "policy")
         self.set_weights({name: weights[name] for name in self.spaces})
-        self._share_perception(saved.pushed())
 
     def start_from(self, path: str | Path | Checkpoint) -> None:
         """Takes its acting weights, and of the same algorithm and team its critic or mixer too."""
@@ -382,9 +401,32 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def _share_perception(self, weights: dict[str, bytes]) -> None:
         self._pushed |= weights
-        if weights:
-            for group in self._deployment.groups:
+        self._deployment.vision.push(weights)
+        for group in self._deployment.groups:
+            if weights:
                 group.pool.share({"perception": dict(self._pushed)})
+            if not group.pool.is_stranded():
+                group.pool.each(methodcaller("models"))  # so that the pins are of this moment
+
+    def _take_vision(self, saved: Checkpoint, purpose: Purpose) -> bool:
+        """Holds the envs to a checkpoint's vision weights. Returns whether its samples are of no use now."""
+        self._deployment.vision.forget_checkpoint()
+        self._share_perception(saved.pushed())
+        self._check_opponents_vision()
+        return self._hold_vision_to(saved, purpose)
+
+    def _check_opponents_vision(self) -> None:
+        """Not at set-up, since a checkpoint may yet bring pushed weights."""
+        while self._unchecked_opponents:
+            self._hold_vision_to(self._unchecked_opponents[-1], "opponent")
+            self._unchecked_opponents.pop()
+
+    def _hold_vision_to(self, saved: Checkpoint, purpose: Purpose) -> bool:
+        settings = checkpoint.plain(named_code(self._settings.to_json()))
+        return self._deployment.vision.hold_to(saved, settings, purpose)
+
+    def _drop_replay(self) -> bool:
+        return any(self._deployment.learners.each(methodcaller("drop_replay")))
 
     def _call_back(self, event: str, **keywords: object) -> None:
         functions = getattr(self.config, f"callbacks_{event}")

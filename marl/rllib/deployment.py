@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from marl.rllib.runner_group import RunnerGroup
 from marl.runs.event_log import EventLog
 from marl.sampling import opponents
 from marl.sampling.spec import RunnerSpec
+from marl.training.vision_pins import VisionPins
 
 NEW_PROCESSES = ("_restart", "_recycled")  # how the kinds of such events end
 
@@ -40,6 +42,7 @@ class Deployment:
     groups: list[RunnerGroup]  # for training, and then any for evaluation
     learners: Learners
     servers: ModelServers
+    vision: VisionPins
     event_log: EventLog
     folder: Path  # for simulators' logs, events and `placement.json`
     _changes: int = -1
@@ -78,12 +81,14 @@ def deploy(config: AlgorithmConfig, settings: Settings, folder: Path) -> Iterato
         spec = RunnerSpec(settings, plan, folder / "logs", "runner", config.in_evaluation, creator, policies)
         servers = ModelServers(settings, plan, folders, spec.log_dir)
         undo.callback(servers.stop)
+        vision = VisionPins(settings.accept_vision, log)
 
         def launch(spec: RunnerSpec, count: int, bundle: int) -> RunnerGroup:
             if settings.local or not count:
                 spec = replace(spec, creator=None, assignment=assignment)
             group = RunnerGroup(config, spec, count, bundle, servers, log)
             undo.callback(group.stop)
+            group.pool.check_models = partial(vision.check, spec.role)
             if isinstance(group.pool, RemoteRunnerPool):  # so that Ray places them in the plan's order
                 group.pool.wait_until("building", "up")
             return group
@@ -96,7 +101,7 @@ def deploy(config: AlgorithmConfig, settings: Settings, folder: Path) -> Iterato
         team = _common_team([team for group in groups for team in group.pool.build_envs()])
         learners = Learners(config, settings, plan, team, log)
         undo.callback(learners.stop)
-        deployment = Deployment(spec, assignment, team, groups, learners, servers, log, folder)
+        deployment = Deployment(spec, assignment, team, groups, learners, servers, vision, log, folder)
         deployment.write_report()
         yield deployment
 

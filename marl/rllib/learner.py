@@ -202,6 +202,10 @@ class TeamLearner(LearnerInternals, TorchLearner):
     def drop_snapshot(self, key: str) -> None:
         """Lets go of a held replay."""
 
+    def drop_replay(self) -> bool:
+        """Empties any replay. Returns whether it has one."""
+        return False
+
     def set_state(self, state: StateDict) -> None:
         """Loads what `get_state` gave. Unlike RLlib's, this also goes back to older weights."""
         self.module.set_state(self._trained_groups(state, "rl_module"))

@@ -90,7 +90,9 @@ class ArrayEnvRunner(Runner, EnvRunner):
         training = self._steps > 0 and False in self._samplers
         held_up = training and self._sampler(evaluation=False).held_up
         recycle_reason = self._monitor.recycle_reason if self._steps else ""
-        return Reply(value, events.drain(), self._steps, self._episodes, recycle_reason, held_up)
+        return Reply(
+            value, events.drain(), self._steps, self._episodes, recycle_reason, held_up, self.models()
+        )
 
     def apply(self, func: Callable[..., object], *arguments: object, **keywords: object) -> object:
         """The function's result, or its Failure. RLlib's own would end the process on an exception."""

@@ -97,6 +97,13 @@ def read_policies(settings: Settings) -> dict[str, SavedActor]:
     return found
 
 
+def their_checkpoints(settings: Settings) -> list[Checkpoint]:
+    """Those in which the saved policies of fixed groups were trained."""
+    players = [each for each in settings.fixed_groups.items() if isinstance(each[1], dict)]
+    found = [(name, Checkpoint(player["policy"])) for name, player in players if "policy" in player]
+    return [saved for name, saved in found if module_id(name) not in saved.manifest["fixed"]]
+
+
 def check_fits(saved: SavedActor, group: Group) -> None:
     """Refuses an actor of other spaces. Names may differ, so that one side's policy can play the other."""
     then, now = (

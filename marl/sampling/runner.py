@@ -99,7 +99,8 @@ class Runner(ABC):
         self._cleanup.enter_context(variables_set(self.settings.env_vars))
         self._monitor = RunnerMonitor(spec, index, node_is_full)
         self._cleanup.callback(self._monitor.close)
-        self._cleanup.callback(loading.end_run)
+        loading.begin_run(spec.log_dir, self.settings.pin_factories)
+        self._cleanup.callback(loading.end_run, spec.log_dir)
 
     @property
     def team(self) -> Team:
@@ -128,7 +129,7 @@ class Runner(ABC):
         if pushed := shared.get("perception"):
             for sampler, _ in self._samplers.values():  # or a reset could see with half of each
                 sampler.settle()
-            loading.push(pushed)
+            loading.push(self.spec.log_dir, pushed)
         self.set_state(shared.get("weights", {}))
 
     def set_state(self, state: PolicyState) -> None:
@@ -243,7 +244,11 @@ class Runner(ABC):
 
     def report(self) -> ProcessReport:
         """What this runner really got."""
-        return runner_report(self.assignment, self._pools())
+        return runner_report(self.spec, self.assignment, self._pools())
+
+    def models(self) -> loading.Uses:
+        """The vision models that its envs see through."""
+        return loading.uses(self.spec.log_dir)
 
     def examine(self) -> Findings:
         """What random play finds, for `marl check`."""
@@ -410,10 +415,10 @@ def _size(sampler: AnySampler) -> int:
     return sum(pool.num_envs for pool in sampler.pools)
 
 
-def runner_report(assignment: DeviceAssignment, pools: Sequence[EnvPool]) -> ProcessReport:
+def runner_report(spec: RunnerSpec, assignment: DeviceAssignment, pools: Sequence[EnvPool]) -> ProcessReport:
     """The devices, envs, simulators and models that a runner really has."""
     simulators = [each for pool in pools for worker in pool.workers for each in worker.simulators()]
-    models = loading.loaded_models()
+    models = loading.loaded_models(spec.log_dir)
     return assignment.report() | {
         "envs": sum(pool.num_envs for pool in pools),
         "batched": not all(pool.steps_apart for pool in pools),

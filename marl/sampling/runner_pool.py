@@ -7,6 +7,7 @@ from operator import methodcaller
 from typing import Any, TypeVar
 
 from marl.envs.specs.groups import Team
+from marl.perception.loading import Uses
 from marl.processes import events
 from marl.runs.event_log import EventLog
 from marl.sampling.runner import Runner, SharedState
@@ -20,6 +21,8 @@ class RunnerPool(ABC):
     size: int
     is_remote = False
     arrivals = 0  # grows whenever a runner joins
+    # Hears of a runner's models before any result of its is used, and may refuse them.
+    check_models: Callable[[int, Uses], None] = staticmethod(lambda index, uses: None)
 
     @property
     @abstractmethod
@@ -120,7 +123,10 @@ class LocalRunnerPool(RunnerPool):
     ) -> dict[int, T]:
         try:
             meanwhile()
-            return {index: function(self.runners[index]) for index, function in calls.items()}
+            results = {index: function(self.runners[index]) for index, function in calls.items()}
+            for index in results:
+                self.check_models(index, self.runners[index].models())
+            return results
         finally:
             self._log.record(events.drain())
 

@@ -85,6 +85,12 @@ def _code(value: object) -> object:
     return value
 
 
+def _digest(value: object) -> object:
+    if not (isinstance(value, str) and re.fullmatch(r"sha256:[0-9a-f]{12,64}", value)):
+        raise ValueError("it is sha256: and at least 12 hexadecimal digits, as the refusal gave it")
+    return value
+
+
 def _mixer(value: object) -> object:
     if (value := _word(value, "qmix", "vdn")) in (None, "qmix", "vdn"):
         return value
@@ -134,6 +140,7 @@ ShareOrAuto = Annotated[
 ]
 Device = Annotated[str, PlainValidator(_device)]
 Code = Annotated[Any, PlainValidator(_code)]
+Digest = Annotated[str, PlainValidator(_digest)]
 Mixer = Annotated[Any, PlainValidator(_mixer)]
 Player = Annotated[Any, PlainValidator(_player)]
 # Typed loosely, since pydantic warns when it dumps a list that a plain validator gave to a union.

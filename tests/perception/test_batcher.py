@@ -20,7 +20,7 @@ ENVS = 6
 def _patient_even_on_a_busy_machine(monkeypatch):
     monkeypatch.setattr(batcher, "SHORTEST_WAIT_S", 20)
     monkeypatch.setattr(batcher, "LONGEST_WAIT_S", 20)
-    monkeypatch.setattr(loading, "_models", {})
+    loading.end_run(None)
 
 
 class Net(torch.nn.Module):

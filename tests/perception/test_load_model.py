@@ -162,12 +162,12 @@ def test_a_call_whose_rows_may_affect_each_other_is_never_split():
         marl.load_model(Cramped)(np.ones((4, 2)), 0)
 
 
-def test_a_push_is_refused_where_two_models_have_one_name(monkeypatch):
-    monkeypatch.setattr(loading, "_models", {})
+def test_a_push_is_refused_where_two_models_have_one_name():
+    loading.end_run(None)
     marl.load_model(lambda: nn.Linear(1, 1)), marl.load_model(lambda: nn.Linear(2, 2))
     torch.save(nn.Linear(2, 2).state_dict(), "new.pth")
     with open("new.pth", "rb") as file, pytest.raises(WeightsError, match="Several models are named Linear"):
-        loading.model_for(file.read(), None)
+        loading.model_for(None, file.read(), None)
 
 
 def test_a_model_may_be_allowed_its_infinities():

@@ -7,7 +7,7 @@ from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.teaching.examples import directions, measure
 from marl.envs.active_pose.teaching.view_model import ViewModel
 from marl.envs.active_pose.teaching.views import describe_views
-from marl.envs.active_pose.tiers.calibration import cached
+from marl.envs.active_pose.tiers.calibration import Calibrated
 
 PROBES = np.concatenate([np.zeros((1, 3)), np.eye(3), -np.eye(3)])  # along a camera's level axes
 PROBE_STRIDES = 5 / 6
@@ -33,7 +33,7 @@ class Teacher:
     def __init__(self, options: Options) -> None:
         self._options, self._pillars = options, np.array(options.pillars, float).reshape(-1, 3)
         name = f"teacher-of-{options.cameras}"
-        self._model = cached(ViewModel, name, options, lambda: ViewModel.fit(measure(options)))
+        self._model = Calibrated(ViewModel, name, options, lambda: ViewModel.fit(measure(options)))
 
     def targets(
         self,
@@ -61,7 +61,7 @@ class Teacher:
         """`[E, C, M]`, with one camera at each of its `eyes` `[E, C, M, 3]` and the others at their first."""
         features = describe_views(joints, people, self._pillars, eyes.reshape(len(eyes), -1, 3))
         target = joints.mean(1)[:, None, None]
-        errors = self._model.errors(features.reshape(*eyes.shape[:3], -1), directions(eyes, target))
+        errors = self._model.current().errors(features.reshape(*eyes.shape[:3], -1), directions(eyes, target))
         nearest = np.take_along_axis(people, flight.nearest(eyes[:, :, 0], people)[..., None], 1)
         gap, distance = (np.linalg.norm(eyes - each, axis=-1) for each in (nearest[:, :, None], target))
         too_near = np.maximum(self._options.person_distance + flight.CAUTION - gap, 0)

@@ -6,8 +6,9 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -19,7 +20,7 @@ from marl.envs.active_pose.tiers.base import Failures
 from marl.envs.active_pose.tiers.error_model import ErrorModel, describe
 from marl.envs.active_pose.tiers.pixels import PixelTier
 from marl.envs.active_pose.vision.crops import is_color
-from marl.envs.active_pose.vision.pose_net import WEIGHTS
+from marl.envs.active_pose.vision.estimator import PoseEstimator
 from marl.envs.active_pose.vision.triangulation import in_view, project
 from marl.errors import ConfigError
 from marl.processes import watchdog
@@ -35,15 +36,32 @@ FINGERPRINTED = {
 Fitted = TypeVar("Fitted")
 
 
-def error_model(options: Options) -> ErrorModel:
+class Calibrated(Generic[Fitted]):
+    """What is fitted on the pose model's errors. Loading that model also pins it to the run."""
+
+    def __init__(self, kind: type[Fitted], name: str, options: Options, fit: Callable[[], Fitted]) -> None:
+        self._estimator, self._find = PoseEstimator(options), partial(_cached, kind, name, options, fit)
+        self._weights = ""
+        self.current()
+
+    def current(self) -> Fitted:
+        """The fit for the model's present weights, which a push may have changed."""
+        if (weights := self._estimator.sha256) != self._weights:
+            self._fitted, self._weights = self._find(weights), weights
+        return self._fitted
+
+
+def error_model(options: Options) -> Calibrated[ErrorModel]:
     """The error model for these options, from the cache or newly fitted."""
-    return cached(ErrorModel, "calibration", options, lambda: ErrorModel.fit(*measure(options)))
+    return Calibrated(ErrorModel, "calibration", options, lambda: ErrorModel.fit(*measure(options)))
 
 
-def cached(kind: type[Fitted], name: str, options: Options, fit: Callable[[], Fitted]) -> Fitted:
-    """A dataclass of arrays: the one that is kept for these options, or else what `fit` returns."""
+def _cached(
+    kind: type[Fitted], name: str, options: Options, fit: Callable[[], Fitted], weights: str
+) -> Fitted:
+    """A dataclass of arrays: the one kept for these options and this digest, or else what `fit` returns."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
-    file = folder / f"{name}-{_fingerprint(options)}.safetensors"
+    file = folder / f"{name}-{_fingerprint(options, weights)}.safetensors"
     with ExitStack() as stack:
         with suppress(OSError):  # with no cache, each runner measures for itself
             folder.mkdir(parents=True, exist_ok=True)
@@ -117,11 +135,7 @@ def _hidden(pixels: np.ndarray, masks: list[np.ndarray], color: int) -> np.ndarr
     return ((pixels >= 0) & (pixels < size)).all(-1) & ~is_color(shown, color)
 
 
-def _fingerprint(options: Options) -> str:
-    facts = [VERSION, options.model_dump(include=FINGERPRINTED)]
+def _fingerprint(options: Options, weights: str) -> str:
+    facts = [VERSION, options.model_dump(include=FINGERPRINTED), weights]
     text = json.dumps(facts, default=lambda code: f"{code.__module__}:{getattr(code, '__qualname__', code)}")
-    digest = hashlib.sha256(text.encode())
-    for file in (options.pose_model.model or WEIGHTS, options.pose_model.weights):
-        with suppress(OSError, TypeError), Path(file).expanduser().open("rb") as stream:  # type: ignore[arg-type]
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:16]
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -57,7 +57,9 @@ class KeypointTier(Tier):
         viewed = in_view(joints := bodies[:, 0, self._scored], positions, axes)
         features = describe(viewed, hidden.take(self._scored, -1), boxes, angles[..., 0], options)
         uniform = np.array([rng.random(viewed.shape[1:3]) for rng in rngs])
-        keypoints = self._errors.draw(features, uniform) * options.focal / np.maximum(viewed[..., :1], 1)
+        keypoints = (
+            self._errors.current().draw(features, uniform) * options.focal / np.maximum(viewed[..., :1], 1)
+        )
         keypoints[..., :2] += project(viewed, options)
         return Detections(boxes, keypoints, joints, people)
 

@@ -14,7 +14,7 @@ from marl.envs.active_pose.vision import user_models
 from marl.envs.active_pose.vision.decoders import corners_of
 from marl.errors import ConfigError, MarlError
 from marl.perception import batches
-from marl.perception.formats import HUB, hub_processor, open_model
+from marl.perception.formats import HUB, hub_origin, hub_processor, open_model
 from marl.perception.loading import load_model
 from marl.processes.events import cause_of
 
@@ -72,6 +72,7 @@ class HubDetector(nn.Module):
         super().__init__()
         source = source if source.startswith(HUB) else str(Path(source).expanduser())
         self.model, self._processor = open_model(source, "cpu"), hub_processor(source)
+        hub_origin(source, "preprocessor_config.json", "processor_config.json").mark(self)
         if not hasattr(self._processor, "post_process_object_detection"):
             raise ConfigError(
                 f"{KEY}.model: {source} is a {type(self.model).__name__}, which gives no boxes."

@@ -48,6 +48,11 @@ class PoseEstimator:
         if self._kind == "candidates":
             self._assume(mean=(0, 0, 0), std=(1, 1, 1))
 
+    @property
+    def sha256(self) -> str:
+        """The digest of the model's weights."""
+        return self._model.identity.sha256
+
     def __call__(self, frames: list[list[np.ndarray]], boxes: np.ndarray) -> np.ndarray:
         """`[E, C, J, 3]`: x, y and expected error in pixels, within the target's `boxes` `[E, C, 5]`."""
         seen, (width, height) = boxes[..., 4] > 0, self.size

@@ -19,6 +19,7 @@ from marl.devices.report import ProcessReport
 from marl.envs.vector.launch import open_envs
 from marl.envs.vector.worker import WorkerOptions
 from marl.errors import ConfigError
+from marl.perception import loading
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.env_vars import variables_set
 from marl.rllib.stock.env import StockEnv
@@ -43,6 +44,7 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
         self._cleanup.enter_context(variables_set(settings.env_vars))
         self._children = ChildTracker(everything=bool(worker_index))
         self._cleanup.callback(self._children.release)
+        self._cleanup.callback(loading.end_run, self.spec.log_dir)
         config = config.copy(copy_frozen=False)
         config.num_gpus_per_env_runner = 0  # or RLlib would move the policy to the env's GPU
         super().__init__(config=config, worker_index=worker_index, **options)
@@ -68,7 +70,9 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
 
     def report(self) -> ProcessReport:
         """What this runner really got."""
-        return runner_report(self.assignment, [env.envs for env in self.env.envs] if self.env else [])
+        return runner_report(
+            self.spec, self.assignment, [env.envs for env in self.env.envs] if self.env else []
+        )
 
     def stop(self) -> None:
         """Closes the envs, and leaves the process as it was found."""
