@@ -84,7 +84,7 @@ class Model(ABC):
 
 def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: str, seeded: bool) -> nn.Module:
     """The factory's module with its weights. If `seeded`, any that stay random are the same everywhere."""
-    with as_current(device), own_generators([0], torch.device("cpu")) if seeded else nullcontext():
+    with as_current(device), own_generators([0], torch.device(device)) if seeded else nullcontext():
         module = factory()
     if not isinstance(module, nn.Module):
         raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")

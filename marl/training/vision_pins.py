@@ -198,7 +198,10 @@ def _replaced_by(pin: Pin, saved: list[Pin], held: list[Pin]) -> list[Pin]:
 def _mixed(runner: str, old: Pin, new: Pin) -> str:
     cure = "Put the run's own back, on every node, and resume. `marl push` gives a running job new weights."
     if not new.source:
-        cure = f"Its factory must give the same weights each time: pass `weights` to marl.load_model. {cure}"
+        cure = (
+            "Its factory must give the same weights each time. Put back any file that it loads, pass "
+            "`weights` to marl.load_model, or if they are meant to differ, set pin_factories=false."
+        )
     return f"{runner} has loaded other vision weights than the run's.\n  Run's: {old}\n  Now:   {new}\n{cure}"
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import marl
 from marl.devices.context import Context, entered
 from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
+from marl.envs.doom_team.vision import ResNetStages
 from marl.errors import EnvError, WeightsError
 from marl.perception import loading
 from marl.processes import events
@@ -130,6 +131,17 @@ def test_the_pose_net_runs_wholly_on_the_assigned_device():
         model = marl.load_model(PoseNet, WEIGHTS)
     joints = model.engine.forward(((np.zeros((2, CROP, CROP, 4), np.uint8),), {}), model.engine.in_use)
     assert (model.device, joints.device.type, joints.shape) == ("meta", "meta", (2, 14, 3))
+
+
+@pytest.mark.parametrize(("kind", "frame"), [(PoseNet, (CROP, CROP, 4)), (ResNetStages, (120, 160, 3))])
+def test_the_bundled_models_declare_independent_rows_and_have_them(kind, frame):
+    model, frames = (
+        marl.load_model(kind),
+        np.random.default_rng(0).integers(256, size=(3, *frame), dtype="u1"),
+    )
+    frames[0] //= 128
+    assert model.independent_rows
+    np.testing.assert_allclose(model(frames)[:1], model(frames[:1]), atol=1e-5)
 
 
 class Cramped(nn.Module):

@@ -1,7 +1,9 @@
 """What identifies a model's weights. tests/faults/test_vision_weights.py holds runs to them."""
 
+import itertools
 import os
 import shutil
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,9 @@ import torch
 from torch import nn
 
 import marl
+from marl.envs.active_pose.options import Options
+from marl.envs.active_pose.tiers.calibration import Calibrated
+from marl.envs.active_pose.vision.pose_net import WEIGHTS
 from marl.errors import WeightsError
 from marl.perception import loading
 from marl.perception.engine import SpeedUps
@@ -124,6 +129,27 @@ def test_a_repo_is_known_by_its_content_and_a_revision_can_be_named(monkeypatch)
         digests.append(digest_of("hf:lab/eyes"))
         assert marl.load_model("hf:lab/eyes").identity.revision == commit
     assert digest_of(f"hf:lab/eyes@{commits[0]}") == digests[0] == digests[1] and len(set(digests)) == 3
+
+
+def test_a_calibration_belongs_to_the_weights_in_use():
+    @dataclass
+    class Fit:
+        number: np.ndarray
+
+    def calibrated():
+        return Calibrated(Fit, "test", Options.check({}), lambda: Fit(np.array([next(fits)])))
+
+    fits = itertools.count()
+    loading.end_run(None)
+    first = calibrated()
+    loading.push(None, {f"PoseNet({WEIGHTS.name})": safetensors.torch.save(retrained())})
+    assert first.current().number == 1
+    loading.end_run(None)
+    assert calibrated().current().number == 0
+
+
+def retrained():
+    return safetensors.torch.load_file(WEIGHTS) | {"hint.bias": torch.zeros(48)}
 
 
 def test_a_server_that_restarts_gives_the_same_answers_or_none():
