@@ -117,7 +117,9 @@ def test_a_stored_export_and_todays_agree():
 
 def test_the_public_surface_has_only_grown():
     for release in ("f84c83e", "b75ac04"):
-        assert set((STORED.parent / release / "surface.txt").read_text().splitlines()) - set(surface()) == set()
+        assert (
+            set((STORED.parent / release / "surface.txt").read_text().splitlines()) - set(surface()) == set()
+        )
 
 
 def test_the_public_surface_grows_only_on_purpose():

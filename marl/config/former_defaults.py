@@ -30,6 +30,7 @@ FORMER_DEFAULTS: dict[int, Values] = {
     },
     5: {
         "observed_state": "global",
+        "pin_factories": False,
         "allow_competition": True,
         "robust_normalization": False,
         "advantage_floor": 0.0,

@@ -29,6 +29,7 @@ TASK_KEYS = (
     "env_config",
     "env_vars",
     "env_python",
+    "accept_vision",
     "groups",
     "team_reward",
     "fixed_groups",

@@ -13,6 +13,7 @@ from torch import nn
 import marl
 from marl.devices.context import Context, entered
 from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
+from marl.envs.doom_team.vision import ResNetStages
 from marl.errors import EnvError, WeightsError
 from marl.perception import loading
 from marl.processes import events
@@ -132,6 +133,17 @@ def test_the_pose_net_runs_wholly_on_the_assigned_device():
     assert (model.device, joints.device.type, joints.shape) == ("meta", "meta", (2, 14, 3))
 
 
+@pytest.mark.parametrize(("kind", "frame"), [(PoseNet, (CROP, CROP, 4)), (ResNetStages, (120, 160, 3))])
+def test_the_bundled_models_declare_independent_rows_and_have_them(kind, frame):
+    model, frames = (
+        marl.load_model(kind),
+        np.random.default_rng(0).integers(256, size=(3, *frame), dtype="u1"),
+    )
+    frames[0] //= 128
+    assert model.independent_rows
+    np.testing.assert_allclose(model(frames)[:1], model(frames[:1]), atol=1e-5)
+
+
 class Cramped(nn.Module):
     """Runs out of GPU memory above 3 rows."""
 
@@ -147,22 +159,27 @@ class Cramped(nn.Module):
 
 
 def test_running_out_of_memory_is_retried_in_smaller_batches():
-    model, rows = marl.load_model(Cramped), np.arange(20.0).reshape(10, 2)
+    model, rows = marl.load_model(Cramped, join_calls=True), np.arange(20.0).reshape(10, 2)
     events.drain()
     for _ in range(2):
         np.testing.assert_equal(model(rows, shift=1), {"sum": rows.sum(1) + 1, "label": "fine"})
     assert model.module.sizes == [10, 5, 3, 3, 3, 1, 3, 3, 3, 1]
     assert [event.kind for event in events.drain()] == ["out_of_memory"] * 2
     with pytest.raises(MemoryError, match="a row for each input"):
-        marl.load_model(lambda: Cramped(pooled=True))(rows, 0)
+        marl.load_model(lambda: Cramped(pooled=True), join_calls=True)(rows, 0)
 
 
-def test_a_push_is_refused_where_two_models_have_one_name(monkeypatch):
-    monkeypatch.setattr(loading, "_models", {})
+def test_a_call_whose_rows_may_affect_each_other_is_never_split():
+    with pytest.raises(torch.OutOfMemoryError, match="join_calls=True"):
+        marl.load_model(Cramped)(np.ones((4, 2)), 0)
+
+
+def test_a_push_is_refused_where_two_models_have_one_name():
+    loading.end_run(None)
     marl.load_model(lambda: nn.Linear(1, 1)), marl.load_model(lambda: nn.Linear(2, 2))
     torch.save(nn.Linear(2, 2).state_dict(), "new.pth")
     with open("new.pth", "rb") as file, pytest.raises(WeightsError, match="Several models are named Linear"):
-        loading.model_for(file.read(), None)
+        loading.model_for(None, file.read(), None)
 
 
 def test_a_model_may_be_allowed_its_infinities():
