@@ -12,7 +12,8 @@ from torch import Tensor
 from marl.algorithms.nn.actors import Actor, QActor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
-from marl.algorithms.restoring import ACTORS, restore_actor
+from marl.algorithms.restoring import ACTORS, blank_actor, restore_actor
+from marl.algorithms.widening import Widening
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
@@ -26,6 +27,7 @@ class GroupModule(TorchRLModule):
     """A group's RLModule: an actor, and on a learner the objective that trains it."""
 
     restore_actor = staticmethod(restore_actor)  # for runners, which may not import the algorithms
+    blank_actor, widening = staticmethod(blank_actor), Widening  # likewise, for the trainer
 
     @staticmethod
     def spaces(group: Group) -> dict[str, spaces.Space]:

@@ -13,8 +13,8 @@ ACTORS: dict[str, type[QActor | StochasticActor | SoftActor]] = {
 }
 
 
-def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
-    """The actor that a checkpoint holds.
+def blank_actor(saved: SavedActor, encoder: object = None) -> Actor:
+    """An actor like the one that a checkpoint holds, with new weights.
 
     The caller supplies any `encoder`: importing the one that a checkpoint names would let it run code.
     """
@@ -25,7 +25,12 @@ def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
             "with `marl export --encoder`."
         )
     architecture = saved.network | {"encoder": encoder if saved.network["encoder"] else None}
-    actor = ACTORS[saved.kind](saved.group, architecture)
+    return ACTORS[saved.kind](saved.group, architecture)
+
+
+def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
+    """The actor that a checkpoint holds. `encoder` is as for `blank_actor`."""
+    actor = blank_actor(saved, encoder)
     try:
         load_weights(actor, saved.weights, "actor.")
     except ValueError as error:

@@ -43,6 +43,10 @@ class BadSample(EnvError):
         self.sample = sample or {}
 
 
+class TooManyRows(BadSample, ConfigError):
+    """An observed Sequence is longer than `max_observed_rows`. In training that costs only its episode."""
+
+
 class WeightsError(MarlError, ValueError):
     """A weights file is missing, unreadable or made for another model."""
 

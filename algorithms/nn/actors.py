@@ -47,6 +47,7 @@ class Actor(nn.Module):
     """A group's policy. Its noise comes from the runner's NumPy generator, so a seed repeats anywhere."""
 
     level: Tensor  # what all the group's values share, with `center_values`
+    met_masks: Tensor  # above 0 once a mask has forbidden it an action, so that it must not act without
 
     def __init__(
         self, group: Group, architecture: Architecture, more_outputs: int, joint: JointChoices | None
@@ -59,6 +60,8 @@ class Actor(nn.Module):
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
         self.register_buffer("level", torch.zeros(()))
+        self.register_buffer("met_masks", torch.zeros(()))
+        self._options = int(group.real_actions.sum())
         for network in self.network.modules():
             if isinstance(network, SharedNetwork):
                 start_near_zero(network.head)
@@ -66,6 +69,8 @@ class Actor(nn.Module):
     def update_normalizers(self, stream: Batch[Tensor], rewards_too: bool) -> None:
         """Updates the normalisers from newly sampled rows."""
         self.network.update_normalizers(stream)
+        forbids = stream["action_mask"].flatten(-3).sum(-1) < self._options
+        self.met_masks.copy_(self.met_masks.maximum(forbids.any()))
         if rewards_too:
             self.reward_scale.update(stream["reward"], stream["acted"])
 

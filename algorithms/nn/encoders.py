@@ -103,6 +103,7 @@ class Encoder(nn.Module):
 
     def __init__(self, layouts: Sequence[Layout], width: int, architecture: Architecture) -> None:
         super().__init__()
+        self.layouts = layouts
         self._floats, self._width = max(map(size_of, layouts)), width
         # Agents share a CNN for pictures that have the same shape and the same place in their rows.
         self._pictures: dict[Picture, list[int]] = {}
@@ -164,6 +165,7 @@ class UserEncoder(nn.Module):
 
     def __init__(self, layouts: Sequence[Layout], architecture: Architecture) -> None:
         super().__init__()
+        self.layouts = layouts
         self._layout = layout = layouts[0]
         if any(other != layout for other in layouts):
             raise ConfigError(

@@ -66,6 +66,11 @@ class SharedNetwork(nn.Module):
         self.head = nn.Linear(hiddens[-1], outputs)
         self.feedback = Feedback(hiddens[-1], predicted) if predicted else None
 
+    @property
+    def reads_state(self) -> bool:
+        """Whether its last inputs are `common` ones."""
+        return self._common > 0
+
     def update_normalizers(self, stream: Batch[Tensor]) -> None:
         """Updates the normalisers from newly sampled rows."""
         self.encoder.update_normalizers(stream["obs"], stream["pixels"], stream["present"] & stream["acted"])

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from marl.algorithms.nn.normalizers import NormalizedActivation
 from marl.devices.transfer import all_to_device
 
-# Buffers that checkpoints before format 3 lack, and where 0 is as they were.
-ADDED = (".layer_norm", ".level", ".advantage_learning", ".log_std_boost")
+# Buffers that older checkpoints lack, and where 0 is as they were.
+ADDED = (".layer_norm", ".level", ".advantage_learning", ".log_std_boost", ".met_masks")
 
 
 @torch.no_grad()

@@ -3,15 +3,19 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Space
 
 from marl.envs.adapters import results
+from marl.envs.adapters.masks import MaskReader
 from marl.envs.adapters.results import AgentIds, ByAgent, Outcome, Results
+from marl.envs.adapters.wrappers import classes_from, layers, overrides
 from marl.envs.calling import reset_with
-from marl.envs.hosting.remote import class_names
+from marl.envs.curriculum import Heard, Listener, Options
+from marl.envs.specs.actions import Actions
 from marl.envs.specs.options import Grouping
 from marl.envs.specs.spaces import EnvValue
 from marl.errors import EnvError
@@ -25,10 +29,15 @@ class Adapter(ABC):
     groups: Grouping | None = None  # the env's own
     time_limit: int | None = None  # from this step on, a termination is a truncation
     reset_options: Mapping[str, object] | None = None  # of a curriculum's stage
+    wrappers: Sequence[UserEnv] = ()  # RLlib's around it, from the outside in; a subclass may add methods
+    is_rllibs = False  # whether the user gave a MultiAgentEnv
+    numbers_agents = False  # whether the env knows its agents only by their places
 
     def __init__(self, env: UserEnv) -> None:
         self.env, self._takes_seed, self._steps = env, True, 0
         self._names_seed = "seed" in inspect.signature(env.reset).parameters
+        self._masks: MaskReader | None = None
+        self._listener: Listener | None = None  # until the env is known to read its options
 
     @abstractmethod
     def agents(self, first: Outcome) -> list[Hashable]:
@@ -38,18 +47,38 @@ class Adapter(ABC):
     def spaces_of(self, agent: Hashable) -> tuple[Space, Space]:
         """Observation and action space, as Gymnasium's."""
 
-    @abstractmethod
     def reset(self, seed: int) -> Outcome:
         """Begins an episode."""
+        if self._listener and self._listener.is_satisfied(self.reset_options):
+            self._listener = None
+        outcome = self._reset(seed)
+        if self._masks is None or self._masks.misses(outcome.observations):
+            actions = {agent: Actions.of(self.spaces_of(agent)[1]) for agent in self.agents(outcome)}
+            holders = [*self.wrappers, *layers(self.env), self.core]
+            self._masks = MaskReader(holders, actions, outcome, self.numbers_agents)
+        return self._masks.added(outcome)
 
-    @abstractmethod
     def step(self, actions: dict[Hashable, object]) -> Outcome:
         """Takes an action for each agent in the last outcome's observations."""
+        assert self._masks is not None
+        return self._masks.added(self._step(actions))
+
+    def try_options(self, options: Options, seed: int) -> Heard:
+        """Resets with a curriculum's `options`, to hear which the env reads."""
+        self._listener = self._listener or Listener(self.env)
+        self._call_reset(options, seed)
+        return self._listener.heard()
 
     @property
+    def mask_method(self) -> str:
+        """The name of the method or attribute that gives the masks, if any does. It needs a first `reset`."""
+        return self._masks.name if self._masks else ""
+
+    @cached_property
     def inner(self) -> UserEnv:
         """The object that may have `state()` and `state_space`."""
-        return self.env
+        holders = self._state_holders()
+        return next((each for each in holders if callable(getattr(each, "state", None))), holders[-1])
 
     @property
     def core(self) -> UserEnv:
@@ -63,28 +92,46 @@ class Adapter(ABC):
     def render(self, insist: bool) -> np.ndarray | None:
         """An RGB picture, if the env draws one. `insist` switches it to `rgb_array`, if it can."""
         core = self.core
+        drawer = next((each for each in self.wrappers if overrides(each, "render")), core)
         if getattr(core, "render_mode", None) != "rgb_array":
             metadata = getattr(core, "metadata", {})
             modes = metadata.get("render_modes") or metadata.get("render.modes")
-            if not insist or (modes and "rgb_array" not in modes) or not hasattr(core, "render"):
+            if not insist or (modes and "rgb_array" not in modes) or not hasattr(drawer, "render"):
                 return None
             core.render_mode = "rgb_array"
         try:  # on the core, since wrappers may hold on to the old mode
-            if "mode" in inspect.signature(core.render).parameters:
-                return core.render(mode="rgb_array")
-            return core.render()
+            if "mode" in inspect.signature(drawer.render).parameters:
+                return drawer.render(mode="rgb_array")
+            return drawer.render()
         except NotImplementedError:
             return None
 
+    def _reset(self, seed: int) -> Outcome:
+        """What `reset` gives, with only the masks that are in agents' observations and infos."""
+        raise NotImplementedError
+
+    def _step(self, actions: dict[Hashable, object]) -> Outcome:
+        """Likewise, of `step`."""
+        raise NotImplementedError
+
+    def _state_holders(self) -> list[UserEnv]:
+        """The objects whose `state()` counts, from the outside in."""
+        return [*self.wrappers, self.env]
+
     def _seeded_reset(self, seed: int) -> EnvValue:
-        """What the env's `reset` returns. An older env gets its seed through `seed()`."""
+        """What the env's `reset` returns, in the present stage of any curriculum."""
+        return self._call_reset(self.reset_options, seed)
+
+    def _call_reset(self, options: Options | None, seed: int) -> EnvValue:
+        """An older env gets its seed through `seed()`."""
         self._steps = 0
+        reset = self._listener.around(self.env.reset) if self._listener else self.env.reset
         set_seed = getattr(self.env, "seed", None) or getattr(self.core, "seed", None)
         if callable(set_seed) and not (self._names_seed and self._takes_seed):
             set_seed(seed)
         if self._takes_seed:
             try:
-                return reset_with(self.reset_options, self.env.reset, seed=seed)
+                return reset_with(options, reset, seed=seed)
             except TypeError as error:
                 # Its signature cannot tell: a wrapper may pass `**kwargs` to an env that takes none.
                 if "reset() got an unexpected keyword argument" not in str(error):
@@ -92,7 +139,7 @@ class Adapter(ABC):
                 self._takes_seed = False
                 if callable(set_seed) and self._names_seed:
                     set_seed(seed)
-        return reset_with(self.reset_options, self.env.reset)
+        return reset_with(options, reset)
 
     def _dict_reset(self, seed: int) -> tuple[ByAgent, ByAgent]:
         """The observations and infos of an env that keys them by agent."""
@@ -132,7 +179,7 @@ class Adapter(ABC):
 
 def close_env(env: UserEnv) -> None:
     """Closes an env of any kind. RLlib's group wrapper never closes the one inside it."""
-    if class_names(env)[0].endswith(".GroupAgentsWrapper"):
+    if "GroupAgentsWrapper" in classes_from("ray.rllib", env) and not overrides(env, "close"):
         env = env.env
     if hasattr(env, "close"):
         env.close()

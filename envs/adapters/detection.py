@@ -6,9 +6,13 @@ from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.gymnasium_env import GymnasiumAdapter
 from marl.envs.adapters.pettingzoo_env import ParallelAdapter, TurnAdapter
 from marl.envs.adapters.rllib_env import RLlibAdapter
+from marl.envs.adapters.rllib_wrappers import Ungrouped, WrappedZooAdapter
+from marl.envs.adapters.wrappers import classes_from, layers, overrides
 from marl.envs.hosting.remote import class_names
 from marl.envs.specs.options import EnvOptions
 from marl.errors import ConfigError
+
+PLAYING = ("reset", "step", "get_observation_space", "get_action_space")  # of a wrapper's methods
 
 
 def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
@@ -18,6 +22,7 @@ def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
         return env
     adapter = _adapter_for(env)
     adapter.time_limit, adapter.reset_options = options.time_limit, options.reset_options
+    adapter.is_rllibs = isinstance(adapter, RLlibAdapter) or bool(adapter.wrappers)
     if isinstance(adapter, GymnasiumAdapter) and adapter.has_lists:
         adapter.max_agents = options.max_agents
     elif options.max_agents:
@@ -26,18 +31,21 @@ def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
 
 
 def _adapter_for(env: UserEnv) -> Adapter:
-    lineage, zoo = _classes_from("ray.rllib", env), _classes_from("pettingzoo", env)
+    lineage, zoo = classes_from("ray.rllib", env), classes_from("pettingzoo", env)
     if "GroupAgentsWrapper" in lineage:
-        # That wrapper sums rewards and raises once a member dies, so keep only its groups.
-        adapter = _adapter_for(env.env)
-        adapter.groups = env.groups
+        # That wrapper sums rewards and raises once a member dies, so keep only its groups, if that will do.
+        adapter = RLlibAdapter(Ungrouped(env)) if overrides(env, *PLAYING) else _adapter_for(env.env)
+        adapter.groups, adapter.wrappers = env.groups, [env, *adapter.wrappers]
         if isinstance(adapter, RLlibAdapter):
             adapter.wrapper = env
         return adapter
-    if "ParallelPettingZooEnv" in lineage:
-        return _adapter_for(env.par_env)
-    if "PettingZooEnv" in lineage:
-        return _adapter_for(env.env)
+    if lineage & {"ParallelPettingZooEnv", "PettingZooEnv"}:
+        inside = layers(env)[1]
+        if overrides(env, *PLAYING):
+            return WrappedZooAdapter(env, inside)
+        adapter = _adapter_for(inside)
+        adapter.wrappers = [env]
+        return adapter
     if "ParallelEnv" in zoo:
         return ParallelAdapter(env)
     if "AECEnv" in zoo:
@@ -49,7 +57,7 @@ def _adapter_for(env: UserEnv) -> Adapter:
     gym_like = all(hasattr(env, name) for name in ("reset", "step", "action_space"))
     if gym_like and callable(env.action_space) and hasattr(env, "possible_agents"):
         return ParallelAdapter(env)  # PettingZoo's API without its classes, as in pogema
-    if gym_like and "VectorEnv" not in _classes_from("gymnasium", env):
+    if gym_like and "VectorEnv" not in classes_from("gymnasium", env):
         return GymnasiumAdapter(env)
     kind = class_names(env)[0].rpartition(".")[2]
     raise ConfigError(
@@ -61,9 +69,4 @@ def _adapter_for(env: UserEnv) -> Adapter:
 def _wraps_rllib(env: UserEnv) -> bool:
     """Whether this wraps a MultiAgentEnv. A wrapper with spaces of its own does not count."""
     core: UserEnv = getattr(env, "unwrapped", None)
-    return "MultiAgentEnv" in _classes_from("ray.rllib", core) and env.action_space is core.action_space
-
-
-def _classes_from(package: str, env: object) -> set[str]:
-    """The names of the package's classes among its bases. Names, since the package may not be loaded here."""
-    return {name.rpartition(".")[2] for name in class_names(env) if name.startswith(f"{package}.")}
+    return "MultiAgentEnv" in classes_from("ray.rllib", core) and env.action_space is core.action_space

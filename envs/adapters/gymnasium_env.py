@@ -10,6 +10,7 @@ from marl.envs.adapters import results
 from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.adapters.results import ALL, COMMON, TIME_LIMIT, ByAgent, Outcome, Results
+from marl.envs.adapters.wrappers import layers
 from marl.envs.specs.spaces import MASK_KEY, EnvValue, sample_of
 from marl.errors import BadSample, ConfigError
 
@@ -31,10 +32,6 @@ class GymnasiumAdapter(Adapter):
         self._latest: dict[Hashable, object] = {}  # actions, since the env wants one from finished agents too
 
     @property
-    def inner(self) -> UserEnv:
-        return self.core
-
-    @property
     def has_lists(self) -> bool:
         """Whether the action space is a list, whose length may change."""
         return isinstance(self.env.action_space, list)
@@ -45,16 +42,22 @@ class GymnasiumAdapter(Adapter):
     def spaces_of(self, agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
         return self._spaces[agent]
 
-    def reset(self, seed: int) -> Outcome:
+    def _reset(self, seed: int) -> Outcome:
         result = self._seeded_reset(seed)
         if not self._spaces or self.has_lists:  # UnrealZoo knows its agents only after a reset
             self._read_spaces()
+        if isinstance(result, tuple) and len(result) == 3 and hasattr(self.env, "share_observation_space"):
+            raise ConfigError(
+                "The env's reset() gives three results, as for the MAPPO and HAPPO code bases: observations, "
+                "states and masks. Wrap it so that reset() returns (observations, info), step() five "
+                "results, state() the global state, and get_avail_actions() the masks."
+            )
         observation, info = result if _has_info(result, self._observation_space) else (result, {})
         observations = self._by_agent(observation)
         playing = [agent for agent in self._playing if agent in observations]
         return Outcome(results.only(observations, playing), self._infos(info))
 
-    def step(self, actions: dict[Hashable, object]) -> Outcome:
+    def _step(self, actions: dict[Hashable, object]) -> Outcome:
         acted, playing = list(actions), self._playing
         returned = self.env.step(self._joined(actions))
         observation, reward, terminated, truncated, info = results.five_results(returned)
@@ -72,6 +75,9 @@ class GymnasiumAdapter(Adapter):
         paid = {a: value for a, value in step.rewards.items() if a in acted or a in outcome.observations}
         return outcome._replace(rewards=paid)
 
+    def _state_holders(self) -> list[UserEnv]:
+        return [*layers(self.env), self.core]
+
     def _check_keys(self, step: Results) -> None:
         """Refuses rewards or flags with no agent's key, which would be dropped in silence."""
         for name, values in (("reward", step.rewards), ("flag", step.terminated), ("flag", step.truncated)):
@@ -86,6 +92,7 @@ class GymnasiumAdapter(Adapter):
         self._observation_space, self._playing = observed, list(team or [LONE])
         if team:
             self._container = dict if isinstance(acted, spaces.Dict) else list if self.has_lists else tuple
+        self.numbers_agents = self._container is not dict
         if not self._spaces:
             self._spaces = team or {LONE: (observed, acted)}
             for index in range(len(self._spaces), self.max_agents or 0):

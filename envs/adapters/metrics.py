@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from numbers import Real
 
 from marl.envs.adapters.results import TIME_LIMIT, ByAgent
-from marl.envs.specs.spaces import MASK_KEY
+from marl.envs.specs.spaces import MASK_KEYS
 
 logger = logging.getLogger("marl")
 MOST_NAMES = 200  # an env that puts ids into its keys would add new ones for ever
-NOT_METRICS = (TIME_LIMIT, MASK_KEY, "targets")
+NOT_METRICS = (TIME_LIMIT, *MASK_KEYS, "targets")
 
 
 class MetricReader:
@@ -21,15 +21,18 @@ class MetricReader:
         self._warned = False
 
     def read(self, infos: ByAgent) -> dict[str, float]:
-        """Each metric's mean over the infos that have it."""
+        """Each number's mean over the infos that have it, and for a flag whether any has it true."""
         given: dict[str, list[float]] = {}
         for info in filter(None, infos.values()):
             numbers = {name: value for name, value in _numbers(info) if self._admits(name)}
             if isinstance(info.get("metrics"), Mapping):
-                numbers.update(_numbers(info["metrics"]))
+                numbers.update((name, float(value)) for name, value in _numbers(info["metrics"]))
             for name, value in numbers.items():
                 given.setdefault(name, []).append(value)
-        return {name: sum(values) / len(values) for name, values in given.items()}
+        return {
+            name: any(values) if bool in map(type, values) else sum(values) / len(values)
+            for name, values in given.items()
+        }
 
     def _admits(self, name: str) -> bool:
         if len(self._names) < MOST_NAMES and name not in NOT_METRICS:
@@ -48,4 +51,4 @@ def _numbers(info: Mapping[Hashable, object]) -> Iterator[tuple[str, float]]:
         if hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's
             value = value.item()
         if isinstance(value, float | int | Real) and math.isfinite(value):
-            yield str(name), float(value)
+            yield str(name), value if type(value) is bool else float(value)

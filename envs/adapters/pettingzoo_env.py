@@ -26,11 +26,11 @@ class _PettingZooAdapter(Adapter):
 class ParallelAdapter(_PettingZooAdapter):
     """A ParallelEnv."""
 
-    def reset(self, seed: int) -> Outcome:
+    def _reset(self, seed: int) -> Outcome:
         observations, infos = self._dict_reset(seed)
         return Outcome(only(observations, getattr(self.env, "agents", observations)), infos)
 
-    def step(self, actions: dict[Hashable, object]) -> Outcome:
+    def _step(self, actions: dict[Hashable, object]) -> Outcome:
         acted = list(actions)  # now, since some envs empty the dict
         step = self._results(five_results(self.env.step(actions)), self.env.possible_agents, acted)
         living = getattr(self.env, "agents", acted)
@@ -47,11 +47,11 @@ class ParallelAdapter(_PettingZooAdapter):
 class TurnAdapter(_PettingZooAdapter):
     """An AECEnv. A step is one turn, and only the agent whose turn it is is present."""
 
-    def reset(self, seed: int) -> Outcome:
+    def _reset(self, seed: int) -> Outcome:
         self._seeded_reset(seed)
         return Outcome(self._observe(), infos_by_agent(dict(self.env.infos), self.env.agents))
 
-    def step(self, actions: dict[Hashable, object]) -> Outcome:
+    def _step(self, actions: dict[Hashable, object]) -> Outcome:
         env = self.env
         playing = list(env.agents)
         env.step(actions[env.agent_selection])

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.adapters.results import ALL, NOT_AGENTS, ByAgent, Outcome, Results, five_results
+from marl.envs.adapters.wrappers import classes_from, layers
 from marl.envs.specs.spaces import EnvValue
 from marl.errors import ConfigError
 
@@ -25,6 +26,8 @@ class RLlibAdapter(Adapter):
         self._gone: set[Hashable] = set()  # finished, and since then left out of an observation
         self._warned = False
         self._order: list[Hashable] = []  # of any rows in its results
+        # RLlib's wrappers of PettingZoo set no `__all__` where one agent terminates and another is truncated.
+        self._misses_ends = any(classes_from("pettingzoo", each) for each in layers(env)[1:])
 
     def agents(self, first: Outcome) -> list[Hashable]:
         listed = list(self._attribute("possible_agents") or self._attribute("observation_spaces") or ())
@@ -39,13 +42,13 @@ class RLlibAdapter(Adapter):
     def spaces_of(self, agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
         return self._space(agent, "observation"), self._space(agent, "action")
 
-    def reset(self, seed: int) -> Outcome:
+    def _reset(self, seed: int) -> Outcome:
         self._finished, self._gone = set(), set()
         observations, infos = self._dict_reset(seed)
         self._order = self._listed_agents()
         return Outcome(_without_common(observations), infos)
 
-    def step(self, actions: dict[Hashable, object]) -> Outcome:
+    def _step(self, actions: dict[Hashable, object]) -> Outcome:
         acted = list(actions)  # now, since some envs empty the dict
         step = self._results(five_results(self.env.step(actions)), self._order or acted, acted)
         observations, rewards, terminated, truncated, infos = step
@@ -58,7 +61,8 @@ class RLlibAdapter(Adapter):
             self._finished.update(agent for agent, flag in flags.items() if flag)
         living = [agent for agent in before if agent not in self._finished]
         all_done = not living and bool(acted) and self._finished.issuperset(acted)
-        if not (terminated.get(ALL) or truncated.get(ALL) or (all_done and ALL not in terminated)):
+        is_untold = ALL not in terminated or self._misses_ends
+        if not (terminated.get(ALL) or truncated.get(ALL) or (all_done and is_untold)):
             return step.outcome(living, step.truncated_among(before), over=False)
         # An env may leave out the last observations, so those who acted count too.
         cut = [agent for agent in dict.fromkeys([*before, *acted]) if not terminated.get(agent)]

@@ -9,6 +9,7 @@ from gymnasium.spaces import Space
 from marl.envs.adapters.base import Adapter, UserEnv
 from marl.envs.adapters.results import Outcome
 from marl.envs.batched import BatchedEnv, Observation, Step
+from marl.envs.curriculum import Heard, Options
 from marl.envs.hosting.process import EnvProcess
 from marl.envs.hosting.remote import Remote
 from marl.envs.specs.spaces import EnvValue
@@ -19,13 +20,20 @@ class AdapterProxy(Adapter):
 
     def __init__(self, hosted: Remote, process: EnvProcess) -> None:
         self.process, self._hosted, self._adapter, self.env = process, hosted, hosted.adapter, hosted.env
-        self.groups = self._adapter.groups
+        self.groups, self.is_rllibs = self._adapter.groups, self._adapter.is_rllibs
         self._state: EnvValue = None
         self._reads_state = False
 
     @cached_property
     def inner(self) -> UserEnv:
         return self._adapter.inner
+
+    @property
+    def mask_method(self) -> str:
+        return self._adapter.mask_method
+
+    def try_options(self, options: Options, seed: int) -> Heard:
+        return self._adapter.try_options(options, seed)
 
     def agents(self, first: Outcome) -> list[Hashable]:
         return self._hosted.agents()

@@ -76,11 +76,16 @@ class RemoteCallable(Remote):
         )
 
 
+def call_beside(value: object, function: str, *arguments: object) -> Any:
+    """What one of the server's functions returns, in whichever process `value` is."""
+    if isinstance(value, Remote):
+        return value._remote_call(function, *arguments)
+    return getattr(server, function)(*arguments)
+
+
 def class_names(value: object) -> list[str]:
     """The full names of an object's class and of that one's bases, in whichever process it is."""
-    if isinstance(value, Remote):
-        return value._remote_call("class_names", value)
-    return server.class_names(value)
+    return call_beside(value, "class_names", value)
 
 
 def revived(description: Mapping[str, Any]) -> Exception:

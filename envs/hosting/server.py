@@ -11,6 +11,7 @@ import pickle
 import random
 import signal
 import sys
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -33,6 +34,47 @@ class PlainEnvContext(dict):
     ) -> None:
         super().__init__(values)
         self.worker_index, self.vector_index, self.num_workers = worker_index, vector_index, num_workers
+
+
+class WatchedOptions(dict):
+    """A reset's options, which add each key that is looked up to `read`. Any use of the whole reads all."""
+
+    read: set[Any]
+
+
+def _noting(name: str, by_key: bool) -> Any:
+    def method(self: WatchedOptions, *arguments: Any) -> Any:
+        self.read.update(arguments[:1] if by_key else dict.keys(self))
+        return getattr(dict, name)(self, *arguments)
+
+    return method
+
+
+for _name in ("__getitem__", "__contains__", "get", "pop", "setdefault"):
+    setattr(WatchedOptions, _name, _noting(_name, by_key=True))
+# With an `__iter__` of its own, `dict(options)` and `**options` look each key up too.
+for _name in ("__iter__", "__eq__", "__ne__", "__or__", "__ror__", "copy", "items", "popitem", "values"):
+    if hasattr(dict, _name):
+        setattr(WatchedOptions, _name, _noting(_name, by_key=False))
+WatchedOptions.__reduce_ex__ = lambda self, _: (dict, (self.copy(),))  # type: ignore[assignment, method-assign]
+
+
+class OptionsWatch:
+    """Finds out which of its reset's options an env reads."""
+
+    def __init__(self) -> None:
+        self._read: set[Any] = set()
+        self._latest: Any = lambda: None
+
+    def call(self, reset: Any, /, *arguments: object, options: Any, **keywords: object) -> object:
+        """What `reset` returns."""
+        watched = WatchedOptions(options)
+        watched.read, self._latest = self._read, weakref.ref(watched)
+        return reset(*arguments, **keywords, options=watched)
+
+    def heard(self) -> tuple[list[Any], bool]:
+        """The keys that have been read, and whether the env still holds the latest options."""
+        return [key for key in self._read if isinstance(key, (str, int, float))], self._latest() is not None
 
 
 class Server:
@@ -111,6 +153,13 @@ def seed_globals(seed: int) -> None:
 def class_names(value: object) -> list[str]:
     """The full names of its class and of that one's bases."""
     return [f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__]
+
+
+def defining_module(value: object, name: str) -> str | None:
+    """The module of the class that gives it this attribute: "" for its own, and None if it has none."""
+    if name in getattr(value, "__dict__", ()):
+        return ""
+    return next((kind.__module__ for kind in type(value).__mro__ if name in vars(kind)), None)
 
 
 def parameters_of(function: Any) -> list[tuple[str, int, bool, bool]]:

@@ -7,8 +7,18 @@ import numpy as np
 
 from marl.envs.specs.actions import Actions, pick
 from marl.envs.specs.groups import Group, Team, agent_name, is_nameless
-from marl.envs.specs.spaces import EnvValue, Layout, bytes_of, find_mask, plain_array, sample_of, size_of
-from marl.errors import BadSample, ConfigError, EnvError
+from marl.envs.specs.spaces import (
+    MASK_KEY,
+    MASK_KEYS,
+    EnvValue,
+    Layout,
+    bytes_of,
+    find_mask,
+    plain_array,
+    sample_of,
+    size_of,
+)
+from marl.errors import BadSample, EnvError, TooManyRows
 
 Writer = Callable[[object, np.ndarray, np.ndarray], None]
 
@@ -103,7 +113,7 @@ class Slots(dict[Hashable, int]):
 class Encoder:
     """Writes an env's observations into an ObsBatch, and turns rows of actions into the env's own."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Team, mask_keys: Sequence[str] = MASK_KEYS) -> None:
         self._writers = [writer_of(agent.observation) for agent in team.agents]
         kinds: dict[str, list[int]] = {}
         for slot, agent in enumerate(team.agents):
@@ -113,6 +123,8 @@ class Encoder:
         alike = first.keys() == {"shape"} and all(agent.observation == first for agent in team.agents)
         self._stacked = (len(team.agents), *first["shape"]) if alike else None
         self._actions = [agent.actions for agent in team.agents]
+        # Envs made for SMAC's trainers give `avail_actions` for continuous actions too.
+        self._mask_keys = [mask_keys if each.choices else (MASK_KEY,) for each in self._actions]
 
     def write(
         self,
@@ -126,23 +138,24 @@ class Encoder:
         """Fills the row `env`. With `over` these agents will not act, so an empty mask is no fault."""
         if self._stacked and list(observations) == slots.ids and self._stack(obs_batch, env, observations):
             for agent, info in infos.items():
-                if info and (mask := find_mask(None, info)) is not None and agent in slots:
+                if info and agent in slots:
                     slot = slots[agent]
-                    _write_mask(agent, mask, self._actions[slot], obs_batch.action_mask[env, slot], over)
+                    if (mask := find_mask(None, info, self._mask_keys[slot])) is not None:
+                        _write_mask(agent, mask, self._actions[slot], obs_batch.action_mask[env, slot], over)
             return
         obs, pixels, present = obs_batch.obs[env], obs_batch.pixels[env], obs_batch.present[env]
         for agent, observation in observations.items():
             slot = slots[agent]
             try:
                 self._writers[slot](observation, obs[slot], pixels[slot])
-            except ConfigError:
+            except TooManyRows:
                 raise
             except (ValueError, KeyError, IndexError, TypeError) as error:
                 problem = f"it lacks the key {error}" if isinstance(error, KeyError) else error
                 message = f"The observation of {agent!r} does not fit its space: {problem}."
                 raise BadSample(message, sample_of(observation, "observation")) from error
             present[slot] = True
-            if (mask := find_mask(observation, infos.get(agent))) is not None:
+            if (mask := find_mask(observation, infos.get(agent), self._mask_keys[slot])) is not None:
                 _write_mask(agent, mask, self._actions[slot], obs_batch.action_mask[env, slot], over)
 
     def decode(self, actions: np.ndarray) -> Sequence[Sequence[EnvValue]]:
@@ -172,21 +185,21 @@ class Encoder:
         return True
 
 
-def _flat_mask(mask: EnvValue, actions: Actions) -> np.ndarray:
+def flat_mask(mask: EnvValue, actions: Actions) -> np.ndarray:
     """A mask as one row. It may come as an array for each choice, as in Gymnasium, or joined, as in RLlib."""
     if mask is None:  # Gymnasium's, for a part that has no mask
         return np.ones(sum(actions.choices))
     nested = isinstance(mask, tuple | list) and any(each is None or np.iterable(each) for each in mask[:1])
     if actions.parts and isinstance(mask, Mapping):
-        return np.concatenate([_flat_mask(mask.get(key), part) for key, part in actions.parts])
+        return np.concatenate([flat_mask(mask.get(key), part) for key, part in actions.parts])
     if actions.parts and nested and len(mask) == len(actions.parts):
         pairs = zip(mask, actions.parts, strict=True)
-        return np.concatenate([_flat_mask(own, part) for own, (_, part) in pairs])
+        return np.concatenate([flat_mask(own, part) for own, (_, part) in pairs])
     return np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
 
 
 def _write_mask(agent: Hashable, mask: object, actions: Actions, rows: np.ndarray, over: bool) -> None:
-    flat, choices = _flat_mask(mask, actions), actions.choices
+    flat, choices = flat_mask(mask, actions), actions.choices
     if len(flat) != sum(choices):
         wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
         message = f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}."
@@ -262,8 +275,9 @@ def _sequence_writer(layout: Layout, offset: int) -> Writer:
     def write_sequence(value: EnvValue, row: np.ndarray, pixels: np.ndarray) -> None:
         items = _unstacked(layout["row"], value) if layout["stacked"] else value
         if len(items) > most:
-            raise ConfigError(
-                f"An observed Sequence has {len(items)} rows, but max_observed_rows is {most}. Raise it."
+            raise TooManyRows(
+                f"An observed Sequence has {len(items)} rows, but max_observed_rows is {most}. Raise it: a "
+                "resume and `start_from` keep the weights."
             )
         for item, own in zip(items, row[offset : offset + most * width].reshape(most, width), strict=False):
             write_item(item, own, pixels)

@@ -47,10 +47,13 @@ class Agent:
     name: str
     observation: Layout
     actions: Actions
+    # Where its masks were at the env's first reset: "observation", "info", "method", or "" with none.
+    masks: str = field(default="", compare=False)
 
     def to_json(self) -> dict[str, object]:
         """The agent as checkpoints and exported policies hold it."""
-        return {"name": self.name, "observation": self.observation, "actions": self.actions.to_json()}
+        data = {"name": self.name, "observation": self.observation, "actions": self.actions.to_json()}
+        return {**data, "masks": self.masks} if self.masks else {**data}
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,10 @@ class Team:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Team":
         """The inverse of `to_json`."""
-        agents = [Agent(a["name"], a["observation"], Actions.from_json(a["actions"])) for a in data["agents"]]
+        agents = [
+            Agent(a["name"], a["observation"], Actions.from_json(a["actions"]), a.get("masks", ""))
+            for a in data["agents"]
+        ]
         return cls(agents, dict(data["members"]), data["state"], data["targets"])
 
     def describe(self) -> str:

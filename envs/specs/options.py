@@ -17,8 +17,10 @@ class EnvOptions:
     max_agents: int | None = None
     max_observed_rows: int = MAX_OBSERVED_ROWS
     observed_state: str | None = None
+    mixes: bool = False  # whether the algorithm has a mixer
     frame_stack: int = 1
     image_size: Sequence[int] | None = None
     conv_grids: bool | None = False  # None: only where there is no uint8 image
     self_play: bool = False
     reset_options: Mapping[str, object] | None = None  # of a curriculum, for the first resets
+    stages: Sequence[Mapping[str, object]] = ()  # the options of all its stages, if they are to be checked

@@ -31,6 +31,7 @@ class Layout(TypedDict, total=False):
 
 NOTHING: Layout = {"entries": []}
 MASK_KEY = "action_mask"
+MASK_KEYS = (MASK_KEY, "action_masks", "avail_actions")  # the first that is there counts
 SMALLEST_IMAGE = 4
 ADVICE = {
     "Graph": "Show its nodes as a Sequence, or as a padded Box of shape (count, features), and set "
@@ -41,8 +42,11 @@ ADVICE = {
 }
 
 
-def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS) -> Layout:
-    """The layout of one of Gymnasium's spaces. A Sequence is padded to `rows`."""
+def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS, hides_state: bool = False) -> Layout:
+    """The layout of one of Gymnasium's spaces. A Sequence is padded to `rows`.
+
+    It leaves out any `action_mask`, and with `hides_state` a `state` beside `obs`.
+    """
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         image = space.dtype == np.uint8 and is_image_shape(space.shape)
         return {"image": list(space.shape)} if image else {"shape": list(space.shape)}
@@ -50,10 +54,13 @@ def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS) -> Layout:
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {"sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return {"entries": [[key, layout_of(inner, rows)] for key, inner in observed_parts(space)]}
-    if isinstance(space, spaces.Sequence) and not bytes_of(row := layout_of(space.feature_space, rows)):
-        # One more column marks the real rows, since those may be zeros too.
-        return {"shape": [rows, size_of(row) + 1], "row": row, "stacked": space.stack}
+        parts = _observed_parts(space, hides_state)
+        return {"entries": [[key, layout_of(inner, rows, hides_state)] for key, inner in parts]}
+    if isinstance(space, spaces.Sequence):
+        row = layout_of(space.feature_space, rows, hides_state)
+        if not bytes_of(row):
+            # One more column marks the real rows, since those may be zeros too.
+            return {"shape": [rows, size_of(row) + 1], "row": row, "stacked": space.stack}
     advice = ADVICE.get(
         type(space).__name__,
         "Use a Box, Discrete, MultiDiscrete, MultiBinary or Sequence, or a Dict or Tuple of those.",
@@ -61,11 +68,10 @@ def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS) -> Layout:
     raise ConfigError(f"Cannot observe the space {space!r}. {advice}")
 
 
-def observed_parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Hashable, spaces.Space]]:
-    """Its keys and spaces, without a mask or a global state."""
+def _observed_parts(space: spaces.Dict | spaces.Tuple, hides_state: bool) -> list[tuple[Hashable, Any]]:
     if isinstance(space, spaces.Tuple):
         return list(enumerate(space))
-    hidden = (MASK_KEY, "state") if carries_state(space) else (MASK_KEY,)
+    hidden = (MASK_KEY, "state") if hides_state and carries_state(space) else (MASK_KEY,)
     return [(key, inner) for key, inner in space.items() if key not in hidden]
 
 
@@ -95,7 +101,7 @@ def space_like(value: object) -> spaces.Space:
 
 
 def carries_state(space: spaces.Space) -> bool:
-    """Whether the global state is beside each agent's `obs`, as in envs for RLlib's former QMIX."""
+    """Whether it has a `state` beside `obs`, as in envs for RLlib's former QMIX."""
     return isinstance(space, spaces.Dict) and {"obs", "state"} <= set(space.keys())
 
 
@@ -155,11 +161,14 @@ def sample_of(value: object, name: str) -> dict[str, np.ndarray]:
     return {name: np.array(repr(value)[:10_000])}
 
 
-def find_mask(observation: object, info: object) -> object:
+def find_mask(observation: object, info: object, keys: Sequence[str] = MASK_KEYS) -> object:
     """An agent's action mask, from its observation or else its info; None if it has none."""
-    if isinstance(observation, Mapping) and MASK_KEY in observation:
-        return observation[MASK_KEY]
-    return info.get(MASK_KEY) if isinstance(info, Mapping) else None
+    places = [each for each in (observation, info) if isinstance(each, Mapping) and each]
+    for key in keys:
+        for place in places:
+            if key in place:
+                return place[key]
+    return None
 
 
 def plain_array(value: object) -> np.ndarray:

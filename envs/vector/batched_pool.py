@@ -11,12 +11,23 @@ from gymnasium import spaces
 
 from marl.envs.batched import BatchedEnv, Observation, restarts_alone
 from marl.envs.calling import reset_with
+from marl.envs.curriculum import Heard, Listener, Options, check_options
+from marl.envs.hosting.proxies import BatchedEnvProxy
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import ObsBatch, Slots
 from marl.envs.specs.groups import Agent, agent_names, form_team
 from marl.envs.specs.options import EnvOptions
-from marl.envs.specs.spaces import EnvValue, Layout, layout_of, plain_array, sample_of, space_like
+from marl.envs.specs.spaces import (
+    EnvValue,
+    Layout,
+    carries_state,
+    find_mask,
+    layout_of,
+    plain_array,
+    sample_of,
+    space_like,
+)
 from marl.envs.vector.pool import EnvPool, Fault, Transition, no_targets
 from marl.envs.vector.worker import START_UP, EnvWorker
 from marl.errors import BadSample, ConfigError
@@ -34,13 +45,19 @@ class BatchedEnvPool(EnvPool):
         layout, actions = _checked_spaces(env, self.num_envs, options)
         leaves = layout.get("entries", [[None, layout]])
         self._parts = [(key, kind, shape) for key, leaf in leaves for kind, shape in leaf.items()]
+        self._listener: Listener | None = None  # until the env is known to read its options
+        if self._is_first:
+            check_options(options.stages, partial(worker.call, "reset", self._try_options))
         seeds = [worker.context.seed]
         first = worker.call("reset", reset_with, options.reset_options, env.reset, np.array([0]), seeds)
         for error in first.failed.values():
             raise error
         state = space_like(() if first.state is None else plain_array(first.state)[0])
         self._ids = list(env.possible_agents)
-        agents = [Agent(id, layout, actions) for id in agent_names(self._ids)]
+        masks = "" if first.action_mask is None else "info"
+        if not masks and _mask_of(first, actions) is not None:
+            masks = "observation"
+        agents = [Agent(id, layout, actions, masks) for id in agent_names(self._ids)]
         self.observation_spaces = [env.observation_space] * len(self._ids)
         team = form_team(
             agents, options.groups, layout_of(state), targets.declared_by(env), options.self_play
@@ -49,12 +66,12 @@ class BatchedEnvPool(EnvPool):
         self.has_simulators = restarts_alone(env)
         self._time_limit, self._lengths = options.time_limit or math.inf, np.zeros(self.num_envs, int)
         self._slots, self._decode = Slots(self.team, self._ids), actions.decoder()
-        self.take(0)
+        self._env, self._baselines = env, env.baselines()
         self.baselines, self.stand_in = list(self._baselines), env.stand_in
         self._latest = ObsBatch.empty(self.raw_team, self.num_envs)
 
     def take(self, index: int) -> None:
-        self._env: BatchedEnv = self.workers[0].env
+        self._env, self._listener = self.workers[0].env, None
         self._baselines = self._env.baselines()
 
     def restarted_with(self, envs: list[int]) -> list[int]:
@@ -68,8 +85,7 @@ class BatchedEnvPool(EnvPool):
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> ObsBatch:
         try:
-            reset = partial(reset_with, self.reset_options, self._env.reset, indices, seeds)
-            observation = self.workers[0].call("reset", reset)
+            observation = self.workers[0].call("reset", self._reset_env, indices, seeds)
             obs_batch = self._obs_batch(observation, indices, np.zeros(len(indices), bool))
         except Exception as error:
             touched = indices.tolist() if isinstance(error, BadSample) else list(range(self.num_envs))
@@ -96,6 +112,22 @@ class BatchedEnvPool(EnvPool):
         # No state: a baseline knows what the policy knows.
         seen = Observation(self._unflatten(), None, obs_batch.present, self._own_mask(obs_batch.action_mask))
         return self._advance(self.workers[0].call(f"the baseline {name}", self._baselines[name], seen))
+
+    def _try_options(self, options: Options, seed: int) -> Heard:
+        self._listener = self._listener or Listener(self._own_env)
+        reset_with(options, self._listener.around(self._own_env.reset), np.array([0]), [seed])
+        return self._listener.heard()
+
+    def _reset_env(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
+        if self._listener and self._listener.is_satisfied(self.reset_options):
+            self._listener = None
+        reset = self._listener.around(self._own_env.reset) if self._listener else self._env.reset
+        return reset_with(self.reset_options, reset, indices, seeds)
+
+    @property
+    def _own_env(self) -> BatchedEnv:
+        env = self.workers[0].env
+        return env.env if isinstance(env, BatchedEnvProxy) else env
 
     def _unflatten(self, *index: int) -> EnvValue:
         """The latest observations in the env's own structure."""
@@ -162,7 +194,8 @@ class BatchedEnvPool(EnvPool):
             empty = truncated & ~obs_batch.present.any(1)
             obs_batch.present[empty] = acted[empty]
         obs_batch = self._preprocessor.advance(obs_batch)
-        return Transition(obs_batch, reward, terminated, truncated, metrics, wanted, np.full(envs, is_one))
+        one_reward = np.full(envs, is_one)
+        return Transition(obs_batch, reward, terminated, truncated, metrics, wanted, one_reward, set())
 
     def _obs_batch(self, seen: Observation, indices: np.ndarray, over: np.ndarray) -> ObsBatch:
         for env, error in seen.failed.items():
@@ -181,9 +214,9 @@ class BatchedEnvPool(EnvPool):
         else:
             obs_batch.present = _checked("present", seen.present, shape, bool)
             obs_batch.obs[~obs_batch.present & (obs_batch.present.any(1, keepdims=True) | ~over[:, None])] = 0
-        if seen.action_mask is not None:
+        if (given := _mask_of(seen, self.team.agents[0].actions)) is not None:
             mask = self._own_mask(obs_batch.action_mask)
-            mask &= _checked("action_mask", seen.action_mask, mask.shape, bool)
+            mask &= _checked("action_mask", given, mask.shape, bool)
             empty = ~obs_batch.action_mask.max(-1)
             for row, slot in np.argwhere(empty.any(-1) & obs_batch.present & ~over[:, None]):
                 name, env = self.team.agents[slot].name, int(indices[row])
@@ -208,7 +241,13 @@ def _checked_spaces(env: BatchedEnv, num_envs: int, options: EnvOptions) -> tupl
     boxes = space.spaces if isinstance(space, spaces.Dict) else {None: space}
     if not all(isinstance(each, spaces.Box) for each in boxes.values()):
         raise ConfigError(f"A BatchedEnv observes through a Box or a Dict of them, but {name} has {space}.")
-    layout, actions = layout_of(space), Actions.of(env.action_space)
+    hides_state = options.observed_state == "global"
+    if carries_state(space) and not options.observed_state and len(env.possible_agents) > 1:
+        raise ConfigError(
+            f"{name} observes a `state` beside `obs`. If it is each agent's own reading, set "
+            "`observed_state: own`. Give a global state as the Observation's own field."
+        )
+    layout, actions = layout_of(space, hides_state=hides_state), Actions.of(env.action_space)
     if actions.parts:
         raise ConfigError(f"A BatchedEnv takes its actions as one array, but {name} has {env.action_space}.")
     if options.max_agents:
@@ -216,6 +255,11 @@ def _checked_spaces(env: BatchedEnv, num_envs: int, options: EnvOptions) -> tupl
     if dict(layout.get("entries", [(None, layout)])).keys() != boxes.keys():
         raise ConfigError(f"{name} must give its masks and state as the Observation's own fields.")
     return layout, actions
+
+
+def _mask_of(seen: Observation, actions: Actions) -> object:
+    """Its own field, or else a key of its observations, such as `avail_actions`."""
+    return find_mask(seen.obs, None) if seen.action_mask is None and actions.choices else seen.action_mask
 
 
 def _checked(name: str, value: object, shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -29,15 +29,15 @@ class Transition(NamedTuple):
     metrics: dict[str, np.ndarray]  # each [E]; NaN where an env gave none
     targets: np.ndarray  # float32 [E, N, T]: auxiliary ones, NaN likewise
     one_reward: np.ndarray  # bool [E]: the env gave one number, which `reward` repeats for each agent
+    flags: set[str]  # the metrics that were given as true or false
 
     @classmethod
     def blank(cls, team: Team, count: int) -> "Transition":
         """A step of `count` envs in which nothing happened."""
         reward = np.zeros((count, len(team.agents)), np.float32)
         ends = np.zeros(count, bool), np.zeros(count, bool)
-        return cls(
-            ObsBatch.empty(team, count), reward, *ends, {}, no_targets(team, count), np.zeros(count, bool)
-        )
+        obs_batch, one_reward = ObsBatch.empty(team, count), np.zeros(count, bool)
+        return cls(obs_batch, reward, *ends, {}, no_targets(team, count), one_reward, set())
 
     def replace_bad_ends(self, before: ObsBatch) -> None:
         """Replaces NaNs and infinities in last observations by the readings `before`.
@@ -86,6 +86,12 @@ class EnvPool(ABC):
         self.idle: set[int] = set()  # `step` passes these over
         self.on_fault: Callable[[Fault], None] = _raise  # if it returns, those envs' rows mean nothing
         self.on_rebuilt: Callable[[EnvWorker], None] = lambda worker: None
+
+    @property
+    def _is_first(self) -> bool:
+        """Whether it holds the run's first env, on which checks are made that would cost the others time."""
+        here = self.workers[0].context
+        return here.runner_index <= 1 and not here.env_index
 
     def _set_team(self, team: Team, state_space: gymnasium.Space, options: EnvOptions) -> None:
         """Sets the teams from the env's own. `observation_spaces` must be known."""

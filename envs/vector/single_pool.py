@@ -1,9 +1,10 @@
 """Single envs, stacked into arrays."""
 
-import logging
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 import numpy as np
@@ -12,22 +13,21 @@ from gymnasium import spaces
 from marl.envs.adapters.base import Adapter
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.metrics import MetricReader
-from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.adapters.results import OneReward, Outcome, number
+from marl.envs.curriculum import check_options
 from marl.envs.hosting.proxies import AdapterProxy
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, writer_of
 from marl.envs.specs.groups import Agent, agent_names, form_team, is_nameless
 from marl.envs.specs.options import EnvOptions
-from marl.envs.specs.spaces import EnvValue, carries_state, layout_of, sample_of, space_like
+from marl.envs.specs.spaces import EnvValue, find_mask, layout_of, sample_of
 from marl.envs.vector.pool import EnvPool, Fault, Transition
+from marl.envs.vector.state import find_state, observes_global_state
 from marl.envs.vector.worker import EnvWorker
 from marl.errors import BadSample
 
-logger = logging.getLogger("marl")
 QUICK_STEP_S = 0.05  # a step that takes longer hardly gains from being received without a thread
-StateReader = Callable[[Adapter, Outcome], object]
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Calls = dict[int, tuple[*Args]]  # arguments, by env
@@ -44,6 +44,8 @@ class SingleEnvPool(EnvPool):
         self.together, self._options, self._metrics = together, options, MetricReader()
         self._adapters = {0: adapt(workers[0].env, options)}
         self._latest = [Outcome({}, {})] * count
+        if self._is_first:
+            check_options(options.stages, partial(workers[0].call, "reset", self._adapters[0].try_options))
         workers[0].call("the first reset", self._read_team, self._adapters[0], workers[0].context.seed)
 
     def take(self, index: int) -> None:
@@ -54,24 +56,16 @@ class SingleEnvPool(EnvPool):
         options, first = self._options, adapter.reset(seed)
         ids = adapter.agents(first)
         pairs = [adapter.spaces_of(id) for id in ids]
-        agents = [
-            Agent(name, layout_of(observed, options.max_observed_rows), Actions.of(acted))
-            for name, (observed, acted) in zip(agent_names(ids), pairs, strict=True)
-        ]
         self.observation_spaces = [observed for observed, _ in pairs]
-        self._read_state, state_space = _find_state(adapter, self.observation_spaces)
-        here = self.workers[0].context
-        if (
-            any(map(carries_state, self.observation_spaces))
-            and here.runner_index <= 1
-            and not here.env_index
-            and not here.evaluation
-        ):
-            logger.warning(
-                "The observation has the keys `obs` and `state`, so `state` is taken as the global state, "
-                "and is kept from the policy. If it is the agent's own, give it another name."
-            )
-        state_layout = layout_of(state_space, options.max_observed_rows)
+        is_global = observes_global_state(adapter, self.observation_spaces, first, options)
+        layout = partial(layout_of, rows=options.max_observed_rows, hides_state=is_global)
+        agents = [
+            Agent(name, layout(observed), Actions.of(acted), _mask_source(adapter, first, id, observed))
+            for id, name, (observed, acted) in zip(ids, agent_names(ids), pairs, strict=True)
+        ]
+        agents = [agent if agent.actions.choices else replace(agent, masks="") for agent in agents]
+        self._read_state, state_space = find_state(adapter, self.observation_spaces, is_global)
+        state_layout = layout(state_space)
         self._write_state = writer_of(state_layout)
         groups, declared = options.groups or adapter.groups, targets.declared_by(adapter.core)
         team = form_team(agents, groups, state_layout, declared, options.self_play)
@@ -208,6 +202,8 @@ class SingleEnvPool(EnvPool):
         if any(outcome.infos.values()):
             for name, value in self._metrics.read(outcome.infos).items():
                 step.metrics.setdefault(name, np.full(self.num_envs, np.nan))[env] = value
+                if type(value) is bool:
+                    step.flags.add(name)
 
     def _record_without_last(self, obs_batch: ObsBatch, env: int, outcome: Outcome, before: Outcome) -> None:
         """Records a step with the observations `before` in place of last ones, so that its reward counts."""
@@ -233,19 +229,10 @@ class SingleEnvPool(EnvPool):
                 raise BadSample(message, sample_of(state, "state")) from error
 
 
-def _find_state(adapter: Adapter, observed: list[EnvValue]) -> tuple[StateReader | None, spaces.Space]:
-    """A function that reads the env's global state, if it has one, and the state's space."""
-    if observed and all(map(carries_state, observed)):
-        return lambda _, outcome: next(iter(outcome.observations.values()))["state"], observed[0]["state"]
-    try:
-        state = adapter.inner.state() if callable(getattr(adapter.inner, "state", None)) else None
-    except (NotImplementedError, AttributeError) as error:
-        # PettingZoo's stub reads `metadata` to word its refusal, and many envs have none.
-        if getattr(error, "name", "metadata") != "metadata":
-            raise
-        state = None
-    if state is None:
-        return None, spaces.Tuple([])
-    declared = as_gymnasium(getattr(adapter.inner, "state_space", None))
-    space = declared if isinstance(declared, spaces.Space) else space_like(state)
-    return lambda adapter, _: adapter.state(), space
+def _mask_source(adapter: Adapter, first: Outcome, agent: Hashable, observed: spaces.Space) -> str:
+    """Where an agent's masks are, as far as a first reset shows."""
+    if isinstance(observed, spaces.Dict) and find_mask(observed.spaces, None) is not None:
+        return "observation"
+    if find_mask(first.observations.get(agent), first.infos.get(agent)) is None:
+        return ""
+    return "method" if adapter.mask_method else "info"

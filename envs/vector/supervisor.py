@@ -171,7 +171,7 @@ class Supervisor:
 
     def _handle(self, fault: Fault, launching: bool = False) -> None:
         envs, error = fault
-        if isinstance(error, INCURABLE):
+        if isinstance(error, INCURABLE) and not isinstance(error, BadSample):
             raise EnvError(self._error_text(fault, "cannot go on")) from error
         if not launching:
             progressed = [env for env in envs if self._steps - self._began[env] > PROGRESS_STEPS]

@@ -157,7 +157,9 @@ class Settings(RLlibSection):
         None, "For an env whose lists of spaces grow between episodes: the most agents that it can have."
     )
     max_observed_rows: kinds.PositiveCount = setting(
-        MAX_OBSERVED_ROWS, "The rows to which a `Sequence` is padded. A longer one ends the run.", le=100_000
+        MAX_OBSERVED_ROWS,
+        "The rows to which a `Sequence` is padded. A longer one costs its episode. A resume may raise it.",
+        le=100_000,
     )
     observed_state: Literal["global", "own"] | None = setting(
         None,
@@ -429,11 +431,13 @@ class Settings(RLlibSection):
             max_agents=self.max_agents,
             max_observed_rows=self.max_observed_rows,
             observed_state=self.observed_state,
+            mixes=getattr(self, "chosen_mixer", None) is not None,
             frame_stack=self.frame_stack,
             image_size=self.resize_images,
             conv_grids=grids,
             self_play=self.self_play is not None,
             reset_options=self.reset_options(-1 if evaluation else 0),
+            stages=[] if evaluation else [stage.options for stage in self.curriculum or ()],
         )
 
     def architecture(self) -> Architecture:

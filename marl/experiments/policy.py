@@ -11,7 +11,8 @@ from marl.envs.adapters.results import NOT_AGENTS
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
 from marl.envs.specs.groups import Team, agent_name, is_nameless
 from marl.envs.specs.preprocessing import Preprocessor, raw_team
-from marl.envs.specs.spaces import resized
+from marl.envs.specs.spaces import MASK_KEY, MASK_KEYS, find_mask, resized
+from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint
 from marl.sampling.acting import TeamActor
 
@@ -23,19 +24,21 @@ class Policy:
         self._saved, self._build_encoder = saved.actors(), encoder
         network = saved.manifest["network"]
         self._any_size = network["attention_dim"] and network["share_weights"] and len(saved.team.groups) == 1
+        self._mask_keys = MASK_KEYS if saved.manifest["format"] > 5 else (MASK_KEY,)  # as in its training
         self._set_team(saved.team)
 
     def reset(self) -> None:
         """Starts an episode: a recurrent policy, or one that stacks frames, forgets the last."""
         self._memory, self._slots = self._actor.blank_memory(1), Slots(self._team)
         self._preprocessor, self._begun = Preprocessor(self._team, 1), False
+        self._has_acted = False
 
     def act(
         self, observations: Mapping[Any, object], infos: Mapping[Any, object] | None = None
     ) -> dict[Hashable, Any]:
         """The greedy action of each agent in `observations`, but for those that a script or chance played.
 
-        `infos` matters only if it holds masks.
+        `infos` matters only for masks. A policy that was trained with those refuses to act without them.
         """
         if not isinstance(observations, Mapping):
             names = ", ".join(agent.name for agent in self._team.agents)
@@ -45,10 +48,29 @@ class Policy:
             self._resize(observations)
         slots, obs_batch = self._slots, ObsBatch.empty(self._raw_team, 1)
         own = {id: seen for id, seen in observations.items() if slots[id] in self._played}
+        self._check_masks(own, infos)
         self._encoder.write(obs_batch, 0, slots, own, infos or {})
         actions, _, self._memory = self._actor.act(self._preprocessor.advance(obs_batch), self._memory, None)
         (decoded,) = self._encoder.decode(actions)
         return {id: decoded[slots[id]] for id in own}
+
+    def _check_masks(self, observations: Mapping[Any, object], infos: Mapping[Any, object] | None) -> None:
+        """Refuses to act without masks. Some envs leave them out of a later info while all is legal."""
+        for id, seen in observations.items():
+            if find_mask(seen, (infos or {}).get(id)) is not None:
+                continue
+            source = self._team.agents[slot := self._slots[id]].masks
+            is_due = source == "method" or (source and not self._has_acted)
+            if is_due or (infos is None and (source or slot in self._met_masks)):
+                by_method = f'act(observations, {{{id!r}: {{"action_mask": mask}}}})'
+                cure = {"observation": "the whole observation", "method": f"the env's: {by_method}"}.get(
+                    source
+                )
+                raise ConfigError(
+                    f"This policy was trained with action masks, and {id!r} has none, so its action could be "
+                    f"illegal. Give {cure or 'the infos too: act(observations, infos)'}."
+                )
+        self._has_acted = True
 
     def _set_team(self, team: Team) -> None:
         actors = {
@@ -57,7 +79,10 @@ class Policy:
         }
         self._team, self._played = team, {slot for name in actors for slot in team.members[name]}
         self._raw_team = raw_team(team)
-        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(self._raw_team)
+        masked = [team.members[name] for name, actor in actors.items() if actor.met_masks > 0]
+        # Where the team says which of a group's agents have masks, the others need none.
+        self._met_masks = {s for own in masked if not any(team.agents[s].masks for s in own) for s in own}
+        self._actor, self._encoder = TeamActor(team, {}, actors), Encoder(self._raw_team, self._mask_keys)
         self.reset()
 
     def _resize(self, observations: Mapping[Hashable, object]) -> None:

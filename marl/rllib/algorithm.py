@@ -34,6 +34,7 @@ from marl.rllib.config import TeamConfig
 from marl.rllib.custom_results import logged_by_callbacks
 from marl.rllib.deployment import deploy
 from marl.rllib.module_spec import module_spec
+from marl.rllib.more_rows import with_more_rows
 from marl.rllib.script_parts import callback_classes, callback_functions, named_code, part_names, script_parts
 from marl.runs import checkpoint
 from marl.runs.checkpoint import Checkpoint, PolicyKind
@@ -363,6 +364,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def _open(self, path: str | Path | Checkpoint, *needed: str) -> Checkpoint:
         saved = path if isinstance(path, Checkpoint) else Checkpoint(path, *needed)
+        saved = with_more_rows(saved, self.config, self._settings, self.team)
         kind = PolicyKind(actor=self.config.parts.actor, network=self._settings.architecture())
         saved.check_fits(self.name, kind, self.team, list(self.spaces), whole=bool(needed))
         return saved

@@ -22,6 +22,7 @@ from marl.envs.specs.groups import Team
 from marl.errors import ConfigError
 from marl.files import replace_file
 from marl.rllib.learner_group import Learners
+from marl.rllib.more_rows import actor_with_more_rows
 from marl.rllib.runner_group import RunnerGroup
 from marl.runs.event_log import EventLog
 from marl.sampling import opponents
@@ -75,6 +76,7 @@ def deploy(config: AlgorithmConfig, settings: Settings, folder: Path) -> Iterato
         plan = undo.enter_context(startup.planned(settings, folders))
         assignment = undo.enter_context(set_up_process(settings, folders, plan, "trainer", 0))
         policies = opponents.read_policies(settings)
+        policies = {name: actor_with_more_rows(each, config, settings) for name, each in policies.items()}
         spec = RunnerSpec(settings, plan, folder / "logs", "runner", config.in_evaluation, creator, policies)
         servers = ModelServers(settings, plan, folders, spec.log_dir)
         undo.callback(servers.stop)

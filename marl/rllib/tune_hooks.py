@@ -39,6 +39,8 @@ def _prepare(experiment: compat.TuneDict, has_searcher: bool) -> None:
         return
     config = experiment.get("config") or {}
     space = config if isinstance(config, dict) else config.to_dict()
+    if "env" in experiment:  # Tune will move it into the config
+        space = {**space, "env": experiment["env"]}
     problems: dict[str, tuple[str, ...]] = {}
     # A resumed experiment needs no config, a searcher adds to it, and RLlib checks its own algorithms'.
     if space and not has_searcher and not hasattr(trainable, "marl_settings"):

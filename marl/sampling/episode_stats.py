@@ -22,7 +22,10 @@ class EpisodeStats:
         self._returns = np.zeros((envs, len(team.groups) + 1))
         self._summed_returns = np.zeros(envs)
         self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
-        self._metrics: dict[str, np.ndarray] = {}  # [2, E]: sums and counts
+        self._metrics: dict[
+            str, np.ndarray
+        ] = {}  # [4, E]: sums, counts, the latest, and whether any was true
+        self._flags: set[str] = set()  # those that the env gives as true or false
         self._terminated = self._truncated = np.zeros(envs, bool)  # by the latest step
         self._episodes: dict[int, Episode] = {}
 
@@ -48,11 +51,14 @@ class EpisodeStats:
         self._summed_returns += step.reward.sum(1) / paid
         self.lengths += 1
         self._agent_lengths += acted.sum(1)
+        self._flags |= step.flags
         for name, values in step.metrics.items():
-            totals = self._metrics.setdefault(name, np.zeros((2, len(values))))
+            totals = self._metrics.setdefault(name, np.zeros((4, len(values))))
             given = ~np.isnan(values)
             totals[0] += np.where(given, values, 0)
             totals[1] += given
+            np.copyto(totals[2], values, where=given)
+            totals[3, given & (values != 0)] = 1
         if "on_episode_step" in self._listeners:
             for env in self._episodes:
                 self._update_episode(env)
@@ -77,11 +83,18 @@ class EpisodeStats:
         episode.summed_return = float(self._summed_returns[env])
         episode.length, episode.agent_length = int(self.lengths[env]), int(self._agent_lengths[env])
         episode.is_terminated, episode.is_truncated = bool(self._terminated[env]), bool(self._truncated[env])
-        episode.metrics = {
-            name: float(sums[env] / counts[env])
-            for name, (sums, counts) in self._metrics.items()
-            if counts[env]
-        }
+        episode.metrics, episode.flags = self._metrics_of(env), frozenset(self._flags)
+
+    def _metrics_of(self, env: int) -> dict[str, float]:
+        """Whether each flag was ever true, each number's mean, and then its last value."""
+        metrics, lasts = {}, {}
+        for name, totals in self._metrics.items():
+            total, count, last, ever = totals[:, env].tolist()
+            if name in self._flags:
+                metrics[name] = ever
+            elif count:
+                metrics[name], lasts[f"{name}_last"] = total / count, last
+        return metrics | {name: last for name, last in lasts.items() if name not in self._metrics}
 
     def _tell(self, event: str, env: int) -> None:
         if event in self._listeners and self._is_reported[env]:

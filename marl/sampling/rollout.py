@@ -20,13 +20,14 @@ class Episode:
     agent_length: int = 0
     team_return: float = 0.0
     group_returns: dict[str, float] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)  # the env's own, as means over the steps
+    metrics: dict[str, float] = field(default_factory=dict)  # the env's own; see docs/envs.md
     is_terminated: bool = False
     is_truncated: bool = False
     custom_data: dict[str, Any] = field(default_factory=dict)
     summed_return: float = 0.0  # over all the agents
     stage: int = 0  # of any curriculum
     past_groups: dict[str, int] = field(default_factory=dict)  # played by self-play's past version of this id
+    flags: frozenset[str] = frozenset()  # the metrics that say whether something was ever true
 
     @property
     def is_done(self) -> bool:
@@ -95,7 +96,9 @@ def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
     )
     order = episodes[0].group_returns if episodes else ()
     summary["module_episode_returns_mean"] = {group: own[group] for group in order if group in own}
-    summary["metrics"] = _means(episode.metrics for episode in episodes)
+    # Many envs give a flag only while it is true.
+    never = dict.fromkeys(sorted({name for episode in episodes for name in episode.flags}), 0.0)
+    summary["metrics"] = _means(episode.metrics | never | episode.metrics for episode in episodes)
     return cast(EpisodeSummary, summary)
 
 

@@ -88,11 +88,3 @@ def test_an_agent_that_respawns_acts_again(way, acted, caplog):
     with batch_of(lambda: env) as envs:
         play(envs, 4)
     assert env.acted == acted.split() and caplog.text.count("still observed") == (way == "shown")
-
-
-def test_a_key_named_state_is_announced(caplog):
-    env = Crashing([0], False)
-    env.observation_space = spaces.Dict(obs=ANY, state=ANY)
-    env.reset = lambda seed=None: ({"obs": [0], "state": [0]}, {})
-    with batch_of(lambda: env):
-        assert "`state` is taken as the global state, and is kept from the policy" in caplog.text

@@ -274,7 +274,7 @@ def test_tensors_that_need_grad_are_stored_as_plain_data():
         rollout = sample(trained)
     check_stream(rollout)
     assert {type(array) for array in rollout.streams["default_policy"].values()} == {np.ndarray}
-    assert not events() and rollout.episodes[0].metrics == {"score": 1.0}
+    assert not events() and rollout.episodes[0].metrics == {"score": 1.0, "score_last": 1.0}
 
 
 @pytest.mark.slow

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from fakes import notes, save_on_cuda
+from gymnasium import spaces
 from harness import built, survivors
 from ray import tune
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import marl
+from marl.envs.games import CueMatching
 from marl.errors import ConfigError, PlacementError
 
 SMALL = {"fcnet_hiddens": [32], "head_fcnet_hiddens": []}
@@ -74,8 +76,8 @@ def test_they_train_on_active_pose(stock):
 
 
 @pytest.mark.slow
-def test_groups_masks_and_evaluation_under_tune(tmp_path):
-    config = ppo().environment("fakes:Masked").evaluation(evaluation_interval=1, evaluation_duration=2)
+def test_groups_and_evaluation_under_tune(tmp_path):
+    config = ppo().environment("cue-matching").evaluation(evaluation_interval=1, evaluation_duration=2)
     config.env_runners(num_env_runners=1, num_cpus_per_env_runner=0.5, num_gpus_per_env_runner="auto")
     config = marl.stock_config(
         config, simulated_gpus=1, groups={"pair": ["agent_0", "agent_2"], "lone": ["agent_1"]}
@@ -96,6 +98,26 @@ def test_with_no_runners_the_trainer_holds_the_share():
     config = ppo().environment("fakes:Recorded").env_runners(num_env_runners=0, num_gpus_per_env_runner=0.5)
     with built(marl.stock_config(config, simulated_gpus=1)):
         assert [(env["pid"], env["visible"]) for env in notes(".", "env")] == [(os.getpid(), "0")]
+
+
+class LateMasks(CueMatching):
+    def step(self, actions):
+        *results, infos = super().step(actions)
+        return *results, {agent: {"action_mask": [1, 1, 1, 0]} for agent in infos}
+
+
+class Unequal(CueMatching):
+    def action_space(self, agent):
+        return spaces.Discrete(4 + (agent == "agent_0"))
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [("fakes:Masked", "masks the actions of"), (LateMasks, "masks the actions of"), (Unequal, "`groups`")],
+)
+def test_a_policy_that_would_need_masks_is_refused(env, cause):
+    with pytest.raises(ConfigError, match=cause):
+        marl.stock_config(ppo().environment(env).env_runners(num_env_runners=0)).build_algo()
 
 
 def test_what_cannot_work_is_refused():

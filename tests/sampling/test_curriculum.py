@@ -1,9 +1,13 @@
+import copy
 import json
+import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from harness import ROOT, built, config_for, lines, marl_says
+from harness import ROOT, batch_of, built, config_for, lines, marl_says, play
 
+from marl.envs.games import CueMatching
 from marl.errors import ConfigError, EnvError
 from marl.runs.checkpoint import Checkpoint
 
@@ -61,6 +65,9 @@ def test_a_sparse_task_is_learned_only_with_its_curriculum():
     ("env", "stages", "cause"),
     [
         ("lab:Optionless", STAGES, r"reset\(\) must take `options`"),
+        ("cue-matching", STAGES, "never reads 'steps'"),
+        ("lab:Sized", [STAGES[0], {"options": {"steps": 8, "stpes": 9}}], "never reads 'stpes'"),
+        ("lab:BatchedSized", [STAGES[0], {"options": {"steps": 8, "stpes": 9}}], "never reads 'stpes'"),
         ("lab:Sized", STAGES[:2], "the last stage has no `until`"),
         ("lab:Sized", STAGES[::-1], "each stage but the last needs an `until`"),
         ("lab:Sized", [STAGES[0] | {"until": {"won": "high"}}, STAGES[2]], "a number to reach"),
@@ -75,6 +82,37 @@ def test_one_that_could_not_work_is_refused(env, stages, cause):
     config = config_for("ppo", env, curriculum=stages, **ROUNDS)
     with pytest.raises((ConfigError, EnvError), match=cause), built(config) as trained:
         trained.train(), trained.train()
+
+
+class Using(CueMatching):
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+
+    def reset(self, seed=None, options=None):
+        self.kept = self.use(options)
+        return super().reset(seed)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [dict, copy.copy, copy.deepcopy, pickle.dumps, json.dumps, lambda o: {**o}, lambda o: {"level": 0} | o],
+)
+def test_any_use_of_the_whole_options_reads_them(use):
+    with batch_of(lambda: Using(use), stages=[{}, {"level": 9}], reset_options={}) as envs:
+        play(envs, 1)
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_options_that_are_kept_must_be_read_before_the_next_stage(reads):
+    env, stages = Using(lambda options: options), [{"level": 1}, {"level": 9}]
+    with batch_of(lambda: env, stages=stages, reset_options=stages[0]) as envs:
+        for _ in range(5):
+            play(envs, 1)
+            assert not reads or env.kept["level"] == 1
+        envs.reset_options = stages[1]
+        with nullcontext() if reads else pytest.raises(ConfigError, match="never reads 'level'"):
+            play(envs, 1)
 
 
 def test_a_metric_that_comes_late_is_waited_for_and_an_early_end_is_told(caplog):

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.utils.typing import MultiAgentDict
 
-from marl.envs.specs.encoding import ObsBatch, random_choices
+from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.groups import Group
 from marl.envs.specs.rewards import TeamRewards
 from marl.envs.vector.pool import EnvPool
@@ -13,6 +13,11 @@ from marl.errors import ConfigError
 
 FIRST = np.array([0])
 FAR = 10.0  # stands in for an infinite reading
+TRIAL_STEPS = 20  # in which masks may show that a first reset does not
+NO_MASKS = (
+    "RLlib's own networks take no action masks, so its policy would choose illegal actions. Train this env "
+    "with one of marl's algorithms, such as marl.algorithms.PPOConfig."
+)
 
 
 def stock_id(name: str) -> str:
@@ -23,7 +28,7 @@ def stock_id(name: str) -> str:
 class StockEnv(MultiAgentEnv):
     """A pool of one. A group's agents get one flat space, ending in a one-hot id, and the group's reward.
 
-    RLlib's networks take no masks, so an illegal or padded action is replaced by a legal one at random.
+    RLlib's networks take no masks, so an env that has any is refused.
     """
 
     def __init__(self, envs: EnvPool, team_reward: str) -> None:
@@ -40,6 +45,18 @@ class StockEnv(MultiAgentEnv):
         self.action_spaces = {id: _acted(group) for id, (_, group, _) in self._places.items()}
         self._rewards = TeamRewards(team, team.members, 1, team_reward == "mean", set())
         self._rng = np.random.default_rng(envs.workers[0].context.seed)
+        if masked := [agent.name for agent in team.agents if agent.masks]:
+            raise ConfigError(f"The env masks the actions of {masked[0]}. {NO_MASKS}")
+
+    def look_for_masks(self) -> None:
+        """Refuses masks that come soon after a reset. Once RLlib samples, it would restart the runner."""
+        rng, seen = np.random.default_rng(0), self.envs.reset(FIRST, [0])
+        for _ in range(TRIAL_STEPS if self.envs.team.everyone.choices else 0):
+            self._refuse_masks(seen)
+            step = self.envs.step(random_team_actions(self.envs.team, seen, rng))
+            if step.terminated[0] or step.truncated[0]:
+                return
+            seen = step.obs_batch
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[MultiAgentDict, ...]:
         """The first observations, and no infos."""
@@ -52,13 +69,10 @@ class StockEnv(MultiAgentEnv):
     def step(self, actions: MultiAgentDict) -> tuple[MultiAgentDict, ...]:
         """The observations, rewards, terminations, truncations and infos."""
         seen, everyone = self._obs, self.envs.team.everyone
+        self._refuse_masks(seen)
         rows = np.zeros((*seen.present.shape, everyone.action_width))
         for id, action in actions.items():
-            group, slot = self._places[id][1], self._slots[id]
-            row, mask = np.ravel(action), seen.action_mask[0, slot, : group.action_width]
-            if group.choices and not (legal := mask[range(len(row)), row]).all():
-                row = np.where(legal, row, random_choices(mask, self._rng))
-            rows[0, slot, : len(row)] = row
+            rows[0, self._slots[id], : np.size(action)] = np.ravel(action)
         step = self.envs.step(rows)
         step.replace_bad_ends(seen)
         earned = self._rewards.combine(seen.present, step.reward, step.one_reward)[0].tolist()
@@ -71,6 +85,14 @@ class StockEnv(MultiAgentEnv):
         infos = {id: {"metrics": metrics} for id in observations if metrics}
         flags = (dict.fromkeys([*observations, "__all__"], flag) for flag in (terminated, truncated))
         return observations, rewards, *flags, infos
+
+    def _refuse_masks(self, seen: ObsBatch) -> None:
+        team = self.envs.team
+        forbids = (seen.action_mask[0] != team.everyone.real_actions).any((1, 2)) & seen.present[0]
+        if forbids.any():
+            raise ConfigError(
+                f"The env masks the actions of {team.agents[forbids.argmax()].name}. {NO_MASKS}"
+            )
 
     def _observations(self, seen: ObsBatch, everyone: bool) -> dict[str, np.ndarray]:
         present = [id for id, slot in self._slots.items() if seen.present[0, slot]]
@@ -99,6 +121,13 @@ def _acted(group: Group) -> spaces.Space:
         raise ConfigError(
             f"The group {group.name!r} has both discrete and continuous actions. marl's own PPO takes those."
         )
+    # An agent with fewer options than its group would need a mask. One with fewer choices ignores the rest.
+    counts = group.real_actions.sum(-1).max(0).tolist()
+    if any(agent.actions.choices != counts[: agent.actions.width] for agent in group.agents):
+        raise ConfigError(
+            f"The agents of the group {group.name!r} have different numbers of actions, and RLlib's own "
+            "networks take no action masks. Part them with `groups`."
+        )
     if group.action_width == 1:
         return spaces.Discrete(group.choices)
-    return spaces.MultiDiscrete(group.real_actions.sum(-1).max(0))
+    return spaces.MultiDiscrete(counts)

@@ -55,6 +55,7 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
         with ExitStack() as stack, self._children.taking():
             try:
                 envs = [self._open(replace(here, num_envs=1), stack) for here in contexts]
+                envs[0].look_for_masks()
             except Exception as error:
                 self.assignment.explain(error)
                 raise

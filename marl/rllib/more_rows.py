@@ -1,0 +1,77 @@
+"""Reading what was saved with a lower `max_observed_rows` as if it had been saved with the present one."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from marl.config.settings import Settings
+from marl.envs.specs.groups import Group, Team
+from marl.envs.specs.rows import added_columns, rows_of, with_rows
+from marl.files import Json
+from marl.rllib.module_spec import module_spec
+from marl.runs.checkpoint import Checkpoint, SavedActor
+
+
+def with_more_rows(saved: Checkpoint, config: AlgorithmConfig, settings: Settings, team: Team) -> Checkpoint:
+    """The checkpoint, widened if its Sequences are shorter than those of `team`."""
+    then, now = rows_of(saved.team), rows_of(team)
+    return _Widened(saved, config, settings, team, then) if then and now and then < now else saved
+
+
+def actor_with_more_rows(saved: SavedActor, config: AlgorithmConfig, settings: Settings) -> SavedActor:
+    """Likewise, the saved policy of a fixed group."""
+    if not (rows := rows_of(saved.group)) or rows >= settings.max_observed_rows:
+        return saved
+    kind, wide = config.module_class, replace(saved, group=with_rows(saved.group, settings.max_observed_rows))
+    widening = kind.widening(kind.blank_actor(wide, settings.network.encoder), rows, "actor.")
+    return replace(wide, weights=widening.weights(saved.weights))
+
+
+class _Widened(Checkpoint):
+    """An open checkpoint, whose parts are widened as they are read."""
+
+    def __init__(
+        self, saved: Checkpoint, config: AlgorithmConfig, settings: Settings, team: Team, rows: int
+    ) -> None:
+        vars(self).update(vars(saved))
+        self.team = with_rows(saved.team, settings.max_observed_rows)
+        self._saved, self._config, self._rows = saved, config, rows
+        self._spec = module_spec(config, team, settings, inference_only=False)
+
+    def read(self, part: str) -> Json:
+        found = self._saved.read(part)
+        if part not in ("policy", "training"):
+            return found
+        for name, module in self._spec.build().items():
+            widening = self._config.module_class.widening(module, self._rows)
+            if part == "policy":
+                found[name] = widening.weights(found[name])
+            else:
+                self._widen_training(found, self.team.group(name), widening)
+        return found
+
+    def _widen_training(self, state: Json, group: Group, widening: Any) -> None:
+        learner, name = state["learner_group"]["learner"], group.name
+        layouts, weights = learner.setdefault("optimizer_layout", {}), learner["rl_module"][name]
+        layouts[name] = widening.optimizer(learner["optimizer"][name], layouts.get(name), weights)
+        past = [version["weights"] for version in state.get("self_play", {}).get("versions", {}).values()]
+        for by_group in (learner["rl_module"], *past):
+            by_group[name] = widening.weights(by_group[name])
+        for streams in (learner.get("replay", {}), state.get("unlearned", {}).get("streams", {})):
+            if stream := streams.get(name):
+                stream["obs"] = self._spread(stream["obs"], group)
+                kept = ~added_columns(group.state, self._rows)
+                before, stream["state"] = (
+                    stream["state"],
+                    np.zeros((len(stream["obs"]), len(kept)), np.float32),
+                )
+                stream["state"][:, kept] = before
+
+    def _spread(self, obs: np.ndarray, group: Group) -> np.ndarray:
+        wide = np.zeros((*obs.shape[:2], group.obs_size), obs.dtype)
+        for member, agent in enumerate(group.agents):
+            kept = np.flatnonzero(~added_columns(agent.observation, self._rows))
+            wide[:, member, kept] = obs[:, member, : len(kept)]
+        return wide
