@@ -29,7 +29,7 @@ class Step:
     reward: np.ndarray  # [E, N], or [E] for a reward that all share
     terminated: np.ndarray  # bool [E]: no more reward can follow
     truncated: np.ndarray  # bool [E]: cut short, as by a time limit
-    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E]; averaged over an episode
+    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E]; see docs/envs.md
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E, N, size]; NaN where unknown
 
 

@@ -1,5 +1,6 @@
 """A BatchedEnv of one, as a PettingZoo ParallelEnv, for other libraries and for playing by hand."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from pettingzoo import ParallelEnv
 
 from marl.devices.context import context, entered
 from marl.envs.batched import BatchedEnv, Observation
+from marl.envs.calling import reset_with
 from marl.envs.specs.spaces import EnvValue
 
 ByAgent = dict[Hashable, EnvValue]
@@ -43,12 +45,15 @@ class _ParallelView(ParallelEnv):
             raise NotImplementedError(f"{self.metadata['name']} has no global state.")
         return np.array(self._seen.state[0])
 
-    def reset(self, seed: int | None = None, options: object = None) -> tuple[ByAgent, ...]:
+    def reset(
+        self, seed: int | None = None, options: Mapping[str, object] | None = None
+    ) -> tuple[ByAgent, ...]:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         else:
             seed = int(self._rng.integers(2**30))
-        self._record(self._env.reset(np.array([0]), [seed]))
+        takes_options = "options" in inspect.signature(self._env.reset).parameters
+        self._record(reset_with(options if takes_options else None, self._env.reset, np.array([0]), [seed]))
         return self._by_agent(self.agents, {}, {})
 
     def step(self, actions: Mapping[Hashable, EnvValue]) -> tuple[ByAgent, ...]:

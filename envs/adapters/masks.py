@@ -10,7 +10,7 @@ from marl.envs.adapters.results import COMMON, ByAgent, Outcome
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import flat_mask
 from marl.envs.specs.spaces import MASK_KEY, MASK_KEYS, EnvValue, find_mask, sample_of
-from marl.errors import BadSample
+from marl.errors import BadSample, ConfigError
 
 NAMES = ("action_masks", "action_mask", "avail_actions", "get_avail_actions", "get_avail_agent_actions")
 
@@ -88,6 +88,11 @@ class MaskReader:
             for agents in (everyone, acting, everyone[: len(masks)] if self._numbered else []):
                 if len(masks) == len(agents) and set(acting) <= set(agents):
                     return {agent: masks[agents.index(agent)] for agent in acting}
+        if masks is not None and len(acting) > 1 and hasattr(self._holder, "agent_selection"):
+            raise ConfigError(
+                f"The env's `{self.name}` is for the agent whose turn it is, but the env is parallelizable, "
+                "so all act at once. Make it a method that takes the agent."
+            )
         return dict.fromkeys(acting, masks)
 
     def _flat(self, agent: Hashable, mask: object) -> np.ndarray | None:

@@ -140,8 +140,7 @@ class Encoder:
             for agent, info in infos.items():
                 if info and agent in slots:
                     slot = slots[agent]
-                    if (mask := find_mask(None, info, self._mask_keys[slot])) is not None:
-                        _write_mask(agent, mask, self._actions[slot], obs_batch.action_mask[env, slot], over)
+                    self._write_mask(agent, slot, None, info, obs_batch.action_mask[env, slot], over)
             return
         obs, pixels, present = obs_batch.obs[env], obs_batch.pixels[env], obs_batch.present[env]
         for agent, observation in observations.items():
@@ -155,8 +154,8 @@ class Encoder:
                 message = f"The observation of {agent!r} does not fit its space: {problem}."
                 raise BadSample(message, sample_of(observation, "observation")) from error
             present[slot] = True
-            if (mask := find_mask(observation, infos.get(agent), self._mask_keys[slot])) is not None:
-                _write_mask(agent, mask, self._actions[slot], obs_batch.action_mask[env, slot], over)
+            if (info := infos.get(agent)) or type(observation) is not np.ndarray:
+                self._write_mask(agent, slot, observation, info, obs_batch.action_mask[env, slot], over)
 
     def decode(self, actions: np.ndarray) -> Sequence[Sequence[EnvValue]]:
         """The envs' own actions, by env and slot, from the team's `[E, N, width]`."""
@@ -171,6 +170,20 @@ class Encoder:
             for slot, column in zip(slots, decoded, strict=True):
                 columns[slot] = column
         return list(zip(*columns, strict=True))
+
+    def _write_mask(
+        self, agent: Hashable, slot: int, observation: object, info: object, rows: np.ndarray, over: bool
+    ) -> None:
+        if (mask := find_mask(observation, info, self._mask_keys[slot])) is None:
+            return
+        flat = flat_mask(mask, self._actions[slot])
+        if flat.dtype.kind in "iuf" and not ((flat == 0) | (flat == 1)).all():
+            # It could be logits, or a list of the legal actions. Only `action_mask` may hold counts.
+            holds_counts = (flat >= 0).all() and find_mask(observation, info, (MASK_KEY,)) is not None
+            if not holds_counts:
+                message = f"The action mask of {agent!r} must hold 1 for a legal action and 0 for any other."
+                raise BadSample(message, sample_of(flat, "mask"))
+        _write_choices(agent, flat, self._actions[slot].choices, rows, over)
 
     def _stack(self, obs_batch: ObsBatch, env: int, observations: Mapping[Hashable, object]) -> bool:
         """Writes arrays of one shape in one copy. If it returns False, the agents' own writers take over."""
@@ -198,8 +211,9 @@ def flat_mask(mask: EnvValue, actions: Actions) -> np.ndarray:
     return np.concatenate(list(map(plain_array, mask))) if nested else plain_array(mask).reshape(-1)
 
 
-def _write_mask(agent: Hashable, mask: object, actions: Actions, rows: np.ndarray, over: bool) -> None:
-    flat, choices = flat_mask(mask, actions), actions.choices
+def _write_choices(
+    agent: Hashable, flat: np.ndarray, choices: list[int], rows: np.ndarray, over: bool
+) -> None:
     if len(flat) != sum(choices):
         wanted = f"{sum(choices)}, one for each action" if choices else "a discrete action space"
         message = f"The action mask of {agent!r} has {len(flat)} values; it needs {wanted}."

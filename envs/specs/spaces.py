@@ -162,12 +162,19 @@ def sample_of(value: object, name: str) -> dict[str, np.ndarray]:
 
 
 def find_mask(observation: object, info: object, keys: Sequence[str] = MASK_KEYS) -> object:
-    """An agent's action mask, from its observation or else its info; None if it has none."""
+    """An agent's action mask, from its observation or else its info; None if it has none.
+
+    With `action_mask` as the only key, as before checkpoint format 6, a nested one does not count.
+    """
     places = [each for each in (observation, info) if isinstance(each, Mapping) and each]
     for key in keys:
         for place in places:
             if key in place:
                 return place[key]
+    if len(keys) > 1 and isinstance(observation, Mapping):  # a layout leaves out a nested one too
+        parts = (each for each in observation.values() if isinstance(each, Mapping))
+        if len(nested := [each[MASK_KEY] for each in parts if MASK_KEY in each]) == 1:
+            return nested[0]
     return None
 
 

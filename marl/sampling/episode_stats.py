@@ -22,9 +22,7 @@ class EpisodeStats:
         self._returns = np.zeros((envs, len(team.groups) + 1))
         self._summed_returns = np.zeros(envs)
         self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
-        self._metrics: dict[
-            str, np.ndarray
-        ] = {}  # [4, E]: sums, counts, the latest, and whether any was true
+        self._metrics: dict[str, np.ndarray] = {}  # [4, E]: sums, counts, the latest, and if any was true
         self._flags: set[str] = set()  # those that the env gives as true or false
         self._terminated = self._truncated = np.zeros(envs, bool)  # by the latest step
         self._episodes: dict[int, Episode] = {}

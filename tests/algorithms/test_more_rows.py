@@ -17,7 +17,11 @@ from marl.runs.checkpoint import Checkpoint
 POINT = spaces.Box(0, 1, (2,))
 PEOPLE = spaces.Sequence(POINT, stack=True)
 SMALL = {"min_sample_timesteps_per_iteration": 64, "num_envs_per_env_runner": 2, "max_observed_rows": 3}
-REPLAY = {"num_steps_sampled_before_learning_starts": 16, "train_batch_size_per_learner": 16}
+REPLAY = {
+    "num_steps_sampled_before_learning_starts": 16,
+    "train_batch_size_per_learner": 64,
+    "training_intensity": 2,
+}
 ROUNDS = {"train_batch_size_per_learner": 64, "minibatch_size": 32, "num_epochs": 1}
 SIDES = {"groups": {"left": ["a"], "right": ["b"]}}
 
@@ -30,7 +34,7 @@ class Crowd(ParallelEnv):
         self.stated, self.crowded_at, self.unlike, self.resets = stated, crowded_at, unlike, 0
 
     def observation_space(self, agent):
-        return spaces.Dict(people=PEOPLE, **{"aim" if self.unlike and agent == "b" else "self": POINT})
+        return spaces.Dict({"people": PEOPLE, "aim" if self.unlike and agent == "b" else "self_at": POINT})
 
     def action_space(self, agent):
         return spaces.Discrete(3)
@@ -56,7 +60,7 @@ class Crowd(ParallelEnv):
 
     def _seen(self):
         count, draw = 5 if self.resets == self.crowded_at else self.rng.integers(4), self.rng.random
-        return {agent: {"people": draw((count, 2)), "self": draw(2), "aim": draw(2)} for agent in "ab"}
+        return {agent: {"people": draw((count, 2)), "self_at": draw(2), "aim": draw(2)} for agent in "ab"}
 
 
 def losses(algorithm, stream):
@@ -99,14 +103,14 @@ def test_a_checkpoint_goes_on_with_more_rows(name, settings):
 
     replays = "num_epochs" not in settings
     with built(config_for(name, Crowd, **SMALL, **settings)) as narrow:
-        narrow.train()
+        steps = narrow.train()["num_env_steps_sampled_lifetime"]
         narrow.save_to_path("narrow")
         before = replays and loss_of(narrow, "narrow")
     with built(config_for(name, Crowd, **SMALL | {"max_observed_rows": 5}, **settings)) as wide:
         wide.restore_from_path("narrow")
         wide.save_to_path("wide")
         assert not replays or loss_of(wide, "wide") == pytest.approx(before, rel=1e-4)
-        assert wide.train()["num_env_steps_sampled_lifetime"] == 128
+        assert wide.env_steps == steps < wide.train()["num_env_steps_sampled_lifetime"]
     assert choices("wide") == choices("narrow")
     for then, now in zip(
         *(learner_of(path)["optimizer"].values() for path in ("narrow", "wide")), strict=True

@@ -7,6 +7,7 @@ from fakes import Scripted
 from gymnasium import spaces
 from harness import batch_of, built, config_for, greedy_return, play
 from pettingzoo.utils.conversions import parallel_to_aec
+from pettingzoo.utils.wrappers import BaseWrapper
 
 import marl
 from marl.errors import ConfigError, EnvError
@@ -74,7 +75,15 @@ def test_they_are_found_inside_wrappers_and_the_outermost_counts():
     assert masks_of(wrapped) == [[0, 1, 1]]
     wrapped.action_masks = None
     assert masks_of(wrapped) == [[1, 1, 1]]
-    assert masks_of(parallel_to_aec(pair(action_masks=lambda: [0, 1]))) == [[0, 1], [1, 1]]
+
+
+def test_a_mask_for_the_turn_goes_to_that_agent_alone():
+    env = BaseWrapper(parallel_to_aec(pair()))
+    env.action_masks = lambda: ROWS[env.agent_selection]
+    with pytest.raises(ConfigError, match="a method that takes the agent"):
+        masks_of(env)
+    env.metadata["is_parallelizable"] = False
+    assert masks_of(env) == [[0, 1], [1, 1]]
 
 
 def test_avail_actions_may_be_a_key_and_action_mask_comes_first():
@@ -86,6 +95,22 @@ def test_avail_actions_may_be_a_key_and_action_mask_comes_first():
     env = pair()
     env.step = lambda actions, step=env.step: (*step(actions)[:4], {"avail_actions": list(ROWS.values())})
     assert masks_of(env) == [[0, 1], [1, 0]]
+
+
+def test_one_that_is_nested_in_the_observation_holds():
+    space = spaces.Dict(own=spaces.Dict(at=BIT, action_mask=spaces.MultiBinary(2)))
+    script = [{"a": ({"own": {"at": [0], "action_mask": [0, 1]}},)}] * 2
+    assert masks_of(Scripted(script, {"a": space}, possible="a")) == [[0, 1]]
+
+
+@pytest.mark.parametrize("info", [{"action_mask": [0, -np.inf]}, {"avail_actions": [1, 2]}])
+def test_logits_and_lists_of_actions_are_not_taken_for_masks(info):
+    with pytest.raises(EnvError, match="1 for a legal action and 0 for"):
+        masks_of(pair(info))
+
+
+def test_an_action_mask_may_hold_counts():
+    assert masks_of(pair({"action_mask": [0, 3]})) == [[0, 1]] * 2
 
 
 def test_continuous_actions_have_none():

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, batch_of, built, config_for, lines, marl_says, play
+from lab import BatchedSized
 
+from marl.envs import parallel_env
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError, EnvError
 from marl.runs.checkpoint import Checkpoint
@@ -113,6 +115,11 @@ def test_options_that_are_kept_must_be_read_before_the_next_stage(reads):
         envs.reset_options = stages[1]
         with nullcontext() if reads else pytest.raises(ConfigError, match="never reads 'level'"):
             play(envs, 1)
+
+
+def test_a_pettingzoo_view_passes_the_options_on():
+    env = parallel_env(BatchedSized)
+    assert env.reset(options={"steps": 7})[0]["one"].tolist() == [7]
 
 
 def test_a_metric_that_comes_late_is_waited_for_and_an_early_end_is_told(caplog):

@@ -30,14 +30,8 @@ logger = logging.getLogger("marl")
 LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent
 OURS = (
     *("groups", "team_reward", "devices", "simulated_gpus", "address", "env_vars", "env_time_limit"),
-    *(
-        "start_one_at_a_time",
-        "max_agents",
-        "max_observed_rows",
-        "observed_state",
-        "resize_images",
-        "frame_stack",
-    ),
+    *("start_one_at_a_time", "max_agents", "max_observed_rows", "observed_state", "resize_images"),
+    "frame_stack",
 )
 THEIRS = (
     *("env", "env_config", "seed", "num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
