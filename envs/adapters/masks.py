@@ -9,7 +9,7 @@ import numpy as np
 from marl.envs.adapters.results import COMMON, ByAgent, Outcome
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import flat_mask
-from marl.envs.specs.spaces import MASK_KEY, MASK_KEYS, EnvValue, find_mask, sample_of
+from marl.envs.specs.spaces import MASK_KEY, MASK_KEYS, EnvValue, find_mask, plain_array, sample_of
 from marl.errors import BadSample, ConfigError
 
 NAMES = ("action_masks", "action_mask", "avail_actions", "get_avail_actions", "get_avail_agent_actions")
@@ -75,13 +75,13 @@ class MaskReader:
 
     def _by_agent(self, masks: EnvValue, acting: list[Hashable]) -> ByAgent:
         """From a dict by agent, a row for each, all of those joined, or one mask for whoever acts."""
-        everyone = list(self._actions)
+        everyone, masks = list(self._actions), plain_array(masks) if hasattr(masks, "detach") else masks
         if isinstance(masks, Mapping):
             if self._numbered:
                 masks = dict(masks) | {id: masks[i] for i, id in enumerate(everyone) if i in masks}
             if not masks.keys().isdisjoint(everyone):
                 return {agent: masks.get(agent) for agent in acting}
-        elif np.iterable(masks) and self._flat(acting[0], masks) is None:
+        elif isinstance(masks, list | tuple | np.ndarray) and self._flat(acting[0], masks) is None:
             sizes = [sum(each.choices) for each in self._actions.values()]
             if len(masks) == sum(sizes) != len(everyone):
                 masks = np.split(np.asarray(masks), np.cumsum(sizes)[:-1])

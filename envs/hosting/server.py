@@ -41,6 +41,9 @@ class WatchedOptions(dict):
 
     read: set[Any]
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (self.copy(),)
+
 
 def _noting(name: str, by_key: bool) -> Any:
     def method(self: WatchedOptions, *arguments: Any) -> Any:
@@ -56,7 +59,6 @@ for _name in ("__getitem__", "__contains__", "get", "pop", "setdefault"):
 for _name in ("__iter__", "__eq__", "__ne__", "__or__", "__ror__", "copy", "items", "popitem", "values"):
     if hasattr(dict, _name):
         setattr(WatchedOptions, _name, _noting(_name, by_key=False))
-WatchedOptions.__reduce_ex__ = lambda self, _: (dict, (self.copy(),))  # type: ignore[assignment, method-assign]
 
 
 class OptionsWatch:

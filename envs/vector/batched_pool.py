@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 
 import numpy as np
 from gymnasium import spaces
@@ -47,7 +46,7 @@ class BatchedEnvPool(EnvPool):
         self._parts = [(key, kind, shape) for key, leaf in leaves for kind, shape in leaf.items()]
         self._listener: Listener | None = None  # until the env is known to read its options
         if self._is_first:
-            check_options(options.stages, partial(worker.call, "reset", self._try_options))
+            check_options(options.stages, lambda stage, seed: worker.call("reset", self._try, stage, seed))
         seeds = [worker.context.seed]
         first = worker.call("reset", reset_with, options.reset_options, env.reset, np.array([0]), seeds)
         for error in first.failed.values():
@@ -113,7 +112,7 @@ class BatchedEnvPool(EnvPool):
         seen = Observation(self._unflatten(), None, obs_batch.present, self._own_mask(obs_batch.action_mask))
         return self._advance(self.workers[0].call(f"the baseline {name}", self._baselines[name], seen))
 
-    def _try_options(self, options: Options, seed: int) -> Heard:
+    def _try(self, options: Options, seed: int) -> Heard:
         self._listener = self._listener or Listener(self._own_env)
         reset_with(options, self._listener.around(self._own_env.reset), np.array([0]), [seed])
         return self._listener.heard()

@@ -45,7 +45,8 @@ class SingleEnvPool(EnvPool):
         self._adapters = {0: adapt(workers[0].env, options)}
         self._latest = [Outcome({}, {})] * count
         if self._is_first:
-            check_options(options.stages, partial(workers[0].call, "reset", self._adapters[0].try_options))
+            tried = self._adapters[0].try_options
+            check_options(options.stages, lambda stage, seed: workers[0].call("reset", tried, stage, seed))
         workers[0].call("the first reset", self._read_team, self._adapters[0], workers[0].context.seed)
 
     def take(self, index: int) -> None:

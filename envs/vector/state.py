@@ -32,7 +32,7 @@ def observes_global_state(
         raise ConfigError(f"The agents observe a `state` beside `obs`. {WHICH_STATE}")
     seen = [each for each in first.observations.values() if isinstance(each, Mapping)]
     states = [sample_of(each.get("state"), "state") for each in seen]
-    if not all(np.array_equal(part, each.get(key)) for each in states for key, part in states[0].items()):
+    if not all(np.array_equal(part, each.get(key, ())) for each in states for key, part in states[0].items()):
         raise ConfigError(f"The `state` beside `obs` differs from agent to agent. {WHICH_STATE}")
     return True
 

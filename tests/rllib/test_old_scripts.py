@@ -5,6 +5,7 @@ import re
 import sys
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
@@ -16,6 +17,7 @@ from ray.tune.registry import get_trainable_cls
 import marl.algorithms
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError
+from marl.rllib import tune_hooks
 
 LAB = """
 from gymnasium import spaces
@@ -142,3 +144,10 @@ def test_grids_checkpoints_and_a_second_ray():
     run_config = tune.RunConfig(stop=stop, storage_path=here())
     (result,) = tune.Tuner("marl.PPO", param_space=config, run_config=run_config).fit()
     assert result.metrics["timesteps_total"] == 1024 and ray.cluster_resources()["GPU"] == 1
+
+
+def test_an_env_beside_the_config_counts():
+    spec = {"run": marl.algorithms.QMIX, "env": "cue-matching", "config": {"num_workers": 0}}
+    with mock.patch("marl.algorithms.QMIX.prepare_tune") as prepare:
+        tune_hooks._prepare(spec, has_searcher=False)
+    assert prepare.call_args.args[0]["env"] == "cue-matching"
