@@ -12,7 +12,7 @@ from marl.devices.transfer import all_to_device
 
 # Buffers that older checkpoints lack, and the value with which those act as they did.
 ADDED = {
-    **dict.fromkeys([".layer_norm", ".level", ".advantage_learning", ".log_std_boost"], 0),
+    **dict.fromkeys([".layer_norm", ".level", ".advantage_learning", ".log_std_boost", ".met_masks"], 0),
     **dict.fromkeys([".normalizer.robust", ".normalizer.sizes", ".normalizer.deviation"], 0),
     ".normalizer.peak": 0,
     ".normalizer.slope": 1,
