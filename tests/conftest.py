@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -18,6 +19,28 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import 
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def _seed_everything():
+    import numpy as np  # only now that the counts of threads are set
+    import torch
+
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    # NumPy's source of entropy: for `default_rng()`, a space's `sample()`, and a run that names no seed.
+    np.random.bit_generator.randbits = random.Random(0).getrandbits
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _seeded_module():
+    """For a module's own fixtures, which are set up before a test's."""
+    _seed_everything()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    _seed_everything()
 
 
 @pytest.fixture(autouse=True)

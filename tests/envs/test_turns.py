@@ -26,6 +26,6 @@ def test_connect_four_is_learned_from_the_second_seat_and_the_policy_plays_it():
     with built(config.update_from_dict({"evaluation_duration": 100})) as trained:
         learn(trained, 0.5, steps=10_000)  # random play earns -0.1
         policy = marl.load_policy(trained.save_to_path("saved"))
-    (env := connect_four_v3.env()).reset()
+    (env := connect_four_v3.env()).reset(seed=0)
     env.step(3)
     assert env.action_space("player_1").contains(policy.act({"player_1": env.last()[0]})["player_1"])
