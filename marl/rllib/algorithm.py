@@ -188,7 +188,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         """One iteration's results. docs/python.md lists them."""
         loop = self._loop
         if self._trial:
-            self._trial.begin(self._get_progress()[1])
+            self._trial.begin()
         loop.begin_iteration()
         episodes_before = loop.counts[EPISODES]
         results = super().step()
@@ -271,6 +271,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def load_checkpoint(self, checkpoint_dir: str | Checkpoint) -> None:
         """`restore_from_path`, as Tune calls it. The callbacks hear of it."""
         self.restore_from_path(checkpoint_dir)
+        if self._trial:
+            self._trial.note_restored(checkpoint_dir)
         self._call_back("on_checkpoint_loaded")
 
     def save_to_path(self, path: str | Path | None = None) -> str:

@@ -1,6 +1,7 @@
 """The run folder: what a run leaves behind. docs/formats.md describes it."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -203,7 +204,9 @@ class RunFolder:
     def set_aside(self, checkpoints: Iterable[Path], reason: str = "damaged") -> None:
         """Renames checkpoints, so that they are kept but never loaded."""
         for folder in checkpoints:
-            folder.rename(folder.with_name(f"{reason}_{int(time.time())}_{folder.name}"))
+            seconds = itertools.count(int(time.time()))
+            names = (folder.with_name(f"{reason}_{each}_{folder.name}") for each in seconds)
+            folder.rename(next(name for name in names if not name.exists()))
 
     def _prepare_files(self) -> None:
         for name in ("logs", "checkpoints"):

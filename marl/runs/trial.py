@@ -1,29 +1,71 @@
-"""Making the folder of a trial in the user's own Tune script a run folder."""
+"""Making the folder of a trial in the user's own Tune script a run folder, and going on from it."""
 
+import json
+import zlib
+from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from marl.config.run_settings import CheckpointSettings
+from marl.files import read_lines, replace_file
+from marl.runs.checkpoint import MANIFEST, Checkpoint, Damaged
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder, Trainer
 from marl.runs.results import IterationResult
 from marl.schema.section import Values
 
+LINEAGE = "logs/.lineage"  # which trial wrote the checkpoints, and what it had been restored from
+
+
+class Trainable(Trainer, Protocol):
+    """What a trial's record needs of its algorithm."""
+
+    @property
+    def trial_id(self) -> str:
+        """Tune's id, which a trial keeps when it is restored or tried again."""
+
+    def load_checkpoint(self, checkpoint_dir: Checkpoint) -> None:
+        """Goes on from a checkpoint."""
+
+    def _get_progress(self) -> tuple[int, float]:
+        """Tune's count of iterations, and of seconds."""
+
 
 class TrialRecord:
     """Keeps a Tune trial's folder as a run folder."""
 
-    def __init__(self, path: Path, algorithm: Trainer, experiment: Values, working_folder: str) -> None:
+    def __init__(self, path: Path, algorithm: Trainable, experiment: Values, working_folder: str) -> None:
         self._folder, self._algorithm = RunFolder.adopt(path, experiment, working_folder), algorithm
+        self._settings = json.dumps(experiment).encode()
         self._recorder: Recorder | None = None
+        self._restored = False
+        self._origin: int | None = None  # stands for a checkpoint from elsewhere, with these settings
 
-    def begin(self, seconds: float) -> None:
+    def note_restored(self, checkpoint: str | Checkpoint) -> None:
+        """Notes what Tune has loaded: a checkpoint of this trial, or of another, as for a clone in PBT."""
+        path = (checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)).folder
+        self._restored, self._origin = True, None
+        if not path.resolve().is_relative_to(self._folder.path.resolve()):
+            self._origin = zlib.crc32((path / MANIFEST).read_bytes() + self._settings)
+
+    def begin(self) -> None:
         """Starts recording, if it has not. Only at the first iteration is it known what Tune restored."""
-        if self._recorder is None:
-            steps = self._algorithm.env_steps
-            self._folder.metrics.rewind(steps)
-            later = [each for each in self._folder.checkpoints if int(each.name.partition("_")[2]) > steps]
-            self._folder.set_aside(later, "abandoned")
-            self._recorder = Recorder(self._folder, self._algorithm, CheckpointSettings(), seconds)
+        if self._recorder is not None:
+            return
+        folder, algorithm, before = self._folder, self._algorithm, self._lineage()
+        is_same_trial = before["trial"] == algorithm.trial_id
+        descends = is_same_trial and self._origin in (None, before["origin"])
+        lineage = before if descends else {"trial": algorithm.trial_id, "origin": self._origin}
+        has_run = bool(folder.has_results or folder.checkpoints)
+        # Where Tune's checkpoint is of the last finished iteration, ours adds only the one that failed.
+        saved = self._load_later() if descends and (not self._restored or self._is_behind()) else None
+        later = self._later()
+        folder.metrics.rewind(algorithm.env_steps)
+        folder.set_aside(later, "abandoned")
+        replace_file(folder.path / LINEAGE, json.dumps(lineage))
+        if has_run:
+            self._announce(saved, later, is_same_trial)
+        self._recorder = Recorder(folder, algorithm, CheckpointSettings(), algorithm._get_progress()[1])
 
     def record(self, result: IterationResult) -> None:
         """Logs an iteration, and saves a checkpoint if one is due."""
@@ -35,3 +77,49 @@ class TrialRecord:
         if self._recorder is not None:
             self._recorder.save_or_warn()
         self._folder.close()
+
+    def _lineage(self) -> Values:
+        with suppress(OSError, ValueError):
+            return json.loads((self._folder.path / LINEAGE).read_bytes())
+        # Older folders have only Tune's own word on whose they are.
+        path, own = self._folder.path, self._algorithm.trial_id
+        results = list(read_lines(path / "result.json"))
+        trial = results[-1].get("trial_id") if results else None
+        return {"trial": own if own in path.name else trial, "origin": None}
+
+    def _later(self) -> list[Path]:
+        steps = self._algorithm.env_steps
+        return [each for each in self._folder.checkpoints if int(each.name.partition("_")[2]) > steps]
+
+    def _is_behind(self) -> bool:
+        rows = read_lines(self._folder.path / "metrics.jsonl")
+        return any(row["env_steps"] > self._algorithm.env_steps for row in rows)
+
+    def _load_later(self) -> Path | None:
+        """Loads the folder's latest whole checkpoint, if that is ahead of the algorithm."""
+        for path in reversed(self._later()):
+            try:
+                saved = Checkpoint(path, "training")
+            except Damaged as error:
+                self._algorithm.event_log.note("checkpoint_damaged", str(error))
+                self._folder.set_aside([path])
+            else:
+                self._algorithm.load_checkpoint(saved)
+                return path
+        return None
+
+    def _announce(self, saved: Path | None, abandoned: list[Path], is_same_trial: bool) -> None:
+        steps = f"{self._algorithm.env_steps:,} env steps"
+        if not is_same_trial:
+            message = f"This folder held another trial. The new one starts at {steps}."
+        elif saved or self._restored:
+            source = saved.name if saved else "the checkpoint that Tune gave"
+            message = f"Resumed at {steps}, from {source}."
+        else:
+            message = f"The trial has no checkpoint, so it starts again at {steps}."
+        if abandoned:
+            message += f" Set aside as abandoned: {', '.join(each.name for each in abandoned)}."
+        if saved or abandoned or not self._restored:
+            self._algorithm.event_log.note("resumed", message)
+        else:  # a scheduler's pause, which loses nothing and may come at every iteration
+            self._folder.log_event("resumed", message)
