@@ -33,7 +33,13 @@ class SumoGrid(ParallelEnv):
         os.environ["LIBSUMO_AS_TRACI"] = "quiet"
         import sumo  # noqa: F401 (it sets SUMO_HOME)
         import sumo_rl
+        import traci
 
+        if not traci.isLibsumo():
+            raise ConfigError(
+                "SUMO would run as a TraCI server, which is open to other machines. Check that `import "
+                "libsumo` works, and set LIBSUMO_AS_TRACI=quiet before anything imports traci or sumo_rl."
+            )
         network = Path(sumo_rl.__file__).parent / "nets/2x2grid"
         self._env = sumo_rl.SumoEnvironment(
             str(network / "2x2.net.xml"),

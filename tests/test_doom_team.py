@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import av
@@ -8,8 +10,9 @@ import psutil
 import pytest
 from harness import MARL, environment, lines, marl_here, marl_says, processes_marked, survivors, until
 
-from marl.envs.doom_team import vision
-from marl.errors import WeightsError
+from marl.envs.doom_team import match, vision
+from marl.errors import ConfigError, WeightsError
+from marl.simulators import private_network
 
 
 def games(mark):
@@ -19,12 +22,14 @@ def games(mark):
 @pytest.mark.slow
 def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(capfd):
     mark, log = str(uuid.uuid4()), Path("run/metrics.jsonl")
+    allowed = "env_config.allow_open_ports=true"  # for a machine that has no namespaces
     brief = ["stop.env_steps=900", "min_sample_timesteps_per_iteration=0", "env_config.max_steps=40"]
     words = [
         *MARL,
         "train",
         "doom-team",
         *brief,
+        allowed,
         "final_evaluation_episodes=0",
         "simulated_gpus=1",
         "--out",
@@ -50,6 +55,30 @@ def test_it_trains_on_two_runners_outlives_a_game_and_is_filmed(capfd):
     with av.open("clip.mp4") as clip:
         frames = [frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)]
     assert len(frames) == 40 and frames[0].shape == (240, 640, 3) and (frames[0] != frames[-1]).any()
+
+
+def test_the_games_play_in_a_network_of_their_own(monkeypatch):
+    monkeypatch.setenv("MARK", mark := str(uuid.uuid4()))
+    try:
+        playing = match.Match(2, 1)
+    except ConfigError as error:
+        pytest.skip(str(error))
+    with closing(playing):
+        playing.advance([[0, 0, 1]] * 2, 4)
+        pids = [each.pid for each in games(mark)]
+        (network,) = {os.readlink(f"/proc/{pid}/ns/net") for pid in pids}
+        assert len(pids) == 2 and network != os.readlink("/proc/self/ns/net")
+        assert not [each for each in psutil.net_connections("inet") if each.pid in pids]
+    assert not survivors(pids)
+
+
+def test_without_namespaces_it_is_refused_unless_allowed(monkeypatch):
+    monkeypatch.setattr(private_network, "SCRIPT", ["sh", "-c", "echo unshare: not permitted >&2"])
+    with pytest.raises(ConfigError, match=r"\(unshare: not permitted\).*env_config.allow_open_ports=true"):
+        match.Match(2, 1)
+    monkeypatch.setattr(match.Match, "_together", lambda *_: None)  # so that no port opens
+    with closing(match.Match(2, 1, allow_open_ports=True)) as allowed:
+        assert len(allowed.games) == 2
 
 
 def test_a_missing_extra_gets_one_line(monkeypatch):

@@ -28,6 +28,7 @@ class Options(Section):
     players: Annotated[kinds.Count, Field(ge=2, le=4)] = setting(2, "From 2 to 4, each a game process.")
     max_steps: kinds.PositiveCount = setting(525, "Cuts an episode. A step is 4 tics, and 35 tics a second.")
     weights: str | None = setting(None, "The ResNet's `model.safetensors`, in place of a download.")
+    allow_open_ports: bool = setting(False, "Plays even where the games get no [private network](#network).")
 
 
 class DoomTeam(ParallelEnv):
@@ -40,7 +41,7 @@ class DoomTeam(ParallelEnv):
         self.metadata = {"name": "doom-team", "render_modes": ["rgb_array"]}
         self.possible_agents = [f"player_{index}" for index in range(options.players)]
         self._vision = load_model(ResNetStages, options.weights or published_weights())
-        self._match = Match(options.players, context().seed)
+        self._match = Match(options.players, context().seed, options.allow_open_ports)
         self._games = dict(zip(self.possible_agents, self._match.games, strict=True))
         self._frames: dict[str, np.ndarray] = {}
 

@@ -1,4 +1,4 @@
-"""One ViZDoom network game: a process for each player, joined over loopback."""
+"""One ViZDoom network game: a process for each player, joined over a loopback of their own."""
 
 import shlex
 import tempfile
@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import vizdoom
 
-from marl.errors import SimulatorError
+from marl.errors import ConfigError, SimulatorError
 from marl.simulators.ports import PortLease
+from marl.simulators.private_network import PrivateNetwork
 
 SCENARIO = "defend_the_center.cfg"
 START_TIMEOUT_S, TIC_TIMEOUT_S = 90, 20
@@ -22,7 +23,8 @@ NEVER_S = 100_000
 class Match:
     """The games of one match. They wait for each other at every tic, so each is called on its own thread."""
 
-    def __init__(self, players: int, seed: int) -> None:
+    def __init__(self, players: int, seed: int, allow_open_ports: bool = False) -> None:
+        self._network = _private_network(allow_open_ports)
         self._folder, self._port = tempfile.TemporaryDirectory(prefix="marl-doom-"), PortLease()
         self._threads = ThreadPoolExecutor(players, "doom")
         self.games = [self._configure(player, players, seed) for player in range(players)]
@@ -51,6 +53,8 @@ class Match:
         self._threads.shutdown()
         for game in self.games:
             game.close()  # frees its shared memory
+        if self._network:
+            self._network.close()
         self._port.release()
         self._folder.cleanup()
 
@@ -71,10 +75,11 @@ class Match:
         """A script that notes the game's pid, and keeps its files and output out of the user's way."""
         home = Path(self._folder.name, str(player))
         home.mkdir()
-        binary = Path(vizdoom.__file__).with_name("vizdoom")
+        binary = str(Path(vizdoom.__file__).with_name("vizdoom"))
+        command = self._network.command(binary) if self._network else [binary]
         (script := home / "launch").write_text(
             f"#!/bin/sh\ncd {shlex.quote(str(home))} && echo $$ > pid\n"
-            f'exec {shlex.quote(str(binary))} "$@" > log 2>&1\n'
+            f'exec {shlex.join(command)} "$@" > log 2>&1\n'
         )
         script.chmod(0o700)
         return script
@@ -95,3 +100,17 @@ class Match:
                 process = psutil.Process(int(file.read_text()))
                 if Path(process.cwd()).samefile(file.parent):  # else the pid has been reused
                     process.kill()
+
+
+def _private_network(allow_open_ports: bool) -> PrivateNetwork | None:
+    """ViZDoom binds its UDP ports on every interface, and has no option to do otherwise."""
+    try:
+        return PrivateNetwork()
+    except OSError as error:
+        if allow_open_ports:
+            return None
+        raise ConfigError(
+            "ViZDoom's games would be open to other machines, since this system gives them no network "
+            f"namespace ({error}). Allow unprivileged user namespaces, or behind a firewall or in a "
+            "container that publishes no ports, set env_config.allow_open_ports=true."
+        ) from None

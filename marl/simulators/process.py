@@ -16,8 +16,9 @@ from typing import Self
 
 from marl.devices.context import Context, context
 from marl.errors import SimulatorError
-from marl.processes import reaper_client, watchdog
+from marl.processes import events, reaper_client, watchdog
 from marl.processes.process_tree import ProcessTree
+from marl.simulators.exposure import keep_to_loopback
 from marl.simulators.ini import port_in
 from marl.simulators.ports import Launch, PortLease, is_listening, launches
 from marl.simulators.unix_sockets import delete_stale, likely_files, unix_sockets
@@ -33,6 +34,7 @@ class Simulator:
     `log_path`. For a build that reads its port from a file, `ini` is that `unrealcv.ini`; it is left as it
     was found. `start_timeout_s` is for the port to open, and again for the greeting and the first reply.
     A BatchedEnv gives the `env_index` that this one serves, counted over its runner, to name the log.
+    A port that the program opens on every interface is tied to loopback, unless `open_port` is set.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Simulator:
         ini: str | os.PathLike[str] | None = None,
         start_timeout_s: float = 300.0,
         env_index: int | None = None,
+        open_port: bool = False,
     ) -> None:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
         env = env or {}
@@ -66,6 +69,8 @@ class Simulator:
                 try:
                     self._launch(variables, cwd)
                     self._wait_until_listening(start_timeout_s)
+                    if not open_port:
+                        self._keep_to_loopback()
                 except BaseException:
                     self.close()  # before the ini is put back, since the plugin saves it as it starts
                     raise
@@ -156,6 +161,16 @@ class Simulator:
                     f"program is just slow. {self.describe()}"
                 )
             time.sleep(min(0.03 + waited / 20, 0.5))
+
+    def _keep_to_loopback(self) -> None:
+        try:
+            keep_to_loopback(self.port, self._tree.members())
+        except OSError as error:
+            events.report(
+                "simulator_exposed",
+                f"Other machines can reach the simulator's port {self.port}, since {error}. Keep it behind a "
+                "firewall, or pass open_port=True if this is meant.",
+            )
 
     def _note_socket_files(self) -> None:
         self._socket_files.update(Path(os.path.realpath(path)) for path in unix_sockets(self.port))
