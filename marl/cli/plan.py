@@ -9,17 +9,23 @@ def plan(
     experiment: Source, overrides: Overrides = None, as_json: AsJson = False, local: Local = False
 ) -> None:
     """Show where each process would run, without starting any."""
+    from marl.cluster.shipping import MOST_SHOWN
     from marl.config.experiment import load_experiment
-    from marl.experiments.planning import plan_experiment, replay_caution
+    from marl.experiments.planning import preview, replay_caution
     from marl.runs.metrics_log import to_json
 
     with exit_status():
         checked = load_experiment(experiment, with_local(overrides, local))
-        placement = plan_experiment(checked).to_json()
+        planned, shipment = preview(checked)
+    placement, files = planned.to_json(), sorted(map(str, shipment.files)) if shipment else []
     if caution := replay_caution(checked):
         print(f"Warning: {caution}", file=sys.stderr)
     if as_json:
-        print(to_json(placement, indent=1))
+        print(to_json({**placement, "files_to_send": files} if shipment else placement, indent=1))
     else:
         print(placement_text(placement))
         print(f"In all, {placement['envs']} envs, each with any simulator that it starts.")
+        if shipment:
+            print(f"A launch sends to the cluster: {shipment.summary()}")
+            if len(files) > MOST_SHOWN:
+                print("--json lists them all.")

@@ -8,6 +8,7 @@ from typing import NoReturn, TypeVar
 
 from ray import cloudpickle
 
+from marl.cluster.shipping import explain_missing_files
 from marl.errors import EnvError, GaveUp, RemoteTraceback
 from marl.processes.events import text_of
 
@@ -18,6 +19,7 @@ class Failure:
     """An exception as a return value. RLlib would log a raised one whole, and stop using the actor."""
 
     def __init__(self, error: Exception) -> None:
+        explain_missing_files(error)
         self._text = "".join(traceback.format_exception(error))
         self.summary = text_of(error)
         self.gave_up = isinstance(error, GaveUp)

@@ -11,7 +11,7 @@ import ray
 
 from marl.cluster.compat import in_worker
 from marl.cluster.scheduling import in_plan_order, reserved_here
-from marl.cluster.shipping import Folders
+from marl.cluster.shipping import Folders, explain_missing_files
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
 from marl.devices.cuda import counted_first, prepare_determinism
@@ -60,7 +60,11 @@ def set_up_process(
         folders.enter(move=in_worker())
         if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
             del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
-        yield assignment
+        try:
+            yield assignment
+        except Exception as error:
+            explain_missing_files(error)
+            raise
 
 
 def launch_folders() -> tuple[str, list[str]]:
@@ -72,5 +76,6 @@ def launch_folders() -> tuple[str, list[str]]:
 
 
 def folders_of(config: "AlgorithmConfig") -> Folders:
-    """The folders that were noted when the config was made."""
-    return Folders(config._working_dir, config._import_folders)
+    """The folders that were noted when the config was made, and the files that it names."""
+    folders = Folders(config._working_dir, config._import_folders)
+    return folders.naming(config.ship_files, config.env_config, config.evaluation_config)

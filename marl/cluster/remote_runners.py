@@ -10,9 +10,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import ray
 from ray.actor import ActorHandle
 
+from marl.cluster import startup
 from marl.cluster.failure import Failure, crash_reason, unwrap
 from marl.cluster.model_server import ModelServers
 from marl.cluster.scheduling import SCHEDULING_TIMEOUT_S
+from marl.cluster.shipping import ONLY_CODE
 from marl.envs.specs.groups import Team
 from marl.errors import EnvError, PlacementError
 from marl.processes import events
@@ -200,7 +202,8 @@ class RemoteRunnerPool(RunnerPool):
         except ray.exceptions.RayError as error:
             if getattr(error, "actor_init_failed", False) and not self._running:
                 cause = str(error).strip().splitlines()[-1]
-                raise EnvError(f"{handle.name} could not be set up. {cause}") from error
+                hint = f" {ONLY_CODE}" if startup.sent() else ""
+                raise EnvError(f"{handle.name} could not be set up. {cause}{hint}") from error
             self._replace(handle, crash_reason(self._spec.crash_note(handle.index)) or _cause_of_death(error))
             return None
         self._log.record(reply.events)

@@ -1,98 +1,200 @@
-"""Getting the user's code to every process, also on nodes that do not have it."""
+"""Getting the user's code, and the files that they name, to nodes that do not have them."""
 
 import json
-import logging
+import math
 import os
 import shutil
 import sys
 import tempfile
+import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self, TypedDict
 
-logger = logging.getLogger("marl")
+from marl.cluster.project_files import named_files, open_files
+from marl.errors import ConfigError
+
 MANIFEST = "marl-shipped.json"
 MOST_FILES, MOST_BYTES, LARGEST_FILE = 5000, 200 * 2**20, 50 * 2**20
-NOT_CODE = ("pyvenv.cfg", "conda-meta", "run.json")  # what marks an environment or a run folder
+CODE = (".py", ".so")
+INSTALLED = {"site-packages", "dist-packages"}  # nodes have their own
+MOST_SHOWN = 10
+ONLY_CODE = (
+    "Of the project, nodes are sent only named files, and code that git does not ignore. If a file is "
+    "missing, add it to ship_files."
+)
+
+
+class Manifest(TypedDict):
+    """What a copy says of itself."""
+
+    id: str  # so that no two jobs share a copy, and each may delete its own
+    folders: list[str]
+    checksums: dict[str, int | None]  # by the file's path on the machine that sent it
+    files: list[str]
+    summary: str
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """The files that go to a cluster, by their names in the copy, and those that do not fit."""
+
+    files: Mapping[Path, Path]
+    too_large: Sequence[Path]
+
+    def summary(self) -> str:
+        """What is sent and what is not, for the screen."""
+        names = sorted(self.files, key=lambda name: (name.suffix in CODE, name))
+        size = sum(file.stat().st_size for file in self.files.values())
+        count = f"{len(names):,} file{'' if len(names) == 1 else 's'}"
+        text = f"{count} ({math.ceil(size / 1024):,} KB): {_some(names) or 'none'}."
+        if self.too_large:
+            text += f" Too large or too many: {_some(self.too_large)}."
+        return f"{text} Other files stay here, unless ship_files names them."
 
 
 @dataclass(frozen=True)
 class Folders:
-    """The user's working folder, and those that their modules are imported from."""
+    """The user's working folder, those that their modules are imported from, and the files that they name."""
 
     working: str
     imports: Sequence[str]
+    named: Sequence[str] = ()  # `ship_files`
+    mentioned: Sequence[str] = ()  # the texts in `env_config`, some of which may be paths
 
     @property
     def all(self) -> list[str]:
         """Each of them once."""
         return list(dict.fromkeys([*self.imports, self.working]))
 
+    def naming(self, ship_files: object, *env_configs: object) -> Self:
+        """These folders, with the files that these settings name too. The values may yet be unchecked."""
+        named, mentioned = [*self.named, *_texts(ship_files)], [*self.mentioned, *_texts(env_configs)]
+        return replace(self, named=named, mentioned=mentioned)
+
     def enter(self, move: bool = True) -> None:
         """Puts them on the import path, and with `move` goes to the working one.
 
-        A node's own folders serve if they hold the same code: large files and binaries are only there.
+        A node's own folders serve if they hold the same files as the copy.
         """
-        shipped = Path.cwd() / MANIFEST  # Ray starts a worker in the copy
-        own = [folder for folder in self.all if folder not in sys.path]
-        if shipped.is_file() and any(
-            _checksum(Path(f)) != c for f, c in json.loads(shipped.read_text()).items()
-        ):
-            sys.path[:] = [str(shipped.parent), *sys.path, *own]
+        own, working = [folder for folder in self.all if folder not in sys.path], Path(self.working)
+        if not (found := find_copy()):
+            sys.path[:0] = own
+        elif differing := _differing(found[1]):
+            sys.path[:] = [str(found[0]), *sys.path, *own]
+            if not working.is_dir() or any(file.suffix not in CODE for file in differing):
+                working = found[0]  # so that relative paths lead to the files that were sent
         else:
-            sys.path[:0] = self.all if shipped.is_file() else own
-        if move and os.path.isdir(self.working):
-            os.chdir(self.working)
+            sys.path[:0] = self.all
+        if move and working.is_dir():
+            os.chdir(working)
+
+    def shipment(self) -> Shipment:
+        """What joining a cluster would send. Refuses `ship_files` that match nothing, or are too large."""
+        tops = [Path(each).resolve() for each in self.all if os.path.basename(each) not in INSTALLED]
+        files: dict[Path, Path] = {}
+        for pattern in self.named:
+            files |= named_files(pattern, list(dict.fromkeys([Path(self.working).resolve(), *tops])))
+        room = MOST_BYTES - sum(file.stat().st_size for file in files.values())
+        if room < 0:
+            raise ConfigError(
+                f"ship_files names {(MOST_BYTES - room) / 2**20:,.0f} MB, and at most {MOST_BYTES >> 20} can "
+                "be sent. Keep larger files at the same path on every node."
+            )
+        others = {name: file for name, file in open_files(tops).items() if name not in files}
+        mentioned = {Path(os.path.normpath(text)) for text in self.mentioned}
+        wanted = [name for name, file in others.items() if file.suffix in CODE or name in mentioned]
+        wanted.sort(key=lambda name: (name.suffix != ".py", others[name].stat().st_size))
+        too_large = []
+        for number, name in enumerate(wanted):
+            file = others[name]
+            if number >= MOST_FILES or (size := file.stat().st_size) > min(room, LARGEST_FILE):
+                too_large.append(name)
+            elif os.access(file, os.R_OK):
+                files[name], room = file, room - size
+        return Shipment(files, too_large)
 
     @contextmanager
     def packed(self) -> Iterator[str]:
-        """One folder with the small files of them all, for Ray to upload."""
-        found: dict[Path, Path] = {}
-        for folder in self.all:
-            for file in _files(Path(folder)):
-                found.setdefault(file.relative_to(folder), file)
-        checksums: dict[str, int | None] = {}
-        room, left_out = MOST_BYTES, []
-        by_need = sorted(found.items(), key=lambda item: (item[0].suffix != ".py", item[1].stat().st_size))
+        """One folder with the shipment and its manifest, for Ray to upload."""
+        shipment = self.shipment()
         with tempfile.TemporaryDirectory(prefix="marl-code-") as staging:
-            for number, (name, file) in enumerate(by_need):
-                if number >= MOST_FILES or (size := file.stat().st_size) > min(room, LARGEST_FILE):
-                    left_out.append(name)
-                    continue
-                with suppress(OSError):
+            for name, file in shipment.files.items():
+                try:
                     Path(staging, name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy(file, Path(staging, name))
-                    room -= size
-                    if name.suffix == ".py":
-                        checksums[str(file)] = _checksum(file)
-            if left_out:
-                logger.warning(
-                    "%d files, such as %s, are too large or too many to send to the cluster. Nodes that need "
-                    "them must have them at the same path.",
-                    len(left_out),
-                    left_out[-1],
-                )
-            Path(staging, MANIFEST).write_text(json.dumps(checksums))
+                except OSError as error:
+                    raise ConfigError(f"Cannot copy {file} for the cluster: {error.strerror}.") from None
+            manifest = Manifest(
+                id=uuid.uuid4().hex,
+                folders=self.all,
+                checksums={str(file): _checksum(file) for file in shipment.files.values()},
+                files=sorted(map(str, shipment.files)),
+                summary=shipment.summary(),
+            )
+            Path(staging, MANIFEST).write_text(json.dumps(manifest))
             yield staging
 
 
-def _files(top: Path) -> Iterator[Path]:
-    """Breadth first and bounded, since the folder may be a whole home."""
-    folders, seen = [top], 0
-    while folders and seen < 10 * MOST_FILES:
+def read_manifest(copy: str | Path) -> Manifest:
+    """The manifest of a folder that `packed` made."""
+    return json.loads(Path(copy, MANIFEST).read_bytes())
+
+
+def find_copy() -> tuple[Path, Manifest] | None:
+    """In a worker of a job that sent its files: this node's copy, which Ray has put on the import path."""
+    for folder in sys.path:
         with suppress(OSError):
-            entries = sorted(folders.pop(0).iterdir())
-            seen += len(entries)
-            for entry in entries:
-                # Nodes have their own marl, and a checkout's copy would shadow it.
-                if entry.name.startswith(".") or entry.name == "__pycache__" or entry == top / "marl":
-                    continue
-                if entry.is_file():
-                    yield entry
-                elif entry.is_dir() and not any((entry / name).exists() for name in NOT_CODE):
-                    folders.append(entry)
+            return Path(folder).absolute(), read_manifest(folder)
+    return None
+
+
+def link_own_files() -> None:
+    """As a worker starts: links into the copy what only the node has, for code that looks beside itself."""
+    if not (found := find_copy()):
+        return
+    copy, manifest = found
+    for inner in {parent for name in [MANIFEST, *manifest["files"]] for parent in Path(name).parents}:
+        for folder in manifest["folders"]:
+            with suppress(OSError):
+                for entry in Path(folder, inner).iterdir():
+                    if entry.name != "__pycache__" and inner / entry.name != Path("marl"):
+                        with suppress(FileExistsError):
+                            (copy / inner / entry.name).symlink_to(entry)
+
+
+def delete_copy(id: str) -> None:
+    """Deletes this node's copy, which Ray would keep until its cache is full. Links are not followed."""
+    if (found := find_copy()) and found[1]["id"] == id:
+        shutil.rmtree(found[0], ignore_errors=True)
+
+
+def explain_missing_files(error: BaseException) -> None:
+    """Adds a note on `ship_files`, if this node lacks the project and so may lack a file."""
+    found = find_copy()
+    lacks = found and (_differing(found[1]) or not any(map(os.path.isdir, found[1]["folders"])))
+    if lacks and ONLY_CODE not in "".join([str(error), *getattr(error, "__notes__", [])]):
+        error.add_note(ONLY_CODE)
+
+
+def _differing(manifest: Manifest) -> list[Path]:
+    return [Path(file) for file, sent in manifest["checksums"].items() if _checksum(Path(file)) != sent]
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts(item)]
+    return [os.fspath(value)] if isinstance(value, str | os.PathLike) else []
+
+
+def _some(names: Sequence[Path]) -> str:
+    more = f" and {len(names) - MOST_SHOWN:,} more" if len(names) > MOST_SHOWN else ""
+    return ", ".join(map(str, names[:MOST_SHOWN])) + more
 
 
 def _checksum(file: Path) -> int | None:

@@ -1,29 +1,34 @@
 """Starting or joining Ray, and planning against what it has."""
 
+import atexit
 import faulthandler
+import logging
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from unittest import mock
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from marl.cluster import compat, ray_logging
-from marl.cluster.shipping import Folders
+from marl.cluster import compat, ray_logging, shipping
+from marl.cluster.shipping import Folders, Manifest
 from marl.config.settings import Settings
 from marl.devices.assignment import showing, visible_at_launch
 from marl.devices.cuda import card_order, use_pci_order
 from marl.devices.inventory import Inventory, Node, named_cards, take_stock
 from marl.devices.plan import Plan, make_plan
-from marl.errors import PlacementError
+from marl.errors import ConfigError, PlacementError
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.signals import keeping_handlers
 
+logger = logging.getLogger("marl")
 MEMORY_MARGIN = 0.07
+DELETE_WAIT_S = 20  # for a worker to start on each node
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
 PINS_UNDER_TUNE = (
     "devices.runners pins cards, but under Tune Ray must choose them, since trials run side by side. "
@@ -39,6 +44,14 @@ class _Ours:
     users = 0
 
 
+class _Joined:
+    """The job with which we joined a cluster, and what it sent."""
+
+    job: tuple[str, str] | None = None
+    manifest: Manifest | None = None
+    named: frozenset[str] = frozenset()
+
+
 def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback.
 
@@ -48,25 +61,12 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
         compat.shut_down_keeping_registry()  # an earlier algorithm's, with other GPUs
     if ray.is_initialized():
+        _check_sent(folders)
+        return
+    if address:
+        _join_with_files(address, folders)
         return
     level = ray_logging.silence()
-    if address:
-        try:
-            with (
-                showing(visible_at_launch()),
-                folders.packed() as code,
-                _initialising(),
-                compat.few_connection_tries(),
-            ):
-                ray.init(
-                    address=address,
-                    logging_level=level,
-                    runtime_env={"working_dir": code, "env_vars": card_order()},
-                )
-        except (ConnectionError, RuntimeError) as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise PlacementError(f"address: found no Ray cluster at {address!r}. {cause}") from None
-        return
     machine = _machine(simulated_gpus)
     if machine.cards:  # for workers in which a user's module starts CUDA as it is imported
         use_pci_order()
@@ -86,6 +86,26 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
             logging_level=level,
         )
     _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
+
+
+@contextmanager
+def visiting(address: str) -> Iterator[None]:
+    """A connection that sends nothing, for a look at what the cluster has. Keeps the caller's, if any."""
+    if ray.is_initialized():
+        yield
+        return
+    _join(address, {})
+    try:
+        yield
+    finally:
+        compat.shut_down_keeping_registry()
+
+
+def sent() -> Manifest | None:
+    """What this job sent to the cluster, if marl joined one for it."""
+    if compat.in_worker():
+        return found[1] if (found := shipping.find_copy()) else None
+    return _Joined.manifest if ray.is_initialized() and _job() == _Joined.job else None
 
 
 @contextmanager
@@ -135,6 +155,55 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
         if len(machine.cards) >= counts[0]:
             nodes = [replace(nodes[0], cards=tuple(machine.cards[: counts[0]]))]
     return Inventory(tuple(nodes), source)
+
+
+def _join(address: str, runtime_env: dict[str, object]) -> None:
+    level = ray_logging.silence()
+    try:
+        with showing(visible_at_launch()), _initialising(), compat.few_connection_tries():
+            ray.init(address=address, logging_level=level, runtime_env=runtime_env)
+    except (ConnectionError, RuntimeError) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise PlacementError(f"address: found no Ray cluster at {address!r}. {cause}") from None
+
+
+def _join_with_files(address: str, folders: Folders) -> None:
+    with folders.packed() as copy:
+        manifest, hook = shipping.read_manifest(copy), f"{shipping.__name__}.link_own_files"
+        _join(address, {"working_dir": copy, "env_vars": card_order(), "worker_process_setup_hook": hook})
+    _Joined.job, _Joined.manifest, _Joined.named = _job(), manifest, frozenset(folders.named)
+    logger.warning("Sent to the cluster: %s", manifest["summary"])
+    atexit.unregister(_delete_copies)
+    atexit.register(_delete_copies)  # after Ray's own, so that it runs before
+
+
+def _job() -> tuple[str, str]:
+    here = ray.get_runtime_context()
+    return here.get_node_id(), here.get_job_id()
+
+
+def _check_sent(folders: Folders) -> None:
+    """Refuses `ship_files` that come too late: a job's files are sent once, as it connects."""
+    if compat.in_worker() or _is_ours():
+        return
+    if missing := sorted(set(folders.named) - (_Joined.named if sent() else set())):
+        cure = "Name them all from the start" if sent() else "Put them in the runtime_env of your ray.init"
+        raise ConfigError(
+            f"ship_files: {', '.join(missing)} cannot be sent, since this process has joined its cluster "
+            f"already. {cure}."
+        )
+
+
+def _delete_copies() -> None:
+    """Has each node delete its copy of the files, while this process is still connected."""
+    if not (manifest := sent()):
+        return
+    with suppress(Exception, KeyboardInterrupt):  # the cluster may have gone first
+        delete = ray.remote(num_cpus=0, max_retries=0)(shipping.delete_copy)
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+        places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
+        calls = [delete.options(scheduling_strategy=place).remote(manifest["id"]) for place in places]
+        ray.wait(calls, num_returns=len(calls), timeout=DELETE_WAIT_S)
 
 
 def _machine(simulated_gpus: int) -> Inventory:

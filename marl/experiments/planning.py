@@ -3,7 +3,7 @@
 import os
 
 from marl.algorithms.replay import check_memory
-from marl.cluster.shipping import Folders
+from marl.cluster.shipping import Folders, Shipment
 from marl.config.algorithm_settings import ReplaySettings
 from marl.config.experiment import Experiment
 from marl.devices.assignment import visible_at_launch
@@ -16,17 +16,39 @@ SMALLEST_ROW_BYTES = 32  # of any env's replay; only a running env tells the tru
 
 def plan_experiment(experiment: Experiment) -> Plan:
     """Where each process would run. Refuses an experiment, or a first stage, that does not fit."""
+    return _plan(experiment, folders_of(experiment))
+
+
+def preview(experiment: Experiment) -> tuple[Plan, Shipment | None]:
+    """The plan, and what a launch would send to its cluster, if it has one. Nothing is sent."""
+    stages = [stage.settings for stage in (experiment, experiment.pretraining) if stage]
+    joins = any(each.address and each.needs_cluster for each in stages)
+    shipment = folders_of(experiment).shipment() if joins else None
+    return _plan(experiment, None), shipment
+
+
+def folders_of(experiment: Experiment) -> Folders:
+    """Its folders, with the files that it or its first stage names."""
+    folders = Folders(os.getcwd(), experiment.run.import_folders)
+    for each in (stage.settings for stage in (experiment, experiment.pretraining) if stage):
+        folders = folders.naming(each.ship_files, each.env_config, each.evaluation_config.env_config)
+    return folders
+
+
+def _plan(experiment: Experiment, folders: Folders | None) -> Plan:
+    """Without `folders`, a cluster is only looked at."""
     if experiment.pretraining:
-        plan_experiment(experiment.pretraining)
+        _plan(experiment.pretraining, folders)
     settings = experiment.settings
     if isinstance(settings, ReplaySettings) and not settings.address:
         check_memory(settings, [SMALLEST_ROW_BYTES])
     if settings.address and settings.needs_cluster:
         from marl.cluster import startup  # Ray is slow to load, and only a cluster needs it
 
-        folders = Folders(os.getcwd(), experiment.run.import_folders)
-        startup.connect(settings.address, settings.simulated_gpus, folders)
-        return make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
+        if folders:
+            startup.connect(settings.address, settings.simulated_gpus, folders)
+        with startup.visiting(settings.address):
+            return make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
     return make_plan(settings.request(), take_stock(visible_at_launch(), settings.simulated_gpus))
 
 

@@ -22,6 +22,7 @@ logger = logging.getLogger("marl")
 INCIDENTAL = (
     "seed",
     "import_folders",
+    "ship_files",
     "sweep",
     "checkpoint_every_s",
     "keep_checkpoints",

@@ -21,6 +21,7 @@ from marl.devices.report import Placement, ProcessReport
 from marl.envs.specs.groups import Team
 from marl.errors import ConfigError
 from marl.files import replace_file
+from marl.processes.events import Event
 from marl.rllib.learner_group import Learners
 from marl.rllib.runner_group import RunnerGroup
 from marl.runs.event_log import EventLog
@@ -73,6 +74,10 @@ def deploy(config: AlgorithmConfig, settings: Settings, folder: Path) -> Iterato
     creator = creators.pack(settings.env, folders.all) if is_sent else None
     with ExitStack() as undo:
         plan = undo.enter_context(startup.planned(settings, folders))
+        if sent := startup.sent():  # the screen has had it already
+            log.write(
+                Event("files_sent", f"Sent to the cluster: {sent['summary']}", {"files": sent["files"]})
+            )
         assignment = undo.enter_context(set_up_process(settings, folders, plan, "trainer", 0))
         policies = opponents.read_policies(settings)
         spec = RunnerSpec(settings, plan, folder / "logs", "runner", config.in_evaluation, creator, policies)

@@ -44,9 +44,10 @@ class EventLog:
             if (count := self._this_minute[event.kind]) <= SHOWN:
                 logger.warning("%s%s", event.message, LAST_SHOWN if count == SHOWN else "")
             if count <= WRITTEN:
-                self._write(event)
+                self.write(event)
 
-    def _write(self, event: Event) -> None:
+    def write(self, event: Event) -> None:
+        """Writes an event, without counting or showing it."""
         row = {"time": event.time, "kind": event.kind, "message": event.message, **event.facts}
         with suppress(OSError):
             self._log_traceback(event)

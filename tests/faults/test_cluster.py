@@ -48,6 +48,8 @@ def test_training_goes_on_when_a_node_is_killed_and_takes_a_new_one(tmp_path):
     torch.save({"weight": torch.eye(5)}, "project/reader.pth")
     settings = {"algorithm": "mappo", "env": "scene:make", "env_config": {"folder": str(tmp_path)}, "seed": 0}
     settings |= {"num_env_runners": 2, "num_envs_per_env_runner": 2, "num_cpus_per_env_runner": 1.5}
+    settings["ship_files"] = "*.pth"
+    Path("project/id_rsa").write_text("private")
     Path("project/mine.yaml").write_text(
         json.dumps(settings | {"num_learners": 2, "num_cpus_per_learner": 0.5})
     )
@@ -79,8 +81,12 @@ def test_training_goes_on_when_a_node_is_killed_and_takes_a_new_one(tmp_path):
                 toggle_node()
                 until(lambda: len({each["node"] for each in notes(".", "code")}) == 3)
                 until(lambda: rows()[-1]["episode_return"] > 9)
+                copy = Path(notes(".", "code")[-1]["file"]).parent
+                assert not (copy / "reader.pth").is_symlink()
             finally:
                 trainer.send_signal(signal.SIGTERM)
+        assert not copy.exists() and Path("project/id_rsa").exists()
+    assert lines("run/events.jsonl")[0]["files"] == ["reader.pth", "scene.py"]
     assert trainer.returncode == 130 and "runtime_resources" in notes(".", "code")[-1]["file"]
     assert not survivors([each["child"] for each in notes(".", "simulator")], patience_s=30)
     assert {row["weights_lag"] for row in lines("run/metrics.jsonl")} == {0}

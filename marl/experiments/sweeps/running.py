@@ -16,9 +16,8 @@ from ray.tune.search import Searcher
 
 from marl.cluster import ray_logging, startup
 from marl.cluster.bundles import trial_bundles
-from marl.cluster.shipping import Folders
 from marl.errors import ConfigError
-from marl.experiments.planning import plan_experiment
+from marl.experiments.planning import folders_of, plan_experiment
 from marl.experiments.sweeps import search
 from marl.experiments.sweeps.early_stopping import scheduler_of
 from marl.experiments.sweeps.folder import Status, SweepFolder, Trial
@@ -51,7 +50,7 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
     watch(folder.trials)
     if not (queue := _TrialQueue(folder, watch)).has_more():
         return
-    settings, folders = experiment.settings, Folders(os.getcwd(), experiment.run.import_folders)
+    settings, folders = experiment.settings, folders_of(experiment)
     startup.connect(settings.address, settings.simulated_gpus, folders)
     trial = tune.with_parameters(
         SweepTrial,

@@ -30,7 +30,7 @@ logger = logging.getLogger("marl")
 LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent
 OURS = (
     *("groups", "team_reward", "devices", "simulated_gpus", "address", "env_vars", "env_time_limit"),
-    *("start_one_at_a_time", "max_agents", "max_observed_rows", "resize_images", "frame_stack"),
+    *("start_one_at_a_time", "max_agents", "max_observed_rows", "resize_images", "frame_stack", "ship_files"),
 )
 THEIRS = (
     *("env", "env_config", "seed", "num_env_runners", "num_envs_per_env_runner", "num_cpus_per_env_runner"),
@@ -52,6 +52,7 @@ def stock_config(config: AlgorithmConfig, **settings: object) -> AlgorithmConfig
         cure = " Set it on the config." if hasattr(config, key) else nearest(key, OURS)
         raise ConfigError(f"stock_config takes {', '.join(OURS)}; not {key!r}.{cure}")
     checked, folders = Settings.check(settings), Folders(*launch_folders())
+    folders = folders.naming(checked.ship_files, config.env_config, config.evaluation_config)
     config, stock = config.copy(copy_frozen=False), type(config)
 
     def to_dict(self: AlgorithmConfig) -> TuneDict:
