@@ -8,13 +8,13 @@ from typing import Protocol
 
 from marl.config.run_settings import CheckpointSettings
 from marl.files import read_lines, replace_file
-from marl.runs.checkpoint import MANIFEST, Checkpoint, Damaged
+from marl.runs.checkpoint import MANIFEST, UNSAVED, Checkpoint, Damaged
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder, Trainer
 from marl.runs.results import IterationResult
 from marl.schema.section import Values
 
-LINEAGE = "logs/.lineage"  # which trial wrote the checkpoints, and what it had been restored from
+LINEAGE = "logs/.lineage"  # which trial wrote the checkpoints, from what start, and with which settings
 
 
 class Trainable(Trainer, Protocol):
@@ -36,17 +36,17 @@ class TrialRecord:
 
     def __init__(self, path: Path, algorithm: Trainable, experiment: Values, working_folder: str) -> None:
         self._folder, self._algorithm = RunFolder.adopt(path, experiment, working_folder), algorithm
-        self._settings = json.dumps(experiment).encode()
+        self._settings = _fingerprint(experiment)
         self._recorder: Recorder | None = None
         self._restored = False
-        self._origin: int | None = None  # stands for a checkpoint from elsewhere, with these settings
+        self._origin: int | None = None  # stands for a checkpoint from elsewhere
 
     def note_restored(self, checkpoint: str | Checkpoint) -> None:
         """Notes what Tune has loaded: a checkpoint of this trial, or of another, as for a clone in PBT."""
         path = (checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)).folder
         self._restored, self._origin = True, None
         if not path.resolve().is_relative_to(self._folder.path.resolve()):
-            self._origin = zlib.crc32((path / MANIFEST).read_bytes() + self._settings)
+            self._origin = zlib.crc32((path / MANIFEST).read_bytes())
 
     def begin(self) -> None:
         """Starts recording, if it has not. Only at the first iteration is it known what Tune restored."""
@@ -54,8 +54,11 @@ class TrialRecord:
             return
         folder, algorithm, before = self._folder, self._algorithm, self._lineage()
         is_same_trial = before["trial"] == algorithm.trial_id
-        descends = is_same_trial and self._origin in (None, before["origin"])
-        lineage = before if descends else {"trial": algorithm.trial_id, "origin": self._origin}
+        # A scheduler that hands over another checkpoint, or changes the settings, means that checkpoint.
+        is_alike = self._origin in (None, before["origin"]) and before["settings"] in (None, self._settings)
+        descends = is_same_trial and (is_alike or not self._restored)
+        origin = before["origin"] if descends else self._origin
+        lineage = {"trial": algorithm.trial_id, "origin": origin, "settings": self._settings}
         has_run = bool(folder.has_results or folder.checkpoints)
         # Where Tune's checkpoint is of the last finished iteration, ours adds only the one that failed.
         saved = self._load_later() if descends and (not self._restored or self._is_behind()) else None
@@ -85,7 +88,7 @@ class TrialRecord:
         path, own = self._folder.path, self._algorithm.trial_id
         results = list(read_lines(path / "result.json"))
         trial = results[-1].get("trial_id") if results else None
-        return {"trial": own if own in path.name else trial, "origin": None}
+        return {"trial": own if own in path.name else trial, "origin": None, "settings": None}
 
     def _later(self) -> list[Path]:
         steps = self._algorithm.env_steps
@@ -123,3 +126,9 @@ class TrialRecord:
             self._algorithm.event_log.note("resumed", message)
         else:  # a scheduler's pause, which loses nothing and may come at every iteration
             self._folder.log_event("resumed", message)
+
+
+def _fingerprint(experiment: Values) -> int:
+    """Of the settings that read the same in every launch: an object's text may hold its address."""
+    texts = [json.dumps(item) for item in experiment.items() if item[0] != "import_folders"]
+    return zlib.crc32("".join(sorted(text for text in texts if UNSAVED not in text)).encode())

@@ -53,6 +53,15 @@ def test_it_goes_on_from_its_last_checkpoint_where_tune_has_none_or_an_older_one
     assert last_message() == "Resumed at 192 env steps, from step_000000000192." and not abandoned()
 
 
+def test_its_own_older_checkpoint_with_other_settings_is_a_schedulers_choice():
+    with attempt() as trial:
+        steps(trial)
+        trial.save_to_path("run/checkpoint_000000")
+        steps(trial, 2)
+    with attempt(restored="run/checkpoint_000000", lr=0.01) as trial:
+        assert steps(trial) == [128] and abandoned() == [192]
+
+
 def test_a_damaged_checkpoint_is_passed_over():
     for _ in range(2):
         with attempt() as trial:
