@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.nn.input_normalizer import InputNormalizer
+from marl.algorithms.nn.normalizers import InputNormalizer
 from marl.config.architecture import Architecture
 from marl.envs.specs.spaces import Layout, bytes_of, leaves_of, size_of
 from marl.errors import ConfigError

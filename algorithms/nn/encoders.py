@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from marl.algorithms.nn.input_normalizer import InputNormalizer
+from marl.algorithms.nn.normalizers import InputNormalizer
 from marl.config.architecture import Architecture
 from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group

@@ -9,9 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from marl.algorithms.nn.encoders import Encoder
-from marl.algorithms.nn.input_normalizer import KNEE
 from marl.algorithms.nn.networks import SharedNetwork
-from marl.algorithms.nn.normalizers import NormalizedActivation
+from marl.algorithms.nn.normalizers import KNEE, NormalizedActivation
 
 MOST_VALUES = 2**13  # in a hidden layer, over all the rows; above this torch is quicker
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {

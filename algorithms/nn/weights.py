@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.nn.input_normalizer import InputNormalizer
-from marl.algorithms.nn.normalizers import NormalizedActivation
+from marl.algorithms.nn.normalizers import InputNormalizer, NormalizedActivation
 from marl.devices.transfer import all_to_device
 
 # Buffers that older checkpoints lack, and the value with which those act as they did.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from marl.algorithms.nn.greedy import GreedyTeam
+from marl.algorithms.nn.exported import ExportedTeam
 from marl.algorithms.restoring import restore_actor
 from marl.errors import ConfigError, MarlError
 from marl.files import Json, replacing
@@ -33,7 +33,7 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
     if encoder:
         sys.path.append(os.getcwd())
     actors = {name: restore_actor(each, encoder) for name, each in saved.actors().items()}
-    module = GreedyTeam(saved.team, actors)
+    module = ExportedTeam(saved.team, actors)
     inputs = module.example(rows=3)
     outputs = module(**inputs)
     agents = [agent.to_json() for agent in saved.team.agents]

@@ -26,6 +26,7 @@ logger = logging.getLogger("marl")
 INCIDENTAL = (
     "seed",
     "import_folders",
+    "ship_files",
     "sweep",
     "checkpoint_every_s",
     "keep_checkpoints",

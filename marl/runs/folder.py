@@ -210,7 +210,9 @@ class RunFolder:
     def set_aside(self, checkpoints: Iterable[Path], reason: str = "damaged") -> None:
         """Renames checkpoints, so that they are kept but never loaded."""
         for folder in checkpoints:
-            folder.rename(folder.with_name(f"{reason}_{int(time.time())}_{folder.name}"))
+            seconds = itertools.count(int(time.time()))
+            names = (folder.with_name(f"{reason}_{each}_{folder.name}") for each in seconds)
+            folder.rename(next(name for name in names if not name.exists()))
 
     def _unused(self, pattern: str) -> Path:
         paths = (self.path / pattern.format(number) for number in itertools.count(1))

@@ -6,7 +6,7 @@ import torch
 import traps
 from harness import built, config_for, learn
 
-from marl.algorithms.nn.input_normalizer import InputNormalizer
+from marl.algorithms.nn.normalizers import InputNormalizer
 
 
 def after(readings, robust=True):

@@ -5,9 +5,10 @@ from gymnasium import spaces
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.utils.typing import MultiAgentDict
 
+from marl.config.settings import Settings
 from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.groups import Group
-from marl.envs.specs.rewards import TeamRewards
+from marl.envs.specs.rewards import RivalryWatch, TeamRewards
 from marl.envs.vector.pool import EnvPool
 from marl.errors import ConfigError
 
@@ -31,7 +32,7 @@ class StockEnv(MultiAgentEnv):
     RLlib's networks take no masks, so an env that has any is refused.
     """
 
-    def __init__(self, envs: EnvPool, team_reward: str) -> None:
+    def __init__(self, envs: EnvPool, settings: Settings) -> None:
         super().__init__()
         self.envs, team = envs, envs.team
         self.possible_agents = [stock_id(agent.name) for agent in team.agents]
@@ -43,7 +44,10 @@ class StockEnv(MultiAgentEnv):
         }
         self.observation_spaces = {id: _observed(group) for id, (_, group, _) in self._places.items()}
         self.action_spaces = {id: _acted(group) for id, (_, group, _) in self._places.items()}
-        self._rewards = TeamRewards(team, team.members, 1, team_reward)
+        self._rewards = TeamRewards(team, team.members, 1, settings.team_reward)
+        teams = [] if settings.allow_competition else [each for each in team.groups if len(each.agents) > 1]
+        is_declared = bool(settings.groups)
+        self._rivalries = [RivalryWatch(each, is_declared) for each in teams]
         self._rng = np.random.default_rng(envs.workers[0].context.seed)
         if masked := [agent.name for agent in team.agents if agent.masks]:
             raise ConfigError(f"The env masks the actions of {masked[0]}. {NO_MASKS}")
@@ -75,6 +79,8 @@ class StockEnv(MultiAgentEnv):
             rows[0, self._slots[id], : np.size(action)] = np.ravel(action)
         step = self.envs.step(rows)
         step.replace_bad_ends(seen)
+        for watch in self._rivalries:
+            watch.add(step.reward)
         earned = self._rewards.combine(seen.present, step.reward, step.one_reward)[0].tolist()
         terminated, truncated = bool(step.terminated[0]), bool(step.truncated[0])
         # Those who have left are paid on, and end with the episode, as in our own algorithms.

@@ -91,4 +91,4 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
                 "RLlib must know its policies before any env exists, so `groups` must name every group: "
                 f"{envs.team.describe()}."
             )
-        return StockEnv(envs, settings.team_reward)
+        return StockEnv(envs, settings)

@@ -13,7 +13,7 @@ from marl.envs.specs.groups import Group, Team
 from marl.sampling.batch import Batch, map_columns
 
 
-class GreedyTeam(nn.Module):
+class ExportedTeam(nn.Module):
     """From the team's arrays `[B, N, ...]` to the env's own actions `[B, N, K]`, and any next memory.
 
     Absent agents, and groups that a script or chance played, get zeros. It modifies the actors.
