@@ -57,5 +57,5 @@ def _refusal(keys: list[str]) -> ConfigError:
     return ConfigError(
         f"curriculum: the env never reads {', '.join(map(repr, keys))} from the `options` of its reset(), so "
         "that would change nothing. Read it there, and see that every wrapper passes `options` on; or leave "
-        "it out of the curriculum."
+        "it out of the curriculum. If it is read in a way that marl cannot see, set check_curriculum=false."
     )

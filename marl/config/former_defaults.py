@@ -31,6 +31,7 @@ FORMER_DEFAULTS: dict[int, Values] = {
     5: {
         "observed_state": "global",
         "pin_factories": False,
+        "check_curriculum": False,
         "allow_competition": True,
         "robust_normalization": False,
         "advantage_floor": 0.0,

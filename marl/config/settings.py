@@ -163,6 +163,7 @@ class Settings(RLlibSection):
         None,
         "[Stages](extending.md#curricula), each with `options` for the env's `reset`, `until` a goal is met.",
     )
+    check_curriculum: bool = setting(True, "Refuses a stage's option that the env is never seen to read.")
     max_episode_steps: kinds.PositiveCount | None = setting(None, "Truncates every episode at this length.")
     env_time_limit: kinds.PositiveCount | None = setting(
         None, "The step at which the env's own time limit falls. A termination from then on is a truncation."
@@ -451,6 +452,7 @@ class Settings(RLlibSection):
         network, grids = self.network, self.conv_grids
         if grids is None and (not network.conv_filters or network.attention_dim):
             grids = False
+        checked = self.curriculum if self.check_curriculum and not evaluation else None
         return EnvOptions(
             groups=self.groups,
             one_at_a_time=self.start_one_at_a_time,
@@ -464,7 +466,7 @@ class Settings(RLlibSection):
             conv_grids=grids,
             self_play=self.self_play is not None,
             reset_options=self.reset_options(-1 if evaluation else 0),
-            stages=[] if evaluation else [stage.options for stage in self.curriculum or ()],
+            stages=[stage.options for stage in checked or ()],
         )
 
     def architecture(self) -> Architecture:
