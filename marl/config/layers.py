@@ -7,7 +7,7 @@ from pathlib import Path
 
 import marl.configs
 from marl.config.algorithm_settings import SETTINGS
-from marl.config.former_defaults import is_a_runs_config, version_of, with_former_defaults
+from marl.config.migrations import is_run_config, upgrade_settings
 from marl.config.old_keys import COUNTERPARTS, canonical
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused, nearest
@@ -80,8 +80,8 @@ def read(path: Path, chain: list[Path], places: Places) -> Values:
     here = with_counterparts(document.places)
     with placed(here):
         values = _without_empty(canonical(document.values))
-    if is_a_runs_config(values):
-        values = with_former_defaults(values, algorithm_of(values), version_of(values), path.parent)
+    if is_run_config(values):
+        values = upgrade_settings(values, algorithm_of(values), path.parent)
     if "extends" in values:
         try:
             parent = find(str(values.pop("extends")), path.parent)

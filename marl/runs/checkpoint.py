@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import marl.configs
 from marl.config.architecture import Architecture
-from marl.config.former_defaults import version_of, with_former_defaults
+from marl.config.migrations import upgrade_manifest
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
@@ -32,15 +32,6 @@ logger = logging.getLogger("marl")
 FORMAT = 6
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
-# The kinds of actor. Checkpoints before format 4 name only their algorithm.
-ACTOR_KINDS = {
-    "qmix": "q",
-    "vdn": "q",
-    "dqn": "q",
-    "ppo": "stochastic",
-    "mappo": "stochastic",
-    "masac": "soft",
-}
 NOT_THE_ACTORS = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")  # of a network
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 
@@ -157,6 +148,8 @@ class SavedActor:
 class Checkpoint:
     """A checkpoint that is open for reading."""
 
+    manifest: Manifest
+
     def __init__(self, path: Any, *needed: str) -> None:
         """`path` is a checkpoint, a run folder or a Tune trial's folder, Tune's Checkpoint, or a preset.
 
@@ -194,17 +187,14 @@ class Checkpoint:
     def _open(self, needed: set[str]) -> None:
         file = self.folder / MANIFEST
         try:
-            self.manifest: Manifest = revealed(json.loads(file.read_bytes()), needed=False)
-            if self.manifest["format"] > FORMAT:
+            stored = revealed(json.loads(file.read_bytes()), needed=False)
+            if stored["format"] > FORMAT:
                 raise ConfigError(
-                    f"{self.folder} has format {self.manifest['format']}, from a newer marl; this one reads "
+                    f"{self.folder} has format {stored['format']}, from a newer marl; this one reads "
                     f"up to {FORMAT}. Upgrade marl."
                 )
-            settings, algorithm = self.manifest.get("settings", {}), self.manifest["algorithm"]
             run = self.folder.resolve().parent.parent  # if it is still in its run's folder
-            self.manifest["settings"] = with_former_defaults(settings, algorithm, version_of(settings), run)
-            for kind in (self.manifest, *self.manifest["fixed"].values()):
-                kind["actor"] = kind.get("actor") or ACTOR_KINDS[cast(Manifest, kind)["algorithm"]]
+            self.manifest = cast(Manifest, upgrade_manifest(stored, run))
             self.team = Team.from_json(self.manifest["team"])
             for part in sorted(needed & self.manifest["parts"].keys()):
                 expected, file = self.manifest["crc32"][part], self.folder / f"{part}.safetensors"

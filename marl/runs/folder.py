@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypedDict
 
-from marl.config.former_defaults import version_of, with_former_defaults
 from marl.config.layers import algorithm_of
+from marl.config.migrations import upgrade_settings
 from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
 from marl.runs.metrics_log import MetricsLog, to_json
@@ -266,7 +266,7 @@ def read_marker(path: Path, name: str = MARKER, version: int = FORMAT) -> Marker
 def read_config(path: Path) -> documents.Document:
     """A run's resolved experiment, in today's settings."""
     values, places = documents.read(path / "config.yaml")
-    values = with_former_defaults(values, algorithm_of(values), version_of(values), path)
+    values = upgrade_settings(values, algorithm_of(values), path)
     return documents.Document(values, places)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from marl.config.migrations import upgrade_progress
 from marl.config.run_settings import BestBy
 from marl.config.settings import Settings
 from marl.envs.specs.groups import module_id
@@ -22,7 +23,6 @@ from marl.schema.secret_store import revealed
 from marl.schema.secrets import without_passwords
 from marl.schema.section import Values
 
-BY_RETURN = "max episode_return"  # also of checkpoints that do not say
 LATE_PREFIXES = ("metrics/", "custom/")  # a name with one is waited for
 TASK_KEYS = (
     "env",
@@ -64,8 +64,8 @@ class Standing(NamedTuple):
     def of(cls, checkpoint: Path) -> "Standing":
         """What its manifest says."""
         try:
-            progress = json.loads((checkpoint / MANIFEST).read_bytes())["run"]
-            basis = Basis(progress.get("score_by", BY_RETURN), revealed(progress.get("task"), needed=False))
+            progress = upgrade_progress(json.loads((checkpoint / MANIFEST).read_bytes())["run"])
+            basis = Basis(progress["score_by"], revealed(progress["task"], needed=False))
             score = progress.get("score")
             return cls(checkpoint, -math.inf if score is None else float(score), basis)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -11,6 +11,7 @@ from harness import marl_says
 import marl
 from marl.algorithms.restoring import ACTORS
 from marl.config.algorithm_settings import SETTINGS
+from marl.config.migrations import ACTOR_KINDS
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
 from marl.envs.specs.groups import Agent, form_team
@@ -77,7 +78,7 @@ def saved_team(kind):
     )
     torch.manual_seed(2)
     for group in team.groups:
-        state = ACTORS[checkpoint.ACTOR_KINDS[algorithm]](group, network).state_dict(prefix="actor.")
+        state = ACTORS[ACTOR_KINDS[algorithm]](group, network).state_dict(prefix="actor.")
         policy[group.name] = {
             name: (0.25 * torch.randn_like(each) if each.is_floating_point() else each).numpy()
             for name, each in state.items()

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from marl.config.experiment import Experiment, check_experiment
-from marl.config.former_defaults import with_former_defaults
 from marl.config.layers import algorithm_of, nested
+from marl.config.migrations import first_sweep_format, upgrade_trial
 from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
 from marl.files import Json, replace_file
@@ -22,7 +22,6 @@ from marl.schema.section import Values
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
 FORMAT = 4
-SETTINGS_VERSIONS = {1: 1, 2: 2, 3: 3, 4: 6}  # the checkpoint format that came with each of ours
 Status = Literal["waiting", "running", "done", "stopped early", "failed"]
 
 
@@ -91,9 +90,7 @@ class SweepFolder:
     def experiment_of(self, changes: Values) -> Experiment:
         """The checked experiment of the trial with these changes."""
         values = self.experiment.given | {"sweep": None}
-        values = with_former_defaults(
-            values, algorithm_of(values, changes), SETTINGS_VERSIONS[self._first_format]
-        )
+        values = upgrade_trial(values, algorithm_of(values, changes), self._first_format)
         # The algorithm first, since a change of it drops settings.
         ordered = sorted(changes.items(), key=lambda change: change[0] != "algorithm")
         try:
@@ -127,7 +124,7 @@ class SweepFolder:
     def _continue_stored(self) -> None:
         """Takes over the trials that are at `path`, unless they are another experiment's."""
         stored: Json = dict(read_marker(self.path, FILE, FORMAT))
-        self._first_format = stored.get("first_format") or stored["format"]
+        self._first_format = first_sweep_format(stored)
         then, now = (
             each.to_json() | {"sweep": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
             for each in (_stored(self.path), self.experiment)

@@ -1,17 +1,21 @@
-"""What stored runs and sweeps did without being told, where today's defaults differ."""
+"""Upgrades what earlier releases stored to today's formats, which docs/formats.md lists.
 
-import json
+Readers call these functions as they load, so no other module needs to know about old formats.
+"""
+
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from marl.config.algorithm_settings import SETTINGS, ReplaySettings
-from marl.config.old_values import EPSILON
+from marl.config.algorithm_settings import SETTINGS, QSettings, ReplaySettings
+from marl.files import Json, read_lines
 from marl.schema.section import Values
 
-# By the last version of the checkpoint format that had them.
+# ---- Settings
+
+# Defaults that have since changed, by the last checkpoint format that had them.
 FORMER_DEFAULTS: dict[int, Values] = {
     1: {"conv_grids": False},
     2: {
@@ -38,9 +42,9 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "critic_encoder": "default",
     },
 }
-# A key that every run's settings have had since that version.
+# A config.yaml records no format, so it is dated by the keys that each format introduced.
 FIRST_KEYS = {6: "robust_normalization", 3: "layer_norm", 2: "conv_grids"}
-# Of the keys of every run's config.yaml, some that nobody would type all together.
+# Every run's config.yaml has these keys, and nobody would type them all into an experiment.
 RUN_KEYS = {
     "checkpoint_every_s",
     "evaluation_duration_unit",
@@ -51,28 +55,28 @@ RUN_KEYS = {
     "simulated_gpus",
     "start_timeout_s",
 }
-# The rules that null stood for until version 5, as schedules.
+# Until format 5, null left some settings to a rule. These constants describe those rules.
 GROWING_BATCH = [[2**15, 128], [2**15, 256], [2**18, 256], [2**18, 512]]
 TAU_FALLS_UNTIL = 36_000
-HELD_EPSILON, HELD_UNTIL, HELD_GONE = 0.3, 200_000, 2_000_000  # where no step paid
+HELD_EPSILON, HELD_UNTIL, HELD_GONE = 0.3, 200_000, 2_000_000  # while no step was rewarded
 EVALUATION_CUT = 10_000
 
 
-def version_of(settings: Values) -> int:
-    """The earliest version that can have stored these whole settings."""
-    return next((version for version, key in FIRST_KEYS.items() if key in settings), 1)
-
-
-def is_a_runs_config(values: Values) -> bool:
-    """Whether a file's values are those of a run's config.yaml, or of a copy of one."""
+def is_run_config(values: Values) -> bool:
+    """Whether a file's values are a run's config.yaml, or a copy of one."""
     return values.keys() >= RUN_KEYS
 
 
-def with_former_defaults(stored: Values, algorithm: str, version: int, run: Path | None = None) -> Values:
-    """Settings that were stored in this `version` or later, completed so that they go on as they began.
+def upgrade_settings(stored: Values, algorithm: str, run: Path) -> Values:
+    """A run's stored settings, completed so that the run continues as it began.
 
-    Values that a `run` chose as it went are read from its folder.
+    `run` is its folder, whose metrics show the values that a rule chose during training.
     """
+    version = next((version for version, key in FIRST_KEYS.items() if key in stored), 1)
+    return _with_former_defaults(stored, algorithm, version, run)
+
+
+def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Path | None) -> Values:
     former = {
         key: value for last, each in FORMER_DEFAULTS.items() if last >= version for key, value in each.items()
     }
@@ -81,7 +85,7 @@ def with_former_defaults(stored: Values, algorithm: str, version: int, run: Path
         former |= {"normalize_rewards": False} if is_ppo else {"train_batch_size_per_learner": 128}
     if algorithm in SETTINGS:
         known = set(SETTINGS[algorithm].fields())
-    else:  # the user's own, whose family shows in its keys
+    else:  # a user's algorithm, whose family shows in its keys
         families = [kind.fields() for kind in SETTINGS.values()]
         fitting = [keys for keys in families if keys.keys() - FORMER_DEFAULTS[5].keys() <= stored.keys()]
         known = FORMER_DEFAULTS[5].keys() & {key for keys in fitting for key in keys}
@@ -90,15 +94,15 @@ def with_former_defaults(stored: Values, algorithm: str, version: int, run: Path
 
 
 def _without_rules(values: Values, algorithm: str, run: Path | None) -> Values:
-    """The settings, with a number or a schedule for each that was left to a rule."""
-    values, (env_steps, used) = dict(values), _last_used(run)
+    """The settings, with a number or a schedule in place of each null that stood for a rule."""
+    values, (env_steps, used) = dict(values), _last_learner_metrics(run)
     if values.get("gamma") is None and "gamma" in used:
         values["gamma"] = round(used["gamma"], 4)
     if "tau" in values or issubclass(SETTINGS.get(algorithm, object), ReplaySettings):
         every, tau = values.get("target_network_update_freq"), values.get("tau")
-        is_free = every is None and tau is None
-        values["target_network_update_freq"] = 0 if is_free else 200 if every is None else every
-        values["tau"] = _falling_tau(values) if is_free else tau or 1.0
+        is_unset = every is None and tau is None
+        values["target_network_update_freq"] = 0 if is_unset else 200 if every is None else every
+        values["tau"] = _falling_tau(values) if is_unset else tau or 1.0
         if algorithm != "masac" and values.get("train_batch_size_per_learner") is None:
             values["train_batch_size_per_learner"] = GROWING_BATCH
     if values.get("epsilon") is None and "epsilon" in used:
@@ -109,30 +113,75 @@ def _without_rules(values: Values, algorithm: str, run: Path | None) -> Values:
     return values
 
 
-def _last_used(run: Path | None) -> tuple[int, Values]:
-    """A run's last env steps, and what the learner of its first group reported then."""
+def _last_learner_metrics(run: Path | None) -> tuple[int, Values]:
+    """A run's last env step count, and what its first group's learner reported then."""
     last: tuple[int, Values] = (0, {})
     with suppress(OSError):
-        for line in (run / "metrics.jsonl").read_bytes().splitlines() if run else ():
-            with suppress(ValueError, KeyError, StopIteration):  # a crash may have cut the line
-                row = json.loads(line)
+        for row in read_lines(run / "metrics.jsonl") if run else ():
+            with suppress(KeyError, StopIteration):
                 last = row["env_steps"], next(iter(row["learners"].values()))
     return last
 
 
 def _falling_tau(values: Values) -> list[list[float]]:
-    """It has a point for each round of sampling, so that a seed repeats to the last bit."""
+    """The old rule for `tau`, with a point for each sampling round, so that a seed repeats exactly."""
     envs = max(values.get("num_env_runners", 0), 1) * values.get("num_envs_per_env_runner", 1)
     step = max(16, -(-128 // envs)) * envs
     return [[at, max(0.01, 0.1 / (1 + at / 4000))] for at in range(0, TAU_FALLS_UNTIL + step, step)]
 
 
 def _held_epsilon(used: float, env_steps: int) -> list[list[float]]:
-    """The schedule of a run whose rare rewards held epsilon at `used`."""
-    (_, first), (end, floor) = EPSILON
+    """The schedule of a run whose sparse rewards held epsilon at `used`."""
+    usual = QSettings.fields()["epsilon"].default
+    (_, first), (end, floor) = usual
     if used <= np.interp(env_steps, [0, end], [first, floor]) + 1e-3 or env_steps >= HELD_GONE:
-        return EPSILON
+        return usual
     level = min(used / float(np.interp(env_steps, [HELD_UNTIL, HELD_GONE], [1, 0])), HELD_EPSILON)
     reached = round(end * (first - level) / (first - floor))
     left = round(HELD_UNTIL + (HELD_GONE - HELD_UNTIL) * (1 - floor / level))
     return [[0, first], [reached, round(level, 4)], [HELD_UNTIL, round(level, 4)], [left, floor]]
+
+
+# ---- Sweeps
+
+SWEEP_TO_CHECKPOINT_FORMAT = {1: 1, 2: 2, 3: 3, 4: 6}
+
+
+def first_sweep_format(sweep: Json) -> int:
+    """The format in which a sweep was begun, given its sweep.json. Format 1 did not record it."""
+    return sweep.get("first_format") or sweep["format"]
+
+
+def upgrade_trial(values: Values, algorithm: str, first_format: int) -> Values:
+    """A sweep's experiment with the defaults of its first release, so that new trials match old ones."""
+    return _with_former_defaults(values, algorithm, SWEEP_TO_CHECKPOINT_FORMAT[first_format], None)
+
+
+# ---- Checkpoint manifests
+
+ACTOR_KINDS = {
+    "qmix": "q",
+    "vdn": "q",
+    "dqn": "q",
+    "ppo": "stochastic",
+    "mappo": "stochastic",
+    "masac": "soft",
+}
+
+
+def upgrade_manifest(manifest: Json, run: Path) -> Json:
+    """A checkpoint.json of any format, with today's keys. `run` is the folder of its run."""
+    for policy in (manifest, *manifest["fixed"].values()):  # before format 4, only the algorithm is named
+        policy["actor"] = policy.get("actor") or ACTOR_KINDS[policy["algorithm"]]
+    return manifest | {"settings": upgrade_settings(manifest.get("settings", {}), manifest["algorithm"], run)}
+
+
+def upgrade_progress(progress: Json) -> Json:
+    """A manifest's `run`. Before format 4 every score was the return, and before format 6 it had no task."""
+    return {"score_by": "max episode_return", "task": None} | progress
+
+
+# ---- Weights, optimisers and replay
+
+
+# ---- Samplers
