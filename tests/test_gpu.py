@@ -23,15 +23,15 @@ def layers():
 
 
 def test_the_inventory_agrees_with_torch():
-    assert len(take_stock(visible_at_launch()).cards) == torch.cuda.device_count()
+    assert len(take_stock(visible_at_launch()).gpus) == torch.cuda.device_count()
 
 
-def test_a_held_card_is_the_one_that_torch_uses():
-    card = take_stock(visible_at_launch()).cards[-1]
-    assignment = DeviceAssignment("runner", 1, 0.5, [card.id], simulated=False)
+def test_a_held_gpu_is_the_one_that_torch_uses():
+    gpu = take_stock(visible_at_launch()).gpus[-1]
+    assignment = DeviceAssignment("runner", 1, 0.5, [gpu.id], simulated=False)
     try:
         device = assignment.assign("perception", "cuda:0")
-        assert card.uuid.endswith(str(torch.cuda.get_device_properties(device).uuid)) or not card.uuid
+        assert gpu.uuid.endswith(str(torch.cuda.get_device_properties(device).uuid)) or not gpu.uuid
     finally:
         assignment.release()
 
@@ -81,7 +81,7 @@ def test_a_capped_share_runs_out_of_memory_and_the_call_is_split():
             return rows + torch.zeros(len(rows), size, dtype=torch.uint8, device=rows.device)[:, 0]
 
     assignment = DeviceAssignment(
-        "runner", 1, 0.05, [take_stock(visible_at_launch()).cards[0].id], False, capped=True
+        "runner", 1, 0.05, [take_stock(visible_at_launch()).gpus[0].id], False, capped=True
     )
     try:
         with entered(Context(device=assignment.assign("perception", "cuda:0"))):

@@ -81,7 +81,7 @@ class Actor(nn.Module):
         return Categorical(scores, legal)
 
     @property
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         """Whether its weights are."""
         return not self.level.is_cpu
 

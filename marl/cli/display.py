@@ -20,21 +20,21 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def placement_text(placement: Placement) -> str:
     """A table of the processes, as they are planned or as they reported."""
     available, processes = placement["available"], placement["processes"]
-    gpus = "simulated GPUs; tensors stay on the CPU" if placement["simulated_gpus"] else "GPUs"
+    unit = "simulated GPUs; tensors stay on the CPU" if placement["simulated_gpus"] else "GPUs"
     reported = [key for key in COUNTED if key in processes[0]]
     rows: list[list[object]] = [["process", "GPU share", "cards", "devices", "envs", *reported]]
     for process in processes:
         name = process["role"] if process["role"] == "trainer" else f"{process['role']} {process['index']}"
-        cards = process["cuda_visible_devices"] or "none"
-        cards += "".join(f" ({gpu['name']})" for gpu in process.get("gpus", [])[:1] if gpu["name"])
+        gpus = process["cuda_visible_devices"] or "none"
+        gpus += "".join(f" ({gpu['name']})" for gpu in process.get("gpus", [])[:1] if gpu["name"])
         devices = ", ".join(f"{use} {device}" for use, device in process["devices"].items()) or "-"
         counts = [process["envs"], *(len(process[key]) for key in reported)]
         share = f"{process['gpu_share']:g}"
         if process["role"] == "model server":
             share += " (its runners')"
-        rows.append([name, share, cards, devices, *counts])
+        rows.append([name, share, gpus, devices, *counts])
     mode = ", in local mode" if placement["local"] else ""
-    return f"Placement{mode}, on {available['cpus']:g} CPUs and {available['gpus']} {gpus}:\n{table(rows)}"
+    return f"Placement{mode}, on {available['cpus']:g} CPUs and {available['gpus']} {unit}:\n{table(rows)}"
 
 
 def scores_text(scores: Scores) -> str:

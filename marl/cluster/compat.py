@@ -39,7 +39,7 @@ def in_worker() -> bool:
     return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
-def cards_of_workers_node() -> list[str]:
+def gpus_of_workers_node() -> list[str]:
     """In a worker, the CUDA_VISIBLE_DEVICES with which its node was started, if any."""
     known = worker.global_worker.original_visible_accelerator_ids if in_worker() else {}
     return list(known.get("GPU") or [])

@@ -29,7 +29,7 @@ def set_up_process(
 ) -> Iterator[DeviceAssignment]:
     """The devices of one process of the plan, which this one becomes for the time."""
     process = plan.find(role, index)
-    demand, ids = process.demand, [card.id for card in process.cards]
+    demand, ids = process.demand, [gpu.id for gpu in process.gpus]
     with ExitStack() as undo:
         if in_worker():
             del sys.argv[1:]  # Ray's own, which an env that parses the command line would refuse

@@ -27,7 +27,7 @@ def showing_only(visible: str) -> dict[str, str]:
 def runner_options(plan: Plan, role: str, index: int, env_vars: Mapping[str, str]) -> dict[str, object]:
     """Ray's options for a runner's actor."""
     process, nodes = plan.find(role, index), plan.inventory.nodes
-    pinned = showing_only(",".join(card.id for card in process.cards)) if plan.pinned else {}
+    pinned = showing_only(",".join(gpu.id for gpu in process.gpus)) if plan.pinned else {}
     options = actor_options({**env_vars, **pinned})
     # Ray would spread the runners, and leave no card whole for a learner. A Tune trial has its bundles.
     if len(nodes) > 1 and not compat.in_worker():
@@ -42,7 +42,7 @@ def learner_options(plan: Plan) -> dict[str, object]:
 
 def in_plan_order(ids: Sequence[object], plan: Plan) -> list[str]:
     """Ray's ids of cards, which come from a set, in the order of the visible cards."""
-    visible = compat.cards_of_workers_node() or [card.id for card in plan.inventory.nodes[0].cards]
+    visible = compat.gpus_of_workers_node() or [gpu.id for gpu in plan.inventory.nodes[0].gpus]
     order = {id: position for position, id in enumerate(visible)}
     return sorted(map(str, ids), key=lambda id: (order.get(id, len(order)), len(id), id))
 
@@ -65,7 +65,7 @@ def release(room: PlacementGroup | None) -> None:
 class _Placeholder:
     """An actor that only holds a GPU share."""
 
-    def cards(self) -> list[str]:
+    def gpus(self) -> list[str]:
         """The cards that Ray gave it."""
         return ray.get_gpu_ids()
 
@@ -77,7 +77,7 @@ def reserved_here(share: float) -> Iterator[list[str]]:
     actor = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=here)(_Placeholder).remote()
     try:
         try:
-            ids = ray.get(actor.cards.remote(), timeout=SCHEDULING_TIMEOUT_S)
+            ids = ray.get(actor.gpus.remote(), timeout=SCHEDULING_TIMEOUT_S)
         except ray.exceptions.RayError as error:
             raise PlacementError(f"The trainer's own node has no GPU share of {share:g} free.") from error
         yield ids

@@ -19,8 +19,8 @@ from marl.cluster import compat, ray_logging, shipping
 from marl.cluster.shipping import Folders, Manifest
 from marl.config.settings import Settings
 from marl.devices.assignment import showing, visible_at_launch
-from marl.devices.cuda import card_order, use_pci_order
-from marl.devices.inventory import Inventory, Node, named_cards, take_stock
+from marl.devices.cuda import gpu_order, use_pci_order
+from marl.devices.inventory import Inventory, Node, named_gpus, take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.errors import ConfigError, PlacementError
 from marl.processes.child_tracker import ChildTracker
@@ -68,11 +68,11 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
         return
     level = ray_logging.silence()
     machine = _machine(simulated_gpus)
-    if machine.cards:  # for workers in which a user's module starts CUDA as it is imported
+    if machine.gpus:  # for workers in which a user's module starts CUDA as it is imported
         use_pci_order()
     # Ray misreads values such as -1, so it gets the list as CUDA understands it.
     with (
-        showing(",".join(card.id for card in machine.cards)),
+        showing(",".join(gpu.id for gpu in machine.gpus)),
         compat.loopback_only(),
         _initialising(),
         _own_processes(),
@@ -80,7 +80,7 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
         ray.init(
             address="local",
             num_cpus=int(machine.cpus),
-            num_gpus=len(machine.cards),
+            num_gpus=len(machine.gpus),
             include_dashboard=False,
             job_config=compat.job_importing_from(folders.all),
             logging_level=level,
@@ -145,15 +145,15 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
             f"ray.init(num_gpus={simulated_gpus}), or leave starting it to marl."
         )
     nodes = [
-        Node(size.get("CPU", 0), tuple(named_cards([str(index) for index in range(count)])), node["NodeID"])
+        Node(size.get("CPU", 0), tuple(named_gpus([str(index) for index in range(count)])), node["NodeID"])
         for node, size, count in zip(alive, sizes, counts, strict=True)
     ]
     source = "in the Ray cluster"
     if len(nodes) == 1 and not compat.in_worker():  # the driver knows the cards' real names
         machine = _machine(simulated_gpus)
         source = f"{source}; {machine.source}"
-        if len(machine.cards) >= counts[0]:
-            nodes = [replace(nodes[0], cards=tuple(machine.cards[: counts[0]]))]
+        if len(machine.gpus) >= counts[0]:
+            nodes = [replace(nodes[0], gpus=tuple(machine.gpus[: counts[0]]))]
     return Inventory(tuple(nodes), source)
 
 
@@ -170,7 +170,7 @@ def _join(address: str, runtime_env: dict[str, object]) -> None:
 def _join_with_files(address: str, folders: Folders) -> None:
     with folders.packed() as copy:
         manifest, hook = shipping.read_manifest(copy), f"{shipping.__name__}.link_own_files"
-        _join(address, {"working_dir": copy, "env_vars": card_order(), "worker_process_setup_hook": hook})
+        _join(address, {"working_dir": copy, "env_vars": gpu_order(), "worker_process_setup_hook": hook})
     _Joined.job, _Joined.manifest, _Joined.named = _job(), manifest, frozenset(folders.named)
     logger.warning("Sent to the cluster: %s", manifest["summary"])
     atexit.unregister(_delete_copies)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from marl.devices.cuda import use_pci_order
-from marl.devices.inventory import VISIBLE, installed_cards, named_cards, quote_visible, select_cards
+from marl.devices.inventory import VISIBLE, installed_gpus, named_gpus, quote_visible, select_gpus
 from marl.devices.report import ProcessReport
 from marl.errors import PlacementError
 
@@ -39,8 +39,8 @@ class DeviceAssignment:
         self._capped = capped
         self.role, self.index, self.share, self.simulated = role, index, share, simulated
         self.visible = ",".join(map(str, ids))
-        self.cards = [] if simulated or not ids else select_cards(self.visible, installed_cards())
-        self.cards = self.cards or named_cards(list(map(str, ids)))
+        self.gpus = [] if simulated or not ids else select_gpus(self.visible, installed_gpus())
+        self.gpus = self.gpus or named_gpus(list(map(str, ids)))
         self.devices: dict[str, str] = {}
         self.notes: list[str] = []
         self._positions: dict[str, int] = {}  # of torch's devices among `cards`
@@ -61,7 +61,7 @@ class DeviceAssignment:
     def assign(self, use: str, wanted: str) -> str:
         """The torch device for a setting of `auto`, `cpu` or `cuda:N`. It is noted for the report."""
         if use not in self.devices:
-            on_cpu = wanted == "cpu" or self.simulated or not self.cards
+            on_cpu = wanted == "cpu" or self.simulated or not self.gpus
             self.devices[use] = "cpu" if on_cpu else self._cuda_device(use, wanted)
             self._cap(self.devices[use], self.share)
         return self.devices[use]
@@ -72,9 +72,9 @@ class DeviceAssignment:
 
     def render_gpu(self, override: Mapping[int, int] | None) -> int | None:
         """The renderer's number for the first card held."""
-        if not self.cards:
+        if not self.gpus:
             return None
-        index = self.cards[0].index
+        index = self.gpus[0].index
         if override and index not in override:
             raise PlacementError(f"devices.render has no entry for GPU {index}, which {self} holds.")
         return override[index] if override else index
@@ -88,7 +88,7 @@ class DeviceAssignment:
             "pid": os.getpid(),
             "gpu_share": self.share,
             "cuda_visible_devices": os.environ.get(VISIBLE),
-            "gpus": [{"name": "simulated" if self.simulated else c.name, "uuid": c.uuid} for c in self.cards],
+            "gpus": [{"name": "simulated" if self.simulated else c.name, "uuid": c.uuid} for c in self.gpus],
             "devices": dict(self.devices),
             "notes": list(self.notes),
         }
@@ -97,9 +97,9 @@ class DeviceAssignment:
         """Adds the placement and the cure to an error that came from asking for CUDA where there is none."""
         if not NO_CUDA.search(str(error)):
             return
-        if self.simulated and self.cards:
+        if self.simulated and self.gpus:
             reason = "its GPU is simulated (simulated_gpus), so tensors must stay on the CPU"
-        elif self.cards:
+        elif self.gpus:
             reason = f"it has a GPU share of {self.share:g}, and counts its own cards from cuda:0"
         else:
             reason = "it holds no GPU share, so it sees no GPU; num_gpus_per_env_runner gives it one"
@@ -125,13 +125,13 @@ class DeviceAssignment:
         position = 0 if wanted == "auto" else int(wanted.removeprefix("cuda:"))
         if torch.cuda.is_available():
             torch.cuda.init()
-            card = self.cards[position]
+            gpu = self.gpus[position]
             # If CUDA started before the other cards were hidden, it still counts them: match by UUID.
             for ordinal in range(torch.cuda.device_count()):
-                if card.uuid.endswith(str(torch.cuda.get_device_properties(ordinal).uuid)):
+                if gpu.uuid.endswith(str(torch.cuda.get_device_properties(ordinal).uuid)):
                     self._positions[f"cuda:{ordinal}"] = position
                     return f"cuda:{ordinal}"
-            if not card.uuid:  # a MIG slice
+            if not gpu.uuid:  # a MIG slice
                 return f"cuda:{position}"
         problem = (
             f"{self} holds a GPU ({quote_visible(self.visible)}) that torch {torch.__version__} cannot use: "

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from marl.devices.inventory import VISIBLE, installed_cards, select_cards
+from marl.devices.inventory import VISIBLE, installed_gpus, select_gpus
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def context() -> Context:
         return here
     if _process:  # a thread that an env started
         return _process[-1]
-    cards = select_cards(os.environ.get(VISIBLE), installed_cards())
-    return Context("cuda:0", render_gpu=cards[0].index) if cards else Context()
+    gpus = select_gpus(os.environ.get(VISIBLE), installed_gpus())
+    return Context("cuda:0", render_gpu=gpus[0].index) if gpus else Context()
 
 
 @contextmanager

@@ -11,14 +11,14 @@ from unittest import mock
 from marl.devices.inventory import VISIBLE
 
 
-def card_order() -> dict[str, str]:
+def gpu_order() -> dict[str, str]:
     """The variable by which CUDA numbers cards: as nvidia-smi does, unless the user has chosen otherwise."""
     return {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}
 
 
 def use_pci_order() -> None:
     """Sets that variable. By default CUDA counts from the fastest card, and would disagree with NVML."""
-    os.environ.update(card_order())
+    os.environ.update(gpu_order())
 
 
 def prepare_determinism() -> None:

@@ -14,7 +14,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Card:
+class GPU:
     """One GPU."""
 
     id: str  # what CUDA_VISIBLE_DEVICES calls it
@@ -28,7 +28,7 @@ class Node:
     """One machine."""
 
     cpus: float
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[GPU, ...] = ()
     id: str = field(default="", compare=False)  # Ray's
 
 
@@ -45,20 +45,20 @@ class Inventory:
         return sum(node.cpus for node in self.nodes)
 
     @property
-    def cards(self) -> list[Card]:
+    def gpus(self) -> list[GPU]:
         """The GPUs of all nodes."""
-        return [card for node in self.nodes for card in node.cards]
+        return [gpu for node in self.nodes for gpu in node.gpus]
 
 
 def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
     """This machine, as a process sees it whose CUDA_VISIBLE_DEVICES is `visible`."""
     source = quote_visible(visible)
     if simulated_gpus:
-        cards = _simulated_cards(visible, simulated_gpus)
+        gpus = _simulated_gpus(visible, simulated_gpus)
         source = f"simulated_gpus={simulated_gpus}; {source}"
     else:
-        cards = select_cards(visible, installed_cards())
-    return Inventory((Node(usable_cpus(), tuple(cards)),), source)
+        gpus = select_gpus(visible, installed_gpus())
+    return Inventory((Node(usable_cpus(), tuple(gpus)),), source)
 
 
 def quote_visible(visible: str | None) -> str:
@@ -78,30 +78,30 @@ def visible_entries(visible: str) -> list[str]:
     return entries
 
 
-def select_cards(visible: str | None, installed: list[Card]) -> list[Card]:
+def select_gpus(visible: str | None, installed: list[GPU]) -> list[GPU]:
     """The cards that CUDA shows for this CUDA_VISIBLE_DEVICES, in its order."""
     if visible is None:
         return installed
-    cards = []
+    gpus = []
     for entry in visible_entries(visible):
         if entry.startswith("MIG-"):
-            matches = [Card(entry, 0, name="MIG slice")] if installed else []
+            matches = [GPU(entry, 0, name="MIG slice")] if installed else []
         elif entry.startswith("GPU-"):
-            matches = [card for card in installed if card.uuid.startswith(entry)]
+            matches = [gpu for gpu in installed if gpu.uuid.startswith(entry)]
         else:
-            matches = [card for card in installed if card.index == int(entry)]
+            matches = [gpu for gpu in installed if gpu.index == int(entry)]
         if len(matches) != 1:
             break
-        cards.append(replace(matches[0], id=entry))
-    return cards
+        gpus.append(replace(matches[0], id=entry))
+    return gpus
 
 
-def named_cards(ids: list[str]) -> list[Card]:
+def named_gpus(ids: list[str]) -> list[GPU]:
     """Cards known by their ids alone."""
-    return [Card(id, int(id) if id.isdigit() else position) for position, id in enumerate(ids)]
+    return [GPU(id, int(id) if id.isdigit() else position) for position, id in enumerate(ids)]
 
 
-def installed_cards() -> list[Card]:
+def installed_gpus() -> list[GPU]:
     """Every card that the driver lists."""
     try:
         pynvml.nvmlInit()
@@ -110,7 +110,7 @@ def installed_cards() -> list[Card]:
     try:
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         return [
-            Card(str(index), index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
+            GPU(str(index), index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
             for index, handle in enumerate(handles)
         ]
     except pynvml.NVMLError as error:
@@ -128,11 +128,11 @@ def usable_cpus() -> int:
     return cpus
 
 
-def _simulated_cards(visible: str | None, count: int) -> list[Card]:
+def _simulated_gpus(visible: str | None, count: int) -> list[GPU]:
     ids = visible_entries(visible or "") or [str(index) for index in range(count)]
     if len(ids) < count:
         raise PlacementError(
             f"simulated_gpus={count}, but {quote_visible(visible)} names only {len(ids)}. "
             f"Unset it, or set simulated_gpus={len(ids)}."
         )
-    return [replace(card, name="simulated") for card in named_cards(ids[:count])]
+    return [replace(gpu, name="simulated") for gpu in named_gpus(ids[:count])]

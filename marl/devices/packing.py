@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from marl.devices.inventory import Card, Inventory
+from marl.devices.inventory import GPU, Inventory
 
 WHOLE = 10_000  # Ray counts in ten-thousandths
 
@@ -22,26 +22,26 @@ class Demand:
     pin: int | None = None  # the position of its first card among the visible ones
 
 
-Spot = tuple[int, tuple[Card, ...]]  # a node's number, and the cards held there
+Spot = tuple[int, tuple[GPU, ...]]  # a node's number, and the cards held there
 
 
 def pack(demands: Sequence[Demand], inventory: Inventory) -> list[Spot] | None:
     """A spot for each demand, or None. A share never spans cards, and one card fills before the next."""
     free_cpus = [round(node.cpus * WHOLE) for node in inventory.nodes]
-    free_cards = [[WHOLE] * len(node.cards) for node in inventory.nodes]
+    free_gpus = [[WHOLE] * len(node.gpus) for node in inventory.nodes]
     spots: dict[int, Spot] = {}
     for number, demand in sorted(enumerate(demands), key=lambda item: item[1].pin is None):
-        cpus, per_card = round(demand.cpus * WHOLE), min(round(demand.gpus * WHOLE), WHOLE)
+        cpus, per_gpu = round(demand.cpus * WHOLE), min(round(demand.gpus * WHOLE), WHOLE)
         count = math.ceil(demand.gpus)
-        for at, (node, free) in enumerate(zip(inventory.nodes, free_cards, strict=True)):
-            fitting = sorted((i for i in range(len(free)) if free[i] >= per_card), key=free.__getitem__)
+        for at, (node, free) in enumerate(zip(inventory.nodes, free_gpus, strict=True)):
+            fitting = sorted((i for i in range(len(free)) if free[i] >= per_gpu), key=free.__getitem__)
             if demand.pin is not None:
                 fitting = [i for i in range(demand.pin, demand.pin + count) if i in fitting]
             if cpus <= free_cpus[at] and len(fitting) >= count:
                 free_cpus[at] -= cpus
-                for card in fitting[:count]:
-                    free[card] -= per_card
-                spots[number] = at, tuple(node.cards[card] for card in fitting[:count])
+                for gpu in fitting[:count]:
+                    free[gpu] -= per_gpu
+                spots[number] = at, tuple(node.gpus[gpu] for gpu in fitting[:count])
                 break
         else:
             return None

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from marl.devices.inventory import Card, Inventory
+from marl.devices.inventory import GPU, Inventory
 from marl.devices.packing import WHOLE, Demand, pack
 from marl.devices.report import Placement, ProcessReport
 from marl.devices.request import LEARNER_GPUS, RUNNER_GPUS, Request
@@ -19,7 +19,7 @@ class Process:
 
     demand: Demand
     node: int
-    cards: tuple[Card, ...]
+    gpus: tuple[GPU, ...]
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Plan:
         if self.request.served:
             processes += _model_servers(processes)
         return {
-            "simulated_gpus": len(self.inventory.cards) if self.request.simulated else 0,
+            "simulated_gpus": len(self.inventory.gpus) if self.request.simulated else 0,
             "local": self.request.local,
-            "available": {"cpus": self.inventory.cpus, "gpus": len(self.inventory.cards)},
+            "available": {"cpus": self.inventory.cpus, "gpus": len(self.inventory.gpus)},
             "envs": sum(process.demand.envs for process in self.processes),
             "processes": processes,
         }
@@ -64,7 +64,7 @@ class Plan:
             "node": process.node,
             "cpus": demand.cpus,
             "gpu_share": demand.gpus,
-            "cuda_visible_devices": ",".join(card.id for card in process.cards),
+            "cuda_visible_devices": ",".join(gpu.id for gpu in process.gpus),
             "devices": {use: to.replace("auto", "cuda:0") if on_gpu else "cpu" for use, to in uses.items()},
             "envs": demand.envs,
         }
@@ -98,7 +98,7 @@ def make_plan(request: Request, inventory: Inventory) -> Plan:
         free = request.without_cpus()
         share = _largest(lambda share: free.with_shares({RUNNER_GPUS: share}).fits(inventory), 1)
         # Where the learners use up the GPUs, "auto" must be refused, not quietly mean none.
-        request = request.with_shares({RUNNER_GPUS: share or min(len(inventory.cards), 1)})
+        request = request.with_shares({RUNNER_GPUS: share or min(len(inventory.gpus), 1)})
     if not request.fits(inventory):
         raise PlacementError(_refusal(request, inventory))
     demands = list(request.demands())
@@ -117,7 +117,7 @@ def make_plan(request: Request, inventory: Inventory) -> Plan:
 def _check_pins(request: Request, inventory: Inventory) -> None:
     if request.pins is None:
         return
-    pins, count, cards = list(request.pins), max(request.runners, 1), inventory.cards
+    pins, count, gpus = list(request.pins), max(request.runners, 1), inventory.gpus
     if len(inventory.nodes) > 1:
         raise PlacementError(
             f"devices.runners pins cards of one machine, but this cluster has {len(inventory.nodes)} nodes, "
@@ -127,16 +127,16 @@ def _check_pins(request: Request, inventory: Inventory) -> None:
         raise PlacementError(f"devices.runners is {pins}, but it needs one card for each of {count} runners.")
     if not (request.auto or request.shares[RUNNER_GPUS]):
         raise PlacementError("devices.runners pins runners that hold no GPU. Set num_gpus_per_env_runner.")
-    if max(pins) >= len(cards):
+    if max(pins) >= len(gpus):
         raise PlacementError(
-            f"devices.runners is {pins}, but {len(cards)} GPUs are visible ({inventory.source}). "
+            f"devices.runners is {pins}, but {len(gpus)} GPUs are visible ({inventory.source}). "
             "A pin counts the visible cards from 0."
         )
 
 
 def _refusal(request: Request, inventory: Inventory) -> str:
     short_of_gpus = not request.without_cpus().fits(inventory)
-    unit, have = ("GPUs", len(inventory.cards)) if short_of_gpus else ("CPUs", inventory.cpus)
+    unit, have = ("GPUs", len(inventory.gpus)) if short_of_gpus else ("CPUs", inventory.cpus)
     shares = [(demand.role, demand.gpus if short_of_gpus else demand.cpus) for demand in request.demands()]
     parts = [f"{count} x {share:g} for {role}s" for (role, share), count in Counter(shares).items() if share]
     total = sum(share for _, share in shares)

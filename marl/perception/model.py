@@ -24,8 +24,8 @@ from marl.perception.formats import origins
 from marl.perception.torchscript import with_constants_on
 from marl.perception.weights import digest, fitting_state, fixed_digest, load_weights
 from marl.processes import events
-from marl.processes.habits import own_generators
 from marl.processes.locks import ReadWriteLock
+from marl.processes.process_state import own_generators
 
 
 class Identity(NamedTuple):

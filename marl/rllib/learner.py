@@ -29,8 +29,8 @@ from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.cuda import deterministic
 from marl.devices.transfer import all_to_host, to_device
 from marl.errors import ConfigError, MarlError
-from marl.processes.habits import own_generators
 from marl.processes.memory import keep_freed_memory
+from marl.processes.process_state import own_generators
 from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout

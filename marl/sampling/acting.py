@@ -45,7 +45,7 @@ def act_together(requests: Sequence[Request]) -> list[Chosen]:
     started = {
         number: each.actor.start(each.seen, each.memory)
         for number, each in enumerate(requests)
-        if getattr(each.actor, "is_on_card", False)
+        if getattr(each.actor, "is_on_gpu", False)
     }
     fetched = iter(all_to_host([tensor for tensors in started.values() for tensor in tensors]))
     more = {number: [[next(fetched) for _ in tensors]] for number, tensors in started.items()}

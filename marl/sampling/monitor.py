@@ -9,8 +9,8 @@ from typing import ParamSpec, TypeVar
 
 from marl.errors import ConfigError
 from marl.processes.child_tracker import ChildTracker
-from marl.processes.habits import Habits
 from marl.processes.memory import MemoryWatch
+from marl.processes.process_state import ProcessStateGuard
 from marl.processes.watchdog import Watchdog
 from marl.sampling.spec import RunnerSpec
 
@@ -26,7 +26,7 @@ class RunnerMonitor:
         settings = spec.settings
         self.replaceable = spec.assignment is None  # the trainer's own process is not
         self.children = ChildTracker(everything=self.replaceable)
-        self.habits = Habits()
+        self.state_guard = ProcessStateGuard()
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
         note = spec.crash_note(index) if self.replaceable else None
@@ -48,7 +48,7 @@ class RunnerMonitor:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """For all code that calls envs: deadlines run, and new processes and habits are the envs'."""
-        with self.children.taking(), self.watchdog.armed(), self.habits.of_envs():
+        with self.children.taking(), self.watchdog.armed(), self.state_guard.for_envs():
             yield
 
     def timed(self, activity: str, function: Callable[P, T]) -> Callable[P, T]:

@@ -386,7 +386,7 @@ class Runner(ABC):
         monitor, options = self._monitor, self._worker_options()
         options = replace(options, watchdog=monitor.watchdog, children=monitor.children)
         pools = open_pools(self.settings, options, contexts, self._lock, stack)
-        with monitor.habits.of_trainer():
+        with monitor.state_guard.for_trainer():
             actor = self._build_actor(pools[0].team, contexts[0].seed)
         act = monitor.timed("the policy", actor.act)
         if not is_sharded(self.settings, evaluation):

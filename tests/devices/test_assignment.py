@@ -16,7 +16,7 @@ def test_a_process_with_no_share_sees_no_gpu_until_released(monkeypatch):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,6"
 
 
-def test_a_card_that_torch_cannot_use_is_announced_or_refused(monkeypatch, caplog):
+def test_a_gpu_that_torch_cannot_use_is_announced_or_refused(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assignment = DeviceAssignment("runner", 1, 0.5, [0], simulated=False)
     try:

@@ -3,35 +3,35 @@ import random
 import pytest
 
 from marl.config.algorithm_settings import SETTINGS
-from marl.devices.inventory import Inventory, Node, named_cards
+from marl.devices.inventory import Inventory, Node, named_gpus
 from marl.devices.plan import make_plan
 from marl.errors import ConfigError, PlacementError
 
 
 def plan(gpus=2, cpus=16, nodes=1, algorithm="qmix", **settings):
-    node = Node(cpus, tuple(named_cards(list(map(str, range(gpus))))))
+    node = Node(cpus, tuple(named_gpus(list(map(str, range(gpus))))))
     return make_plan(SETTINGS[algorithm].check(settings).request(), Inventory((node,) * nodes, "a test"))
 
 
-def cards(**settings):
+def visible(**settings):
     return [process["cuda_visible_devices"] for process in plan(**settings).to_json()["processes"]]
 
 
-def test_one_card_fills_before_the_next():
-    assert cards(num_env_runners=3, num_gpus_per_env_runner=0.5) == ["", "0", "0", "1"]
-    assert cards(gpus=4, num_env_runners=2, num_gpus_per_env_runner=2) == ["", "0,1", "2,3"]
-    assert cards(gpus=1, num_env_runners=3, num_gpus_per_env_runner=1 / 3) == ["", "0", "0", "0"]
+def test_one_gpu_fills_before_the_next():
+    assert visible(num_env_runners=3, num_gpus_per_env_runner=0.5) == ["", "0", "0", "1"]
+    assert visible(gpus=4, num_env_runners=2, num_gpus_per_env_runner=2) == ["", "0,1", "2,3"]
+    assert visible(gpus=1, num_env_runners=3, num_gpus_per_env_runner=1 / 3) == ["", "0", "0", "0"]
 
 
 def test_learners_and_evaluation_count():
     shares = {"num_env_runners": 2, "num_gpus_per_env_runner": 0.5, "num_gpus_per_learner": 0.5}
-    assert cards(**shares, evaluation_num_env_runners=1) == ["0", "0", "1", "1"]
-    assert cards(**shares, num_learners=2) == ["", "0", "0", "1", "1"]
+    assert visible(**shares, evaluation_num_env_runners=1) == ["0", "0", "1", "1"]
+    assert visible(**shares, num_learners=2) == ["", "0", "0", "1", "1"]
     with pytest.raises(PlacementError, match=r"Wanted: 2\.5 GPUs"):
         plan(**shares, num_learners=2, evaluation_num_env_runners=1)
 
 
-def test_each_card_gets_a_model_server_within_its_runners_shares():
+def test_each_gpu_gets_a_model_server_within_its_runners_shares():
     def servers(**settings):
         processes = plan(num_env_runners=3, perception_sharing="gpu", **settings).to_json()["processes"]
         return [
@@ -68,7 +68,7 @@ def test_auto_splits_what_there_is(gpus, runners, learner, share):
     assert made.find("runner", 1).demand.gpus == share
 
 
-def test_auto_does_not_fall_back_when_the_learner_takes_every_card():
+def test_auto_does_not_fall_back_when_the_learner_takes_every_gpu():
     with pytest.raises(PlacementError, match="num_gpus_per_learner="):
         plan(1, num_env_runners=2, num_gpus_per_env_runner="auto", num_gpus_per_learner=1)
 
@@ -82,8 +82,8 @@ def test_impossible_shares_are_refused_as_they_are_read(key, share):
 
 def test_pins():
     shares = {"num_env_runners": 2, "num_gpus_per_env_runner": 0.5}
-    assert cards(**shares, devices={"runners": [1, 0]}) == ["", "1", "0"]
-    assert cards(**shares, devices={"runners": [0, 0]}, num_gpus_per_learner=1) == ["1", "0", "0"]
+    assert visible(**shares, devices={"runners": [1, 0]}) == ["", "1", "0"]
+    assert visible(**shares, devices={"runners": [0, 0]}, num_gpus_per_learner=1) == ["1", "0", "0"]
 
 
 @pytest.mark.parametrize(

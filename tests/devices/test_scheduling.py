@@ -44,7 +44,7 @@ class Early(RLlibCallback):
 
 
 @pytest.mark.slow
-def test_runners_share_one_nodes_card_so_that_the_learner_has_the_other_and_no_wait_is_endless(monkeypatch):
+def test_runners_share_one_nodes_gpu_so_that_the_learner_has_the_other_and_no_wait_is_endless(monkeypatch):
     variables = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": variables}
     shares = {
@@ -83,7 +83,7 @@ def test_a_pin_holds_for_a_module_that_is_imported_before_the_runner_is_set_up(m
     assert seen == ["2", "0"]
 
 
-def test_a_processs_cards_are_in_the_order_of_the_visible_ones():
+def test_a_processs_gpus_are_in_the_order_of_the_visible_ones():
     plan = make_plan(Settings().request(), take_stock("7,10,2", simulated_gpus=3))
     assert scheduling.in_plan_order(["2", 10, "7"], plan) == ["7", "10", "2"]
     assert scheduling.in_plan_order([11, 3], plan) == ["3", "11"]  # another node's
@@ -99,7 +99,7 @@ def test_an_envs_bare_cuda_means_its_perception_device(threaded, monkeypatch):
     worker.close()
 
 
-def test_the_gpu_check_fails_without_a_card():
+def test_the_gpu_check_fails_without_a_gpu():
     said = command("check-gpu", status=2, CUDA_VISIBLE_DEVICES="")
     assert "There is no GPU to check" in said.stderr and not Path("gpu-check.txt").exists()
 

@@ -71,6 +71,6 @@ def test_an_env_that_hangs_in_its_turn_gives_it_up():
         assert trained.event_log.counts == {"env_restart": 1} and time.monotonic() - start < 19
 
 
-def test_the_cards_are_not_chosen_by_a_variable():
+def test_the_gpus_are_not_chosen_by_a_variable():
     with pytest.raises(ConfigError, match=r"devices.runners"):
         config_for("ppo", env_vars={"CUDA_VISIBLE_DEVICES": 0}).validate()

@@ -28,9 +28,9 @@ def tuned(config):
 
 
 @pytest.fixture
-def eight_cards(monkeypatch):
-    cards = [inventory.Card(str(i), i, f"GPU-{i}abc") for i in range(8)]
-    monkeypatch.setattr(inventory, "installed_cards", lambda: cards)
+def eight_gpus(monkeypatch):
+    gpus = [inventory.GPU(str(i), i, f"GPU-{i}abc") for i in range(8)]
+    monkeypatch.setattr(inventory, "installed_gpus", lambda: gpus)
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,7 @@ def eight_cards(monkeypatch):
         pytest.param("GPU-5abc", "GPU-5abc", marks=pytest.mark.slow),
     ],
 )
-def test_with_no_remote_runners_the_sampling_process_holds_the_share(
-    visible, first, eight_cards, monkeypatch
-):
+def test_with_no_remote_runners_the_sampling_process_holds_the_share(visible, first, eight_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     if visible is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
@@ -60,7 +58,7 @@ def test_with_no_remote_runners_the_sampling_process_holds_the_share(
 
 
 @pytest.mark.parametrize("visible", ["", "-1"])
-def test_hidden_cards_are_refused_alike_and_the_value_is_quoted(visible, eight_cards, monkeypatch):
+def test_hidden_gpus_are_refused_alike_and_the_value_is_quoted(visible, eight_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     config = config_for("ppo", num_gpus_per_env_runner=0.5)
     for launch in (PPO, tuned):
@@ -85,7 +83,7 @@ def test_possible_shares_run(share):
     assert notes(".", "env")[0]["visible"] == "0"
 
 
-def test_pinned_runners_point_their_simulators_at_the_renderers_number_for_their_card():
+def test_pinned_runners_point_their_simulators_at_the_renderers_number_for_their_gpu():
     def rendering(config):
         env = CueMatching()
         with marl.Simulator([*ECHO_SERVER, "-graphicsadapter={gpu}"]) as simulator:

@@ -22,9 +22,9 @@ from marl.simulators import UnrealCVClient
 ECHO_SERVER = [sys.executable, "-S", str(Path(__file__).with_name("echo_server.py")), "{port}"]
 
 
-def save_on_cuda(state, path, card=3, **options):
+def save_on_cuda(state, path, gpu=3, **options):
     """A file just as torch.save writes it for tensors on that card."""
-    with mock.patch("torch.serialization.location_tag", lambda storage: f"cuda:{card}"):
+    with mock.patch("torch.serialization.location_tag", lambda storage: f"cuda:{gpu}"):
         torch.save(state, path, **options)
     return path
 

@@ -27,7 +27,7 @@ def memory_cap(machine: Machine) -> Iterator[str]:
     """`limit_gpu_memory` holds torch to the share, until that is released."""
     if not machine.is_real:
         raise Skipped("it needs a card")
-    total, card = torch.cuda.get_device_properties(0).total_memory, take_stock(visible_at_launch()).cards[0]
+    total, gpu = torch.cuda.get_device_properties(0).total_memory, take_stock(visible_at_launch()).gpus[0]
 
     def fits(share: float) -> bool:
         torch.cuda.empty_cache()
@@ -37,7 +37,7 @@ def memory_cap(machine: Machine) -> Iterator[str]:
             return False
         return True
 
-    assignment = DeviceAssignment("runner", 1, SHARE, [card.id], simulated=False, capped=True)
+    assignment = DeviceAssignment("runner", 1, SHARE, [gpu.id], simulated=False, capped=True)
     try:
         assignment.assign("perception", "cuda:0")
         half, double = fits(SHARE / 2), fits(2 * SHARE)

@@ -62,11 +62,11 @@ def _heading(rehearse: bool) -> str:
         return "A REHEARSAL on the CPU, which shows nothing about a GPU"
     use_pci_order()
     prepare_determinism()
-    if not (stock := take_stock(visible_at_launch())).cards:
+    if not (stock := take_stock(visible_at_launch())).gpus:
         raise PlacementError(f"There is no GPU to check ({stock.source}). --rehearse goes on without one.")
     if not torch.cuda.is_available():
         raise PlacementError(f"torch {torch.__version__} cannot use the GPU. Install a CUDA build of it.")
-    return ", ".join(card.name for card in stock.cards)
+    return ", ".join(gpu.name for gpu in stock.gpus)
 
 
 def _outcome(findings: Iterator[str]) -> tuple[str, list[str]]:

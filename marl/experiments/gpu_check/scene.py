@@ -45,8 +45,8 @@ class Cameras(MultiAgentEnv):
         """Its metrics tell where the weights are, and how many cards this process is shown."""
         rewards = {id: float(action == self._cues[id]) for id, action in actions.items()}
         self._time += 1
-        shown = len([card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card])
-        infos = {id: {"metrics": {"on_card": float(self._weights.is_cuda), "cards": shown}} for id in CAMERAS}
+        shown = len([gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu])
+        infos = {id: {"metrics": {"on_gpu": float(self._weights.is_cuda), "gpus": shown}} for id in CAMERAS}
         return self._deal(), rewards, {"__all__": self._time == STEPS}, {"__all__": False}, infos
 
     def _deal(self) -> MultiAgentDict:

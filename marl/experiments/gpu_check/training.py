@@ -42,18 +42,18 @@ def grouped_qmix(machine: Machine) -> Iterator[str]:
         ray.shutdown()
     require(not trial.get_error(), str(trial.get_error()))
     for each in json.loads(Path(trial.path, "placement.json").read_text())["processes"]:
-        cards = ", ".join(f"{card['name']} {card['uuid'][:12]}".strip() for card in each["gpus"])
+        gpus = ", ".join(f"{gpu['name']} {gpu['uuid'][:12]}".strip() for gpu in each["gpus"])
         yield (
             f"{each['role']} {each['index']}: share {each['gpu_share']:g}, CUDA_VISIBLE_DEVICES="
-            f"{each['cuda_visible_devices']!r} ({cards or 'none'}), {each['envs']} envs, {each['devices']}"
+            f"{each['cuda_visible_devices']!r} ({gpus or 'none'}), {each['envs']} envs, {each['devices']}"
         )
         require(not each["notes"], " ".join(each["notes"]))
     result = trial.last_result["env_runners"]
     earned, metrics = result["episode_return_mean"], result["metrics"]
     yield f"return {earned:.1f} of {STEPS}, where chance earns {STEPS / CUES}"
     require(earned > 0.7 * STEPS, "it did not learn")
-    require(metrics["cards"] == 1, "an env was not shown exactly one card")
-    require(metrics["on_card"] == machine.is_real, "the envs' weights were not on the card")
+    require(metrics["gpus"] == 1, "an env was not shown exactly one card")
+    require(metrics["on_gpu"] == machine.is_real, "the envs' weights were not on the card")
 
 
 def algorithms(machine: Machine) -> Iterator[str]:

@@ -8,8 +8,8 @@ import sys
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
 
-if os.environ.get("PRETEND_CARD") and any("default_worker" in word for word in sys.orig_argv):
+if os.environ.get("PRETEND_GPU") and any("default_worker" in word for word in sys.orig_argv):
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
-    import pretend_card
+    import pretend_gpu
 
-    pretend_card.install()
+    pretend_gpu.install()

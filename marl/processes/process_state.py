@@ -40,7 +40,7 @@ class ProcessState(NamedTuple):
         sys.argv = list(self.argv)
 
 
-class Habits:
+class ProcessStateGuard:
     """One runner's two states of the process. The envs find theirs as they left it."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Habits:
         self._changes: dict[str, object] = {}  # where the envs' differs
 
     @contextmanager
-    def of_envs(self) -> Iterator[None]:
+    def for_envs(self) -> Iterator[None]:
         """The envs' state, for a block. NumPy's error mode and the handlers of signals are put back too."""
         if self._trainer:
             yield
@@ -66,8 +66,8 @@ class Habits:
             own.apply()
 
     @contextmanager
-    def of_trainer(self) -> Iterator[None]:
-        """The trainer's state, for a block within `of_envs`."""
+    def for_trainer(self) -> Iterator[None]:
+        """The trainer's state, for a block within `for_envs`."""
         assert self._trainer is not None
         theirs = ProcessState.now()
         self._trainer.apply()
@@ -81,9 +81,9 @@ class Habits:
 def own_generators(entropy: Sequence[int], device: torch.device) -> Iterator[None]:
     """Seeds the global generators for a block, and puts them back. An env may seed them at every reset."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    on_card = torch.cuda.default_generators[device.index :][:1] if device.type == "cuda" else ()
+    on_gpu = torch.cuda.default_generators[device.index :][:1] if device.type == "cuda" else ()
     with ExitStack() as undo:
-        for generator in (torch.default_generator, *on_card):
+        for generator in (torch.default_generator, *on_gpu):
             undo.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
         undo.callback(random.setstate, random.getstate())

@@ -9,9 +9,9 @@ import sys
 from collections import Counter
 
 import numpy as np
-import pretend_card
+import pretend_gpu
 
-pretend_card.install()
+pretend_gpu.install()
 
 from fakes import Reshaped  # noqa: E402
 from gymnasium import spaces  # noqa: E402
@@ -55,16 +55,16 @@ USUAL |= {"devices": {"policy": "auto"}, "min_sample_timesteps_per_iteration": 1
 
 
 def waits():
-    return sum(count for (kind, _), count in pretend_card.counts.items() if kind.startswith("wait"))
+    return sum(count for (kind, _), count in pretend_gpu.counts.items() if kind.startswith("wait"))
 
 
 def transfers():
-    return pretend_card.counts.total()
+    return pretend_gpu.counts.total()
 
 
 def watch(process):
     """Has this process note the most waits or transfers in one call of each of these."""
-    most = pretend_card.most = Counter()
+    most = pretend_gpu.most = Counter()
 
     def counted(owner, method, name, count):
         original = getattr(owner, method)
@@ -99,17 +99,17 @@ def main(remote):
     watch(None)
     for name, settings in CASES.items():
         more = (FRESH if "ppo" in name else REPLAYING) | {"num_env_runners": int(remote)}
-        pretend_card.most.clear()
+        pretend_gpu.most.clear()
         with built(config_for(name, **USUAL | settings | more)) as trained:
             runners = trained.env_runner_group
             if remote:
                 runners.foreach_env_runner(watch)
             trained.train(), trained.train()
-            found = dict(pretend_card.most)
+            found = dict(pretend_gpu.most)
             trained.restore_from_path(trained.save_to_path(os.path.abspath(name)))
             found["has_learned"] = "total_loss" in next(iter(trained.train()["learners"].values()))
             if remote:
-                found |= runners.foreach_env_runner(lambda _: dict(sys.modules["pretend_card"].most))[0]
+                found |= runners.foreach_env_runner(lambda _: dict(sys.modules["pretend_gpu"].most))[0]
             found["return"] = greedy_return(trained)
             devices = [each["devices"] for each in trained.placement()["processes"]]
             found["devices"] = {use: device for each in devices for use, device in each.items()}

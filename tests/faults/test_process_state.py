@@ -14,7 +14,7 @@ from marl.devices.context import Context, entered
 from marl.envs.active_pose import ActivePose
 from marl.envs.active_pose.tiers.driver import Driver
 from marl.errors import UnrealCVError
-from marl.processes.habits import ProcessState
+from marl.processes.process_state import ProcessState
 
 
 def state():
@@ -25,7 +25,7 @@ def state():
 def test_an_env_keeps_its_switches_and_the_trainer_its_own(algorithm):
     before = state()
     with built(
-        config_for(algorithm, "habits:Meddling", num_envs_per_env_runner=8, lr=3e-3, local=True)
+        config_for(algorithm, "meddling_envs:Meddling", num_envs_per_env_runner=8, lr=3e-3, local=True)
     ) as trained:
         during = state()
         learn(trained, goal=8, steps=4000)
@@ -40,7 +40,7 @@ def test_an_env_that_seeds_the_global_generators_does_not_make_a_losss_noise_rep
         drawn.append((random.random(), np.random.random(), torch.rand(()).item()))
         return {}
 
-    with built(config_for("ppo", "habits:Seeding", extra_loss=noisy)) as trained:
+    with built(config_for("ppo", "meddling_envs:Seeding", extra_loss=noisy)) as trained:
         trained.train(), trained.train()
     assert [len(set(column)) for column in zip(*drawn, strict=True)] == [len(drawn)] * 3
 
@@ -60,7 +60,7 @@ def test_an_env_may_parse_the_command_line_and_leave_a_thread():
     assert (
         "Done."
         in command(
-            "train", "cue-matching", "env=habits:Scripted", "env_config=null", "stop.env_steps=100"
+            "train", "cue-matching", "env=meddling_envs:Scripted", "env_config=null", "stop.env_steps=100"
         ).stdout
     )
 
@@ -69,23 +69,23 @@ def test_a_segfault_shows_its_place_on_the_screen_and_in_the_logs():
     said = command(
         "train",
         "cue-matching",
-        "env=habits:Crashing",
+        "env=meddling_envs:Crashing",
         "env_config=null",
         "--out",
         "run",
         status=-signal.SIGSEGV,
     )
     for text in (said.stderr, Path("run/logs/crash.log").read_text()):
-        assert "Segmentation fault" in text and "habits.py" in text
+        assert "Segmentation fault" in text and "meddling_envs.py" in text
 
 
 def test_an_engine_that_opens_once_gets_its_cure_named():
     with pytest.raises(RuntimeError, match=r"(?s)open already.*evaluation_num_env_runners"):
-        config_for("ppo", "habits:Engine", evaluation_interval=1, local=True).build_algo()
+        config_for("ppo", "meddling_envs:Engine", evaluation_interval=1, local=True).build_algo()
 
 
 def test_an_array_among_the_infos_is_passed_over():
-    with built(config_for("ppo", "habits:Chatty", local=True)) as trained:
+    with built(config_for("ppo", "meddling_envs:Chatty", local=True)) as trained:
         assert trained.train()["env_runners"]["episode_len_mean"] == 10
 
 

@@ -12,11 +12,11 @@ from collections import Counter
 import torch
 from torch.utils._pytree import tree_leaves
 
-CARD, UUID = torch.device("cuda:0"), "11111111-2222-3333-4444-555555555555"
+GPU, UUID = torch.device("cuda:0"), "11111111-2222-3333-4444-555555555555"
 counts = Counter()  # (kind, file:line)
 asked = []  # each call of is_available: (CUDA_VISIBLE_DEVICES, file:line)
 _to = torch.Tensor.to
-SAYS = {"device": CARD, "is_cuda": True, "is_cpu": False}
+SAYS = {"device": GPU, "is_cuda": True, "is_cpu": False}
 WAITS = {
     "item",
     "tolist",
@@ -45,7 +45,7 @@ def retag(tensor, kind):
 def move(tensor, *args, **kwargs):
     if args and isinstance(args[0], torch.Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
-    copy, here = kwargs.pop("copy", False), isinstance(tensor, OnCard)
+    copy, here = kwargs.pop("copy", False), isinstance(tensor, OnGPU)
     device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     there = here if device is None else device.type == "cuda"
     if here != there and tensor.numel():
@@ -55,10 +55,10 @@ def move(tensor, *args, **kwargs):
         moved = _to(
             tensor, None if there else device, dtype, copy=copy or here != there, memory_format=layout
         )
-    return retag(moved, OnCard) if there and moved is not tensor else moved
+    return retag(moved, OnGPU) if there and moved is not tensor else moved
 
 
-class OnCard(torch.Tensor):
+class OnGPU(torch.Tensor):
     def __deepcopy__(self, memo):
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         twin.__dict__.update(self.__dict__)
@@ -74,13 +74,13 @@ class OnCard(torch.Tensor):
         if name == "cpu":
             return move(args[0], "cpu")
         if name == "_has_compatible_shallow_copy_type":  # makes Module.to build new parameters
-            return isinstance(args[0], OnCard) == isinstance(args[1], OnCard)
+            return isinstance(args[0], OnGPU) == isinstance(args[1], OnGPU)
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         with torch._C.DisableTorchFunctionSubclass():
-            on_host = [each for each in given if not isinstance(each, OnCard) and each.ndim]
-            if name == "copy_" and isinstance(args[0], OnCard) != isinstance(args[1], OnCard):
-                note("wait: to card" if isinstance(args[0], OnCard) else "wait: to host")
-            elif name in ("__getitem__", "__setitem__") and isinstance(args[0], OnCard):
+            on_host = [each for each in given if not isinstance(each, OnGPU) and each.ndim]
+            if name == "copy_" and isinstance(args[0], OnGPU) != isinstance(args[1], OnGPU):
+                note("wait: to card" if isinstance(args[0], OnGPU) else "wait: to host")
+            elif name in ("__getitem__", "__setitem__") and isinstance(args[0], OnGPU):
                 for index in args[1] if isinstance(args[1], tuple) else [args[1]]:
                     if isinstance(index, list) or any(index is each for each in on_host):
                         note("wait: index to card")
@@ -96,7 +96,7 @@ class OnCard(torch.Tensor):
         if device is None or torch.device(device).type == "cuda":
             for each in tree_leaves(result):
                 if type(each) is torch.Tensor and not any(each is old for old in given):
-                    retag(each, OnCard)
+                    retag(each, OnGPU)
         return result
 
 
@@ -106,11 +106,11 @@ def _factory(make):
         if device is None or torch.device(device).type != "cuda":
             return make(*args, **kwargs, **({} if device is None else {"device": device}))
         if make.__name__ in ("tensor", "as_tensor"):
-            if isinstance(args[0], OnCard):
+            if isinstance(args[0], OnGPU):
                 return make(*args, **kwargs)
             note("wait: to card")
-            return retag(make(*args, **kwargs).clone(), OnCard)
-        return retag(make(*args, **kwargs), OnCard)
+            return retag(make(*args, **kwargs).clone(), OnGPU)
+        return retag(make(*args, **kwargs), OnGPU)
 
     return made
 
@@ -126,7 +126,7 @@ def install():
         return frame.f_globals["__name__"].startswith("marl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
     torch.Tensor.to = move
-    torch.Tensor.cuda = lambda tensor, *_, **__: move(tensor, CARD)
+    torch.Tensor.cuda = lambda tensor, *_, **__: move(tensor, GPU)
     for name in [
         "tensor",
         "as_tensor",
