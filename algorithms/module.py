@@ -18,6 +18,7 @@ from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
+from marl.training.stored_moments import current_weights
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
 log_once("RLModule(config=[RLModuleConfig object])")
@@ -56,6 +57,10 @@ class GroupModule(TorchRLModule):
         load_weights(actor, weights, "actor.")
         return actor.to(self.actor.level.device)
 
+    def trained_names(self) -> list[str]:
+        """The names of the parameters that take a gradient."""
+        return [name for name, each in self.named_parameters() if each.requires_grad]
+
     def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
         acting = self.actor if self.objective is None else self.objective.acting(self.actor)
         tensors = acting.state_dict(prefix="actor.") if inference_only else self.state_dict()
@@ -67,7 +72,7 @@ class GroupModule(TorchRLModule):
         try:
             load_weights(self.actor, state, "actor.")
             if self.objective is not None:
-                self.objective.load(self.actor, state)
+                self.objective.load(self.actor, current_weights(state))
         except ValueError as error:
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 

@@ -14,7 +14,6 @@ from marl.envs.specs.rows import added_columns
 from marl.errors import ConfigError
 
 Arrays = Mapping[str, np.ndarray]
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Widening:
@@ -22,7 +21,7 @@ class Widening:
 
     def __init__(self, module: nn.Module, rows: int, prefix: str = "") -> None:
         self._rows, self._fresh = rows, module.state_dict(prefix=prefix)
-        self._trained = [name for name, each in module.named_parameters() if each.requires_grad]
+        self.trained = [name for name, each in module.named_parameters() if each.requires_grad]
         self._states = [part for part in module.modules() if isinstance(part, StateEncoder)]
         self._parts = dict(module.named_modules(prefix=prefix.removesuffix(".")))
 
@@ -30,16 +29,12 @@ class Widening:
         """The weights, with zeros for the new inputs, whose normalisers have seen nothing yet."""
         return {name: self._widened(name, array) for name, array in saved.items()}
 
-    def optimizer(self, saved: Mapping[str, Any], layout: list[Any] | None, weights: Arrays) -> list[Any]:
-        """Widens Adam's moments in place, and returns their new layout. `weights` are the saved ones."""
-        layout = layout or [[name, weights[name].size] for name in self._trained if name in weights]
-        names, edges = [name for name, _ in layout], np.cumsum([size for _, size in layout])[:-1]
-        for moments in saved.values():
-            for key in MOMENTS:
-                parts = zip(names, np.split(moments[key], edges), strict=True)
-                wide = [self._widened(name, part.reshape(weights[name].shape)) for name, part in parts]
-                moments[key] = np.concatenate([part.ravel() for part in wide])
-        return [[name, self._widened(name, weights[name]).size] for name in names]
+    def optimizer(self, saved: Mapping[str, Arrays]) -> dict[str, Arrays]:
+        """An optimiser's state by parameter name, with zeros in the moments of the new inputs."""
+        return {
+            name: {key: self._widened(name, array) if array.ndim else array for key, array in state.items()}
+            for name, state in saved.items()
+        }
 
     def _widened(self, name: str, saved: np.ndarray) -> np.ndarray:
         if name not in self._fresh:

@@ -3,7 +3,7 @@
 marl train examples/happo.yaml
 """
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import marl
 from marl.algorithms import parts
@@ -15,6 +15,16 @@ class Settings(parts.PPOSettings):
 
 class Objective(parts.MAPPOObjective):
     order: list[int]  # the agents whose turn has come, the present one last
+
+    def parameter_groups(self, actor: nn.Module) -> list[parts.ParameterGroup]:
+        networks = [] if self.settings.share_weights else actor.network.members
+        self.agents = [parts.ParameterGroup(network.parameters()) for network in networks]
+        return self.agents
+
+    def begin_turn(self, order: list[int]) -> None:
+        self.order = order
+        for agent, group in enumerate(self.agents):
+            group.frozen = agent != order[-1]  # or Adam's momentum would go on moving the others
 
     def policy_terms(self, log_ratio: Tensor, entropies: Tensor, rows: dict) -> tuple[Tensor, Tensor]:
         *earlier, agent = self.order
@@ -29,7 +39,7 @@ class Learner(parts.OnPolicyLearner):
     def fit(self, name: str, rows: dict) -> None:
         order = self.rng.permutation(rows["present"].shape[1]).tolist()
         for turn in range(len(order)):
-            self.module[name].objective.order = order[: turn + 1]
+            self.module[name].objective.begin_turn(order[: turn + 1])
             super().fit(name, rows)
 
 

@@ -31,14 +31,30 @@ def test_a_stored_policy_acts_as_it_did(run):
     np.testing.assert_allclose(actions_of(run, run.name), expected, atol=1e-5)
 
 
+def as_before_format_6(found, expected):
+    """Today's arrays with their former names and units, and each of Adam's moments as one vector.
+
+    There was one step count, which is that of the parameters that every update reaches.
+    """
+    old = {key.replace("log_alpha", "temperatures.0"): array for key, array in found.items()}
+    for key in (key for key in old if "temperatures" in key and "/step/" not in key):
+        old[key] = old[key] * (9 if "/exp_avg_sq/" in key else 3 if "/exp_avg/" in key else 1 / 3)
+    for key in (key for key in expected if "/adam/" in key):
+        group = key.split("/")[0]
+        names = [each.removeprefix(f"{group}/") for each in expected if each.startswith(f"{group}/")]
+        parts = [old[f"{key}/{name}"].ravel() for name in names if f"{key}/{name}" in old]
+        assert len(parts) == sum(each.startswith(f"{key}/") for each in old)
+        old[key] = np.max(parts, 0) if key.endswith("/step") else np.concatenate(parts)
+    return old
+
+
 @each_run
 def test_a_stored_run_resumes_to_the_same_weights_and_moments(run):
     expected, found = dict(np.load(f"{run}.npz")), resumed(run, Path("run"))
     del expected["actions"]
+    if any(key.endswith("/adam/step") for key in expected):
+        found = as_before_format_6(found, expected)
     assert found.keys() >= expected.keys() and len(lines("run/metrics.jsonl")) == 2
-    for key in (key for key in expected if "/adam/exp_avg" in key):  # newer parameters come last
-        found[key], added = np.split(found[key], [len(expected[key])])
-        assert not added.any()
     # As whole vectors, since another CPU rounds otherwise. Moments that are lost or reordered are far off.
     for kind in ("/actor.", "/objective.", "/adam/exp_avg", "/adam/exp_avg_sq", "/adam/step"):
         keys = [

@@ -1,14 +1,9 @@
 """A GRU over whole windows of a stream, in one call."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
 from marl.devices.transfer import to_device
-
-# The learner keeps all weights in one buffer. cuDNN then copies the GRU's few, and says so on every call.
-warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
 def long_memory_gru(width: int) -> nn.GRU:

@@ -18,6 +18,7 @@ from marl.envs.specs.targets import predicted
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
+from marl.training.optimizer import ParameterGroup
 
 logger = logging.getLogger("marl")
 LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}
@@ -29,7 +30,6 @@ class Objective(nn.Module):
 
     uses_state = False
     follows_teachers = False
-    added_size = 0  # of its last parameters, which checkpoints before format 3 lack
 
     def __init__(self, group: Group, settings: Settings) -> None:
         super().__init__()
@@ -50,6 +50,14 @@ class Objective(nn.Module):
     def loss(self, actor: Any, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """What to minimise on windows of a stream, and metrics. It ends by calling `with_extras`."""
         raise NotImplementedError
+
+    def parameter_groups(self, actor: Any) -> list[ParameterGroup]:
+        """The parameters that need their own optimiser, learning rate or gradient clip.
+
+        The learner calls it once. All other parameters of the actor and the objective share one Adam, with
+        the run's `lr` and `grad_clip`.
+        """
+        return []
 
     def checked_loss(self, actor: Actor, rows: Batch[Tensor], env_steps: int) -> Loss:
         """`loss`, or a ConfigError if a user's own has the wrong form or drops terms that were asked for."""

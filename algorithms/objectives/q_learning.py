@@ -26,7 +26,6 @@ class QObjective(ReplayObjective):
         super().__init__(actor, group, settings)
         self.mixer, self.uses_state = mixer, mixer.uses_state
         self.waiting = WaitingValue(settings.network.fcnet_hiddens[-1], actor.shape[1])
-        self.added_size = sum(each.numel() for each in self.waiting.parameters())
         self.target_actor, self.target_mixer = frozen_copy(actor), frozen_copy(mixer)
         self.target_waiting = frozen_copy(self.waiting)
         targets = [self.target_actor, self.target_mixer, self.target_waiting]

@@ -16,9 +16,10 @@ from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, wi
 from marl.config.algorithm_settings import SACSettings
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch, map_columns
+from marl.training.optimizer import ParameterGroup
 
 FIRST_ALPHA = 0.1  # beside rewards of size 1
-ALPHA_PACE = 3  # how many times as fast as a weight its logarithm moves
+ALPHA_LR_SCALE = 3  # the temperatures' learning rate, as a multiple of `lr`
 VALUED_CHOICES = 3  # of a step: each costs the critic a row for every option
 
 
@@ -33,7 +34,7 @@ class SACObjective(ReplayObjective):
         self.critic = TwinCritic(group, settings.architecture())
         self.target_critic = frozen_copy(self.critic)
         self._targets = Follower([self.critic], [self.target_critic])
-        self.temperatures = nn.ParameterList([torch.zeros(2)])
+        self.log_alpha = nn.Parameter(torch.zeros(2))
         choosing = torch.tensor(group.real_actions.sum(-1) > 1).flatten().nonzero()[:, 0]
         self.register_buffer("choosing", choosing, persistent=False)  # among the N x K entries
         self._has_values = not group.is_discrete
@@ -63,7 +64,7 @@ class SACObjective(ReplayObjective):
 
         outputs, features = actor.network.with_features(now)
         draw = actor.draw(outputs, now)
-        log_alpha = ALPHA_PACE * self.temperatures[0]
+        log_alpha = self.log_alpha
         alpha = FIRST_ALPHA * log_alpha.detach().exp()
         actor_loss, excess = q.new_zeros(()), q.new_zeros(2)  # of each kind's entropy over its target
         if len(self.choosing):
@@ -93,6 +94,9 @@ class SACObjective(ReplayObjective):
             {name: each.detach() for name, each in statistics.items()},
         )
         return self.with_extras(own, outputs, features, now, env_steps)
+
+    def parameter_groups(self, actor: Actor) -> list[ParameterGroup]:
+        return [ParameterGroup([self.log_alpha], lr_scale=ALPHA_LR_SCALE)]
 
     def complete(self, rows: Batch[np.ndarray], rng: np.random.Generator) -> Batch[np.ndarray]:
         """Adds the loss's noise, from the learner's own generator, so that a seed repeats on any device."""

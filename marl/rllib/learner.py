@@ -1,7 +1,5 @@
 """The base learner: its device, its optimisers, and gradient steps shared with other learners."""
 
-import itertools
-import math
 import os
 import socket
 from collections import defaultdict
@@ -27,20 +25,18 @@ from marl.cluster.process_setup import folders_of, set_up_process
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.cuda import deterministic
-from marl.devices.transfer import all_to_host, to_device
-from marl.errors import ConfigError, MarlError
+from marl.devices.transfer import to_device
 from marl.processes.memory import keep_freed_memory
 from marl.processes.process_state import own_generators
 from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
-from marl.training.flat_weights import FlatAdam, FlatWeights, held_still
 from marl.training.loop import Statistics
-from marl.training.skipped_updates import SkippedUpdates
+from marl.training.optimizer import ModuleOptimizer
+from marl.training.stored_moments import current_moments
 from marl.training.value_range import RewardRange
 
-MAX_SKIPPED = 200  # updates in a row
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
 Layouts = dict[str, dict[str, tuple[tuple[int, ...], np.dtype]]]  # of a replay, by group and column
 
@@ -66,25 +62,22 @@ class TeamLearner(LearnerInternals, TorchLearner):
         self.rng = np.random.default_rng(given["seed"])  # the same on every learner
         self._torch_seed = int(self.rng.integers(2**31))
         torch.manual_seed(self._torch_seed)
-        self._skipped: dict[str, SkippedUpdates] = defaultdict(lambda: SkippedUpdates(self.device))
-        self._weights: dict[str, FlatWeights] = {}
+        self._optimizers: dict[str, ModuleOptimizer] = {}
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
-        self._optimised: set[str] = set()
         if self.config.num_learners:  # only to be ended if it is stopped; an update may take any time
             Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
         Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
 
     def configure_optimizers_for_module(self, module_id: str, config: object = None) -> None:
-        self._weights[module_id] = FlatWeights(self.module[module_id].to(self.device))
+        module = self.module[module_id].to(self.device)
+        groups = module.objective.parameter_groups(module.actor)
+        self._optimizers[module_id] = ModuleOptimizer(
+            module, groups, self.settings, self.adam_epsilon, self.peers
+        )
 
-    def get_optimizer(self, module_id: str, *arguments: str, **keywords: str) -> torch.optim.Optimizer:
-        """A group's Adam, made at first use: torch takes seconds to import what its first one needs."""
-        if module_id not in self._optimised:
-            self._optimised.add(module_id)
-            vector = self._weights[module_id].vector
-            optimizer = FlatAdam(vector, self.adam_epsilon)
-            self.register_optimizer(module_id=module_id, optimizer=optimizer, params=[vector])
-        return super().get_optimizer(module_id, *arguments, **keywords)
+    def get_optimizer(self, module_id: str, *_: str, **__: str) -> torch.optim.Optimizer:
+        """The torch optimiser of a group's parameters that have none of their own."""
+        return self._optimizers[module_id].optimizers[0]
 
     def update(self, *, training_data: TrainingData, timesteps: dict[str, int], **_: object) -> Statistics:
         return self.learn_from(training_data.batch or training_data.batches[0], timesteps)
@@ -94,14 +87,13 @@ class TeamLearner(LearnerInternals, TorchLearner):
         self.timesteps, self.env_steps = timesteps, timesteps["num_env_steps_sampled_lifetime"]
         lr, results = scheduled(self.settings.lr, self.env_steps), Statistics()
         for name, stream in rollout.streams.items():
-            self.get_optimizer(name).param_groups[0]["lr"] = lr
+            self._optimizers[name].begin_round(self.env_steps)
             self.statistics: dict[str, float | Tensor] = {"lr": lr}
-            self._skipped[name].begin_round()
             repeatable = deterministic() if self.settings.devices.deterministic else nullcontext()
             with repeatable, own_generators([self._torch_seed, self.env_steps, len(results)], self.device):
                 self.learn(name, stream)
             self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
-            results[name] = self._round_statistics(name)
+            results[name] = self._optimizers[name].end_round(name, self.statistics)
             value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
             if self._reward_ranges[name].is_exceeded_by(value, self.settings.gamma):
                 low, high = self._reward_ranges[name].values(self.settings.gamma)
@@ -141,39 +133,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
     def optimizer_step(self, name: str, batch: Batch[Tensor]) -> None:
         """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
-        weights = self._weights[name]
-        gradient = weights.gradient(loss)
-        loss, optimizer = loss.detach(), self.get_optimizer(name)
-        gradient += 0 * loss  # through the gradient, every learner comes to know of a loss that is not finite
-        norm = torch.linalg.vector_norm(self.mean_over_learners(gradient))
-        if self.settings.grad_clip:
-            gradient *= (self.settings.grad_clip / norm.double()).clamp(max=1)
-        is_finite, idle = norm < math.inf, None
-        if self.peers > 1 or not weights.all_reached:
-            idle = self.mean_over_learners(weights.reached().clone()) == 0
-        with held_still(weights.vector, optimizer, idle):
-            if isinstance(optimizer, FlatAdam):
-                optimizer.step_unless(~is_finite)
-            elif is_finite:  # a subclass has brought its own
-                optimizer.step()
-        self._skipped[name].note(loss, is_finite)
-
-    def _round_statistics(self, name: str) -> dict[str, float]:
-        skipped = self._skipped[name]
-        every = self.statistics | {"skipped_updates": skipped.count, "total_loss": skipped.last_loss}
-        tensors = {key: value.detach() for key, value in every.items() if isinstance(value, Tensor)}
-        in_a_row, *fetched = all_to_host([skipped.in_a_row, *tensors.values()])
-        if in_a_row >= MAX_SKIPPED:
-            raise MarlError(
-                f"The loss of the group {name!r}, or its gradient, was not finite in {MAX_SKIPPED} updates "
-                "in a row. Check the size of the rewards and observations, `lr`, and any network of your own."
-            )
-        found = {
-            key: float(value) for key, value in (every | dict(zip(tensors, fetched, strict=True))).items()
-        }
-        if math.isnan(found["total_loss"]):  # no update was made
-            del found["total_loss"]
-        return found
+        self._optimizers[name].step(loss)
 
     def get_state(
         self, components: Components = None, *, not_components: Components = None, **options: object
@@ -183,14 +143,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
             inner = self._parts_wanted("rl_module", components)
             state["rl_module"] = self.module.get_state(components=inner, **options)
         if self._is_wanted("optimizer", components, not_components):
-            state["optimizer"] = {
-                name: {
-                    str(index): {key: value.cpu().numpy().copy() for key, value in moments.items()}
-                    for index, moments in self.get_optimizer(name).state_dict()["state"].items()
-                }
-                for name in self.module.keys()  # noqa: SIM118 (not a dict)
-            }
-            state["optimizer_layout"] = {name: each.layout for name, each in self._weights.items()}
+            state["optimizer"] = {name: each.get_state() for name, each in self._optimizers.items()}
             state["random"] = self.rng.bit_generator.state
             state["reward_ranges"] = {name: vars(each).copy() for name, each in self._reward_ranges.items()}
         return state
@@ -213,21 +166,8 @@ class TeamLearner(LearnerInternals, TorchLearner):
     def set_state(self, state: StateDict) -> None:
         """Loads what `get_state` gave. Unlike RLlib's, this also goes back to older weights."""
         self.module.set_state(self._trained_groups(state, "rl_module"))
-        for name, saved in self._trained_groups(state, "optimizer").items():
-            optimizer = self.get_optimizer(name)
-            moments = {int(i): {key: torch.tensor(a) for key, a in each.items()} for i, each in saved.items()}
-            for entry, key in itertools.product(moments.values(), ("exp_avg", "exp_avg_sq")):
-                layout, added = (
-                    state.get("optimizer_layout", {}).get(name),
-                    self.module[name].objective.added_size,
-                )
-                try:
-                    entry[key] = self._weights[name].arranged(entry[key], layout, added)
-                except ValueError as error:
-                    raise ConfigError(
-                        f"The saved optimiser of {name!r} belongs to another network. {error}"
-                    ) from None
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+        for name in self._trained_groups(state, "optimizer"):
+            self._optimizers[name].set_state(current_moments(state, name, self.module[name].trained_names()))
         for name, saved in self._trained_groups(state, "reward_ranges").items():
             self._reward_ranges[name] = RewardRange(**saved)
         if "random" in state:

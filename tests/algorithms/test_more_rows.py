@@ -115,9 +115,9 @@ def test_a_checkpoint_goes_on_with_more_rows(name, settings):
     for then, now in zip(
         *(learner_of(path)["optimizer"].values() for path in ("narrow", "wide")), strict=True
     ):
-        np.testing.assert_array_equal(
-            *(each["0"]["exp_avg"][each["0"]["exp_avg"] != 0] for each in (then, now))
-        )
+        assert then.keys() == now.keys()
+        for moments in ([each[key]["exp_avg"] for each in (then, now)] for key in then):
+            np.testing.assert_array_equal(*(each[each != 0] for each in moments))
 
 
 def test_one_long_sequence_costs_its_episode_and_the_limit_can_then_be_raised():

@@ -16,7 +16,6 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 from harness import (
     MARL,
     built,
@@ -37,7 +36,6 @@ from marl.experiments.sweeps.folder import SweepFolder
 from marl.runs import checkpoint
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
-from marl.training.flat_weights import FlatWeights
 
 TRAIN = ["train", "cue-matching", "--out", "run", "checkpoint_every_s=0.001"]
 ENDLESS = [*TRAIN[:-1], "stop.env_steps=null", "num_cpus_per_env_runner=0.5"]
@@ -188,18 +186,6 @@ def test_a_random_opponent_goes_on_where_it_was():
         assert generator(first) != generator(second)
         second.restore_from_path(first.save_to_path("saved"))
         assert generator(first) == generator(second)
-
-
-def test_adams_moments_follow_their_parameters_names():
-    def weights(**sizes):
-        return FlatWeights(
-            torch.nn.ParameterDict([(name, torch.zeros(size)) for name, size in sizes.items()])
-        )
-
-    saved, layout = torch.tensor([1.0, 1, 2, 2, 2]), weights(a=2, b=3).layout
-    assert weights(b=3, new=1, a=2).arranged(saved, layout, 0).tolist() == [2, 2, 2, 0, 1, 1]
-    with pytest.raises(ValueError, match="a has another size"):
-        weights(a=3, b=2).arranged(saved, layout, 0)
 
 
 @pytest.mark.parametrize("file", ["policy.onnx", "policy.pt2"])

@@ -12,8 +12,6 @@ import torch
 from fakes import notes
 from harness import built, config_for, events, learn, troubled, until
 
-from marl.training.flat_weights import FlatWeights
-
 HOLD = "[time.sleep(0.01) for _ in iter(Path('release').exists, True)]"
 
 
@@ -108,12 +106,3 @@ def test_libraries_keep_to_the_share_of_cores_until_the_run_ends():
     with built(config_for("ppo")):
         assert threads() == (1, 1, 1)
     assert threads() == before
-
-
-def test_weights_that_their_network_moves_still_learn():
-    layer = torch.nn.Linear(1, 1, bias=False)
-    weights = FlatWeights(layer)
-    layer.weight.data = torch.tensor([[3.0]])
-    assert weights.gradient(layer(torch.tensor([2.0])).sum()).tolist() == [2]
-    torch.optim.SGD([weights.vector], lr=1).step()
-    assert layer.weight.item() == 1

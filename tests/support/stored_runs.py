@@ -106,7 +106,10 @@ def resumed(run, copy):
     learner = Checkpoint(copy, "training").read("training")["learner_group"]["learner"]
     weights = {f"{group}/{key}": a for group, own in learner["rl_module"].items() for key, a in own.items()}
     return weights | {
-        f"{group}/adam/{key}": a for group, own in learner["optimizer"].items() for key, a in own["0"].items()
+        f"{group}/adam/{key}/{name}": a
+        for group, own in learner["optimizer"].items()
+        for name, state in own.items()
+        for key, a in state.items()
     }
 
 

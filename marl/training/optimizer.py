@@ -1,0 +1,196 @@
+"""The gradient step: parameter groups, clipping, skipping what is not finite, and the state to save."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from marl.config.settings import Settings
+from marl.devices.transfer import all_to_host
+from marl.errors import ConfigError, MarlError
+from marl.schema.values import ScheduleValue, scheduled
+
+MAX_SKIPPED = 200  # updates in a row
+
+
+@dataclass
+class ParameterGroup:
+    """Parameters that have their own optimiser, learning rate and gradient clip.
+
+    Attributes:
+        parameters: Parameters of the actor or the objective. Each may be in one group only.
+        lr: A learning rate or a schedule. By default, the run's `lr`.
+        lr_scale: A factor on that learning rate.
+        grad_clip: The largest norm of this group's gradient. By default, the run's `grad_clip`.
+        optimizer: Makes a torch optimiser from a list of the parameters. By default, fused Adam. On a GPU,
+            one that is not fused makes the host wait in each update.
+        frozen: While true, the parameters and their optimiser's state stay as they are. It may be changed
+            between updates.
+    """
+
+    parameters: Iterable[nn.Parameter]
+    lr: ScheduleValue | None = None
+    lr_scale: float = 1.0
+    grad_clip: float | None = None
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
+    frozen: bool = False
+
+    def __post_init__(self) -> None:
+        self.parameters = list(self.parameters)
+
+
+class ModuleOptimizer:
+    """Trains a module's parameters. Those in none of the `groups` form one more, with the run's settings.
+
+    A parameter that gets no gradient does not move. With several `learners`, gradients are averaged over
+    torch's default process group. With one, and fused optimisers, `step` never waits for a GPU.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        groups: Sequence[ParameterGroup],
+        settings: Settings,
+        adam_epsilon: float,
+        learners: int = 1,
+    ) -> None:
+        self._names: dict[Any, str] = {
+            each: name for name, each in module.named_parameters() if each.requires_grad
+        }
+        self._groups = _with_default_group(groups, self._names)
+        self._settings, self._adam_epsilon, self._learners = settings, adam_epsilon, learners
+        self._outcomes: list[Tensor] = []  # each update's loss and whether it was skipped, in turn
+        self._skipped_in_a_row = 0
+
+    @cached_property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """Each group's torch optimiser. They are made at first use, since that imports for seconds."""
+        return [
+            group.optimizer(list(group.parameters))
+            if group.optimizer
+            else torch.optim.Adam(group.parameters, eps=self._adam_epsilon, fused=True)
+            for group in self._groups
+        ]
+
+    def begin_round(self, env_steps: int) -> None:
+        """Sets the learning rates that the schedules give after this many env steps."""
+        self._outcomes.clear()
+        for group, optimizer in zip(self._groups, self.optimizers, strict=True):
+            lr = scheduled(self._settings.lr if group.lr is None else group.lr, env_steps)
+            for options in optimizer.param_groups:
+                options["lr"] = group.lr_scale * lr
+
+    def step(self, loss: Tensor) -> None:
+        """Takes one step down the gradient of `loss`. No group moves if it or any gradient is not finite."""
+        for parameter in self._names:
+            parameter.grad = None
+        loss.backward()
+        loss = loss.detach().view(())
+        size = (self._average_over_learners(loss) if self._learners > 1 else loss).abs()
+        steps = []
+        for group, optimizer in zip(self._groups, self.optimizers, strict=True):
+            gradients = [each.grad.flatten() for each in group.parameters if each.grad is not None]
+            if gradients and not group.frozen:
+                norm = torch.linalg.vector_norm(torch.cat(gradients))
+                size = size + norm
+                steps.append((optimizer, norm / (group.grad_clip or self._settings.grad_clip or math.inf)))
+        skipped = (~(size < math.inf)).float()
+        for optimizer, excess in steps:
+            _step_unless(skipped, optimizer, divisor=excess.clamp(min=1))
+        self._outcomes += [loss, skipped]
+
+    def end_round(self, name: str, metrics: Mapping[str, float | Tensor]) -> dict[str, float]:
+        """`metrics` as numbers, with `skipped_updates` and the `total_loss` of the last update that was made.
+
+        It waits for a GPU once. If updates keep being skipped, it raises an error about the agents `name`.
+        """
+        tensors = [torch.as_tensor(each, dtype=torch.float64) for each in metrics.values()]
+        *fetched, outcomes = all_to_host([*tensors, torch.stack(self._outcomes or [torch.zeros(0)])])
+        statistics = dict(zip(metrics, (each.item() for each in fetched), strict=True), skipped_updates=0.0)
+        for loss, skipped in outcomes.view(-1, 2).tolist():
+            statistics["skipped_updates"] += skipped
+            if not skipped:
+                statistics["total_loss"] = loss
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
+        if self._skipped_in_a_row >= MAX_SKIPPED:
+            raise MarlError(
+                f"The loss of the group {name!r}, or its gradient, was not finite in {MAX_SKIPPED} updates "
+                "in a row. Check the size of the rewards and observations, `lr`, and any network of your own."
+            )
+        return statistics
+
+    def get_state(self) -> dict[str, dict[str, Any]]:
+        """The optimisers' state as NumPy arrays, by parameter name: for Adam, its step count and moments."""
+        entries = [
+            (self._names[parameter], key, torch.as_tensor(value))
+            for optimizer in self.optimizers
+            for parameter, state in optimizer.state.items()
+            for key, value in state.items()
+            if value is not None
+        ]
+        saved: dict[str, dict[str, Any]] = {}
+        for (name, key, _), value in zip(entries, all_to_host([each[2] for each in entries]), strict=True):
+            saved.setdefault(name, {})[key] = value.numpy().copy()
+        return saved
+
+    def set_state(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        """Loads what `get_state` gave. A parameter that it lacks starts with a fresh state."""
+        for optimizer in self.optimizers:
+            names = [self._names[each] for options in optimizer.param_groups for each in options["params"]]
+            state = {
+                index: {key: torch.tensor(value) for key, value in saved[name].items()}
+                for index, name in enumerate(names)
+                if name in saved
+            }
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    def _average_over_learners(self, loss: Tensor) -> Tensor:
+        """Gives each parameter the learners' mean gradient, if any has one. Returns their mean loss."""
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._names]
+        has_gradient = loss.new_tensor([each.grad is not None for each in self._names])
+        message = torch.cat([each.flatten() for each in (loss, has_gradient, *gradients)])
+        distributed.all_reduce(message)
+        message /= self._learners
+        loss, shares, *means = message.split([1, len(gradients), *(each.numel() for each in gradients)])
+        for parameter, share, mean in zip(self._names, shares.tolist(), means, strict=True):
+            # Fused kernels need a gradient to be laid out in memory as its parameter is.
+            parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape)) if share else None
+        return loss[0]
+
+
+def _step_unless(skipped: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    """Steps on the gradients divided by `divisor`, unless `skipped` is 1."""
+    if optimizer.defaults.get("fused"):
+        # A fused optimiser reads these two attributes on the device, as it does under torch's GradScaler.
+        vars(optimizer).update(grad_scale=divisor, found_inf=skipped)
+        optimizer.step()
+    elif not skipped:
+        for options in optimizer.param_groups:
+            for parameter in options["params"]:
+                if parameter.grad is not None:
+                    parameter.grad /= divisor
+        optimizer.step()
+
+
+def _with_default_group(
+    groups: Sequence[ParameterGroup], names: Mapping[nn.Parameter, str]
+) -> list[ParameterGroup]:
+    """The groups that have something to train, after one of all the other trainable parameters."""
+    if not (isinstance(groups, Sequence) and all(isinstance(each, ParameterGroup) for each in groups)):
+        raise ConfigError("An objective's parameter_groups must return a list of ParameterGroup.")
+    rest = dict(names)
+    for group in groups:
+        group.parameters = [each for each in group.parameters if each.requires_grad]
+        for parameter in group.parameters:
+            if parameter not in names:
+                raise ConfigError(
+                    f"parameter_groups has a tensor of shape {list(parameter.shape)} that is not a parameter "
+                    "of the actor or the objective. Make it an attribute of one, so that it is saved."
+                )
+            if rest.pop(parameter, None) is None:
+                raise ConfigError(f"parameter_groups has {names[parameter]} twice. Keep it in one group.")
+    return [group for group in (ParameterGroup(rest), *groups) if group.parameters]
