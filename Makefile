@@ -6,7 +6,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 # One more worker than CI has cores, since many tests wait for other processes.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint test-quick install gpu-wheels
+.PHONY: docs demo test test-all lint test-quick install gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/marl train active-pose-demo
@@ -26,6 +26,10 @@ test-quick: .venv/installed-dev
 test-all: test
 	$(PYTEST) -m slow
 
+# Writes site/, and fails on a dead link or anchor.
+docs: .venv/installed-dev
+	$(BIN)/python -m mkdocs build
+
 install: .venv/installed
 
 gpu-wheels: .venv/installed
@@ -41,7 +45,7 @@ gpu-wheels: .venv/installed
 
 # UnrealCV's client and rtmlib, outside checks on the simulator and the decoders, would bring a second OpenCV.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev,doom,envs,export,models,search]'
+	$(INSTALL) --editable '.[dev,docs,doom,envs,export,models,search]'
 	$(INSTALL) --no-deps unrealcv rtmlib
 	$(COMPILE)
 	touch $@

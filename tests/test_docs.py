@@ -19,15 +19,6 @@ def test_the_settings_tables_match_the_code():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
-        file = page.parent / (target or page.name)
-        assert file.exists()
-        headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_experiment_in_the_manual_is_accepted_and_its_python_compiles(page):
     if page.name == "extending.md":
         pytest.skip("test_extending.py runs it")
