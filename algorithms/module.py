@@ -18,7 +18,7 @@ from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
-from marl.training.stored_moments import current_weights
+from marl.learning.stored_moments import current_weights
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
 log_once("RLModule(config=[RLModuleConfig object])")

@@ -13,7 +13,7 @@ from marl.algorithms.replay_snapshot import ColumnSnapshot
 from marl.cluster.compat import Components
 from marl.config.algorithm_settings import ReplaySettings
 from marl.processes.signals import uninterrupted
-from marl.rllib.learner import GATHERED_BYTES, Layouts, TeamLearner, split
+from marl.learning.learner import GATHERED_BYTES, Layouts, TeamLearner, split
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 from marl.training.loop import EPISODES

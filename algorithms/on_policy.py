@@ -8,7 +8,7 @@ from torch import Tensor
 
 from marl.config.algorithm_settings import PPOSettings
 from marl.devices.transfer import all_to_host, to_device
-from marl.rllib.learner import GATHERED_BYTES, TeamLearner, split
+from marl.learning.learner import GATHERED_BYTES, TeamLearner, split
 from marl.sampling.batch import Batch, columns, map_columns
 
 # Of the rows in which none of a group acts, as between its turns. Their values matter only at a cut.

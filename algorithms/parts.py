@@ -7,7 +7,7 @@ from marl.algorithms.objectives.sac import SACObjective
 from marl.algorithms.off_policy import OffPolicyLearner
 from marl.algorithms.on_policy import OnPolicyLearner
 from marl.config.algorithm_settings import DQNSettings, PPOSettings, QMIXSettings, QSettings, SACSettings
-from marl.training.optimizer import ParameterGroup
+from marl.learning.optimizer import ParameterGroup
 
 __all__ = [
     "DQNSettings",

@@ -16,7 +16,7 @@ from marl.config.settings import Settings
 from marl.errors import ConfigError
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import TeamLearner
+from marl.learning.learner import TeamLearner
 from marl.rllib.module_spec import Parts
 
 

@@ -18,7 +18,7 @@ from marl.envs.specs.targets import predicted
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
-from marl.training.optimizer import ParameterGroup
+from marl.learning.optimizer import ParameterGroup
 
 logger = logging.getLogger("marl")
 LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}

@@ -16,7 +16,7 @@ from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, wi
 from marl.config.algorithm_settings import SACSettings
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch, map_columns
-from marl.training.optimizer import ParameterGroup
+from marl.learning.optimizer import ParameterGroup
 
 FIRST_ALPHA = 0.1  # beside rewards of size 1
 ALPHA_LR_SCALE = 3  # the temperatures' learning rate, as a multiple of `lr`

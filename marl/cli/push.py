@@ -18,7 +18,7 @@ def push(
     ] = False,
 ) -> None:
     """Give a running job's vision model new weights."""
-    from marl.experiments.pushing import request_push
+    from marl.runs.pushing import request_push
 
     with exit_status():
         name = request_push(run.expanduser(), weights.expanduser(), model, keep_replay)

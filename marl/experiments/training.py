@@ -15,7 +15,7 @@ from marl.devices.report import Placement
 from marl.envs.registry import find_callable
 from marl.errors import ConfigError, MarlError
 from marl.experiments import bottleneck
-from marl.experiments.pushing import serve_pushes
+from marl.runs.pushing import serve_pushes
 from marl.experiments.resuming import Resumption
 from marl.processes.events import text_of
 from marl.processes.signals import uninterrupted

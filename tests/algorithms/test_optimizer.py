@@ -8,8 +8,8 @@ from torch import nn
 
 from marl.config.algorithm_settings import PPOSettings
 from marl.errors import ConfigError, MarlError
-from marl.training.optimizer import MAX_SKIPPED, ModuleOptimizer, ParameterGroup
-from marl.training.stored_moments import current_moments
+from marl.learning.optimizer import MAX_SKIPPED, ModuleOptimizer, ParameterGroup
+from marl.learning.stored_moments import current_moments
 
 BOTH_KINDS = pytest.mark.parametrize("fused", [True, False])
 

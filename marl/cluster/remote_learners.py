@@ -21,7 +21,7 @@ from marl.config.settings import Settings
 from marl.devices.plan import Plan
 from marl.envs.specs.groups import Team
 from marl.errors import EnvError, PlacementError
-from marl.rllib.learner import TeamLearner
+from marl.learning.learner import TeamLearner
 from marl.rllib.module_spec import module_spec
 from marl.runs.event_log import EventLog
 from marl.runs.tensor_file import Streamed

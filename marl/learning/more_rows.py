@@ -12,7 +12,7 @@ from marl.envs.specs.rows import added_columns, rows_of, with_rows
 from marl.files import Json
 from marl.rllib.module_spec import module_spec
 from marl.runs.checkpoint import Checkpoint, SavedActor
-from marl.training.stored_moments import current_moments
+from marl.learning.stored_moments import current_moments
 
 
 def with_more_rows(saved: Checkpoint, config: AlgorithmConfig, settings: Settings, team: Team) -> Checkpoint:

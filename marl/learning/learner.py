@@ -33,9 +33,9 @@ from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
 from marl.training.loop import Statistics
-from marl.training.optimizer import ModuleOptimizer
-from marl.training.stored_moments import current_moments
-from marl.training.value_range import RewardRange
+from marl.learning.optimizer import ModuleOptimizer
+from marl.learning.stored_moments import current_moments
+from marl.learning.value_range import RewardRange
 
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
 Layouts = dict[str, dict[str, tuple[tuple[int, ...], np.dtype]]]  # of a replay, by group and column

@@ -1,0 +1,1 @@
+"""Learners: each group's networks and optimisers, and the updates that train them."""
