@@ -1,50 +1,37 @@
-"""The algorithms' RLModule."""
+"""One group's networks: its actor, and the objective that trains it."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.util import log_once
-from torch import Tensor
+from torch import Tensor, nn
 
 from marl.algorithms.nn.actors import Actor, QActor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
 from marl.algorithms.restoring import ACTORS, blank_actor, restore_actor
 from marl.algorithms.widening import Widening
+from marl.config.settings import Settings
+from marl.learning.parts import Parts
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 from marl.learning.stored_moments import current_weights
 
-# RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
-log_once("RLModule(config=[RLModuleConfig object])")
 
+class GroupModule(nn.Module):
+    """A group's actor and, unless `inference_only`, the objective that trains it."""
 
-class GroupModule(TorchRLModule):
-    """A group's RLModule: an actor, and on a learner the objective that trains it."""
+    # For the runners and the trainer, which are below this package and cannot import it.
+    restore_actor, blank_actor, widening = staticmethod(restore_actor), staticmethod(blank_actor), Widening
 
-    restore_actor = staticmethod(restore_actor)  # for runners, which may not import the algorithms
-    blank_actor, widening = staticmethod(blank_actor), Widening  # likewise, for the trainer
-
-    @staticmethod
-    def spaces(group: Group) -> dict[str, spaces.Space]:
-        """The spaces of the group's padded arrays, as arguments of an RLModuleSpec."""
-        observed = spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size))
-        shape = (len(group.agents), group.action_width)
-        counts = np.full(shape, group.choices)
-        acted = spaces.MultiDiscrete(counts) if group.is_discrete else spaces.Box(-1, 1, shape)
-        return {"observation_space": observed, "action_space": acted}
-
-    def setup(self) -> None:
-        self.group, self.settings = self.model_config["group"], self.model_config["settings"]
-        objective = self.model_config["parts"].objective
+    def __init__(self, group: Group, settings: Settings, parts: Parts, inference_only: bool) -> None:
+        nn.Module.__init__(self)
+        self.group, self.settings, self.parts = group, settings, parts
         try:
             self.actor = self._new_actor()
-            self.objective = None if self.inference_only else objective(self.actor, self.group, self.settings)
+            self.objective = None if inference_only else parts.objective(self.actor, group, settings)
         except AttributeError as error:  # RLlib would take it for an old kind of module, and hide it
             raise ConfigError(f"A network could not be built: {error}") from error
         if not isinstance(self.objective, Objective | None):
@@ -62,6 +49,7 @@ class GroupModule(TorchRLModule):
         return [name for name, each in self.named_parameters() if each.requires_grad]
 
     def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
+        """Its weights as arrays. With `inference_only`, just those that runners act with."""
         acting = self.actor if self.objective is None else self.objective.acting(self.actor)
         tensors = acting.state_dict(prefix="actor.") if inference_only else self.state_dict()
         fetched = all_to_host(list(tensors.values()))
@@ -77,13 +65,13 @@ class GroupModule(TorchRLModule):
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 
     def _new_actor(self) -> Actor:
-        kind, architecture = self.model_config["parts"].actor, self.settings.architecture()
+        kind, architecture = self.parts.actor, self.settings.architecture()
         if kind == "q":
             return QActor(self.group, architecture, self.settings)
         return ACTORS[kind](self.group, architecture)
 
-    def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
-        """For RLlib's `forward_inference`: scores `[B, N, K * A]` for `obs` `[B, N, D]`.
+    def infer(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
+        """The actor's scores `[B, N, K * A]` for `obs` `[B, N, D]`.
 
         `batch` may also hold a stream's other fields. Action values are in the env's own units of reward.
         """

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from ray.rllib.utils.typing import StateDict
 from torch import Tensor
 
 from marl.algorithms.replay import EpisodeReplay, Replay, check_memory, least_row_bytes
 from marl.algorithms.replay_snapshot import ColumnSnapshot
-from marl.cluster.compat import Components
 from marl.config.algorithm_settings import ReplaySettings
 from marl.processes.signals import uninterrupted
-from marl.learning.learner import GATHERED_BYTES, Layouts, TeamLearner, split
+from marl.learning.learner import GATHERED_BYTES, Components, Layouts, State, TeamLearner, is_wanted, split
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 from marl.training.loop import EPISODES
@@ -28,8 +26,7 @@ class OffPolicyLearner(TeamLearner):
 
     def build(self) -> None:
         super().build()
-        plan = self.config.learner_config_dict["plan"]
-        sharing = Counter(each.node for each in plan.processes if each.demand.learns)
+        sharing = Counter(each.node for each in self.spec.plan.processes if each.demand.learns)
         sizes = [least_row_bytes(each.group, each.actor.memory_size) for each in self.module.values()]
         check_memory(self.settings, sizes, max(sharing.values()))
         self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
@@ -76,15 +73,15 @@ class OffPolicyLearner(TeamLearner):
                 clock["targets"] = clock["trained"]
 
     def get_state(
-        self, components: Components = None, *, not_components: Components = None, **options: object
-    ) -> StateDict:
-        state = super().get_state(components, not_components=not_components, **options)
-        if self._is_wanted("replay", components, not_components):
+        self, components: Components = None, *, not_components: Components = None, inference_only: bool = False
+    ) -> State:
+        state = super().get_state(components, not_components=not_components, inference_only=inference_only)
+        if is_wanted("replay", components, not_components):
             state["replay"] = {name: replay.contents() for name, replay in self._replays.items()}
             state["clocks"] = {name: dict(clock) for name, clock in self._clocks.items()}
         return state
 
-    def snapshot(self, key: str) -> tuple[StateDict, Layouts]:
+    def snapshot(self, key: str) -> tuple[State, Layouts]:
         state = self.get_state(not_components="replay")
         state["clocks"] = {name: dict(clock) for name, clock in self._clocks.items()}
         self._snapshots[key] = held = {name: replay.snapshot() for name, replay in self._replays.items()}
@@ -104,7 +101,7 @@ class OffPolicyLearner(TeamLearner):
         self._replays = {name: self._new_replay() for name in self._replays}
         return True
 
-    def set_state(self, state: StateDict) -> None:
+    def set_state(self, state: State) -> None:
         super().set_state(state)
         for name, contents in self._trained_groups(state, "replay").items():
             self._replays[name] = self._new_replay()

@@ -1,148 +1,187 @@
-"""Starting the learners, and starting them again when one is lost."""
+"""Learners in Ray actors: starting them, connecting them, and replacing them all when one is lost."""
 
+import os
+import socket
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
 from operator import methodcaller
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
-import numpy as np
+import psutil
 import ray
 from ray.actor import ActorHandle
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.utils.typing import StateDict
 from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch import distributed
 
-from marl.cluster import compat, scheduling
+from marl.cluster import scheduling
 from marl.cluster.failure import Failure, attempt, unwrap
-from marl.config.settings import Settings
-from marl.devices.plan import Plan
-from marl.envs.specs.groups import Team
+from marl.cluster.process_setup import set_up_process
+from marl.cluster.shipping import Folders
+from marl.devices.assignment import DeviceAssignment
 from marl.errors import EnvError, PlacementError
-from marl.learning.learner import TeamLearner
-from marl.rllib.module_spec import module_spec
+from marl.learning.learner import LearnerSpec, State, Statistics, TeamLearner
+from marl.learning.learner_pool import Ask, LearnerPool
+from marl.processes.watchdog import Watchdog
 from marl.runs.event_log import EventLog
-from marl.runs.tensor_file import Streamed
 from marl.sampling.rollout import Rollout
-from marl.training.loop import Statistics
 
 T = TypeVar("T")
+Create = Callable[..., TeamLearner]
 COPY_EVERY_S = 10
-FREEING_S = 5  # for Ray to take back what lost learners held
+FREEING_S = 5  # for Ray to take back the resources of lost learners
 
 
-class Learners:
-    """RLlib's LearnerGroup, kept alive. Every learner holds the whole state, so a survivor can seed more."""
+class LearnerProcess:
+    """The Ray actor that holds one learner."""
+
+    def start(self, create: Create, spec: LearnerSpec, folders: Folders, rank: int, peers: int) -> object:
+        """Builds the learner. Returns a Failure if that raises, since Ray would bury the error's type."""
+
+        def build() -> None:
+            self._setup = ExitStack()
+            role = set_up_process(spec.settings, folders, spec.plan, "learner", rank)
+            assignment = self._setup.enter_context(role)
+            # It ends the process only if that is frozen: an update may take any time.
+            Watchdog(spec.settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
+            self._learner = create(spec=spec, assignment=assignment, rank=rank, peers=peers)
+
+        return attempt(build)
+
+    def apply(self, function: Callable[[TeamLearner], T]) -> T | Failure:
+        """The function's result on the learner, or its Failure."""
+        return attempt(function, self._learner)
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        """Listens for the other learners, on this node's Ray address alone, and returns that address."""
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0))
+        port = listener.getsockname()[1]
+        self._store = distributed.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def join_rendezvous(self, host: str, port: int) -> None:
+        """Joins the learners' process group, at the address that `open_rendezvous` returned."""
+        # Left to itself, Gloo takes the address of the host's name, which peers often cannot reach.
+        mine = "127.0.0.1" if host.startswith("127.") else ray.util.get_node_ip_address()
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == mine for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        distributed.init_process_group(
+            "gloo",  # NCCL refuses two learners on one GPU
+            store=distributed.TCPStore(host, port),
+            rank=self._learner.rank,
+            world_size=self._learner.peers,
+            timeout=timedelta(minutes=5),
+        )
+
+
+class RemoteLearnerPool(LearnerPool):
+    """Learners in Ray actors. Each holds the whole state, so a survivor can restore the others.
+
+    If the cluster has no room left for any, the trainer's own process learns, on the devices of `fallback`.
+    """
 
     def __init__(
-        self, config: AlgorithmConfig, settings: Settings, plan: Plan, team: Team, log: EventLog
+        self, create: Create, spec: LearnerSpec, folders: Folders, fallback: DeviceAssignment, log: EventLog
     ) -> None:
-        self._settings, self._plan, self._log, self._failures = settings, plan, log, 0
-        self._config = config = config.copy(copy_frozen=False)
-        seed = np.random.SeedSequence(settings.seed).entropy
-        config.learner_config_dict = {"settings": settings, "plan": plan, "seed": seed}
-        config.num_cpus_per_learner = settings.num_cpus_per_learner
-        self._spec = module_spec(config, team, settings, inference_only=False)
-        self._copy: StateDict = {}  # without replay, for when no learner survives
+        super().__init__(None)
+        self._create, self._spec, self._folders, self._fallback = create, spec, folders, fallback
+        self._settings, self._log, self._failures = spec.settings, log, 0
+        self._actors: list[ActorHandle] = []
+        self._copy: State = {}  # without replay, for when no learner survives
         self._room: PlacementGroup | None = None
-        count = 0 if settings.local else settings.num_learners
-        if not self._reserve(count, scheduling.SCHEDULING_TIMEOUT_S):
+        if not self._reserve(count := spec.settings.num_learners, scheduling.SCHEDULING_TIMEOUT_S):
             raise PlacementError(
                 f"Ray found no room for {count} learners in {scheduling.SCHEDULING_TIMEOUT_S} s. A node "
-                f"may be lost, or others may hold parts of the cards. Free: {ray.available_resources()}."
+                f"may be lost, or other jobs may hold parts of the GPUs. Free: {ray.available_resources()}."
             )
         try:
             self._start(count)
+            self._take_copy()
         except BaseException:
-            scheduling.release(self._room)
+            self.stop()
             raise
-        self._take_copy()
 
     def update(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
-        """Learns from the rollout. Returns the first learner's statistics, or none if one was lost."""
-        if self.group.is_local:
-            return self.group.update(batches=[rollout], timesteps=timesteps)[0]
+        """Returns the first learner's statistics. If a learner is lost, the rollout is skipped."""
+        if self.local:
+            return super().update(rollout, timesteps)
         shared = ray.put(rollout)
-        results = self.each(lambda learner: learner.learn_from(ray.get(shared), timesteps), again=False)
+        results = self._call(lambda learner: learner.learn_from(ray.get(shared), timesteps), again=False)
         if results:
             self._failures = 0
         if time.monotonic() - self._copied_at > COPY_EVERY_S:
             self._take_copy()
         return results[0] if results else {}
 
-    def get_state(self, **options: object) -> StateDict:
-        """The first learner's state."""
-        return self.each(methodcaller("get_state", **options), first_only=True)[0]
+    def each(self, function: Callable[[TeamLearner], T]) -> list[T]:
+        return self._call(function)
 
-    @contextmanager
-    def snapshot(self) -> Iterator[StateDict]:
-        """The first learner's state, whose replay another thread may read in pieces during learning."""
-        key = uuid.uuid4().hex
-        ((state, layouts),) = self.each(methodcaller("snapshot", key), first_only=True)
-        learner, is_local = compat.learners_of(self.group)[0], self.group.is_local
+    def first(self, function: Callable[[TeamLearner], T]) -> T:
+        return self._call(function, count=1)[0]
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self._take_copy()
+
+    def stop(self) -> None:
+        while self._actors and ray.is_initialized():
+            ray.kill(self._actors.pop())  # a graceful end would wait for a learner that is stuck
+        scheduling.release(self._room)
+        self._room = None
+
+    def _bound_to_first(self) -> Ask:
+        actors = self._actors[:1]
 
         def ask(function: Callable[[TeamLearner], T]) -> T:
-            results = [function(learner)] if is_local else _call([learner], function)
-            if results is None:
+            if (results := _apply(actors, function)) is None:
                 raise OSError("The learner was lost while its replay was being saved.")
             return unwrap(results[0])
 
-        def pieces(group: str, column: str) -> Iterator[np.ndarray]:
-            while (piece := ask(methodcaller("read_snapshot", key, group, column))) is not None:
-                yield piece
+        return self.first if self.local else ask
 
-        if layouts:
-            state["replay"] = {
-                group: {
-                    name: Streamed(shape, dtype, pieces(group, name)) for name, (shape, dtype) in each.items()
-                }
-                for group, each in layouts.items()
-            }
-        try:
-            yield state
-        finally:
-            with suppress(OSError):
-                ask(methodcaller("drop_snapshot", key))
-
-    def set_state(self, state: StateDict) -> None:
-        """Gives every learner whichever parts `state` has."""
-        self.each(methodcaller("set_state", state))
-        self._take_copy()
-
-    def each(
-        self, function: Callable[[TeamLearner], T], first_only: bool = False, again: bool = True
+    def _call(
+        self, function: Callable[[TeamLearner], T], count: int | None = None, again: bool = True
     ) -> list[T]:
-        """The function's results. If a learner is lost all are replaced, and with `again` get the call."""
-        if self.group.is_local:
-            return list(map(function, compat.learners_of(self.group)))
-        while True:
-            results = _call(compat.learners_of(self.group)[: 1 if first_only else None], function)
-            if results is not None:
+        """The first `count` learners' results. If one is lost, all are replaced and called `again`."""
+        while not self.local:
+            if (results := _apply(self._actors[:count], function)) is not None:
                 return [unwrap(result) for result in results]
             self._replace()
             if not again:
                 return []
-
-    def stop(self) -> None:
-        """Ends them all."""
-        compat.kill_learners(self.group)
-        scheduling.release(self._room)
-        self._room = None
+        return [function(self.local)]
 
     def _take_copy(self) -> None:
-        if not self.group.is_local:
-            self._copy = self.get_state(not_components="replay")
+        self._copy = self.first(methodcaller("get_state", not_components="replay"))
         self._copied_at = time.monotonic()
 
     def _start(self, count: int) -> None:
-        self._config.num_learners = count
-        options = scheduling.learner_options(self._plan)
-        self.group = compat.build_learner_group(self._config, self._spec, self._room, options)
-        if count > 1:
-            (address,) = self.each(methodcaller("open_rendezvous"), first_only=True)
-            self.each(methodcaller("join_rendezvous", *address))
+        if not count:
+            self.local = self._create(spec=self._spec, assignment=self._fallback)
+            return
+        options = scheduling.learner_options(self._spec.plan)
+        if self._room:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._room)
+        cpus, gpus = self._settings.num_cpus_per_learner, self._settings.num_gpus_per_learner
+        # With task events, Ray's record of calls would grow for as long as the run lasts.
+        process = ray.remote(num_cpus=cpus, num_gpus=gpus, enable_task_events=False, **options)(LearnerProcess)
+        self._actors = actors = [process.remote() for _ in range(count)]
+        arguments = self._create, self._spec, self._folders
+        try:
+            for result in ray.get([each.start.remote(*arguments, i, count) for i, each in enumerate(actors)]):
+                unwrap(result)
+            if count > 1:
+                address = ray.get(actors[0].open_rendezvous.remote())
+                ray.get([each.join_rendezvous.remote(*address) for each in actors])
+        except ray.exceptions.RayError as error:
+            raise EnvError(f"A learner could not be started. {str(error).strip().splitlines()[-1]}") from error
 
     def _replace(self) -> None:
         self._failures += 1
@@ -151,7 +190,7 @@ class Learners:
                 f"A learner's process died, {self._failures} times in a row with no update between. Its node "
                 "may be short of memory: see replay_memory_mb."
             )
-        states = (_call([actor], methodcaller("get_state")) for actor in compat.learners_of(self.group))
+        states = (_apply([actor], methodcaller("get_state")) for actor in self._actors)
         state = next((each[0] for each in states if each and isinstance(each[0], dict)), None)
         if state:
             self._copy = {key: part for key, part in state.items() if key != "replay"}
@@ -159,27 +198,26 @@ class Learners:
         # A node may be gone, or waiting runners may have taken the room.
         count = next(n for n in range(self._settings.num_learners, -1, -1) if self._reserve(n, FREEING_S))
         self._start(count)
-        self.each(methodcaller("set_state", state or self._copy), again=False)
+        self._call(methodcaller("set_state", state or self._copy), again=False)
         source = "a survivor's state" if state else "a recent copy of their weights, with no replay"
         who = f"{count} of {self._settings.num_learners} go" if count else "None fits, so the trainer goes"
         self._log.note("learner_restart", f"A learner was lost. {who} on from {source}.")
 
-    def _reserve(self, count: int, patience_s: float) -> bool:
-        """Whether there is room for so many. Ray Train would wait for it for ever."""
+    def _reserve(self, count: int, timeout_s: float) -> bool:
+        """Whether there is room for so many learners. Ray would let an actor wait for it for ever."""
         bundle = {"CPU": self._settings.num_cpus_per_learner, "GPU": self._settings.num_gpus_per_learner}
         if not count or not any(bundle.values()):
             return True
         if trials := ray.util.get_current_placement_group():  # Tune has reserved it, but a node may be gone
-            return trials.wait(patience_s)
-        self._room = scheduling.reserve([bundle] * count, patience_s)
+            return trials.wait(timeout_s)
+        self._room = scheduling.reserve([bundle] * count, timeout_s)
         return self._room is not None
 
 
-def _call(actors: list[ActorHandle], function: Callable[[TeamLearner], T]) -> list[T | Failure] | None:
-    """Each one's result, once all have ended the call. None if any is lost."""
+def _apply(actors: list[ActorHandle], function: Callable[[TeamLearner], Any]) -> list[Any] | None:
+    """Each learner's result or Failure, once all have finished the call. None if any of them is lost."""
     results, lost = [], False
-    calls = [actor.apply.options(enable_task_events=False) for actor in actors]  # Ray's record would grow
-    for pending in [call.remote(partial(attempt, function)) for call in calls]:
+    for pending in [actor.apply.remote(function) for actor in actors]:
         try:
             results.append(ray.get(pending))
         except ray.exceptions.RayError:

@@ -6,7 +6,9 @@ from typing import Any
 
 from marl.envs.registry import check_module, find_callable, import_named
 from marl.errors import ConfigError
+from marl.schema.section import Values
 
+CODE_KEYS = ("mixer", "extra_loss")
 registered_algorithms: dict[str, Any] = {}  # the classes, by `module:name`
 
 
@@ -30,3 +32,9 @@ def importable_name(code: object, registered_as: str = "") -> str | None:
     """The `module:name` by which another program can find a class or a function, if there is one."""
     module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "<instance>")
     return None if module == "__main__" or "<" in name else f"{module}:{registered_as or name}"
+
+
+def named_code(settings: Values) -> Values:
+    """Settings whose `mixer` and `extra_loss` are given by name, where they have one."""
+    given = {key: code for key in CODE_KEYS if callable(code := settings.get(key))}
+    return settings | {key: importable_name(code) or code for key, code in given.items()}

@@ -1,74 +1,82 @@
 """The base learner: its device, its optimisers, and gradient steps shared with other learners."""
 
-import os
-import socket
 from collections import defaultdict
-from contextlib import ExitStack, nullcontext
-from datetime import timedelta
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
 from operator import itemgetter
-from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
-import psutil
-import ray
 import torch
-import torch.distributed as distributed
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.core.learner.training_data import TrainingData
-from ray.rllib.utils.typing import StateDict
-from torch import Tensor
+from torch import Tensor, distributed
 
-from marl.cluster.compat import Components, LearnerInternals
-from marl.cluster.process_setup import folders_of, set_up_process
 from marl.config.settings import Settings
-from marl.devices.assignment import DeviceAssignment, current_assignment
-from marl.devices.cuda import deterministic
+from marl.devices.assignment import DeviceAssignment
+from marl.devices.cuda import deterministic, prepare_determinism
+from marl.devices.plan import Plan
 from marl.devices.transfer import to_device
+from marl.envs.hosting.server import seed_globals
+from marl.envs.specs.groups import Team
+from marl.learning.optimizer import ModuleOptimizer
+from marl.learning.parts import Modules, Parts
+from marl.learning.stored_moments import current_moments
+from marl.learning.value_range import RewardRange
 from marl.processes.memory import keep_freed_memory
 from marl.processes.process_state import own_generators
-from marl.processes.watchdog import Watchdog
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
-from marl.training.loop import Statistics
-from marl.learning.optimizer import ModuleOptimizer
-from marl.learning.stored_moments import current_moments
-from marl.learning.value_range import RewardRange
 
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
 Layouts = dict[str, dict[str, tuple[tuple[int, ...], np.dtype]]]  # of a replay, by group and column
+Statistics = dict[str, dict[str, float]]  # of the last update, by group
+State = dict[str, Any]
+Components = str | Collection[str] | None  # names of a state's parts
 
 
-class TeamLearner(LearnerInternals, TorchLearner):
+@dataclass(frozen=True)
+class LearnerSpec:
+    """What every learner of a run is built from."""
+
+    settings: Settings
+    parts: Parts
+    plan: Plan
+    team: Team
+    seed: int  # the run's, or a random one that all learners share
+
+
+class TeamLearner:
     """Trains every group. Each learner gets the whole rollout, so normalisers agree, and fits its share."""
 
     adam_epsilon = 1e-5
-    settings_base: ClassVar[type[Settings]] = Settings  # whose keys it reads
+    settings_base: ClassVar[type[Settings]] = Settings  # the class that declares the keys which it reads
+    config: Any = None  # the AlgorithmConfig, when RLlib runs it
+
+    def __init__(
+        self, *, spec: LearnerSpec, assignment: DeviceAssignment, rank: int = 0, peers: int = 1
+    ) -> None:
+        self.spec, self.settings, self.assignment = spec, spec.settings, assignment
+        self.rank, self.peers = rank, peers
+        self.build()
 
     def build(self) -> None:
-        given = self.config.learner_config_dict
-        self.settings = settings = given["settings"]
-        self.rank, self.peers = self._rank, max(self.config.num_learners, 1)
-        self._exit_stack = ExitStack()
-        assignment = None if self.config.num_learners else current_assignment()
-        self.assignment: DeviceAssignment = assignment or self._exit_stack.enter_context(
-            set_up_process(settings, folders_of(self.config), given["plan"], "learner", self.rank)
-        )
+        """Creates the networks and their optimisers."""
         keep_freed_memory()
-        wanted = "auto" if settings.num_gpus_per_learner else "cpu"
-        self._use_device(torch.device(self.assignment.assign("learner", wanted)))
-        self.rng = np.random.default_rng(given["seed"])  # the same on every learner
+        seed_process(self.settings.seed)
+        wanted = "auto" if self.settings.num_gpus_per_learner else "cpu"
+        self.device = torch.device(self.assignment.assign("learner", wanted))
+        self.rng = np.random.default_rng(self.spec.seed)  # the same on every learner
         self._torch_seed = int(self.rng.integers(2**31))
         torch.manual_seed(self._torch_seed)
         self._optimizers: dict[str, ModuleOptimizer] = {}
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
-        if self.config.num_learners:  # only to be ended if it is stopped; an update may take any time
-            Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
-        Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
+        self.module = self._build_modules()
+        for name in self.module.keys():  # noqa: SIM118 (RLlib's MultiRLModule is not a dict)
+            self.configure_optimizers_for_module(module_id=name, config=self.config)
 
     def configure_optimizers_for_module(self, module_id: str, config: object = None) -> None:
+        """Moves a group's networks to the device, and creates their optimisers."""
         module = self.module[module_id].to(self.device)
         groups = module.objective.parameter_groups(module.actor)
         self._optimizers[module_id] = ModuleOptimizer(
@@ -79,17 +87,17 @@ class TeamLearner(LearnerInternals, TorchLearner):
         """The torch optimiser of a group's parameters that have none of their own."""
         return self._optimizers[module_id].optimizers[0]
 
-    def update(self, *, training_data: TrainingData, timesteps: dict[str, int], **_: object) -> Statistics:
-        return self.learn_from(training_data.batch or training_data.batches[0], timesteps)
-
     def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
         """Trains every group on a rollout, and returns their statistics."""
         self.timesteps, self.env_steps = timesteps, timesteps["num_env_steps_sampled_lifetime"]
         lr, results = scheduled(self.settings.lr, self.env_steps), Statistics()
+        # On several threads, some CPU kernels add in an order that varies, and a seed would not repeat.
+        is_threaded = self.device.type == "cpu" and torch.get_num_threads() > 1
+        must_repeat = self.settings.devices.deterministic or (is_threaded and self.settings.seed is not None)
         for name, stream in rollout.streams.items():
             self._optimizers[name].begin_round(self.env_steps)
             self.statistics: dict[str, float | Tensor] = {"lr": lr}
-            repeatable = deterministic() if self.settings.devices.deterministic else nullcontext()
+            repeatable = deterministic() if must_repeat else nullcontext()
             with repeatable, own_generators([self._torch_seed, self.env_steps, len(results)], self.device):
                 self.learn(name, stream)
             self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
@@ -136,35 +144,35 @@ class TeamLearner(LearnerInternals, TorchLearner):
         self._optimizers[name].step(loss)
 
     def get_state(
-        self, components: Components = None, *, not_components: Components = None, **options: object
-    ) -> StateDict:
-        state = {}
-        if self._is_wanted("rl_module", components, not_components):
-            inner = self._parts_wanted("rl_module", components)
-            state["rl_module"] = self.module.get_state(components=inner, **options)
-        if self._is_wanted("optimizer", components, not_components):
+        self, components: Components = None, *, not_components: Components = None, inference_only: bool = False
+    ) -> State:
+        """Its weights as `rl_module`, and its `optimizer` with its counters. A subclass adds `replay`."""
+        state: State = {}
+        if is_wanted("rl_module", components, not_components):
+            state["rl_module"] = self.module.get_state(inference_only=inference_only)
+        if is_wanted("optimizer", components, not_components):
             state["optimizer"] = {name: each.get_state() for name, each in self._optimizers.items()}
             state["random"] = self.rng.bit_generator.state
             state["reward_ranges"] = {name: vars(each).copy() for name, each in self._reward_ranges.items()}
         return state
 
-    def snapshot(self, key: str) -> tuple[StateDict, Layouts]:
-        """Its state without any replay, and that one's layout. The present replay is held under `key`."""
+    def snapshot(self, key: str) -> tuple[State, Layouts]:
+        """Its state without the replay, and the replay's layout. The replay is frozen under `key`."""
         return self.get_state(), {}
 
     def read_snapshot(self, key: str, group: str, column: str) -> np.ndarray | None:
-        """The next piece of a held column, or None after the last."""
+        """The next piece of a frozen replay's column, or None after the last."""
         raise NotImplementedError
 
     def drop_snapshot(self, key: str) -> None:
-        """Lets go of a held replay."""
+        """Frees the replay that was frozen under `key`."""
 
     def drop_replay(self) -> bool:
         """Empties any replay. Returns whether it has one."""
         return False
 
-    def set_state(self, state: StateDict) -> None:
-        """Loads what `get_state` gave. Unlike RLlib's, this also goes back to older weights."""
+    def set_state(self, state: State) -> None:
+        """Loads whichever parts of `get_state`'s result `state` has."""
         self.module.set_state(self._trained_groups(state, "rl_module"))
         for name in self._trained_groups(state, "optimizer"):
             self._optimizers[name].set_state(current_moments(state, name, self.module[name].trained_names()))
@@ -173,38 +181,29 @@ class TeamLearner(LearnerInternals, TorchLearner):
         if "random" in state:
             self.rng.bit_generator.state = state["random"]
 
-    def _trained_groups(self, state: StateDict, part: str) -> StateDict:
+    def _trained_groups(self, state: State, part: str) -> State:
         """A part of a state, without groups that learned then but are fixed now."""
         return {name: saved for name, saved in state.get(part, {}).items() if name in self.module}
 
-    def open_rendezvous(self) -> tuple[str, int]:
-        """Listens for the other learners, on this node's Ray address alone; returns where."""
-        host = ray.util.get_node_ip_address()
-        listener = socket.create_server((host, 0))
-        port = listener.getsockname()[1]
-        self._store = distributed.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
+    def _build_modules(self) -> Modules:
+        return self.spec.parts.build_modules(self.spec.team, self.settings, inference_only=False)
 
-    def join_rendezvous(self, host: str, port: int) -> None:
-        """Joins the learners' process group, at the address that `open_rendezvous` gave."""
-        # Left to itself, Gloo takes the address of the host's name, which peers often cannot reach.
-        mine = "127.0.0.1" if host.startswith("127.") else ray.util.get_node_ip_address()
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(each.address == mine for each in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # Gloo, because NCCL refuses two learners on one card.
-        distributed.init_process_group(
-            "gloo",
-            store=distributed.TCPStore(host, port),
-            rank=self.rank,
-            world_size=self.peers,
-            timeout=timedelta(minutes=5),
-        )
+
+def is_wanted(part: str, components: Components, not_components: Components) -> bool:
+    """Whether a state should have this part: it is among any `components`, and not in `not_components`."""
+    wanted, unwanted = ([each] if isinstance(each, str) else each for each in (components, not_components))
+    return (wanted is None or part in wanted) and part not in (unwanted or ())
+
+
+def seed_process(seed: int | None, offset: int = 0) -> None:
+    """Seeds the global generators, and has cuDNN and cuBLAS repeat their results. None does nothing."""
+    if seed is not None:
+        seed_globals(seed + offset)
+        prepare_determinism()
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
 
 
 def split(gathered: Batch[Tensor], sizes: int | list[int]) -> list[Batch[Tensor]]:
-    """The batches that were gathered together, since one large copy is cheaper than many small ones."""
+    """Splits rows into batches. They are gathered together, since one large copy beats many small ones."""
     parts = map_columns(lambda column: column.split(sizes), gathered)
     return [map_columns(itemgetter(index), parts) for index in range(len(parts["acted"]))]

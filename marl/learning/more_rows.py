@@ -1,31 +1,31 @@
 """Reading what was saved with a lower `max_observed_rows` as if it had been saved with the present one."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from marl.config.settings import Settings
 from marl.envs.specs.groups import Group, Team
 from marl.envs.specs.rows import added_columns, rows_of, with_rows
 from marl.files import Json
-from marl.rllib.module_spec import module_spec
+from marl.learning.parts import Parts
 from marl.runs.checkpoint import Checkpoint, SavedActor
 from marl.learning.stored_moments import current_moments
 
 
-def with_more_rows(saved: Checkpoint, config: AlgorithmConfig, settings: Settings, team: Team) -> Checkpoint:
+def with_more_rows(saved: Checkpoint, parts: Parts, settings: Settings, team: Team) -> Checkpoint:
     """The checkpoint, widened if its Sequences are shorter than those of `team`."""
     then, now = rows_of(saved.team), rows_of(team)
-    return _Widened(saved, config, settings, team, then) if then and now and then < now else saved
+    return _Widened(saved, parts, settings, team, then) if then and now and then < now else saved
 
 
-def actor_with_more_rows(saved: SavedActor, config: AlgorithmConfig, settings: Settings) -> SavedActor:
-    """Likewise, the saved policy of a fixed group."""
+def actor_with_more_rows(saved: SavedActor, parts: Parts, settings: Settings) -> SavedActor:
+    """A fixed group's saved policy, widened if its Sequences are shorter than the settings allow."""
     if not (rows := rows_of(saved.group)) or rows >= settings.max_observed_rows:
         return saved
-    kind, wide = config.module_class, replace(saved, group=with_rows(saved.group, settings.max_observed_rows))
+    kind, wide = parts.module, replace(saved, group=with_rows(saved.group, settings.max_observed_rows))
     widening = kind.widening(kind.blank_actor(wide, settings.network.encoder), rows, "actor.")
     return replace(wide, weights=widening.weights(saved.weights))
 
@@ -34,19 +34,19 @@ class _Widened(Checkpoint):
     """An open checkpoint, whose parts are widened as they are read."""
 
     def __init__(
-        self, saved: Checkpoint, config: AlgorithmConfig, settings: Settings, team: Team, rows: int
+        self, saved: Checkpoint, parts: Parts, settings: Settings, team: Team, rows: int
     ) -> None:
         vars(self).update(vars(saved))
         self.team = with_rows(saved.team, settings.max_observed_rows)
-        self._saved, self._config, self._rows = saved, config, rows
-        self._spec = module_spec(config, team, settings, inference_only=False)
+        self._saved, self._parts, self._rows = saved, parts, rows
+        self._build = partial(parts.build_modules, team, settings, inference_only=False)
 
     def read(self, part: str) -> Json:
         found = self._saved.read(part)
         if part not in ("policy", "training"):
             return found
-        for name, module in self._spec.build().items():
-            widening = self._config.module_class.widening(module, self._rows)
+        for name, module in self._build().items():
+            widening = self._parts.module.widening(module, self._rows)
             if part == "policy":
                 found[name] = widening.weights(found[name])
             else:

@@ -18,7 +18,8 @@ from marl.config.settings import Network, Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused
 from marl.rllib.chosen_default import ChosenDefault, given_values, values_in_use, without_shown
-from marl.rllib.module_spec import Parts
+from marl.learning.parts import Parts
+from marl.rllib.learner import as_rllib_learner
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain
 from marl.schema import secrets
@@ -178,7 +179,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def get_default_learner_class(self) -> type:
         """The algorithm's Learner."""
-        return self.parts.learner
+        return as_rllib_learner(self.parts.learner)
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         """The algorithm's kind of RLModule."""

@@ -1,38 +1,54 @@
-"""The parts of an algorithm, and the RLModules of a team."""
+"""A GroupModule as an RLlib RLModule."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
+from gymnasium import spaces
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.util import log_once
+from torch import Tensor
 
 from marl.config.settings import Settings
-from marl.envs.specs.groups import Team
+from marl.envs.specs.groups import Group, Team
+from marl.sampling.batch import Batch
 from marl.sampling.opponents import learning_groups
 
+# RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
+log_once("RLModule(config=[RLModuleConfig object])")
 
-class Parts(NamedTuple):
-    """An algorithm, as `register_algorithm` takes it."""
 
-    settings: type[Settings]
-    actor: str
-    objective: Callable[..., Any]
-    learner: Any  # a TeamLearner's class
+class ModuleAdapter(TorchRLModule):
+    """The RLlib half of a group's RLModule. A subclass also extends GroupModule, which has the logic."""
+
+    def setup(self) -> None:
+        self.model_config["parts"].module.__init__(self, **self.model_config, inference_only=self.inference_only)
+
+    def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
+        return self.infer(batch)
 
 
 def module_spec(
     config: AlgorithmConfig, team: Team, settings: Settings, inference_only: bool
 ) -> MultiRLModuleSpec:
-    """One of the config's modules for each group that learns."""
-    kind = config.module_class
+    """The spec of an RLModule for each group that learns."""
     specs = {
         group.name: RLModuleSpec(
-            module_class=kind,
+            config.module_class,
+            *padded_spaces(group),
             inference_only=inference_only,
             model_config={"group": group, "settings": settings, "parts": config.parts},
-            **kind.spaces(group),
         )
         for group in learning_groups(team, settings)
     }
     return MultiRLModuleSpec(rl_module_specs=specs)
+
+
+def padded_spaces(group: Group) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+    """The observation and action spaces of the group's padded arrays."""
+    observed = spaces.Box(-np.inf, np.inf, (len(group.agents), group.obs_size))
+    shape = (len(group.agents), group.action_width)
+    counts = np.full(shape, group.choices)
+    return observed, spaces.MultiDiscrete(counts) if group.is_discrete else spaces.Box(-1, 1, shape)

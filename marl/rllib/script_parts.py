@@ -3,18 +3,16 @@
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils import force_list
 
-from marl.config.own_code import importable_name
+from marl.config.own_code import CODE_KEYS, importable_name, named_code
 from marl.rllib.config import TeamConfig
 from marl.rllib.runner import ArrayEnvRunner
 from marl.schema.section import Values
-
-CODE_KEYS = ("mixer", "extra_loss")
 
 
 def script_parts(config: TeamConfig, algorithm: str | None) -> Values:
     """The `algorithm`, `callbacks` and `learner_class` by name. `script_only` lists the parts with none."""
     callbacks = [importable_name(each) for each in callback_classes(config)]
-    learner = None if config.learner_class is config.parts.learner else config.learner_class
+    learner = None if config.learner_class is config.get_default_learner_class() else config.learner_class
     learner_name = importable_name(learner) if learner else None
     settings = named_code(config.settings().to_json())
     is_unnamed = {
@@ -39,12 +37,6 @@ def part_names(config: TeamConfig) -> list[str]:
     parts = script_parts(config, None)
     named = [key for key in ("callbacks", "learner_class") if parts[key]]
     return [key for key in [*named, *parts["script_only"]] if key not in ("algorithm", *CODE_KEYS)]
-
-
-def named_code(settings: Values) -> Values:
-    """Settings whose `mixer` and `extra_loss` are given by name, where they have one."""
-    given = {key: code for key in CODE_KEYS if callable(code := settings.get(key))}
-    return settings | {key: importable_name(code) or code for key, code in given.items()}
 
 
 def callback_classes(config: TeamConfig) -> list[type]:

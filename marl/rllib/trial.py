@@ -1,45 +1,30 @@
-"""Making the folder of a trial in the user's own Tune script a run folder, and going on from it."""
+"""Keeps the folder of a trial in the user's own Tune script as a run folder, and resumes from it."""
 
 import json
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from marl.config.run_settings import CheckpointSettings
 from marl.files import read_lines, replace_file
 from marl.runs.checkpoint import MANIFEST, UNSAVED, Checkpoint, Damaged
 from marl.runs.folder import RunFolder
-from marl.runs.recorder import Recorder, Trainer
-from marl.runs.results import IterationResult
 from marl.schema.section import Values
+from marl.training.trainer import Trainer
 
 LINEAGE = "logs/.lineage"  # which trial wrote the checkpoints, from what start, and with which settings
 
 
-class Trainable(Trainer, Protocol):
-    """What a trial's record needs of its algorithm."""
+class TrialFolder:
+    """A Tune trial's run folder. It decides which checkpoint the trial continues from; the trainer records."""
 
-    @property
-    def trial_id(self) -> str:
-        """Tune's id, which a trial keeps when it is restored or tried again."""
-
-    def load_checkpoint(self, checkpoint_dir: Checkpoint) -> None:
-        """Goes on from a checkpoint."""
-
-    def _get_progress(self) -> tuple[int, float]:
-        """Tune's count of iterations, and of seconds."""
-
-
-class TrialRecord:
-    """Keeps a Tune trial's folder as a run folder."""
-
-    def __init__(self, path: Path, algorithm: Trainable, experiment: Values, working_folder: str) -> None:
-        self._folder, self._algorithm = RunFolder.adopt(path, experiment, working_folder), algorithm
-        self._settings = _fingerprint(experiment)
-        self._recorder: Recorder | None = None
+    def __init__(
+        self, path: Path, trial_id: str, trainer: Trainer, experiment: Values, working_folder: str
+    ) -> None:
+        self._folder = RunFolder.adopt(path, experiment, working_folder)
+        self._id, self._trainer, self._settings = trial_id, trainer, _fingerprint(experiment)
         self._restored = False
-        self._origin: int | None = None  # stands for a checkpoint from elsewhere
+        self._origin: int | None = None  # the checksum of a checkpoint from another trial
 
     def note_restored(self, checkpoint: str | Checkpoint) -> None:
         """Notes what Tune has loaded: a checkpoint of this trial, or of another, as for a clone in PBT."""
@@ -49,70 +34,61 @@ class TrialRecord:
             self._origin = zlib.crc32((path / MANIFEST).read_bytes())
 
     def begin(self) -> None:
-        """Starts recording, if it has not. Only at the first iteration is it known what Tune restored."""
-        if self._recorder is not None:
-            return
-        folder, algorithm, before = self._folder, self._algorithm, self._lineage()
-        is_same_trial = before["trial"] == algorithm.trial_id
+        """Resumes and starts recording. Call it at the first iteration, when Tune has restored what it will."""
+        folder, trainer, before = self._folder, self._trainer, self._lineage()
+        is_same_trial = before["trial"] == self._id
         # A scheduler that hands over another checkpoint, or changes the settings, means that checkpoint.
         is_alike = self._origin in (None, before["origin"]) and before["settings"] in (None, self._settings)
         descends = is_same_trial and (is_alike or not self._restored)
         origin = before["origin"] if descends else self._origin
-        lineage = {"trial": algorithm.trial_id, "origin": origin, "settings": self._settings}
+        lineage = {"trial": self._id, "origin": origin, "settings": self._settings}
         has_run = bool(folder.has_results or folder.checkpoints)
         # Where Tune's checkpoint is of the last finished iteration, ours adds only the one that failed.
         saved = self._load_later() if descends and (not self._restored or self._is_behind()) else None
         later = self._later()
-        folder.metrics.rewind(algorithm.env_steps)
+        folder.metrics.rewind(trainer.env_steps)
         folder.set_aside(later, "abandoned")
         replace_file(folder.path / LINEAGE, json.dumps(lineage))
         if has_run:
             self._announce(saved, later, is_same_trial)
-        self._recorder = Recorder(folder, algorithm, CheckpointSettings(), algorithm._get_progress()[1])
-
-    def record(self, result: IterationResult) -> None:
-        """Logs an iteration, and saves a checkpoint if one is due."""
-        assert self._recorder is not None
-        self._recorder.record(result)
+        trainer.start_recording(folder, CheckpointSettings(), trainer.checkpointer.progress["time_total_s"])
 
     def close(self) -> None:
-        """Saves a last checkpoint if it can, and releases the folder."""
-        if self._recorder is not None:
-            self._recorder.save_or_warn()
+        """Releases the folder."""
         self._folder.close()
 
     def _lineage(self) -> Values:
         with suppress(OSError, ValueError):
             return json.loads((self._folder.path / LINEAGE).read_bytes())
         # Older folders have only Tune's own word on whose they are.
-        path, own = self._folder.path, self._algorithm.trial_id
+        path, own = self._folder.path, self._id
         results = list(read_lines(path / "result.json"))
         trial = results[-1].get("trial_id") if results else None
         return {"trial": own if own in path.name else trial, "origin": None, "settings": None}
 
     def _later(self) -> list[Path]:
-        steps = self._algorithm.env_steps
+        steps = self._trainer.env_steps
         return [each for each in self._folder.checkpoints if int(each.name.partition("_")[2]) > steps]
 
     def _is_behind(self) -> bool:
         rows = read_lines(self._folder.path / "metrics.jsonl")
-        return any(row["env_steps"] > self._algorithm.env_steps for row in rows)
+        return any(row["env_steps"] > self._trainer.env_steps for row in rows)
 
     def _load_later(self) -> Path | None:
-        """Loads the folder's latest whole checkpoint, if that is ahead of the algorithm."""
+        """Loads the folder's latest whole checkpoint, if that is ahead of the trainer."""
         for path in reversed(self._later()):
             try:
                 saved = Checkpoint(path, "training")
             except Damaged as error:
-                self._algorithm.event_log.note("checkpoint_damaged", str(error))
+                self._trainer.event_log.note("checkpoint_damaged", str(error))
                 self._folder.set_aside([path])
             else:
-                self._algorithm.load_checkpoint(saved)
+                self._trainer.hooks.load_checkpoint(saved)
                 return path
         return None
 
     def _announce(self, saved: Path | None, abandoned: list[Path], is_same_trial: bool) -> None:
-        steps = f"{self._algorithm.env_steps:,} env steps"
+        steps = f"{self._trainer.env_steps:,} env steps"
         if not is_same_trial:
             message = f"This folder held another trial. The new one starts at {steps}."
         elif saved or self._restored:
@@ -123,12 +99,12 @@ class TrialRecord:
         if abandoned:
             message += f" Set aside as abandoned: {', '.join(each.name for each in abandoned)}."
         if saved or abandoned or not self._restored:
-            self._algorithm.event_log.note("resumed", message)
+            self._trainer.event_log.note("resumed", message)
         else:  # a scheduler's pause, which loses nothing and may come at every iteration
             self._folder.log_event("resumed", message)
 
 
 def _fingerprint(experiment: Values) -> int:
-    """Of the settings that read the same in every launch: an object's text may hold its address."""
+    """A checksum of the settings. It leaves out objects, whose text may hold an address that varies."""
     texts = [json.dumps(item) for item in experiment.items() if item[0] != "import_folders"]
     return zlib.crc32("".join(sorted(text for text in texts if UNSAVED not in text)).encode())

@@ -2,16 +2,13 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from marl.errors import ConfigError, MarlError, WeightsError
 from marl.files import replace_file
 from marl.runs.folder import is_running, read_marker
-
-if TYPE_CHECKING:
-    from marl.rllib.algorithm import TeamAlgorithm
 
 
 def request_push(run: Path, weights: Path, model: str | None, keep_replay: bool = False) -> str:
@@ -41,15 +38,15 @@ def request_push(run: Path, weights: Path, model: str | None, keep_replay: bool 
     return reply["model"]
 
 
-def serve_pushes(run: Path, algorithm: "TeamAlgorithm") -> None:
-    """Answers the requests that wait in the run folder."""
+def serve_pushes(run: Path, push: Callable[[str, str | None, bool], str]) -> None:
+    """Answers the requests that wait in the run folder, by `push(weights, model, keep_replay)`."""
     for request in sorted(run.glob("push-*.request")):
         with suppress(OSError):  # it was withdrawn
             wanted = json.loads(request.read_text())
             request.unlink()
             try:
                 options = wanted["model"], wanted.get("keep_replay", False)
-                reply = {"model": algorithm.push_perception_weights(wanted["weights"], *options)}
+                reply = {"model": push(wanted["weights"], *options)}
             except WeightsError as error:
                 reply = {"error": str(error)}
             replace_file(request.with_suffix(".answer"), json.dumps(reply))

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol, cast
 
 from marl.config.run_settings import CheckpointSettings
+from marl.config.settings import Settings
 from marl.processes.signals import uninterrupted
 from marl.runs.checkpoint import RunProgress, Snapshot
 from marl.runs.event_log import EventLog
@@ -20,52 +21,50 @@ logger = logging.getLogger("marl")
 PASSED_ON = ("curriculum_stage", "custom", "past_versions", "rating", "ratings", "simulated_gpus")
 
 
-class Trainer(Protocol):
-    """What a recorder needs of an algorithm."""
+class Source(Protocol):
+    """Where a recorder gets its checkpoints: the trainer's Checkpointer."""
 
-    config: Any  # RLlib's AlgorithmConfig
+    settings: Settings
 
     @property
     def env_steps(self) -> int:
         """The env steps sampled so far."""
 
-    @property
-    def event_log(self) -> EventLog:
-        """The run's log of events."""
-
-    def _snapshot(self, progress: RunProgress) -> AbstractContextManager[Snapshot]:
+    def snapshot(self, progress: RunProgress) -> AbstractContextManager[Snapshot]:
         """A checkpoint of this moment."""
 
-    def _fixed_weights(self) -> dict[str, Any]:
+    def fixed_weights(self) -> dict[str, Any]:
         """The weights of each saved policy that plays a fixed group."""
 
 
 class Recorder:
     """Writes a run's metrics and checkpoints. `seconds` were spent training before this launch."""
 
+    row: MetricsRow  # the latest line of `metrics.jsonl`
+
     def __init__(
-        self, folder: RunFolder, trainer: Trainer, rules: CheckpointSettings, seconds: float
+        self, folder: RunFolder, source: Source, log: EventLog, rules: CheckpointSettings, seconds: float
     ) -> None:
-        self._folder, self._trainer, self._rules = folder, trainer, rules
+        self.folder, self._source, self._log, self._rules = folder, source, log, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
-        self._scores: dict[int, float] = {}  # the latest one, by the env steps of the weights that earned it
-        config = trainer.config
-        evaluates, stages = bool(config.evaluation_interval), len(config.curriculum or ())
-        self._ranking = Ranking(rules.best_by, evaluates, config.settings().self_play is not None, stages)
-        self._basis = Basis(self._ranking.name, task_of(config.settings(), trainer._fixed_weights()))
+        self._scores: dict[int, float] = {}  # the latest score, by the env steps of the weights that earned it
+        settings, self._is_finished = source.settings, False
+        evaluates, stages = bool(settings.evaluation_interval), len(settings.curriculum or ())
+        self._ranking = Ranking(rules.best_by, evaluates, settings.self_play is not None, stages)
+        self._basis = Basis(self._ranking.name, task_of(settings, source.fixed_weights()))
         self._best, self._has_begun = folder.best_score(self._basis), False
         self._ranking.may_be_missing |= math.isfinite(self._best)
         self._writing: Future[None] | None = None
         self._left_out = ""
 
-    def record(self, result: IterationResult) -> MetricsRow:
-        """Logs an iteration, begins a checkpoint if one is due or would be the best, and returns its line."""
+    def record(self, result: IterationResult) -> None:
+        """Logs an iteration, and starts writing a checkpoint if one is due or would be the best."""
         self.seconds = time.monotonic() - self._start
         if not self._has_begun:
             self._has_begun = True
             self._report_new_basis()
-        row = _row(result, self.seconds)
-        self._folder.metrics.append(row)
+        self.row = row = _row(result, self.seconds)
+        self.folder.metrics.append(row)
         score = self._ranking.score(row)
         self._scores = {row["env_steps"]: score} if math.isfinite(score) else {}
         is_best = self._ranking.saves_each_best and score > self._best
@@ -75,33 +74,34 @@ class Recorder:
             self._begin_writing()
         elif self._writing and self._writing.done():
             self._finish_writing()
-        return row
 
-    def save(self) -> None:
-        """Adds a checkpoint to the folder, and returns once that is whole."""
+    def finish(self) -> None:
+        """Adds the last checkpoint to the folder, and returns once that is complete."""
+        self._is_finished = True
         with uninterrupted():
             self._finish_writing()
             writing, self._writing = self._begin_writing(), None
             writing.result()
             self._report_left_out()
 
-    def save_or_warn(self) -> None:
-        """Saves a last checkpoint on the way out, where a failure must not hide another or stop clean-up."""
+    def close(self) -> None:
+        """Finishes a run that was cut short. A failure only warns, so that it hides no other error."""
         try:
-            self.save()
+            if not self._is_finished and (self._source.env_steps or not self.folder.checkpoints):
+                self.finish()
         except Exception as error:
             logger.warning("No last checkpoint could be saved: %s", error)
 
     def _report_new_basis(self) -> None:
-        for best in leaders(self._folder.checkpoints)[:1]:
+        for best in leaders(self.folder.checkpoints)[:1]:
             if best.basis and best.basis != self._basis and math.isfinite(best.score):
-                kept = str(best.checkpoint.relative_to(self._folder.path))
+                kept = str(best.checkpoint.relative_to(self.folder.path))
                 cause = self._basis.difference_from(best.basis)
                 message = f"`best` is ranked anew, since {cause}. The best so far is kept, as {kept}."
-                self._trainer.event_log.note("best_ranked_anew", message, kept=kept)
+                self._log.note("best_ranked_anew", message, kept=kept)
 
     def _begin_writing(self) -> Future[None]:
-        steps, held = self._trainer.env_steps, ExitStack()
+        steps, held = self._source.env_steps, ExitStack()
         score, score_by = self._scores.get(steps), self._ranking.name
         progress = RunProgress(env_steps=steps, seconds=self.seconds, score=score, score_by=score_by)
         progress["task"] = self._basis.task or {}
@@ -111,7 +111,7 @@ class Recorder:
                 self._add(steps, snapshot)
 
         with uninterrupted():
-            snapshot = held.enter_context(self._trainer._snapshot(progress))
+            snapshot = held.enter_context(self._source.snapshot(progress))
             self._best = max(self._best, self._scores.get(steps, -math.inf))
             writer = ThreadPoolExecutor(1, "marl-checkpoint")
             self._writing = writer.submit(add_checkpoint)
@@ -120,7 +120,7 @@ class Recorder:
 
     def _add(self, steps: int, snapshot: Snapshot) -> None:
         """Adds the whole checkpoint, or where the disk is too full, all but its replay."""
-        folder, keep = self._folder, self._rules.keep_checkpoints
+        folder, keep = self.folder, self._rules.keep_checkpoints
         if folder.checkpoint_at(steps).exists():  # it is only pruned
             return folder.add_checkpoint(steps, snapshot.write, keep)
         light, fits = snapshot.without_replay(), folder.make_room(snapshot.size)
@@ -135,10 +135,10 @@ class Recorder:
         self._left_out = f"The checkpoint at {steps:,} env steps lacks its replay, for want of disk space."
 
     def _report_left_out(self) -> None:
-        """On the main thread, which owns the log."""
+        """Logs a checkpoint's missing replay. This runs on the main thread, which owns the log."""
         message, self._left_out = self._left_out, ""
         if message:
-            self._trainer.event_log.note("checkpoint_without_replay", message)
+            self._log.note("checkpoint_without_replay", message)
 
     def _finish_writing(self) -> None:
         """Waits for any checkpoint that is being written, and reports if that failed."""
@@ -148,8 +148,8 @@ class Recorder:
         self._report_left_out()
         if isinstance(error, OSError):
             message = f"No checkpoint could be saved. Training goes on, and the last one stands. {error}"
-            self._trainer.event_log.note("checkpoint_failed", message)
-            self._best = self._folder.best_score(self._basis)
+            self._log.note("checkpoint_failed", message)
+            self._best = self.folder.best_score(self._basis)
         elif error:
             raise error
 

@@ -1,116 +1,176 @@
-"""The processes of one algorithm, started in the plan's order and stopped together."""
+"""A run's processes, started in the plan's order and stopped together.
+
+Ray is imported only if the settings ask for remote processes, or this process is one of its workers.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+import numpy as np
 
-from marl.cluster import creators, startup
-from marl.cluster.bundles import plan_bundles
-from marl.cluster.model_server import ModelServers
-from marl.cluster.process_setup import folders_of, set_up_process
-from marl.cluster.remote_runners import RemoteRunnerPool
+from marl.cluster import creators
+from marl.cluster.process_setup import in_worker, set_up_process
+from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
-from marl.devices.assignment import DeviceAssignment
-from marl.devices.plan import Plan
+from marl.devices.assignment import DeviceAssignment, visible_at_launch
+from marl.devices.inventory import take_stock
+from marl.devices.plan import Plan, make_plan
 from marl.devices.report import Placement, ProcessReport
 from marl.envs.specs.groups import Team
 from marl.errors import ConfigError
 from marl.files import replace_file
+from marl.learning.learner import LearnerSpec, TeamLearner
+from marl.learning.learner_pool import LearnerPool
+from marl.learning.more_rows import actor_with_more_rows
+from marl.learning.parts import Parts
 from marl.processes.events import Event
-from marl.rllib.learner_group import Learners
-from marl.rllib.more_rows import actor_with_more_rows
-from marl.rllib.runner_group import RunnerGroup
 from marl.runs.event_log import EventLog
 from marl.sampling import opponents
+from marl.sampling.runner_pool import LocalRunnerPool, RunnerPool
 from marl.sampling.spec import RunnerSpec
+from marl.training.runner import PolicyRunner
 from marl.training.vision_pins import VisionPins
 
-NEW_PROCESSES = ("_restart", "_recycled")  # how the kinds of such events end
+if TYPE_CHECKING:
+    from marl.cluster.model_server import ModelServers
+
+NEW_PROCESSES = ("_restart", "_recycled")  # the endings of the event kinds that mean a new process
 
 
-@dataclass
+@dataclass(frozen=True)
+class Recipe:
+    """The algorithm that a trainer runs. RLlib's adapter substitutes its own runners and learners."""
+
+    name: str  # in experiment files and checkpoints
+    parts: Parts
+    runner: Callable[..., PolicyRunner] = PolicyRunner
+    learner: Callable[..., TeamLearner] | None = None  # in place of `parts.learner`
+    script_parts: Sequence[str] = ()  # the user's code that no checkpoint can hold, such as `callbacks`
+
+
 class Deployment:
-    """The trainer's devices, and its runners, learners and model servers."""
+    """The runners, learners and model servers of one run."""
 
-    spec: RunnerSpec
-    assignment: DeviceAssignment
-    team: Team
-    groups: list[RunnerGroup]  # for training, and then any for evaluation
-    learners: Learners
-    servers: ModelServers
-    vision: VisionPins
-    event_log: EventLog
-    folder: Path  # for simulators' logs, events and `placement.json`
-    _changes: int = -1
+    def __init__(
+        self, recipe: Recipe, settings: Settings, folder: Path, folders: Folders, in_evaluation: bool
+    ) -> None:
+        self.recipe, self.settings, self.event_log = recipe, settings, EventLog(folder)
+        self.pins = VisionPins(settings.accept_vision, self.event_log)
+        self._folder, self._reported = folder, -1
+        self._folders = folders.naming(
+            settings.ship_files, settings.env_config, settings.evaluation_config.env_config
+        )
+        self._servers: ModelServers | None = None
+        with ExitStack() as self._undo:  # which ends what has started, if a later step fails
+            self._start(in_evaluation)
+            self.write_report()
+            self._undo = self._undo.pop_all()
 
-    def report(self, patient: bool = True) -> Placement:
-        """What each process has. Unless `patient`, without those that are being replaced."""
-        reports = [self.assignment.report()]
-        for pool in (group.pool for group in self.groups):
-            ready = pool.ready() if patient and not pool.is_stranded() else pool.up
+    @property
+    def runners(self) -> RunnerPool:
+        """The runners that sample for training."""
+        return self.pools[0]
+
+    def report(self, wait: bool = True) -> Placement:
+        """What each process reports of itself. Unless `wait`, those that are being replaced are left out."""
+        reports = [self._assignment.report()]
+        for pool in self.pools:
+            ready = pool.ready() if wait and not pool.is_stranded() else pool.up
             reports += pool.call(dict.fromkeys(ready, methodcaller("report"))).values()
         reports += self.learners.each(lambda learner: learner.assignment.report())
-        return placement_report(self.spec.plan, reports + self.servers.reports(60 if patient else 1))
+        reports += self._servers.reports(60 if wait else 1) if self._servers else []
+        return placement_report(self.spec.plan, reports)
 
     def write_report(self) -> None:
         """Writes `placement.json`, if processes have changed since the last time."""
         changes = sum(count for kind, count in self.event_log.counts.items() if kind.endswith(NEW_PROCESSES))
-        changes += sum(group.pool.arrivals for group in self.groups)
-        if changes != self._changes:
-            text = json.dumps(self.report(patient=self._changes < 0), indent=1)
-            self._changes = changes
+        changes += sum(pool.arrivals for pool in self.pools)
+        if changes != self._reported:
+            text = json.dumps(self.report(wait=self._reported < 0), indent=1)
+            self._reported = changes
             with suppress(OSError):
-                replace_file(self.folder / "placement.json", text)
+                replace_file(self._folder / "placement.json", text)
 
+    def stop(self) -> None:
+        """Ends every process, and leaves this one as it was found."""
+        self._undo.close()
 
-@contextmanager
-def deploy(config: AlgorithmConfig, settings: Settings, folder: Path) -> Iterator[Deployment]:
-    """A running deployment, with its envs built."""
-    folders, log = folders_of(config), EventLog(folder)
-    # Before Ray starts or restarts: Tune's registry lives in it.
-    is_sent = settings.needs_cluster and not settings.env_python
-    creator = creators.pack(settings.env, folders.all) if is_sent else None
-    with ExitStack() as undo:
-        plan = undo.enter_context(startup.planned(settings, folders))
-        if sent := startup.sent():  # the screen has had it already
-            log.write(
-                Event("files_sent", f"Sent to the cluster: {sent['summary']}", {"files": sent["files"]})
-            )
-        assignment = undo.enter_context(set_up_process(settings, folders, plan, "trainer", 0))
-        policies = opponents.read_policies(settings)
-        policies = {name: actor_with_more_rows(each, config, settings) for name, each in policies.items()}
-        spec = RunnerSpec(settings, plan, folder / "logs", "runner", config.in_evaluation, creator, policies)
-        servers = ModelServers(settings, plan, folders, spec.log_dir)
-        undo.callback(servers.stop)
-        vision = VisionPins(settings.accept_vision, log)
-
-        def launch(spec: RunnerSpec, count: int, bundle: int) -> RunnerGroup:
-            if settings.local or not count:
-                spec = replace(spec, creator=None, assignment=assignment)
-            group = RunnerGroup(config, spec, count, bundle, servers, log)
-            undo.callback(group.stop)
-            group.pool.check_models = partial(vision.check, spec.role)
-            if isinstance(group.pool, RemoteRunnerPool):  # so that Ray places them in the plan's order
-                group.pool.wait_until("building", "up")
-            return group
-
-        bundle = 1 if any(plan_bundles(plan)[0].values()) else 0  # Tune drops the trainer's if it is empty
-        groups = [launch(spec, settings.num_env_runners, bundle)]
+    def _start(self, in_evaluation: bool) -> None:
+        settings, folders = self.settings, self._folders
+        # Packed before Ray starts or restarts, since Tune's registry of envs lives in it.
+        is_sent = settings.needs_cluster and not settings.env_python
+        creator = creators.pack(settings.env, folders.all) if is_sent else None
+        plan = self._plan()
+        self._assignment = self._undo.enter_context(set_up_process(settings, folders, plan, "trainer", 0))
+        policies = {
+            name: actor_with_more_rows(each, self.recipe.parts, settings)
+            for name, each in opponents.read_policies(settings).items()
+        }
+        spec = RunnerSpec(settings, plan, self._folder / "logs", "runner", in_evaluation, creator, policies)
+        self.spec, self.pools = spec, [self._start_runners(spec, settings.num_env_runners, 0)]
         if count := settings.evaluation_num_env_runners:
             evaluating = replace(spec, role="evaluation runner", in_evaluation=True)
-            groups.append(launch(evaluating, count, bundle + settings.num_env_runners))
-        team = _common_team([team for group in groups for team in group.pool.build_envs()])
-        learners = Learners(config, settings, plan, team, log)
-        undo.callback(learners.stop)
-        deployment = Deployment(spec, assignment, team, groups, learners, servers, vision, log, folder)
-        deployment.write_report()
-        yield deployment
+            self.pools.append(self._start_runners(evaluating, count, settings.num_env_runners))
+        self.team = _common_team([team for pool in self.pools for team in pool.build_envs()])
+        self.learners = self._start_learners()
+        self._undo.callback(self.learners.stop)
+
+    def _plan(self) -> Plan:
+        settings = self.settings
+        if not (settings.needs_cluster or in_worker()):
+            return make_plan(settings.request(), take_stock(visible_at_launch(), settings.simulated_gpus))
+        from marl.cluster import startup
+
+        plan = self._undo.enter_context(startup.planned(settings, self._folders))
+        if sent := startup.sent():  # it was shown on the screen already
+            message = f"Sent to the cluster: {sent['summary']}"
+            self.event_log.write(Event("files_sent", message, {"files": sent["files"]}))
+        return plan
+
+    def _start_runners(self, spec: RunnerSpec, count: int, earlier: int) -> RunnerPool:
+        """`count` runners of one role. `earlier` remote runners come before them in the plan."""
+        create = partial(self.recipe.runner, parts=self.recipe.parts, folders=self._folders)
+        if self.settings.local or not count:
+            own = partial(create, spec=replace(spec, creator=None, assignment=self._assignment))
+            return self._adopt(
+                LocalRunnerPool(count, lambda i: own(index=i, assignment=self._assignment), self.event_log),
+                spec.role,
+            )
+        from marl.cluster.model_server import ModelServers
+        from marl.cluster.remote_runners import RemoteRunnerPool
+        from marl.cluster.runner_process import launch_runner
+
+        if self._servers is None:
+            self._servers = ModelServers(self.settings, spec.plan, self._folders, spec.log_dir)
+            self._undo.callback(self._servers.stop)
+        launch = partial(launch_runner, create, spec, self._folders, earlier)
+        pool = RemoteRunnerPool(count, launch, spec, self._servers, self.event_log)
+        self._adopt(pool, spec.role)
+        pool.wait_until("building", "up")  # so that Ray places the roles in the plan's order
+        return pool
+
+    def _adopt(self, pool: RunnerPool, role: str) -> RunnerPool:
+        self._undo.callback(pool.stop)
+        pool.check_models = partial(self.pins.check, role)
+        return pool
+
+    def _start_learners(self) -> LearnerPool:
+        settings, parts = self.settings, self.recipe.parts
+        seed = np.random.SeedSequence(settings.seed).entropy
+        assert isinstance(seed, int)
+        spec = LearnerSpec(settings, parts, self.spec.plan, self.team, seed)
+        create = self.recipe.learner or parts.learner
+        if settings.local or not settings.num_learners:
+            return LearnerPool(create(spec=spec, assignment=self._assignment))
+        from marl.cluster.remote_learners import RemoteLearnerPool
+
+        return RemoteLearnerPool(create, spec, self._folders, self._assignment, self.event_log)
 
 
 def placement_report(plan: Plan, reports: Sequence[ProcessReport]) -> Placement:
