@@ -49,6 +49,7 @@ nav:
       - Secrets: secrets.md
       - Stored formats: formats.md
   - Results: results.md
+  - Performance: performance.md
   - Active pose results: active-pose-results.md
   - Project:
       - Changelog: CHANGELOG.md

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [RACE ...] [--rounds 5] [--benchmarl PYTHON] [--jaxmarl PYTHON]
 
-Run it on a quiet machine. docs/speed.md describes the races. Exits 1 if a target is missed.
+Run it on a quiet machine. docs/performance.md describes the races. Exits 1 if a target is missed.
 """
 
 import argparse
