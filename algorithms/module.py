@@ -18,7 +18,6 @@ from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
-from marl.training.stored_moments import current_weights
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
 log_once("RLModule(config=[RLModuleConfig object])")
@@ -72,7 +71,7 @@ class GroupModule(TorchRLModule):
         try:
             load_weights(self.actor, state, "actor.")
             if self.objective is not None:
-                self.objective.load(self.actor, current_weights(state))
+                self.objective.load(self.actor, state)
         except ValueError as error:
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 

@@ -11,6 +11,7 @@ import psutil
 
 from marl.algorithms.replay_snapshot import ColumnSnapshot
 from marl.config.algorithm_settings import ReplaySettings
+from marl.config.migrations import upgrade_rows
 from marl.envs.specs.groups import Group
 from marl.envs.specs.spaces import bytes_of, size_of
 from marl.errors import ConfigError
@@ -168,13 +169,9 @@ def least_row_bytes(group: Group, memory_size: int) -> int:
 
 
 def _stored(stream: Batch[np.ndarray]) -> dict[str, np.ndarray]:
-    """The columns that are kept. Rows from checkpoints before format 3 have no `waited`."""
-    defaults: dict[str, np.ndarray] = {"skip": np.zeros(len(stream["acted"]), np.int32)}
-    if "present" in stream:
-        defaults["waited"] = np.zeros(stream["present"].shape, np.int32)
-    return defaults | {
-        name: rows for name, rows in columns(stream).items() if name not in ("log_prob", "seam")
-    }
+    """The columns that replay keeps."""
+    kept = {name: rows for name, rows in upgrade_rows(stream).items() if name not in ("log_prob", "seam")}
+    return {"skip": np.zeros(len(stream["acted"]), np.int32)} | kept
 
 
 def _row_bytes(stream: Batch[np.ndarray]) -> int:

@@ -7,29 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.nn.normalizers import InputNormalizer, NormalizedActivation
+from marl.config.migrations import upgrade_weights
 from marl.devices.transfer import all_to_device
-
-# Buffers that older checkpoints lack, and the value with which those act as they did.
-ADDED = {
-    **dict.fromkeys([".layer_norm", ".level", ".advantage_learning", ".log_std_boost", ".met_masks"], 0),
-    **dict.fromkeys([".normalizer.robust", ".normalizer.sizes", ".normalizer.deviation"], 0),
-    ".normalizer.peak": 0,
-    ".normalizer.slope": 1,
-}
 
 
 @torch.no_grad()
 def load_weights(network: nn.Module, weights: Mapping[str, np.ndarray], prefix: str) -> None:
     """Copies the arrays whose names begin with `prefix` in. Raises a ValueError for one that does not fit."""
     own, given = network.state_dict(prefix=prefix), {}
+    weights = upgrade_weights(weights, own)
     for name, tensor in own.items():
-        if name not in weights and (added := next(filter(name.endswith, ADDED), None)):
-            given[name] = torch.full(tensor.shape, ADDED[added], dtype=tensor.dtype)
-        elif name not in weights or weights[name].shape != tensor.shape:
+        if name not in weights or weights[name].shape != tensor.shape:
             found = list(weights[name].shape) if name in weights else "missing"
             raise ValueError(f"{name} should have the shape {list(tensor.shape)}, but is {found}.")
-        else:
-            given[name] = torch.tensor(weights[name])
+        given[name] = torch.tensor(weights[name], dtype=tensor.dtype)
     if targets := list(own.values()):
         for tensor, values in zip(targets, all_to_device([*given.values()], targets[0].device), strict=True):
             tensor.copy_(values)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from marl.algorithms.nn.actors import Actor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.auxiliary import AuxiliaryLosses
+from marl.config.migrations import upgrade_weights
 from marl.config.settings import Settings
 from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
@@ -83,6 +84,7 @@ class Objective(nn.Module):
 
     def load(self, actor: Actor, weights: Mapping[str, np.ndarray]) -> None:
         """Takes its part of a module's state, if that has one. `actor` has just taken its own."""
+        weights = upgrade_weights(weights, {})
         stored = {key.split(".")[1] for key in weights if key.startswith("objective.")}
         for name, part in self.named_children():
             if name in stored:

@@ -3,13 +3,15 @@
 Readers call these functions as they load, so no other module needs to know about old formats.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from marl.config.algorithm_settings import SETTINGS, QSettings, ReplaySettings
+from marl.errors import ConfigError
 from marl.files import Json, read_lines
 from marl.schema.section import Values
 
@@ -182,6 +184,59 @@ def upgrade_progress(progress: Json) -> Json:
 
 
 # ---- Weights, optimisers and replay
+
+# Buffers that older checkpoints lack, by the end of their name, with values that change nothing.
+ADDED_BUFFERS = {
+    **dict.fromkeys([".layer_norm", ".level", ".advantage_learning", ".log_std_boost", ".met_masks"], 0),
+    **dict.fromkeys([".normalizer.robust", ".normalizer.sizes", ".normalizer.deviation"], 0),
+    ".normalizer.peak": 0,
+    ".normalizer.slope": 1,
+}
+# Before format 6, SAC's log temperatures had another name, and were stored as a third of their value.
+OLD_TEMPERATURES, LOG_ALPHA, TEMPERATURE_FACTOR = "objective.temperatures.0", "objective.log_alpha", 3
+
+
+def upgrade_weights(stored: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Stored weights under today's names, with the buffers that the state dict `wanted` has gained since."""
+    weights = dict(stored)
+    if OLD_TEMPERATURES in weights:
+        weights[LOG_ALPHA] = TEMPERATURE_FACTOR * weights.pop(OLD_TEMPERATURES)
+    for name in wanted.keys() - weights.keys():
+        if ending := next(filter(name.endswith, ADDED_BUFFERS), None):
+            weights[name] = np.full(wanted[name].shape, ADDED_BUFFERS[ending])
+    return weights
+
+
+def upgrade_optimizer(learner: Json, group: str, trained: Collection[str]) -> Json:
+    """A group's optimiser state by parameter name, from a learner's stored state.
+
+    Before format 6, each of Adam's moments was one vector for all parameters. Format 5 stored that vector's
+    layout. Earlier ones followed the order of the stored weights, of which those in `trained` count.
+    """
+    saved, weights = learner["optimizer"][group], learner["rl_module"][group]
+    if "0" not in saved:
+        return saved
+    layout = learner.get("optimizer_layout", {}).get(group, [])
+    names = [name for name, _ in layout] or [name for name in weights if name in {*trained, OLD_TEMPERATURES}]
+    edges = np.cumsum([weights[name].size for name in names])
+    if (size := len(saved["0"]["exp_avg"])) != edges[-1]:
+        raise ConfigError(
+            f"The saved optimiser of {group!r} belongs to another network. It has {size:,} weights, "
+            f"not {edges[-1]:,}."
+        )
+    moments = {name: {"step": saved["0"]["step"]} for name in names}
+    for key, power in (("exp_avg", 1), ("exp_avg_sq", 2)):
+        for name, part in zip(names, np.split(saved["0"][key], edges[:-1]), strict=True):
+            factor = TEMPERATURE_FACTOR**power if name == OLD_TEMPERATURES else 1
+            moments[name][key] = part.reshape(weights[name].shape) / factor
+    return {LOG_ALPHA if name == OLD_TEMPERATURES else name: each for name, each in moments.items()}
+
+
+def upgrade_rows(rows: Any) -> Any:
+    """The columns of a replay, or of a round that was not yet learned from. Format 3 added `waited`."""
+    if "waited" in rows or "present" not in rows:
+        return rows
+    return rows | {"waited": np.zeros(rows["present"].shape, np.int32)}
 
 
 # ---- Samplers

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from marl.cluster.compat import Components, LearnerInternals
 from marl.cluster.process_setup import folders_of, set_up_process
+from marl.config.migrations import upgrade_optimizer
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment, current_assignment
 from marl.devices.cuda import deterministic
@@ -34,7 +35,6 @@ from marl.sampling.rollout import Rollout
 from marl.schema.values import scheduled
 from marl.training.loop import Statistics
 from marl.training.optimizer import ModuleOptimizer
-from marl.training.stored_moments import current_moments
 from marl.training.value_range import RewardRange
 
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
@@ -167,7 +167,9 @@ class TeamLearner(LearnerInternals, TorchLearner):
         """Loads what `get_state` gave. Unlike RLlib's, this also goes back to older weights."""
         self.module.set_state(self._trained_groups(state, "rl_module"))
         for name in self._trained_groups(state, "optimizer"):
-            self._optimizers[name].set_state(current_moments(state, name, self.module[name].trained_names()))
+            self._optimizers[name].set_state(
+                upgrade_optimizer(state, name, self.module[name].trained_names())
+            )
         for name, saved in self._trained_groups(state, "reward_ranges").items():
             self._reward_ranges[name] = RewardRange(**saved)
         if "random" in state:

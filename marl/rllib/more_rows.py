@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
+from marl.config.migrations import upgrade_optimizer
 from marl.config.settings import Settings
 from marl.envs.specs.groups import Group, Team
 from marl.envs.specs.rows import added_columns, rows_of, with_rows
 from marl.files import Json
 from marl.rllib.module_spec import module_spec
 from marl.runs.checkpoint import Checkpoint, SavedActor
-from marl.training.stored_moments import current_moments
 
 
 def with_more_rows(saved: Checkpoint, config: AlgorithmConfig, settings: Settings, team: Team) -> Checkpoint:
@@ -55,7 +55,7 @@ class _Widened(Checkpoint):
 
     def _widen_training(self, state: Json, group: Group, widening: Any) -> None:
         learner, name = state["learner_group"]["learner"], group.name
-        learner["optimizer"][name] = widening.optimizer(current_moments(learner, name, widening.trained))
+        learner["optimizer"][name] = widening.optimizer(upgrade_optimizer(learner, name, widening.trained))
         past = [version["weights"] for version in state.get("self_play", {}).get("versions", {}).values()]
         for by_group in (learner["rl_module"], *past):
             by_group[name] = widening.weights(by_group[name])

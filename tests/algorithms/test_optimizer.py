@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from marl.config.algorithm_settings import PPOSettings
+from marl.config.migrations import upgrade_optimizer
 from marl.errors import ConfigError, MarlError
 from marl.training.optimizer import MAX_SKIPPED, ModuleOptimizer, ParameterGroup
-from marl.training.stored_moments import current_moments
 
 BOTH_KINDS = pytest.mark.parametrize("fused", [True, False])
 
@@ -100,11 +100,11 @@ def test_moments_that_were_stored_as_one_vector_are_split():
     vector, weights = np.arange(5.0), {"a": np.zeros(2), "buffer": np.zeros(9), "b": np.zeros((3, 1))}
     moments = {"0": {"step": np.array(4), "exp_avg": vector, "exp_avg_sq": vector}}
     stored = {"optimizer": {"team": moments}, "rl_module": {"team": weights}}
-    assert current_moments(stored, "team", ["b", "new", "a"])["b"]["exp_avg"].tolist() == [[2], [3], [4]]
+    assert upgrade_optimizer(stored, "team", ["b", "new", "a"])["b"]["exp_avg"].tolist() == [[2], [3], [4]]
     with pytest.raises(ConfigError, match=r"another network\. It has 5 weights, not 2"):
-        current_moments(stored, "team", ["a"])
+        upgrade_optimizer(stored, "team", ["a"])
     stored["optimizer_layout"] = {"team": [["b", 3], ["a", 2]]}
-    assert current_moments(stored, "team", [])["a"]["exp_avg_sq"].tolist() == [3, 4]
+    assert upgrade_optimizer(stored, "team", [])["a"]["exp_avg_sq"].tolist() == [3, 4]
 
 
 def test_weights_that_their_network_moves_still_learn():

@@ -125,6 +125,14 @@ def install():
         asked.append((os.environ.get("CUDA_VISIBLE_DEVICES"), f"{frame.f_code.co_filename}:{frame.f_lineno}"))
         return frame.f_globals["__name__"].startswith("marl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
+    def group_tensors(*arguments):  # torch does this in C++, which sees that the tensors are on the CPU
+        return {
+            (GPU if isinstance(group[0][0][0], OnGPU) else device, dtype): group
+            for (device, dtype), group in real_groups(*arguments).items()
+        }
+
+    real_groups = torch.optim.Optimizer._group_tensors_by_device_and_dtype
+    torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(group_tensors)
     torch.Tensor.to = move
     torch.Tensor.cuda = lambda tensor, *_, **__: move(tensor, GPU)
     for name in [
