@@ -228,8 +228,8 @@ class Runner(ABC):
             stack.enter_context(self._calling_envs())
             if is_last:
                 sampler = self._scoring_sampler()
-            elif True not in self._samplers and any(each.simulators() for each in self.env.workers):
-                sampler = self._sampler(evaluation=False)  # there may be no room for more simulators
+            elif True not in self._samplers and self._envs_hold_resources():
+                sampler = self._sampler(evaluation=False)  # the plan has no room for more
             else:
                 sampler = stack.enter_context(self._evaluation_sampler())
             ways = [self._way(samples)._replace(unheard=True) for samples in (False, True)]
@@ -322,6 +322,11 @@ class Runner(ABC):
             built = self._built_actors.get((past.id, group)) if past.id else None
             actors[group] = self._built_actors[past.id, group] = built or self._actor_with(group, weights)
         return PastActors(past.id, actors)
+
+    def _envs_hold_resources(self) -> bool:
+        """Whether the envs have a GPU share, or processes that they or `marl.Simulator` have launched."""
+        has_simulators = any(each.simulators() for each in self.env.workers)
+        return bool(self.assignment.share or has_simulators or self._monitor.children.tree.known)
 
     def _pools(self) -> list[EnvPool]:
         return [pool for sampler, _ in self._samplers.values() for pool in sampler.pools]

@@ -15,7 +15,9 @@ ATTENDING = SPOTTING | {"model_config": {"attention_dim": 16}}
 def test_neither_order_nor_padding_matters():
     def encoder(count):
         return AttentionEncoder(
-            [{"entries": [["own", {"shape": [2]}], ["set", {"shape": [count, 3]}]]}], 8, True
+            [{"entries": [["own", {"shape": [2]}], ["set", {"shape": [count, 3]}]]}],
+            8,
+            {"normalize_observations": True, "robust_normalization": True},
         )
 
     def encode(network, rows):

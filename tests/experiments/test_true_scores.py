@@ -1,6 +1,7 @@
 """A reported return covers what it claims to, and is that of the way in which the policy acts."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +139,22 @@ def test_a_scripts_checkpoint_holds_the_choice_and_saving_leaves_training_alone(
                 assert marl.load_policy(trained.save_to_path("saved")).acting == acting
             returns.append(trained.train()["env_runners"]["episode_return_mean"])
     assert returns[0] == returns[1]
+
+
+class Launching(traps.ShortCorridor):
+    launched = 0
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.process = subprocess.Popen(["sleep", "60"])
+        Launching.launched += 1
+
+
+def test_choosing_launches_no_more_processes_than_were_planned():
+    with built(config_for("ppo", Launching, num_envs_per_env_runner=4)) as trained:
+        trained.train()
+        assert marl.load_policy(trained.save_to_path("saved")).acting == "sampling"
+    assert Launching.launched == 4
 
 
 def test_eval_explores_as_q_learning_did_at_its_checkpoint():

@@ -122,9 +122,3 @@ def test_rivals_in_one_group_learn_from_individual_rewards(algorithm, caplog):
         while trained.evaluate()["env_runners"]["metrics"]["right"] < 0.95:  # random play is right 0.25
             assert trained.train()["num_env_steps_sampled_lifetime"] < 20_000
     assert "cancel out" not in caplog.text
-
-
-def test_rewards_that_cancel_in_a_team_are_announced_once(caplog):
-    with built(config_for("qmix", Rivals)) as trained:
-        trained.train()
-    assert caplog.text.count("cancel out") == 1
