@@ -21,7 +21,7 @@ from marl.schema.secrets import scrubbed
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 THREADS_GRACE_S = 5
-_hung_up = threading.Event()
+_hung_up = threading.Lock()
 
 
 @contextmanager
@@ -56,9 +56,8 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
 
 def _hang_up(number: int, frame: object) -> None:
     """Takes a closed terminal for a Ctrl-C. Writing to it would now fail, and the shell signals twice."""
-    if _hung_up.is_set():
+    if not _hung_up.acquire(blocking=False):  # the second signal may interrupt this very handler
         return
-    _hung_up.set()
     for stream in (1, 2):
         if stat.S_ISCHR(os.fstat(stream).st_mode) or stat.S_ISFIFO(os.fstat(stream).st_mode):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

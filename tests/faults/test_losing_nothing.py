@@ -64,6 +64,24 @@ def test_a_closed_terminal_leaves_a_checkpoint_even_of_a_remote_learner():
     )
 
 
+SECOND_HANG_UP = """
+import signal, sys, typer
+from marl.cli.exits import exit_status
+
+try:
+    with exit_status():
+        handler = signal.getsignal(signal.SIGHUP)
+        sys.setprofile(lambda frame, event, _: event == "c_return" and signal.raise_signal(signal.SIGHUP))
+        handler(signal.SIGHUP, None)
+except typer.Exit as end:
+    sys.exit(end.exit_code)
+"""
+
+
+def test_a_second_hang_up_inside_the_handler_of_the_first_does_not_block_it():
+    assert subprocess.run([sys.executable, "-c", SECOND_HANG_UP], timeout=60).returncode == 130
+
+
 def test_rays_own_processes_end_with_a_killed_trainer_and_its_first_token_is_not_announced(tmp_path):
     variables = environment(HOME=str(tmp_path), MARK=str(uuid.uuid4()))
     words = [*MARL, *ENDLESS, "num_env_runners=1"]
