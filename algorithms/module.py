@@ -56,6 +56,10 @@ class GroupModule(TorchRLModule):
         load_weights(actor, weights, "actor.")
         return actor.to(self.actor.level.device)
 
+    def trained_names(self) -> list[str]:
+        """The names of the parameters that take a gradient."""
+        return [name for name, each in self.named_parameters() if each.requires_grad]
+
     def get_state(self, *_: object, inference_only: bool = False, **__: object) -> dict[str, np.ndarray]:
         acting = self.actor if self.objective is None else self.objective.acting(self.actor)
         tensors = acting.state_dict(prefix="actor.") if inference_only else self.state_dict()

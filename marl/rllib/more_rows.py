@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
+from marl.config.migrations import upgrade_optimizer
 from marl.config.settings import Settings
 from marl.envs.specs.groups import Group, Team
 from marl.envs.specs.rows import added_columns, rows_of, with_rows
@@ -54,8 +55,7 @@ class _Widened(Checkpoint):
 
     def _widen_training(self, state: Json, group: Group, widening: Any) -> None:
         learner, name = state["learner_group"]["learner"], group.name
-        layouts, weights = learner.setdefault("optimizer_layout", {}), learner["rl_module"][name]
-        layouts[name] = widening.optimizer(learner["optimizer"][name], layouts.get(name), weights)
+        learner["optimizer"][name] = widening.optimizer(upgrade_optimizer(learner, name, widening.trained))
         past = [version["weights"] for version in state.get("self_play", {}).get("versions", {}).values()]
         for by_group in (learner["rl_module"], *past):
             by_group[name] = widening.weights(by_group[name])
