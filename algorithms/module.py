@@ -12,12 +12,11 @@ from marl.algorithms.objectives.base import Objective
 from marl.algorithms.restoring import ACTORS, blank_actor, restore_actor
 from marl.algorithms.widening import Widening
 from marl.config.settings import Settings
-from marl.learning.parts import Parts
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
+from marl.learning.parts import Parts
 from marl.sampling.batch import Batch
-from marl.learning.stored_moments import current_weights
 
 
 class GroupModule(nn.Module):
@@ -60,7 +59,7 @@ class GroupModule(nn.Module):
         try:
             load_weights(self.actor, state, "actor.")
             if self.objective is not None:
-                self.objective.load(self.actor, current_weights(state))
+                self.objective.load(self.actor, state)
         except ValueError as error:
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 

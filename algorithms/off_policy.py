@@ -10,8 +10,8 @@ from torch import Tensor
 from marl.algorithms.replay import EpisodeReplay, Replay, check_memory, least_row_bytes
 from marl.algorithms.replay_snapshot import ColumnSnapshot
 from marl.config.algorithm_settings import ReplaySettings
-from marl.processes.signals import uninterrupted
 from marl.learning.learner import GATHERED_BYTES, Components, Layouts, State, TeamLearner, is_wanted, split
+from marl.processes.signals import uninterrupted
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 from marl.training.loop import EPISODES

@@ -1,6 +1,7 @@
 """What an algorithm of your own is made from. docs/extending.md shows how."""
 
 from marl.algorithms.losses import clipped_policy_loss, lambda_returns, masked_mean, td_loss
+from marl.algorithms.module import GroupModule
 from marl.algorithms.objectives.ppo import MAPPOObjective, PPOObjective
 from marl.algorithms.objectives.q_learning import QObjective
 from marl.algorithms.objectives.sac import SACObjective
@@ -8,6 +9,7 @@ from marl.algorithms.off_policy import OffPolicyLearner
 from marl.algorithms.on_policy import OnPolicyLearner
 from marl.config.algorithm_settings import DQNSettings, PPOSettings, QMIXSettings, QSettings, SACSettings
 from marl.learning.optimizer import ParameterGroup
+from marl.learning.parts import Parts
 
 __all__ = [
     "DQNSettings",
@@ -27,3 +29,13 @@ __all__ = [
     "masked_mean",
     "td_loss",
 ]
+
+# marl's own algorithms. The command line runs them from here, without importing RLlib.
+BUILT_IN = {
+    "vdn": Parts(QSettings, "q", QObjective, OffPolicyLearner, GroupModule),
+    "qmix": Parts(QMIXSettings, "q", QObjective, OffPolicyLearner, GroupModule),
+    "dqn": Parts(DQNSettings, "q", QObjective, OffPolicyLearner, GroupModule),
+    "ppo": Parts(PPOSettings, "stochastic", PPOObjective, OnPolicyLearner, GroupModule),
+    "mappo": Parts(PPOSettings, "stochastic", MAPPOObjective, OnPolicyLearner, GroupModule),
+    "masac": Parts(SACSettings, "soft", SACObjective, OffPolicyLearner, GroupModule),
+}

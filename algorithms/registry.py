@@ -6,18 +6,19 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import marl.algorithms
 from marl.algorithms.module import GroupModule
 from marl.algorithms.objectives.base import Objective
+from marl.algorithms.parts import BUILT_IN
 from marl.algorithms.restoring import ACTORS
+from marl.algorithms.rl_module import GroupRLModule
 from marl.config.algorithm_settings import SETTINGS, QSettings
 from marl.config.own_code import registered_algorithms
 from marl.config.settings import Settings
 from marl.errors import ConfigError
+from marl.learning.learner import TeamLearner
+from marl.learning.parts import Parts
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.learning.learner import TeamLearner
-from marl.rllib.module_spec import Parts
 
 
 def register_algorithm(
@@ -41,7 +42,7 @@ def register_algorithm(
     if name.lower() in SETTINGS and not module.startswith("marl."):
         raise ConfigError(f"{name!r} is one of marl's own algorithms. Choose another name.")
     given: dict[str, Any] = {"settings": settings, "actor": actor, "objective": objective, "learner": learner}
-    inherited = _base(based_on).config_class.parts._asdict() if based_on else {}
+    inherited = _parts_of(based_on)._asdict() if based_on else {"module": GroupModule}
     chosen = inherited | {key: part for key, part in given.items() if part is not None}
     if missing := [key for key in given if key not in chosen]:
         raise ConfigError(f"register_algorithm({name!r}) needs `based_on`, or else {', '.join(missing)}.")
@@ -51,7 +52,7 @@ def register_algorithm(
     config_body: dict[str, object] = {
         "parts": parts,
         "settings_class": parts.settings,
-        "module_class": GroupModule,
+        "module_class": GroupRLModule,
     }
     config_body |= {"__module__": module, "__doc__": f"{title}'s AlgorithmConfig."}
     config = type(f"{title}Config", (TeamConfig,), config_body)
@@ -62,12 +63,12 @@ def register_algorithm(
     return algorithm
 
 
-def _base(based_on: object) -> type[TeamAlgorithm]:
+def _parts_of(based_on: object) -> Parts:
     if isinstance(based_on, str) and based_on.lower() in SETTINGS:
-        return getattr(marl.algorithms, based_on.upper())
+        return BUILT_IN[based_on.lower()]
     if not (isinstance(based_on, type) and issubclass(based_on, TeamAlgorithm)):
         raise ConfigError(f"based_on is an algorithm, or one of {', '.join(SETTINGS)}; not {based_on!r}.")
-    return based_on
+    return based_on.config_class.parts
 
 
 def _check(parts: Parts) -> None:

@@ -20,7 +20,8 @@ import numpy as np
 
 from marl.config.experiment import check_experiment, load_experiment
 from marl.experiments.scoring import NO_TRAINING
-from marl.experiments.training import algorithm_config, running_briefly
+from marl.experiments.launching import algorithm_config
+from races.track import running_briefly
 from marl.runs import checkpoint
 from marl.sampling import evaluation
 

@@ -17,7 +17,7 @@ from races import uneven
 from races.track import config_of
 
 from marl.devices.context import Context, entered
-from marl.experiments.training import running_briefly
+from races.track import running_briefly
 
 SIMULATORS, SETTLING_S = 16, 2
 

@@ -8,7 +8,7 @@ import logging
 
 from races.track import config_of
 
-from marl.experiments.training import running_briefly
+from races.track import running_briefly
 
 
 def greedy_return(name: str, sampling: str, seed: int, steps: int) -> float:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import marl.algorithms
-from marl.experiments.training import running_briefly
+from races.track import running_briefly
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import small_games

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from marl.algorithms.nn.actors import Actor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.auxiliary import AuxiliaryLosses
+from marl.config.migrations import upgrade_weights
 from marl.config.settings import Settings
 from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
 from marl.envs.specs.targets import predicted
 from marl.errors import ConfigError
+from marl.learning.optimizer import ParameterGroup
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
-from marl.learning.optimizer import ParameterGroup
 
 logger = logging.getLogger("marl")
 LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}
@@ -83,6 +84,7 @@ class Objective(nn.Module):
 
     def load(self, actor: Actor, weights: Mapping[str, np.ndarray]) -> None:
         """Takes its part of a module's state, if that has one. `actor` has just taken its own."""
+        weights = upgrade_weights(weights, {})
         stored = {key.split(".")[1] for key in weights if key.startswith("objective.")}
         for name, part in self.named_children():
             if name in stored:

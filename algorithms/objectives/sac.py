@@ -15,8 +15,8 @@ from marl.algorithms.objectives.base import Loss
 from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting
 from marl.config.algorithm_settings import SACSettings
 from marl.envs.specs.groups import Group
-from marl.sampling.batch import Batch, map_columns
 from marl.learning.optimizer import ParameterGroup
+from marl.sampling.batch import Batch, map_columns
 
 FIRST_ALPHA = 0.1  # beside rewards of size 1
 ALPHA_LR_SCALE = 3  # the temperatures' learning rate, as a multiple of `lr`

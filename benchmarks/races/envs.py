@@ -12,7 +12,8 @@ import numpy as np
 
 import marl
 from marl.config.experiment import load_experiment
-from marl.experiments.training import algorithm_config, running_briefly
+from marl.experiments.launching import algorithm_config
+from races.track import running_briefly
 from marl.simulators import UnrealCVClient
 from races.toys import DictToy
 from races.track import Contender, Race, Turn, config_of, iteration, rate, training

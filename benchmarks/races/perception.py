@@ -11,7 +11,7 @@ import torch
 
 import marl
 from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
-from marl.experiments.training import running_briefly
+from races.track import running_briefly
 from races.toys import DictToy
 from races.track import Race, Turn, at_its_best, config_of, rate
 

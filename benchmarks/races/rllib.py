@@ -12,7 +12,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from marl.cluster import startup
 from marl.cluster.process_setup import launch_folders
 from marl.cluster.shipping import Folders
-from marl.experiments.training import running_briefly
+from races.track import running_briefly
 from races.toys import AGENTS, BatchedToy, DictToy
 from races.track import Contender, Race, Turn, at_its_best, config_of, iteration, rate, training
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from marl.experiments.training import running_briefly
+from races.track import running_briefly
 from races.toys import BatchedToy
 from races.track import Contender, Race, Turn, config_of
 

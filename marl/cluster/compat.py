@@ -6,8 +6,8 @@ imported late, since importing it calls `hook_into_tune`.
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -16,21 +16,15 @@ import ray
 from ray._common.utils import get_system_memory
 from ray._private import ray_constants, worker
 from ray._private.utils import get_used_memory
-from ray.actor import ActorHandle
 from ray.job_config import JobConfig
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 if TYPE_CHECKING:
-    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-    from ray.rllib.core.learner.learner_group import LearnerGroup
-    from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
     from ray.tune import Trainable as Mixin  # so that mypy allows the attributes of RLlib's classes
 else:
     Mixin = object
 
 TuneDict = dict[str, Any]  # a config or an experiment, as Tune holds it
-Components = str | Collection[str] | None  # RLlib's names for parts of a state
 _print_worker_lines, _ensure_token = worker.print_to_stdstream, worker.ensure_token_if_auth_enabled
 
 
@@ -184,47 +178,9 @@ def hook_into_tune(register: Callable[[str], bool], prepare: Callable[[TuneDict,
     tune._ray_auto_init = prepare_and_start_ray
 
 
-def build_learner_group(
-    config: "AlgorithmConfig", spec: "MultiRLModuleSpec", room: PlacementGroup | None, options: TuneDict
-) -> "LearnerGroup":
-    """One without Ray Train's process group, which listens on every interface and needs real GPUs.
-
-    RLlib has no way to give its learners' actors more `options`.
-    """
-    from ray.train._internal.worker_group import WorkerGroup
-    from ray.train.backend import BackendConfig
-
-    def start(workers: WorkerGroup, start: Callable[[WorkerGroup], None] = WorkerGroup.start) -> None:
-        workers._remote_cls._default_options.update(options)
-        start(workers)
-
-    with (
-        mock.patch("ray.rllib.core.learner.learner_group._get_backend_config", lambda _: BackendConfig()),
-        mock.patch.object(WorkerGroup, "start", start),
-    ):
-        return config.build_learner_group(rl_module_spec=spec, placement_group=room)
-
-
 def preferring(node: str) -> NodeAffinitySchedulingStrategy:
     """Puts an actor on this node, or on another while this one is lost or full."""
     return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
-
-
-def learners_of(group: "LearnerGroup") -> list[Any]:
-    """The local learner, or the remote ones' actors. RLlib's own calls wait a minute for one that is lost."""
-    return [group._learner] if group.is_local else group._workers
-
-
-def kill_learners(group: "LearnerGroup") -> None:
-    """Ends the group at once. A graceful end would wait for a learner that is stuck."""
-    if group.is_local:
-        group.shutdown()
-    elif ray.is_initialized():
-        for actor in group._workers:
-            ray.kill(actor)
-        with suppress(Exception):
-            group._backend_executor.shutdown(graceful_termination=False)
-    group._is_shut_down = True
 
 
 class ConfigInternals(Mixin):
@@ -268,12 +224,8 @@ class TrialInternals(Mixin):
 class AlgorithmInternals(TrialInternals):
     """For an Algorithm that replaces `setup`, and keeps its own checkpoints."""
 
-    def _get_progress(self) -> tuple[int, float]:
-        """Tune's count of iterations, and of seconds."""
-        return self._iteration, self._time_total
-
-    def _set_progress(self, iteration: int, seconds: float) -> None:
-        self._iteration, self._time_total = iteration, seconds
+    def _set_progress(self, training_iteration: float, time_total_s: float) -> None:
+        self._iteration, self._time_total = int(training_iteration), time_total_s
 
     def _start_timers(self) -> None:
         self._set_up_metrics()
@@ -300,48 +252,3 @@ class StockRunnerInternals(Mixin):
         """Returns the callbacks that must hear of them."""
         self._device, self._needs_initial_reset = policy_device, True
         return self._callbacks
-
-
-class LearnerInternals(Mixin):
-    """For a TorchLearner that chooses its own device, and has its own parts of a state."""
-
-    @property
-    def _rank(self) -> int:
-        return self._learner_index
-
-    def _use_device(self, device: object) -> None:
-        self._device = device
-
-    def _is_wanted(self, part: str, components: Components, not_components: Components) -> bool:
-        return self._check_component(part, components, not_components)
-
-    def _parts_wanted(self, part: str, components: Components) -> Components:
-        return self._get_subcomponents(part, components)
-
-
-class RunnerGroupInternals(Mixin):
-    """For an EnvRunnerGroup whose actors we manage: RLlib waits a minute, and never ends a hung one."""
-
-    def __init__(self, is_local: bool, **options: object) -> None:
-        # The constructor's one use of Ray is a `put`, which would start a cluster.
-        with mock.patch.object(ray, "put") if is_local else nullcontext():
-            super().__init__(_setup=False, **options)
-        self._ds_shards = None
-
-    def _launch_actor(self, index: int, count: int, options: Mapping[str, object]) -> ActorHandle:
-        self._remote_args |= options
-        actor = self._make_worker(
-            env_creator=self._env_creator,
-            validate_env=None,
-            worker_index=index,
-            num_workers=count,
-            config=self._remote_config_obj_ref,
-        )
-        if index in (actors := self._worker_manager.actors()):  # RLlib's other methods look there
-            actors[index] = actor
-        else:
-            self._worker_manager.add_actors([actor])
-        return actor
-
-    def _forget_actors(self) -> None:
-        self._worker_manager.actors().clear()

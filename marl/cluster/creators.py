@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import cloudpickle
+
 from marl.config.settings import Settings
 from marl.devices.context import Context
 from marl.envs import registry
@@ -36,15 +38,14 @@ def pack(env: str | type, folders: list[str]) -> bytes | None:
 
     None for a name that runners resolve themselves. Refuses a name that none could.
     """
-    from ray import cloudpickle
-
     if isinstance(env, type):
         creator: Creator | None = partial(call_class, env)
     elif not (creator := _registered(env) or registry.id_creator(env)):  # a script may have registered an id
         registry.check_name(env, folders)
         return None
     try:
-        return cloudpickle.dumps(creator)
+        # Ray's copy, if it is loaded, knows any serialisers that the user has registered with Ray.
+        return (sys.modules.get("ray.cloudpickle") or cloudpickle).dumps(creator)
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(
             f"env: its creator cannot be sent to another process ({error}). Make such things inside the "

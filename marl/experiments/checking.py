@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import methodcaller
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,9 +12,9 @@ from marl.config.experiment import Experiment
 from marl.envs.checker import Findings
 from marl.envs.probe import Probe
 from marl.errors import ConfigError
+from marl.experiments.launching import running, running_briefly
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_LEARNERS
-from marl.experiments.training import algorithm_config, running, running_briefly
 from marl.sampling import video
 
 
@@ -35,14 +36,14 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
             "As it is set up, two envs in a runner would spoil each other. Set `env_stepping: processes`."
         ]
         settings = settings.model_copy(update={"env_stepping": "processes"})
-    with running_briefly(algorithm_config(replace(experiment, settings=settings))) as algorithm:
-        (findings,) = algorithm.env_runner_group.foreach_env_runner("examine")
+    with running_briefly(replace(experiment, settings=settings)) as trainer:
+        (findings,) = trainer.runners.each(methodcaller("examine"))
         findings.warnings[:0] = warnings
         if settings.env_python:
             findings.stepping = "`env_stepping: processes`, since it runs on another interpreter."
         elif probe:
             findings.stepping = probe.advice()
-        return algorithm.team.describe(), findings
+        return trainer.team.describe(), findings
 
 
 def _probe(experiment: Experiment) -> Probe | None:
@@ -56,9 +57,9 @@ def _probe(experiment: Experiment) -> Probe | None:
     ):
         return None
     alone = {"env_stepping": "processes", "num_envs_per_env_runner": 1, "max_restarts": 0}
-    config = algorithm_config(replace(experiment, settings=settings.model_copy(update=alone)))
-    with suppress(Exception), TemporaryDirectory() as config._log_dir, _quiet(), running(config) as algorithm:
-        return algorithm.env_runner_group.foreach_env_runner("probe")[0]
+    experiment = replace(experiment, settings=settings.model_copy(update=alone))
+    with suppress(Exception), TemporaryDirectory() as logs, _quiet(), running(experiment, Path(logs)) as trainer:
+        return trainer.runners.each(methodcaller("probe"))[0]
     return None
 
 

@@ -17,7 +17,7 @@ from marl.schema.secret_store import hidden, revealed
 from marl.schema.section import Values
 
 if TYPE_CHECKING:
-    from marl.rllib.algorithm import TeamAlgorithm
+    from marl.training.trainer import Trainer
 
 ESSENTIAL = ("algorithm", "mixer", "extra_loss")  # of a script's parts: the settings name them
 NAMEABLE = (*ESSENTIAL, "callbacks", "learner_class")
@@ -68,19 +68,19 @@ class Resumption:
         unscored = run.final_evaluation_episodes and not (folder.path / "evaluation.json").exists()
         return run.stop.reached(self.env_steps, self.seconds) and not unscored
 
-    def apply(self, algorithm: "TeamAlgorithm", folder: RunFolder) -> str:
+    def apply(self, trainer: "Trainer", folder: RunFolder) -> str:
         """Loads the checkpoint and, only if it fits, rewinds the folder. Returns what happened."""
         message = "The run has no checkpoint, so it starts again from step 0."
         if self.saved:
-            algorithm.load_checkpoint(self.saved)
-            message = f"Resumed at {algorithm.env_steps:,} env steps, from {self.saved.folder.name}."
+            trainer.hooks.load_checkpoint(self.saved)
+            message = f"Resumed at {trainer.env_steps:,} env steps, from {self.saved.folder.name}."
             if self.saved.manifest.get("lacks_replay"):
                 message += " It was saved without its replay, which now fills again."
             if self.saved.damaged:
                 folder.log_event("checkpoint_damaged", self.saved.fallback_message())
                 folder.set_aside(self.saved.damaged)
         message = self.record(folder, message)
-        folder.metrics.rewind(algorithm.env_steps)
+        folder.metrics.rewind(trainer.env_steps)
         folder.keep_evaluation()
         return message
 

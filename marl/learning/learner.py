@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from marl.config.migrations import upgrade_optimizer
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
 from marl.devices.cuda import deterministic, prepare_determinism
@@ -20,7 +21,6 @@ from marl.envs.hosting.server import seed_globals
 from marl.envs.specs.groups import Team
 from marl.learning.optimizer import ModuleOptimizer
 from marl.learning.parts import Modules, Parts
-from marl.learning.stored_moments import current_moments
 from marl.learning.value_range import RewardRange
 from marl.processes.memory import keep_freed_memory
 from marl.processes.process_state import own_generators
@@ -175,7 +175,7 @@ class TeamLearner:
         """Loads whichever parts of `get_state`'s result `state` has."""
         self.module.set_state(self._trained_groups(state, "rl_module"))
         for name in self._trained_groups(state, "optimizer"):
-            self._optimizers[name].set_state(current_moments(state, name, self.module[name].trained_names()))
+            self._optimizers[name].set_state(upgrade_optimizer(state, name, self.module[name].trained_names()))
         for name, saved in self._trained_groups(state, "reward_ranges").items():
             self._reward_ranges[name] = RewardRange(**saved)
         if "random" in state:

@@ -17,8 +17,8 @@ from marl.config.old_keys import ALIASES, COUNTERPARTS, SECTIONS, is_old
 from marl.config.settings import Network, Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused
-from marl.rllib.chosen_default import ChosenDefault, given_values, values_in_use, without_shown
 from marl.learning.parts import Parts
+from marl.rllib.chosen_default import ChosenDefault, given_values, values_in_use, without_shown
 from marl.rllib.learner import as_rllib_learner
 from marl.rllib.runner import ArrayEnvRunner
 from marl.runs.checkpoint import plain

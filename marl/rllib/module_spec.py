@@ -1,4 +1,4 @@
-"""A GroupModule as an RLlib RLModule."""
+"""The specs from which RLlib builds a team's RLModules."""
 
 from typing import Any
 
@@ -7,27 +7,10 @@ from gymnasium import spaces
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.util import log_once
-from torch import Tensor
 
 from marl.config.settings import Settings
 from marl.envs.specs.groups import Group, Team
-from marl.sampling.batch import Batch
 from marl.sampling.opponents import learning_groups
-
-# RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
-log_once("RLModule(config=[RLModuleConfig object])")
-
-
-class ModuleAdapter(TorchRLModule):
-    """The RLlib half of a group's RLModule. A subclass also extends GroupModule, which has the logic."""
-
-    def setup(self) -> None:
-        self.model_config["parts"].module.__init__(self, **self.model_config, inference_only=self.inference_only)
-
-    def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
-        return self.infer(batch)
 
 
 def module_spec(

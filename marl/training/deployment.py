@@ -4,8 +4,8 @@ Ray is imported only if the settings ask for remote processes, or this process i
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
@@ -18,7 +18,7 @@ from marl.cluster import creators
 from marl.cluster.process_setup import in_worker, set_up_process
 from marl.cluster.shipping import Folders
 from marl.config.settings import Settings
-from marl.devices.assignment import DeviceAssignment, visible_at_launch
+from marl.devices.assignment import visible_at_launch
 from marl.devices.inventory import take_stock
 from marl.devices.plan import Plan, make_plan
 from marl.devices.report import Placement, ProcessReport

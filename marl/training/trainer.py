@@ -26,7 +26,7 @@ from marl.training.async_loop import AsyncLoop
 from marl.training.checkpointer import Checkpointer, Saved
 from marl.training.deployment import Deployment, Recipe
 from marl.training.evaluator import Evaluator
-from marl.training.loop import EPISODES, STEPS, VERSION, Loop
+from marl.training.loop import STEPS, VERSION, Loop
 from marl.training.metrics import IterationMetrics
 from marl.training.opponent_pool import OpponentPool
 from marl.training.sync_loop import SyncLoop

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from marl.config.experiment import load_experiment
 from marl.config.layers import presets
 from marl.errors import ConfigError
-from marl.experiments.training import algorithm_config
+from marl.experiments.launching import algorithm_config
 from marl.schema import documents, yaml_text
 
 BASE = "algorithm: qmix\nenv: cue-matching\n"

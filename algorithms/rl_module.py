@@ -1,0 +1,23 @@
+"""A GroupModule as an RLlib RLModule."""
+
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.util import log_once
+from torch import Tensor
+
+from marl.algorithms.module import GroupModule
+from marl.sampling.batch import Batch
+
+# RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
+log_once("RLModule(config=[RLModuleConfig object])")
+
+
+class GroupRLModule(GroupModule, TorchRLModule):
+    """A group's RLModule. Its `model_config` holds the `group`, `settings` and `parts` of a GroupModule."""
+
+    __init__ = TorchRLModule.__init__  # which calls `setup`
+
+    def setup(self) -> None:
+        GroupModule.__init__(self, **self.model_config, inference_only=self.inference_only)
+
+    def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
+        return self.infer(batch)
