@@ -1,4 +1,4 @@
-# Cameras that attend over a dense crowd: pre-trained on keypoints, then on pixels. It ships with its policy.
+# MAPPO with attention in a dense crowd, trained on keypoints and then pixels. Includes a trained policy.
 algorithm: mappo
 env: active-pose
 env_config: {scene: crowd, observed_people: 6, actions: factored, keep_distance: true}
@@ -7,7 +7,7 @@ num_env_runners: 2
 num_envs_per_env_runner: 4
 num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
-# The plain learner, for which the rest was tuned.
+# The other settings were tuned with these extras off.
 layer_norm: false
 robust_normalization: false
 advantage_floor: 0

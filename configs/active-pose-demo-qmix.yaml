@@ -1,4 +1,4 @@
-# The demo's scene with QMIX, which learns from rewards alone.
+# The demo's scene with QMIX, without the teacher.
 extends: active-pose-demo
 algorithm: qmix
 env_config: {actions: discrete, teacher: false}

@@ -1,4 +1,4 @@
-# What `make demo` runs: two cameras learn from the teacher to film one person in a crowd of 20.
+# What `make demo` runs: two cameras learn to film one person in a crowd of 20, with the teacher.
 algorithm: mappo
 env: active-pose
 env_config:
@@ -18,7 +18,7 @@ num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
 max_weights_lag: 1
 evaluation_config: {num_envs_per_env_runner: 4, explore: false}
-robust_normalization: false  # the rest was tuned without it
+robust_normalization: false  # the other settings were tuned without it
 teacher_share: 1
 train_batch_size_per_learner: 4096
 minibatch_size: 128

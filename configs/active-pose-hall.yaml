@@ -1,3 +1,3 @@
-# Three taught cameras among pillars, under a low ceiling.
+# Three cameras with the teacher, among pillars and under a low ceiling.
 extends: active-pose-taught
 env_config: {scene: hall, violation_penalty: 0.01}

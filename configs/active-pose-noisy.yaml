@@ -1,3 +1,3 @@
-# Three taught cameras in the crowd, with boxes that err as a detector's do.
+# Three cameras with the teacher, in the crowd, with simulated detector errors.
 extends: active-pose-taught
 env_config: {box_noise: true}

@@ -2,7 +2,7 @@
 extends: active-pose
 algorithm: qmix
 env_config: {actions: discrete}
-# The plain learner, for which the rest was tuned.
+# The other settings were tuned with these extras off.
 center_values: false
 weight_averaging: 0
 advantage_learning: 0

@@ -1,4 +1,4 @@
-# Three cameras in the crowd of 20, which learn from the teacher for longer than the demo's two.
+# Three cameras in the crowd of 20, trained with the teacher for longer than the demo.
 extends: active-pose-demo
 env_config: {cameras: 3, violation_penalty: 0.02}
 model_config: {fcnet_hiddens: [256, 256]}

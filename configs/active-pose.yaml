@@ -1,4 +1,4 @@
-# MAPPO flies three cameras after one person in a crowd.
+# MAPPO flies three cameras to film one person in a crowd.
 algorithm: mappo
 env: active-pose
 env_config: {cameras: 3, people: 7, actions: factored}
@@ -6,7 +6,7 @@ num_env_runners: 2
 num_envs_per_env_runner: 4
 num_cpus_per_env_runner: 0.5
 num_gpus_per_env_runner: auto
-# The plain learner, for which the rest was tuned.
+# The other settings were tuned with these extras off.
 layer_norm: false
 robust_normalization: false
 advantage_floor: 0

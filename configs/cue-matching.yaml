@@ -1,4 +1,4 @@
-# QMIX on a toy game with no simulator, to try a set-up in seconds.
+# QMIX on a toy game with no simulator, to test a setup in seconds.
 algorithm: qmix
 env: cue-matching
 num_envs_per_env_runner: 8

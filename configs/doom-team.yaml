@@ -5,7 +5,7 @@ groups: {team: ["player_*"]}
 num_env_runners: 2
 num_envs_per_env_runner: 1
 num_gpus_per_env_runner: auto
-# The plain learner, for which the rest was tuned.
+# The other settings were tuned with these extras off.
 layer_norm: false
 robust_normalization: false
 center_values: false

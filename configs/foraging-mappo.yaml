@@ -3,7 +3,7 @@ algorithm: mappo
 env: lbforaging:Foraging-8x8-2p-2f-coop-v3
 team_reward: sum
 num_envs_per_env_runner: 64
-# The plain learner, for which the rest was tuned.
+# The other settings were tuned with these extras off.
 layer_norm: false
 robust_normalization: false
 advantage_floor: 0

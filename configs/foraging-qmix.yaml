@@ -4,7 +4,7 @@ env: lbforaging:Foraging-8x8-2p-2f-coop-v3
 team_reward: sum
 num_envs_per_env_runner: 32
 model_config: {fcnet_hiddens: [128, 128]}
-# The plain learner, for which the rest was tuned.
+# The other settings were tuned with these extras off.
 layer_norm: false
 robust_normalization: false
 center_values: false

@@ -1,10 +1,10 @@
 # MAPPO runs four traffic lights in SUMO. Needs marl-sim[sumo].
 algorithm: mappo
 env: sumo-grid
-env_stepping: processes  # libsumo runs one simulation a process
+env_stepping: processes  # libsumo runs one simulation per process
 sampling: async
 num_envs_per_env_runner: 4
-# The rest was tuned without these.
+# The other settings were tuned with these extras off.
 robust_normalization: false
 advantage_floor: 0
 evaluation_config: {explore: false}

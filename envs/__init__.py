@@ -1,4 +1,4 @@
-"""The batched env protocol, and what brings every other kind of env to it."""
+"""The `BatchedEnv` interface, the bundled envs, and adapters for other libraries' envs."""
 
 from marl.envs.batched import BatchedEnv, Observation, Step
 from marl.envs.parallel import parallel_env

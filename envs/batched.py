@@ -1,4 +1,4 @@
-"""The batched env protocol. Shapes: E envs, N agents."""
+"""The `BatchedEnv` interface. In shapes, E is the number of envs and N the number of agents."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,46 +11,70 @@ import numpy as np
 
 @dataclass
 class Observation:
-    """What the envs show after a reset or a step."""
+    """What a `BatchedEnv` returns from `reset`, and inside each `Step`. Shapes: E envs, N agents.
 
-    obs: Any  # an array [E, N, ...], or a dict of them for a Dict space
-    state: np.ndarray | None = None  # [E, ...], for the mixer and the critic, never for the actor
-    present: np.ndarray | None = None  # bool [E, N]: who acts now; None means everyone
-    action_mask: np.ndarray | None = None  # bool [E, N, actions]; for MultiDiscrete [E, N, choices, actions]
-    # By env index: what went wrong in those whose rows mean nothing. The runner restarts them.
+    Attributes:
+        obs: An array `[E, N, ...]`, or a dict of them for a Dict space.
+        state: The global state, `[E, ...]`. Only the mixer and the critic see it, never the actor.
+        present: Bool `[E, N]`: which agents act on this step. None means all.
+        action_mask: Bool `[E, N, actions]`, or `[E, N, choices, actions]` for MultiDiscrete. True is legal.
+        failed: The error of each env that failed, by index. The runner ignores its rows and restarts it.
+    """
+
+    obs: Any
+    state: np.ndarray | None = None
+    present: np.ndarray | None = None
+    action_mask: np.ndarray | None = None
     failed: Mapping[int, Exception] = field(default_factory=dict)
 
 
 @dataclass
 class Step:
-    """The result of one step of every env."""
+    """The result of stepping every env of a `BatchedEnv` once. Shapes: E envs, N agents.
 
-    observation: Observation  # where an episode ended, its last observation
-    reward: np.ndarray  # [E, N], or [E] for a reward that all share
-    terminated: np.ndarray  # bool [E]: no more reward can follow
-    truncated: np.ndarray  # bool [E]: cut short, as by a time limit
-    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E]; see docs/envs.md
-    targets: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [E, N, size]; NaN where unknown
+    Attributes:
+        observation: The next observation. For an env whose episode ended, that episode's final one.
+        reward: `[E, N]`, or `[E]` for a reward that all agents share.
+        terminated: Bool `[E]`: the episode reached a terminal state.
+        truncated: Bool `[E]`: the episode was cut short, for example by a time limit.
+        metrics: Values to log, by name, each `[E]`.
+        targets: Auxiliary targets, by name, each `[E, N, size]`, with NaN where unknown.
+    """
+
+    observation: Observation
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
+    targets: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 class BatchedEnv(ABC):
-    """All the envs of one runner, stepped together as arrays.
+    """The base class for a natively vectorised env: all the envs of one runner, stepped together as arrays.
 
-    Build `marl.context().num_envs` of them. The runner resets those whose episode has ended.
+    Build `marl.context().num_envs` envs. Do not auto-reset: the runner resets those whose episode has ended.
+
+    Attributes:
+        num_envs: The number of envs, E.
+        possible_agents: The ids of the N agents, in the order of the agent axis.
+        observation_space: One agent's: a Box, or a Dict of them. A uint8 image goes through a CNN.
+        action_space: One agent's.
+        auxiliary_targets: Declares the entries of `Step.targets`.
+        stand_in: True if this is a cheap substitute for the evaluation env, whose scores are not reported.
     """
 
     num_envs: int
     possible_agents: Sequence[Hashable]
-    observation_space: gymnasium.Space  # of one agent: a Box, or a Dict of them; a uint8 image gets a CNN
-    action_space: gymnasium.Space  # of one agent
-    auxiliary_targets: Mapping[str, Mapping[str, Any]] = {}  # what `Step.targets` holds; see docs/envs.md
-    stand_in = False  # a cheap model of the env that is built for evaluation, so its scores are not reported
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    auxiliary_targets: Mapping[str, Mapping[str, Any]] = {}
+    stand_in = False
 
     @abstractmethod
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
-        """Starts new episodes in the envs at `indices`, and returns the rows of those alone.
+        """Starts new episodes in the envs at `indices`, one seed each, and returns the rows of only those.
 
-        For a curriculum it must also take the keyword `options`.
+        To use a curriculum, also accept the keyword `options`.
         """
 
     @abstractmethod
@@ -58,21 +82,21 @@ class BatchedEnv(ABC):
         """Advances every env. `actions` is `[E, N, *action_space.shape]`; ignore those of absent agents."""
 
     def baselines(self) -> Mapping[str, Callable[[Observation], np.ndarray]]:
-        """Scripted policies, by name, that `marl eval` plays on the same episodes as the trained one."""
+        """Scripted policies, by name, that `marl eval` runs on the same episodes as the trained policy."""
         return {}
 
     def render(self, index: int) -> np.ndarray | None:
-        """One env as uint8 `[height, width, RGB]`, for `marl eval --video` and `marl check`."""
+        """Renders one env as uint8 `[height, width, RGB]`, for `marl eval --video` and `marl check`."""
         return None
 
     def restart(self, index: int) -> None:
-        """Relaunches one env that `failed`, before its next reset. Without this, all are rebuilt."""
+        """Relaunches one env in `Observation.failed`. If this is not overridden, all envs are rebuilt."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027 (optional)
-        """Ends simulators and frees whatever else the envs hold."""
+        """Stops any simulators, and frees the envs' other resources."""
 
 
 def restarts_alone(env: BatchedEnv) -> bool:
-    """Whether it has a `restart`."""
+    """Whether the env overrides `restart`, so that one failed env can be restarted by itself."""
     return type(env).restart is not BatchedEnv.restart

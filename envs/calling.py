@@ -11,18 +11,19 @@ from marl.errors import ConfigError, nearest
 
 logger = logging.getLogger("marl")
 T = TypeVar("T")
-RLLIB_NAMES = ("config", "env_config", "env_context", "cfg", "_")  # of the one argument that holds it all
+# Names of a parameter that takes the whole config dict, by RLlib's convention.
+RLLIB_NAMES = ("config", "env_config", "env_context", "cfg", "_")
 LIKELY_NAMES = re.compile(r".*(config|conf|cfg|context|ctx|args|params|options|settings)|c")
 
 
 def call_class(kind: type, config: Mapping[str, object]) -> object:
-    """Builds the env of `env=SomeClass`. RLlib's convention of one argument comes first."""
+    """Builds the env for `env=SomeClass`, preferring RLlib's convention of a single config argument."""
     first = next(iter(inspect.signature(kind).parameters), "")
     return kind(config) if first in RLLIB_NAMES else call_with_config(kind, config)
 
 
 def call_with_config(target: Callable[..., object], config: Mapping[str, object]) -> object:
-    """Calls `target` with `config` as keywords, or else whole if its first parameter's name asks for that."""
+    """Calls `target(**config)`, or `target(config)` if its first parameter is named like a config."""
     signature = inspect.signature(target)
     parameters = signature.parameters
     first = next(iter(parameters), "")
@@ -42,13 +43,13 @@ def call_with_config(target: Callable[..., object], config: Mapping[str, object]
         return target(**config)
     if config.keys() - parameters.keys():
         logger.warning(
-            f"env_config goes to the env's **keywords, and not to its `{first}`. To pass it whole, register "
+            f"env_config is passed as **kwargs, not as the env's `{first}`. To pass it as one dict, register "
             "the env: marl.register_env(name, creator)."
         )
     try:
         return target(**config)
     except (AttributeError, TypeError) as error:
-        # None may stand for the env's own defaults, so it gets an empty config only if it needs one.
+        # `config=None` may select the env's own defaults, so pass an empty dict only if None fails.
         if config or parameters[first].default is not None or "'NoneType' object" not in str(error):
             raise
     return target(config)
@@ -57,7 +58,7 @@ def call_with_config(target: Callable[..., object], config: Mapping[str, object]
 def reset_with(
     options: Mapping[str, object] | None, reset: Callable[..., T], *arguments: object, **keywords: object
 ) -> T:
-    """What an env's `reset` returns, given its own copy of a curriculum's `options`, if there is one."""
+    """Calls an env's `reset`, passing a copy of the curriculum's `options` if there are any."""
     if options is None:
         return reset(*arguments, **keywords)
     try:
@@ -69,7 +70,7 @@ def reset_with(
 
 
 def _fits_whole(signature: inspect.Signature, config: Mapping[str, object]) -> bool:
-    """Whether `config` can be the one argument. If a key names a parameter, keywords were meant."""
+    """Whether `config` can be passed as the only argument. If a key names a parameter, it is keywords."""
     try:
         signature.bind(config)
     except TypeError:

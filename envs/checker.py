@@ -1,4 +1,4 @@
-"""Plays envs at random, and finds what would make training wrong or slow. A broken contract raises."""
+"""The env checker: plays at random, raises on API violations, and warns of likely mistakes and slowness."""
 
 import copy
 import resource
@@ -27,12 +27,12 @@ class Timing:
 
     calls: int = 0
     seconds: float = 0.0
-    busy: float = 0.0  # on this process's CPU
-    sleeps: int = 0
+    busy: float = 0.0  # CPU time of this process
+    sleeps: int = 0  # voluntary context switches
 
     @contextmanager
     def measure(self, calls: int) -> Iterator[None]:
-        """Adds the block's time, as that of this many calls."""
+        """Times a block, and counts it as `calls` calls."""
         start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
         yield
         after = resource.getrusage(resource.RUSAGE_SELF)
@@ -48,24 +48,27 @@ class Timing:
 
     @property
     def waiting(self) -> float:
-        """The share of time spent off the CPU. Without sleeps, that was only a busy machine."""
+        """The fraction of time spent blocked.
+
+        It is 0 if the process rarely slept: the machine was just busy.
+        """
         return 1 - self.busy / self.seconds if self.sleeps >= self.calls / 4 and self.seconds else 0.0
 
 
 @dataclass
 class Findings:
-    """What random play measured, and the warnings that it gave rise to."""
+    """The checker's measurements and warnings."""
 
     steps: Timing = field(default_factory=Timing)
     resets: Timing = field(default_factory=Timing)
     episodes: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by length, and whether terminated
     warnings: list[str] = field(default_factory=list)
-    stepping: str = ""  # the one that it needs, and why
-    picture: np.ndarray | None = None  # of an episode's start, if the env draws
+    stepping: str = ""  # the recommended `env_stepping`, and why
+    picture: np.ndarray | None = None  # the first frame, if the env can render
 
 
 def examine(envs: EnvPool, pays_agents: bool, stepping: str) -> Findings:
-    """The findings of random play in `envs`. `pays_agents` says that rewards are individual."""
+    """Plays `envs` at random, and returns the findings. `pays_agents` means that rewards are per agent."""
     play = _RandomPlay(envs)
     play.run()
     found = play.found
@@ -74,7 +77,7 @@ def examine(envs: EnvPool, pays_agents: bool, stepping: str) -> Findings:
     found.warnings += _speed_warnings(found, is_batched, stepping)
     if is_batched and envs.has_simulators:
         found.stepping = (
-            "one batch. If its simulators are uneven, `sampling: async` with `env_shard_size: 1`."
+            "one batch. If its simulators vary in speed, use `sampling: async` with `env_shard_size: 1`."
         )
     elif is_batched:
         found.stepping = "one batch, since it is a BatchedEnv."
@@ -89,7 +92,7 @@ class _RandomPlay:
         self.found = Findings()
         self.space_errors: dict[int, str] = {}  # by slot: the first observation outside its space
         self._rewards: list[np.ndarray] = []
-        self._hashes: dict[int, set[int]] = {}  # by slot: hashes of what it saw
+        self._hashes: dict[int, set[int]] = {}  # by slot: hashes of its observations
 
     def run(self) -> None:
         """Plays for STEPS steps, or for SECONDS."""
@@ -120,11 +123,11 @@ class _RandomPlay:
         elif terminated and length > 5 and episodes[length, True] >= max(3, episodes.total() / 2):
             yield (
                 f"Most episodes terminate at step {length}, which looks like a time limit. Unless the "
-                f"observations tell the time, report it as a truncation or set env_time_limit={length}, "
+                f"observations include the time, report it as a truncation or set env_time_limit={length}, "
                 "so that values are bootstrapped."
             )
         if self._first_steps() != self._first_steps():
-            yield "The same seed and actions gave different episodes. See that reset() uses its `seed` alone."
+            yield "The same seed and actions gave different episodes. Seed all randomness in reset()."
         for slot, agent in enumerate(team.agents):
             if slot not in self._hashes:
                 yield f"The agent {agent.name} never acted."
@@ -147,14 +150,14 @@ class _RandomPlay:
             own = rewards[:, group.index]
             if not own.any():
                 yield (
-                    f"Random play earned the group {group.name!r} no reward. If rewards are not that rare, "
-                    "see that they are keyed by the agents' ids."
+                    f"Random play earned the group {group.name!r} no reward. Unless rewards are sparse, "
+                    "check that they are keyed by the agents' ids."
                 )
             elif not pays_agents and (warning := rivalry(group, own)):
                 yield warning
 
     def _first_steps(self) -> bytes:
-        """Everything seen and earned in a few steps from fixed seeds."""
+        """The observations and rewards of a few steps from fixed seeds, as bytes."""
         rng, obs_batch = np.random.default_rng(1), self._reset(self._all, self._all.tolist())
         seen = [obs_batch.obs, obs_batch.pixels]
         for _ in range(REPEATED_STEPS):
@@ -203,7 +206,7 @@ def _boxes(space: spaces.Space, path: str = "") -> Iterator[tuple[str, spaces.Bo
 
 
 def _space_errors(space: spaces.Space, value: EnvValue, path: str = "") -> Iterator[str]:
-    """Where `value` is outside `space`. Gymnasium's `contains` would also object to a harmless float64."""
+    """Describes where `value` is outside `space`. Gymnasium's `contains` also rejects a harmless float64."""
     if isinstance(space, spaces.Box):
         array = plain_array(value)
         if array.squeeze().shape != space.low.squeeze().shape:
@@ -222,12 +225,12 @@ def _speed_warnings(found: Findings, batched: bool, stepping: str) -> Iterator[s
     if steps.waiting > 0.5 and steps.milliseconds > 0.5 and stepping == "serial" and not batched:
         yield (
             f"Steps spend {steps.waiting:.0%} of their time waiting. Set `env_stepping: threads`, with "
-            "several envs on each runner, so that they wait together."
+            "several envs on each runner, so that their waits overlap."
         )
     elif steps.waiting <= 0.5 and steps.milliseconds > 2 and stepping != "processes":
         yield f"A step computes for {steps.milliseconds:.1f} ms. Raise num_env_runners to use more cores."
     if found.episodes and resets.seconds > steps.seconds and resets.milliseconds > 10:
         yield (
-            f"Resets take longer in all than steps do, at {resets.milliseconds:.0f} ms each. Start "
+            f"Resets take more time in total than steps, at {resets.milliseconds:.0f} ms each. Start "
             "simulators and load models in the constructor, not in reset()."
         )

@@ -1,4 +1,4 @@
-"""Finding out whether an env reads the options that a curriculum gives it."""
+"""Checks that an env actually reads the `options` that a curriculum passes to its `reset`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 from marl.envs.hosting.remote import call_beside
 from marl.errors import ConfigError
 
-TRIES = 8  # resets of a stage, since an option may be read only now and then
-FEWEST_RESETS = 4  # by which an env that keeps its options must have read one
+TRIES = 8  # resets per stage, since an option may be read only occasionally
+FEWEST_RESETS = 4  # an env that stores its options must read one within this many resets
 T = TypeVar("T")
 Options = Mapping[str, object]
-Heard = tuple[list[Hashable], bool]  # the keys that have been read, and whether the env keeps the options
+Heard = tuple[list[Hashable], bool]  # the keys read so far, and whether the env stores the options
 
 
 class Listener:
-    """Notes which options one env reads, in whichever process that is."""
+    """Records which reset options an env reads, even if the env runs in another process."""
 
     def __init__(self, env: object) -> None:
         self._watch: Any = call_beside(env, "OptionsWatch")
@@ -23,15 +23,15 @@ class Listener:
         self._resets = 0
 
     def around(self, reset: Callable[..., T]) -> Callable[..., T]:
-        """The env's `reset`, with its options watched."""
+        """Wraps the env's `reset`, so that reads of its options are recorded."""
         return partial(self._watch.call, reset)
 
     def heard(self) -> Heard:
-        """What it has noted so far."""
+        """The option keys read so far, and whether the env has stored the options for later."""
         return self._watch.heard()
 
     def is_satisfied(self, options: Options | None) -> bool:
-        """Before each later reset: whether any has been read. Refuses a new stage after one with none."""
+        """Whether the env has read any option. Raises if a whole stage has passed with none read."""
         if self.heard()[0]:
             return True
         if self._options and options != self._options and self._resets >= FEWEST_RESETS:
@@ -42,7 +42,7 @@ class Listener:
 
 
 def check_options(stages: Sequence[Options], reset: Callable[[Options, int], Heard]) -> None:
-    """Refuses an option that `reset` reads in no stage, unless the env keeps it for later."""
+    """Raises ConfigError for an option that `reset` never reads in any stage, and does not store either."""
     unread = dict.fromkeys(key for options in stages for key in options)
     for seed in range(TRIES):
         for options in stages:
@@ -56,6 +56,6 @@ def check_options(stages: Sequence[Options], reset: Callable[[Options, int], Hea
 def _refusal(keys: list[str]) -> ConfigError:
     return ConfigError(
         f"curriculum: the env never reads {', '.join(map(repr, keys))} from the `options` of its reset(), so "
-        "that would change nothing. Read it there, and see that every wrapper passes `options` on; or leave "
+        "it would have no effect. Read it there, and check that every wrapper forwards `options`; or leave "
         "it out of the curriculum. If it is read in a way that marl cannot see, set check_curriculum=false."
     )

@@ -1,4 +1,4 @@
-"""Small games with known answers, for trying a set-up in seconds."""
+"""Small games with known optimal returns, for testing a setup in seconds."""
 
 from collections.abc import Mapping
 
@@ -32,9 +32,9 @@ class _Game(ParallelEnv):
 
 
 class CueMatching(_Game):
-    """Each agent sees a cue of its own; the team earns the share of agents that name theirs.
+    """Each agent sees its own cue. The team's reward is the fraction of agents whose action matches it.
 
-    The best return is `steps`. Random play earns `steps / cues`.
+    The optimal return is `steps`. Random play earns `steps / cues`.
     """
 
     def __init__(self, agents: int = 3, cues: int = 4, steps: int = 10) -> None:
@@ -61,7 +61,7 @@ class CueMatching(_Game):
 
 
 class TwoStep(_Game):
-    """The game of Rashid et al. 2018. The first agent picks a branch: one pays 7, the other 0, 1, 1 or 8."""
+    """The two-step game of QMIX (Rashid et al. 2018). One branch pays 7, and the other 0, 1, 1 or 8."""
 
     PAYOFFS = np.array([[[7, 7], [7, 7]], [[0, 1], [1, 8]]])
 

@@ -1,4 +1,4 @@
-"""A BatchedEnv of one, as a PettingZoo ParallelEnv, for other libraries and for playing by hand."""
+"""Wraps a BatchedEnv as a PettingZoo ParallelEnv, for use with other libraries or by hand."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -17,7 +17,15 @@ ByAgent = dict[Hashable, EnvValue]
 
 
 def parallel_env(create: Callable[..., BatchedEnv], /, **config: object) -> ParallelEnv:
-    """Builds `create(**config)` as a batch of one. Masks and the env's metrics are in the infos."""
+    """Builds a `BatchedEnv` of size one, and wraps it as a PettingZoo `ParallelEnv`.
+
+    Args:
+        create: The `BatchedEnv` class, or a function that builds one.
+        **config: Keyword arguments for `create`.
+
+    Returns:
+        The wrapped env. Its infos hold any action masks, metrics and auxiliary targets.
+    """
     with entered(replace(context(), num_envs=1)):
         return _ParallelView(create(**config))
 

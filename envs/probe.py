@@ -1,4 +1,4 @@
-"""Finds out which stepping an env needs, in a process that can be lost."""
+"""Works out which `env_stepping` an env needs, by testing it in a disposable process."""
 
 import statistics
 import time
@@ -19,23 +19,23 @@ from marl.envs.vector.process_worker import ProcessWorker
 from marl.processes import events
 
 STEPS, LEAST_STEPS, SECONDS = 40, 5, 1.5
-LEAST_PATIENCE_S = 10.0
+MIN_TIMEOUT_S = 10.0
 
 
 class Probe(NamedTuple):
-    """How one env behaves alone, and beside another."""
+    """How an env behaves alone, and with a second copy in the same process."""
 
     steps: Timing
-    spread: float  # of its steps' times: the standard deviation over the mean
+    spread: float  # standard deviation of the step times, divided by their mean
     reset_ms: float
     conflict: str  # what went wrong with two in one process, if anything
 
     def advice(self) -> str:
-        """The stepping that it needs, and why."""
+        """The recommended `env_stepping`, and why."""
         ms, waits = self.steps.milliseconds, self.steps.waiting > 0.5
         if self.conflict:
             text = (
-                f"`env_stepping: processes`, since the env allows one simulation a process: {self.conflict}"
+                f"`env_stepping: processes`, since the env allows one simulation per process: {self.conflict}"
             )
         elif waits and ms > 0.5:
             text = f"`env_stepping: threads`, since a step waits for most of its {ms:.1f} ms."
@@ -44,7 +44,7 @@ class Probe(NamedTuple):
                 f"`env_stepping: processes`, since a step computes for {ms:.1f} ms, and threads share a core."
             )
         else:
-            return "`env_stepping: serial`, since its steps cost less than handing them over would."
+            return "`env_stepping: serial`, since its steps are too fast to gain from threads or processes."
         if ms > 5 and self.spread > 0.25:
             return f"{text} Add `sampling: async`, since step times vary by {self.spread:.0%}."
         if self.reset_ms > max(5 * ms, 50):
@@ -53,7 +53,7 @@ class Probe(NamedTuple):
 
 
 def probe(envs: EnvPool) -> Probe | None:
-    """The probe of a pool's first env, which must be in a process. None for a BatchedEnv."""
+    """Probes a pool's first env, which must run in its own process. Returns None for a BatchedEnv."""
     worker = envs.workers[0]
     assert isinstance(worker, ProcessWorker) and worker.process
     if not envs.steps_apart or worker.hosted is None:
@@ -62,10 +62,10 @@ def probe(envs: EnvPool) -> Probe | None:
     timing, spread, reset_ms, steps, seen = worker.call(
         "random play", call, f"{__name__}:play_alone", worker.hosted, envs.raw_team
     )
-    patience_s = LEAST_PATIENCE_S + 3 * (worker.build_s + time.monotonic() - start)
+    timeout_s = MIN_TIMEOUT_S + 3 * (worker.build_s + time.monotonic() - start)
     beside = worker.start("random play", call, f"{__name__}:play_beside", worker.hosted, envs.raw_team, steps)
     try:
-        seen_beside = beside.result(patience_s)
+        seen_beside = beside.result(timeout_s)
         conflict = "a second one changes its episodes." if seen and seen_beside != seen else ""
     except Exception as error:
         failed = beside.done()
@@ -75,9 +75,9 @@ def probe(envs: EnvPool) -> Probe | None:
 
 
 def play_alone(hosted: HostedEnv, team: Team) -> tuple[tuple[float, ...], float, float, int, bytes]:
-    """In the env's process: its steps' timing and spread, a reset's time, and what some steps showed.
+    """Runs in the env's process. Returns step timing, its spread, reset time, step count and trajectory.
 
-    That is empty if the same seed does not show it again.
+    The trajectory is empty if the same seed does not reproduce it.
     """
     timing, durations = Timing(), list[float]()
     start = time.perf_counter()
@@ -96,7 +96,7 @@ def play_alone(hosted: HostedEnv, team: Team) -> tuple[tuple[float, ...], float,
 
 
 def play_beside(hosted: HostedEnv, team: Team, steps: int) -> bytes:
-    """In the env's process: what those steps show while a second env plays another episode."""
+    """Runs in the env's process. Returns the trajectory when a second env plays another episode alongside."""
     other = hosted.neighbour()
     player, neighbour = _Player(hosted.adapter, team, 0), _Player(other, team, 1)
     for _ in range(steps):
@@ -106,7 +106,7 @@ def play_beside(hosted: HostedEnv, team: Team, steps: int) -> bytes:
 
 
 class _Player:
-    """Random play in one episode, and what it showed."""
+    """Plays one episode at random, and records its observations and rewards."""
 
     def __init__(self, adapter: Adapter, team: Team, seed: int) -> None:
         self._adapter, self._team, self._encoder = adapter, team, Encoder(team)
@@ -130,7 +130,7 @@ class _Player:
         self._note(outcome)
 
     def _seed_globals(self) -> None:
-        """Envs that draw from a global generator may share a process all the same."""
+        """Reseeds the global generators, so that merely using them does not count as a conflict."""
         seed_globals(int(self._rng.integers(2**30)))
 
     def _note(self, outcome: Outcome) -> None:

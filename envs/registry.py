@@ -1,4 +1,4 @@
-"""From the `env` setting to a function that builds one."""
+"""Resolves the `env` setting to a function that builds the env."""
 
 import importlib
 import importlib.machinery
@@ -27,8 +27,8 @@ BUNDLED = {
     "two-step": "marl.envs.games:TwoStep",
     "vmas": "marl.envs.vmas:Vmas",
 }
-OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # that presets use
-# By bundled env, with the modules in it.
+OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # third-party packages that presets use
+# By bundled env: the pip extra that it needs, and that extra's modules.
 EXTRAS = {
     "doom-team": ("doom", ["vizdoom", "huggingface_hub"]),
     "sumo-grid": ("sumo", ["sumo_rl", "libsumo"]),
@@ -37,7 +37,12 @@ registered: dict[str, Creator] = {}
 
 
 def register_env(name: str, creator: Creator) -> None:
-    """Makes `name` usable as `env`. `creator` gets one argument, the `env_config` as an EnvContext."""
+    """Registers an env under a name that the `env` setting can use.
+
+    Args:
+        name: The env's name.
+        creator: Builds one env. It gets one argument: `env_config`, as RLlib's dict-like `EnvContext`.
+    """
     if not isinstance(name, str) or not callable(creator):
         raise TypeError(
             'register_env takes a name and a function: register_env("scene", lambda config: ...).'
@@ -46,12 +51,12 @@ def register_env(name: str, creator: Creator) -> None:
 
 
 def own_shard_size(env: object, config: Mapping[str, object]) -> int | None:
-    """The `env_shard_size` with which a bundled env's simulators each go at their own pace."""
+    """The default `env_shard_size` of a bundled env, which lets each of its simulators step independently."""
     return 1 if env == "active-pose" and config.get("tier") != "keypoints" else None
 
 
 def check_name(env: str, folders: list[str]) -> None:
-    """Refuses a name that cannot resolve. It imports none of the user's code, which may need a GPU."""
+    """Raises ConfigError if `env` cannot be found. Imports no user code, since that may need a GPU."""
     if env in registered:
         return
     if env in BUNDLED:
@@ -63,12 +68,12 @@ def check_name(env: str, folders: list[str]) -> None:
     elif not id_creator(env):
         raise ConfigError(
             f"env: {env!r} is not registered.{nearest(env, [*BUNDLED, *_known_names()])} "
-            "Name your own as module:callable, or as module:Id if importing that module registers it."
+            "Give your own env as module:callable, or as module:Id if importing that module registers it."
         )
 
 
 def check_module(source: str, folders: Sequence[str], key: str = "env") -> None:
-    """Refuses a setting's `module:name` whose module cannot be found, without importing that."""
+    """Raises ConfigError if the module of `module:name` cannot be found. Does not import it."""
     module = source.partition(":")[0]
     top = module.partition(".")[0]
     if not top or module.endswith(".py") or "/" in module:
@@ -113,7 +118,7 @@ def id_creator(name: str) -> Creator | None:
 
 
 def find_callable(source: str | Callable[..., Any], key: str) -> Callable[..., Any]:
-    """What a setting names as `module:callable`, or in Python holds itself."""
+    """Imports the callable that a setting gives as `module:callable`. A callable is returned unchanged."""
     if callable(source):
         return source
     module_name, _, name = source.partition(":")
@@ -124,12 +129,12 @@ def find_callable(source: str | Callable[..., Any], key: str) -> Callable[..., A
 
 
 def find_python(name: str, folders: Sequence[str]) -> str:
-    """The interpreter's path: from one of the folders, or for a bare name from PATH."""
+    """The path of the `env_python` interpreter: relative to one of `folders`, or on PATH for a bare name."""
     name = os.path.expanduser(name)
     places = [os.path.join(folder, name) for folder in dict.fromkeys(folders)] if os.sep in name else [name]
     for place in places:
         if found := shutil.which(place):
-            return os.path.abspath(found)  # not its link's target, which is outside its environment
+            return os.path.abspath(found)  # keep symlinks: the target is outside the virtual environment
     where = (
         f"in {' or '.join(dict.fromkeys(folders))}"
         if os.sep in name and not os.path.isabs(name)
@@ -151,7 +156,7 @@ def _attribute(target: object, dotted: str) -> object:
 
 
 def import_named(name: str, key: str = "env") -> ModuleType:
-    """The module that a setting names."""
+    """Imports the module named in the setting `key`, or raises ConfigError if there is none."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

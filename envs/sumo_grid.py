@@ -17,19 +17,19 @@ ByLight = dict[str, Any]
 class Options(Section):
     """The `env_config` of `sumo-grid`."""
 
-    seconds: kinds.PositiveCount = setting(1000, "Simulated, in an episode. A step is 5.")
-    fixed_time: bool = setting(False, "The lights keep the network's own program, whatever the actions.")
+    seconds: kinds.PositiveCount = setting(1000, "Simulated seconds per episode. A step is 5 seconds.")
+    fixed_time: bool = setting(False, "Ignore the actions, and run the network's fixed-time program.")
 
 
 class SumoGrid(ParallelEnv):
-    """Each light chooses its next green phase, and pays for each car that stands in its lanes."""
+    """Each traffic light chooses its next green phase, and is penalised for each car queued in its lanes."""
 
     _is_open = False  # in this process
 
     def __init__(self, **config: object) -> None:
         options = Options.check(config, "env_config.")
         if SumoGrid._is_open:
-            raise ConfigError("libsumo runs one simulation a process. Set env_stepping=processes.")
+            raise ConfigError("libsumo runs one simulation per process. Set env_stepping=processes.")
         os.environ["LIBSUMO_AS_TRACI"] = "quiet"
         import sumo  # noqa: F401 (it sets SUMO_HOME)
         import sumo_rl

@@ -1,4 +1,4 @@
-"""VMAS's scenarios, which are batches of torch tensors already. Needs marl-sim[envs]."""
+"""VMAS scenarios as a BatchedEnv. Needs marl-sim[envs]."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ class Vmas(BatchedEnv):
                 terminated_truncated=True,
                 **options,
             )
-        except AssertionError as error:  # its way to refuse a name or an option
+        except AssertionError as error:  # VMAS rejects a bad name or option with an assert
             raise ConfigError(f"env_config: VMAS refuses the scenario {scenario!r}. {error}") from error
         self.possible_agents = [agent.name for agent in env.agents]
         seen, acted = env.observation_space, env.action_space

@@ -1,4 +1,4 @@
-"""The errors that marl raises on purpose. Each says what was wrong, where, and what to do."""
+"""The exceptions that marl raises. Each message says what was wrong, where, and what to do."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -16,27 +16,27 @@ __all__ = [
 
 
 class MarlError(Exception):
-    """The base of marl's own errors."""
+    """The base class of marl's own exceptions."""
 
 
 class ConfigError(MarlError, ValueError):
-    """An experiment, a run folder or a checkpoint is refused before training starts."""
+    """An experiment, a run folder or a checkpoint is invalid. Raised before training starts."""
 
 
 class PlacementError(ConfigError):
-    """The processes do not fit the CPUs and GPUs that there are."""
+    """The experiment asks for more CPUs or GPUs than are available."""
 
 
 class EnvError(MarlError, RuntimeError):
-    """An env broke its contract."""
+    """An env failed, or returned something that its API or its declared spaces do not allow."""
 
 
 class GaveUp(EnvError):
-    """Restarts did not help."""
+    """An env or a runner kept failing, however often it was restarted."""
 
 
 class BadSample(EnvError):
-    """Data that must not be learned from, though the env may go on. `sample` holds arrays to inspect."""
+    """An env returned data that is unfit to learn from, but it can keep running. `sample` has the arrays."""
 
     def __init__(self, message: str, sample: Mapping[str, object] | None = None) -> None:
         super().__init__(message)
@@ -44,7 +44,7 @@ class BadSample(EnvError):
 
 
 class TooManyRows(BadSample, ConfigError):
-    """An observed Sequence is longer than `max_observed_rows`. In training that costs only its episode."""
+    """A Sequence observation is longer than `max_observed_rows`. Training drops only that episode."""
 
 
 class WeightsError(MarlError, ValueError):
@@ -64,7 +64,7 @@ class UnrealCVTimeout(UnrealCVError, TimeoutError):
 
 
 class UnrealCVRefusal(UnrealCVError):
-    """The server answered, but not with what was asked for."""
+    """The UnrealCV server replied with an error, or with something other than what was requested."""
 
 
 class RemoteTraceback(Exception):
@@ -72,11 +72,11 @@ class RemoteTraceback(Exception):
 
 
 class Stopped(BaseException):
-    """Ends a thread whose envs are being closed."""
+    """Raised in an env's thread to end it when the envs are closed."""
 
 
 class Refused(ConfigError):
-    """Settings that are refused. Each problem knows its keys, so that their file and line can be added."""
+    """Invalid settings. `problems` maps each message to its keys, so that a file and line can be added."""
 
     def __init__(self, problems: Mapping[str, tuple[str, ...]]) -> None:
         super().__init__("\n".join(problems))
@@ -86,11 +86,11 @@ class Refused(ConfigError):
         return Refused, (self.problems,), vars(self)
 
 
-INCURABLE = (ConfigError, WeightsError)  # no restart would help
+INCURABLE = (ConfigError, WeightsError)  # errors that restarting the env cannot fix
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that offers the closest known name, or nothing."""
+    """A "Did you mean ...?" sentence with the closest known name, or "" if none is close."""
     by_lower = {each.lower(): each for each in known}
     matches = difflib.get_close_matches(name.lower(), list(by_lower), n=1, cutoff=cutoff)
     return f" Did you mean {by_lower[matches[0]]!r}?" if matches else ""

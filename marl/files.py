@@ -1,4 +1,4 @@
-"""Files that neither a full disk nor a crash can tear."""
+"""File writes that a crash or a full disk cannot leave half done."""
 
 import errno
 import json
@@ -9,18 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-Json = dict[str, Any]  # a stored JSON object, whose content nothing has checked
+Json = dict[str, Any]  # a JSON object read from disk, not validated
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Writes `text` to `path`, whole or not at all."""
+    """Writes `text` to `path` atomically."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is whole."""
+    """Yields a temporary path to write to, and atomically renames it to `path` if the block succeeds."""
     partial = path.with_name(f"{path.name}.part")
     try:
         yield partial
@@ -31,19 +31,19 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Syncs a file or a folder to the disk. After a power cut a rename may otherwise outlive the data."""
+    """Syncs a file or a folder to disk. Without this, a power cut can keep a rename but lose the data."""
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot
+        if error.errno != errno.EINVAL:  # some network file systems do not support fsync
             raise
     finally:
         os.close(handle)
 
 
 def read_lines(file: Path) -> Iterator[Json]:
-    """The objects of a JSON Lines file, less any that a crash tore or that is still being written."""
+    """Yields the objects of a JSON Lines file, skipping lines that are truncated or still being written."""
     if file.is_file():
         with file.open("rb") as lines:
             for line in lines:
@@ -53,14 +53,14 @@ def read_lines(file: Path) -> Iterator[Json]:
 
 
 class LineFile:
-    """A file of whole lines. On a full disk they wait in memory, and go out with a later one."""
+    """An append-only file of complete lines. While the disk is full, lines are buffered and written later."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._waiting: deque[bytes] = deque(maxlen=100_000)
 
     def append(self, line: str) -> None:
-        """Adds a line, and never raises."""
+        """Appends a line. Never raises."""
         self._waiting.append(f"{line}\n".encode())
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             while self._waiting:

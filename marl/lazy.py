@@ -1,6 +1,6 @@
-"""Putting off imports, since Ray and torch take seconds to load.
+"""Lazy imports, because Ray and torch take seconds to load.
 
-`import marl` needs the standard library alone: the reaper runs without site-packages.
+`import marl` must need only the standard library, since the reaper process runs without site-packages.
 """
 
 import importlib
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, modules: dict[str, list[str]]) -> Callable[[str], Any]:
-    """A module `__getattr__` that serves the names listed for each submodule, and subpackages."""
+    """A module `__getattr__` that imports subpackages, and the names listed in `modules`, on first use."""
     owners = {name: module for module, names in modules.items() for name in names}
 
     def attribute(name: str) -> object:
@@ -27,7 +27,7 @@ def lazy_exports(package: str, modules: dict[str, list[str]]) -> Callable[[str],
 
 
 def after_import(module: str, plugin: str) -> None:
-    """Calls the `install()` of the module `plugin` once `module` has been imported, which may be now."""
+    """Calls `plugin.install()` right after `module` is imported, or now if it already has been."""
 
     def install() -> None:
         importlib.import_module(plugin).install()
@@ -39,13 +39,13 @@ def after_import(module: str, plugin: str) -> None:
 
 
 class _Watcher:
-    """An import finder that adds an action to the loading of one module."""
+    """An import finder that runs a callback after one particular module has loaded."""
 
     def __init__(self, module: str, action: Callable[[], None]) -> None:
         self._module, self._action = module, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        """The watched module's spec, with the action added. None for any other module."""
+        """The watched module's spec, patched to run the callback. None for any other module."""
         spec = PathFinder.find_spec(name, path) if name == self._module else None
         if spec and spec.loader:
             execute = spec.loader.exec_module

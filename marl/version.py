@@ -1,3 +1,3 @@
-"""The version, apart from the package's exports so that any layer may import it."""
+"""The package's version, in a module of its own so that any layer can import it."""
 
 __version__ = "0.1.0"

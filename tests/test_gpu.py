@@ -76,7 +76,7 @@ def test_losses_and_acting_agree_with_the_cpu(kind, recurrent):
 
 def test_a_capped_share_runs_out_of_memory_and_the_call_is_split():
     class Greedy(torch.nn.Module):
-        def forward(self, rows):  # a hundredth of the card for each row
+        def forward(self, rows):  # a hundredth of the GPU for each row
             size = torch.cuda.get_device_properties(rows.device).total_memory // 100
             return rows + torch.zeros(len(rows), size, dtype=torch.uint8, device=rows.device)[:, 0]
 

@@ -36,7 +36,7 @@ class Scene:
         self.crowd = crowd.Crowd(people, seed, self._ground)
         self.cameras = [Camera()]
         self.pawn = Pawn(pawn, self.cameras[0])
-        self._clock: float | None = None  # while running: the time that the crowd has reached
+        self._clock: float | None = None  # while unpaused: the wall time that has been simulated
         # Keyed by verb and path, with * for a camera's id or a person's name.
         self._commands: dict[str, Callable[..., Reply | None]] = {
             "vget /unrealcv/version": lambda: "v1.0.1",

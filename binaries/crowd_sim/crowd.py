@@ -32,7 +32,7 @@ class Crowd:
         people[:, SIZE] = rng.uniform(0.92, 1.08, count)
         self.clothes = rng.uniform(50, 230, (count, 2, 3))  # shirt and trousers, RGB
         self.joints = np.zeros((count, len(JOINTS), 3))
-        for _ in range(10):  # parts those who start inside each other
+        for _ in range(10):  # separates people who start on top of each other
             self.step()
 
     def step(self) -> None:
@@ -54,7 +54,7 @@ def _walk(people: np.ndarray, uniform: np.ndarray, half_width: float, pillars: n
             other = people[j] if j < len(people) else pillars[j - len(people)]
             away_x, away_y = person[X] - other[X], person[Y] - other[Y]
             gap = math.sqrt(away_x**2 + away_y**2) + 1e-6
-            if j >= len(people):  # as a person who stands at its near side
+            if j >= len(people):  # treat a pillar as a person at its near edge
                 nearer = max(gap - other[2] + 15, 1.0) / gap
                 away_x, away_y, gap = away_x * nearer, away_y * nearer, gap * nearer
             if j != i and gap < PERSONAL_SPACE:
@@ -103,7 +103,7 @@ def _pose(people: np.ndarray, joints: np.ndarray) -> None:
 
 @njit(cache=True)
 def _extend(body: np.ndarray, parent: int, length: float, forward: float, outward: float) -> None:
-    """Hangs the next joint from `parent`, at two angles from straight down."""
+    """Places the next joint `length` from `parent`, at two angles from straight down."""
     body[parent + 1, 0] = body[parent, 0] + length * math.sin(forward) * math.cos(outward)
     body[parent + 1, 1] = body[parent, 1] + length * math.sin(outward)
     body[parent + 1, 2] = body[parent, 2] - length * math.cos(forward) * math.cos(outward)

@@ -12,7 +12,7 @@ GRAVITY = 980.0
 
 
 class Pawn:
-    """A `flying` one sees from where it is put. A `walking` one sees from above that, and falls."""
+    """A `flying` pawn's camera is at its position. A `walking` pawn's is higher, and the pawn falls."""
 
     NAME = "Pawn"
 
@@ -21,7 +21,7 @@ class Pawn:
         self.move_to(eyes.location)
 
     def move_to(self, location: tuple[float, ...]) -> None:
-        """Puts its middle there, at rest."""
+        """Moves the pawn's centre to `location`, and stops any fall."""
         self._fall_speed = 0.0
         self._put(*location)
 

@@ -11,8 +11,8 @@ from marl.binaries.crowd_sim.crowd import MAX_PEOPLE, Crowd
 from marl.simulators.geometry import camera_axes, focal_length
 
 SHIRT, TROUSERS, HEAD, RIGHT, LEFT = range(5)
-# Two joints, a radius and a material. Forearms and shins are warm on the right and cool on the left: at a
-# few pixels wide nothing else tells the sides apart.
+# Each bone is two joints, a radius and a material. Forearms and shins are orange on the right and blue on the
+# left, since at a few pixels wide nothing else tells the sides apart.
 BONES = np.array([
     (0, 0, 11.0, HEAD), (0, 1, 5.0, HEAD), (2, 8, 6.5, SHIRT), (1, 5, 10.5, SHIRT), (1, 11, 10.5, SHIRT),
     (2, 3, 5.0, SHIRT), (3, 4, 4.5, RIGHT), (5, 6, 8.0, TROUSERS), (6, 7, 6.0, RIGHT),
@@ -38,7 +38,7 @@ class View(NamedTuple):
     """The three images of one camera."""
 
     lit: np.ndarray  # uint32 [H, W], bytes in BGRA order
-    object_mask: np.ndarray  # likewise
+    object_mask: np.ndarray  # uint32 [H, W], bytes in BGRA order
     depth: np.ndarray  # float32 [H, W], along the camera's axis
 
 
@@ -188,7 +188,7 @@ def _hit_capsule(
     along = 0.0
     quadratic = axis_axis * ray_ray - ray_axis**2
     if quadratic > 1e-9:
-        # The endless cylinder first: it tells which sphere on the axis the ray meets.
+        # Intersect the infinite cylinder first, to find which sphere along the axis the ray meets.
         start_axis = start[0] * axis[0] + start[1] * axis[1] + start[2] * axis[2]
         linear = axis_axis * (start[0] + y * start[1] + z * start[2]) - start_axis * ray_axis
         constant = axis_axis * (start[0] ** 2 + start[1] ** 2 + start[2] ** 2 - radius**2) - start_axis**2

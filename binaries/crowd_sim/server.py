@@ -28,7 +28,7 @@ GREETING = frame(b"connected to marl-crowd-sim")
 
 
 def main() -> None:
-    """Runs the server. Like the plugin, it greets at once, and answers when its level has loaded."""
+    """Runs the server. Like UnrealCV, it greets a client at once, but replies only after loading."""
     parser = argparse.ArgumentParser(
         prog="marl-crowd-sim", description="A walking crowd, served over UnrealCV.", allow_abbrev=False
     )
@@ -36,10 +36,8 @@ def main() -> None:
     parser.add_argument("-people", type=int, default=7, choices=range(1, 41), metavar="1..40")
     parser.add_argument("-seed", type=int, default=0)
     parser.add_argument("-scene", default="open", choices=SCENES)
-    parser.add_argument("-pawn", default="flying", choices=PAWNS, help="what carries camera 0")
-    parser.add_argument(
-        "-loadtime", type=float, default=0, help="seconds that the level takes longer to load"
-    )
+    parser.add_argument("-pawn", default="flying", choices=PAWNS, help="the kind of pawn that has camera 0")
+    parser.add_argument("-loadtime", type=float, default=0, help="extra seconds of simulated level loading")
     options, ignored = parser.parse_known_args()
     if not 0 <= options.loadtime <= 86_400:
         parser.error("-loadtime must be from 0 to 86400 seconds")
@@ -101,10 +99,10 @@ def _answer(scene: "Scene", connection: socket.socket) -> None:
 
 
 def _warm_scene(people: int, seed: int, name: str, pawn: str) -> "Scene":
-    """The scene, with the renderer compiled, so that only the first request waits for that."""
+    """Builds the scene, and compiles the renderer now so that later requests are fast."""
     from marl.binaries.crowd_sim.commands import Scene
 
-    # Of simulators that start together, one compiles and the rest read its cache.
+    # When several simulators start together, one compiles and the rest read its cache.
     with FileLock(Path(tempfile.gettempdir(), f"marl-crowd-sim-{os.getuid()}.lock")):
         Scene(1, 0, "hall").execute("vget /camera/0/lit bmp")
     return Scene(people, seed, name, pawn)

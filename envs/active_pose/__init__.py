@@ -1,4 +1,4 @@
-"""Flying cameras film one person in a crowd, for the most accurate 3D pose."""
+"""`active-pose`: flying cameras film one person in a crowd, to estimate their 3D pose accurately."""
 
 from typing import TYPE_CHECKING
 
@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from marl.envs.active_pose.env import ActivePose
 
 __all__ = ["ActivePose"]
-__getattr__ = lazy_exports(__name__, {"env": ["ActivePose"]})  # a model server needs the pose model alone
+__getattr__ = lazy_exports(__name__, {"env": ["ActivePose"]})  # model servers need only the pose model

@@ -1,4 +1,4 @@
-"""Scripted cameras. They read the policy's observation and take its actions, so they have its limits too."""
+"""Scripted baselines. They use the same observations and actions as a learned policy."""
 
 import json
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from marl.envs.active_pose.options import Formation, Greedy, Options
 from marl.envs.active_pose.vision.belief import BODY_CENTRE
 from marl.envs.batched import Observation
 
-SEARCHED = Path(__file__).with_name("baselines.json")  # by scene and number of cameras
-PERSON_HEIGHT = 1.75  # metres, as all lengths here
+SEARCHED = Path(__file__).with_name("baselines.json")  # tuned, by scene and number of cameras
+PERSON_HEIGHT = 1.75  # in metres, like all lengths here
 Obstacles = tuple[np.ndarray, np.ndarray, np.ndarray | float]  # places, heights and widths
 Seen = dict[str, np.ndarray]
 
 
 def scripts(options: Options) -> dict[str, Callable[[Observation], np.ndarray]]:
-    """The baselines by name, with the searched parameters unless `options` gives others."""
+    """The baselines by name, with their tuned parameters unless `options` overrides them."""
     by_cameras = json.loads(SEARCHED.read_text())[options.scene]
     searched = by_cameras.get(str(options.cameras), by_cameras["3"])
     rules = {
@@ -34,17 +34,17 @@ def scripts(options: Options) -> dict[str, Callable[[Observation], np.ndarray]]:
 def play(
     rule: Formation | None, options: Options, controls: flight.Controls, observation: Observation
 ) -> np.ndarray:
-    """The actions by which each camera takes its cheapest move. With no `rule`, they keep to the ring."""
+    """Picks each camera's lowest-cost move. With no `rule`, cameras stay on the starting ring."""
     seen, own = observation.obs, observation.obs["own"]
     eye = np.concatenate([own[..., f.BEARING] * own[..., f.DISTANCE, None], own[..., f.HEIGHT, None]], -1)
     eyes, centre = _reachable(eye, own, options)
-    if rule is None:  # it moves only once noise or someone near has pushed it off
+    if rule is None:  # move only if noise or a nearby person has pushed the camera off the ring
         radial = _length(eyes[..., :2] - centre) - options.ring_radius / 100
         off = radial**2 + (eyes[..., 2] - options.ring_height / 100) ** 2
         cost = off + (options.stride / 200) ** 2 * np.abs(flight.MOVES).sum(-1)
     else:
         ahead = rule.lead * own[:, :, None, f.TARGET_VELOCITY]
-        level, height = eyes[..., :2] - ahead, eyes[..., 2]  # [E, C, moves], from where the target will be
+        level, height = eyes[..., :2] - ahead, eyes[..., 2]  # [E, C, moves], relative to the target
         cost = _out_of_formation(level, height, seen, rule, options) + _collisions(eyes, seen, options)
         if isinstance(rule, Greedy):
             cost += rule.dodge * _hidden(level, height, ahead, seen, rule)
@@ -59,7 +59,7 @@ def play(
 
 
 def _reachable(eye: np.ndarray, own: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
-    """Where each move leads, and the middle of the floor."""
+    """The position that each move leads to, and the position of the arena's centre."""
     eyes = eye[:, :, None] + flight.MOVES * options.stride / 100
     centre = (eye[..., :2] + own[..., f.CENTRE])[:, :, None]
     out = eyes[..., :2] - centre
@@ -90,7 +90,7 @@ def _collisions(eyes: np.ndarray, seen: Seen, options: Options) -> np.ndarray | 
 
 
 def _hidden(level: np.ndarray, height: np.ndarray, ahead: np.ndarray, seen: Seen, rule: Greedy) -> np.ndarray:
-    """Roughly the share of the target that people and pillars would hide."""
+    """An estimate of the fraction of the target that people and pillars would occlude."""
     people = seen["people"]
     velocities = people[..., f.VELOCITY] - seen["own"][:, :, None, f.TARGET_VELOCITY]
     walkers = people[..., f.PLACE] + rule.foresight * velocities

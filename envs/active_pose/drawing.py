@@ -1,4 +1,4 @@
-"""One env as a picture: each camera's view, a map from above, the error over time, and a close-up."""
+"""Renders one env: each camera's view, a top-down map, the error over time, and a close-up."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ def picture(
     errors: Sequence[float],
     options: Options,
 ) -> np.ndarray:
-    """One RGB image. `joints` and `people` are the truth, and `errors` the episode's latest, in mm."""
+    """One RGB image. `joints` and `people` are the ground truth; `errors` are recent errors, in mm."""
     frames = frames or [np.full((*options.resolution[::-1], 4), 150, np.uint8)] * options.cameras
     viewed = in_view(joints[None], belief.positions[[index]], flight.view_axes(belief.angles[[index]]))
     truth = project(viewed, options)[0]
@@ -55,7 +55,7 @@ def _view(id: int, frame: np.ndarray, found: np.ndarray, sure: np.ndarray, optio
 def _close_up(
     camera: int, frame: np.ndarray, box: np.ndarray, found: np.ndarray, truth: np.ndarray, options: Options
 ) -> np.ndarray:
-    """The target's crop. A wrong order of joints or channels shows as long lines to the true joints."""
+    """The target's crop, with lines from predicted to true joints. Long lines reveal a wrong joint order."""
     if not box[4]:
         _write(tile := _blank(), "No camera sees the target.")
         return tile

@@ -21,11 +21,18 @@ from marl.envs.batched import BatchedEnv, Observation, Step
 
 logger = logging.getLogger("marl")
 DRAWN_STEPS, FORGOTTEN_STEPS = 500, 10
-LOST_CM = 40.0  # from the true place: the tracker follows someone else, or no one
+LOST_CM = 40.0  # an estimate this far off means that the tracker has lost the target
 
 
 class ActivePose(BatchedEnv):
-    """Cameras that fly to film one person in a crowd. Evaluation envs are on pixels, whatever the `tier`."""
+    """A `BatchedEnv` in which flying cameras film one person in a crowd, to estimate their 3D pose.
+
+    Each camera is an agent. The reward is the accuracy of the pose triangulated from their 2D keypoints.
+    Evaluation envs always use rendered frames, whatever the `tier`.
+
+    Args:
+        **config: The `env_config` of `active-pose`, such as `scene`, `cameras`, `people` and `tier`.
+    """
 
     def __init__(self, **config: object) -> None:
         self._options = options = Options.check(config, "env_config.")
@@ -46,15 +53,15 @@ class ActivePose(BatchedEnv):
         self._subsets = rewards.coalitions(options.cameras)[0 if options.ctcr else -1 :]
         self._time, self._errors = np.zeros(envs, int), np.zeros((envs, DRAWN_STEPS))
         self._joints, self._people = self._belief.joints.copy(), self._belief.places.copy()  # the truth
-        self._capture_angles = self._belief.angles.copy()  # cameras turn on after a capture
+        self._capture_angles = self._belief.angles.copy()  # angles when the frames were taken
         self._noise_rngs = [np.random.default_rng(0)] * envs
         self.stand_in = options.tier == "keypoints" and not here.evaluation
         first = max(here.runner_index - 1, 0) * (here.runner_envs or envs) + here.env_index
-        places = range(first, first + envs)  # among all of the run's envs
+        places = range(first, first + envs)  # indices among all the run's envs
         self._tier: Tier = KeypointTier(options, envs) if self.stand_in else PixelTier(options, places)
         with ExitStack() as undo:
             undo.callback(self.close)
-            # Also compiles, which must not count against a step's deadline.
+            # This first reset also triggers JIT compilation, which must not count against a step's timeout.
             if failed := self.reset(np.arange(1), [0]).failed:
                 raise failed[0]
             undo.pop_all()
@@ -62,7 +69,7 @@ class ActivePose(BatchedEnv):
             self._teacher.costs(self._belief.positions[:, :, None], self._joints, self._people)
         if (options.simulator or options.detector) and not self._belief.visible[0].any():
             means = "with the detector" if options.detector else "in its object mask"
-            logger.warning(f"No camera sees anyone {means}. See what `marl check` draws.")
+            logger.warning(f"No camera sees anyone {means}. Look at the picture from `marl check`.")
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Observation:
         failed: Failures = {}
@@ -82,7 +89,7 @@ class ActivePose(BatchedEnv):
 
     def step(self, actions: np.ndarray) -> Step:
         options, belief, everyone = self._options, self._belief, np.arange(self.num_envs)
-        before, viewpoints = copy.copy(belief), self._viewpoints  # a step replaces arrays, and changes none
+        before, viewpoints = copy.copy(belief), self._viewpoints  # steps replace arrays, never mutate them
         self._move(self._controls.commands(actions))
         failed: Failures = {}
         poses = self._look(everyone, belief, failed, advance=True)
@@ -135,7 +142,7 @@ class ActivePose(BatchedEnv):
         belief.commands = commands + options.action_smoothing * (belief.commands - commands)
         moves, turns = belief.commands[..., :3], belief.commands[..., 3:]
         expected = belief.places + belief.velocities
-        if options.fewest_people or options.detector:  # a row may stand for no one
+        if options.fewest_people or options.detector:  # a row may be an absent person
             expected = np.where(belief.unseen[..., None] > FORGOTTEN_STEPS, ABSENT, expected)
         belief.positions = flight.fly(belief.positions, belief.angles[..., 1], moves, expected, options)
         if options.aim == "rule":
@@ -144,7 +151,7 @@ class ActivePose(BatchedEnv):
             belief.angles = flight.turn(belief.angles, turns)
 
     def _look(self, indices: np.ndarray, belief: Belief, failed: Failures, advance: bool) -> np.ndarray:
-        """Updates `belief`, and returns the pose from each subset of the cameras."""
+        """Captures the views, updates `belief`, and returns the pose triangulated from each camera subset."""
         detections = self._tier.look(indices.tolist(), belief.positions, belief.angles, advance, failed)
         self._joints[indices], self._capture_angles[indices] = detections.joints, belief.angles
         self._people[indices, :, :2] = detections.people[..., :2]

@@ -1,6 +1,6 @@
-"""What a camera's policy is told: the team's estimates, in that camera's level frame and in metres.
+"""A camera's observation: the team's estimates, in metres, in that camera's yaw-aligned frame.
 
-Places are measured from the floor under the target. A row of zeros stands for no one.
+The origin is the floor under the target. A row of zeros means that no person is there.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ PLACE, VELOCITY, RADIUS = slice(0, 2), slice(2, 4), 2
 
 
 class Viewpoints(NamedTuple):
-    """Each camera's frame, and whom its rows stand for."""
+    """Each camera's coordinate frame, and which teammate or person each observed row describes."""
 
     origin: np.ndarray  # [E, 1, 1, 3]
     to_own: np.ndarray  # [E, C, 3, 3]
@@ -30,7 +30,7 @@ class Viewpoints(NamedTuple):
     people: np.ndarray  # [E, C, observed people]
 
     def of(self, points: np.ndarray) -> np.ndarray:
-        """Points `[E, P, 3]` in each camera's frame: `[E, C, P, 3]`."""
+        """Transforms points `[E, P, 3]` into each camera's frame, giving `[E, C, P, 3]`."""
         return (points[:, None] - self.origin) @ self.to_own
 
 
@@ -43,7 +43,7 @@ def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Vi
     distance = np.hypot(team[..., :1], team[..., 1:2]) + 1e-6
     confidence = np.broadcast_to(belief.confidence.mean(-1)[:, None, :, None], distance.shape)
     team = np.concatenate([team[..., :2] / distance, distance, team[..., 2:], confidence], -1)
-    # Oneself first, then round the target, so that a feature means the same to every camera.
+    # Order cameras as self first, then by bearing, so that each feature means the same to all of them.
     bearing = np.arctan2(team[..., 1], team[..., 0])
     bearing[:, range(cameras), range(cameras)] = -np.inf
     team = rows_of(team, order := bearing.argsort(-1))
@@ -58,7 +58,7 @@ def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Vi
     people = np.concatenate([rows_of(places, chosen), headings, boxes], -1)
     people[:, :, 1:] *= np.isfinite(np.take_along_axis(off_line, nearest - 1, -1))[..., None]
 
-    centre = (-belief.positions[:, :, None] @ to_own)[:, :, 0, :2]  # tells where the walls are
+    centre = (-belief.positions[:, :, None] @ to_own)[:, :, 0, :2]  # lets the policy locate the walls
     own = [team[:, :, 0], centre, people[:, :, 0, 2:9]]
     if options.aim == "learned":
         own.append(np.radians(belief.angles[..., :1]))
@@ -68,7 +68,7 @@ def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Vi
     if options.pillars:
         pillars = viewpoints.of(np.array(options.pillars)[None])
         pillars = rows_of(pillars, _off_line(pillars[..., :2], eye).argsort(-1)[..., :OBSERVED_PILLARS])
-        parts["pillars"] = pillars  # the radius came through as the height
+        parts["pillars"] = pillars  # the third column is the radius
     if options.foresight:
         parts["foresight"] = foresight(belief, order[..., 1:], options)
     seen = {name: part.astype(np.float32) for name, part in parts.items()}
@@ -76,7 +76,7 @@ def observe(belief: Belief, options: Options) -> tuple[dict[str, np.ndarray], Vi
 
 
 def true_state(belief: Belief, joints: np.ndarray) -> np.ndarray:
-    """The state for the critic and the mixer: how wrong the estimate is, and where the cameras are."""
+    """The global state for the critic and the mixer: the true pose error, and the cameras' positions."""
     offsets = (belief.positions - joints.mean(1, keepdims=True)) / 100
     error = np.linalg.norm(belief.joints - joints, axis=-1).mean(1, keepdims=True)
     parts = [np.log1p(error), np.hypot(offsets[..., 0], offsets[..., 1]), offsets[..., 2]]
@@ -84,7 +84,7 @@ def true_state(belief: Belief, joints: np.ndarray) -> np.ndarray:
 
 
 def rows_of(table: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """`table` `[E, C, P, F]` at `chosen` `[E, C, K]`."""
+    """Gathers the rows `chosen` `[E, C, K]` from `table` `[E, C, P, F]`."""
     envs, cameras, count = table.shape[:3]
     starts = count * np.arange(envs * cameras).reshape(envs, cameras, 1)
     return table.reshape(-1, table.shape[-1]).take(starts + chosen, 0)
@@ -98,14 +98,14 @@ def _off_line(places: np.ndarray, eye: np.ndarray) -> np.ndarray:
 
 
 def _boxes(boxes: np.ndarray, options: Options) -> np.ndarray:
-    """Middles, sizes, whether in sight, and the overlap with the first."""
+    """Each box's centre, size, visibility, and overlap with the first box, which is the target's."""
     low, high, seen = boxes[..., :2], boxes[..., 2:4], boxes[..., 4:] > 0
     middles, sizes = seen * ((low + high) / 2 / options.resolution - 0.5), (high - low) / options.resolution
     return np.concatenate([middles, sizes, seen, overlaps(boxes)[..., None]], -1)
 
 
 def overlaps(boxes: np.ndarray) -> np.ndarray:
-    """The share of the first of `boxes` `[..., P, 5]` that each covers."""
+    """For each of `boxes` `[..., P, 5]`, the fraction of the first box that it covers."""
     low, high = boxes[..., :2], boxes[..., 2:4]
     shared = np.maximum(np.minimum(high, high[..., :1, :]) - np.maximum(low, low[..., :1, :]), 0)
     areas = shared[..., 0] * shared[..., 1]

@@ -7,12 +7,12 @@ from gymnasium import spaces
 
 from marl.envs.active_pose.options import Options
 
-CHOICES = np.array([0, 1, -1])  # along one axis; the first stays
+CHOICES = np.array([0, 1, -1])  # moves along one axis; the first is to stay
 MOVES = np.array(list(itertools.product(CHOICES, repeat=3)))  # forward, right, up
-TURN = np.array([3.0, 5.0])  # the most pitch and yaw in a step
+TURN = np.array([3.0, 5.0])  # the largest change of pitch and yaw per step
 PITCHES = (-89.0, 45.0)
-CLEARANCE = 20.0  # from a pillar
-CAUTION = 10.0  # beyond a distance limit, since people's places are estimates
+CLEARANCE = 20.0  # the least distance from a pillar
+CAUTION = 10.0  # a margin on distance limits, since people's positions are estimates
 
 
 class Controls:
@@ -28,13 +28,13 @@ class Controls:
         }[self._kind]
 
     def commands(self, actions: np.ndarray) -> np.ndarray:
-        """The commands that `actions` stand for."""
+        """Decodes actions into commands."""
         if self._kind == "continuous":
             return np.clip(actions, -1, 1, dtype=float)
         return CHOICES[actions if self._kind == "factored" else actions[..., None] // self._places % 3] * 1.0
 
     def actions(self, commands: np.ndarray) -> np.ndarray:
-        """The actions nearest to `commands`."""
+        """Encodes commands as the nearest actions."""
         if self._kind == "continuous":
             return commands.clip(-1, 1).astype(np.float32)
         choices = commands.clip(-1, 1).round().astype(int) % 3
@@ -73,7 +73,7 @@ def view_axes(angles: np.ndarray) -> np.ndarray:
 def fly(
     positions: np.ndarray, yaw: np.ndarray, moves: np.ndarray, people: np.ndarray, options: Options
 ) -> np.ndarray:
-    """New positions `[E, C, 3]`. `people` `[E, P, 3]` is where bodies' middles are expected."""
+    """The cameras' new positions `[E, C, 3]`. `people` `[E, P, 3]` are the predicted body centres."""
     axes = level_axes(yaw)
 
     def moved_by(moves: np.ndarray) -> np.ndarray:
@@ -82,7 +82,7 @@ def fly(
     moved = moved_by(moves)
     if not options.keep_distance:
         return moved
-    for _ in range(2):  # giving way to one may near another
+    for _ in range(2):  # avoiding one person may bring the camera near another
         push = _push(moved, people, options.person_distance)
         push += _push(moved, moved, options.camera_distance) / 2
         wanted = np.einsum("...j,...ij->...i", moved + push - positions, axes)
@@ -102,19 +102,22 @@ def confine(positions: np.ndarray, options: Options) -> np.ndarray:
 
 
 def violations(positions: np.ndarray, people: np.ndarray, options: Options) -> tuple[np.ndarray, np.ndarray]:
-    """`[E, C]` each: whether a camera is too near a person, and whether too near a teammate."""
+    """Two masks `[E, C]`: the cameras that are too near a person, and those too near a teammate."""
     apart = _offsets(positions, positions)[1] + np.diag(np.full(positions.shape[1], np.inf))
     to_people = _offsets(positions, people)[1]
     return to_people.min(-1) < options.person_distance, apart.min(-1) < options.camera_distance
 
 
 def nearest(positions: np.ndarray, people: np.ndarray) -> np.ndarray:
-    """`[E, C]`: the person who is nearest to each camera."""
+    """The index of the person nearest to each camera, `[E, C]`."""
     return _offsets(positions, people)[1].argmin(-1)
 
 
 def ring(options: Options) -> np.ndarray:
-    """Starting places, evenly spaced. Two stand at right angles, since opposite views do not triangulate."""
+    """Evenly spaced starting positions.
+
+    Two cameras start 90 degrees apart, as opposite views are degenerate.
+    """
     count, radius = options.cameras, options.ring_radius
     angles = np.arange(count) * (np.pi / 2 if count == 2 else 2 * np.pi / count)
     places = [radius * np.cos(angles), radius * np.sin(angles), np.full(count, options.ring_height)]

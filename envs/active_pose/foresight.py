@@ -1,6 +1,6 @@
-"""The observation's `foresight`: who is about to stand between the target and each bearing, and its pose.
+"""The `foresight` observation: predicted occlusion of the target from each bearing, and the target's pose.
 
-It is made of the team's estimates alone. Bearings count round the target from the camera's own.
+It uses only the team's estimates. Bearings are measured around the target, starting from the camera's own.
 """
 
 import numpy as np
@@ -17,11 +17,11 @@ PEOPLE_RINGS, PILLAR_RINGS = (75.0, 160.0), (130.0, 260.0)  # where near and far
 
 
 def foresight(belief: Belief, teammates: np.ndarray, options: Options) -> np.ndarray:
-    """`[E, C, features]`. `teammates` `[E, C, C - 1]` are in the order of their rows in the observation."""
+    """The features `[E, C, F]`. `teammates` `[E, C, C - 1]` gives their order in the observation."""
     places, velocities = _complex(belief.places), _complex(belief.velocities)
     eyes = _complex(belief.positions) - (places + velocities)[:, :1]
     distance = abs(eyes) + 1e-3
-    to_own = (eyes / distance).conj()[..., None]  # turns the camera's bearing to 0
+    to_own = (eyes / distance).conj()[..., None]  # rotates the camera's bearing to 0
     others, drifts, seen = (
         places[:, 1:] - places[:, :1],
         velocities[:, 1:] - velocities[:, :1],
@@ -57,9 +57,9 @@ def _complex(points: np.ndarray) -> np.ndarray:
 def _blocked(
     places: np.ndarray, radii: np.ndarray, to_own: np.ndarray, near: float, far: float
 ) -> np.ndarray:
-    """`[E, C, 2H, BEARINGS]`: how much near and far obstacles block each bearing, at each of H horizons.
+    """How much near and far obstacles block each bearing at each of H horizons, `[E, C, 2H, BEARINGS]`.
 
-    `places` `[E, H, K]` are from the target. An obstacle whose radius `[E, K]` is 0 is not there.
+    `places` `[E, H, K]` are relative to the target. Obstacles whose radius `[E, K]` is 0 are ignored.
     """
     (envs, horizons, count), cameras = places.shape, to_own.shape[1]
     found = np.zeros((envs, cameras, 2 * horizons, BEARINGS), np.float32)

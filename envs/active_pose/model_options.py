@@ -17,40 +17,44 @@ Spread = tuple[PositiveAmount, PositiveAmount, PositiveAmount]
 
 
 class VisionModel(Section):
-    """A model of the user's, and how its images are prepared."""
+    """A user's vision model, and how to preprocess its images."""
 
     model: Source = setting(
         None, "`module:factory`, a TorchScript, `torch.export` or ONNX file, or `hf:OWNER/NAME`."
     )
     arguments: Values = setting({}, "The factory's keyword arguments.")
-    weights: Path | None = setting(None, "For a factory.")
-    channels: Literal["rgb", "bgr"] = setting("rgb", "Their order in the float `[B, 3, H, W]` input.")
+    weights: Path | None = setting(None, "The weights file for a factory.")
+    channels: Literal["rgb", "bgr"] = setting("rgb", "The channel order of the float `[B, 3, H, W]` input.")
     join_calls: bool | None = setting(
-        None, "No image affects another's answer, so [calls may be joined](simulators.md#joined-calls)."
+        None, "Images in a batch are independent, so [calls can be batched](simulators.md#joined-calls)."
     )
 
 
 class PoseModel(VisionModel):
     """`env_config.pose_model`: a 2D pose model, and the form of its input and output."""
 
-    weights: Path | None = setting(None, "For a factory, or for the bundled CNN.")
+    weights: Path | None = setting(None, "The weights file for a factory or the bundled CNN.")
     input_size: Size = setting((192, 256), "The width and height of the crop.")
-    margin: PositiveAmount = setting(1.25, "The crop's size over the person's box.")
+    margin: PositiveAmount = setting(1.25, "The crop's size, relative to the person's box.")
     mean: Mean = setting(
-        (0.485, 0.456, 0.406), "Taken from pixels of 0 to 1. Default: ImageNet's, or 0 for YOLO."
+        (0.485, 0.456, 0.406), "Subtracted from pixels scaled to [0, 1]. Default: ImageNet's, or 0 for YOLO."
     )
-    std: Spread = setting((0.229, 0.224, 0.225), "Then divides them. Default: ImageNet's, or 1 for YOLO.")
+    std: Spread = setting(
+        (0.229, 0.224, 0.225), "Divides pixels, after `mean`. Default: ImageNet's, or 1 for YOLO."
+    )
     inputs: dict[str, int | float] = setting(
-        {}, "More inputs by name, each one number for every crop. The Hub's ViTPose gets `dataset_index: 0`."
+        {}, "Extra named inputs, each a constant number. The Hub's ViTPose gets `dataset_index: 0`."
     )
     joints: Names = setting(
         "coco17", "The names of its joints, in order, or `coco17`.", validate_default=True
     )
-    output: str | int | None = setting(None, "Which of several outputs. Default: the first that fits.")
-    coordinates: Literal["pixels", "fractions"] = setting("pixels", "Of the crop, if it gives keypoints.")
+    output: str | int | None = setting(None, "Which output to use. Default: the first that fits.")
+    coordinates: Literal["pixels", "fractions"] = setting(
+        "pixels", "The unit of its keypoints, within the crop."
+    )
     cells: Literal["centred", "udp", "msra"] | None = setting(
         None,
-        "[Where a heatmap's cells lie](#heatmaps). Default: `udp` for the Hub's ViTPose, else `centred`.",
+        "[The heatmap convention](#heatmaps). Default: `udp` for the Hub's ViTPose, else `centred`.",
     )
 
     @model_validator(mode="after")
@@ -66,10 +70,10 @@ class Detector(VisionModel):
     input_size: Size | None = setting(
         None, "The width and height that frames are scaled to. Default: the repo's own, or the frame's."
     )
-    mean: Mean = setting((0, 0, 0), "Taken from pixels of 0 to 1.")
-    std: Spread = setting((1, 1, 1), "Then divides them.")
-    label: Count | None = setting(None, "The class of people. Default: the repo's `person`, or 0.")
-    threshold: Fraction = setting(0.5, "The least score that counts.")
+    mean: Mean = setting((0, 0, 0), "Subtracted from pixels scaled to [0, 1].")
+    std: Spread = setting((1, 1, 1), "Divides pixels, after `mean`.")
+    label: Count | None = setting(None, "The class id for people. Default: the repo's `person`, or 0.")
+    threshold: Fraction = setting(0.5, "The minimum detection score.")
 
     @model_validator(mode="before")
     @classmethod
@@ -84,10 +88,10 @@ class Detector(VisionModel):
 
 
 class BoxNoise(Section):
-    """`env_config.box_noise`: how a detector errs."""
+    """`env_config.box_noise`: simulated detector errors, added to the true boxes."""
 
     edges: Amount = setting(
-        0.05, "The standard deviation of an edge, over the box's width or height.", le=0.5
+        0.05, "The standard deviation of each edge, relative to the box's width or height.", le=0.5
     )
     missed: Fraction = setting(0.03, "The chance that a person is missed in a view.", lt=1)
-    smallest: Amount = setting(0.1, "Boxes less tall than this share of the frame are always missed.", lt=1)
+    smallest: Amount = setting(0.1, "Boxes below this fraction of the frame's height are missed.", lt=1)

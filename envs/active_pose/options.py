@@ -15,7 +15,7 @@ from marl.schema.section import Section, setting
 from marl.schema.values import Amount, Count, Fraction, PositiveAmount, PositiveCount, switched
 from marl.simulators.geometry import focal_length
 
-# What each scene sets, unless it is given. The rings are from benchmarks/baseline_search.py.
+# Each scene's defaults. The ring radii were tuned with benchmarks/baseline_search.py.
 SCENE_DEFAULTS: dict[str, dict[str, object]] = {
     "open": {"people": 7, "highest": 300, "ring_radius": 350},
     "crowd": {"people": 20, "highest": 300, "ring_radius": 275},
@@ -33,12 +33,12 @@ class Commands(Section):
     remove: str | None = setting(None, "Sent once for each `{person}` of the level who is not needed.")
     spawn: str = setting("vset /cameras/spawn", "Adds the camera whose id is `{camera}`.")
     reset: CommandList = setting(
-        [], "One or [a list](#resets) that begins an episode. Without it, the level runs on."
+        [], "A command or [a list](#resets) that starts an episode. By default the level just keeps running."
     )
     step: str | None = setting(None, "Advances one step. Without it: resume, wait `step_s`, pause.")
-    resume: str = setting("vset /action/game/resume", "Lets time run.")
-    pause: str = setting("vset /action/game/pause", "Stops it.")
-    joints: str = setting("vget /human/{person}/3d_keypoint", "Answers x, y and z of each bone.")
+    resume: str = setting("vset /action/game/resume", "Unpauses the game.")
+    pause: str = setting("vset /action/game/pause", "Pauses the game.")
+    joints: str = setting("vget /human/{person}/3d_keypoint", "Returns the x, y and z of each bone.")
     location: str = setting(
         "vget /object/{person}/location", "A person's x, y and z. Without `{person}`, everyone's at once."
     )
@@ -47,32 +47,32 @@ class Commands(Section):
 class Build(Section):
     """`env_config.simulator`: how to start or reach a simulator, and what its level holds."""
 
-    command: list[Path] | str | None = setting(None, "Starts it, with `{port}` and `{gpu}`.")
+    command: list[Path] | str | None = setting(None, "The launch command. May use `{port}` and `{gpu}`.")
     ini: Path | None = setting(None, "Its `unrealcv.ini`, if it takes no port flag.")
     env: dict[str, str] = setting({}, "Environment variables.")
     attach: list[Annotated[str, Field(pattern=r"^(.+:)?[0-9]{1,5}$", coerce_numbers_to_str=True)]] = setting(
-        [], "In place of `command`: the `[HOST:]PORT` of a running one, for each env."
+        [], "Instead of `command`: the `[HOST:]PORT` of a running simulator, one per env."
     )
-    start_timeout_s: PositiveAmount = setting(300, "For its port to open, and again for its first reply.")
-    timeout_s: PositiveAmount = setting(30, "For a later reply.")
-    step_s: PositiveAmount = setting(0.15, "A step's length, where there is no step command.")
+    start_timeout_s: PositiveAmount = setting(300, "Timeout for its port to open, and for its first reply.")
+    timeout_s: PositiveAmount = setting(30, "Timeout for each later reply.")
+    step_s: PositiveAmount = setting(0.15, "Seconds per step, if there is no step command.")
     commands: Commands = setting({}, "", validate_default=True)
     joints: list[str] | dict[str, str | int] = setting(
         list(JOINTS),
-        "Each joint's [bone](#bones), or all its bones' joint names in order, or `coco17`. "
+        "Each joint's [bone](#bones), or the joint name of every bone in order, or `coco17`. "
         "Default: the bundled ones.",
     )
     people: str | list[str] = setting(
-        "person_{index}", "Their object names, the target first. `{index}` counts from 0, `{number}` from 1."
+        "person_{index}", "People's object names, target first. `{index}` counts from 0, `{number}` from 1."
     )
     start_radius: PositiveAmount | None = setting(
         None,
-        "How far from `origin` a reset's `{x}` and `{y}` lie. Default: 90% of the way to the scene's edge.",
+        "The distance of a reset's `{x}` and `{y}` from `origin`. Default: 90% of the scene's radius.",
     )
     first_camera: Count | None = setting(
         None, "The first camera's id. Missing ones are spawned. Default: 1, with [the pawn](#cameras) parked."
     )
-    origin: tuple[float, float, float] = setting((0, 0, 0), "The middle of the floor, in the level.")
+    origin: tuple[float, float, float] = setting((0, 0, 0), "The arena's centre, in level coordinates.")
 
     @field_validator("joints", mode="before")
     @classmethod
@@ -95,89 +95,89 @@ class Build(Section):
 class Formation(Section):
     """The parameters of the baseline that keeps a formation around the target."""
 
-    radius: PositiveAmount = setting(200, "From the target, along the floor.")
-    height: PositiveAmount = setting(300, "Above the floor.")
+    radius: PositiveAmount = setting(200, "The horizontal distance from the target.")
+    height: PositiveAmount = setting(300, "The height above the floor.")
     stagger: Amount = setting(0, "How much lower every other camera flies.")
-    lead: Amount = setting(1, "The steps by which it anticipates the target.")
-    spread: Fraction = setting(1, "The angle to the nearest teammate, as a share of an even ring's.")
-    spacing: Amount = setting(1, "The weight of that angle.")
+    lead: Amount = setting(1, "How many steps ahead it predicts the target.")
+    spread: Fraction = setting(1, "The angle to the nearest teammate, relative to even spacing.")
+    spacing: Amount = setting(1, "The cost weight of deviating from `spread`.")
     front: float = setting(0, "The pull toward the target's front; below 0, its back.")
 
 
 class Greedy(Formation):
     """The parameters of the baseline that also avoids occlusion."""
 
-    dodge: Amount = setting(1, "The weight of the share of the target that would be hidden.")
+    dodge: Amount = setting(1, "The cost weight of the target's predicted occlusion.")
     width: PositiveAmount = setting(40, "How near the line of sight someone must be to hide it.")
-    foresight: Amount = setting(1, "The steps by which it anticipates the others.")
+    foresight: Amount = setting(1, "How many steps ahead it predicts other people.")
 
 
 class Baselines(Section):
-    """`env_config.baselines`."""
+    """`env_config.baselines`: overrides for the scripted baselines' tuned parameters."""
 
     formation: Formation | None = setting(None, "")
     greedy: Greedy | None = setting(None, "")
 
 
 class Options(Section):
-    """The whole `env_config`."""
+    """The `env_config` of `active-pose`."""
 
     scene: Literal["open", "crowd", "hall"] = setting("open", "`open`, `crowd` or `hall`.")
     cameras: Count = setting(3, "2 to 5.", ge=2, le=5)
-    people: Count = setting(0, "1 to 20, with the target. Default: the scene's.", ge=1, le=20)
+    people: Count = setting(0, "1 to 20, counting the target. Default: the scene's.", ge=1, le=20)
     fewest_people: PositiveCount | None = setting(
-        None, "Mixes crowd sizes: each episode draws its own, from this to `people`."
+        None, "If set, each episode draws its crowd size between this and `people`."
     )
     episode_steps: PositiveCount = setting(500, "The length of an episode.")
-    observed_people: Count = setting(3, "How many others a camera is told of.", le=19)
-    foresight: bool = setting(False, "Adds [who will block whom](#foresight) to the observation.")
+    observed_people: Count = setting(3, "How many bystanders each camera observes.", le=19)
+    foresight: bool = setting(False, "Adds [predicted occlusion](#foresight) to the observation.")
     tier: Literal["pixels", "keypoints"] = setting("pixels", "`keypoints` trains without frames.")
     calibration_views: Count = setting(
-        20_000, "That the keypoint tier learns errors from; the teacher takes twice as many.", ge=200
+        20_000, "Views used to fit the keypoint tier's errors. The teacher uses twice as many.", ge=200
     )
 
     actions: Literal["discrete", "factored", "continuous"] = setting(
-        "discrete", "One choice of all (`discrete`), one for each axis (`factored`), or `continuous`."
+        "discrete", "One joint choice (`discrete`), one choice per axis (`factored`), or `continuous`."
     )
-    aim: Literal["rule", "learned"] = setting("rule", "By `rule` at the estimated target, or `learned`.")
+    aim: Literal["rule", "learned"] = setting("rule", "Aim at the target by `rule`, or `learned`.")
     stride: PositiveAmount = setting(30, "The longest move along an axis.")
-    action_noise: Amount = setting(0, "The standard deviation added to a move or turn, in strides.")
-    action_smoothing: Fraction = setting(0, "The share of the last move that stays in the next.", lt=1)
-    reach: PositiveAmount = setting(650, "How far from the middle a camera may fly.")
-    lowest: PositiveAmount = setting(90, "And how low.")
-    highest: PositiveAmount = setting(0, "And how high. Default: the scene's.")
+    action_noise: Amount = setting(0, "The standard deviation of noise on moves and turns, in strides.")
+    action_smoothing: Fraction = setting(0, "How much of the last move carries into the next.", lt=1)
+    reach: PositiveAmount = setting(650, "How far from the centre a camera may fly.")
+    lowest: PositiveAmount = setting(90, "The lowest height of a camera.")
+    highest: PositiveAmount = setting(0, "The greatest height of a camera. Default: the scene's.")
     pillars: list[tuple[float, float, PositiveAmount]] = setting(
-        [], "Each x, y and radius, in a `simulator` of your own. Default: the scene's."
+        [], "The x, y and radius of each pillar in your own `simulator`. Default: the scene's."
     )
-    ring_radius: PositiveAmount = setting(0, "Of the ring where cameras start. Default: the scene's.")
-    ring_height: PositiveAmount = setting(0, "Likewise. Default: `highest`.")
-    person_distance: Amount = setting(150, "The limit from a camera to the middle of a body.")
-    camera_distance: Amount = setting(90, "The limit between cameras.")
-    keep_distance: bool = setting(False, "Bends moves that would break a limit, going by estimates.")
-    violation_penalty: Amount = setting(0, "Taken from a camera's reward for each broken limit.")
+    ring_radius: PositiveAmount = setting(0, "The radius of the starting ring. Default: the scene's.")
+    ring_height: PositiveAmount = setting(0, "The height of the starting ring. Default: `highest`.")
+    person_distance: Amount = setting(150, "The least allowed distance from a camera to a body's centre.")
+    camera_distance: Amount = setting(90, "The least allowed distance between cameras.")
+    keep_distance: bool = setting(False, "Steers moves away from those limits, using estimated positions.")
+    violation_penalty: Amount = setting(0, "Subtracted from a camera's reward per distance violation.")
 
-    resolution: Size = setting((160, 120), "Of a frame.")
+    resolution: Size = setting((160, 120), "The width and height of a frame.")
     fov: PositiveAmount = setting(90, "The horizontal field of view.", le=170)
-    ransac_cm: Amount = setting(0, "Above 0, views farther than this from the best pair's are dropped.")
+    ransac_cm: Amount = setting(0, "The RANSAC inlier threshold for triangulation. 0 turns it off.")
     pose_smoothing: Fraction = setting(
-        0, "How far joints lean on their [predicted motion](#smoothing). Above 0.6 it adds error.", lt=1
+        0, "The weight of joints' [predicted motion](#smoothing). Above 0.6 it adds error.", lt=1
     )
 
-    ctcr: bool = setting(False, "Pays each camera by its Shapley value. Set `individual_rewards` too.")
-    world_dynamics: bool = setting(False, "Feeds auxiliary targets, to learn what happens next.")
-    teacher: bool = setting(False, "[Prices every move](#the-teacher) by the true scene, for PPO and MAPPO.")
+    ctcr: bool = setting(False, "Rewards each camera with its Shapley value. Set `individual_rewards` too.")
+    world_dynamics: bool = setting(False, "Adds auxiliary targets that predict the next step.")
+    teacher: bool = setting(False, "Adds [ground-truth costs of moves](#the-teacher), for PPO and MAPPO.")
     baselines: Baselines = setting(
-        {}, "`formation` and `greedy`, in place of the searched parameters.", validate_default=True
+        {}, "Overrides the tuned parameters of `formation` and `greedy`.", validate_default=True
     )
     simulator: Build | None = setting(None, "[Your own build](active-pose-own.md#your-unreal-build).")
     pose_model: PoseModel = setting(
         {}, "[Your own pose model](active-pose-own.md#your-pose-model).", validate_default=True
     )
     detector: Detector | None = setting(
-        None, "[A person detector](active-pose-own.md#your-detector), in place of the object mask."
+        None, "[A person detector](active-pose-own.md#your-detector), used instead of the object mask."
     )
     box_noise: Annotated[BoxNoise | None, BeforeValidator(switched)] = setting(
-        None, "With `true`, boxes [err as a detector's do](active-pose-own.md#noisy-boxes), at no cost."
+        None, "`true` adds [simulated detector errors](active-pose-own.md#noisy-boxes) to the boxes."
     )
 
     @model_validator(mode="before")
@@ -205,10 +205,10 @@ class Options(Section):
             raise ValueError("`fewest_people` needs a simulator.commands.reset that takes {people}")
         if self.teacher and (self.aim == "learned" or self.actions == "continuous"):
             raise ValueError(
-                "the `teacher` prices moves alone, so it needs `aim: rule` and discrete or factored `actions`"
+                "the `teacher` only scores moves, so it needs `aim: rule` and discrete or factored `actions`"
             )
         if self.detector and self.box_noise and self.tier == "pixels":
-            raise ValueError("`box_noise` stands in for the `detector` with `tier: keypoints`; drop one here")
+            raise ValueError("with `tier: pixels`, set either `box_noise` or `detector`, not both")
         if not self.joints:
             raise ValueError("no joint has the same name in simulator.joints and pose_model.joints")
         return self

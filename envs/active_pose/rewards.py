@@ -1,4 +1,4 @@
-"""The team's reward, each camera's share of it, and the scores."""
+"""The team's reward, each camera's contribution to it, and the evaluation metrics."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ def accuracy(errors: np.ndarray) -> np.ndarray:
 
 
 def coalitions(cameras: int) -> np.ndarray:
-    """Every subset that can triangulate, as a bit mask. The last is the whole team."""
+    """Every subset of two or more cameras, as a bit mask. The last is the whole team."""
     return np.array([subset for subset in range(2**cameras) if subset.bit_count() > 1])
 
 
@@ -30,13 +30,13 @@ def ctcr(values: np.ndarray, cameras: int) -> np.ndarray:
 
 
 def scores(errors: np.ndarray) -> dict[str, np.ndarray]:
-    """Each env's mean joint error and shares of correct keypoints, for errors `[E, J]` in cm."""
+    """Each env's MPJPE (mean joint error) and PCK (fraction correct), for errors `[E, J]` in cm."""
     return {"mpjpe_mm": 10 * errors.mean(1)} | {f"pck_{mm}": (10 * errors < mm).mean(1) for mm in PCK_MM}
 
 
 @functools.cache
 def _shapley_weights(cameras: int) -> np.ndarray:
-    """`[S, C]`. A subset's value counts for its members, who complete it, and against the others."""
+    """Weights `[S, C]` that turn subsets' values into Shapley values: positive for members, else negative."""
 
     def weight(subset: int, camera: int) -> float:
         member = subset >> camera & 1

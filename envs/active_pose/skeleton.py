@@ -1,4 +1,4 @@
-"""Joints by name, so that a simulator's and a pose model's need not agree in number or order."""
+"""Joint names and bones. Joints match by name, so a simulator and a pose model may list different ones."""
 
 from collections.abc import Sequence
 

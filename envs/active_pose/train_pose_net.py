@@ -20,7 +20,7 @@ BATCH = 32
 
 
 def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Crops and their joints, from the whole flight envelope, so that no place is a blind spot to exploit."""
+    """Renders crops and their joints from all over the flight envelope, leaving no blind spot to exploit."""
     rng = np.random.default_rng(seed)
     crops = np.empty((count, CROP, CROP, 3), np.uint8)
     joints = np.empty((count, JOINT_COUNT, 2), np.float32)
@@ -52,16 +52,16 @@ def render_examples(count: int, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def pose_loss(predicted: Tensor, joints: Tensor) -> Tensor:
-    """The distance to each joint, and the Laplace likelihood that teaches the net its own error."""
+    """A weighted joint distance, plus a Laplace likelihood that trains the net to predict its own error."""
     distance = ((predicted[..., :2] - joints).square().sum(-1) + 1e-8).sqrt()
     error = predicted[..., 2]
-    # The weight keeps hopeless joints from drowning out the visible ones, which decide a triangulation.
+    # The weighting stops occluded joints from drowning out the visible ones, which triangulation relies on.
     placing = distance / error.detach().clamp(min=0.005) ** 0.7
     return (2 * placing + 0.2 * (distance.detach() / error + error.log())).mean()
 
 
 def train(examples: int, steps: int, seed: int) -> PoseNet:
-    """A net that is trained on `examples` fresh crops, with its batch norm folded in."""
+    """Trains a net on `examples` new crops, and returns it with its batch norm folded in."""
     torch.manual_seed(seed)
     crops, joints = render_examples(examples, seed)
     net = PoseNet(batch_norm=True)

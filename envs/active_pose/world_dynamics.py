@@ -1,7 +1,7 @@
-"""World-dynamics learning (Ci et al. 2023): what each camera is asked to predict of the next step.
+"""World-dynamics learning (Ci et al. 2023): auxiliary targets that predict the next step.
 
 Apart from the reward, the targets are changes in the team's own estimates, in the camera's frame before the
-step, so they need no more of a simulator than the task does.
+step. They need nothing extra from the simulator.
 """
 
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""PettingZoo's, RLlib's and Gymnasium's envs behind one interface."""
+"""Adapters that give PettingZoo, RLlib and Gymnasium envs one interface."""

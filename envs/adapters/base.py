@@ -1,4 +1,4 @@
-"""The one interface, of dicts keyed by agent, that every kind of single env is brought to."""
+"""`Adapter`: the common interface, with dicts keyed by agent, for every kind of unbatched env."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -24,14 +24,14 @@ UserEnv: TypeAlias = Any  # an env of any library and version
 
 
 class Adapter(ABC):
-    """One env. Its agents and spaces are asked for only after a first `reset`."""
+    """Wraps one env. Call `reset` once before asking for its agents or spaces."""
 
-    groups: Grouping | None = None  # the env's own
+    groups: Grouping | None = None  # groups that the env itself declares
     time_limit: int | None = None  # from this step on, a termination is a truncation
-    reset_options: Mapping[str, object] | None = None  # of a curriculum's stage
-    wrappers: Sequence[UserEnv] = ()  # RLlib's around it, from the outside in; a subclass may add methods
+    reset_options: Mapping[str, object] | None = None  # from the current curriculum stage
+    wrappers: Sequence[UserEnv] = ()  # RLlib wrappers, outermost first; subclasses may add methods
     is_rllibs = False  # whether the user gave a MultiAgentEnv
-    numbers_agents = False  # whether the env knows its agents only by their places
+    numbers_agents = False  # whether the env identifies agents by position, not by id
 
     def __init__(self, env: UserEnv) -> None:
         self.env, self._takes_seed, self._steps = env, True, 0
@@ -45,7 +45,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def spaces_of(self, agent: Hashable) -> tuple[Space, Space]:
-        """Observation and action space, as Gymnasium's."""
+        """An agent's observation space and action space, as Gymnasium spaces."""
 
     def reset(self, seed: int) -> Outcome:
         """Begins an episode."""
@@ -59,19 +59,19 @@ class Adapter(ABC):
         return self._masks.added(outcome)
 
     def step(self, actions: dict[Hashable, object]) -> Outcome:
-        """Takes an action for each agent in the last outcome's observations."""
+        """Steps the env. `actions` has one for each agent in the last outcome's observations."""
         assert self._masks is not None
         return self._masks.added(self._step(actions))
 
     def try_options(self, options: Options, seed: int) -> Heard:
-        """Resets with a curriculum's `options`, to hear which the env reads."""
+        """Resets with a curriculum's `options`, and reports which of them the env reads."""
         self._listener = self._listener or Listener(self.env)
         self._call_reset(options, seed)
         return self._listener.heard()
 
     @property
     def mask_method(self) -> str:
-        """The name of the method or attribute that gives the masks, if any does. It needs a first `reset`."""
+        """The name of the env's method or attribute that gives action masks, or "". Valid after `reset`."""
         return self._masks.name if self._masks else ""
 
     @cached_property
@@ -82,15 +82,15 @@ class Adapter(ABC):
 
     @property
     def core(self) -> UserEnv:
-        """The env inside its wrappers."""
+        """The unwrapped env."""
         return getattr(self.env, "unwrapped", self.env)
 
     def state(self) -> EnvValue:
-        """The global state, of an env that has one."""
+        """The global state. Call it only if the env has one."""
         return self.inner.state()
 
     def render(self, insist: bool) -> np.ndarray | None:
-        """An RGB picture, if the env draws one. `insist` switches it to `rgb_array`, if it can."""
+        """An RGB frame, or None. With `insist`, first switches the env to `rgb_array` mode if it can."""
         core = self.core
         drawer = next((each for each in self.wrappers if overrides(each, "render")), core)
         if getattr(core, "render_mode", None) != "rgb_array":
@@ -99,7 +99,7 @@ class Adapter(ABC):
             if not insist or (modes and "rgb_array" not in modes) or not hasattr(drawer, "render"):
                 return None
             core.render_mode = "rgb_array"
-        try:  # on the core, since wrappers may hold on to the old mode
+        try:  # use the unwrapped env, since wrappers may have cached the old mode
             if "mode" in inspect.signature(drawer.render).parameters:
                 return drawer.render(mode="rgb_array")
             return drawer.render()
@@ -107,23 +107,23 @@ class Adapter(ABC):
             return None
 
     def _reset(self, seed: int) -> Outcome:
-        """What `reset` gives, with only the masks that are in agents' observations and infos."""
+        """Resets the env. `reset` then adds any masks that are not in the observations or infos."""
         raise NotImplementedError
 
     def _step(self, actions: dict[Hashable, object]) -> Outcome:
-        """Likewise, of `step`."""
+        """Steps the env. `step` then adds any masks that are not in the observations or infos."""
         raise NotImplementedError
 
     def _state_holders(self) -> list[UserEnv]:
-        """The objects whose `state()` counts, from the outside in."""
+        """The objects on which to look for `state()`, outermost first."""
         return [*self.wrappers, self.env]
 
     def _seeded_reset(self, seed: int) -> EnvValue:
-        """What the env's `reset` returns, in the present stage of any curriculum."""
+        """Calls the env's `reset` with the seed and the current curriculum options."""
         return self._call_reset(self.reset_options, seed)
 
     def _call_reset(self, options: Options | None, seed: int) -> EnvValue:
-        """An older env gets its seed through `seed()`."""
+        """Calls the env's `reset`. An older env that takes no `seed` argument is seeded through `seed()`."""
         self._steps = 0
         reset = self._listener.around(self.env.reset) if self._listener else self.env.reset
         set_seed = getattr(self.env, "seed", None) or getattr(self.core, "seed", None)
@@ -133,7 +133,7 @@ class Adapter(ABC):
             try:
                 return reset_with(options, reset, seed=seed)
             except TypeError as error:
-                # Its signature cannot tell: a wrapper may pass `**kwargs` to an env that takes none.
+                # Checking the signature is not enough: a wrapper may forward `**kwargs` that the env rejects.
                 if "reset() got an unexpected keyword argument" not in str(error):
                     raise
                 self._takes_seed = False
@@ -154,7 +154,10 @@ class Adapter(ABC):
         return result[0], results.infos_by_agent(result[1], list(result[0]))
 
     def _results(self, result: Sequence[EnvValue], agents: AgentIds, acted: AgentIds) -> Results:
-        """A step's five results by agent, with any time limit as a truncation. Rows follow `agents`."""
+        """Keys a step's five results by agent, in the order of `agents`.
+
+        A time limit becomes a truncation.
+        """
         self._steps += 1
         if results.is_uneventful(step := Results._make(result)):
             return step
@@ -162,7 +165,7 @@ class Adapter(ABC):
         terminations = results.flags_by_agent(terminated, agents, acted, "terminated flag")
         truncations = results.flags_by_agent(truncated, agents, acted, "truncated flag")
         if observations is None and any([*terminations.values(), *truncations.values()]):
-            observations = {}  # some envs have none to give at the end
+            observations = {}  # some envs return no final observation
         step = Results(
             results.observations_by_agent(observations, agents),
             results.rewards_by_agent(rewards, agents, acted),

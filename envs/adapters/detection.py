@@ -1,4 +1,4 @@
-"""Brings PettingZoo, RLlib, Gymnasium and old gym envs to one interface of dicts keyed by agent."""
+"""Detects which library an env is from, and picks its adapter."""
 
 from pettingzoo.utils.conversions import aec_to_parallel
 
@@ -12,12 +12,13 @@ from marl.envs.hosting.remote import class_names
 from marl.envs.specs.options import EnvOptions
 from marl.errors import ConfigError
 
-PLAYING = ("reset", "step", "get_observation_space", "get_action_space")  # of a wrapper's methods
+# A wrapper that overrides any of these methods cannot be unwrapped.
+PLAYING = ("reset", "step", "get_observation_space", "get_action_space")
 
 
 def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
     """The adapter for this kind of env."""
-    if isinstance(env, Adapter):  # of an env in another process
+    if isinstance(env, Adapter):  # a proxy for an env in another process
         env.reset_options = options.reset_options
         return env
     adapter = _adapter_for(env)
@@ -26,14 +27,15 @@ def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
     if isinstance(adapter, GymnasiumAdapter) and adapter.has_lists:
         adapter.max_agents = options.max_agents
     elif options.max_agents:
-        raise ConfigError("max_agents is for envs whose spaces are lists, which this env's are not.")
+        raise ConfigError("max_agents only applies to envs whose spaces are lists. Remove it.")
     return adapter
 
 
 def _adapter_for(env: UserEnv) -> Adapter:
     lineage, zoo = classes_from("ray.rllib", env), classes_from("pettingzoo", env)
     if "GroupAgentsWrapper" in lineage:
-        # That wrapper sums rewards and raises once a member dies, so keep only its groups, if that will do.
+        # That wrapper sums rewards and raises once a member dies, so unwrap it and keep only its groups,
+        # unless a subclass has changed how it plays.
         adapter = RLlibAdapter(Ungrouped(env)) if overrides(env, *PLAYING) else _adapter_for(env.env)
         adapter.groups, adapter.wrappers = env.groups, [env, *adapter.wrappers]
         if isinstance(adapter, RLlibAdapter):
@@ -53,7 +55,7 @@ def _adapter_for(env: UserEnv) -> Adapter:
         return ParallelAdapter(aec_to_parallel(env)) if together else TurnAdapter(env)
     if "MultiAgentEnv" in lineage or _wraps_rllib(env):
         return RLlibAdapter(env)
-    # Old gym's envs are told by their shape, since that package is optional.
+    # Recognise old gym envs by their attributes, since that package is optional.
     gym_like = all(hasattr(env, name) for name in ("reset", "step", "action_space"))
     if gym_like and callable(env.action_space) and hasattr(env, "possible_agents"):
         return ParallelAdapter(env)  # PettingZoo's API without its classes, as in pogema

@@ -1,4 +1,4 @@
-"""Envs of Gymnasium and of old gym: a team of one, or a team whose spaces have an entry for each agent."""
+"""The adapter for Gymnasium and old gym envs: one agent, or several whose spaces have an entry for each."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -25,11 +25,11 @@ class GymnasiumAdapter(Adapter):
 
     def __init__(self, env: UserEnv) -> None:
         super().__init__(env)
-        self._spaces: AgentSpaces = {}  # of all that can ever act
+        self._spaces: AgentSpaces = {}  # of every agent that can ever act
         self._playing: list[Hashable] = []  # in this episode
-        self._shown: list[Hashable] = []  # in its latest observation
-        self._container: type | None = None  # of the team's actions; None for a team of one
-        self._latest: dict[Hashable, object] = {}  # actions, since the env wants one from finished agents too
+        self._shown: list[Hashable] = []  # the agents in the latest observation
+        self._container: type | None = None  # the type of the joint action; None for a single agent
+        self._latest: dict[Hashable, object] = {}  # last actions; the env needs one for finished agents too
 
     @property
     def has_lists(self) -> bool:
@@ -79,7 +79,7 @@ class GymnasiumAdapter(Adapter):
         return [*layers(self.env), self.core]
 
     def _check_keys(self, step: Results) -> None:
-        """Refuses rewards or flags with no agent's key, which would be dropped in silence."""
+        """Raises if rewards or flags are keyed by no known agent, since they would be silently dropped."""
         for name, values in (("reward", step.rewards), ("flag", step.terminated), ("flag", step.truncated)):
             if values and values.keys().isdisjoint([*self._playing, ALL]):
                 wanted = f"one value, or one for each agent ({', '.join(map(repr, self._playing))})"
@@ -99,8 +99,8 @@ class GymnasiumAdapter(Adapter):
                 self._spaces[f"agent_{index}"] = self._spaces[self._playing[-1]]
         if len(self._playing) > (self.max_agents or len(self._spaces)):
             raise ConfigError(
-                f"The env now has {len(self._playing)} agents, but the team has room for "
-                f"{self.max_agents or len(self._spaces)}. Set max_agents to the most that it can have."
+                f"The env now has {len(self._playing)} agents, but the limit is "
+                f"{self.max_agents or len(self._spaces)}. Set max_agents to the largest possible number."
             )
 
     def _joined(self, actions: dict[Hashable, object]) -> object:
@@ -119,7 +119,7 @@ class GymnasiumAdapter(Adapter):
         return observations
 
     def _named(self, value: object) -> object:
-        """`value` with agents' names for keys, where a team of numbered agents keys it by number."""
+        """Replaces integer keys with agent names, if the env's agents are identified by position."""
         if self._container is dict or not isinstance(value, Mapping):
             return value
         return {f"agent_{k}" if isinstance(k, int | np.integer) else k: each for k, each in value.items()}
@@ -141,7 +141,7 @@ class GymnasiumAdapter(Adapter):
 
 
 def _team_spaces(observed: spaces.Space, acted: spaces.Space, listed: bool) -> AgentSpaces:
-    """Each agent's spaces. Empty for a team of one, whose Tuple or Dict holds the parts of one action."""
+    """Each agent's spaces. Empty for a single agent, whose Tuple or Dict holds the parts of one action."""
     if isinstance(acted, spaces.Dict):
         if isinstance(observed, spaces.Dict) and set(observed.keys()) == set(acted.keys()):
             return {key: (observed[key], acted[key]) for key in acted}
@@ -163,15 +163,15 @@ def _team_spaces(observed: spaces.Space, acted: spaces.Space, listed: bool) -> A
 
 
 def _stacks_views(observed: spaces.Box, acted: spaces.Tuple, listed: bool) -> bool:
-    """Whether the Box's first axis is the agents."""
+    """Whether the Box's first axis runs over agents."""
     if observed.low.ndim < 2 or len(observed.low) != len(acted):
         return False
-    one_image = observed.dtype == np.uint8 and observed.low.ndim == 3  # whose first axis is its colours
+    one_image = observed.dtype == np.uint8 and observed.low.ndim == 3  # a channels-first image
     return listed or (all(each == acted[0] for each in acted) and not one_image)
 
 
 def _has_info(result: object, space: spaces.Space) -> bool:
-    """Whether `reset` returned `(observation, info)`, and not an observation of two parts."""
+    """Whether `reset` returned `(observation, info)`, as opposed to a two-part observation."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         return False
     second = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None

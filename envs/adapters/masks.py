@@ -1,4 +1,4 @@
-"""Action masks that an env gives for its whole team at once, or through a method or an attribute."""
+"""Reads action masks that an env gives for all agents at once, or through a method or an attribute."""
 
 import inspect
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -16,12 +16,12 @@ NAMES = ("action_masks", "action_mask", "avail_actions", "get_avail_actions", "g
 
 
 class MaskReader:
-    """Puts such masks into each agent's info, as `action_mask`."""
+    """Finds an env's action masks, and copies each agent's into its info as `action_mask`."""
 
     def __init__(
         self, layers: Sequence[Any], actions: Mapping[Hashable, Actions], first: Outcome, numbered: bool
     ) -> None:
-        """`layers` are the env's, from the outside in. An env whose agents are `numbered` has no ids."""
+        """`layers` is the env and its wrappers, outermost first. `numbered` agents are known by position."""
         self._actions, self._numbered = actions, numbered
         self.name, self._holder, self._takes_agent = "", None, False
         given = [find_mask(seen, first.infos.get(agent)) for agent, seen in first.observations.items()]
@@ -33,7 +33,7 @@ class MaskReader:
             self._takes_agent = _takes_agent(method)
 
     def misses(self, agents: Iterable[Hashable]) -> bool:
-        """Whether it reads a method, and does not know all of these. Some envs make new ids at each reset."""
+        """Whether a new reader is needed, because the env has made new agent ids at this reset."""
         return bool(self.name) and not self._actions.keys() >= set(agents)
 
     def added(self, outcome: Outcome) -> Outcome:
@@ -43,7 +43,7 @@ class MaskReader:
         try:
             masks = self._read(outcome)
         except Exception:
-            if not outcome.truncated:  # nobody acts on the last ones, and some envs have none then
+            if not outcome.truncated:  # nobody acts after a truncation, and some envs have no masks then
                 raise
             return outcome
         infos = {agent: {**(outcome.infos.get(agent) or {}), MASK_KEY: mask} for agent, mask in masks.items()}
@@ -74,7 +74,7 @@ class MaskReader:
         return {agent: self._checked(name, agent, mask) for agent, mask in masks.items() if mask is not None}
 
     def _by_agent(self, masks: EnvValue, acting: list[Hashable]) -> ByAgent:
-        """From a dict by agent, a row for each, all of those joined, or one mask for whoever acts."""
+        """Splits masks by agent: from a dict, a row per agent, rows concatenated, or one mask for all."""
         everyone, masks = list(self._actions), plain_array(masks) if hasattr(masks, "detach") else masks
         if isinstance(masks, Mapping):
             if self._numbered:
@@ -90,13 +90,13 @@ class MaskReader:
                     return {agent: masks[agents.index(agent)] for agent in acting}
         if masks is not None and len(acting) > 1 and hasattr(self._holder, "agent_selection"):
             raise ConfigError(
-                f"The env's `{self.name}` is for the agent whose turn it is, but the env is parallelizable, "
-                "so all act at once. Make it a method that takes the agent."
+                f"The env's `{self.name}` covers only the current agent, but the env is parallelizable, "
+                "so all agents act at once. Make it a method that takes the agent."
             )
         return dict.fromkeys(acting, masks)
 
     def _flat(self, agent: Hashable, mask: object) -> np.ndarray | None:
-        """The agent's mask as one row, if it is one."""
+        """The agent's mask as one flat row of 0s and 1s, or None if `mask` is not valid for it."""
         actions = self._actions[agent]
         try:
             flat = flat_mask(mask, actions)
@@ -108,8 +108,8 @@ class MaskReader:
         if (flat := self._flat(agent, mask)) is None:
             raise BadSample(
                 f"The env's `{name}` must give {agent!r} a 0 or a 1 for each of its "
-                f"{sum(self._actions[agent].choices)} actions, not {repr(mask)[:100]}. If it is no action "
-                f"mask, rename it, or hide it behind a wrapper with `{name} = None`.",
+                f"{sum(self._actions[agent].choices)} actions, not {repr(mask)[:100]}. If it is not an "
+                f"action mask, rename it, or hide it behind a wrapper with `{name} = None`.",
                 sample_of(mask, "mask"),
             )
         return flat.astype(np.int8)

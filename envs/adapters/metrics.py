@@ -1,4 +1,4 @@
-"""An env's own metrics: the numbers in its infos."""
+"""Extracts metrics from the numbers in an env's infos."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from marl.envs.adapters.results import TIME_LIMIT, ByAgent
 from marl.envs.specs.spaces import MASK_KEYS
 
 logger = logging.getLogger("marl")
-MOST_NAMES = 200  # an env that puts ids into its keys would add new ones for ever
+MOST_NAMES = 200  # an env that puts ids into its keys would add names without limit
 NOT_METRICS = (TIME_LIMIT, *MASK_KEYS, "targets")
 
 
@@ -21,7 +21,7 @@ class MetricReader:
         self._warned = False
 
     def read(self, infos: ByAgent) -> dict[str, float]:
-        """Each number's mean over the infos that have it, and for a flag whether any has it true."""
+        """Averages each number over the agents that report it. A boolean is true if it is for any agent."""
         given: dict[str, list[float]] = {}
         for info in filter(None, infos.values()):
             numbers = {name: value for name, value in _numbers(info) if self._admits(name)}
@@ -40,7 +40,7 @@ class MetricReader:
         elif name not in self._names and name not in NOT_METRICS and not self._warned:
             self._warned = True
             logger.warning(
-                f"The env's infos have more than {MOST_NAMES} names for numbers, so {name!r} and later ones "
+                f"The env's infos have more than {MOST_NAMES} numeric keys, so {name!r} and later ones "
                 'are not reported. Those in info["metrics"] always are.'
             )
         return name in self._names

@@ -1,4 +1,4 @@
-"""The older `gym` package's spaces and ids. It is optional, so only the user's own code imports it."""
+"""Support for the old `gym` package's spaces and ids. marl never imports it; only user code does."""
 
 import copy
 import sys
@@ -13,7 +13,7 @@ from marl.envs.hosting.remote import class_names
 
 
 def as_gymnasium(space: Any) -> Any:
-    """The same space in this process's Gymnasium. A list of spaces becomes a Tuple, and a dict a Dict."""
+    """Converts a space to this process's Gymnasium. A list of spaces becomes a Tuple, and a dict a Dict."""
     if isinstance(space, spaces.Space):
         return space
     if isinstance(space, list | tuple):
@@ -35,11 +35,11 @@ def as_gymnasium(space: Any) -> Any:
         return spaces.MultiBinary(space.n)
     if "Sequence" in kinds:
         return spaces.Sequence(as_gymnasium(space.feature_space))
-    return space  # whoever needs it refuses it by name
+    return space  # unsupported; the caller reports it by name
 
 
 def _joined(kind: type, parts: Iterable[object], whole: object) -> object:
-    """`kind(parts)`, or a part that is no space, to be refused: Gymnasium would assert on it."""
+    """Builds `kind(parts)`. If a part is not a space, returns that part, so that the error can name it."""
     for part in parts.values() if isinstance(parts, dict) else parts:
         if not isinstance(part, spaces.Space):
             return part
@@ -47,7 +47,7 @@ def _joined(kind: type, parts: Iterable[object], whole: object) -> object:
 
 
 def registered_specs() -> Mapping[str, object]:
-    """What `gym.register` has been told in this process, by id."""
+    """The specs that have been registered with `gym.register` in this process, by id."""
     if "gym.envs.registration" not in sys.modules:
         return {}
     registry = sys.modules["gym.envs.registration"].registry
@@ -55,7 +55,7 @@ def registered_specs() -> Mapping[str, object]:
 
 
 def make(spec: Any, config: Mapping[str, Any]) -> object:
-    """The env of a `gym` id. gym's own wrappers are left off, since each version knows only its own API."""
+    """Builds an env from a `gym` spec without gym's wrappers, which each assume one version's API."""
     config, bare = dict(config), copy.copy(spec)
     steps = config.pop("max_episode_steps", spec.max_episode_steps)
     bare.max_episode_steps, bare.order_enforce, bare.disable_env_checker = None, False, True
@@ -64,7 +64,7 @@ def make(spec: Any, config: Mapping[str, Any]) -> object:
 
 
 class TimeLimit:
-    """An env of either API, truncated after `steps`."""
+    """Truncates episodes after `steps` steps. Works with both the old and the new gym API."""
 
     def __init__(self, env: Any, steps: int) -> None:
         self.env, self._limit, self._steps = env, steps, 0
@@ -73,12 +73,12 @@ class TimeLimit:
         return getattr(self.env, name)
 
     def reset(self, **options: object) -> object:
-        """What the env's `reset` returns."""
+        """Resets the step count and the env."""
         self._steps = 0
         return self.env.reset(**options)
 
     def step(self, action: object) -> tuple[object, ...]:
-        """The env's results, always five."""
+        """Steps the env, and returns five results even if it gave four."""
         observation, reward, terminated, truncated, info = five_results(self.env.step(action))
         self._steps += 1
         return observation, reward, terminated, True if self._steps >= self._limit else truncated, info

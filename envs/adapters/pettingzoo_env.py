@@ -1,4 +1,4 @@
-"""PettingZoo's envs: those whose agents act together, and those that take turns."""
+"""The adapters for PettingZoo's parallel and turn-based (AEC) envs."""
 
 from collections.abc import Hashable
 
@@ -24,14 +24,14 @@ class _PettingZooAdapter(Adapter):
 
 
 class ParallelAdapter(_PettingZooAdapter):
-    """A ParallelEnv."""
+    """The adapter for a PettingZoo ParallelEnv."""
 
     def _reset(self, seed: int) -> Outcome:
         observations, infos = self._dict_reset(seed)
         return Outcome(only(observations, getattr(self.env, "agents", observations)), infos)
 
     def _step(self, actions: dict[Hashable, object]) -> Outcome:
-        acted = list(actions)  # now, since some envs empty the dict
+        acted = list(actions)  # copy first, since some envs empty the dict
         step = self._results(five_results(self.env.step(actions)), self.env.possible_agents, acted)
         living = getattr(self.env, "agents", acted)
         for agent in acted:
@@ -45,7 +45,7 @@ class ParallelAdapter(_PettingZooAdapter):
 
 
 class TurnAdapter(_PettingZooAdapter):
-    """An AECEnv. A step is one turn, and only the agent whose turn it is is present."""
+    """The adapter for a PettingZoo AECEnv. Each step is one turn, with only the acting agent present."""
 
     def _reset(self, seed: int) -> Outcome:
         self._seeded_reset(seed)

@@ -1,4 +1,4 @@
-"""What `reset` and `step` return, in the shapes that envs really use, as dicts keyed by agent."""
+"""Normalises the many forms that `reset` and `step` results take into dicts keyed by agent."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,18 +13,18 @@ TIME_LIMIT = "TimeLimit.truncated"  # how old gym's info says that `done` is a t
 AgentIds = Sequence[Hashable]
 ByAgent = Mapping[Hashable, EnvValue]
 NOBODY: ByAgent = {}
-# For isinstance, at every step: it is slow to ask an abstract class, or to build a union.
+# Prebuilt for the isinstance checks of every step, since abstract classes and unions are slow.
 MAPPINGS, SEQUENCES = (dict, Mapping), (tuple, list)
 
 
 class OneReward(dict[Hashable, EnvValue]):
-    """Rewards by agent that the env gave as one number for all."""
+    """Rewards by agent, marked as having been one shared number in the env's result."""
 
 
 class Outcome(NamedTuple):
-    """A reset or a step, as the team sees it."""
+    """The normalised result of a reset or a step."""
 
-    observations: ByAgent  # of the agents that act next, or would but for a truncation
+    observations: ByAgent  # of the agents that act next, or that were just truncated
     infos: ByAgent
     rewards: ByAgent = NOBODY
     terminated: bool = False
@@ -52,7 +52,7 @@ class Results(NamedTuple):
         )
 
     def with_all_spread(self, agents: AgentIds) -> "Results":
-        """A copy with `__all__` as the flag of each of the `agents` whose own flags do not end it."""
+        """A copy in which each of the `agents` that has no flag set takes the flags of `__all__`."""
         terminated, truncated = dict(self.terminated), dict(self.truncated)
         for agent in agents:
             if not (terminated.get(agent) or truncated.get(agent)):
@@ -60,29 +60,29 @@ class Results(NamedTuple):
         return self._replace(terminated=terminated, truncated=truncated)
 
     def out_of_time(self, agents: AgentIds) -> list[Hashable]:
-        """Those of the `agents` whose info, or the common one, has `TimeLimit.truncated`."""
+        """The `agents` for which `TimeLimit.truncated` is set, in their own info or the common one."""
         everyone = any(np.all(self.infos.get(key, {}).get(TIME_LIMIT)) for key in NOT_AGENTS)
         return [agent for agent in agents if everyone or np.all(self.infos.get(agent, {}).get(TIME_LIMIT))]
 
     def truncated_among(self, agents: AgentIds) -> list[Hashable]:
-        """Those of the `agents` that are truncated and not terminated."""
+        """The `agents` that are truncated and not terminated."""
         return [agent for agent in agents if self.truncated.get(agent) and not self.terminated.get(agent)]
 
     def outcome(self, living: AgentIds, cut: AgentIds, over: bool) -> Outcome:
-        """The outcome in which the `living` act next and the `cut` are truncated."""
+        """Builds the Outcome in which the `living` agents act next and the `cut` agents are truncated."""
         last = {agent: self.observations[agent] for agent in cut if agent in self.observations}  # if given
         if over:
             return Outcome(last, self.infos, self.rewards, not cut, bool(cut))
         return Outcome(only(self.observations, living), self.infos, self.rewards, cut=last)
 
     def outcome_by_flags(self, acted: AgentIds, candidates: AgentIds) -> Outcome:
-        """The outcome in which the episode goes on while any of the `candidates` has no flag."""
+        """Builds the Outcome from the flags: the episode continues while any of `candidates` is not done."""
         living = [each for each in candidates if not (self.terminated.get(each) or self.truncated.get(each))]
         return self.outcome(living, self.truncated_among(acted), over=not living)
 
 
 def only(observations: ByAgent, agents: Iterable[Hashable]) -> ByAgent:
-    """The observations of these agents, who must each have one."""
+    """Selects these agents' observations, and raises BadSample if one is missing."""
     try:
         return {agent: observations[agent] for agent in agents}
     except KeyError as error:
@@ -91,7 +91,7 @@ def only(observations: ByAgent, agents: Iterable[Hashable]) -> ByAgent:
 
 
 def five_results(result: object) -> Sequence[EnvValue]:
-    """Observation, reward, terminated, truncated and info, also from old gym's four."""
+    """A step's observation, reward, terminated, truncated and info. Also accepts old gym's four results."""
     if isinstance(result, SEQUENCES) and len(result) in (4, 5):
         return result if len(result) == 5 else (*result[:3], False, result[3])
     found = f"{len(result)} values" if isinstance(result, SEQUENCES) else f"a {type(result).__name__}"
@@ -102,7 +102,7 @@ def five_results(result: object) -> Sequence[EnvValue]:
 
 
 def is_uneventful(step: Results) -> bool:
-    """Whether a step's results are plain dicts by agent already, with no flag set and no info."""
+    """The fast path's test: the results are already plain dicts, with no flag set and no info."""
     observations, rewards, terminated, truncated, infos = step
     if not type(observations) is type(rewards) is type(terminated) is type(truncated) is type(infos) is dict:
         return False
@@ -117,13 +117,13 @@ def observations_by_agent(observations: EnvValue, agents: AgentIds) -> ByAgent:
     if isinstance(observations, MAPPINGS):
         return observations
     if not hasattr(observations, "__len__") or len(observations) != len(agents):
-        message = f"The observations must be a dict by agent, or {len(agents)} in a row, one for each agent."
+        message = f"The observations must be a dict by agent, or a list of {len(agents)}, one per agent."
         raise BadSample(message, sample_of(observations, "observation"))
     return dict(zip(agents, observations, strict=True))
 
 
 def rewards_by_agent(rewards: object, agents: AgentIds, acted: AgentIds) -> ByAgent:
-    """Rewards by agent. One number goes to all who `acted`; a row has one for each, or for all `agents`."""
+    """Rewards by agent, from a dict, one number for all who `acted`, or a list over `acted` or `agents`."""
     if not isinstance(rewards, MAPPINGS):
         values = _row(rewards, agents, acted, "reward")
         return OneReward.fromkeys(acted, values[0]) if len(values) == 1 else _named(values, agents, acted)
@@ -133,7 +133,7 @@ def rewards_by_agent(rewards: object, agents: AgentIds, acted: AgentIds) -> ByAg
 
 
 def flags_by_agent(flags: object, agents: AgentIds, acted: AgentIds, name: str) -> ByAgent:
-    """Booleans by agent. A lone flag is everyone's, and so `__all__`'s too."""
+    """Done flags by agent. A single flag applies to every agent and to `__all__`."""
     if isinstance(flags, MAPPINGS):
         for flag in flags.values():
             if type(flag) is not bool:
@@ -146,7 +146,7 @@ def flags_by_agent(flags: object, agents: AgentIds, acted: AgentIds, name: str) 
 
 
 def infos_by_agent(infos: object, agents: AgentIds, acted: AgentIds = ()) -> ByAgent:
-    """A mapping for each agent. Whatever else a dict of infos holds goes under `__common__`."""
+    """Infos by agent. Entries that belong to no agent go under `__common__`."""
     if type(infos) is dict and not infos:
         return infos
     if isinstance(infos, (*SEQUENCES, np.ndarray)) and len(infos) in (1, len(agents), len(acted)):
@@ -170,7 +170,7 @@ def infos_by_agent(infos: object, agents: AgentIds, acted: AgentIds = ()) -> ByA
 
 
 def number(agent: Hashable, reward: object) -> float:
-    """An agent's reward, from anything that holds one number. None is no reward."""
+    """Converts an agent's reward to a float, from anything that holds one number. None counts as 0."""
     try:
         return 0.0 if reward is None else float(plain_array(reward).item())
     except (TypeError, ValueError, RuntimeError):
@@ -185,7 +185,7 @@ def _named(values: Sequence[object], agents: AgentIds, acted: AgentIds) -> ByAge
 
 
 def _row(value: object, agents: AgentIds, acted: AgentIds, name: str) -> list[object]:
-    """One value, or one for each agent, or for each that acted."""
+    """Flattens `value` to a list, which must have one entry, one per agent, or one per agent that acted."""
     try:
         parts = value if isinstance(value, list | tuple) else [value]
         values = [each for part in parts for each in plain_array(part).reshape(-1).tolist()]

@@ -1,4 +1,4 @@
-"""RLlib's MultiAgentEnv, of any version."""
+"""The adapter for RLlib's MultiAgentEnv, from any version of Ray."""
 
 import logging
 from collections.abc import Hashable
@@ -16,16 +16,16 @@ logger = logging.getLogger("marl")
 
 
 class RLlibAdapter(Adapter):
-    """A MultiAgentEnv. Older ones have one space for all, no list of agents, no `seed`, and four results."""
+    """Adapts a MultiAgentEnv, including old ones with shared spaces, no agent list and four results."""
 
-    wrapper: object = None  # from `with_agent_groups`, which may be where the spaces are
+    wrapper: object = None  # from `with_agent_groups`; it may hold the spaces
 
     def __init__(self, env: UserEnv) -> None:
         super().__init__(env)
         self._finished: set[Hashable] = set()
-        self._gone: set[Hashable] = set()  # finished, and since then left out of an observation
+        self._gone: set[Hashable] = set()  # finished, and missing from an observation since
         self._warned = False
-        self._order: list[Hashable] = []  # of any rows in its results
+        self._order: list[Hashable] = []  # the order of agents in results that are lists
         # RLlib's wrappers of PettingZoo set no `__all__` where one agent terminates and another is truncated.
         self._misses_ends = any(classes_from("pettingzoo", each) for each in layers(env)[1:])
 
@@ -49,7 +49,7 @@ class RLlibAdapter(Adapter):
         return Outcome(_without_common(observations), infos)
 
     def _step(self, actions: dict[Hashable, object]) -> Outcome:
-        acted = list(actions)  # now, since some envs empty the dict
+        acted = list(actions)  # copy first, since some envs empty the dict
         step = self._results(five_results(self.env.step(actions)), self._order or acted, acted)
         observations, rewards, terminated, truncated, infos = step
         eventless = not (self._finished or any(terminated.values()) or any(truncated.values()))
@@ -67,7 +67,7 @@ class RLlibAdapter(Adapter):
         # An env may leave out the last observations, so those who acted count too.
         cut = [agent for agent in dict.fromkeys([*before, *acted]) if not terminated.get(agent)]
         if terminated.get(ALL):
-            # Many envs set it for any end, and tell a time limit only agent by agent.
+            # Many envs set `__all__` for any ending, and report a time limit only per agent.
             cut = step.truncated_among(cut)
         return step.outcome(living, cut, over=True)
 
@@ -78,7 +78,7 @@ class RLlibAdapter(Adapter):
                 continue
             if agent in self._gone or agent in step.terminated:
                 self._finished.remove(agent)
-            elif not self._warned:  # some envs go on showing the dead
+            elif not self._warned:  # some envs keep observing dead agents
                 self._warned = True
                 logger.warning(
                     f"The agent {agent!r} has finished but is still observed, so it gets no more actions. If "
@@ -93,7 +93,7 @@ class RLlibAdapter(Adapter):
         return [] if self._attribute("_agent_ids") else list(self._attribute("possible_agents") or ())
 
     def _attribute(self, name: str) -> EnvValue:
-        """An attribute of the env or else of its core, since Gymnasium's wrappers pass none on."""
+        """Looks up an attribute on the env, then on the unwrapped env: Gymnasium's wrappers forward none."""
         found = getattr(self.env, name, None)
         return getattr(self.core, name, None) if found is None else found
 
@@ -105,7 +105,7 @@ class RLlibAdapter(Adapter):
                 return joint[list(members).index(agent)]
         outer = getattr(self.env, f"{kind}_space", None)
         if not hasattr(self.env, f"get_{kind}_space") and outer is not getattr(self.core, f"{kind}_space"):
-            return _entry(as_gymnasium(outer), agent)  # a wrapper's own
+            return _entry(as_gymnasium(outer), agent)  # the wrapper has replaced the space
         own = self._attribute(f"get_{kind}_space")(agent)
         if own is None:
             raise ConfigError(f"{type(self.env).__name__} has no {kind} space for the agent {agent!r}.")
@@ -113,7 +113,7 @@ class RLlibAdapter(Adapter):
             if not isinstance(agent, int) and (agent not in self._order or len(self._order) != len(own)):
                 raise ConfigError(f"With a list of {kind} spaces, list the agents too, in `agent_ids`.")
             return as_gymnasium(own[agent if isinstance(agent, int) else self._order.index(agent)])
-        # RLlib picks the agent's entry from Gymnasium's Dict alone.
+        # RLlib selects the agent's entry only from a Gymnasium Dict, not from old gym's.
         return own if isinstance(own, spaces.Space) else _entry(as_gymnasium(own), agent)
 
 

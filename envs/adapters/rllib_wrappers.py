@@ -1,4 +1,4 @@
-"""Subclasses of RLlib's wrappers that have a `step` or `reset` of their own, and so cannot be unwrapped."""
+"""Adapters for subclasses of RLlib's wrappers that override `step` or `reset`, and so cannot be unwrapped."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ GROUP_INFO, GROUP_REWARDS = "_group_info", "_group_rewards"  # RLlib's keys in a
 
 
 class WrappedZooAdapter(RLlibAdapter):
-    """A wrapper of the PettingZoo env `zoo`. It lists only the first agents, and in no fixed order."""
+    """Adapts RLlib's wrapper of the PettingZoo env `zoo`, which lists only the initial agents, unordered."""
 
     def __init__(self, env: UserEnv, zoo: UserEnv) -> None:
         super().__init__(env)
@@ -28,7 +28,7 @@ class WrappedZooAdapter(RLlibAdapter):
         listed, possible = super().agents(first), list(self._zoo.possible_agents)
         if not set(listed) <= set(possible):  # the subclass has agents of its own
             return listed
-        hidden = set(self._zoo.agents) - {*listed, *first.observations}  # it plays those itself
+        hidden = set(self._zoo.agents) - {*listed, *first.observations}  # the wrapper controls these itself
         return [agent for agent in possible if agent not in hidden]
 
     def _space(self, agent: Hashable, kind: str) -> Space:
@@ -45,7 +45,7 @@ class WrappedZooAdapter(RLlibAdapter):
 
 
 class Ungrouped:
-    """A GroupAgentsWrapper, stepped by groups and seen by agents. All else is the env's inside it."""
+    """Presents a GroupAgentsWrapper per agent, while stepping it per group. Forwards other attributes."""
 
     def __init__(self, wrapper: UserEnv) -> None:
         self._wrapper, self._groups = wrapper, dict(wrapper.groups)
@@ -54,13 +54,13 @@ class Ungrouped:
         return getattr(self._wrapper.env, name)
 
     def reset(self, **keywords: object) -> tuple[ByAgent, ByAgent]:
-        """The observations and infos."""
+        """Resets the wrapper, and returns its observations and infos by agent."""
         result = self._wrapper.reset(**keywords)
         observations, infos = (result, {}) if isinstance(result, Mapping) else result
         return self._parted(observations), self._infos(infos)
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
-        """The five results. What the subclass has added to a group's reward is divided among its members."""
+        """Steps the wrapper. Any reward that the subclass adds for a group is split among its members."""
         joined = dict(actions)
         for group, members in self._groups.items():
             if all(agent in actions for agent in members):

@@ -1,4 +1,4 @@
-"""Players who defend one spot together in ViZDoom, and see through a pretrained ResNet."""
+"""`doom-team`: players defend one spot together in ViZDoom, and see through a pretrained ResNet."""
 
 from marl.envs.doom_team.env import DoomTeam
 

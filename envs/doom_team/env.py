@@ -18,7 +18,7 @@ from marl.schema.section import Section, setting
 
 BUTTONS = np.eye(3).tolist()  # turn left, turn right, shoot
 NO_BUTTONS = [0.0] * 3
-TICS = 4  # of the game, in a step
+TICS = 4  # game tics per env step
 ByPlayer = dict[str, Any]
 
 
@@ -26,13 +26,22 @@ class Options(Section):
     """The `env_config` of `doom-team`."""
 
     players: Annotated[kinds.Count, Field(ge=2, le=4)] = setting(2, "From 2 to 4, each a game process.")
-    max_steps: kinds.PositiveCount = setting(525, "Cuts an episode. A step is 4 tics, and 35 tics a second.")
-    weights: str | None = setting(None, "The ResNet's `model.safetensors`, in place of a download.")
-    allow_open_ports: bool = setting(False, "Plays even where the games get no [private network](#network).")
+    max_steps: kinds.PositiveCount = setting(525, "The episode limit. A step is 4 tics, or 4/35 of a second.")
+    weights: str | None = setting(None, "The ResNet's `model.safetensors`, instead of downloading it.")
+    allow_open_ports: bool = setting(
+        False, "Run even if the games cannot have a [private network](#network)."
+    )
 
 
 class DoomTeam(ParallelEnv):
-    """Every monster that dies earns 1 for the team, and every player that dies costs it 1."""
+    """ViZDoom's "defend the center" for 2 to 4 players, as a PettingZoo `ParallelEnv`.
+
+    The team earns 1 for each monster killed, and loses 1 for each player that dies. A player observes ResNet
+    features of its screen, and can turn left, turn right or shoot.
+
+    Args:
+        **config: The `env_config` of `doom-team`: `players`, `max_steps`, `weights` and `allow_open_ports`.
+    """
 
     render_mode = "rgb_array"
 

@@ -1,4 +1,4 @@
-"""One ViZDoom network game: a process for each player, joined over a loopback of their own."""
+"""One ViZDoom multiplayer match: a process per player, connected over a private loopback network."""
 
 import shlex
 import tempfile
@@ -21,7 +21,7 @@ NEVER_S = 100_000
 
 
 class Match:
-    """The games of one match. They wait for each other at every tic, so each is called on its own thread."""
+    """The players' games. They synchronise on every tic, so each is driven from its own thread."""
 
     def __init__(self, players: int, seed: int, allow_open_ports: bool = False) -> None:
         self._network = _private_network(allow_open_ports)
@@ -42,7 +42,7 @@ class Match:
         """Holds each player's buttons for `tics`, and then draws the frames."""
         for game, held in zip(self.games, buttons, strict=True):
             game.set_action(held)
-        # Given several tics at once, a game that lags runs two in one, and then waits for ever.
+        # Advance one tic at a time: given several, a lagging game can merge two and then deadlock.
         for tic in range(1, tics + 1):
             calls = [partial(game.advance_action, 1, tic == tics) for game in self.games]
             self._together(calls, TIC_TIMEOUT_S)
@@ -72,7 +72,7 @@ class Match:
         return game
 
     def _launcher(self, player: int) -> Path:
-        """A script that notes the game's pid, and keeps its files and output out of the user's way."""
+        """Writes a launch script that records the game's pid, and keeps its files in a temporary folder."""
         home = Path(self._folder.name, str(player))
         home.mkdir()
         binary = str(Path(vizdoom.__file__).with_name("vizdoom"))
@@ -103,7 +103,7 @@ class Match:
 
 
 def _private_network(allow_open_ports: bool) -> PrivateNetwork | None:
-    """ViZDoom binds its UDP ports on every interface, and has no option to do otherwise."""
+    """Isolates the games, since ViZDoom always binds its UDP ports on every interface."""
     try:
         return PrivateNetwork()
     except OSError as error:

@@ -20,7 +20,7 @@ def published_weights() -> Path:
 
     try:
         return Path(hf_hub_download(REPO, "model.safetensors"))
-    except Exception as error:  # its HTTP client's errors share no base
+    except Exception as error:  # its HTTP errors have no common base class
         raise WeightsError(
             f"Cannot get {REPO} from the Hugging Face Hub ({cause_of(error)[:120]}). Download its "
             "model.safetensors elsewhere, and set env_config.weights=FILE."
@@ -28,9 +28,9 @@ def published_weights() -> Path:
 
 
 class ResNetStages(nn.Module):
-    """From uint8 frames `[B, 120, 160, RGB]` to features `[B, *FEATURES]` of the horizon.
+    """Maps uint8 frames `[B, 120, 160, RGB]` to features `[B, *FEATURES]` of the strip at the horizon.
 
-    An early stage still tells where things are; the last one tells only what they are.
+    It uses only the early stages, which keep the positions that later stages discard.
     """
 
     independent_rows = True

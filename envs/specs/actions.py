@@ -1,4 +1,4 @@
-"""An action space as plain data, and how rows of actions map to it."""
+"""An action space as plain data, and the conversion from flat action rows to the env's actions."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from gymnasium import spaces
 
 from marl.errors import ConfigError
 
-MOST_OPTIONS = 1000  # of each entry of a Box of integers
+MOST_OPTIONS = 1000  # per element of an integer Box
 
 
 class ActionsJson(TypedDict):
-    """The fields of `Actions`, as checkpoints and exported policies hold them."""
+    """The JSON form of `Actions`, as stored in checkpoints and exported policies."""
 
     shape: list[int]
     dtype: str
@@ -25,20 +25,20 @@ class ActionsJson(TypedDict):
 
 @dataclass(frozen=True)
 class Actions:
-    """An action space. Inside marl an action is a row: choices counted from 0, or values in [-1, 1].
+    """An action space. Inside marl, an action is a flat row of choices from 0 and of values in [-1, 1].
 
-    A Dict or a Tuple has `parts`. Its row has the choices of them all, and then their continuous values.
+    A Dict or a Tuple has `parts`. Its row has all their discrete choices first, then their continuous values.
     """
 
     shape: list[int]
     dtype: str  # or "dict" or "tuple"
     low: list[float | None]  # None where a Box is unbounded
-    high: list[float | None]  # for choices, the last one
+    high: list[float | None]  # for a discrete entry, its largest choice
     parts: list[tuple[Hashable, "Actions"]] | None = None  # with their keys
 
     @classmethod
     def of(cls, space: spaces.Space) -> "Actions":
-        """The plain form of one of Gymnasium's spaces."""
+        """Converts a Gymnasium space."""
         if isinstance(space, spaces.Dict) and space.spaces:
             return cls._joined("dict", [(key, cls.of(inner)) for key, inner in space.items()])
         if isinstance(space, spaces.Tuple) and space.spaces:
@@ -54,7 +54,7 @@ class Actions:
         return cls(data["shape"], data["dtype"], data["low"], data["high"], parts or None)
 
     def to_json(self) -> ActionsJson:
-        """The space as checkpoints and exported policies hold it."""
+        """The JSON form, as stored in checkpoints and exported policies."""
         data = ActionsJson(shape=[*self.shape], dtype=self.dtype, low=[*self.low], high=[*self.high])
         if self.parts:
             data["parts"] = [[key, part.to_json()] for key, part in self.parts]
@@ -79,7 +79,7 @@ class Actions:
         return [] if self.dtype.startswith("float") else (high - low + 1).astype(int).tolist()
 
     def ranges(self) -> tuple[np.ndarray, ...]:
-        """`centre, scale, low, high`: a row `x` means `centre + scale * x`, kept from `low` to `high`."""
+        """Returns `centre, scale, low, high`. A row `x` decodes to `clip(centre + scale * x, low, high)`."""
         low, high = self._bounds()
         continuous = np.arange(self.width) >= len(self.choices)
         bounded = np.isfinite(low) & np.isfinite(high) & continuous
@@ -87,9 +87,9 @@ class Actions:
         return np.where(continuous, np.where(bounded, low + scale, 0), low), scale, low, high
 
     def starts(self) -> np.ndarray:
-        """A row for a new policy to start from: 0, or 1 inside a lone bound where 0 is not that far in.
+        """The initial mean action: 0, moved where needed to lie at least 1 inside a one-sided bound.
 
-        At the bound half of all samples would be clipped to one value, and teach nothing.
+        With the mean on the bound, half of all samples would be clipped to the same action.
         """
         low, high = self._bounds()
         return np.where(
@@ -137,7 +137,7 @@ class Actions:
 
 
 def pick(decoded: Any, index: tuple[int, ...]) -> object:
-    """One agent's action, from what a decoder gave. A Discrete one is Python's own int."""
+    """Selects one agent's action from a decoder's output. A Discrete action becomes a Python int."""
     if isinstance(decoded, dict):
         return {key: pick(part, index) for key, part in decoded.items()}
     if isinstance(decoded, tuple):
@@ -159,6 +159,6 @@ def _ends(space: spaces.Space) -> tuple[np.ndarray | int, np.ndarray | int]:
         if (space.high.astype(float) - space.low).max() < MOST_OPTIONS:
             return space.low.astype(int), space.high.astype(int)
     raise ConfigError(
-        f"Cannot act in the space {space!r}. Use a Discrete, MultiDiscrete or MultiBinary, a Box of floats "
+        f"Unsupported action space {space!r}. Use a Discrete, MultiDiscrete or MultiBinary, a Box of floats "
         f"or of at most {MOST_OPTIONS:,} integers, or a Dict or Tuple of those."
     )

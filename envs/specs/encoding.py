@@ -1,4 +1,4 @@
-"""Between one env's own values and the rows of the team's arrays."""
+"""Converts between an env's own observations and actions, and the flat arrays that marl uses."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,14 +25,14 @@ Writer = Callable[[object, np.ndarray, np.ndarray], None]
 
 @dataclass
 class ObsBatch:
-    """What E envs show, flat and padded."""
+    """The observations of E envs, flattened and padded to the same size for all N agents."""
 
     obs: np.ndarray  # float32 [E, N, D]
     pixels: np.ndarray  # uint8 [E, N, P]: the images in the observations
     state: np.ndarray  # float32 [E, S]
     state_pixels: np.ndarray  # uint8 [E, Q]
     present: np.ndarray  # bool [E, N]: who acts
-    cut: np.ndarray  # bool [E, N]: who was just truncated while others go on; `obs` holds their last
+    cut: np.ndarray  # bool [E, N]: who was just truncated mid-episode; `obs` has their final observation
     action_mask: np.ndarray  # bool [E, N, K, A]; padded actions are illegal
 
     @classmethod
@@ -59,7 +59,7 @@ class ObsBatch:
             array[indices] = getattr(rows, name)
 
     def of(self, group: Group) -> dict[str, np.ndarray]:
-        """What one group's actor may know, without the other groups' padding."""
+        """The observations and masks of one group's actor, trimmed to that group's sizes."""
         own = group.index
         return {
             "obs": self.obs[:, own, : group.obs_size],
@@ -70,12 +70,12 @@ class ObsBatch:
 
 
 def random_choices(mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`[..., K]`, uniform over what a mask `[..., K, A]` allows."""
+    """Samples `[..., K]` choices uniformly from the legal ones in a mask `[..., K, A]`."""
     return np.where(mask, rng.random(mask.shape), -1).argmax(-1)
 
 
 def random_actions(group: Group, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`[..., N, K]`: uniform choices, and continuous values from -1 to 1."""
+    """Random actions `[..., N, K]` for a group: legal choices, and continuous values in [-1, 1]."""
     if group.is_discrete:
         return random_choices(mask, rng)
     values = rng.uniform(-1, 1, mask.shape[:-1])
@@ -83,7 +83,7 @@ def random_actions(group: Group, mask: np.ndarray, rng: np.random.Generator) -> 
 
 
 def random_team_actions(team: Team, obs_batch: ObsBatch, rng: np.random.Generator) -> np.ndarray:
-    """`[E, N, K]`: every group's `random_actions`."""
+    """Random actions `[E, N, K]` for every agent."""
     actions = np.zeros((*obs_batch.present.shape, team.everyone.action_width))
     for group in team.groups:
         mask = obs_batch.of(group)["action_mask"]
@@ -92,7 +92,7 @@ def random_team_actions(team: Team, obs_batch: ObsBatch, rng: np.random.Generato
 
 
 class Slots(dict[Hashable, int]):
-    """Agent ids to slots. A team knows only names, since it may come from a checkpoint."""
+    """Maps agent ids to slots on the agent axis, by name: a team from a checkpoint has only names."""
 
     def __init__(self, team: Team, ids: Sequence[Hashable] = ()) -> None:
         super().__init__({id: slot for slot, id in enumerate(ids)})
@@ -111,7 +111,7 @@ class Slots(dict[Hashable, int]):
 
 
 class Encoder:
-    """Writes an env's observations into an ObsBatch, and turns rows of actions into the env's own."""
+    """Writes an env's observations into an ObsBatch, and decodes action rows into the env's actions."""
 
     def __init__(self, team: Team, mask_keys: Sequence[str] = MASK_KEYS) -> None:
         self._writers = [writer_of(agent.observation) for agent in team.agents]
@@ -135,7 +135,7 @@ class Encoder:
         infos: Mapping[Hashable, object],
         over: bool = False,
     ) -> None:
-        """Fills the row `env`. With `over` these agents will not act, so an empty mask is no fault."""
+        """Writes one env's observations and masks. If the episode is `over`, an empty mask is allowed."""
         if self._stacked and list(observations) == slots.ids and self._stack(obs_batch, env, observations):
             for agent, info in infos.items():
                 if info and agent in slots:
@@ -158,7 +158,7 @@ class Encoder:
                 self._write_mask(agent, slot, observation, info, obs_batch.action_mask[env, slot], over)
 
     def decode(self, actions: np.ndarray) -> Sequence[Sequence[EnvValue]]:
-        """The envs' own actions, by env and slot, from the team's `[E, N, width]`."""
+        """Decodes action rows `[E, N, width]` into the envs' own actions, indexed by env and then slot."""
         columns: list[Sequence[object]] = [()] * actions.shape[1]
         for slots, decode in self._decoders:
             decoded = decode(actions[:, slots].swapaxes(0, 1))
@@ -186,7 +186,7 @@ class Encoder:
         _write_choices(agent, flat, self._actions[slot].choices, rows, over)
 
     def _stack(self, obs_batch: ObsBatch, env: int, observations: Mapping[Hashable, object]) -> bool:
-        """Writes arrays of one shape in one copy. If it returns False, the agents' own writers take over."""
+        """The fast path for equal-shaped arrays: writes all agents' in one copy. Returns whether it could."""
         values = list(observations.values())
         try:
             if type(values[0]) is not np.ndarray or (rows := np.array(values)).shape != self._stacked:
@@ -199,8 +199,8 @@ class Encoder:
 
 
 def flat_mask(mask: EnvValue, actions: Actions) -> np.ndarray:
-    """A mask as one row. It may come as an array for each choice, as in Gymnasium, or joined, as in RLlib."""
-    if mask is None:  # Gymnasium's, for a part that has no mask
+    """Flattens a mask, given either as one array per choice (Gymnasium) or concatenated (RLlib)."""
+    if mask is None:  # Gymnasium's way to say that a part has no mask
         return np.ones(sum(actions.choices))
     nested = isinstance(mask, tuple | list) and any(each is None or np.iterable(each) for each in mask[:1])
     if actions.parts and isinstance(mask, Mapping):
@@ -230,7 +230,7 @@ def _write_choices(
 
 
 def writer_of(layout: Layout, offset: int = 0, byte_offset: int = 0) -> Writer:
-    """A function that flattens a value into zeroed rows of floats and bytes. Discrete values turn one-hot."""
+    """Builds a function that flattens a value into zeroed float and byte rows, one-hot if it is discrete."""
     size = size_of(layout)
     if "image" in layout:
         place, wanted = slice(byte_offset, byte_offset + bytes_of(layout)), tuple(layout["image"])
@@ -290,8 +290,8 @@ def _sequence_writer(layout: Layout, offset: int) -> Writer:
         items = _unstacked(layout["row"], value) if layout["stacked"] else value
         if len(items) > most:
             raise TooManyRows(
-                f"An observed Sequence has {len(items)} rows, but max_observed_rows is {most}. Raise it: a "
-                "resume and `start_from` keep the weights."
+                f"An observed Sequence has {len(items)} rows, but max_observed_rows is {most}. Raise it; "
+                "resuming and `start_from` both keep the trained weights."
             )
         for item, own in zip(items, row[offset : offset + most * width].reshape(most, width), strict=False):
             write_item(item, own, pixels)
@@ -301,7 +301,7 @@ def _sequence_writer(layout: Layout, offset: int) -> Writer:
 
 
 def _unstacked(layout: Layout, value: EnvValue) -> list[object]:
-    """The items of a Sequence that holds each of its parts as one array."""
+    """Splits a Sequence that stores each field as one stacked array into a list of items."""
     if "entries" not in layout:
         return list(value)
     parts = {key: _unstacked(inner, value[key]) for key, inner in layout["entries"]}

@@ -1,4 +1,4 @@
-"""A team: its agents in fixed slots, and the groups that share a policy."""
+"""`Team` and `Group`: an env's agents in fixed slots, and the groups of them that share a policy."""
 
 import enum
 import re
@@ -25,18 +25,18 @@ def agent_name(id: Hashable) -> str:
         return f"({', '.join(map(agent_name, id))})"
     if isinstance(id, frozenset):  # its order differs between processes
         return f"{{{', '.join(sorted(map(agent_name, id)))}}}"
-    if isinstance(id, enum.Enum):  # a file can give its value
+    if isinstance(id, enum.Enum):  # a config file can only give its value
         return agent_name(id.value)
     return repr(id.item() if isinstance(id, np.generic) else id)
 
 
 def is_nameless(id: Hashable) -> bool:
-    """Whether an id shows nothing but its address, which means nothing in another process."""
+    """Whether an id's repr is just a memory address, which means nothing in another process."""
     return not isinstance(id, str) and " at 0x" in agent_name(id)
 
 
 def agent_names(ids: Sequence[Hashable]) -> list[str]:
-    """The `agent_name` of each id, or for a nameless one its place in the list."""
+    """The `agent_name` of each id. A nameless id is named by its position, as `#0`."""
     return [f"#{slot}" if is_nameless(id) else agent_name(id) for slot, id in enumerate(ids)]
 
 
@@ -51,7 +51,7 @@ class Agent:
     masks: str = field(default="", compare=False)
 
     def to_json(self) -> dict[str, object]:
-        """The agent as checkpoints and exported policies hold it."""
+        """The JSON form, as stored in checkpoints and exported policies."""
         data = {"name": self.name, "observation": self.observation, "actions": self.actions.to_json()}
         return {**data, "masks": self.masks} if self.masks else {**data}
 
@@ -61,45 +61,45 @@ class Group:
     """The agents that share a policy. Their arrays are padded to the largest among them."""
 
     name: str
-    slots: list[int]  # places on the team's agent axis
+    slots: list[int]  # indices on the team's agent axis
     agents: list[Agent]
     state: Layout  # NOTHING when the env has no global state
     targets: Targets = field(default_factory=dict)
 
     @cached_property
     def obs_size(self) -> int:
-        """The most floats that an agent observes."""
+        """The size of the largest observation among its agents, in floats."""
         return max(size_of(agent.observation) for agent in self.agents)
 
     @cached_property
     def image_bytes(self) -> int:
-        """The most bytes of images that an agent observes."""
+        """The size of the largest image observation among its agents, in bytes."""
         return max(bytes_of(agent.observation) for agent in self.agents)
 
     @cached_property
     def action_width(self) -> int:
-        """The most entries that an action has."""
+        """The length of the longest action row among its agents."""
         return max(agent.actions.width for agent in self.agents)
 
     @cached_property
     def choices(self) -> int:
-        """The most options that any one choice has; 0 for continuous actions."""
+        """The largest number of options in any discrete action entry; 0 if all are continuous."""
         return max(max(agent.actions.choices, default=0) for agent in self.agents)
 
     @cached_property
     def continuous(self) -> np.ndarray:
-        """`[N, K]`: the entries of an action that are neither choices nor padding."""
+        """A mask `[N, K]` of the action entries that are continuous."""
         spans = [range(len(agent.actions.choices), agent.actions.width) for agent in self.agents]
         return np.array([[entry in span for entry in range(self.action_width)] for span in spans])
 
     @cached_property
     def is_discrete(self) -> bool:
-        """Whether its actions are choices alone."""
+        """Whether every action entry is discrete."""
         return not self.continuous.any()
 
     @cached_property
     def real_actions(self) -> np.ndarray:
-        """`[N, K, A]`: the options that are not padding. A padded choice keeps one, of probability 1."""
+        """A mask `[N, K, A]` of the options that are not padding. A padded entry has one legal option."""
         real = np.zeros((len(self.agents), self.action_width, self.choices), bool)
         real[..., :1] = True
         for slot, agent in enumerate(self.agents):
@@ -109,12 +109,12 @@ class Group:
 
     @cached_property
     def index(self) -> slice | list[int]:
-        """Selects the group on the agent axis, without a copy where it can."""
+        """An index that selects the group on the agent axis: a slice where possible, to avoid a copy."""
         span = range(self.slots[0], self.slots[0] + len(self.slots))
         return slice(span.start, span.stop) if self.slots == list(span) else self.slots
 
     def describe(self) -> str:
-        """One line on its agents, observations and actions."""
+        """A one-line summary of the group's agents, observations and actions."""
         leaves = [leaf for agent in self.agents for leaf in leaves_of(agent.observation)]
         shown = [(leaf["image"], "image") for leaf in leaves if "image" in leaf]
         shown += [(leaf["shape"], "grid") for leaf in leaves if is_grid(leaf)]
@@ -156,17 +156,17 @@ class Team:
 
     @property
     def leaves(self) -> list[Layout]:
-        """The parts of all its observations, and of its state."""
+        """The leaf layouts of every agent's observation, and of the state."""
         layouts = [*(agent.observation for agent in self.agents), self.state]
         return [leaf for layout in layouts for leaf in leaves_of(layout)]
 
     @property
     def has_pictures(self) -> bool:
-        """Whether anything goes through a CNN."""
+        """Whether any observation or state goes through a CNN."""
         return any("image" in leaf or is_grid(leaf) for leaf in self.leaves)
 
     def to_json(self) -> dict[str, Any]:
-        """The team as checkpoints hold it."""
+        """The JSON form, as stored in checkpoints."""
         agents = [agent.to_json() for agent in self.agents]
         return {"agents": agents, "members": self.members, "state": self.state, "targets": self.targets}
 
@@ -180,7 +180,7 @@ class Team:
         return cls(agents, dict(data["members"]), data["state"], data["targets"])
 
     def describe(self) -> str:
-        """One line on its groups, state and auxiliary targets."""
+        """A one-line summary of the team's groups, state and auxiliary targets."""
         parts = [group.describe() for group in self.groups]
         if self.state != NOTHING:
             parts.append(f"a state of {sum(self.state_sizes)} values")
@@ -189,7 +189,7 @@ class Team:
         return "; ".join(parts)
 
     def group(self, name: object) -> Group:
-        """The group of this name, as a user writes it."""
+        """Looks up a group by the name that the user gave it."""
         for group in self.groups:
             if group.name == module_id(name):
                 return group
@@ -203,9 +203,9 @@ def form_team(
     targets: Targets | None = None,
     opposed: bool = False,
 ) -> Team:
-    """A team of `groups`, and a group for each agent that those leave out.
+    """Builds a Team with the given `groups`, plus one group for each agent that they leave out.
 
-    Without `groups` it has one group, or if the agents are `opposed` one for each side.
+    Without `groups`, all agents form one group or, if they are `opposed`, one group per side.
     """
     slots = {agent.name: slot for slot, agent in enumerate(agents)}
     hint = f"The env's agents are: {', '.join(slots)}."
@@ -232,7 +232,7 @@ def form_team(
 
 
 def _sides(names: list[str]) -> dict[str, list[int]]:
-    """The slots of agents whose names differ only in a last number. If that is all of them, each is alone."""
+    """Groups agents whose names differ only in a trailing number. If all of them do, each is its own side."""
     stems = [re.sub(r"[\W_]*\d*'?$", "", name, count=1) for name in names]
     found: dict[str, list[int]] = {}
     for slot, side in enumerate(stems if len(set(stems)) > 1 else names):
@@ -249,7 +249,7 @@ def is_pattern(id: object) -> TypeGuard[str]:
 
 
 def _expanded(groups: Grouping, names: list[str], hint: str) -> dict[str, list[str]]:
-    """Each group's agents by name. A pattern takes those that it matches, unless a group names them."""
+    """Expands patterns into agent names. A pattern skips agents that some group names explicitly."""
     named = {agent_name(id) for ids in groups.values() for id in ids}
     expanded: dict[str, list[str]] = {}
     for group, ids in groups.items():
@@ -265,7 +265,7 @@ def _expanded(groups: Grouping, names: list[str], hint: str) -> dict[str, list[s
 
 
 def module_id(name: object, taken: Container[str] = ()) -> str:
-    """`name` as an RLlib module id, which may hold no path characters, and is none of those `taken`."""
+    """Turns `name` into an RLlib module id: no path characters, and not among those `taken`."""
     id = re.sub(r"[^\w-]+", "_", str(name)).strip("_") or "group"
     while id in taken:
         id += "_"

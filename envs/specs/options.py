@@ -1,4 +1,4 @@
-"""The settings that say how to read an env."""
+"""The settings that control how an env's agents, observations and episodes are interpreted."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ Grouping = Mapping[str, Sequence[Hashable]]  # each group's agents, as ids or pa
 
 @dataclass(frozen=True)
 class EnvOptions:
-    """How to read an env. Each field is the setting of the same meaning in docs/settings.md."""
+    """The settings for interpreting an env. docs/settings.md describes the setting behind each field."""
 
     groups: Grouping | None = None
     one_at_a_time: bool = False
@@ -22,5 +22,5 @@ class EnvOptions:
     image_size: Sequence[int] | None = None
     conv_grids: bool | None = False  # None: only where there is no uint8 image
     self_play: bool = False
-    reset_options: Mapping[str, object] | None = None  # of a curriculum, for the first resets
-    stages: Sequence[Mapping[str, object]] = ()  # the options of all its stages, if they are to be checked
+    reset_options: Mapping[str, object] | None = None  # from the curriculum, for the first resets
+    stages: Sequence[Mapping[str, object]] = ()  # every curriculum stage's options, if they are to be checked

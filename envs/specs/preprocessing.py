@@ -15,7 +15,7 @@ MOST_CHANNELS = 4  # that OpenCV resizes at once
 
 
 def processed_team(team: Team, options: EnvOptions) -> Team:
-    """The team as the policy sees it. The state is resized too, but not stacked."""
+    """The team with its layouts as the policy sees them. The state is resized too, but not stacked."""
     grids = options.conv_grids
     if grids is None:
         grids = not team.everyone.image_bytes
@@ -25,21 +25,21 @@ def processed_team(team: Team, options: EnvOptions) -> Team:
         lambda leaf: _processed(leaf, grids, options.image_size, 1),
     )
     if options.conv_grids and not any(map(is_grid, result.leaves)):
-        raise ConfigError("conv_grids is set, but no observation is a Box of 2 to 4 axes, at least 4 a side.")
+        raise ConfigError("conv_grids is set, but no observation is a Box of 2 to 4 axes, at least 4 x 4.")
     if options.image_size and not result.has_pictures:
         raise ConfigError(
-            "resize_images is set, but the env shows no uint8 image. For a Box of floats, set conv_grids too."
+            "resize_images is set, but the env has no uint8 image. For a Box of floats, set conv_grids too."
         )
     return result
 
 
 def raw_team(team: Team) -> Team:
-    """The team as the env shows it."""
+    """The team with the env's original layouts, before resizing and stacking."""
     return _mapped(team, _source, _source)
 
 
 class Preprocessor:
-    """Turns what `envs` envs show into what the policy of the processed `team` sees."""
+    """Resizes and stacks the observations of `envs` envs into the layouts of the processed `team`."""
 
     def __init__(self, team: Team, envs: int) -> None:
         self._team, self._active = team, team != raw_team(team)
@@ -51,12 +51,12 @@ class Preprocessor:
             self._pixels = np.zeros((*shape, everyone.image_bytes), np.uint8)
 
     def begin(self, obs_batch: ObsBatch, envs: np.ndarray) -> ObsBatch:
-        """The first observations of these envs, one row each, processed."""
+        """Processes the first observations of these envs' new episodes, one row each."""
         self._known[envs] = False
         return self._process(obs_batch, envs) if self._active else obs_batch
 
     def advance(self, obs_batch: ObsBatch) -> ObsBatch:
-        """The next observations of all envs, processed. An absent agent's stack stays as it is."""
+        """Processes the next observations of all envs. An absent agent's stack is left unchanged."""
         return self._process(obs_batch, np.arange(len(self._known))) if self._active else obs_batch
 
     def _process(self, raw: ObsBatch, envs: np.ndarray) -> ObsBatch:
@@ -81,7 +81,7 @@ class Preprocessor:
 
 
 def _push(layout: Layout, raw: Sequence[np.ndarray], into: Sequence[np.ndarray], known: np.ndarray) -> None:
-    """Adds raw rows of floats and of bytes to their stacks. A first frame fills its whole stack."""
+    """Pushes raw float and byte rows onto their frame stacks. An episode's first frame fills the stack."""
     if not len(known):
         return
     newest, stacks = list(raw), list(into)
@@ -98,7 +98,7 @@ def _push(layout: Layout, raw: Sequence[np.ndarray], into: Sequence[np.ndarray],
 
 def _resized(rows: np.ndarray, leaf: Layout) -> np.ndarray:
     before, after = _shape(_source(leaf)), _shape(leaf)
-    axes = [axis - len(after) for axis in leaf["axes"]]  # from the end, where a stack does not move them
+    axes = [axis - len(after) for axis in leaf["axes"]]  # negative, so that a stack axis does not shift them
     size = [after[axis] for axis in axes]
     if size == [before[axis] for axis in axes]:
         return rows
@@ -139,7 +139,7 @@ def _processed(leaf: Layout, grids: bool, size: Sequence[int] | None, frames: in
 
 
 def _grid_axes(shape: Sequence[int]) -> tuple[int, int]:
-    """The height and width axes. A grid may have more channels than cells a side, but is usually square."""
+    """A grid's height and width axes. It may have more channels than rows, so prefer a square pair."""
     count = len(shape)
     if count > 2 and shape[-3] != shape[-2] == shape[-1]:
         return count - 2, count - 1

@@ -1,4 +1,4 @@
-"""How the agents' rewards become their groups', and when that would teach the wrong thing."""
+"""Combines agents' rewards into group rewards, and detects competing agents that share a reward."""
 
 import logging
 from collections.abc import Container
@@ -9,15 +9,15 @@ from marl.envs.specs.groups import DEFAULT_GROUP, Group, Team
 from marl.errors import ConfigError
 
 logger = logging.getLogger("marl")
-FEWEST_STEPS, FEWEST_EVENTS = 100, 5  # that can show a rivalry
-COMPARED_AGENTS = 128  # of a group, since every pair is compared
+FEWEST_STEPS, FEWEST_EVENTS = 100, 5  # the least data from which competition is detected
+COMPARED_AGENTS = 128  # per group; capped because every pair is compared
 
 
 class TeamRewards:
-    """Each group's reward by the rule `team_reward`, and last that of all the groups that learn.
+    """Computes each group's reward by the `team_reward` rule, plus one for all learning groups together.
 
-    A `mean` adds up to the mean of the returns of every agent that the episode has had. A `shared` reward
-    counts once however many are left, as does one number that the env gives for all.
+    With `mean`, an episode's rewards sum to the mean return of all the agents that took part. With `shared`,
+    the reward counts once however many agents are left, as does a single number that the env gives for all.
     """
 
     def __init__(self, team: Team, learning: Container[str], envs: int, rule: str) -> None:
@@ -29,15 +29,15 @@ class TeamRewards:
         learners = self._members[:, -1] @ self._members[:, :-1]
         self._learning_shares = learners / max(learners.sum(), 1)  # by group
         self._joined = np.zeros((envs, len(team.agents)), bool)
-        self._counts = np.ones((envs, len(team.groups) + 1), np.float32)  # of those who have joined
-        self._earned = np.zeros(self._counts.shape)  # by all of them together
+        self._counts = np.ones((envs, len(team.groups) + 1), np.float32)  # how many agents have joined so far
+        self._earned = np.zeros(self._counts.shape)  # their summed reward so far
 
     def begin(self, envs: np.ndarray) -> None:
         """Starts an episode in each of these envs."""
         self._joined[envs], self._earned[envs] = False, 0
 
     def combine(self, acted: np.ndarray, reward: np.ndarray, is_one: np.ndarray) -> np.ndarray:
-        """`[E, groups + 1]`, from `[E, N]`. `is_one` `[E]` says that the env gave one number for all."""
+        """Combines rewards `[E, N]` into `[E, groups + 1]`. `is_one` `[E]` marks a single reward for all."""
         if self._rule == "shared":
             by_group = np.stack([_shared(group, reward[:, group.index]) for group in self._groups], 1)
             return np.column_stack([by_group, by_group @ self._learning_shares])
@@ -49,7 +49,7 @@ class TeamRewards:
     def _mean(self, involved: np.ndarray, total: np.ndarray) -> np.ndarray:
         self._joined |= involved
         counts = np.maximum(self._joined @ self._members, 1)
-        # A newcomer shares in what was earned before it came.
+        # When an agent joins, correct the earlier rewards for the larger divisor.
         diluted = self._earned / counts - self._earned / self._counts
         self._counts = counts
         self._earned += total
@@ -57,20 +57,20 @@ class TeamRewards:
 
 
 def _shared(group: Group, rewards: np.ndarray) -> np.ndarray:
-    """The one reward `[E]` of the members that are paid, `[E, N]`."""
+    """The common value `[E]` of a group's nonzero rewards `[E, N]`. Raises if they differ."""
     largest = np.take_along_axis(rewards, np.abs(rewards).argmax(1)[:, None], 1)
     if len(odd := np.argwhere((rewards != 0) & (np.abs(rewards - largest) > 1e-5 * np.abs(largest)))):
         env, member = odd[0]
         raise ConfigError(
             f"team_reward is `shared`, but in one step {group.agents[member].name} was paid "
             f"{rewards[env, member]:g} and a teammate {largest[env, 0]:g}. Set team_reward to mean or sum, "
-            "or part them with `groups`."
+            "or separate them with `groups`."
         )
     return largest[:, 0]
 
 
 def rivalry(group: Group, rewards: np.ndarray) -> str | None:
-    """The problem and its cures, if the members' `rewards` `[steps, N]` show that they compete."""
+    """A message with advice if the members' `rewards` `[steps, N]` show that they compete, or else None."""
     if np.abs(rewards.sum(1)).max() < 1e-5 * np.abs(rewards).max() and rewards.any(1).sum() >= FEWEST_EVENTS:
         problem = f"The rewards in the group {group.name!r} cancel out, so its team reward is 0."
     elif pair := _opposed(rewards):
@@ -82,19 +82,19 @@ def rivalry(group: Group, rewards: np.ndarray) -> str | None:
     else:
         return None
     return (
-        f"{problem} If its agents compete, part them with `groups` or self_play=true, or set "
+        f"{problem} If its agents compete, separate them with `groups` or self_play=true, or set "
         "individual_rewards=true with dqn, ppo or mappo. If they are meant to be one team, set "
         "allow_competition=true."
     )
 
 
 def _opposed(rewards: np.ndarray) -> list[int]:
-    """Two members whose rewards move against each other, if there are any."""
+    """A pair of members whose rewards are negatively correlated, or [] if there is none."""
     members = np.unique(np.linspace(0, rewards.shape[1] - 1, COMPARED_AGENTS).round().astype(int))
     values = rewards[:, members].astype(float)
     paid, signs = (values != 0).astype(float), np.sign(values)
-    together = paid.T @ paid  # the steps at which both are paid
-    # Rare events, such as a catch, show in the signs. Dense rewards may both be negative throughout.
+    together = paid.T @ paid  # for each pair, the steps in which both get a reward
+    # For sparse rewards, such as a catch, compare signs. Dense rewards may both always be negative.
     rare = (together >= FEWEST_EVENTS) & (signs.T @ signs <= -0.9 * together)
     dense = together >= max(1000, 0.9 * len(values))
     values -= values.mean(0)
@@ -105,9 +105,9 @@ def _opposed(rewards: np.ndarray) -> list[int]:
 
 
 class RivalryWatch:
-    """Looks for a `rivalry` in a group's first rewards, each time that their number has doubled.
+    """Checks a group's early rewards for `rivalry`, each time that the number of steps has doubled.
 
-    It ends the run, unless the file or the env has put these agents together: then it only warns.
+    It raises ConfigError, or only warns if the experiment or the env grouped these agents explicitly.
     """
 
     LONGEST = 2**15
@@ -117,7 +117,7 @@ class RivalryWatch:
         self._is_declared = has_groups or group.name != DEFAULT_GROUP
 
     def add(self, rewards: np.ndarray) -> None:
-        """Takes in the whole team's rewards, `[steps, agents]`."""
+        """Records rewards `[steps, agents]` for the whole team, and runs the check if it is due."""
         if self._due > self.LONGEST or not (self._rewards or rewards[:, self._group.index].any()):
             return
         self._rewards.append(rewards[:, self._group.index])

@@ -1,4 +1,4 @@
-"""What becomes of a team's columns when `max_observed_rows` is raised. The old ones keep their order."""
+"""Maps observation columns when `max_observed_rows` is raised. Existing columns keep their order."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -12,7 +12,7 @@ Agents = TypeVar("Agents", Team, Group)
 
 
 def rows_of(agents: Team | Group) -> int | None:
-    """The rows to which its Sequences are padded, if it has any."""
+    """The length to which a team's or group's Sequence observations are padded, or None if it has none."""
     layouts = [*(agent.observation for agent in agents.agents), agents.state]
     sources = (leaf.get("source", leaf) for layout in layouts for leaf in leaves_of(layout))
     return next((leaf["shape"][0] for leaf in sources if "row" in leaf), None)
@@ -25,7 +25,7 @@ def with_rows(agents: Agents, rows: int) -> Agents:
 
 
 def added_columns(layout: Layout, rows: int) -> np.ndarray:
-    """Which of its floats it would lack if its Sequences had only `rows`."""
+    """A mask of the layout's float columns that would not exist if Sequences were padded to only `rows`."""
     if "entries" in layout:
         return np.concatenate(
             [np.zeros(0, bool), *(added_columns(each, rows) for _, each in layout["entries"])]

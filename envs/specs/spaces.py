@@ -17,35 +17,35 @@ EnvValue: TypeAlias = Any  # an observation, action, reward, info or space, in a
 class Layout(TypedDict, total=False):
     """An observation space as plain data. It has one of `entries`, `shape`, `image` and `sizes`."""
 
-    entries: list[list[Any]]  # of a Dict or a Tuple: pairs of a key and a Layout
-    shape: list[int]  # of floats
+    entries: list[list[Any]]  # for a Dict or a Tuple: pairs of a key and a Layout
+    shape: list[int]  # the shape of a float array
     image: list[int]  # the shape of a uint8 image
-    sizes: list[int]  # of discrete values, which turn one-hot
+    sizes: list[int]  # the sizes of discrete values, which are one-hot encoded
     starts: list[int]  # their lowest values
     row: "Layout"  # with `shape`: one item of a padded Sequence
-    stacked: bool  # whether that Sequence holds each of its parts as one array
-    source: "Layout"  # the env's own leaf, where preprocessing changed it
-    frames: int  # how many steps it stacks
-    axes: list[int]  # its height and width; floats that have them are a grid, and go through a CNN
+    stacked: bool  # whether that Sequence stores each field as one array
+    source: "Layout"  # the original layout, if preprocessing changed it
+    frames: int  # the number of stacked frames
+    axes: list[int]  # the height and width axes; a float array with these is a grid, for a CNN
 
 
 NOTHING: Layout = {"entries": []}
 MASK_KEY = "action_mask"
-MASK_KEYS = (MASK_KEY, "action_masks", "avail_actions")  # the first that is there counts
+MASK_KEYS = (MASK_KEY, "action_masks", "avail_actions")  # in order of priority
 SMALLEST_IMAGE = 4
 ADVICE = {
-    "Graph": "Show its nodes as a Sequence, or as a padded Box of shape (count, features), and set "
+    "Graph": "Give its nodes as a Sequence, or as a padded Box of shape (count, features), and set "
     "model_config.attention_dim.",
-    "Text": "Leave it out of the observation space, or show it as a Discrete, or as a Box that holds its "
+    "Text": "Leave it out of the observation space, or give it as a Discrete, or as a Box that holds its "
     "embedding (see marl.load_model).",
-    "Sequence": "Show its images as one uint8 Box, padded with black ones.",
+    "Sequence": "Give its images as one uint8 Box, padded with black ones.",
 }
 
 
 def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS, hides_state: bool = False) -> Layout:
-    """The layout of one of Gymnasium's spaces. A Sequence is padded to `rows`.
+    """The layout of a Gymnasium space. A Sequence is padded to `rows`.
 
-    It leaves out any `action_mask`, and with `hides_state` a `state` beside `obs`.
+    Any `action_mask` entry is left out. With `hides_state`, so is a `state` entry next to `obs`.
     """
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         image = space.dtype == np.uint8 and is_image_shape(space.shape)
@@ -65,7 +65,7 @@ def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS, hides_state: b
         type(space).__name__,
         "Use a Box, Discrete, MultiDiscrete, MultiBinary or Sequence, or a Dict or Tuple of those.",
     )
-    raise ConfigError(f"Cannot observe the space {space!r}. {advice}")
+    raise ConfigError(f"Unsupported observation space {space!r}. {advice}")
 
 
 def _observed_parts(space: spaces.Dict | spaces.Tuple, hides_state: bool) -> list[tuple[Hashable, Any]]:
@@ -76,7 +76,7 @@ def _observed_parts(space: spaces.Dict | spaces.Tuple, hides_state: bool) -> lis
 
 
 def bounds_of(space: spaces.Space, layout: Layout) -> np.ndarray:
-    """`[2, size]`: the lowest and highest value that the space allows in each column of a row of floats."""
+    """The space's lower and upper bounds, `[2, size]`, for each column of its flattened floats."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = [bounds_of(space[key], inner) for key, inner in layout["entries"]]
         return np.concatenate([np.zeros((2, 0)), *parts], 1)
@@ -89,7 +89,7 @@ def bounds_of(space: spaces.Space, layout: Layout) -> np.ndarray:
 
 
 def space_like(value: object) -> spaces.Space:
-    """A space that holds `value`, for a state that declares none."""
+    """Infers a space from `value`, for an env that declares no state space."""
     if isinstance(value, dict):
         return spaces.Dict({key: space_like(item) for key, item in value.items()})
     if isinstance(value, tuple):
@@ -101,7 +101,7 @@ def space_like(value: object) -> spaces.Space:
 
 
 def carries_state(space: spaces.Space) -> bool:
-    """Whether it has a `state` beside `obs`, as in envs for RLlib's former QMIX."""
+    """Whether the space is a Dict with `obs` and `state`, as envs for RLlib's old QMIX have."""
     return isinstance(space, spaces.Dict) and {"obs", "state"} <= set(space.keys())
 
 
@@ -118,14 +118,14 @@ def is_image_shape(shape: Sequence[int]) -> bool:
 
 
 def size_of(layout: Layout) -> int:
-    """The numbers that it takes in a row of floats. Images go to a row of bytes instead."""
+    """The layout's flattened size in floats. Images are not counted: see `bytes_of`."""
     if "entries" in layout:
         return sum(size_of(inner) for _, inner in layout["entries"])
     return math.prod(layout["shape"]) if "shape" in layout else sum(layout.get("sizes", []))
 
 
 def resized(layout: Layout, value: EnvValue = None) -> Layout:
-    """The layout with as many rows in each set, a Box of two axes, as `value` has; without one, none."""
+    """The layout with the length of each set (a 2-D Box) taken from `value`, or 0 without a value."""
     if "entries" in layout:
         parts = [(key, inner, None if value is None else value[key]) for key, inner in layout["entries"]]
         return {"entries": [[key, resized(inner, own)] for key, inner, own in parts]}
@@ -135,19 +135,19 @@ def resized(layout: Layout, value: EnvValue = None) -> Layout:
 
 
 def leaves_of(layout: Layout) -> list[Layout]:
-    """Its parts that have no entries, in the order of their columns."""
+    """The layout's leaves, in column order."""
     if "entries" in layout:
         return [leaf for _, inner in layout["entries"] for leaf in leaves_of(inner)]
     return [layout]
 
 
 def is_grid(leaf: Layout) -> bool:
-    """Whether these floats go through a CNN."""
+    """Whether the leaf is a float array that goes through a CNN."""
     return "axes" in leaf and "shape" in leaf
 
 
 def bytes_of(layout: Layout) -> int:
-    """The size of its images, in a row of bytes."""
+    """The total size of the layout's images, in bytes."""
     return sum(math.prod(leaf["image"]) for leaf in leaves_of(layout) if "image" in leaf)
 
 

@@ -1,4 +1,4 @@
-"""What an env gives for more losses: things to predict, and a teacher's costs of actions."""
+"""Auxiliary targets that an env provides: values to predict, and a teacher's cost for each action."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -19,10 +19,10 @@ class Target(Section):
 
     size: kinds.PositiveCount = setting(..., "How many numbers an agent predicts.")
     loss: Literal["mixture", "squared", "cost"] = setting(
-        "mixture", "A mixture density's, the squared error, or the policy's expected cost."
+        "mixture", "Mixture density likelihood, squared error, or the policy's expected cost."
     )
-    weight: kinds.Amount = setting(1.0, "Beside the env's other targets.")
-    discount: kinds.Fraction | None = setting(None, "By which later steps' costs count for this step too.")
+    weight: kinds.Amount = setting(1.0, "Its weight, relative to the env's other targets.")
+    discount: kinds.Fraction | None = setting(None, "The discount on later steps' costs.")
 
     @model_validator(mode="after")
     def _discounts_costs(self) -> Self:
@@ -41,7 +41,7 @@ def declared_by(env: object) -> Targets:
 
 
 def predicted(targets: Targets) -> Targets:
-    """Those that are to be predicted, and not a teacher's costs."""
+    """The targets that are predicted, leaving out a teacher's costs."""
     return {name: each for name, each in targets.items() if each["loss"] != "cost"}
 
 

@@ -125,7 +125,7 @@ class EnvWorker:
     def build(self) -> None:
         """Creates the env, and notes in `build_s` how long that took."""
         worker_options = self._worker_options
-        with self._watchdog.patient(), self._turn:
+        with self._watchdog.starting_up(), self._turn:
             if worker_options.finish_start:
                 self._turn.enter_context(locked(f"{tempfile.gettempdir()}/marl-start-{os.getuid()}.lock"))
             start = time.monotonic()

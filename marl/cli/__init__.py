@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-RENAMED = {evaluate: "eval", list_presets: "list"}  # Python has these names
+RENAMED = {evaluate: "eval", list_presets: "list"}  # `eval` and `list` are Python builtins
 for command in (train, sweep, resume, push, plan, check, check_gpu, evaluate, report, export, list_presets):
     app.command(RENAMED.get(command))(command)
 

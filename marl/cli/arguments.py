@@ -8,7 +8,7 @@ import typer
 
 
 def with_local(overrides: list[str] | None, local: bool) -> list[str]:
-    """A command's overrides, and the one that --local stands for."""
+    """The command's overrides, plus `local=true` if --local was given."""
     given = overrides or []
     return [*given, "local=true"] if local else given
 
@@ -39,11 +39,11 @@ Trained = Annotated[
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...", help="Settings to change, as in env_config.cameras=4.", callback=_each_once
+        metavar="[KEY=VALUE]...", help="Setting overrides, such as env_config.cameras=4.", callback=_each_once
     ),
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own messages too.", callback=_show_ray)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Local = Annotated[
     bool, typer.Option("--local", help="Run in one process with no Ray cluster, for debugging.")
 ]

@@ -11,11 +11,12 @@ def check(
     experiment: Source,
     overrides: Overrides = None,
     picture: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For what the env draws. Default: a PNG in runs/.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to save a rendered frame. Default: a PNG in runs/."),
     ] = None,
     local: Local = False,
 ) -> None:
-    """Play an experiment's env at random, and say what is wrong or slow."""
+    """Run an experiment's env with random actions, and report errors and timings."""
     from marl.config.experiment import load_experiment
     from marl.experiments.checking import check_env, save_picture
 
@@ -28,22 +29,25 @@ def check(
             save_picture(found, picture)
     print(
         f"Groups: {team}\nPlayed {found.steps.calls:,} steps and {found.episodes.total():,} episodes "
-        f"at random: {found.steps.milliseconds:.2f} ms a step, {found.resets.milliseconds:.2f} ms a reset."
+        f"with random actions: {found.steps.milliseconds:.2f} ms a step, "
+        f"{found.resets.milliseconds:.2f} ms a reset."
     )
     if found.stepping:
         print(f"Stepping: {found.stepping}")
     if picture:
-        print(f"Drew the start of an episode: {picture}")
+        print(f"Saved the first frame of an episode: {picture}")
     for warning in found.warnings:
         print(f"Warning: {warning}")
-    print(f"The env keeps the contract, and {checked.algorithm} can train on it.")
+    print(f"The env passed the checks, and {checked.algorithm} can train on it.")
 
 
 def check_gpu(
-    out: Annotated[Path, typer.Option(metavar="FILE", help="For the result.")] = Path("gpu-check.txt"),
-    rehearse: Annotated[bool, typer.Option("--rehearse", help="Go through it on the CPU.")] = False,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to save the report.")] = Path(
+        "gpu-check.txt"
+    ),
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Do a dry run on the CPU.")] = False,
 ) -> None:
-    """Try this machine's GPU with everything that marl does on one."""
+    """Test every GPU feature of marl on this machine."""
     from marl.experiments.gpu_check.run import check_machine
 
     with exit_status():

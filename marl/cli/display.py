@@ -1,4 +1,4 @@
-"""Placements and scores, as plain text."""
+"""Formats placements and evaluation scores as plain text."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Literal
 from marl.devices.report import Placement
 from marl.runs.results import Interval, Match, MetricsRow, Score, Scores, caution_of
 
-COUNTED: tuple[Literal["simulators", "models"], ...] = ("simulators", "models")  # a plan has neither
+# Reported by running processes, but absent from a plan.
+COUNTED: tuple[Literal["simulators", "models"], ...] = ("simulators", "models")
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -18,11 +19,11 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def placement_text(placement: Placement) -> str:
-    """A table of the processes, as they are planned or as they reported."""
+    """A table of a run's processes and their devices, either as planned or as running."""
     available, processes = placement["available"], placement["processes"]
     unit = "simulated GPUs; tensors stay on the CPU" if placement["simulated_gpus"] else "GPUs"
     reported = [key for key in COUNTED if key in processes[0]]
-    rows: list[list[object]] = [["process", "GPU share", "cards", "devices", "envs", *reported]]
+    rows: list[list[object]] = [["process", "GPU share", "GPUs", "devices", "envs", *reported]]
     for process in processes:
         name = process["role"] if process["role"] == "trainer" else f"{process['role']} {process['index']}"
         gpus = process["cuda_visible_devices"] or "none"
@@ -38,7 +39,7 @@ def placement_text(placement: Placement) -> str:
 
 
 def scores_text(scores: Scores) -> str:
-    """Tables of each player's means, and of the policy's differences from the others."""
+    """Tables of the mean scores of the policy and each baseline, and of their paired differences."""
     rivals = dict(scores["baselines"])
     if "stand_in" in scores:
         rivals["policy on the stand-in"] = scores["stand_in"]
@@ -62,18 +63,19 @@ def scores_text(scores: Scores) -> str:
     keys = ["episode_return", *scores["metrics"]]
     rows = [["", *keys]]
     rows += [[name, *(_interval(each.get(key)) for key in keys)] for name, each in others.items()]
-    return f"{text}\nThe policy minus each, episode by episode, with 95% intervals:\n{table(_columns(rows))}"
+    title = "Policy minus baseline, paired by episode, with 95% intervals"
+    return f"{text}\n{title}:\n{table(_columns(rows))}"
 
 
 def match_text(match: Match) -> str:
-    """A table of how each group did."""
+    """A table of each group's wins, draws, losses and returns against the opponent."""
     rows: list[list[object]] = [["as", "won", "drawn", "lost", "return", "opponents'", "margin"]]
     for group, seat in match["seats"].items():
         returns = map(number, (seat["episode_return"], seat["opponents_return"]))
         rows.append([group, seat["won"], seat["drawn"], seat["lost"], *returns, _interval(seat["margin"])])
-    text = f"Against {match['against']}, {match['episodes']} unseen episodes a seat, with 95% intervals:"
+    text = f"Against {match['against']}, {match['episodes']} unseen episodes per side, with 95% intervals:"
     alike = [group for group, seat in match["seats"].items() if not seat["varied"] and match["episodes"] > 1]
-    warning = f"\nAs {' and '.join(alike)}, all episodes went alike. Greedy play may be repeating one game."
+    warning = f"\nAs {' and '.join(alike)}, every result was equal. Greedy play may be repeating one game."
     cautions = [
         f"\nAs {group}, {said}." for group, seat in match["seats"].items() if (said := caution_of(seat))
     ]
@@ -81,7 +83,7 @@ def match_text(match: Match) -> str:
 
 
 def figures_of(score: Score | MetricsRow) -> dict[str, float]:
-    """The env's metrics, and each group's return where there are several."""
+    """The env's metrics, plus each group's return if there is more than one group."""
     groups = score["group_returns"]
     return {**(groups if len(groups) > 1 else {}), **score["metrics"]}
 
@@ -97,7 +99,7 @@ def _interval(difference: Interval | None) -> str:
 
 
 def number(value: float | None) -> str:
-    """A figure for a table, or a dash if there is none."""
+    """Formats a number for a table. None and NaN become a dash."""
     if value is None or math.isnan(value):
         return "-"
     return f"{value:.1f}" if abs(value) >= 20 else f"{value:.3f}"

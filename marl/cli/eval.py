@@ -14,19 +14,19 @@ from marl.errors import ConfigError
 def evaluate(
     run: Trained,
     overrides: Overrides = None,
-    episodes: Annotated[int, typer.Option(min=1, help="For the policy, and again for each baseline.")] = 16,
+    episodes: Annotated[int, typer.Option(min=1, help="Episodes for the policy and each baseline.")] = 16,
     video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+        Path | None, typer.Option(metavar="FILE", help="Record the first episode to an .mp4 or .gif file.")
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="RUN", help="Set each group against this run's other groups, or `random` ones."),
+        typer.Option(metavar="RUN", help="Play each group against another run's groups, or `random`."),
     ] = None,
     as_json: AsJson = False,
     local: Local = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score a run's policy on unseen episodes, beside the env's baselines and random play."""
+    """Evaluate a trained policy on unseen episodes, and compare it with baselines and random play."""
     from marl.experiments.matches import play_match
     from marl.experiments.scoring import score_run
     from marl.runs.metrics_log import to_json
@@ -34,7 +34,7 @@ def evaluate(
     with exit_status(unwrapped=local), own_stdout() if as_json else nullcontext(sys.stdout) as output:
         if against:
             if video:
-                raise ConfigError("--video does not go with --against. Name the opponents in fixed_groups.")
+                raise ConfigError("--video cannot be used with --against. Set opponents in fixed_groups.")
             match = play_match(run, against, with_local(overrides, local), episodes)
             print(to_json(match, indent=1) if as_json else match_text(match), file=output)
             return

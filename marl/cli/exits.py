@@ -28,13 +28,13 @@ _hung_up = threading.Event()
 def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]:
     """Turns an error into a message and an exit status.
 
-    With `unwrapped`, a failure goes on to Python itself, which prints its whole traceback.
-    `logged` says that the command keeps the traceback in a file, so the screen needs only the message.
+    With `unwrapped`, a failure is re-raised, so that Python prints its full traceback. With `logged`, the
+    command has saved the traceback to a file, so only the message is printed.
     """
-    # A scheduler's stop is a Ctrl-C. A shell starts background jobs deaf to SIGINT, and so to `kill -INT`.
+    # Treat a job scheduler's SIGTERM as Ctrl-C. Also restore SIGINT, which shells ignore in background jobs.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP; respect that
         signal.signal(signal.SIGHUP, _hang_up)
     try:
         yield
@@ -55,7 +55,7 @@ def exit_status(unwrapped: bool = False, logged: bool = False) -> Iterator[None]
 
 
 def _hang_up(number: int, frame: object) -> None:
-    """Takes a closed terminal for a Ctrl-C. Writing to it would now fail, and the shell signals twice."""
+    """Treats SIGHUP as Ctrl-C, once (shells send it twice), and stops writing to the closed terminal."""
     if _hung_up.is_set():
         return
     _hung_up.set()
@@ -66,7 +66,7 @@ def _hang_up(number: int, frame: object) -> None:
 
 
 def end_despite_threads(status: int) -> None:
-    """Ends the process shortly, if Python is then still waiting for a thread that an env left running."""
+    """Forces the process to exit after a grace period, if an env's thread is keeping it alive."""
 
     def end() -> None:
         if any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate()):
@@ -83,8 +83,8 @@ def end_despite_threads(status: int) -> None:
 
 @contextmanager
 def logging_crashes(file: Path) -> Iterator[None]:
-    """Sends every thread's stack to this file and to the screen, if native code crashes the process."""
-    # A crashed process can only write to one handle.
+    """Dumps every thread's stack to `file` and to stderr if native code crashes the process."""
+    # faulthandler writes to only one file descriptor, hence `tee`.
     with subprocess.Popen(
         ["tee", "-a", file], stdin=subprocess.PIPE, stdout=2, start_new_session=True
     ) as tee:
@@ -109,7 +109,7 @@ def _summary(error: BaseException) -> str:
 
 @contextmanager
 def own_stdout() -> Iterator[TextIO]:
-    """A private standard output. All else goes to standard error for good: Ray relays prints until exit."""
+    """Yields the real stdout, and sends all other output to stderr until exit, since Ray keeps printing."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as private:
         os.dup2(2, 1)

@@ -11,13 +11,13 @@ OUT = Path("policy.onnx")
 
 def export(
     run: Trained,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="`.onnx`, or `.pt2` for torch.export.")] = OUT,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="An .onnx or .pt2 (torch.export) file.")] = OUT,
     encoder: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:CALLABLE", help="Your own network, if it was trained with one."),
+        typer.Option(metavar="MODULE:CALLABLE", help="The custom encoder that the run used, if any."),
     ] = None,
 ) -> None:
-    """Save a run's policy as a file that runs without marl."""
+    """Export a trained policy to a file that runs without marl."""
     from marl.experiments.exporting import export_policy
 
     with exit_status():

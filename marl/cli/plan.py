@@ -24,8 +24,8 @@ def plan(
         print(to_json({**placement, "files_to_send": files} if shipment else placement, indent=1))
     else:
         print(placement_text(placement))
-        print(f"In all, {placement['envs']} envs, each with any simulator that it starts.")
+        print(f"{placement['envs']} envs in total. Each may start its own simulator.")
         if shipment:
-            print(f"A launch sends to the cluster: {shipment.summary()}")
+            print(f"Files to upload to the cluster: {shipment.summary()}")
             if len(files) > MOST_SHOWN:
                 print("--json lists them all.")

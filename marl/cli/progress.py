@@ -1,4 +1,4 @@
-"""Progress as it suits its place: a live table on a terminal, and plain lines in a log."""
+"""Progress output: a live table on a terminal, or plain lines when stdout is redirected."""
 
 import math
 import shlex
@@ -19,13 +19,13 @@ from marl.experiments.sweeps.folder import Trial
 from marl.experiments.training import Display
 from marl.runs.results import MetricsRow, Scores
 
-EVERY_S = 5  # between the lines of a run
-FIGURES = 4  # of an env's; metrics.jsonl has them all
+EVERY_S = 5  # seconds between progress lines
+FIGURES = 4  # how many env metrics to show; metrics.jsonl has them all
 LIVE_ROWS = 8
 
 
 class Screen(Display):
-    """Standard output, with a live table if it is a terminal. `plain` leaves it to a debugger's prompt."""
+    """Prints to stdout, with a live table on a terminal. `plain` turns the table off, for debuggers."""
 
     def __init__(self, plain: bool = False) -> None:
         self._console = Console()
@@ -33,7 +33,7 @@ class Screen(Display):
         self.is_live = not plain and sys.stdout.isatty() and not self._console.is_dumb_terminal
 
     def draw(self, rows: Sequence[Sequence[object]]) -> None:
-        """Replaces the live table. The first row has the titles."""
+        """Redraws the live table. The first row is the header."""
         grid = Table(box=None)
         for column, title in enumerate(rows[0]):  # as Text, so that no name is taken for markup
             grid.add_column(Text(str(title)), justify="right" if column else "left", no_wrap=True)
@@ -105,9 +105,9 @@ class SweepProgress(Screen):
         self._statuses: dict[str, str] | None = None
 
     def show(self, trials: Sequence[Trial]) -> None:
-        """Redraws the trials, or in a log prints those whose status has changed."""
+        """Redraws the table of trials or, without a terminal, prints those whose status has changed."""
         if self._statuses is None:
-            self.say(f"Sweeping, into {self.quoted_path}")
+            self.say(f"Writing the sweep to {self.quoted_path}")
             self._statuses = {trial.name: trial.status for trial in trials}
         if self.is_live:
             busiest = sorted(trials, key=lambda trial: (trial.status != "running", trial.status == "waiting"))
@@ -125,7 +125,7 @@ class SweepProgress(Screen):
                 self.say(f"{line}. {trial.problem.partition(chr(10))[0]}".rstrip())
 
     def finish(self, trials: Sequence[Trial], mode: str) -> None:
-        """Prints the combinations, ranked by their mean scores."""
+        """Prints each combination of settings, ranked by its mean score over seeds."""
         by_point = defaultdict(list)
         for trial in trials:
             if trial.score is not None and trial.is_over:

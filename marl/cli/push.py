@@ -11,13 +11,13 @@ def push(
     run: Run,
     weights: Annotated[Path, typer.Argument(metavar="WEIGHTS", help="A safetensors file or a state dict.")],
     model: Annotated[
-        str | None, typer.Option(help="Part of the model's class or first file name, if several fit.")
+        str | None, typer.Option(help="Which model, if several match: part of its class or file name.")
     ] = None,
     keep_replay: Annotated[
-        bool, typer.Option("--keep-replay", help="Go on learning from what the old weights saw.")
+        bool, typer.Option("--keep-replay", help="Keep the replay data made with the old weights.")
     ] = False,
 ) -> None:
-    """Give a running job's vision model new weights."""
+    """Load new weights into the vision model of a running training job."""
     from marl.experiments.pushing import request_push
 
     with exit_status():

@@ -8,10 +8,10 @@ from marl.cli.exits import exit_status
 
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="RUN_OR_FOLDER...", help="Runs, or folders that hold them.")
+        list[Path], typer.Argument(metavar="RUN_OR_FOLDER...", help="Run folders, or folders of runs.")
     ],
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The page. Its PDFs and CSVs go beside it.")
+        Path, typer.Option(metavar="FILE", help="The HTML file to write. PDFs and CSVs go next to it.")
     ] = Path("report.html"),
 ) -> None:
     """Compare runs on one HTML page, with figures as PDF and numbers as CSV."""
@@ -20,4 +20,4 @@ def report(
     with exit_status():
         count, extras = write_report(folders, out.expanduser())
     runs = f"{count} runs" if count > 1 else f"{count} run"
-    print(f"Wrote {out}, on {runs}. The figures and numbers are in {extras}.")
+    print(f"Wrote {out}, covering {runs}. The PDF figures and CSV tables are in {extras}.")

@@ -6,7 +6,7 @@ from marl.errors import ConfigError
 
 
 def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose: Verbose = False) -> None:
-    """Go on with a run from its last whole checkpoint, with any settings changed, or with a sweep."""
+    """Resume a run from its last complete checkpoint, optionally with new settings, or resume a sweep."""
     from marl.experiments.planning import plan_experiment
     from marl.experiments.resuming import Resumption
     from marl.experiments.sweeps.folder import FILE, SweepFolder
@@ -15,8 +15,10 @@ def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose:
     if (run.expanduser() / FILE).exists():
         with exit_status():
             if overrides or local:
-                cure = "To change one trial, resume that trial's folder."
-                raise ConfigError(f"A sweep goes on as it began. {cure}")
+                raise ConfigError(
+                    "A sweep cannot be resumed with overrides or --local. "
+                    "To change one trial, resume that trial's folder."
+                )
             sweep = SweepFolder.open(run)
         sweep_into(sweep)
         return
@@ -26,7 +28,7 @@ def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose:
         if resumption.is_over(folder):
             print(
                 f"The run has reached its `stop`, at {resumption.env_steps:,} env steps and "
-                f"{resumption.seconds:.0f} s. To go on, raise stop.env_steps or stop.seconds."
+                f"{resumption.seconds:.0f} s. To train further, raise stop.env_steps or stop.seconds."
             )
             return
         plan_experiment(resumption.experiment)

@@ -16,16 +16,17 @@ def sweep(
     experiment: Source,
     overrides: Overrides = None,
     grid: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="A setting's values. May be given again.")
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Values to try for a setting. Can be repeated."),
     ] = None,
-    seeds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs of each combination.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Seeds per combination.")] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Default: a new one in runs/. A sweep that is there goes on."),
+        typer.Option(metavar="FOLDER", help="The sweep folder; resumed if it exists. Default: new in runs/."),
     ] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Train a grid or a search of settings over seeds, on Tune."""
+    """Run a grid or hyperparameter search over several seeds, with Ray Tune."""
     from marl.config.experiment import load_experiment
     from marl.experiments.sweeps.folder import SweepFolder
 
@@ -37,8 +38,7 @@ def sweep(
         folder = SweepFolder.create(load_experiment(experiment, [*overrides, {"sweep": changes}]), out)
         for key in (each.partition("=")[0] for each in overrides):
             if key in folder.sweep.grid or key in folder.sweep.search:
-                cure = f"To hold it at one value, give --grid {key}=VALUE."
-                raise ConfigError(f"{key} is both set and swept. {cure}")
+                raise ConfigError(f"{key} is both set and swept. To fix its value, use --grid {key}=VALUE.")
     sweep_into(folder)
 
 
@@ -51,13 +51,13 @@ def sweep_into(folder: "SweepFolder") -> None:
         try:
             run_sweep(folder, progress.show)
         except KeyboardInterrupt:
-            progress.say(f"To go on: marl resume {progress.quoted_path}")
+            progress.say(f"To continue: marl resume {progress.quoted_path}")
             raise
         progress.finish(folder.trials, folder.sweep.mode)
         if failed := [trial for trial in folder.trials if trial.status == "failed"]:
             causes = "".join(f"\n{trial.name}: {trial.problem}" for trial in failed[:3])
             raise MarlError(
-                f"{len(failed)} of {len(folder.trials)} trials. `marl resume` tries them again.{causes}"
+                f"{len(failed)} of {len(folder.trials)} trials. `marl resume` retries them.{causes}"
             )
 
 

@@ -1,1 +1,1 @@
-"""Starting Ray, and the runners and model servers that live in it."""
+"""Starts Ray, and manages the remote runners and model servers that run on it."""

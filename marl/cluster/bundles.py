@@ -1,4 +1,4 @@
-"""What Tune reserves for a trial."""
+"""The placement group bundles that Tune reserves for a trial."""
 
 import ray
 from ray.tune import PlacementGroupFactory
@@ -10,7 +10,7 @@ from marl.errors import PlacementError
 
 
 def plan_bundles(plan: Plan) -> list[dict[str, float]]:
-    """One bundle for each process that needs any. The trainer's comes first, and may be empty."""
+    """One bundle per process that needs resources. The trainer's comes first, and may be empty."""
     bundles = [{"CPU": process.demand.cpus, "GPU": process.demand.gpus} for process in plan.processes]
     if plan.request.local:
         bundles[0]["CPU"] = 1  # Tune refuses a trial that asks for nothing
@@ -18,7 +18,7 @@ def plan_bundles(plan: Plan) -> list[dict[str, float]]:
 
 
 def trial_bundles(settings: Settings, strategy: str) -> PlacementGroupFactory:
-    """The bundles of a trial's plan. Tune asks for them in the driver, before the trial starts."""
+    """The placement group for a trial. Tune calls this in the driver, before the trial starts."""
     if settings.devices.runners is not None:
         raise PlacementError(startup.PINS_UNDER_TUNE)
     if ray.is_initialized():

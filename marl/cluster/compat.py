@@ -1,7 +1,7 @@
-"""Every use of Ray's internals, each with its reason. Ray is held to one minor version because of these.
+"""Every use of Ray's private APIs, each with its reason. These are why Ray is pinned to one minor version.
 
-The classes are mixed into subclasses of RLlib's, so that this module loads neither RLlib nor torch. Tune is
-imported late, since importing it calls `hook_into_tune`.
+The classes are mixins for subclasses of RLlib's, so that this module loads neither RLlib nor torch. Tune is
+imported inside functions, since importing it calls `hook_into_tune`.
 """
 
 import os
@@ -46,27 +46,27 @@ def gpus_of_workers_node() -> list[str]:
 
 
 def memory_share_used() -> float:
-    """The share of this node's memory that is in use, as Ray's memory monitor reads it."""
+    """The fraction of this node's memory that is in use, as Ray's memory monitor measures it."""
     return get_used_memory() / get_system_memory()
 
 
 def job_importing_from(folders: list[str]) -> JobConfig:
-    """A job whose workers import from `folders` at once: callbacks are unpickled before our set-up runs."""
+    """A job config that puts `folders` on workers' import path before any user callback is unpickled."""
     return JobConfig(_py_driver_sys_path=folders)
 
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """Makes `ray.init` keep every socket on loopback, and its workers at the usual priority.
+    """Makes `ray.init` bind only to loopback, and run its workers at normal priority.
 
-    Ray's processes read the variables; this one read the first when it imported Ray. The API server starts
-    even with no dashboard, and asks the clouds' metadata addresses where it runs.
+    Ray's child processes read the environment variables. This process read the cluster flag at import, so it
+    is patched too. The API server is disabled because it starts even without a dashboard, and queries cloud
+    metadata addresses.
     """
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    variables["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = (
-        "1"  # or a worker with no share starts out with every card
-    )
-    # At Ray's own 15, runners and their simulators would starve beside any other work.
+    # Otherwise a worker with no GPU share can see every GPU.
+    variables["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "1"
+    # At Ray's default niceness of 15, any other work would starve runners and their simulators.
     variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112 (Ray's name)
     with (
         mock.patch.dict(os.environ, variables),
@@ -78,7 +78,7 @@ def loopback_only() -> Iterator[None]:
 
 
 def _ensure_token_quietly(*arguments: Any, **options: Any) -> None:
-    """Ray's C++ announces a user's first token, before its logging is set up."""
+    """Hides the message that Ray's C++ code prints when it creates a user's first auth token."""
     with open(os.devnull, "w") as nowhere, ExitStack() as undo:
         for stream in (1, 2):
             undo.callback(os.close, kept := os.dup(stream))
@@ -88,21 +88,21 @@ def _ensure_token_quietly(*arguments: Any, **options: Any) -> None:
 
 
 def few_connection_tries() -> AbstractContextManager[object]:
-    """Makes `ray.init` give up on a silent address after about a minute, and not after ten."""
+    """Makes `ray.init` give up on an unresponsive address after about a minute instead of ten."""
     tries = int(os.environ.get("RAY_NUM_REDIS_GET_RETRIES", 2))
     return mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", tries)
 
 
 def seeding_only() -> AbstractContextManager[object]:
-    """Keeps RLlib's seeding, on CPU builds of torch, from a switch that takes a quarter of a runner's start.
+    """Stops RLlib's seeding from turning on deterministic algorithms, which it does on CPU builds of torch.
 
-    The switch imports torch's compiler. On CUDA builds RLlib leaves it alone.
+    That call imports torch's compiler, which takes a quarter of a runner's start-up time.
     """
     return mock.patch("torch.use_deterministic_algorithms")
 
 
 def filter_worker_output(keeps: Callable[[str], bool]) -> None:
-    """Makes the driver print only these of its workers' lines, and none from Ray's own daemons."""
+    """Makes the driver print only the worker lines that `keeps` accepts, and none from Ray's daemons."""
 
     def show(data: TuneDict, ignore_prefix: bool) -> None:
         if data.get("pid") not in ("raylet", "autoscaler", "gcs_server"):
@@ -112,7 +112,7 @@ def filter_worker_output(keeps: Callable[[str], bool]) -> None:
 
 
 def shut_down_keeping_registry() -> None:
-    """Ends Ray. What was registered with Tune lives in it, so that is carried over to the next."""
+    """Shuts Ray down, and keeps Tune's registrations, which are stored in Ray, for the next `ray.init`."""
     from ray.tune.registry import _global_registry as known
 
     entries = [(*name, known.get(*name)) for name in known._registered if known.contains(*name)]
@@ -129,26 +129,26 @@ def env_registered_with_tune(name: str) -> Any:
 
 
 def is_registered_trainable(name: str) -> bool:
-    """Whether `tune.register_trainable` has had this name."""
+    """Whether `name` has been registered with `tune.register_trainable`."""
     from ray.tune.registry import _has_trainable
 
     return _has_trainable(name)
 
 
 def is_search_space(value: object) -> bool:
-    """Whether Tune has yet to choose this value, or a part of it."""
+    """Whether the value is, or contains, a Tune search space such as `tune.grid_search`."""
     from ray.tune.search.variant_generator import _has_unresolved_values
 
     return _has_unresolved_values({"value": value})
 
 
 def trial_configs(space: TuneDict) -> Iterator[TuneDict]:
-    """A config for each point of the grid. None with `sample_from`, whose functions may count their calls."""
+    """Yields a config per grid point. Yields none if `sample_from` is used, as it may have side effects."""
     from ray.tune.search import sample, variant_generator
 
     _, drawn, _ = variant_generator.parse_spec_vars(space)
     if not any(isinstance(domain, sample.Function) for _, domain in drawn):
-        # With a generator of its own, so that the user's seeded draws stay the same.
+        # Use a private generator, so that the user's seeded samples do not change.
         yield from (config for _, config in variant_generator.generate_variants(space, random_state=0))
 
 
@@ -158,10 +158,10 @@ def is_called_by_tune() -> bool:
 
 
 def hook_into_tune(register: Callable[[str], bool], prepare: Callable[[TuneDict, bool], None]) -> None:
-    """Has Tune offer `register` each unknown trainable's name, and call `prepare` before it starts Ray.
+    """Makes Tune call `register` for each unknown trainable name, and `prepare` before it starts Ray.
 
-    `prepare` gets each experiment, and whether there is a searcher. Tune passes neither on, so they are read
-    from its frame. Wrapping `tune.run` would miss those who have imported it.
+    `prepare` gets each experiment, and whether there is a searcher. Tune passes neither to the hook, so they
+    are read from its stack frame. Wrapping `tune.run` would miss code that has already imported it.
     """
     from ray.tune import registry, tune
 
@@ -187,9 +187,9 @@ def hook_into_tune(register: Callable[[str], bool], prepare: Callable[[TuneDict,
 def build_learner_group(
     config: "AlgorithmConfig", spec: "MultiRLModuleSpec", room: PlacementGroup | None, options: TuneDict
 ) -> "LearnerGroup":
-    """One without Ray Train's process group, which listens on every interface and needs real GPUs.
+    """Builds a LearnerGroup without Ray Train's process group, and gives its actors extra Ray `options`.
 
-    RLlib has no way to give its learners' actors more `options`.
+    That process group listens on every interface and needs real GPUs. RLlib has no API for either change.
     """
     from ray.train._internal.worker_group import WorkerGroup
     from ray.train.backend import BackendConfig
@@ -206,17 +206,17 @@ def build_learner_group(
 
 
 def preferring(node: str) -> NodeAffinitySchedulingStrategy:
-    """Puts an actor on this node, or on another while this one is lost or full."""
+    """Schedules an actor on `node`, or on another one if that node is down or full."""
     return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 def learners_of(group: "LearnerGroup") -> list[Any]:
-    """The local learner, or the remote ones' actors. RLlib's own calls wait a minute for one that is lost."""
+    """The local learner, or the remote learners' actors. RLlib's own calls wait a minute for a dead one."""
     return [group._learner] if group.is_local else group._workers
 
 
 def kill_learners(group: "LearnerGroup") -> None:
-    """Ends the group at once. A graceful end would wait for a learner that is stuck."""
+    """Kills the learners at once. A graceful shutdown would wait for one that is stuck."""
     if group.is_local:
         group.shutdown()
     elif ray.is_initialized():
@@ -228,10 +228,10 @@ def kill_learners(group: "LearnerGroup") -> None:
 
 
 class ConfigInternals(Mixin):
-    """For an AlgorithmConfig."""
+    """A mixin for AlgorithmConfig subclasses that wraps their private attributes."""
 
     BATCH_SIZE_KEY = "_train_batch_size_per_learner"
-    PRIVATE_KEYS = ("_learner_class", "_model_config", BATCH_SIZE_KEY)  # behind properties
+    PRIVATE_KEYS = ("_learner_class", "_model_config", BATCH_SIZE_KEY)  # each backs a public property
 
     def _has_key(self, key: str) -> bool:
         return self._translate_special_keys(key, warn_deprecated=False) in vars(self)
@@ -248,15 +248,15 @@ def _node_address(ask: Callable[[], str] = ray.util.get_node_ip_address) -> str:
 
 
 class TrialInternals(Mixin):
-    """For any Algorithm, ours or RLlib's."""
+    """A mixin for any Algorithm, marl's or RLlib's, that wraps Tune's private trial state."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        # With no cluster, Tune would find this machine's address by the route to a public one.
+        # Without a cluster, Tune would look up a route to a public address to find this machine's IP.
         with mock.patch("ray.util.get_node_ip_address", _node_address):
             super().__init__(*arguments, **options)
 
     def _trial_folder(self) -> Path | None:
-        """A Tune trial's own folder, if this process can see it. `logdir` is then a scratch folder."""
+        """The Tune trial's folder, if it is on a local file system. In a trial, `logdir` is only scratch."""
         storage = self._storage
         is_local = storage and storage.storage_filesystem.type_name == "local"
         return Path(storage.trial_fs_path) if is_local and os.path.isdir(storage.trial_fs_path) else None
@@ -266,10 +266,10 @@ class TrialInternals(Mixin):
 
 
 class AlgorithmInternals(TrialInternals):
-    """For an Algorithm that replaces `setup`, and keeps its own checkpoints."""
+    """A mixin for an Algorithm that overrides `setup` and writes its own checkpoints."""
 
     def _get_progress(self) -> tuple[int, float]:
-        """Tune's count of iterations, and of seconds."""
+        """Tune's iteration count and total seconds."""
         return self._iteration, self._time_total
 
     def _set_progress(self, iteration: int, seconds: float) -> None:
@@ -286,7 +286,7 @@ class AlgorithmInternals(TrialInternals):
 
 
 class StockAlgorithmInternals(TrialInternals):
-    """For one of RLlib's own Algorithms, which would import the env's module in the trainer."""
+    """A mixin that stops RLlib's own Algorithms from importing the env's module in the trainer."""
 
     @staticmethod
     def _get_env_id_and_creator(env: object, config: object) -> tuple[object, None]:
@@ -294,16 +294,16 @@ class StockAlgorithmInternals(TrialInternals):
 
 
 class StockRunnerInternals(Mixin):
-    """For a MultiAgentEnvRunner that builds its envs itself."""
+    """A mixin for a MultiAgentEnvRunner that builds its envs itself."""
 
     def _note_new_envs(self, policy_device: str) -> list[object]:
-        """Returns the callbacks that must hear of them."""
+        """Marks the new envs for a reset, sets the policy's device, and returns the callbacks to notify."""
         self._device, self._needs_initial_reset = policy_device, True
         return self._callbacks
 
 
 class LearnerInternals(Mixin):
-    """For a TorchLearner that chooses its own device, and has its own parts of a state."""
+    """A mixin for a TorchLearner that chooses its own device, and adds components to its state."""
 
     @property
     def _rank(self) -> int:
@@ -320,7 +320,7 @@ class LearnerInternals(Mixin):
 
 
 class RunnerGroupInternals(Mixin):
-    """For an EnvRunnerGroup whose actors we manage: RLlib waits a minute, and never ends a hung one."""
+    """A mixin for an EnvRunnerGroup whose actors marl manages, since RLlib never kills a hung one."""
 
     def __init__(self, is_local: bool, **options: object) -> None:
         # The constructor's one use of Ray is a `put`, which would start a cluster.

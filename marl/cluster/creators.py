@@ -1,6 +1,6 @@
-"""Getting an env's creator from the process that registered it to those that build it.
+"""Sends an env's creator from the process that registered it to the processes that build the env.
 
-Ray is imported late, since an env's own process would spend a second on it.
+Ray is imported inside functions, since it would add a second to the start of each env process.
 """
 
 import copy
@@ -20,7 +20,7 @@ from marl.errors import ConfigError
 
 
 def publish(env: object) -> None:
-    """Registers the env with Tune, whose registry reaches trials. Ours is only in this process."""
+    """Copies the env's registration into Tune's registry, which trials can see. marl's is process-local."""
     from ray import tune
 
     if not isinstance(env, str):
@@ -32,9 +32,9 @@ def publish(env: object) -> None:
 
 
 def pack(env: str | type, folders: list[str]) -> bytes | None:
-    """A registered creator, pickled, so that its imports wait until the runner holds its GPU.
+    """Pickles the env's creator, so that a runner can delay its imports until it holds its GPU.
 
-    None for a name that runners resolve themselves. Refuses a name that none could.
+    Returns None for a name that runners can resolve themselves, and raises ConfigError for an unknown one.
     """
     from ray import cloudpickle
 
@@ -47,13 +47,13 @@ def pack(env: str | type, folders: list[str]) -> bytes | None:
         return cloudpickle.dumps(creator)
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(
-            f"env: its creator cannot be sent to another process ({error}). Make such things inside the "
-            "creator, or name it as module:callable."
+            f"env: its creator cannot be sent to another process ({error}). Build unpicklable objects "
+            "inside the creator, or name it as module:callable."
         ) from error
 
 
 def unpack(env: str | type, packed: bytes | None) -> Creator:
-    """The creator, from what `pack` returned."""
+    """The env's creator: unpickled from what `pack` returned, or else looked up by name."""
     if packed is not None:
         return pickle.loads(packed)
     return partial(call_class, env) if isinstance(env, type) else registry.find_creator(env, _registered)
@@ -61,29 +61,29 @@ def unpack(env: str | type, packed: bytes | None) -> Creator:
 
 @dataclass(frozen=True)
 class EnvArguments:
-    """What creators are given: the `env_config` and the number of runners, in training and evaluation."""
+    """The `env_config` and runner count that creators receive, for training and for evaluation."""
 
     training: tuple[dict[str, Any], int]
     evaluation: tuple[dict[str, Any], int]
 
     @classmethod
     def of(cls, settings: Settings) -> "EnvArguments":
-        """Those of these settings."""
+        """Reads the arguments from a run's settings."""
         values, runners = settings.env_config, settings.num_env_runners
         changed = values | settings.evaluation_config.env_config
         return cls((values, runners), (changed, settings.evaluation_num_env_runners or runners))
 
     def __call__(self, here: Context) -> dict[str, Any]:
-        """One env's own copy of `env_config`, with its place."""
+        """One env's EnvContext: its own copy of `env_config`, with its runner and env indices."""
         values, runners = self.evaluation if here.evaluation else self.training
         kind = getattr(sys.modules.get("ray.rllib.env.env_context"), "EnvContext", PlainEnvContext)
         return kind(copy.deepcopy(values), here.runner_index, here.env_index, num_workers=runners)
 
 
 def build_env(name: str, packed: bytes | None, arguments: EnvArguments, here: Context) -> object:
-    """One env, in a process of its own."""
+    """Builds one env inside its own process."""
     create = unpack(name, packed)
-    seed_globals(here.seed)  # once its module has imported what it uses
+    seed_globals(here.seed)  # after the import, so that the libraries which it loads are seeded too
     return create(arguments(here))
 
 

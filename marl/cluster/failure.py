@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Failure:
-    """An exception as a return value. RLlib would log a raised one whole, and stop using the actor."""
+    """An exception sent as a return value. RLlib would log a raised one in full, and drop the actor."""
 
     def __init__(self, error: Exception) -> None:
         explain_missing_files(error)
@@ -29,7 +29,7 @@ class Failure:
             self._pickled = b""
 
     def throw(self) -> NoReturn:
-        """Raises the exception here."""
+        """Re-raises the exception in this process."""
         try:
             error = pickle.loads(self._pickled)
         except Exception:  # many exception classes do not survive pickling
@@ -37,12 +37,12 @@ class Failure:
         raise error from self.origin()
 
     def origin(self) -> RemoteTraceback:
-        """Where it was first raised."""
+        """The remote traceback, as an exception to chain from."""
         return RemoteTraceback(f"\n{self._text}")
 
 
 def attempt(function: Callable[..., T], /, *arguments: object, **keywords: object) -> T | Failure:
-    """The function's result, or its Failure."""
+    """Calls `function`, and returns its result, or a Failure if it raises."""
     try:
         return function(*arguments, **keywords)
     except Exception as error:
@@ -50,7 +50,7 @@ def attempt(function: Callable[..., T], /, *arguments: object, **keywords: objec
 
 
 def crash_reason(note: Path) -> str:
-    """Why a watchdog ended its process, if it did and this node can see the note."""
+    """Reads and deletes the note that a watchdog left when it killed its process. Empty if there is none."""
     try:
         text = note.read_text()
         note.unlink()
@@ -60,7 +60,7 @@ def crash_reason(note: Path) -> str:
 
 
 def unwrap(result: T | Failure) -> T:
-    """What `attempt` returned, unless it is a Failure, which is raised."""
+    """Returns the result of `attempt`, or raises it if it is a Failure."""
     if isinstance(result, Failure):
         result.throw()
     return result

@@ -1,6 +1,6 @@
-"""`perception_sharing: gpu`: a Ray actor for each card, and the runners' client of it.
+"""The model server for `perception_sharing: gpu`, one Ray actor per GPU, and the runners' client.
 
-It imports no RLlib, so that it comes back quickly.
+This module does not import RLlib, so that a server restarts quickly.
 """
 
 import os
@@ -39,7 +39,7 @@ POLL_S = 0.2
 
 
 class ModelServer:
-    """The actor that holds one card's vision models."""
+    """The Ray actor that holds one GPU's vision models."""
 
     def __init__(
         self, settings: Settings, planned: ProcessReport, visible: str, folders: Folders, log_dir: Path
@@ -67,11 +67,11 @@ class ModelServer:
         self._store = ModelStore(device, guard)
 
     def ask(self, caller: Hashable, method: str, *arguments: object) -> tuple[object, list[events.Event]]:
-        """The result of one of ModelStore's methods, or its Failure, and the events since the last."""
+        """Calls a ModelStore method. Returns its result or Failure, and any new events."""
         try:
             return self._store.ask(caller, method, *arguments), events.drain()
         except Exception as error:
-            if "CUDA error" in str(error) and method == "infer":  # it spoils the process for good
+            if "CUDA error" in str(error) and method == "infer":  # CUDA cannot recover from these
                 with suppress(OSError):
                     self._note.write_text(events.cause_of(error))
                 os._exit(1)
@@ -79,7 +79,7 @@ class ModelServer:
             return Failure(error), events.drain()
 
     def report(self) -> ProcessReport:
-        """Its devices and models, and how much it has batched."""
+        """The server's devices and models, and its counts of calls and batches."""
         store = self._store
         models = [
             {"class": type(each.module).__name__, "device": each.device} for each in store.models.values()
@@ -89,14 +89,14 @@ class ModelServer:
 
 @dataclass
 class ModelClient:
-    """A runner's way to call its server. A call that the server's death cut off is made again."""
+    """A runner's client for its model server. It retries a call if the server dies during it."""
 
     server: ActorHandle
     settings: Settings
 
     def __call__(self, method: str, *arguments: object) -> Any:
-        deaths, patience_s = 0, self.settings.start_timeout_s or sys.float_info.max
-        deadline, pending = time.monotonic() + patience_s, None
+        deaths, timeout_s = 0, self.settings.start_timeout_s or sys.float_info.max
+        deadline, pending = time.monotonic() + timeout_s, None
         while deaths <= min(self.settings.max_restarts, 2) and time.monotonic() < deadline:
             pending = pending or self.server.ask.remote(
                 (os.getpid(), threading.get_ident()), method, *arguments
@@ -111,11 +111,11 @@ class ModelClient:
                 self._await_restart(deadline)
                 continue
             events.forward(happened)
-            # What comes from Ray is read-only, and a model's own outputs are not.
+            # Arrays from Ray are read-only, but callers may write to a local model's outputs.
             return batches.map_leaves(
                 lambda leaf: leaf.copy() if hasattr(leaf, "flags") else leaf, unwrap(answer)
             )
-        problem = f"died {deaths} times on one call" if deaths else f"gave no answer in {patience_s:g} s"
+        problem = f"died {deaths} times on one call" if deaths else f"gave no answer in {timeout_s:g} s"
         raise EnvError(f"The model server {problem}.")
 
     def _await_restart(self, deadline: float) -> None:
@@ -125,7 +125,7 @@ class ModelClient:
                 ray.get(self.server.report.remote(), timeout=0.2)
                 return
             except ray.exceptions.ActorDiedError as error:
-                raise EnvError(f"The model server is gone for good.\n{error}") from error
+                raise EnvError(f"The model server died and cannot be restarted.\n{error}") from error
             except ray.exceptions.RayError:
                 time.sleep(0.1)
 
@@ -139,7 +139,7 @@ class ModelServers:
         self._servers: dict[tuple[str, str], ActorHandle] = {}
 
     def client_for(self, runner: str, node: str, visible: str) -> ModelClient | None:
-        """A client for a runner on this node with this CUDA_VISIBLE_DEVICES, if models are served."""
+        """The client for a runner with this node and CUDA_VISIBLE_DEVICES. None if there are no servers."""
         if not self._planned:
             return None
         if (node, visible) not in self._servers:
@@ -155,15 +155,15 @@ class ModelServers:
             )(ModelServer).remote(self._settings, planned, visible, self._folders, self._log_dir)
         return ModelClient(self._servers[node, visible], self._settings)
 
-    def reports(self, patience_s: float) -> list[ProcessReport]:
+    def reports(self, timeout_s: float) -> list[ProcessReport]:
         """The report of each server that answers in time."""
         found = []
         for pending in [server.report.remote() for server in self._servers.values()]:
             with suppress(ray.exceptions.RayError):
-                found.append(ray.get(pending, timeout=patience_s))
+                found.append(ray.get(pending, timeout=timeout_s))
         return found
 
     def stop(self) -> None:
-        """Ends them all."""
+        """Kills all the servers."""
         while self._servers and ray.is_initialized():
             ray.kill(self._servers.popitem()[1])

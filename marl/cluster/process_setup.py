@@ -1,4 +1,4 @@
-"""Setting a process up for its role: its cards, threads, working folder and import path."""
+"""Sets a process up for its role: its GPUs, thread limits, working directory and import path."""
 
 import gc
 import os
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 def set_up_process(
     settings: Settings, folders: Folders, plan: Plan, role: str, index: int
 ) -> Iterator[DeviceAssignment]:
-    """The devices of one process of the plan, which this one becomes for the time."""
+    """Sets this process up as the plan's process `role`, `index` for a block, and yields its devices."""
     process = plan.find(role, index)
     demand, ids = process.demand, [gpu.id for gpu in process.gpus]
     with ExitStack() as undo:
         if in_worker():
-            del sys.argv[1:]  # Ray's own, which an env that parses the command line would refuse
+            del sys.argv[1:]  # Ray's arguments would break an env that parses the command line
             if not plan.pinned:
                 ids = in_plan_order(ray.get_gpu_ids(), plan) if demand.gpus else []
             if demand.gpus and not ids:
@@ -43,7 +43,8 @@ def set_up_process(
         elif demand.gpus and len(plan.processes) > 1:
             reserved = undo.enter_context(reserved_here(demand.gpus))
             ids = ids if plan.pinned else in_plan_order(reserved, plan)
-        # This process may train again, with other cards. Only envs that hold a card need the others hidden.
+        # This process may train again on other GPUs, so let CUDA count them all now, unless it runs envs on a
+        # GPU: those must not see the others.
         if not in_worker() and not (ids and demand.envs):
             undo.enter_context(counted_first(hidden=not ids))
         if settings.devices.deterministic:
@@ -54,12 +55,12 @@ def set_up_process(
         undo.callback(assignment.release)
         # More threads than its share would fight the simulators and the other runners for cores.
         undo.enter_context(threads_held_to(max(1, int(demand.cpus)), in_worker()))
-        # A full collection would walk all that torch and Ray have imported, for a quarter of a second.
+        # Otherwise each full collection spends a quarter of a second on torch's and Ray's objects.
         gc.freeze()
         undo.callback(gc.unfreeze)
         folders.enter(move=in_worker())
         if plan.request.local and os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
-            del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it gives no prompt
+            del os.environ["PYTHONBREAKPOINT"]  # left by an earlier ray.init(); it would hide the prompt
         try:
             yield assignment
         except Exception as error:
@@ -68,7 +69,7 @@ def set_up_process(
 
 
 def launch_folders() -> tuple[str, list[str]]:
-    """The working folder, which Tune changes, and the user's own part of the import path."""
+    """The working directory from before Tune changed it, and the user's own entries in `sys.path`."""
     own = [
         os.path.abspath(folder) for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))
     ]
@@ -76,6 +77,6 @@ def launch_folders() -> tuple[str, list[str]]:
 
 
 def folders_of(config: "AlgorithmConfig") -> Folders:
-    """The folders that were noted when the config was made, and the files that it names."""
+    """The folders that were recorded when the config was created, and the files that its settings name."""
     folders = Folders(config._working_dir, config._import_folders)
     return folders.naming(config.ship_files, config.env_config, config.evaluation_config)

@@ -1,4 +1,4 @@
-"""Which of a project's files may leave the machine."""
+"""Decides which of a project's files may be uploaded to a cluster."""
 
 import glob
 import os
@@ -11,15 +11,15 @@ from pathspec import GitIgnoreSpec
 
 from marl.errors import ConfigError
 
-MOST_ENTRIES = 50_000  # looked at in one folder's tree, since it may be a whole home
-NOT_CODE = ("pyvenv.cfg", "conda-meta", "run.json")  # what marks an environment or a run folder
-Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the folder that it applies from; the last match counts
+MOST_ENTRIES = 50_000  # how many entries to scan per root, which may be a whole home folder
+NOT_CODE = ("pyvenv.cfg", "conda-meta", "run.json")  # files that mark a virtual environment or a run folder
+Rules = list[tuple[Path, GitIgnoreSpec]]  # each with its base folder; the last match wins
 
 
 def open_files(tops: Sequence[Path]) -> dict[Path, Path]:
-    """The files that are neither hidden nor ignored by git, by their names within the first top to have one.
+    """Maps relative name to path, for the files under `tops` that are neither hidden nor ignored by git.
 
-    A link counts only for those of its target's files that count where they really are.
+    The first root to have a name wins. A symlink adds only files that are also eligible at their real path.
     """
     entries = [(top, entry) for top in tops for entry in _entries(top)]
     real = sorted({entry for _, entry in entries if not entry.is_symlink()})
@@ -35,7 +35,7 @@ def open_files(tops: Sequence[Path]) -> dict[Path, Path]:
 
 
 def named_files(pattern: str, tops: Sequence[Path]) -> dict[Path, Path]:
-    """What an entry of `ship_files` stands for. A folder stands for all in it that is not hidden."""
+    """The files that one `ship_files` entry matches. A folder matches all its files that are not hidden."""
     found: dict[Path, Path] = {}
     for top in tops:
         path = top / os.path.expanduser(pattern)
@@ -49,8 +49,8 @@ def named_files(pattern: str, tops: Sequence[Path]) -> dict[Path, Path]:
                     found.setdefault(file.relative_to(top), file.resolve())
     if not found:
         raise ConfigError(
-            f"ship_files: {pattern!r} matches no file in {', '.join(map(str, tops))}. No path or link is "
-            "followed out of those folders: move the file there, or keep it at the same path on every node."
+            f"ship_files: {pattern!r} matches no file in {', '.join(map(str, tops))}. Paths and links "
+            "that lead outside are not followed. Move the file in, or keep it at the same path on every node."
         )
     return found
 
@@ -60,7 +60,7 @@ def _is_inside(path: Path, tops: Sequence[Path]) -> bool:
 
 
 def _entries(top: Path) -> Iterator[Path]:
-    """Its files and links, breadth first. No link is followed."""
+    """Yields the eligible files and symlinks under `top`, breadth first, without following links."""
     folders, seen = [(top, _outer_rules(top))], 0
     while folders and seen < MOST_ENTRIES:
         folder, rules = folders.pop(0)
@@ -91,7 +91,7 @@ def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
 
 
 def _outer_rules(top: Path) -> Rules:
-    """Git's rules from outside the folder, but for any that ignore the folder itself: the user named it."""
+    """Git's ignore rules from outside `top`, except any that would ignore `top` itself."""
     root = next((each for each in (top, *top.parents) if os.path.exists(each / ".git")), top)
     settings = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
     files = [
@@ -110,14 +110,14 @@ def _outer_rules(top: Path) -> Rules:
 
 
 def _git(folder: Path, *words: str) -> str:
-    """Git's answer, or nothing where it has none or is not installed."""
+    """The output of a git command, or "" if it fails or git is not installed."""
     with suppress(OSError):
         return subprocess.run(["git", *words], cwd=folder, capture_output=True, text=True).stdout.strip()
     return ""
 
 
 def _lines(file: Path) -> list[str]:
-    """The patterns in a file of git's, without those that git would pass over as malformed."""
+    """The patterns in a gitignore file, skipping malformed ones as git does."""
     lines = []
     with suppress(OSError):
         for line in file.read_text("utf-8-sig", "surrogateescape").splitlines():

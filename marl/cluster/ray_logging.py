@@ -1,4 +1,4 @@
-"""Keeping Ray's own messages off the screen, unless MARL_VERBOSE is set. Ray's log files still have them."""
+"""Hides Ray's own messages unless MARL_VERBOSE is set. Ray's log files still have them."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import sys
 
 from marl.cluster import compat
 
-# Its Python loggers' lines, its C++ ones, and warnings from its own files.
+# Matches lines from Ray's Python loggers and C++ loggers, and warnings raised in its files.
 RAYS_LINE = re.compile(
     r"\d{4}-\d\d-\d\d [\d:,]+\t[A-Z]+ \S+\.py:\d+ -- "
     r"|\[\d{4}-\d\d-\d\d [\d:,]+ [A-Z] \d+ \d+\]"
@@ -22,10 +22,10 @@ def is_wanted() -> bool:
 
 def silence() -> int:
     """Filters the workers' output, and returns the level for Ray's logging in this process."""
-    if not sys.stdout.isatty():  # a log wants no colours
+    if not sys.stdout.isatty():  # no colour codes in a log file
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if is_wanted():
         return logging.INFO
-    # What envs print is kept. Ray prints a page for each death, which an event has said in a line.
+    # Keep what envs print. Drop Ray's long report of each dead actor, which an event already sums up.
     compat.filter_worker_output(lambda line: not RAYS_LINE.match(line))
     return logging.ERROR

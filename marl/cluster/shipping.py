@@ -1,4 +1,4 @@
-"""Getting the user's code, and the files that they name, to nodes that do not have them."""
+"""Uploads the user's code, and the files that their settings name, to nodes that do not have them."""
 
 import json
 import math
@@ -23,13 +23,13 @@ CODE = (".py", ".so")
 INSTALLED = {"site-packages", "dist-packages"}  # nodes have their own
 MOST_SHOWN = 10
 ONLY_CODE = (
-    "Of the project, nodes are sent only named files, and code that git does not ignore. If a file is "
+    "Cluster nodes receive only named files, and code that git does not ignore. If a file is "
     "missing, add it to ship_files."
 )
 
 
 class Manifest(TypedDict):
-    """What a copy says of itself."""
+    """Describes an uploaded copy of the project, and is stored inside it."""
 
     id: str  # so that no two jobs share a copy, and each may delete its own
     folders: list[str]
@@ -40,13 +40,13 @@ class Manifest(TypedDict):
 
 @dataclass(frozen=True)
 class Shipment:
-    """The files that go to a cluster, by their names in the copy, and those that do not fit."""
+    """The files to upload, by their names in the copy, and those left out because of the size limits."""
 
     files: Mapping[Path, Path]
     too_large: Sequence[Path]
 
     def summary(self) -> str:
-        """What is sent and what is not, for the screen."""
+        """A summary for the user of which files are uploaded and which are not."""
         names = sorted(self.files, key=lambda name: (name.suffix in CODE, name))
         size = sum(file.stat().st_size for file in self.files.values())
         count = f"{len(names):,} file{'' if len(names) == 1 else 's'}"
@@ -58,27 +58,27 @@ class Shipment:
 
 @dataclass(frozen=True)
 class Folders:
-    """The user's working folder, those that their modules are imported from, and the files that they name."""
+    """The user's working directory and import folders, and the files that their settings name."""
 
     working: str
     imports: Sequence[str]
     named: Sequence[str] = ()  # `ship_files`
-    mentioned: Sequence[str] = ()  # the texts in `env_config`, some of which may be paths
+    mentioned: Sequence[str] = ()  # the strings in `env_config`, some of which may be paths
 
     @property
     def all(self) -> list[str]:
-        """Each of them once."""
+        """The import folders and the working directory, without duplicates."""
         return list(dict.fromkeys([*self.imports, self.working]))
 
     def naming(self, ship_files: object, *env_configs: object) -> Self:
-        """These folders, with the files that these settings name too. The values may yet be unchecked."""
+        """A copy that also has the files named in these settings, which need not be validated yet."""
         named, mentioned = [*self.named, *_texts(ship_files)], [*self.mentioned, *_texts(env_configs)]
         return replace(self, named=named, mentioned=mentioned)
 
     def enter(self, move: bool = True) -> None:
-        """Puts them on the import path, and with `move` goes to the working one.
+        """Adds the folders to `sys.path` and, with `move`, changes to the working directory.
 
-        A node's own folders serve if they hold the same files as the copy.
+        A node uses its own folders if their files match the uploaded copy. Otherwise the copy takes priority.
         """
         own, working = [folder for folder in self.all if folder not in sys.path], Path(self.working)
         if not (found := find_copy()):
@@ -93,7 +93,7 @@ class Folders:
             os.chdir(working)
 
     def shipment(self) -> Shipment:
-        """What joining a cluster would send. Refuses `ship_files` that match nothing, or are too large."""
+        """Selects the files to upload. Raises ConfigError if `ship_files` match nothing or are too large."""
         tops = [Path(each).resolve() for each in self.all if os.path.basename(each) not in INSTALLED]
         files: dict[Path, Path] = {}
         for pattern in self.named:
@@ -119,7 +119,7 @@ class Folders:
 
     @contextmanager
     def packed(self) -> Iterator[str]:
-        """One folder with the shipment and its manifest, for Ray to upload."""
+        """Yields a temporary folder with the shipment and its manifest, for Ray to upload."""
         shipment = self.shipment()
         with tempfile.TemporaryDirectory(prefix="marl-code-") as staging:
             for name, file in shipment.files.items():
@@ -145,7 +145,7 @@ def read_manifest(copy: str | Path) -> Manifest:
 
 
 def find_copy() -> tuple[Path, Manifest] | None:
-    """In a worker of a job that sent its files: this node's copy, which Ray has put on the import path."""
+    """This node's uploaded copy and its manifest, found on `sys.path`. None if nothing was uploaded."""
     for folder in sys.path:
         with suppress(OSError):
             return Path(folder).absolute(), read_manifest(folder)
@@ -153,7 +153,10 @@ def find_copy() -> tuple[Path, Manifest] | None:
 
 
 def link_own_files() -> None:
-    """As a worker starts: links into the copy what only the node has, for code that looks beside itself."""
+    """A worker start-up hook that symlinks the node's own project files into the copy, where it lacks them.
+
+    Code that opens files relative to `__file__` then finds data that was not uploaded.
+    """
     if not (found := find_copy()):
         return
     copy, manifest = found
@@ -173,7 +176,7 @@ def delete_copy(id: str) -> None:
 
 
 def explain_missing_files(error: BaseException) -> None:
-    """Adds a note on `ship_files`, if this node lacks the project and so may lack a file."""
+    """Adds a hint about `ship_files` to the error, if this node has no matching copy of the project."""
     found = find_copy()
     lacks = found and (_differing(found[1]) or not any(map(os.path.isdir, found[1]["folders"])))
     if lacks and ONLY_CODE not in "".join([str(error), *getattr(error, "__notes__", [])]):

@@ -1,4 +1,4 @@
-"""Starting or joining Ray, and planning against what it has."""
+"""Starts or joins Ray, and plans placement against its resources."""
 
 import atexit
 import faulthandler
@@ -31,13 +31,13 @@ MEMORY_MARGIN = 0.07
 DELETE_WAIT_S = 20  # for a worker to start on each node
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
 PINS_UNDER_TUNE = (
-    "devices.runners pins cards, but under Tune Ray must choose them, since trials run side by side. "
-    "Remove devices.runners, and limit the cards with CUDA_VISIBLE_DEVICES."
+    "devices.runners pins GPUs, but under Tune Ray must choose them, since trials run side by side. "
+    "Remove devices.runners, and limit the GPUs with CUDA_VISIBLE_DEVICES."
 )
 
 
 class _Ours:
-    """The Ray that we started, if it still runs."""
+    """The state of the Ray instance that this process started, if any."""
 
     node_id: str | None = None
     inventory: Inventory | None = None
@@ -45,7 +45,7 @@ class _Ours:
 
 
 class _Joined:
-    """The job with which we joined a cluster, and what it sent."""
+    """The job with which this process joined an existing cluster, and the files that it uploaded."""
 
     job: tuple[str, str] | None = None
     manifest: Manifest | None = None
@@ -53,13 +53,13 @@ class _Joined:
 
 
 def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
-    """Keeps the caller's connection, or joins `address`, or starts a Ray on loopback.
+    """Keeps an existing Ray connection, or else joins `address`, or else starts a local Ray on loopback.
 
-    Tune must not get there first: its bare `ray.init()` listens on the network, joins any cluster that it
-    finds, and knows nothing of simulated GPUs.
+    Call this before Tune does: its bare `ray.init()` listens on the network, joins any cluster that it finds,
+    and knows nothing of simulated GPUs.
     """
     if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
-        compat.shut_down_keeping_registry()  # an earlier algorithm's, with other GPUs
+        compat.shut_down_keeping_registry()  # it was started earlier, with different GPUs
     if ray.is_initialized():
         _check_sent(folders)
         return
@@ -90,7 +90,7 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
 
 @contextmanager
 def visiting(address: str) -> Iterator[None]:
-    """A connection that sends nothing, for a look at what the cluster has. Keeps the caller's, if any."""
+    """Connects to a cluster for a block without uploading anything. Reuses an existing connection."""
     if ray.is_initialized():
         yield
         return
@@ -102,7 +102,7 @@ def visiting(address: str) -> Iterator[None]:
 
 
 def sent() -> Manifest | None:
-    """What this job sent to the cluster, if marl joined one for it."""
+    """The manifest of the files that marl uploaded for this job, if any."""
     if compat.in_worker():
         return found[1] if (found := shipping.find_copy()) else None
     return _Joined.manifest if ray.is_initialized() and _job() == _Joined.job else None
@@ -110,7 +110,7 @@ def sent() -> Manifest | None:
 
 @contextmanager
 def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
-    """The plan, with Ray running if it needs Ray. What cannot fit is refused before Ray starts."""
+    """Yields the placement plan, and starts Ray if it is needed. Raises first if the plan cannot fit."""
     request = settings.request()
     if compat.in_worker():  # a Tune trial, whose resources are reserved already
         if request.pins is not None:
@@ -132,7 +132,7 @@ def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
 
 
 def take_cluster_stock(simulated_gpus: int) -> Inventory:
-    """What the running Ray has, or would have if we started it."""
+    """The inventory of the running Ray cluster, or of this machine if Ray is not running."""
     if not ray.is_initialized():
         return _machine(simulated_gpus)
     own = ray.get_runtime_context().get_node_id()  # first, since the trainer is placed first
@@ -142,14 +142,14 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
     if sum(counts) < simulated_gpus:
         raise PlacementError(
             f"simulated_gpus is {simulated_gpus}, but the running Ray has {sum(counts)} GPUs. Start it with "
-            f"ray.init(num_gpus={simulated_gpus}), or leave starting it to marl."
+            f"ray.init(num_gpus={simulated_gpus}), or let marl start it."
         )
     nodes = [
         Node(size.get("CPU", 0), tuple(named_gpus([str(index) for index in range(count)])), node["NodeID"])
         for node, size, count in zip(alive, sizes, counts, strict=True)
     ]
     source = "in the Ray cluster"
-    if len(nodes) == 1 and not compat.in_worker():  # the driver knows the cards' real names
+    if len(nodes) == 1 and not compat.in_worker():  # the driver knows the GPUs' real names
         machine = _machine(simulated_gpus)
         source = f"{source}; {machine.source}"
         if len(machine.gpus) >= counts[0]:
@@ -174,7 +174,7 @@ def _join_with_files(address: str, folders: Folders) -> None:
     _Joined.job, _Joined.manifest, _Joined.named = _job(), manifest, frozenset(folders.named)
     logger.warning("Sent to the cluster: %s", manifest["summary"])
     atexit.unregister(_delete_copies)
-    atexit.register(_delete_copies)  # after Ray's own, so that it runs before
+    atexit.register(_delete_copies)  # registered after Ray's handler, so that it runs first
 
 
 def _job() -> tuple[str, str]:
@@ -183,7 +183,7 @@ def _job() -> tuple[str, str]:
 
 
 def _check_sent(folders: Folders) -> None:
-    """Refuses `ship_files` that come too late: a job's files are sent once, as it connects."""
+    """Raises if `ship_files` names new files after connecting, since a job uploads only once."""
     if compat.in_worker() or _is_ours():
         return
     if missing := sorted(set(folders.named) - (_Joined.named if sent() else set())):
@@ -215,7 +215,7 @@ def _is_ours() -> bool:
 
 
 def _wait_until_free(plan: Plan) -> None:
-    """Ray would wait forever for shares that another job holds."""
+    """Waits briefly for the plan's resources to be free, then raises. Ray itself would wait forever."""
     demands = [process.demand for process in plan.processes]
     wanted = {
         "CPU": sum(demand.cpus for demand in demands[1:]),
@@ -238,14 +238,14 @@ def _wait_until_free(plan: Plan) -> None:
 
 
 def node_is_full() -> bool:
-    """Whether the node's memory is nearly so full that Ray would kill a worker."""
+    """Whether the node's memory use is close to the level at which Ray starts killing workers."""
     threshold = float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112 (Ray's own name)
     return compat.memory_share_used() > threshold - MEMORY_MARGIN
 
 
 @contextmanager
 def _initialising() -> Iterator[None]:
-    """Keeps `ray.init` from replacing the program's handlers of signals and of crashes."""
+    """Stops `ray.init` from replacing this program's signal handlers and crash handler."""
     with (
         keeping_handlers(),
         mock.patch("faulthandler.enable") if faulthandler.is_enabled() else nullcontext(),
@@ -255,7 +255,7 @@ def _initialising() -> Iterator[None]:
 
 @contextmanager
 def _own_processes() -> Iterator[None]:
-    """The processes that start in the block outlast a closed terminal, but not this process."""
+    """Makes processes started in the block survive a closed terminal, but die with this process."""
     children = ChildTracker()  # Ray's agents would outlive a killed driver
     with children.taking(), children.marking(), keeping_handlers():
         if threading.current_thread() is threading.main_thread():

@@ -1,1 +1,1 @@
-"""Taking stock of GPUs, planning who gets which, and resolving a process's device."""
+"""Finds the machine's GPUs, plans which process gets which, and resolves each process's torch device."""

@@ -1,4 +1,4 @@
-"""The cards that one process holds, and the torch devices that follow."""
+"""The GPUs assigned to one process, and the torch devices that they map to."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ _at_launch: str | None = None
 
 
 class DeviceAssignment:
-    """Hides every other card from this process and its children, until `release`."""
+    """Restricts this process and its children to the GPUs `ids`, until `release` is called."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class DeviceAssignment:
         simulated: bool,
         capped: bool = False,
     ) -> None:
-        """`capped` holds torch's allocator to the share."""
+        """With `capped`, torch's allocator may use only `share` of the GPU's memory."""
         global _at_launch
         self._capped = capped
         self.role, self.index, self.share, self.simulated = role, index, share, simulated
@@ -43,7 +43,7 @@ class DeviceAssignment:
         self.gpus = self.gpus or named_gpus(list(map(str, ids)))
         self.devices: dict[str, str] = {}
         self.notes: list[str] = []
-        self._positions: dict[str, int] = {}  # of torch's devices among `cards`
+        self._positions: dict[str, int] = {}  # torch device name -> index in `gpus`
         _at_launch = visible_at_launch()
         _open.append(self)
         _set_visible(self.visible)
@@ -51,7 +51,7 @@ class DeviceAssignment:
             use_pci_order()
 
     def release(self) -> None:
-        """Lifts the memory cap, and restores the cards that were visible before."""
+        """Removes the memory cap, and restores the previous CUDA_VISIBLE_DEVICES."""
         if self in _open:
             _open.remove(self)
             for device in self.devices.values():
@@ -59,7 +59,7 @@ class DeviceAssignment:
             _set_visible(_open[-1].visible if _open else _at_launch)
 
     def assign(self, use: str, wanted: str) -> str:
-        """The torch device for a setting of `auto`, `cpu` or `cuda:N`. It is noted for the report."""
+        """Resolves `auto`, `cpu` or `cuda:N` to a torch device, and records it under `use` for the report."""
         if use not in self.devices:
             on_cpu = wanted == "cpu" or self.simulated or not self.gpus
             self.devices[use] = "cpu" if on_cpu else self._cuda_device(use, wanted)
@@ -67,11 +67,14 @@ class DeviceAssignment:
         return self.devices[use]
 
     def name_in_children(self, device: str) -> str:
-        """What a child process, which sees the held cards alone, calls one of this one's devices."""
+        """The name of `device` in a child process, which sees only the assigned GPUs."""
         return f"cuda:{self._positions[device]}" if device in self._positions else device
 
     def render_gpu(self, override: Mapping[int, int] | None) -> int | None:
-        """The renderer's number for the first card held."""
+        """The renderer's index for the first assigned GPU.
+
+        `override` maps nvidia-smi's indices to its own.
+        """
         if not self.gpus:
             return None
         index = self.gpus[0].index
@@ -94,13 +97,13 @@ class DeviceAssignment:
         }
 
     def explain(self, error: BaseException) -> None:
-        """Adds the placement and the cure to an error that came from asking for CUDA where there is none."""
+        """If `error` came from using an unavailable CUDA device, adds a note with the cause and the fix."""
         if not NO_CUDA.search(str(error)):
             return
         if self.simulated and self.gpus:
             reason = "its GPU is simulated (simulated_gpus), so tensors must stay on the CPU"
         elif self.gpus:
-            reason = f"it has a GPU share of {self.share:g}, and counts its own cards from cuda:0"
+            reason = f"it has a GPU share of {self.share:g}, and its own GPUs are numbered from cuda:0"
         else:
             reason = "it holds no GPU share, so it sees no GPU; num_gpus_per_env_runner gives it one"
         error.add_note(
@@ -126,7 +129,7 @@ class DeviceAssignment:
         if torch.cuda.is_available():
             torch.cuda.init()
             gpu = self.gpus[position]
-            # If CUDA started before the other cards were hidden, it still counts them: match by UUID.
+            # If CUDA started before the other GPUs were hidden, it still counts them: match by UUID.
             for ordinal in range(torch.cuda.device_count()):
                 if gpu.uuid.endswith(str(torch.cuda.get_device_properties(ordinal).uuid)):
                     self._positions[f"cuda:{ordinal}"] = position
@@ -135,7 +138,7 @@ class DeviceAssignment:
                 return f"cuda:{position}"
         problem = (
             f"{self} holds a GPU ({quote_visible(self.visible)}) that torch {torch.__version__} cannot use: "
-            "torch is a CPU build, the driver does not suit it, or CUDA started earlier in this process"
+            "torch is a CPU build, the driver is incompatible, or CUDA started earlier in this process"
         )
         if wanted != "auto":
             raise PlacementError(f"devices.{use} is {wanted}, but {problem}.")
@@ -150,7 +153,7 @@ def current_assignment() -> DeviceAssignment | None:
 
 
 def visible_at_launch() -> str | None:
-    """CUDA_VISIBLE_DEVICES as it was before this process held anything."""
+    """CUDA_VISIBLE_DEVICES as it was before any assignment changed it."""
     return _at_launch if _open else os.environ.get(VISIBLE)
 
 

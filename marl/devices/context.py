@@ -1,4 +1,4 @@
-"""What an env may know about the place where it runs."""
+"""`marl.context()`, which tells an env its device, indices and seed."""
 
 import os
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from marl.devices.inventory import VISIBLE, installed_gpus, select_gpus
 
 @dataclass(frozen=True)
 class Context:
-    """An env's device, indices and seed."""
+    """An env's device, indices and seed, as `marl.context()` returns them."""
 
-    device: str = "cpu"  # for the vision model: "cpu" or "cuda:N"
-    runner_index: int = 0  # from 1, as in RLlib; 0 when there are no remote runners
+    device: str = "cpu"  # where the vision model should run: "cpu" or "cuda:N"
+    runner_index: int = 0  # counts from 1, as in RLlib; 0 when there are no remote runners
     env_index: int = 0
-    num_envs: int = 1  # on this runner: the size that a BatchedEnv must have
+    num_envs: int = 1  # envs on this runner; a BatchedEnv must have this size
     seed: int = 0  # differs for every env of a run
     evaluation: bool = False
-    render_gpu: int | None = None  # the renderer's number for this runner's card
+    render_gpu: int | None = None  # the renderer's index for this runner's GPU
     log_dir: Path | None = None
     runner_envs: int | None = None  # on this runner, where `num_envs` is only a shard's
 
@@ -30,9 +30,10 @@ _process: list[Context] = []
 
 
 def context() -> Context:
-    """The device, indices and seed of the env that is being built, reset or stepped.
+    """Returns the `Context` of the env that is being built, reset or stepped.
 
-    Outside a run it describes this process: its first visible GPU, or the CPU.
+    Call it from an env's code to get the env's `device`, `seed`, `runner_index`, `env_index` and so on.
+    Outside a run, `device` is this process's first visible GPU, or the CPU if there is none.
     """
     if (here := current.get()) is not None:
         return here
@@ -44,7 +45,7 @@ def context() -> Context:
 
 @contextmanager
 def entered(here: Context) -> Iterator[None]:
-    """Makes `here` this thread's context for a block."""
+    """Sets this thread's context to `here` for a block."""
     token = current.set(here)
     try:
         yield
@@ -54,7 +55,7 @@ def entered(here: Context) -> Iterator[None]:
 
 @contextmanager
 def process_default(here: Context) -> Iterator[None]:
-    """Makes `here` the context of threads that have none of their own, for a block."""
+    """Sets the fallback context, for threads that have none of their own, for a block."""
     _process.append(here)
     try:
         yield

@@ -1,6 +1,6 @@
-"""CUDA's state in a process: which cards it has counted, which is current, and whether it repeats itself.
+"""Process-wide CUDA state: GPU numbering, the current device and determinism.
 
-torch is imported late, since simulators and the command line do without it.
+torch is imported inside functions, because simulators and the command line must not load it.
 """
 
 import os
@@ -12,25 +12,28 @@ from marl.devices.inventory import VISIBLE
 
 
 def gpu_order() -> dict[str, str]:
-    """The variable by which CUDA numbers cards: as nvidia-smi does, unless the user has chosen otherwise."""
+    """CUDA_DEVICE_ORDER, as a dict: the user's value if set, or else PCI order, which nvidia-smi uses."""
     return {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}
 
 
 def use_pci_order() -> None:
-    """Sets that variable. By default CUDA counts from the fastest card, and would disagree with NVML."""
+    """Makes CUDA number GPUs as NVML does, unless the user chose an order.
+
+    CUDA's default is fastest first.
+    """
     os.environ.update(gpu_order())
 
 
 def prepare_determinism() -> None:
-    """Sets what cuBLAS needs to repeat its results. It reads that once, at its first use."""
+    """Sets the variable that makes cuBLAS deterministic. Call it before cuBLAS is first used."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @contextmanager
 def counted_first(hidden: bool) -> Iterator[None]:
-    """Has torch count the visible cards now: it does so once a process, at the latest in a `backward`.
+    """Makes torch enumerate the visible GPUs now, before any are hidden. It does so only once per process.
 
-    With `hidden`, it says in the block that there are none, as it would have if it had counted later.
+    With `hidden`, `torch.cuda.is_available()` is False inside the block while CUDA_VISIBLE_DEVICES is empty.
     """
     import torch
 
@@ -55,7 +58,7 @@ def as_current(device: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """Has torch use only kernels that repeat their results, for a block. One that has none warns."""
+    """Turns on torch's deterministic algorithms for a block. An op with no deterministic version warns."""
     import torch
 
     was_on, warned = (

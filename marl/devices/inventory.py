@@ -29,7 +29,7 @@ class Node:
 
     cpus: float
     gpus: tuple[GPU, ...] = ()
-    id: str = field(default="", compare=False)  # Ray's
+    id: str = field(default="", compare=False)  # Ray's node id
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Inventory:
 
 
 def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
-    """This machine, as a process sees it whose CUDA_VISIBLE_DEVICES is `visible`."""
+    """The inventory of this machine, as seen by a process whose CUDA_VISIBLE_DEVICES is `visible`."""
     source = quote_visible(visible)
     if simulated_gpus:
         gpus = _simulated_gpus(visible, simulated_gpus)
@@ -67,7 +67,7 @@ def quote_visible(visible: str | None) -> str:
 
 
 def visible_entries(visible: str) -> list[str]:
-    """The entries that CUDA accepts: an invalid one ends the list, and a repeat voids it."""
+    """Parses CUDA_VISIBLE_DEVICES as CUDA does: an invalid entry ends the list; a duplicate empties it."""
     entries: list[str] = []
     for entry in map(str.strip, visible.split(",")):
         if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", entry):
@@ -79,7 +79,7 @@ def visible_entries(visible: str) -> list[str]:
 
 
 def select_gpus(visible: str | None, installed: list[GPU]) -> list[GPU]:
-    """The cards that CUDA shows for this CUDA_VISIBLE_DEVICES, in its order."""
+    """The installed GPUs that this value of CUDA_VISIBLE_DEVICES selects, in its order."""
     if visible is None:
         return installed
     gpus = []
@@ -97,12 +97,12 @@ def select_gpus(visible: str | None, installed: list[GPU]) -> list[GPU]:
 
 
 def named_gpus(ids: list[str]) -> list[GPU]:
-    """Cards known by their ids alone."""
+    """GPU records made from ids alone, for GPUs that the local driver cannot describe."""
     return [GPU(id, int(id) if id.isdigit() else position) for position, id in enumerate(ids)]
 
 
 def installed_gpus() -> list[GPU]:
-    """Every card that the driver lists."""
+    """Every GPU that the NVIDIA driver lists, or none if there is no driver."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver

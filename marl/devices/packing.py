@@ -1,4 +1,4 @@
-"""Fitting shares onto cards, as Ray does."""
+"""Packs fractional GPU requests onto GPUs the way Ray's scheduler does."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ WHOLE = 10_000  # Ray counts in ten-thousandths
 
 @dataclass(frozen=True)
 class Demand:
-    """What one process needs."""
+    """The resources that one process needs."""
 
     role: str  # trainer, runner, evaluation runner or learner
     index: int
@@ -19,14 +19,17 @@ class Demand:
     gpus: float
     envs: int = 0
     learns: bool = False
-    pin: int | None = None  # the position of its first card among the visible ones
+    pin: int | None = None  # index of its first GPU among the visible ones
 
 
-Spot = tuple[int, tuple[GPU, ...]]  # a node's number, and the cards held there
+Spot = tuple[int, tuple[GPU, ...]]  # a node's index, and the GPUs assigned on it
 
 
 def pack(demands: Sequence[Demand], inventory: Inventory) -> list[Spot] | None:
-    """A spot for each demand, or None. A share never spans cards, and one card fills before the next."""
+    """Places each demand, or returns None if they do not fit.
+
+    As in Ray, a fractional share never spans two GPUs, and one GPU fills up before the next is used.
+    """
     free_cpus = [round(node.cpus * WHOLE) for node in inventory.nodes]
     free_gpus = [[WHOLE] * len(node.gpus) for node in inventory.nodes]
     spots: dict[int, Spot] = {}

@@ -26,13 +26,13 @@ class Process:
 class Plan:
     """Where each process of a run goes."""
 
-    request: Request  # with "auto" settled
+    request: Request  # with "auto" resolved
     inventory: Inventory
     processes: list[Process]  # the trainer first
 
     @property
     def pinned(self) -> bool:
-        """Whether any process is pinned to a card."""
+        """Whether any process is pinned to a GPU."""
         return any(process.demand.pin is not None for process in self.processes)
 
     def find(self, role: str, index: int) -> Process:
@@ -71,7 +71,7 @@ class Plan:
 
 
 def _model_servers(processes: list[ProcessReport]) -> list[ProcessReport]:
-    """A server for each card. It reserves nothing, and works within the shares of its runners."""
+    """One model server per GPU. It reserves no resources, and runs within its runners' GPU shares."""
     clients: dict[tuple[int | str, str | None], list[ProcessReport]] = {}
     for process in processes:
         if process["role"].endswith("runner"):
@@ -92,12 +92,12 @@ def _model_servers(processes: list[ProcessReport]) -> list[ProcessReport]:
 
 
 def make_plan(request: Request, inventory: Inventory) -> Plan:
-    """Places every process, or raises PlacementError with a setting that would fit."""
+    """Places every process, or raises a PlacementError that suggests settings that would fit."""
     _check_pins(request, inventory)
     if request.auto:
         free = request.without_cpus()
         share = _largest(lambda share: free.with_shares({RUNNER_GPUS: share}).fits(inventory), 1)
-        # Where the learners use up the GPUs, "auto" must be refused, not quietly mean none.
+        # If the learners take all the GPUs, "auto" must fail and not silently fall back to the CPU.
         request = request.with_shares({RUNNER_GPUS: share or min(len(inventory.gpus), 1)})
     if not request.fits(inventory):
         raise PlacementError(_refusal(request, inventory))
@@ -107,8 +107,8 @@ def make_plan(request: Request, inventory: Inventory) -> Plan:
             if demand.envs and name.startswith("cuda:") and int(name[5:]) >= math.ceil(demand.gpus):
                 raise PlacementError(
                     f"devices.{use} is {name}, but {demand.role} {demand.index} holds "
-                    f"{math.ceil(demand.gpus)} GPUs ({inventory.source}). The number counts a process's own "
-                    "GPUs: give it some with num_gpus_per_env_runner, and choose cards with devices.runners."
+                    f"{math.ceil(demand.gpus)} GPUs ({inventory.source}). The index is among a process's own "
+                    "GPUs: give it some with num_gpus_per_env_runner, and choose which with devices.runners."
                 )
     spots = pack(demands, inventory) or []
     return Plan(request, inventory, [Process(each, *spot) for each, spot in zip(demands, spots, strict=True)])
@@ -120,17 +120,17 @@ def _check_pins(request: Request, inventory: Inventory) -> None:
     pins, count, gpus = list(request.pins), max(request.runners, 1), inventory.gpus
     if len(inventory.nodes) > 1:
         raise PlacementError(
-            f"devices.runners pins cards of one machine, but this cluster has {len(inventory.nodes)} nodes, "
+            f"devices.runners pins GPUs of one machine, but this cluster has {len(inventory.nodes)} nodes, "
             "so Ray must choose. Remove devices.runners."
         )
     if len(pins) != count:
-        raise PlacementError(f"devices.runners is {pins}, but it needs one card for each of {count} runners.")
+        raise PlacementError(f"devices.runners is {pins}, but it needs one GPU for each of {count} runners.")
     if not (request.auto or request.shares[RUNNER_GPUS]):
         raise PlacementError("devices.runners pins runners that hold no GPU. Set num_gpus_per_env_runner.")
     if max(pins) >= len(gpus):
         raise PlacementError(
             f"devices.runners is {pins}, but {len(gpus)} GPUs are visible ({inventory.source}). "
-            "A pin counts the visible cards from 0."
+            "Its entries are indices into the visible GPUs, starting at 0."
         )
 
 
@@ -143,16 +143,16 @@ def _refusal(request: Request, inventory: Inventory) -> str:
     text = f"Cannot place this experiment. Wanted: {total:g} {unit} ({', '.join(parts)}). Available: {have:g}"
     text += f" ({inventory.source})." if short_of_gpus else "."
     if short_of_gpus and total <= have:
-        text += " A share cannot span cards."
+        text += " A fractional share cannot span two GPUs."
         text += f" The pins are {list(request.pins)}." if request.pins else ""
     if short_of_gpus and not have:
-        text += " To rehearse without GPUs, set simulated_gpus."
+        text += " For a dry run without GPUs, set simulated_gpus."
     text = text.replace("for trainers", "for the trainer")
     return f"{text} This would fit: {_suggestion(request, inventory)}"
 
 
 def _suggestion(request: Request, inventory: Inventory) -> str:
-    """Caps the shares of a kind at the highest level that fits."""
+    """Overrides that would fit, found by capping GPU shares and then CPU shares as high as possible."""
 
     def capped(kind: str, cap: float) -> Request:
         return request.with_shares({key: min(n, cap) for key, n in request.shares.items() if kind in key})
@@ -170,7 +170,7 @@ def _suggestion(request: Request, inventory: Inventory) -> str:
 
 
 def _largest(fits: Callable[[float], bool], most: float) -> float:
-    """The largest share that Ray allows, up to `most`, that fits; or 0."""
+    """The largest share up to `most` that fits and that Ray accepts, or 0 if there is none."""
     shares = [count / WHOLE for count in range(1, min(round(most * WHOLE), WHOLE) + 1)]
     shares += range(2, min(int(most), WHOLE) + 1)
     count = bisect.bisect_left(shares, True, key=lambda share: not fits(share))

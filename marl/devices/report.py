@@ -4,7 +4,7 @@ from typing import TypedDict
 
 
 class ProcessReport(TypedDict, total=False):
-    """One process, as it is planned or as it finds itself."""
+    """One process of a run, either as planned or as it reports itself once running."""
 
     role: str
     index: int
@@ -20,9 +20,9 @@ class ProcessReport(TypedDict, total=False):
     batched: bool
     simulators: list[dict[str, int]]
     models: list[dict[str, str]]
-    serves: list[str]  # a model server's runners
-    calls: int  # that it has answered
-    batches: int  # that it ran for them
+    serves: list[str]  # for a model server: the runners that it serves
+    calls: int  # for a model server: calls answered
+    batches: int  # for a model server: batches run
 
 
 class Placement(TypedDict):

@@ -21,7 +21,7 @@ TRAINER_CPUS = "num_cpus_for_main_process"
 class Request:
     """The settings that decide placement."""
 
-    shares: dict[str, float]  # by setting; evaluators without their own have the runners'
+    shares: dict[str, float]  # by setting name; evaluation runners default to the training runners' shares
     auto: bool  # the runners' GPU share is still to be chosen
     runners: int
     envs: int
@@ -33,7 +33,7 @@ class Request:
     pins: tuple[int, ...] | None
     local: bool
     simulated: bool
-    served: bool = False  # remote runners leave their models to a server on each card
+    served: bool = False  # remote runners use one model server per GPU
 
     def with_shares(self, changes: dict[str, float]) -> Self:
         """A copy with these shares changed."""
@@ -45,7 +45,7 @@ class Request:
 
     def fits(self, inventory: Inventory) -> bool:
         """Whether every process can be placed."""
-        # Ray keeps its own books and knows nothing of pins, so the shares must fit both ways.
+        # Ray's scheduler knows nothing of pins, so the shares must fit both with and without them.
         ways = [self, replace(self, pins=None)] if self.pins else [self]
         return all(pack(list(way.demands()), inventory) is not None for way in ways)
 
@@ -54,7 +54,8 @@ class Request:
         shares, local = self.shares, self.local
         cpus, gpus = shares[RUNNER_CPUS], shares[RUNNER_GPUS]
         envs = self.envs + (0 if self.evaluators else self.evaluation_envs)
-        samples, learns = local or not self.runners, local or not self.learners  # the trainer itself
+        # Whether the trainer's own process samples, and whether it learns.
+        samples, learns = local or not self.runners, local or not self.learners
         own_cpus = max(shares[TRAINER_CPUS], cpus if samples else 0, shares[LEARNER_CPUS] if learns else 0)
         held = round((gpus if samples else 0) + (shares[LEARNER_GPUS] if learns else 0), 4)
         held = math.ceil(held) if held > 1 else held

@@ -1,4 +1,4 @@
-"""Copies between the host and a card. Each copy to the host waits for the card, so those are joined."""
+"""Copies between host and GPU. Tensors are packed into one copy, since each copy to the host synchronises."""
 
 import math
 from collections.abc import Sequence
@@ -10,22 +10,22 @@ ALIGNMENT = 8  # bytes, for the widest type
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on a device, with no wait. Its memory on the host may be written again at once."""
+    """Copies a tensor to `device` without blocking. The caller may overwrite the source at once."""
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
-    # torch keeps pinned blocks for reuse, each until its copy has ended.
+    # torch caches pinned memory, and does not reuse a block until its copy has finished.
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
 
 
 def all_to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The host's tensors on a device, by one copy and with no wait."""
+    """Copies host tensors to `device` in one non-blocking transfer."""
     if device.type != "cuda" or not tensors:
         return [tensor.to(device) for tensor in tensors]
     return _unpacked(to_device(_packed(tensors), device), tensors)
 
 
 def all_to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors on the host, after one wait at most. Those that are there already are not copied."""
+    """Copies tensors to the host, synchronising at most once. CPU tensors are returned unchanged."""
     if not (away := [tensor for tensor in tensors if not tensor.is_cpu]):
         return list(tensors)
     fetched = iter(_unpacked(_packed(away).cpu(), away))

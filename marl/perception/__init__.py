@@ -1,1 +1,1 @@
-"""Loading vision models, one copy per process, on the device that the plan assigned."""
+"""Loads vision models, one copy per process, on the device that the placement plan assigned."""

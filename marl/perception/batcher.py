@@ -1,4 +1,4 @@
-"""Dynamic batching: several callers' calls to a model run as one batch, if its rows are independent."""
+"""Dynamic batching: runs several callers' calls to a model as one batch, if its rows are independent."""
 
 import itertools
 import logging
@@ -13,9 +13,9 @@ from marl.perception.batches import Call
 from marl.perception.callers import Caller
 
 logger = logging.getLogger("marl")
-SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.01, 0.05  # for a late caller, beyond what two calls would take
-FUTILE_WAITS, SKIPPED_WAITS = 3, 100  # after so many waits in vain, so many calls do not wait
-FAILURES = 3  # joint batches in a row, after which such calls run alone
+SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.01, 0.05  # how long to wait for a late caller, plus two calls' time
+FUTILE_WAITS, SKIPPED_WAITS = 3, 100  # after 3 waits in which nobody came, the next 100 calls do not wait
+FAILURES = 3  # after this many failed batches in a row, such calls run singly
 
 
 @dataclass
@@ -26,25 +26,25 @@ class _Request:
     signature: Hashable
     call: Call
     done: bool = False
-    outputs: tuple[object] | None = None  # None leaves the call to its own thread
+    outputs: tuple[object] | None = None  # None means that the caller runs the call itself
 
 
 class DynamicBatcher:
-    """Joins the calls to one model. Env threads `submit` theirs; a model server has a queue to `join`.
+    """Batches the calls to one model. Env threads use `submit`; a model server uses `join` on its queue.
 
-    The model's rows must be declared independent: no trial on some inputs shows that it never mixes them.
+    The user must declare the model's rows independent, since no test on sample inputs can prove that.
     """
 
     def __init__(self, name: str, infer: Callable[[Call], object]) -> None:
         self._name, self._infer = name, infer
-        self._failures: Counter[Hashable] = Counter()  # in a row, by the calls' signature
+        self._failures: Counter[Hashable] = Counter()  # consecutive failures, by call signature
         self._waiting: list[_Request] = []
-        self._leader: Caller | None = None  # the one that collects and runs the next batch
+        self._leader: Caller | None = None  # the caller that collects and runs the next batch
         self._batch_done = threading.Condition(callers.lock)
         self._call_s, self._futile_waits = 0.0, 0
 
     def submit(self, caller: Caller, call: Call) -> object:
-        """The call's outputs, from one batch with the calls of the other threads that are expected."""
+        """Returns the call's outputs, after batching it with the calls expected from other env threads."""
         request = _Request(caller, batches.signature(call), call)
         with callers.lock:
             caller.calls[self] += 1
@@ -53,7 +53,7 @@ class DynamicBatcher:
                 self._waiting.append(request)
                 if self._all_arrived():
                     callers.changed.notify_all()
-                while not request.done and self._leader in callers.active:  # one that hangs is removed
+                while not request.done and self._leader in callers.active:  # a hung leader leaves `active`
                     self._batch_done.wait(1)
             else:
                 request.done = True
@@ -64,7 +64,7 @@ class DynamicBatcher:
         return request.outputs[0] if request.outputs else self._infer(call)
 
     def join(self, signature: Hashable, calls: Sequence[Call]) -> list[object]:
-        """Each call's outputs from one batch, or none if the calls must be made one by one."""
+        """Runs the calls as one batch and returns each one's outputs, or [] if they must run singly."""
         sizes = [batches.batch_size(call) or 0 for call in calls]
         if len(calls) < 2 or not all(sizes) or not self._can_join(signature):
             return []
@@ -95,7 +95,7 @@ class DynamicBatcher:
         if self._futile_waits < FUTILE_WAITS:
             wait_s = min(max((time.monotonic() - leader.since) / 4, SHORTEST_WAIT_S), LONGEST_WAIT_S)
             complete = callers.changed.wait_for(self._all_arrived, wait_s + 2 * self._call_s)
-            # A lock in the env's own code can keep the others away.
+            # A lock in the env's own code can stop the other threads from ever arriving.
             self._futile_waits = 0 if complete or len(self._waiting) > 1 else self._futile_waits + 1
         else:
             self._futile_waits = (self._futile_waits + 1) % (FUTILE_WAITS + SKIPPED_WAITS)
@@ -110,7 +110,7 @@ class DynamicBatcher:
                 answers = self.join(signature, [request.call for request in alike])
                 for request, outputs in zip(alike, answers, strict=False):
                     request.outputs = (outputs,)
-            if len(requests) == 1:  # still as the leader, so that those who come meanwhile are joined
+            if len(requests) == 1:  # stay the leader meanwhile, so that new calls queue up for the next batch
                 own.outputs = (self._infer(own.call),)
         finally:
             with callers.lock:

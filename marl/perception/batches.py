@@ -1,4 +1,4 @@
-"""A model's inputs and outputs: arrays, nested in dicts, lists and tuples, whose first axis is the batch."""
+"""Operations on a model's inputs and outputs: arrays, batch axis first, nested in dicts, lists and tuples."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -11,7 +11,7 @@ Call = tuple[tuple[object, ...], dict[str, object]]  # positional and named inpu
 
 
 def map_leaves(function: Callable[..., object], value: object, *others: Nested) -> Nested:
-    """`value`'s structure, with `function` of each leaf and of those at the same place in `others`."""
+    """Maps `function` over the leaves of `value` and `others` together. Any Mapping becomes a plain dict."""
     if isinstance(value, Mapping):
         return {key: map_leaves(function, item, *(o[key] for o in others)) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -21,25 +21,25 @@ def map_leaves(function: Callable[..., object], value: object, *others: Nested) 
 
 
 def leaves(value: object) -> list[object]:
-    """The leaves, in order."""
+    """The leaves of a nested value, in order."""
     found: list[object] = []
     map_leaves(found.append, value)
     return found
 
 
 def batch_size(value: object) -> int | None:
-    """The length of the first axis, or None unless all its arrays agree on one."""
+    """The length of the arrays' first axis, or None if they disagree or there are none."""
     sizes = {len(leaf) if leaf.ndim else None for leaf in leaves(value) if _is_array(leaf)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def rows(value: object, start: int, stop: int) -> Nested:
-    """Every array's rows from `start` to `stop`."""
+    """Slices every array to `[start:stop]`."""
     return map_leaves(lambda leaf: leaf[start:stop] if _is_array(leaf) else leaf, value)
 
 
 def copy(call: Call) -> Call:
-    """A copy for a call that may be made again, since a module may change its input in place."""
+    """Copies a call's arrays so that it can be retried, since a module may modify its input in place."""
 
     def copied(leaf: object) -> object:
         if isinstance(leaf, np.ndarray):
@@ -50,7 +50,7 @@ def copy(call: Call) -> Call:
 
 
 def join(values: Sequence[object]) -> Nested:
-    """One value, with the arrays concatenated. Other leaves are the first value's."""
+    """Concatenates the arrays of several nested values. Other leaves are taken from the first value."""
 
     def joined(first: object, *rest: Nested) -> object:
         if isinstance(first, torch.Tensor):
@@ -61,7 +61,7 @@ def join(values: Sequence[object]) -> Nested:
 
 
 def signature(value: object) -> Hashable:
-    """A key that is equal for values that can be joined."""
+    """A key that is equal for values that can be concatenated into one batch."""
 
     def kind(leaf: object) -> object:
         if _is_array(leaf):
@@ -72,7 +72,7 @@ def signature(value: object) -> Hashable:
 
 
 def agree(value: object, reference: object, tolerance: float) -> bool:
-    """Whether each array is within `tolerance` of the reference's largest value, and all else is equal."""
+    """Whether arrays match within `tolerance` x the reference's largest value, and all else is equal."""
 
     def is_close(leaf: Nested, wanted: Nested) -> bool:
         if not _is_array(wanted):
@@ -85,7 +85,7 @@ def agree(value: object, reference: object, tolerance: float) -> bool:
 
     try:
         return all(leaves(map_leaves(is_close, value, reference)))
-    except (ValueError, KeyError, TypeError, AttributeError):  # another structure
+    except (ValueError, KeyError, TypeError, AttributeError):  # the structures differ
         return False
 
 

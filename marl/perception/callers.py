@@ -1,4 +1,4 @@
-"""Who calls this process's models, and where those are. It imports no torch, as env workers must not."""
+"""Tracks which env threads may call a model, for batching. Must not import torch: env workers load it."""
 
 import threading
 import time
@@ -7,22 +7,22 @@ from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any
 
-Ask = Callable[..., Any]  # a ModelStore's method by name, then its arguments
-model_server: Ask | None = None  # where models are loaded, if not in this process
+Ask = Callable[..., Any]  # takes the name of a ModelStore method, then its arguments
+model_server: Ask | None = None  # set when the models live in another process
 lock = threading.Lock()
-changed = threading.Condition(lock)  # a caller has reached a model, or has finished without
-active: set["Caller"] = set()  # those in a step or a reset
+changed = threading.Condition(lock)  # notified when a caller reaches a model or ends its step
+active: set["Caller"] = set()  # callers that are inside a step or a reset
 current: ContextVar["Caller | None"] = ContextVar("marl_caller", default=None)
 
 
 class Caller:
-    """An env's thread, and the model calls of its step or reset."""
+    """One env's thread, with a count of the model calls in its current step or reset."""
 
     def __init__(self, index: int) -> None:
         self.index, self.activity, self.since = index, "", 0.0
-        self.calls: Counter[Hashable] = Counter()  # by model, in this activity
+        self.calls: Counter[Hashable] = Counter()  # by model, in the current step or reset
         self.at_model = False
-        self._last_calls: dict[str, Counter[Hashable]] = {}  # those of its last step, and of its last reset
+        self._last_calls: dict[str, Counter[Hashable]] = {}  # the counts of its previous step and reset
 
     def begin(self, activity: str) -> None:
         """Marks the start of a step or a reset."""
@@ -31,7 +31,7 @@ class Caller:
             active.add(self)
 
     def end(self) -> None:
-        """Marks its end, so that no batch waits for this thread."""
+        """Marks the end of the step or reset, so that no batch waits for this thread."""
         with lock:
             if self in active:
                 active.remove(self)
@@ -39,6 +39,6 @@ class Caller:
                 changed.notify_all()
 
     def is_expected(self, model: Hashable, activity: str) -> bool:
-        """Whether it has yet to call `model` in this activity, going by the last time."""
+        """Whether this thread is still likely to call `model`, judging by its previous step or reset."""
         usual = self._last_calls[activity][model] if activity in self._last_calls else 1
         return self.activity == activity and not self.at_model and self.calls[model] < usual

@@ -1,11 +1,11 @@
-"""The time that this process has spent in models. Calls that overlap count once."""
+"""Measures the time that this process spends in models. Overlapping calls count once."""
 
 import threading
 import time
 
 
 class Clock:
-    """Adds up the time during which any thread is inside it."""
+    """A context manager that adds up the time during which at least one thread is inside it."""
 
     def __init__(self) -> None:
         self._lock, self._inside, self._total = threading.Lock(), 0, 0.0

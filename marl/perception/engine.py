@@ -1,4 +1,4 @@
-"""Running a module on arrays, with the speed-ups that were asked for."""
+"""Runs a torch module on NumPy arrays, optionally in half precision or compiled."""
 
 import logging
 import re
@@ -18,25 +18,26 @@ from marl.perception.batches import Call
 from marl.processes.events import cause_of
 
 logger = logging.getLogger("marl")
-TOLERANCE, CUDA_TOLERANCE = 1e-4, 1e-2  # of an output's largest value; CUDA's convolutions round to 10 bits
+# Relative to an output's largest value. CUDA's TF32 convolutions keep only 10 bits.
+TOLERANCE, CUDA_TOLERANCE = 1e-4, 1e-2
 
 
 class SpeedUps(NamedTuple):
-    """The `half`, `compile` and `join_calls` of `load_model`."""
+    """The `half`, `compile` and `join_calls` arguments of `load_model`."""
 
     half: bool = False
     compile: bool = False
-    join: bool | None = None  # None leaves it to the module
+    join: bool | None = None  # None means: use the module's `independent_rows`
 
 
 class Engine:
-    """Calls a module with arrays. The first call tries each wanted speed-up, and refuses one that is off."""
+    """Calls a module with arrays. The first call checks that each speed-up leaves the outputs the same."""
 
     def __init__(self, name: str, module: nn.Module, device: str, wanted: SpeedUps) -> None:
         self._name, self._module, self._device = name, module, torch.device(device)
         if getattr(module, "takes_host_inputs", False):
             self._device = torch.device("cpu")
-        self._precision: torch.dtype | None = None  # for float inputs, once the module has refused their own
+        self._precision: torch.dtype | None = None  # the dtype to cast float inputs to, if needed
         self._wanted, self.in_use = wanted, SpeedUps()
         self._tolerance = CUDA_TOLERANCE if device.startswith("cuda") or wanted.half else TOLERANCE
         self._compiled: Callable[..., object] | None = None
@@ -59,7 +60,8 @@ class Engine:
             except Exception as error:  # such as a machine with no compiler
                 logger.warning("%s runs without %s=True. %s", self._name, name, cause_of(error))
                 continue
-            # To drop it would let each process's first frame choose that process's answers.
+            # Raise, and do not just turn it off: otherwise outputs would depend on each process's first
+            # frame.
             if not batches.agree(outputs, plain, self._tolerance):
                 raise ConfigError(
                     f"With {name}=True, the outputs of {self._name} are off by more than {self._tolerance:g} "
@@ -70,7 +72,7 @@ class Engine:
         return outputs
 
     def _lay_out(self, channels_last: bool) -> None:
-        """Sets the kernels' layout. `Module.to` refuses a module that also has weights of five axes."""
+        """Sets the memory format of 4-D weights directly, as `Module.to` fails if there are 5-D ones too."""
         layout = torch.channels_last if channels_last else torch.contiguous_format
         for weight in self._module.parameters():
             if weight.ndim == 4:
@@ -104,7 +106,7 @@ class Engine:
         except RuntimeError as error:
             precisions = {each.dtype for each in self._module.parameters() if each.is_floating_point()}
             if channels_last and any(word in str(error) for word in ("view size", "contiguous")):
-                self._lay_out(channels_last=False)  # `x.view(len(x), -1)` needs the usual layout
+                self._lay_out(channels_last=False)  # `x.view(len(x), -1)` needs the contiguous layout
             elif not self._precision and len(precisions) == 1 and re.search("Half|BFloat16", str(error)):
                 self._precision = precisions.pop()
             else:

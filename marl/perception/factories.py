@@ -1,4 +1,4 @@
-"""Looking inside model factories: whether two build the same model, and what of one must be pickled."""
+"""Inspects model factories, to tell whether two build the same model and to pickle them without their env."""
 
 import argparse
 import dis
@@ -16,16 +16,16 @@ from torch import nn
 Factory = Callable[[], nn.Module]
 PLAIN = str | bytes | int | float | os.PathLike | None
 MAX_DEPTH = 12
-SAFE_REPR = reprlib.Repr()  # an env that is half built may fail its own
+SAFE_REPR = reprlib.Repr()  # the `repr` of a half-built env may raise
 SAFE_REPR.maxother = 10_000
 
 
 def factory_key(value: object, depth: int = 0) -> object:
     """A key that is equal for factories that run the same code on the same values.
 
-    Each env makes its own `lambda: Net(self.joints)`, so the function's identity would give each a copy.
-    Of a variable such as `self`, only what the code takes from it counts. In doubt, keys differ: a spare copy
-    is better than the wrong model.
+    Each env makes its own `lambda: Net(self.joints)`, so comparing functions by identity would load one copy
+    per env. For a captured variable such as `self`, only the attributes that the code reads count. When in
+    doubt the keys differ, since an extra copy is better than the wrong model.
     """
 
     def key(inner: object) -> object:
@@ -84,7 +84,7 @@ def _variables(function: FunctionType) -> dict[str, object]:
 
 
 def _uses(code: CodeType, name: str, value: object) -> dict[str, object]:
-    """What `code` takes from the variable `name`, by dotted path: attributes, or all of it."""
+    """The parts of the variable `name` that `code` reads, by dotted path: some attributes, or all of it."""
     uses: dict[str, object] = {}
     path, reached = "", value
     for instruction in dis.get_instructions(code):
@@ -94,7 +94,7 @@ def _uses(code: CodeType, name: str, value: object) -> dict[str, object]:
         if path and operation in ("LOAD_ATTR", "LOAD_METHOD") and _has_own(reached, argument):
             path, reached = f"{path}.{argument}", getattr(reached, argument)
             continue
-        if path and not (isinstance(reached, list) and argument == "append"):  # which takes nothing
+        if path and not (isinstance(reached, list) and argument == "append"):  # `append` reads nothing
             uses[path] = reached
         loaded = argument if isinstance(argument, tuple) else (argument,)  # Python 3.13 loads two at once
         is_load = any(each in operation for each in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
@@ -108,12 +108,12 @@ def _uses(code: CodeType, name: str, value: object) -> dict[str, object]:
 
 
 def _has_own(value: object, attribute: str) -> bool:
-    """Whether the attribute is all that is taken. A built-in method, such as `get`, may read the rest."""
+    """Whether this lookup reads only `attribute`. A container's method, such as `get`, may read anything."""
     return hasattr(value, attribute) and not isinstance(value, Mapping | list | tuple | str | os.PathLike)
 
 
 class _Same:
-    """Equal only for the very same object, which it keeps alive so that its id is not reused."""
+    """Compares by identity, and keeps the object alive so that its id is not reused."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -126,9 +126,9 @@ class _Same:
 
 
 def without_envs(value: object, names: tuple[str, ...] = ()) -> Any:
-    """A copy that holds, of a captured env, only the attributes that its code `names`.
+    """Copies a factory, replacing any env that it captures with just the attributes that its code uses.
 
-    `lambda: Net(self.joints)` would else send a whole env to a model server.
+    Otherwise, pickling `lambda: Net(self.joints)` for a model server would send the whole env.
     """
     if isinstance(value, functools.partial):
         keywords = {key: without_envs(item) for key, item in value.keywords.items()}

@@ -1,4 +1,4 @@
-"""Models that come whole: TorchScript, `torch.export` and ONNX files, and Hugging Face repos."""
+"""Self-contained models: TorchScript, `torch.export` and ONNX files, and Hugging Face repos."""
 
 import importlib
 import mmap
@@ -24,25 +24,25 @@ ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # in protobuf, 
 
 
 class Origin(NamedTuple):
-    """Where a module came from, and the files that decide its answers beside its state dict."""
+    """Where a module came from, and which files besides its state dict determine its outputs."""
 
     source: str
     files: list[Path]
     revision: str = ""  # a Hub repo's commit
 
     def mark(self, module: nn.Module) -> nn.Module:
-        """The module, with this as its origin. `setattr` would not do for TorchScript."""
+        """Records this origin on the module, and returns the module. TorchScript rejects `setattr`."""
         vars(module)["marl_origin"] = self
         return module
 
 
 def origins(module: nn.Module) -> list[Origin]:
-    """Those of the module and of its parts."""
+    """The recorded origins of a module and its submodules."""
     return [origin for part in module.modules() if (origin := vars(part).get("marl_origin"))]
 
 
 def open_model(source: str, device: str) -> nn.Module:
-    """The model in a file, a folder or a Hub repo. A file's kind is told from its content."""
+    """Loads the model in a file, a folder or a Hub repo. A file's format is detected from its content."""
     path = Path(source)
     if source.startswith(HUB) or path.is_dir():
         return _from_hub(source)
@@ -51,25 +51,25 @@ def open_model(source: str, device: str) -> nn.Module:
     try:
         if not (names := archive_names(path)):
             if ".onnx" not in (path.suffix, path.resolve().suffix):
-                raise ValueError("it is neither an archive of torch's nor an .onnx file")
+                raise ValueError("it is neither a torch archive nor an .onnx file")
             return Origin(source, _onnx_files(path.resolve())).mark(Onnx(path.resolve(), device))
         if "constants.pkl" in names:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 return Origin(source, [path]).mark(torch.jit.load(path, map_location=device))
         if "archive_format" in names:
             return Origin(source, [path]).mark(Exported(path, device))
-        raise ValueError("it holds weights alone")
+        raise ValueError("it holds only weights")
     except WeightsError:
         raise
     except Exception as error:
         raise WeightsError(
-            f"{source} does not open as a TorchScript, torch.export or ONNX model. {cause_of(error)}\n"
-            "A file of weights needs its module too: load_model(Net, weights=FILE)."
+            f"{source} cannot be loaded as a TorchScript, torch.export or ONNX model. {cause_of(error)}\n"
+            "For a weights file, also give the module: load_model(Net, weights=FILE)."
         ) from error
 
 
 def archive_names(path: Path) -> set[str]:
-    """The names in one of torch's archives, which tell its kind. Any other file has none."""
+    """The file names inside a torch zip archive, which identify its format. Empty for any other file."""
     if not zipfile.is_zipfile(path):
         return set()
     with zipfile.ZipFile(path) as archive:
@@ -89,7 +89,7 @@ class Exported(nn.Module):
         self._rows, self.program = first.meta["val"].shape[0], program.module()
 
     def train(self, mode: bool = True) -> Self:
-        """Does nothing: the mode was fixed at export, and the program refuses any."""
+        """Does nothing: an exported program's mode is fixed, and its own `train` raises."""
         return self
 
     def forward(self, *inputs: object, **named_inputs: object) -> object:
@@ -98,7 +98,7 @@ class Exported(nn.Module):
 
 
 class Onnx(nn.Module):
-    """An ONNX Runtime session. Several outputs come as a dict, by their names."""
+    """An ONNX Runtime session as a module. Multiple outputs are returned as a dict, by name."""
 
     takes_host_inputs = True  # the runtime makes its own copies
 
@@ -131,7 +131,7 @@ class Onnx(nn.Module):
 
 
 def _onnx_files(path: Path) -> list[Path]:
-    """The file, and those beside it that hold its weights."""
+    """The ONNX file, plus any external data files that hold its weights."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         names = {content[each.end() : each.end() + each[1][0]] for each in ONNX_LOCATION.finditer(content)}
     beside = (path.parent / name.decode(errors="replace") for name in sorted(names))
@@ -139,7 +139,7 @@ def _onnx_files(path: Path) -> list[Path]:
 
 
 def _in_batches_of(rows: object, run: Callable[[Nested], object], inputs: object) -> object:
-    """Runs a model that was saved with a fixed batch size. The last batch is filled up with repeats."""
+    """Runs a model that was saved with a fixed batch size, padding the last batch with repeated rows."""
     size = batches.batch_size(inputs)
     if not isinstance(rows, int) or size is None or size == rows:
         return run(inputs)
@@ -159,20 +159,20 @@ def _from_hub(source: str) -> nn.Module:
         options = {"revision": revision, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(repo, **options)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        # transformers 5 keeps the precision that it was saved in; here `half` decides.
+        # transformers 5 loads in the saved dtype, but here only `half` sets the precision.
         return hub_origin(source, "config.json").mark(
             kind.from_pretrained(repo, config=config, **options).float()
         )
-    except ImportError as error:  # such as timm, which runs the repos of that library
+    except ImportError as error:  # a missing library, such as timm
         missing = next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name)
         message = f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
         raise WeightsError(message) from None
     except (OSError, ValueError) as error:
-        raise WeightsError(f"The Hugging Face model {repo!r} does not open. {error}") from error
+        raise WeightsError(f"The Hugging Face model {repo!r} cannot be loaded. {error}") from error
 
 
 def hub_origin(source: str, *names: str) -> Origin:
-    """The origin of what has just been read from these files of a folder or a Hub repo."""
+    """The `Origin` of a model that was just loaded from the files `names` of a folder or a Hub repo."""
     repo, revision = _located(source)
     if Path(repo).is_dir():
         return Origin(source, [file for name in names if (file := Path(repo, name)).is_file()])
@@ -180,11 +180,11 @@ def hub_origin(source: str, *names: str) -> Origin:
 
     cached = (try_to_load_from_cache(repo, name, revision=revision) for name in names)
     files = [Path(each) for each in cached if isinstance(each, str)]
-    return Origin(source, files, files[0].parent.name if files else "")  # the cache names it by its commit
+    return Origin(source, files, files[0].parent.name if files else "")  # the cache folder is the commit
 
 
 def _located(source: str) -> tuple[str, str | None]:
-    """A folder, or the repo and the revision of `hf:OWNER/NAME@REVISION`."""
+    """Splits `hf:OWNER/NAME@REVISION` into repo and revision. A folder is returned with no revision."""
     if not source.startswith(HUB):
         return source, None
     repo, _, revision = source.removeprefix(HUB).partition("@")
@@ -199,7 +199,7 @@ def hub_processor(source: str) -> Any:
             repo, revision=revision, trust_remote_code=False
         )
     except (ImportError, OSError, ValueError) as error:
-        raise WeightsError(f"The image processor of {repo!r} does not open. {error}") from error
+        raise WeightsError(f"The image processor of {repo!r} cannot be loaded. {error}") from error
 
 
 def _optional(package: str, user: str) -> ModuleType:

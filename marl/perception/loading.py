@@ -1,4 +1,4 @@
-"""The models of this process: one of each for a run, however many envs ask."""
+"""`load_model`, and the per-run cache that lets all the envs of a process share one copy of each model."""
 
 import hashlib
 import os
@@ -28,15 +28,15 @@ RunKey = Path | None  # a run's log folder, or None outside a run
 
 
 class Use(NamedTuple):
-    """A model that a run's envs see through, as a runner reports it."""
+    """A model that a run's envs use, as a runner reports it."""
 
     identity: Identity
-    request: str  # see Model
-    in_training: bool  # and not only in evaluation
+    request: str  # see Model.request
+    in_training: bool  # False if only evaluation envs use it
 
 
 class Uses(NamedTuple):
-    """All of one runner's, and the `push_marks` of the weights that it has been given."""
+    """The models that one runner uses, and the checksums (`push_marks`) of the weights pushed to it."""
 
     models: list[Use]
     pushed: dict[str, int]
@@ -44,19 +44,19 @@ class Uses(NamedTuple):
 
 @dataclass
 class _Run:
-    """One run's models. A later run in this process reads their files again."""
+    """One run's model cache. A later run in the same process reloads the files."""
 
     pin_factories: bool = True
     loaded: dict[Hashable, Model] = field(default_factory=dict)
-    used: dict[Model, bool] = field(default_factory=dict)  # each with its `in_training`
-    lent: dict[str, Model] = field(default_factory=dict)  # to envs' own processes, by their recipes' keys
+    used: dict[Model, bool] = field(default_factory=dict)  # model -> whether a training env uses it
+    lent: dict[str, Model] = field(default_factory=dict)  # models serving env processes, by recipe key
     pushed: dict[str, bytes] = field(default_factory=dict)  # by model name
-    marks: dict[str, int] = field(default_factory=dict)  # of those
+    marks: dict[str, int] = field(default_factory=dict)  # checksums of `pushed`
 
 
 @dataclass(frozen=True)
 class _Whole:
-    """The factory of a model that comes whole."""
+    """The factory for a self-contained model file or Hub repo."""
 
     source: str
 
@@ -66,7 +66,7 @@ class _Whole:
 
 _lock = threading.RLock()
 _runs: dict[RunKey, _Run] = defaultdict(_Run)
-_factories: dict[str, Factory] = {}  # of envs' own processes, by their recipes' keys
+_factories: dict[str, Factory] = {}  # factories received from env processes, by recipe key
 
 
 def load_model(
@@ -79,16 +79,25 @@ def load_model(
     half: bool = False,
     compile: bool = False,
 ) -> Model:
-    """The module that `factory` builds, in inference mode, on `marl.context().device`.
+    """Loads a vision model for inference on `marl.context().device`, once per process however many envs ask.
 
-    In place of a factory: a TorchScript, `torch.export` or ONNX file, or `hf:OWNER/NAME` for the Hub.
+    Args:
+        factory: A class or function that builds the torch module. Or the path of a TorchScript,
+            `torch.export` or ONNX file, or `hf:OWNER/NAME` for a model on the Hugging Face Hub.
+        weights: A safetensors file or a saved state dict to load into the module.
+        trust_pickle: Also accept a weights file with pickled classes. Loading it runs code from the file.
+        check_finite: Drop the env's episode if the model outputs a NaN or an infinity.
+        join_calls: Declares that no row of a batch affects another, so that several envs' calls can run as
+            one batch. Defaults to the module's `independent_rows` attribute, or else False.
+        half: Run in half precision on CUDA.
+        compile: Run through `torch.compile`.
 
-    It is built once per process, however many envs ask. `weights` is a safetensors file or a torch state
-    dict. `trust_pickle` also opens files that hold pickled classes, which runs code from them. With
-    `check_finite`, a NaN or an infinity in its output costs the env its episode. `half` runs it in half
-    precision on CUDA, and `compile` through `torch.compile`; each is refused if it changes the first call's
-    outputs. `join_calls` says that no row of a batch affects another, so that several envs' calls may run as
-    one. Left out, it is the module's `independent_rows`, or false.
+    Returns:
+        A callable that takes batched arrays, and returns the module's outputs as NumPy arrays. Its first call
+            raises ConfigError if `half` or `compile` changes the outputs.
+
+    Raises:
+        WeightsError: The file is missing or unreadable, or does not fit the module.
     """
     if isinstance(factory, str | os.PathLike):
         source = os.fspath(factory)
@@ -99,10 +108,10 @@ def load_model(
             "write load_model(Net) or load_model(lambda: Net(14)), so that envs can share one copy."
         )
     here, wanted = context(), SpeedUps(half, compile, join_calls)
-    # A link is not followed here: one that is moved on to another file is still the same request.
+    # Do not resolve symlinks: a link that is repointed to another file is still the same request.
     path = None if weights is None else Path(weights).expanduser().absolute()
     request = factory_key(factory), path
-    # Within a run a changed file does not count, since an env that restarts must see as the others do.
+    # Within a run, ignore changes to the files, so that a restarted env gets the same model as the rest.
     files = [path, Path(factory.source) if isinstance(factory, _Whole) else None]
     key = request, here.device, wanted, *(_version(each) for each in files if each and not here.log_dir)
     with _lock:
@@ -114,14 +123,14 @@ def load_model(
             else:
                 model = LocalModel(factory, path, trust_pickle, here.device, wanted, pinned)
             model.request = hashlib.sha256(key_text(request).encode()).hexdigest() if pinned else ""
-            model.on_call, run.loaded[key] = _note_use, model  # a module may keep it from before the run
+            model.on_call, run.loaded[key] = _note_use, model  # it may be used in a later run
         model.check_finite &= check_finite
         _note_use(model, here)
         return model
 
 
 def _version(path: Path) -> Hashable:
-    """What tells a retrained file or folder from the one loaded earlier in a long-lived process."""
+    """A fingerprint of a file or folder, so that a long-lived process notices when it has been replaced."""
     with suppress(OSError):
         stats = [each.stat() for each in (sorted(path.iterdir()) if path.is_dir() else [path])]
         return tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in stats)
@@ -129,7 +138,7 @@ def _version(path: Path) -> Hashable:
 
 
 def _note_use(model: Model, here: Context) -> None:
-    """Counts the model among the run's, and gives it any weights that were pushed before."""
+    """Records that the run uses `model`, and loads any weights that were pushed for it earlier."""
     run = _runs[here.log_dir]
     if model not in run.used or not (run.used[model] or here.evaluation):
         with _lock:
@@ -139,7 +148,7 @@ def _note_use(model: Model, here: Context) -> None:
 
 
 def uses(run: RunKey) -> Uses:
-    """The models that this process's envs see through, if they are pinned."""
+    """The models that this process's envs use, leaving out those whose weights the run does not pin."""
     used = _runs[run].used.copy()  # an env's thread may be loading another
     models = [
         Use(model.identity, model.request, in_training)
@@ -150,17 +159,17 @@ def uses(run: RunKey) -> Uses:
 
 
 def push_marks(weights: Mapping[str, bytes]) -> dict[str, int]:
-    """What tells these pushed files from earlier ones."""
+    """A checksum of each pushed weights file, by model name."""
     return {name: zlib.crc32(content) for name, content in weights.items()}
 
 
 def loaded_models(run: RunKey) -> list[LocalModel]:
-    """Those of the run's models that this process holds itself."""
+    """The run's models that are loaded in this process, not on a model server."""
     return [model for model in _runs[run].used.copy() if isinstance(model, LocalModel)]
 
 
 def load_for_process(recipe: Recipe) -> tuple[Identity, str]:
-    """Loads a model that an env's own process asks for. Returns its identity and its device."""
+    """Loads a model on behalf of an env that runs in its own process. Returns its identity and device."""
     with _lock:
         if recipe.key not in _factories:  # each copy of a lambda would count as another model
             _factories[recipe.key] = pickle.loads(recipe.factory)
@@ -174,12 +183,12 @@ def load_for_process(recipe: Recipe) -> tuple[Identity, str]:
 
 
 def infer_for_process(key: str, call: Call) -> object:
-    """The outputs for such a process, which checks them itself."""
+    """Runs a call from an env's own process. That process checks the outputs for NaNs."""
     return _runs[context().log_dir].lent[key].answer(call)
 
 
 def model_for(run: RunKey, weights: bytes, wanted: str | None) -> str:
-    """The name of the one model that the content of this weights file fits."""
+    """The name of the one loaded model that these weights fit. `wanted` must be part of that name."""
     used = list(_runs[run].used)
     names, fitting, problems = sorted({model.name for model in used}), set(), []
     for model in [model for model in used if (wanted or "") in model.name]:
@@ -192,7 +201,7 @@ def model_for(run: RunKey, weights: bytes, wanted: str | None) -> str:
         raise WeightsError(f"The weights fit several models. Name one: {', '.join(sorted(fitting))}.")
     if not fitting:
         loaded = f"The envs have loaded: {', '.join(names) or 'none'}."
-        missing = f"No model is named {wanted!r}." if wanted else "No model is there."
+        missing = f"No model is named {wanted!r}." if wanted else "No model is loaded."
         raise WeightsError(" ".join(problems) or f"{missing} {loaded}")
     (name,) = fitting
     if sum(model.name == name for model in used) > 1:
@@ -201,7 +210,7 @@ def model_for(run: RunKey, weights: bytes, wanted: str | None) -> str:
 
 
 def push(run: RunKey, weights: Mapping[str, bytes]) -> None:
-    """Loads new weights, by model name. They also hold for models that are loaded later."""
+    """Loads new weights, by model name, into the run's models, including those that are loaded later."""
     with _lock:
         own = _runs[run]
         for model in own.used:
@@ -212,12 +221,12 @@ def push(run: RunKey, weights: Mapping[str, bytes]) -> None:
 
 
 def begin_run(run: RunKey, pin_factories: bool) -> None:
-    """Takes the run's setting of that name."""
+    """Records the run's `pin_factories` setting."""
     _runs[run].pin_factories = pin_factories
 
 
 def end_run(run: RunKey) -> None:
-    """Lets go of a run's models, and of any from outside it that have taken its pushed weights."""
+    """Drops a run's models, and any models loaded outside the run that received its pushed weights."""
     with _lock:
         ended, outside = _runs.pop(run, _Run()), _runs[None]
         outside.loaded = {

@@ -1,4 +1,4 @@
-"""A vision model behind a call that takes arrays and returns NumPy."""
+"""The model that `load_model` returns: a callable that takes arrays and returns NumPy arrays."""
 
 import tempfile
 from abc import ABC, abstractmethod
@@ -29,26 +29,26 @@ from marl.processes.process_state import own_generators
 
 
 class Identity(NamedTuple):
-    """What tells one model from another."""
+    """Identifies a model and its weights."""
 
-    name: str  # its class, and the name of its weights file
-    source: str  # its file, folder or repo, unless its factory alone makes it
+    name: str  # its class name and the name of its weights file
+    source: str  # its file, folder or repo; empty if it comes from a factory alone
     revision: str  # a Hub repo's commit
-    sha256: str  # of its present weights
+    sha256: str  # of its current weights
 
 
 class Model(ABC):
-    """Call it with a batch as arrays; the module's outputs come back as NumPy, in the same structure."""
+    """A loaded model. Call it with batched arrays; it returns the module's outputs as NumPy arrays."""
 
     device: str
     identity: Identity
     check_finite = True
-    request = ""  # the same in every process that loads it with the same arguments; empty if not pinned
-    on_call: Callable[["Model", Context], None] | None = None  # hears of each call from an env
+    request = ""  # a hash of the `load_model` arguments, equal across processes; empty if not pinned
+    on_call: Callable[["Model", Context], None] | None = None  # runs on each call from an env
 
     @property
     def name(self) -> str:
-        """Its class, and the name of its weights file."""
+        """The model's class name, and the name of its weights file."""
         return self.identity.name
 
     def __call__(self, *inputs: object, **named_inputs: object) -> Nested:
@@ -69,21 +69,24 @@ class Model(ABC):
         return outputs
 
     def answer(self, call: Call) -> object:
-        """The outputs of one call, unchecked. It may be joined with other threads' calls."""
+        """Runs one call, possibly batched with other threads' calls, without checking for NaNs."""
         with in_models:
             return self.infer(call)
 
     @abstractmethod
     def infer(self, call: Call) -> object:
-        """The outputs of one call, with no batching across callers and no check."""
+        """Runs one call by itself, without checking for NaNs."""
 
     @abstractmethod
     def offer(self, weights: bytes, take: bool) -> None:
-        """Raises WeightsError unless this weights file's content fits. If it does, `take` loads it."""
+        """Checks that a weights file's bytes fit the model, or raises WeightsError.
+
+        `take` also loads them.
+        """
 
 
 def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: str, seeded: bool) -> nn.Module:
-    """The factory's module with its weights. If `seeded`, any that stay random are the same everywhere."""
+    """Builds the module and loads its weights. `seeded` makes random initial weights equal everywhere."""
     with as_current(device), own_generators([0], torch.device(device)) if seeded else nullcontext():
         module = factory()
     if not isinstance(module, nn.Module):
@@ -94,7 +97,10 @@ def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: st
 
 
 class LocalModel(Model):
-    """A model in this process. If its rows are independent, it joins calls, and splits those too large."""
+    """A model in this process.
+
+    With independent rows, it batches calls, and splits any that run out of memory.
+    """
 
     def __init__(
         self,
@@ -121,8 +127,8 @@ class LocalModel(Model):
             parameter.requires_grad_(False)
         declared = getattr(module, "independent_rows", False)
         self.independent_rows = bool(declared if wanted.join is None else wanted.join)
-        self._most_rows: int | None = None  # once a batch has run out of memory
-        self._weights_lock = ReadWriteLock()  # envs may step during a push, and must not see half of it
+        self._most_rows: int | None = None  # the batch size limit, set after running out of memory
+        self._weights_lock = ReadWriteLock()  # envs may step during a push, and must not see a mix
         # Half precision is no faster on a CPU.
         wanted = wanted._replace(half=wanted.half and device.startswith("cuda"))
         self.engine = Engine(self.name, self.module, device, wanted)
@@ -152,7 +158,7 @@ class LocalModel(Model):
                         "marl.load_model, and it will run in smaller batches."
                     )
                     raise
-            # Outside the handler, whose traceback still holds the tensors.
+            # This is outside the `except` block, whose traceback keeps the tensors alive.
             self._most_rows = (size + 1) // 2
             torch.cuda.empty_cache()
             message = f"{self.name} ran out of GPU memory on {size} rows; it now takes {self._most_rows}."

@@ -1,4 +1,4 @@
-"""A stand-in for a model that lives in another process: on a server, or in the env's runner."""
+"""A proxy for a model that lives in another process: a model server, or the env's runner."""
 
 import hashlib
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from marl.perception.weights import digest, fixed_digest
 
 
 class UnknownModel(LookupError):
-    """The server does not have this model, since it has restarted."""
+    """The server has restarted, and no longer has this model."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Recipe:
     trust_pickle: bool
     wanted: SpeedUps
     pushed: bytes | None = None
-    sha256: str = ""  # of the weights that it has answered with, once it is loaded and if it is pinned
+    sha256: str = ""  # of the weights in use, if pinned; checked after a server restart
 
 
 class ServedModel(Model):
@@ -48,7 +48,7 @@ class ServedModel(Model):
     ) -> None:
         try:
             packed = identity = cloudpickle.dumps(without_envs(factory))
-        except Exception:  # it holds a socket or the like, so what it builds must travel instead
+        except Exception:  # the factory cannot be pickled, so build the module here and send that
             module = build(factory, weights, trust_pickle, "cpu", pinned).cpu()
             packed = _pack_module(module)
             identity = f"{module} {digest(module, fixed_digest(module, weights is not None))}".encode()
@@ -59,7 +59,7 @@ class ServedModel(Model):
 
     @property
     def module(self) -> nn.Module:
-        """Raises AttributeError, with the reason."""
+        """Raises AttributeError, because the module is in another process."""
         raise AttributeError(
             "With perception_sharing: gpu, or env_stepping: processes, the module is in another process. "
             "Call the model itself."

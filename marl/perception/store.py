@@ -1,4 +1,4 @@
-"""A model server's work: its models, and one thread that runs the calls of all runners in joint batches."""
+"""The core of a model server: its models, and one thread that batches and runs all runners' calls."""
 
 import pickle
 import queue
@@ -18,7 +18,7 @@ from marl.perception.model import Identity, LocalModel
 from marl.perception.served import Recipe, UnknownModel
 from marl.processes.watchdog import Watchdog
 
-LONGEST_WAIT_S = 0.005  # for other runners' calls; never more than half of what a call takes
+LONGEST_WAIT_S = 0.005  # for other runners' calls; also capped at half the duration of a call
 RECENT_S = 1.0
 
 
@@ -47,7 +47,7 @@ class ModelStore:
         threading.Thread(target=self._work, name="marl-models", daemon=True).start()
 
     def ask(self, caller: Hashable, method: str, *arguments: object) -> object:
-        """The result of `load`, `offer` or `infer`. Any thread may ask."""
+        """Queues a `load`, `offer` or `infer` request and waits for its result. Thread-safe."""
         job = _Job(caller, method, arguments)
         self._jobs.put(job)
         return job.answer.result()
@@ -59,7 +59,7 @@ class ModelStore:
                 if job.method == "infer":
                     alike.setdefault((job.arguments[0], batches.signature(job.arguments[1])), []).append(job)
                 else:
-                    with self._watchdog.patient():
+                    with self._watchdog.starting_up():
                         self._timer.start("loading", self._watchdog.start_s, "start_timeout_s")
                         _settle(job, getattr(self, f"_{job.method}"))
             for (key, signature), jobs in alike.items():
@@ -109,7 +109,7 @@ class ModelStore:
             self.models[recipe.key] = model
             if model.independent_rows:
                 self._batchers[recipe.key] = DynamicBatcher(model.name, partial(self._infer, recipe.key))
-        elif recipe.pushed:  # a runner that has just restarted may have been first, with the file's own
+        elif recipe.pushed:  # a restarted runner may have loaded the original weights first
             self.models[recipe.key].offer(recipe.pushed, take=True)
         return self.models[recipe.key].identity, self._device
 

@@ -8,15 +8,15 @@ from contextlib import ExitStack, contextmanager
 import threadpoolctl
 import torch
 
-_holds: list[list[int]] = []  # each open one's count; in a list, which tells equal counts apart
+_holds: list[list[int]] = []  # the active limits, each in a list so that it has its own identity
 _undo = ExitStack()
 
 
 @contextmanager
 def threads_held_to(count: int, own_process: bool) -> Iterator[None]:
-    """Limits torch, BLAS, OpenMP and OpenCV; in an `own_process`, also libraries that load later.
+    """Limits the threads of torch, BLAS, OpenMP and OpenCV to `count` for a block.
 
-    Two algorithms' holds may end in any order.
+    With `own_process`, libraries that load later are limited too. Blocks may overlap and end in any order.
     """
     _holds.append(hold := [count])
     _apply_latest()

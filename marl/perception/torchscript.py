@@ -1,4 +1,4 @@
-"""Moving a TorchScript module whole. `Module.to` reaches its parameters, but not its graphs."""
+"""Moves a TorchScript module to a device. `Module.to` moves its parameters, but not its graph's constants."""
 
 import io
 import warnings
@@ -9,21 +9,21 @@ from torch import nn
 
 
 def with_constants_on(device: str, module: nn.Module) -> nn.Module:
-    """The module, with the constants of any TorchScript in it on `device`. A frozen one is all constants."""
+    """The module, with all TorchScript constants on `device`. In a frozen module, weights are constants."""
     if not isinstance(module, torch.jit.ScriptModule):
         for name, child in module.named_children():
             if (moved := with_constants_on(device, child)) is not child:
                 module.add_module(name, moved)
         return module
     saved, original = io.BytesIO(), module
-    # One that calls back into Python cannot be saved, and stays as it is.
+    # A module that calls back into Python cannot be saved, so it is left unchanged.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning), suppress(RuntimeError):
         torch.jit.save(original, saved)
         module = torch.jit.load(io.BytesIO(saved.getvalue()), map_location=device)
-    for name, value in vars(original).items():  # what the factory gave it in Python
+    for name, value in vars(original).items():  # attributes that the factory set in Python
         if "hooks" in name or not (name.startswith("_") or hasattr(module, name)):
             vars(module)[name] = value
-    # A trace also holds the device on which it made each new tensor.
+    # A traced graph also hard-codes the device of each tensor that it creates.
     for part in module.modules():
         for method in part._c._method_names():  # type: ignore[union-attr, operator]
             for node in getattr(part, method).graph.findAllNodes("prim::Constant"):

@@ -1,4 +1,4 @@
-"""Reading weights as people really save them, without running code from the file, and their digests."""
+"""Reads weights in the common checkpoint layouts without running code from the file, and hashes them."""
 
 import argparse
 import hashlib
@@ -36,7 +36,7 @@ HARMLESS: list[Any] = [
 
 
 def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> None:
-    """Fills every parameter and buffer of `module` from the file, or says why not."""
+    """Loads every parameter and buffer of `module` from the file, or raises WeightsError."""
     state = fitting_state(module, path, trust_pickle, strict=False)  # a module's own hooks may convert it
     try:
         module.load_state_dict(state)
@@ -47,7 +47,10 @@ def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> N
 def fitting_state(
     module: nn.Module, path: Path, trust_pickle: bool = False, strict: bool = True
 ) -> StateDict:
-    """The file's best state dict for `module`. `strict` refuses misfits, which torch would half load."""
+    """The state dict in the file that best matches `module`.
+
+    With `strict`, a mismatch raises here, because `load_state_dict` would load part of it before failing.
+    """
     wanted = module.state_dict()
     saved = _read(path, trust_pickle)
     candidates = [variant for found in _state_dicts(saved) for variant in _without_prefixes(found)]
@@ -60,23 +63,23 @@ def fitting_state(
 
 
 def digest(module: nn.Module, fixed: bytes) -> str:
-    """The SHA-256 of the module's state and of its `fixed_digest`. Names and file formats do not count."""
+    """The SHA-256 of the module's state and its `fixed_digest`, whatever the key names or file format."""
     state = [value for name, value in module.state_dict().items() if "num_batches_tracked" not in name]
     return _digest(state, fixed if state else fixed + type(module).__name__.encode()).hex()
 
 
 def fixed_digest(module: nn.Module, has_weights: bool) -> bytes:
-    """The digest of what a module was made from that is not in its state dict, so that no push changes it."""
+    """A hash of what defines a module apart from its state dict. Pushing new weights does not change it."""
     found = b""
     for path in (file for origin in origins(module) for file in origin.files):
         with path.open("rb") as file:
             found += hashlib.file_digest(file, "sha256").digest()
-    if found or has_weights:  # its other tensors are computed, and another machine may round otherwise
+    if found or has_weights:  # skip computed tensors, which may round differently on another machine
         return found
     held = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
     for part in module.modules():
         if isinstance(part, torch.jit.ScriptModule) and (graph := getattr(part, "graph", None)):
-            # A frozen one has no state.
+            # A frozen module has no state dict; its weights are constants.
             held += [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
     return _digest(held, b"") if held else b""
 
@@ -146,7 +149,7 @@ def _state_dicts(saved: object) -> Iterator[StateDict]:
 
 
 def _without_prefixes(state: StateDict) -> Iterator[StateDict]:
-    """The state as it is (a model may have its own `module`), then with one wrapper less at a time."""
+    """Yields the state dict unchanged, then with one wrapper prefix (such as `module.`) removed at a time."""
     yield state
     if any(map(WRAPPER_PREFIXES.match, state)):
         yield from _without_prefixes({WRAPPER_PREFIXES.sub("", key): value for key, value in state.items()})

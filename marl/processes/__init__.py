@@ -1,1 +1,1 @@
-"""Deadlines, events, and ending the processes that a fault leaves."""
+"""Process supervision: timeouts, events, memory limits, and cleaning up child processes after a fault."""

@@ -1,6 +1,6 @@
 """When to try again after a failure, and when to give up."""
 
-PROGRESS_STEPS = 50  # as good as a finished episode
+PROGRESS_STEPS = 50  # this many good steps reset the failure count, as a finished episode does
 LONGEST_PAUSE_S = 30.0
 
 

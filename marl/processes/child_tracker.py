@@ -1,4 +1,4 @@
-"""Telling the processes that envs start by themselves from those of the user's own script."""
+"""Tracks the processes that envs start, and keeps them apart from those of the user's own script."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ from marl.processes.process_tree import ProcessTree
 
 
 class ChildTracker:
-    """Owns what a thread starts inside `taking`, and with `everything` whatever this process starts."""
+    """Owns the child processes started inside `taking`, or with `everything` all of this process's."""
 
     def __init__(self, everything: bool = False) -> None:
         self.tree, self._everything = ProcessTree(), everything
@@ -39,7 +39,10 @@ class ChildTracker:
 
     @contextmanager
     def marking(self) -> Iterator[None]:
-        """Marks new processes, daemons too. All threads share the environment, so use it only at start-up."""
+        """Tags processes started in the block with an environment variable, which even daemons inherit.
+
+        All threads share the environment, so use this only at start-up.
+        """
         reaper_client.watch(self.tree)
         with self._lock:
             self._marking += 1
@@ -53,7 +56,7 @@ class ChildTracker:
                     os.environ.pop(self.tree.mark, None)
 
     def adopt(self) -> None:
-        """Notes new children: one that was given an environment of its own has no mark."""
+        """Adopts new children by pid, which catches those started with a clean environment and so no tag."""
         with self._lock:
             others = dict(self._others)
             if self._everything:
@@ -71,7 +74,7 @@ class ChildTracker:
         self.tree.end()
 
     def release(self) -> None:
-        """Ends them for the last time, and tells the reaper so."""
+        """Ends all the processes that it owns, and tells the reaper to stop watching them."""
         self.end()
         if not self._everything:
             reaper_client.forget(self.tree)

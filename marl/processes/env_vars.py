@@ -1,4 +1,4 @@
-"""The `env_vars` setting. It imports no RLlib, since model servers use it too."""
+"""Applies the `env_vars` setting. Does not import RLlib, since model servers use it too."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from marl.schema import secrets
 
 @contextmanager
 def variables_set(values: Mapping[str, str]) -> Iterator[None]:
-    """Sets environment variables for a block. It puts these back afterwards, and no others."""
+    """Sets environment variables for a block, then restores only those variables."""
     secrets.note({"env_vars": values})
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
@@ -24,5 +24,5 @@ def variables_set(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def actor_options(values: Mapping[str, str]) -> dict[str, object]:
-    """Ray options that set them as an actor starts, before unpickling imports the env's module."""
+    """Ray options that set these variables when an actor starts, before it imports the env's module."""
     return {"runtime_env": {"env_vars": dict(values)}} if values else {}

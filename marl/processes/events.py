@@ -1,4 +1,4 @@
-"""Events wait in the process where they happened, until its next answer carries them to the trainer."""
+"""A per-process queue of events for the run's log. Each reply to the trainer carries the queued ones."""
 
 import time
 import traceback
@@ -16,7 +16,7 @@ LONGEST_CAUSE, LONGEST_TEXT = 300, 8000
 
 @dataclass
 class Event:
-    """Something that happened, for the run's event log."""
+    """One entry for the run's event log, such as a restart or a dropped episode."""
 
     kind: str
     message: str
@@ -50,7 +50,7 @@ def forward(happened: list[Event]) -> None:
 
 
 def text_of(error: BaseException) -> str:
-    """An error's message and notes. Our own errors are sentences, and need no class name."""
+    """An error's message and notes, with secrets removed. The class name is left out for marl's errors."""
     text = str(error) if isinstance(error, MarlError) else f"{type(error).__name__}: {error}"
     notes = map(scrubbed, getattr(error, "__notes__", []))
     return "\n".join([scrubbed(text)[:LONGEST_TEXT], *notes]).strip()

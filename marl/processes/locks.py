@@ -1,4 +1,4 @@
-"""Taking turns, between processes and between threads."""
+"""A file lock between processes, and a read-write lock between threads."""
 
 import threading
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from marl.processes import watchdog
 
 @contextmanager
 def locked(path: str) -> Iterator[None]:
-    """Holds a file lock for a block. No deadline runs while it waits."""
+    """Holds a file lock for a block. Time spent waiting for it does not count against the watchdog."""
     lock = FileLock(path, thread_local=False)  # a watchdog may release it for a thread that hangs
     while not lock.is_locked:
-        watchdog.progress()  # the one ahead has a deadline of its own
+        watchdog.progress()  # the lock's holder has its own deadline
         with suppress(Timeout):
             lock.acquire(timeout=0.2)
     try:
@@ -32,7 +32,7 @@ class ReadWriteLock:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """A block that may run beside other readers'."""
+        """Holds the lock for reading. Other readers may hold it too."""
         with self._turn, self._left:
             self._readers += 1
         try:
@@ -44,7 +44,7 @@ class ReadWriteLock:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """A block that runs alone. New readers wait for it."""
+        """Holds the lock exclusively. New readers wait."""
         with self._turn:
             with self._left:
                 self._left.wait_for(lambda: not self._readers)

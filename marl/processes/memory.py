@@ -1,4 +1,4 @@
-"""The memory of a process and its children."""
+"""Measures and limits the memory of a process and its children."""
 
 import ctypes
 import os
@@ -11,19 +11,22 @@ import psutil
 from marl.processes.process_tree import ProcessTree
 
 MB = 2**20
-GROWTH = 1.25  # a runner that has grown less is not what fills a node
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
+GROWTH = 1.25  # a runner that has grown by less than this is not to blame for a full node
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 
 
 def keep_freed_memory() -> None:
-    """Has malloc keep up to 256 MB. Otherwise each update faults its large tensors in again, page by page."""
+    """Makes malloc keep up to 256 MB of freed memory, so that each update's tensors cause no page faults."""
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 256 * MB)
     libc.mallopt(M_MMAP_THRESHOLD, 32 * MB)
 
 
 class MemoryWatch:
-    """Sets `excess` above `limit_mb`. With no limit, it does so if it has grown and `node_is_full`."""
+    """Detects that a runner uses too much memory, and describes that in `excess`.
+
+    Too much means more than `limit_mb` or, with no limit, that the runner has grown and `node_is_full()`.
+    """
 
     def __init__(self, tree: ProcessTree, limit_mb: float | None, node_is_full: Callable[[], bool]) -> None:
         self._tree, self._limit_mb, self._node_is_full = tree, limit_mb, node_is_full
@@ -32,7 +35,7 @@ class MemoryWatch:
         self.excess = ""
 
     def megabytes(self) -> float:
-        """The memory in use, without mapped files and shared memory, which each process would count."""
+        """The private memory of the process and its children, leaving out mapped files and shared memory."""
         total = 0
         for pid in [os.getpid(), *self._tree.members()]:
             with suppress(psutil.Error):
@@ -41,18 +44,18 @@ class MemoryWatch:
         return total / MB
 
     def settle(self) -> float:
-        """Returns the megabytes in use, from which growth counts. Call it once everything is loaded."""
+        """Records and returns the baseline MB for measuring growth. Call it once everything is loaded."""
         self._settled_mb, self.excess = self.megabytes(), ""
         return self._settled_mb
 
     def look(self) -> None:
         """Updates `excess`, rarely enough to cost about 1% of a core."""
-        start, cpu = time.monotonic(), time.thread_time()  # waiting for a busy core is no cost
+        start, cpu = time.monotonic(), time.thread_time()  # CPU time, so that a busy machine does not count
         if self._settled_mb is None or self.excess or start < self._next_check:
             return
         if self._limit_mb is not None:
             if (used := self.megabytes()) > self._limit_mb:
-                self.excess = f"It took {used:,.0f} MB, above runner_memory_limit_mb={self._limit_mb:g}."
+                self.excess = f"It used {used:,.0f} MB, above runner_memory_limit_mb={self._limit_mb:g}."
         elif self._node_is_full() and (used := self.megabytes()) > GROWTH * self._settled_mb:
             growth = f"from {self._settled_mb:,.0f} to {used:,.0f} MB"
             self.excess = f"It grew {growth}, and its node is nearly full."

@@ -1,4 +1,4 @@
-"""Keeping what envs do to their process from reaching the trainer, which may share it."""
+"""Isolates the trainer from global state that envs change, such as torch's default dtype or grad mode."""
 
 import random
 import sys
@@ -13,7 +13,7 @@ from marl.processes.signals import keeping_handlers
 
 
 class ProcessState(NamedTuple):
-    """The switches that libraries often set for a whole process or thread."""
+    """The global settings that libraries often change for a whole process or thread."""
 
     has_gradients: bool
     dtype: torch.dtype
@@ -23,12 +23,12 @@ class ProcessState(NamedTuple):
 
     @classmethod
     def now(cls) -> Self:
-        """As they are."""
+        """Reads the current settings."""
         defaults = torch.get_default_dtype(), torch.get_default_device()
         return cls(torch.is_grad_enabled(), *defaults, torch.get_num_threads(), list(sys.argv))
 
     def apply(self) -> None:
-        """Sets them."""
+        """Makes these the current settings."""
         if (now := self.now()) == self:
             return
         torch.set_grad_enabled(self.has_gradients)
@@ -41,15 +41,15 @@ class ProcessState(NamedTuple):
 
 
 class ProcessStateGuard:
-    """One runner's two states of the process. The envs find theirs as they left it."""
+    """Keeps one ProcessState for the trainer and another for the envs, and switches between them."""
 
     def __init__(self) -> None:
-        self._trainer: ProcessState | None = None  # while the envs' is in force
-        self._changes: dict[str, object] = {}  # where the envs' differs
+        self._trainer: ProcessState | None = None  # saved while the envs' state is active
+        self._changes: dict[str, object] = {}  # the fields that the envs have changed
 
     @contextmanager
     def for_envs(self) -> Iterator[None]:
-        """The envs' state, for a block. NumPy's error mode and the handlers of signals are put back too."""
+        """Switches to the envs' state for a block. Also restores signal handlers and NumPy's error mode."""
         if self._trainer:
             yield
             return
@@ -67,7 +67,7 @@ class ProcessStateGuard:
 
     @contextmanager
     def for_trainer(self) -> Iterator[None]:
-        """The trainer's state, for a block within `for_envs`."""
+        """Switches back to the trainer's state for a block inside `for_envs`."""
         assert self._trainer is not None
         theirs = ProcessState.now()
         self._trainer.apply()
@@ -79,7 +79,7 @@ class ProcessStateGuard:
 
 @contextmanager
 def own_generators(entropy: Sequence[int], device: torch.device) -> Iterator[None]:
-    """Seeds the global generators for a block, and puts them back. An env may seed them at every reset."""
+    """Seeds the global random generators for a block, then restores them, since envs may use them too."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     on_gpu = torch.cuda.default_generators[device.index :][:1] if device.type == "cuda" else ()
     with ExitStack() as undo:

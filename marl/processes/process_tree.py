@@ -1,4 +1,4 @@
-"""A set of processes and all that they start. It imports only the standard library, for the reaper."""
+"""Tracks a set of processes and their descendants. Standard library only, since the reaper imports it."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 GRACE_S = 3.0  # between SIGTERM and SIGKILL
-# Shared by all of a Python process, and ends by itself once it has cleaned up.
+# Never kill this one: the whole Python process shares it, and it exits by itself after cleaning up.
 SPARED = b"multiprocessing.resource_tracker"
 
 
@@ -18,13 +18,13 @@ class Entry(NamedTuple):
     state: str
     parent: int
     session: int
-    started: int  # tells a process from a later one with the same pid
+    started: int  # distinguishes a process from a later one with the same pid
 
 
 def entry_of(pid: int) -> Entry | None:
     """A process's entry, or None if it has ended."""
     fields = _read(pid, "stat").rpartition(b")")[2].split()
-    if not fields or (fields[0] in (b"Z", b"X") and fields[17] == b"1"):  # its other threads may outlive it
+    if not fields or (fields[0] in (b"Z", b"X") and fields[17] == b"1"):  # a zombie with no live threads
         return None
     return Entry(fields[0].decode(), int(fields[1]), int(fields[3]), int(fields[19]))
 
@@ -36,15 +36,16 @@ def process_table() -> dict[int, Entry]:
 
 
 class ProcessTree:
-    """A member was adopted, descends from a member, is in a member's own session, or inherited `mark`.
+    """A group of processes to be killed together.
 
-    `mark` is the name of an environment variable.
+    A process is a member if it was adopted, descends from a member, is in a session that a member leads, or
+    has inherited the environment variable named `mark`.
     """
 
     def __init__(self, mark: str = "") -> None:
         self.mark = mark or f"MARL_BROOD_{os.urandom(8).hex()}"
         self.known: dict[int, int] = {}  # start times, by pid
-        self._leaders: dict[int, int] = {}  # likewise; a session outlives its leader
+        self._leaders: dict[int, int] = {}  # session leaders' start times; a session outlives its leader
         self._lock = threading.RLock()
 
     def adopt(self, pid: int, started: int | None = None) -> None:
@@ -66,7 +67,7 @@ class ProcessTree:
             return [pid for pid in self.follow(table) if SPARED not in _read(pid, "cmdline")]
 
     def follow(self, table: dict[int, Entry]) -> list[int]:
-        """Adds descendants while their parents still identify them, and returns all the members' pids."""
+        """Adds the members' descendants, before they can be orphaned, and returns every member's pid."""
         with self._lock:
             alive = {(pid, entry.started) for pid, entry in table.items()}
             known = {pid: started for pid, started in self.known.items() if (pid, started) in alive}
@@ -89,7 +90,7 @@ class ProcessTree:
                 known |= found
 
     def end(self, gently: bool = True) -> None:
-        """Ends every member, `gently` by SIGTERM first. It repeats, since a dying one may start another."""
+        """Kills every member, with SIGTERM first if `gently`. Repeats, in case a dying one starts another."""
         kills = [signal.SIGKILL] * 3
         for number in [signal.SIGTERM, *kills] if gently else kills:
             if not (members := self.members()):
@@ -97,7 +98,7 @@ class ProcessTree:
             for pid in members:
                 with suppress(OSError):
                     os.kill(pid, number)
-                    os.kill(pid, signal.SIGCONT)  # a stopped process would sit on a SIGTERM
+                    os.kill(pid, signal.SIGCONT)  # a stopped process would not handle SIGTERM
             deadline = time.monotonic() + GRACE_S
             while any(map(entry_of, members)) and time.monotonic() < deadline:
                 time.sleep(0.005)

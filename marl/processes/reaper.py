@@ -1,4 +1,4 @@
-"""A small process that ends its owner's process trees once the owner is dead, and the owner if it freezes.
+"""The reaper: a small process that kills its owner's children if the owner dies, and the owner if it freezes.
 
 It imports only the standard library and process_tree.py. reaper_client.py starts it, and sends it JSON lines.
 """
@@ -23,13 +23,13 @@ class Reaper:
     def __init__(self, owner: int, started: int) -> None:
         self._owner, self._started = owner, started
         self._trees: dict[str, ProcessTree] = {}
-        self._heartbeat: dict[str, Any] = {"patience_s": math.inf, "stopped_s": math.inf}
+        self._heartbeat: dict[str, Any] = {"timeout_s": math.inf, "stopped_s": math.inf}
         self._silence_s, self._next_scan, self._unread = 0.0, 0.0, b""
-        self._running_at_s = 0.0  # how long the silence was when the owner was last seen not stopped
+        self._running_at_s = 0.0  # `_silence_s` when the owner was last seen running
 
     def run(self) -> None:
         """Follows the trees until the owner is gone, and then ends them."""
-        # The pipe alone would not do: a forked child keeps it open.
+        # Waiting for EOF on the pipe is not enough, since a forked child keeps it open.
         while self._listen() and (owner := entry_of(self._owner)) and owner.started == self._started:
             self._kill_if_frozen(owner)
             if (start := time.monotonic()) > self._next_scan:
@@ -42,7 +42,7 @@ class Reaper:
 
     def _listen(self) -> bool:
         if not select.select([0], [], [], TICK_S)[0]:
-            self._silence_s += TICK_S  # not the clock: a suspended job has not frozen
+            self._silence_s += TICK_S  # count ticks, not wall time: a suspended job has not frozen
             return True
         received = os.read(0, 1 << 16)
         *lines, self._unread = (self._unread + received).split(b"\n")
@@ -63,7 +63,7 @@ class Reaper:
         if owner.state != "T":
             self._running_at_s = self._silence_s
         stopped_s = self._silence_s - self._running_at_s
-        if stopped_s > self._heartbeat["stopped_s"] or self._silence_s > self._heartbeat["patience_s"]:
+        if stopped_s > self._heartbeat["stopped_s"] or self._silence_s > self._heartbeat["timeout_s"]:
             with suppress(OSError, TypeError), open(self._heartbeat["crash_reason"], "w") as file:
                 file.write(f"It was frozen for {self._silence_s:.0f} s, past step_timeout_s.")
             with suppress(OSError):

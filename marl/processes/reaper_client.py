@@ -16,10 +16,10 @@ _trees: dict[str, ProcessTree] = {}
 
 
 def watch(tree: ProcessTree) -> None:
-    """Has the reaper end `tree` when this process ends. Call it again after adopting more."""
+    """Tells the reaper to kill `tree` when this process ends. Call it again after adopting processes."""
     _trees[tree.mark] = tree
     known = list(tree.known.items())
-    for start in range(0, len(known) or 1, 100):  # so that a line is written whole or not at all
+    for start in range(0, len(known) or 1, 100):  # short lines, so that each write is atomic
         _send({"mark": tree.mark, "known": known[start : start + 100]})
 
 
@@ -29,10 +29,10 @@ def forget(tree: ProcessTree) -> None:
         _send({"forget": tree.mark})
 
 
-def heartbeat(patience_s: float, stopped_s: float, crash_reason: Path | None) -> None:
-    """Has this process killed unless another comes within `patience_s`, or once stopped for `stopped_s`."""
+def heartbeat(timeout_s: float, stopped_s: float, crash_reason: Path | None) -> None:
+    """Tells the reaper to kill this process after `timeout_s` with no heartbeat, or `stopped_s` stopped."""
     note = str(crash_reason) if crash_reason else None
-    _send({"heartbeat": {"patience_s": patience_s, "stopped_s": stopped_s, "crash_reason": note}})
+    _send({"heartbeat": {"timeout_s": timeout_s, "stopped_s": stopped_s, "crash_reason": note}})
 
 
 def _send(message: dict[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""The signals that ask a run to stop."""
+"""Handling of the signals that ask a run to stop: SIGINT, SIGTERM and SIGHUP."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delays those signals until the block has ended."""
+    """Delays the stop signals until the block has ended."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -31,7 +31,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def keeping_handlers() -> Iterator[None]:
-    """Puts their handlers back after a block, in which other code may set its own, even from C."""
+    """Restores the stop signals' handlers after a block, even if C code replaced them."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {each: signal.getsignal(each) for each in STOPS if is_main}
     try:

@@ -1,4 +1,4 @@
-"""Deadlines for code that may hang. It is interrupted first; if that fails, its process ends."""
+"""Timeouts for code that may hang. The code is interrupted first; if that fails, its process exits."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from marl.processes import reaper_client
 TICK_S = 0.1
 GRACE_S = 3.0  # for interrupted code to return
 _timers: list["Timer"] = []
-on_progress: list[Callable[[], object]] = []  # in an env's own process, whose runner keeps the time
+on_progress: list[Callable[[], object]] = []  # lets an env process extend its runner's timer
 
 
 class Overdue(EnvError):
@@ -25,11 +25,11 @@ class Overdue(EnvError):
 
 
 class Stuck(BaseException):
-    """Follows an Overdue that an `except Exception` swallowed."""
+    """Raised when an `except Exception` has swallowed an Overdue, and the call still has not returned."""
 
 
 class Timer:
-    """Times the calls of one thread. Without `on_expiry`, they are interrupted by a signal."""
+    """Times one thread's calls. An overdue call triggers `on_expiry`, or else is interrupted by a signal."""
 
     def __init__(self, name: str, on_expiry: Callable[[Overdue], None] | None) -> None:
         self.name, self.on_expiry = name, on_expiry
@@ -42,21 +42,21 @@ class Timer:
         self.thread, self.due = threading.get_ident(), time.monotonic() + limit_s
 
     def stop(self) -> None:
-        """Ends the timing."""
+        """Stops timing the current call."""
         self.due = math.inf
 
     def renew(self) -> None:
-        """Gives a running call its whole time again."""
+        """Restarts the running call's time limit."""
         if self.due < math.inf:
             self.due = time.monotonic() + self._limit_s
 
     def message(self) -> str:
-        """A sentence on which limit was passed."""
+        """A sentence that says which time limit was exceeded."""
         return f"{self._activity.capitalize()} took more than {self._setting}={self._limit_s:g}."
 
 
 def progress() -> None:
-    """Gives this thread's call its whole time again, during a wait that has a limit of its own."""
+    """Restarts the time limit of this thread's call. Use it during a wait that has its own timeout."""
     for timer in list(_timers):
         if timer.thread == threading.get_ident():
             timer.renew()
@@ -66,14 +66,14 @@ def progress() -> None:
 
 
 def extend(seconds: float) -> None:
-    """Leaves a wait out of this thread's call."""
+    """Adds `seconds` to the deadline of this thread's call."""
     for timer in list(_timers):
         if timer.thread == threading.get_ident():
             timer.due += seconds
 
 
 class Watchdog:
-    """A thread that enforces deadlines. With `crash_reason`, it ends a stuck process and writes why there."""
+    """A thread that enforces timers. Given a `crash_reason` file, it kills a stuck process and says why."""
 
     def __init__(
         self, step_s: float | None = None, start_s: float | None = None, crash_reason: Path | None = None
@@ -83,13 +83,13 @@ class Watchdog:
         self._own: list[Timer] = []
         self._interrupted: Timer | None = None
         self._armed = False
-        self._patient: list[None] = []  # a count that threads can change without a lock
+        self._starting: list[None] = []  # a counter that threads can change without a lock
         self._closed = threading.Event()
 
-    def start(self, patient: bool = False) -> None:
-        """Starts the thread. With `patient`, start-up's limit on a freeze holds for good."""
-        if patient:
-            self._patient.append(None)
+    def start(self, always_starting: bool = False) -> None:
+        """Starts the thread. With `always_starting`, the longer start-up limit on a freeze always applies."""
+        if always_starting:
+            self._starting.append(None)
         if self._crash_file:
             with suppress(OSError):
                 self._crash_file.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ class Watchdog:
             self.discard(timer)
 
     def timer(self, name: str, on_expiry: Callable[[Overdue], None] | None = None) -> Timer:
-        """A new timer, which is watched if there is any limit."""
+        """Creates a timer, which is enforced if either time limit is set."""
         timer = Timer(name, on_expiry)
         if self.step_s < math.inf or self.start_s < math.inf:
             self._own.append(timer)
@@ -117,7 +117,10 @@ class Watchdog:
 
     @contextmanager
     def armed(self) -> Iterator[None]:
-        """Lets a signal interrupt sleeps, sockets and locks. That needs the main thread, which Ray uses."""
+        """Lets SIGALRM interrupt blocking calls in the block.
+
+        Works only on the main thread, as in Ray actors.
+        """
         if self._armed or threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -129,15 +132,15 @@ class Watchdog:
             signal.signal(signal.SIGALRM, earlier)
 
     @contextmanager
-    def patient(self) -> Iterator[None]:
-        """Allows start-up's longer freeze, since an import may keep even the watchdog from running."""
-        self._patient.append(None)
+    def starting_up(self) -> Iterator[None]:
+        """Applies the longer start-up limit on a freeze, since an import can block even this thread."""
+        self._starting.append(None)
         self._heartbeat()
         try:
             yield
         finally:
-            self._patient.pop()
-            self._heartbeat()  # or a freeze before the next one would get start-up's patience
+            self._starting.pop()
+            self._heartbeat()  # so that the shorter limit applies again at once
 
     def _interrupt(self, number: int, frame: object) -> None:
         timer, self._interrupted = self._interrupted, None
@@ -180,5 +183,5 @@ class Watchdog:
 
     def _heartbeat(self) -> None:
         if self._crash_file and not self._closed.is_set():
-            patience_s = max(self.start_s if self._patient else 0, self.step_s) + 2 * GRACE_S
-            reaper_client.heartbeat(patience_s, self.step_s, self._crash_file)
+            timeout_s = max(self.start_s if self._starting else 0, self.step_s) + 2 * GRACE_S
+            reaper_client.heartbeat(timeout_s, self.step_s, self._crash_file)

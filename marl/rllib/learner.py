@@ -71,7 +71,7 @@ class TeamLearner(LearnerInternals, TorchLearner):
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
         self._optimised: set[str] = set()
         if self.config.num_learners:  # only to be ended if it is stopped; an update may take any time
-            Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
+            Watchdog(settings.step_timeout_s, None, Path(os.devnull)).start(always_starting=True)
         Learner.build(self)  # TorchLearner's would choose the device again, and wrap the modules for DDP
 
     def configure_optimizers_for_module(self, module_id: str, config: object = None) -> None:

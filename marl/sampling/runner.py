@@ -372,7 +372,7 @@ class Runner(ABC):
     def _sampler(self, evaluation: bool) -> AnySampler:
         """The sampler of the training or the evaluation envs, which are built at first use."""
         if evaluation not in self._samplers:
-            with self._calling_envs(), ExitStack() as stack, self._monitor.watchdog.patient():
+            with self._calling_envs(), ExitStack() as stack, self._monitor.watchdog.starting_up():
                 try:
                     self._samplers[evaluation] = self._open_sampler(evaluation, stack), stack.pop_all()
                 except Exception as error:

@@ -1,4 +1,4 @@
-"""Starting and ending simulator programs, and talking UnrealCV to them."""
+"""Starts and stops simulator programs, and talks to them over UnrealCV."""
 
 from marl.simulators.client import UnrealCVClient
 from marl.simulators.images import decode_image

@@ -1,4 +1,4 @@
-"""An UnrealCV client that keeps its deadlines and never hands out another request's reply."""
+"""An UnrealCV client that enforces timeouts, and never returns a late reply to the wrong request."""
 
 import socket
 import time
@@ -12,20 +12,27 @@ from marl.simulators.ports import launches
 from marl.simulators.protocol import FrameReader, frame
 from marl.simulators.unix_sockets import STOCK_PATH, unix_sockets
 
-Reply = Any  # str or bytes, as the command decides
+Reply = Any  # str or bytes, depending on the command
 ID_LIMIT = 10**8  # old servers allow 8 digits
-BATCH_LIMIT = 31  # a server takes 32 requests a tick, and `vbatch` is one
+BATCH_LIMIT = 31  # a server handles 32 requests per tick, and `vbatch` itself is one
 BINARY_FORMATS = (" png", " bmp", " npy")
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
-MOVE_S = 10.0  # for a server to get from TCP to its Unix socket
+MOVE_S = 10.0  # how long a server may take to switch from TCP to its Unix socket
 POLL_S = 0.05
 
 
 class UnrealCVClient:
-    """One connection. Replies are `str`, or `bytes` for images; an `error` reply raises UnrealCVError.
+    """A connection to an UnrealCV server. Use it as a context manager, or call `close`.
 
-    A server listens before its level has loaded, so the greeting and the first reply may each take
-    `start_timeout_s`. That defaults to the one of the `Simulator` that is starting on this port, if any.
+    Replies are `str`, or `bytes` for images. An `error` reply or a lost connection raises UnrealCVError, and
+    a late reply raises UnrealCVTimeout.
+
+    Args:
+        port: The server's port, such as `Simulator.port`.
+        host: The server's host.
+        timeout_s: How long to wait for a reply.
+        start_timeout_s: How long to wait for the greeting, and again for the first reply, since a server
+            listens before its level has loaded. Defaults to that of the `Simulator` starting on this port.
     """
 
     def __init__(
@@ -51,7 +58,7 @@ class UnrealCVClient:
                 self._open(host, port, greeting_s)
                 break
             except UnrealCVError as error:
-                # One that is known to be running may be between its two sockets.
+                # A simulator that is still running may be switching from TCP to its Unix socket.
                 lost = isinstance(error.__context__, ConnectionError)
                 if not (lost and launch and time.monotonic() < give_up and not launch.ended()):
                     raise
@@ -61,11 +68,14 @@ class UnrealCVClient:
             launch.greeted = True
 
     def request(self, command: str) -> Reply:
-        """The reply to one command."""
+        """Sends one command and returns its reply."""
         return self._receive(self._send([command]), [command])[0]
 
     def request_batch(self, commands: Sequence[str]) -> list[Reply]:
-        """The replies in order, for one round trip. Up to 31 share a tick, if the server knows `vbatch`."""
+        """Sends several commands together and returns their replies in order.
+
+        Up to 31 commands take one round trip, and run in the same tick if the server supports `vbatch`.
+        """
         return self.submit_batch(commands)()
 
     def submit_batch(self, commands: Sequence[str]) -> Callable[[], list[Reply]]:
@@ -78,7 +88,7 @@ class UnrealCVClient:
         now, later = list(commands[:BATCH_LIMIT]), list(commands[BATCH_LIMIT:])
         if not now:
             return list
-        # The reply to `vbatch` is passed over: a server too old to know it still runs the commands.
+        # Ignore the reply to `vbatch`: a server too old to know it still runs the commands.
         ids = self._send([f"vbatch {len(now)}", *now])[1:]
 
         def replies() -> list[Reply]:
@@ -144,7 +154,7 @@ class UnrealCVClient:
                     )
                 id = int(digits)
                 self._unanswered.remove(id)
-                if id in wanted:  # else it is late, and its request has already failed
+                if id in wanted:  # otherwise it is a late reply to a request that already timed out
                     bodies[id] = bytes(payload[len(digits) + 1 :])
         if self._launch:
             self._launch.answered = True
@@ -155,7 +165,7 @@ class UnrealCVClient:
 
     def _read(self, deadline: float, starting: bool) -> memoryview:
         while starting and time.monotonic() + POLL_S < deadline:
-            watchdog.progress()  # a level that loads is no hung step
+            watchdog.progress()  # a level that is loading must not count as a hung step
             with suppress(TimeoutError):
                 return self._reader.read(time.monotonic() + POLL_S)
         return self._reader.read(deadline)
@@ -185,7 +195,7 @@ class UnrealCVClient:
 
 
 def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
-    """A connection by TCP, or by the Unix socket that a Linux server moves to after its first client."""
+    """Connects by TCP, or else to the Unix socket that a Linux server switches to after its first client."""
     try:
         connection = socket.create_connection((host, port), timeout_s)
     except ConnectionRefusedError:
@@ -199,8 +209,8 @@ def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
                 return local.dup()
         raise
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # A listener that closes during the handshake may send no reset. The server speaks first, so only a
-    # probe finds that out.
+    # A listener that closes during the handshake may send no reset. We only wait for its greeting and send
+    # nothing, so only a keepalive probe detects that.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
     return connection

@@ -1,4 +1,4 @@
-"""Closing a simulator's port to other machines. UnrealCV binds every interface, and asks for no password."""
+"""Closes a simulator's port to other machines. UnrealCV binds every interface and has no authentication."""
 
 import ctypes
 import ipaddress
@@ -13,9 +13,9 @@ PIDFD_OPEN, PIDFD_GETFD = 434, 438  # system calls, on x86 and ARM alike; few C 
 
 
 def keep_to_loopback(port: int, ours: Collection[int]) -> None:
-    """Ties each listener on `port` that has every address to loopback. `ours` are the simulator's pids.
+    """Restricts wildcard listeners on `port` to loopback. `ours` are the simulator's pids.
 
-    Raises OSError if one stays open.
+    Raises OSError if a listener is still reachable from outside.
     """
     for each in psutil.net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port:
@@ -25,12 +25,12 @@ def keep_to_loopback(port: int, ours: Collection[int]) -> None:
             if each.pid is None or each.pid not in ours:
                 raise OSError("a process that the simulator did not start holds the port")
             if not address.is_unspecified:
-                raise OSError(f"it has chosen the address {address}")
+                raise OSError(f"it is bound to the address {address}")
             _tie(each.pid, each.fd)
 
 
 def _tie(pid: int, descriptor: int) -> None:
-    """Through a duplicate of the process's own socket, which shares its options."""
+    """Binds another process's socket to loopback, by setting an option on a duplicate of its descriptor."""
     libc = ctypes.CDLL(None, use_errno=True)
 
     def checked(result: int) -> int:
@@ -41,5 +41,5 @@ def _tie(pid: int, descriptor: int) -> None:
     with ExitStack() as undo:
         undo.callback(os.close, process := checked(libc.syscall(PIDFD_OPEN, pid, 0)))
         undo.callback(os.close, listener := checked(libc.syscall(PIDFD_GETFD, process, descriptor, 0)))
-        # Not through a socket object, which may change whether the simulator's own calls block.
+        # Avoid a Python socket object, which could change the socket's blocking mode for the simulator.
         checked(libc.setsockopt(listener, socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo", 2))

@@ -19,14 +19,22 @@ def bmp_header(width: int, height: int) -> bytes:
 
 
 def plugin_bmp_header(width: int, height: int) -> bytes:
-    """The 58 bytes before the plugin's pixels: a header, and a byte count that the header leaves out."""
+    """The 58 bytes before the pixels in UnrealCV's BMP: the header, then a nonstandard byte count."""
     return bmp_header(width, height) + BYTE_COUNT.pack(4 * width * height)
 
 
 def decode_image(reply: bytes) -> np.ndarray:
-    """A `bmp` or `png` reply as uint8 `[height, width, 4]` in BGRA order, or an `npy` reply as it is.
+    """Decodes an UnrealCV image reply.
 
-    UnrealCV's BMP is not copied, so that array is read-only.
+    Args:
+        reply: The reply to a command that ends in `bmp`, `png` or `npy`.
+
+    Returns:
+        For `bmp` and `png`, uint8 `[height, width, 4]` in BGRA order. UnrealCV's BMP is not copied, so that
+            array is read-only. For `npy`, the stored array.
+
+    Raises:
+        UnrealCVError: The reply is truncated, or is not an image.
     """
     if reply.startswith(b"\x93NUMPY"):
         try:

@@ -1,4 +1,4 @@
-"""The port in `unrealcv.ini`, for builds that take no flag. All their instances share that one file."""
+"""Sets the port in `unrealcv.ini`, for builds with no port flag. All instances of a build share that file."""
 
 import fcntl
 import os
@@ -14,23 +14,23 @@ from marl.files import replacing
 from marl.processes import watchdog
 
 SECTION = "[UnrealCV.Core]"
-DEFAULT_SIZE = {"width": "640", "height": "480"}  # the plugin's own
+DEFAULT_SIZE = {"width": "640", "height": "480"}  # the plugin's defaults
 
 
 @contextmanager
 def port_in(ini: Path, port: int) -> Iterator[None]:
-    """Names `port` in the file for this block, and then puts back the file that was found, or none.
+    """Sets `port` in the ini file for a block, then restores the original file, or deletes it if it is new.
 
-    No other launch changes it meanwhile, so stay in the block until the program listens or has ended.
+    The file is locked against other launches, so stay in the block until the program listens or has exited.
     """
     ini = Path(os.path.realpath(ini))
     if not ini.parent.is_dir() or ini.is_dir():
         raise SimulatorError(
             f"`ini` should name the unrealcv.ini beside the binary, but {ini} cannot be a file."
         )
-    # The file itself is set aside, so that its owner, mode, times and hard links come back too.
+    # Rename the original instead of copying it, to preserve its owner, mode, times and hard links.
     original = ini.with_name(f"{ini.name}.marl-original")
-    with _locked_file(ini.with_name(f"{ini.name}.lock")) as lock_file:  # it records the patch
+    with _locked_file(ini.with_name(f"{ini.name}.lock")) as lock_file:  # holds a copy of the patch
         if abandoned := lock_file.read():
             _recover(ini, original, abandoned)
         found = ini.exists()
@@ -63,7 +63,10 @@ def _recover(ini: Path, original: Path, patched: bytes) -> None:
 
 @contextmanager
 def _locked_file(path: Path) -> Iterator[BinaryIO]:
-    """A locked file that is deleted afterwards. It lies beside the ini, since nodes may share that folder."""
+    """Locks `path` for a block, then deletes it.
+
+    A file lock also works between nodes that share the folder.
+    """
     while True:
         with path.open("a+b", buffering=0) as file:
             if _holds(file, path):
@@ -73,25 +76,25 @@ def _locked_file(path: Path) -> Iterator[BinaryIO]:
                 finally:
                     path.unlink(missing_ok=True)
                 return
-        watchdog.progress()  # the one ahead has a deadline of its own
+        watchdog.progress()  # the lock's holder has its own deadline
         time.sleep(0.05)
 
 
 def _holds(file: BinaryIO, path: Path) -> bool:
     with suppress(BlockingIOError, FileNotFoundError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # else its last holder deleted it
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # False if the last holder deleted it
     return False
 
 
 def _read(ini: Path) -> str:
     content = ini.read_bytes()
-    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # Unreal saves UTF-16 at times, and reads either
+    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # Unreal sometimes saves UTF-16
     return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _with_port(text: str, port: int) -> str:
-    """The text with `port`. The official launcher needs Port, Width and Height on lines 2 to 4, unspaced."""
+    """Sets `port` in the ini text. The official launcher needs Port, Width and Height on lines 2 to 4."""
     size, section = dict(DEFAULT_SIZE), ""
     own: list[str] = []
     others: list[str] = []

@@ -1,4 +1,4 @@
-"""Ports that stay ours until a simulator binds them, and what this process has started on them."""
+"""Reserves ports for simulators, and tracks the simulators that this process is starting on them."""
 
 import random
 import socket
@@ -17,7 +17,7 @@ INI_PORTS = range(9100, 10000)
 
 @dataclass
 class Launch:
-    """How far a simulator's start has come. Its port opens before its level has loaded."""
+    """A simulator's start-up progress. Its port opens before its level has loaded."""
 
     start_timeout_s: float
     ended: Callable[[], bool]
@@ -49,12 +49,12 @@ class PortLease:
         raise SimulatorError(f"Found no free port from {ports.start} to {ports.stop - 1}.")
 
     def release(self) -> None:
-        """Lets others choose the port."""
+        """Makes the port available to other processes."""
         self._lock.close()
 
 
 def is_listening(port: int) -> bool:
-    """Whether the kernel lists a listener. A trial connection would use up an UnrealCV server's only one."""
+    """Whether anything listens on `port`. Asks the kernel, since UnrealCV accepts only one TCP connection."""
     return any(
         connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port
         for connection in psutil.net_connections("tcp")

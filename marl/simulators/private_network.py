@@ -1,6 +1,7 @@
-"""A network that has only its own loopback, for programs that bind their ports on every interface.
+"""A network namespace with only loopback, for programs that bind their ports on every interface.
 
-It is also run as a script, without site-packages: a process with threads cannot change its user namespace.
+This file also runs as a script, without site-packages, since a threaded process cannot change its user
+namespace.
 """
 
 import ctypes
@@ -13,29 +14,29 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMESPACES = {"user": 0x10000000, "net": 0x40000000}  # clone's flags, in the order of entering
+NAMESPACES = {"user": 0x10000000, "net": 0x40000000}  # clone flags, in the order that they are entered
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 SCRIPT = [sys.executable, "-I", "-S", os.path.abspath(__file__)]
 
 
 class PrivateNetwork:
-    """A network namespace that lasts until `close`. Raises OSError where the system allows none."""
+    """A network namespace that lasts until `close`. Raises OSError if the system does not allow one."""
 
     def __init__(self) -> None:
         pipe = subprocess.PIPE
         with subprocess.Popen(SCRIPT, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as maker:
             assert maker.stdout is not None
             if not (kinds := maker.stdout.readline().split()):
-                raise OSError(maker.communicate()[1].strip() or f"its maker ended with {maker.returncode}")
+                raise OSError(maker.communicate()[1].strip() or f"its helper exited with {maker.returncode}")
             # The handles keep the namespaces alive, so no process has to.
             self._handles = [os.open(f"/proc/{maker.pid}/ns/{kind}", os.O_RDONLY) for kind in kinds]
 
     def command(self, *words: str) -> list[str]:
-        """A command that becomes this one, inside the network."""
+        """Wraps a command so that it runs inside the namespace."""
         return [*SCRIPT, ",".join(f"/proc/{os.getpid()}/fd/{handle}" for handle in self._handles), *words]
 
     def close(self) -> None:
-        """Lets the network end with its last program. Safe to call again."""
+        """Releases the namespace, which ends when its last program does. Safe to call again."""
         while self._handles:
             os.close(self._handles.pop())
 
@@ -55,12 +56,12 @@ def _raise_loopback() -> None:
 
 
 def _make() -> None:
-    """Moves into a new network, names the namespaces that this took, and waits while they are opened."""
+    """Enters a new network namespace, prints the kinds created, and waits for the parent to open them."""
     user, group, kinds = os.geteuid(), os.getegid(), ["net"]
     try:
         _unshare(kinds)
         _raise_loopback()
-    except OSError:  # the right to make one comes with a user namespace of one's own
+    except OSError:  # without privileges, create a user namespace first
         _unshare(kinds := list(NAMESPACES))
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, text in maps.items():
@@ -71,10 +72,10 @@ def _make() -> None:
 
 
 def _enter(paths: str, *command: str) -> None:
-    # All are opened first, since the owner's handles cannot be read from inside a user namespace.
+    # Open them all first: the parent's descriptors are unreadable from inside a user namespace.
     for handle in [os.open(path, os.O_RDONLY) for path in paths.split(",")]:
         _call("setns", handle, 0)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and would pass on so
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would inherit that
         signal.signal(number, signal.SIG_DFL)
     os.execv(command[0], command)
 

@@ -1,4 +1,4 @@
-"""One simulator program, from launch to a clean end."""
+"""Runs a simulator program, and makes sure that it and its child processes are stopped afterwards."""
 
 import atexit
 import os
@@ -27,14 +27,27 @@ _running: list["Simulator"] = []
 
 
 class Simulator:
-    """Starts `command` and returns once the program listens on its port.
+    """Starts a simulator program, and returns once it listens on its port.
 
-    In `command` and in the values of `env`, `{port}` becomes a free port and `{gpu}` the renderer's number
-    for this runner's card. The program inherits the runner's CUDA_VISIBLE_DEVICES. Its output goes to
-    `log_path`. For a build that reads its port from a file, `ini` is that `unrealcv.ini`; it is left as it
-    was found. `start_timeout_s` is for the port to open, and again for the greeting and the first reply.
-    A BatchedEnv gives the `env_index` that this one serves, counted over its runner, to name the log.
-    A port that the program opens on every interface is tied to loopback, unless `open_port` is set.
+    The program inherits the runner's CUDA_VISIBLE_DEVICES. Use it as a context manager, or call `close`.
+
+    Args:
+        command: The command line. `{port}` is replaced with a free port, and `{gpu}` with the renderer's
+            index for this runner's GPU.
+        env: Extra environment variables. Their values may also use `{port}` and `{gpu}`.
+        cwd: The program's working directory.
+        ini: The `unrealcv.ini` of a build that reads its port from that file. It is restored afterwards.
+        start_timeout_s: How long to wait for the port to open, and again for the greeting and first reply.
+        env_index: In a BatchedEnv, the index within its runner of the env that this serves. It names the log.
+        open_port: Leave the port reachable from other machines. By default it is restricted to loopback.
+
+    Attributes:
+        port: The port that the program listens on.
+        pid: The program's process id.
+        log_path: The file that receives its output.
+
+    Raises:
+        SimulatorError: The program cannot be started, exits, or does not open its port in time.
     """
 
     def __init__(
@@ -60,7 +73,7 @@ class Simulator:
         program = _find_program(words[0])
         self._lease, self._tree, self._killed = PortLease(for_ini=bool(ini)), ProcessTree(), False
         self.port, self._owner = self._lease.port, os.getpid()
-        # The kernel cannot tell of one that is made as the program ends, or that a crash leaves.
+        # Guess these too: the kernel does not list a socket file that a crashed or exiting program leaves.
         self._socket_files = likely_files(self.port, [program, ini] if ini else [program])
         try:
             self._command = [program, *(_fill(word, self.port, here) for word in words[1:])]
@@ -72,7 +85,7 @@ class Simulator:
                     if not open_port:
                         self._keep_to_loopback()
                 except BaseException:
-                    self.close()  # before the ini is put back, since the plugin saves it as it starts
+                    self.close()  # before the ini is restored, since the plugin rewrites it at start-up
                     raise
             launches[self.port] = Launch(start_timeout_s, lambda: self._killed or self.ended())
         except BaseException as error:
@@ -84,7 +97,7 @@ class Simulator:
             raise
 
     def close(self) -> None:
-        """Ends the program and all that it started. Safe to call again."""
+        """Stops the program and every process that it started. Safe to call again."""
         if self not in _running or os.getpid() != self._owner:
             return
         launches.pop(self.port, None)
@@ -98,21 +111,21 @@ class Simulator:
             _running.remove(self)
 
     def kill(self) -> None:
-        """Ends the program at once, as for one that has frozen."""
+        """Kills the program and its child processes at once. Use it when the program has frozen."""
         self._killed = self._process.poll() is None
         self._note_socket_files()
         self._tree.end(gently=False)
 
     def ended(self) -> bool:
-        """Whether the program has gone, and not by `kill`."""
+        """Whether the program has exited by itself, as opposed to through `kill`."""
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.05)  # its sockets close a moment before it can be seen to have ended
+            self._process.wait(0.05)  # its sockets close just before its exit can be seen
         status = self._process.returncode
         # A launcher script may exit 0 and leave the real program running.
         return status is not None and not self._killed and (status != 0 or not self._tree.members())
 
     def status(self, name: str = "The simulator") -> str:
-        """A sentence on whether the program runs, or how it ended."""
+        """A sentence that says whether the program is running, or how it exited."""
         status = self._process.poll()
         if status is None or self._killed:
             return f"{name} was still running."
@@ -169,7 +182,7 @@ class Simulator:
             events.report(
                 "simulator_exposed",
                 f"Other machines can reach the simulator's port {self.port}, since {error}. Keep it behind a "
-                "firewall, or pass open_port=True if this is meant.",
+                "firewall, or pass open_port=True if this is intended.",
             )
 
     def _note_socket_files(self) -> None:
@@ -191,7 +204,7 @@ def all_simulators() -> list[Simulator]:
 
 
 def simulators_of(contexts: Sequence[Context]) -> list[Simulator]:
-    """The open simulators that were started under these very contexts."""
+    """The open simulators that were started under these context objects, compared by identity."""
     return [each for each in list(_running) if any(each._context is owner for owner in contexts)]
 
 
@@ -209,7 +222,7 @@ def _find_program(name: str) -> str:
         return os.path.abspath(found)
     if os.path.isfile(name):
         raise SimulatorError(f"The simulator {name} is not executable. Run: chmod +x {shlex.quote(name)}")
-    raise SimulatorError(f"Found no simulator {name!r}, on PATH or from the folder {os.getcwd()}.")
+    raise SimulatorError(f"Found no simulator {name!r}, on PATH or relative to {os.getcwd()}.")
 
 
 def _fill(text: str, port: int, here: Context) -> str:

@@ -17,7 +17,7 @@ def frame(*parts: bytes | memoryview) -> bytes:
 
 
 class FrameReader:
-    """Reads payloads from a socket. A timeout loses nothing: the next read goes on where it stopped."""
+    """Reads payloads from a socket. After a timeout, the next read continues where this one stopped."""
 
     def __init__(self, connection: socket.socket, max_payload: int = MAX_PAYLOAD) -> None:
         self._connection = connection
@@ -59,7 +59,7 @@ class FrameReader:
             self._start, self._end = 0, held
         while self._end - self._start < size:
             if deadline is not None:
-                # Never zero, which means non-blocking: what has arrived already is still read.
+                # Never zero, which would mean non-blocking. Past the deadline, buffered data is still read.
                 self._connection.settimeout(max(deadline - time.monotonic(), 1e-4))
             count = self._connection.recv_into(memoryview(self._buffer)[self._end :])
             if not count:

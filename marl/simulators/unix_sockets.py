@@ -1,4 +1,4 @@
-"""The Unix socket that a Linux server moves to once its first client has gone."""
+"""Finds and cleans up the Unix socket that a Linux UnrealCV server switches to after its first client."""
 
 import os
 from collections.abc import Iterable
@@ -13,12 +13,12 @@ LISTENING = "00010000"  # the kernel's flag
 
 
 def unix_sockets(port: int) -> list[str]:
-    """Where the server of this port listens: the stock path, or `PORT.socket` beside its binary.
+    """The Unix sockets of the server on `port`: the default path, or `PORT.socket` next to its binary.
 
-    The kernel is asked, since a launcher script or an attached server does not tell where the binary is.
+    This asks the kernel, because the binary's location is unknown behind a launcher script or when attaching.
     """
     names = (OWN_NAME.format(port=port), os.path.basename(STOCK_PATH.format(port=port)))
-    # Not by psutil, which loses a path with a space.
+    # psutil drops paths that contain a space.
     rows = [line.split(maxsplit=7) for line in os.fsdecode(Path("/proc/net/unix").read_bytes()).splitlines()]
     bound = [row[7] for row in rows if len(row) == 8 and row[3] == LISTENING]
     paths = [path for path in bound if os.path.basename(path) in names]
@@ -32,7 +32,7 @@ def unix_sockets(port: int) -> list[str]:
 
 
 def likely_files(port: int, neighbours: Iterable[str | os.PathLike[str]]) -> set[Path]:
-    """Where this port's socket may come to lie: at the stock path, or beside one of these files."""
+    """The paths where this port's socket may appear: the default one, and next to each of `neighbours`."""
     beside = {Path(file).expanduser().absolute().parent / OWN_NAME.format(port=port) for file in neighbours}
     return beside | {Path(STOCK_PATH.format(port=port))}
 

@@ -68,7 +68,7 @@ def test_a_sweep_packs_its_trials_outlives_a_failure_and_goes_on_after_an_interr
         assert not Path("out", trials()[2]["name"]).exists()
         first.send_signal(signal.SIGTERM)
         shown = first.communicate(timeout=120)[0]
-    assert first.returncode == 130 and "To go on: marl resume" in shown and "WARNING" not in shown, shown
+    assert first.returncode == 130 and "To continue: marl resume" in shown and "WARNING" not in shown, shown
     Path("slow").unlink()
     done = command("resume", "out", status=1, MARK=mark)
     assert "1 of 3 trials" in done.stderr and "no agents" in done.stderr and "Traceback" not in done.stderr

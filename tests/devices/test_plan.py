@@ -90,7 +90,7 @@ def test_pins():
     ("settings", "message"),
     [
         ({"devices": {"runners": [0, 2]}}, "2 GPUs are visible"),
-        ({"devices": {"runners": [0]}}, "one card for each of 2"),
+        ({"devices": {"runners": [0]}}, "one GPU for each of 2"),
         ({"devices": {"runners": [0, 1]}, "nodes": 2}, "2 nodes"),
         ({"devices": {"runners": [0, 0]}, "num_gpus_per_env_runner": 1}, "num_gpus_per_env_runner=0.5"),
         ({"devices": {"runners": [0, 1]}, "num_gpus_per_env_runner": 0}, "hold no GPU"),

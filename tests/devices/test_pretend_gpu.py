@@ -1,4 +1,4 @@
-"""What marl does on a GPU, on a pretend card that refuses mixed devices and counts each wait for it."""
+"""What marl does on a GPU, on a pretend GPU that refuses mixed devices and counts each wait for it."""
 
 import json
 import sys

@@ -59,7 +59,7 @@ def test_runners_share_one_nodes_gpu_so_that_the_learner_has_the_other_and_no_wa
             with built(config_for("ppo", address=address, simulated_gpus=2, **shares)) as trained:
                 nodes = trained.env_runner_group.foreach_env_runner(lambda runner: runner.location()[0])
                 assert len(set(nodes)) == 1 and trained.train()["learners"]
-            # Someone else takes half of each card. A whole one is free in sum, but on no node.
+            # Someone else takes half of each GPU. A whole one is free in sum, but on no node.
             assert ray.util.placement_group([{"GPU": 0.5}] * 2, "STRICT_SPREAD").wait(30)
             monkeypatch.setattr(scheduling, "SCHEDULING_TIMEOUT_S", 1)
             config = config_for(

@@ -112,7 +112,7 @@ def test_no_camera_gives_way_to_someone_who_is_not_there():
         ({"fewest_people": 8}, "at most `people`, which is 7"),
         ({"fewest_people": 2, "simulator": {"attach": [9000]}}, "reset that takes {people}"),
         ({"teacher": True, "aim": "learned"}, "needs `aim: rule`"),
-        ({"detector": "a:b", "box_noise": True}, "stands in for the `detector`"),
+        ({"detector": "a:b", "box_noise": True}, "either `box_noise` or `detector`"),
         ({"detector": {"threshold": 0.3}}, "name the detector in `model`"),
     ],
 )

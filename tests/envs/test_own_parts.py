@@ -76,7 +76,9 @@ def test_the_pawn_is_flown_if_that_is_asked_for_or_no_camera_can_be_spawned(runn
     with driver(count, first_camera=0) as asked:
         assert asked._cameras == range(count) and not caplog.text
     with driver(count, commands=no_spawn) as forced:
-        assert forced._cameras == range(count) and "the player's pawn, is flown" in caplog.text
+        assert (
+            forced._cameras == range(count) and "Falling back to camera 0, the player's pawn" in caplog.text
+        )
     with pytest.raises(ConfigError, match="vset /nothing"):
         driver(count + 1, commands=no_spawn)
 
@@ -106,7 +108,7 @@ def test_every_kind_of_pose_model_finds_the_same_pose(error_with):
     for file in ("script.pt", "fixed_batch.pt2", "pose.onnx"):
         assert error_with(model=file) == pytest.approx(expected, rel=0.02)
     assert error_with(model=pose_models.Heatmaps) == pytest.approx(expected, rel=0.1)
-    with pytest.raises(WeightsError, match=r"holds weights alone(.|\n)*load_model\(Net, weights=FILE\)"):
+    with pytest.raises(WeightsError, match=r"holds only weights(.|\n)*load_model\(Net, weights=FILE\)"):
         marl.load_model("weights.pth")
 
 

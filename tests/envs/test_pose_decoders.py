@@ -174,7 +174,7 @@ def test_the_hubs_vitpose_gets_cocos_expert_unless_another_is_named(experts):
     [
         (Bins, {}, "arguments do not fit .* missing a required argument: 'split'"),
         (Bins, {"arguments": {"split": 2, "splat": 1}}, "unexpected keyword argument 'splat'"),
-        ("pose.onnx", {"arguments": {"split": 2}}, "pose.onnx comes whole"),
+        ("pose.onnx", {"arguments": {"split": 2}}, "pose.onnx is a saved model"),
         (Bins, {"arguments": {"split": 2}, "cells": "udp"}, "gives heatmaps, but this gives bins"),
         (Anchors, {"joints": "coco17"}, r"YOLO's \[B, 56, anchors\]. It gave \[\[2, 14, 30\]\]"),
         (Anchors, {"inputs": {"dataset_index": 0}}, "`inputs` has any others"),

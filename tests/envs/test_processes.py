@@ -104,7 +104,7 @@ def test_values_cross_as_they_are_and_objects_are_let_go():
     [
         (
             "env=paced:Clocked",
-            "processes`, since the env allows one simulation a process: a second one changes",
+            "processes`, since the env allows one simulation per process: a second one changes",
         ),
         ("env=paced:Exclusive", "Segmentation fault"),
         ("env_config.seconds=[0.01]", "`env_stepping: threads`, since a step waits"),

@@ -262,7 +262,7 @@ def test_the_trainers_own_envs_are_built_again_above_the_memory_limit():
 def test_the_patience_of_start_up_ends_with_it(monkeypatch):
     patience = []
     monkeypatch.setattr(reaper_client, "heartbeat", lambda patience_s, *_: patience.append(patience_s))
-    with watchdog.Watchdog(2, 900, Path("last-words")).patient():
+    with watchdog.Watchdog(2, 900, Path("last-words")).starting_up():
         pass
     assert patience == [906, 8]
 

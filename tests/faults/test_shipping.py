@@ -140,7 +140,7 @@ def test_plan_says_what_would_be_sent_and_sends_nothing(project, monkeypatch):
     monkeypatch.setattr(startup, "take_cluster_stock", lambda simulated: take_stock("", simulated))
     with mock.patch("ray.init") as init, mock.patch("ray.is_initialized", return_value=False):
         words = ["plan", "e.yaml", "address=auto"]
-        assert "sends to the cluster: 2 files (1 KB): notes.csv, env.py." in marl_here(*words).stdout
+        assert "upload to the cluster: 2 files (1 KB): notes.csv, env.py." in marl_here(*words).stdout
         assert json.loads(marl_here(*words, "--json").stdout)["files_to_send"] == ["env.py", "notes.csv"]
     assert [call.kwargs["runtime_env"] for call in init.call_args_list] == [{}, {}]
 

@@ -57,7 +57,7 @@ def test_weights_load_as_people_save_them(saver):
     np.testing.assert_allclose(model(batch), original(torch.tensor(batch).float()).detach(), rtol=1e-6)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() > 3, reason="has that card")
+@pytest.mark.skipif(torch.cuda.device_count() > 3, reason="has that GPU")
 def test_the_cuda_files_here_really_break_a_bare_load():
     with pytest.raises(RuntimeError, match="CUDA"):
         torch.load(save_on_cuda(net().state_dict(), "weights.pth"))

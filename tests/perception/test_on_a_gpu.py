@@ -71,7 +71,7 @@ def test_a_file_in_half_precision_takes_the_usual_floats(file):
 
 def test_an_onnx_models_inputs_stay_on_the_host():
     torch.onnx.export(layer := nn.Linear(3, 2), (torch.tensor(ROWS),), "model.onnx", dynamo=False)
-    # This build of torch would fail at any copy to the card.
+    # This build of torch would fail at any copy to the GPU.
     engine = Engine("model", open_model("model.onnx", "cpu"), "cuda:0", SpeedUps())
     np.testing.assert_allclose(engine(((ROWS,), {})), layer(torch.tensor(ROWS)).detach(), atol=1e-6)
 

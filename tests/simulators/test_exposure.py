@@ -61,7 +61,7 @@ def test_a_simulator_that_binds_every_interface_is_tied_to_loopback(network):
 
 
 @pytest.mark.parametrize(
-    ("address", "pid", "cause"), [("0.0.0.0", 8, "did not start"), ("192.0.2.1", 7, "chosen the address")]
+    ("address", "pid", "cause"), [("0.0.0.0", 8, "did not start"), ("192.0.2.1", 7, "bound to the address")]
 )
 def test_a_port_that_cannot_be_tied_is_reported(monkeypatch, address, pid, cause):
     listener = mock.Mock(status=psutil.CONN_LISTEN, laddr=mock.Mock(ip=address, port=9000), pid=pid)

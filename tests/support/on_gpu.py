@@ -1,6 +1,6 @@
-"""Trains, resumes and evaluates on the pretend card, and prints each case's waits for it as JSON.
+"""Trains, resumes and evaluates on the pretend GPU, and prints each case's waits for it as JSON.
 
-It is a script, since the card cannot be taken out of a process again.
+It is a script, since the GPU cannot be taken out of a process again.
 """
 
 import json
@@ -43,7 +43,7 @@ CASES = {
     "mappo": {"recurrent": True, **APART},
     "masac": {"env": Steering},
 }
-# Few updates, since each operation on the pretend card goes through Python.
+# Few updates, since each operation on the pretend GPU goes through Python.
 REPLAYING = {
     "num_steps_sampled_before_learning_starts": 1,
     "training_intensity": 2,

@@ -1,7 +1,7 @@
-"""A strict pretend CUDA card on a CPU build of torch. Call install() before marl builds anything.
+"""A strict pretend CUDA GPU on a CPU build of torch. Call install() before marl builds anything.
 
-Tensors on the "card" are CPU tensors of a subclass that says cuda:0, refuses NumPy and mixed
-devices, and counts each copy and each wait for the card by the line of marl that caused it.
+Tensors on the "GPU" are CPU tensors of a subclass that says cuda:0, refuses NumPy and mixed
+devices, and counts each copy and each wait for the GPU by the line of marl that caused it.
 """
 
 import functools
@@ -49,7 +49,7 @@ def move(tensor, *args, **kwargs):
     device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     there = here if device is None else device.type == "cuda"
     if here != there and tensor.numel():
-        note("wait: to host" if here else "async to card" if non_blocking else "wait: to card")
+        note("wait: to host" if here else "async to GPU" if non_blocking else "wait: to GPU")
     with torch._C.DisableTorchFunctionSubclass():
         layout = layout or torch.preserve_format
         moved = _to(
@@ -70,7 +70,7 @@ class OnGPU(torch.Tensor):
         if name == "__get__" and func.__self__.__name__ in SAYS:
             return SAYS[func.__self__.__name__]
         if name in ("numpy", "__array__"):
-            raise TypeError("A tensor on the card cannot become NumPy; call .cpu() first.")
+            raise TypeError("A tensor on the GPU cannot become NumPy; call .cpu() first.")
         if name == "cpu":
             return move(args[0], "cpu")
         if name == "_has_compatible_shallow_copy_type":  # makes Module.to build new parameters
@@ -79,11 +79,11 @@ class OnGPU(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             on_host = [each for each in given if not isinstance(each, OnGPU) and each.ndim]
             if name == "copy_" and isinstance(args[0], OnGPU) != isinstance(args[1], OnGPU):
-                note("wait: to card" if isinstance(args[0], OnGPU) else "wait: to host")
+                note("wait: to GPU" if isinstance(args[0], OnGPU) else "wait: to host")
             elif name in ("__getitem__", "__setitem__") and isinstance(args[0], OnGPU):
                 for index in args[1] if isinstance(args[1], tuple) else [args[1]]:
                     if isinstance(index, list) or any(index is each for each in on_host):
-                        note("wait: index to card")
+                        note("wait: index to GPU")
                     elif getattr(index, "dtype", None) is torch.bool:
                         note("wait: mask")
             elif on_host:
@@ -108,7 +108,7 @@ def _factory(make):
         if make.__name__ in ("tensor", "as_tensor"):
             if isinstance(args[0], OnGPU):
                 return make(*args, **kwargs)
-            note("wait: to card")
+            note("wait: to GPU")
             return retag(make(*args, **kwargs).clone(), OnGPU)
         return retag(make(*args, **kwargs), OnGPU)
 

@@ -1,1 +1,1 @@
-"""A teacher that sees the true scene, and knows how well the pose model would do from any place."""
+"""A privileged teacher that sees the true scene, and predicts the pose error from any camera position."""

@@ -1,4 +1,4 @@
-"""Measuring the 3D errors of teams at random places, on the simulator and the pose model in use."""
+"""Collects the teacher's training data: the 3D errors of cameras at random positions."""
 
 import itertools
 from contextlib import closing
@@ -17,13 +17,13 @@ from marl.envs.active_pose.vision.belief import Belief
 from marl.envs.active_pose.vision.triangulation import in_view, project
 from marl.processes import watchdog
 
-VIEWS = 2  # for each of `calibration_views`
-SIMULATORS = 3  # of the bundled kind, which draw while the pose model reads
+VIEWS = 2  # the teacher uses this many times `calibration_views`
+SIMULATORS = 3  # bundled simulators, which render while the pose model runs
 WORST_CM = 50.0
 
 
 def measure(options: Options) -> Examples:
-    """Five cameras are placed anew at each step, and every team of `options.cameras` among them is scored."""
+    """Places five cameras at random on each step, and scores every subset of size `options.cameras`."""
     teams = np.array(list(itertools.combinations(range(CAMERAS), options.cameras)))
     subsets = np.append((2**teams).sum(1), 2**CAMERAS - 1)
     options, rng = for_measuring(options), np.random.default_rng(0)
@@ -67,7 +67,7 @@ def directions(eyes: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def _random_places(target: np.ndarray, options: Options, rng: Generator) -> np.ndarray:
-    """`[E, CAMERAS, 3]`: mostly where good cameras fly, and now and then anywhere, to leave no blind spot."""
+    """Random positions `[E, CAMERAS, 3]`: mostly in the useful range, and sometimes anywhere."""
     shape, span = (len(target), CAMERAS), options.highest - options.lowest
     wide = rng.random(shape) < 0.15
     distance = rng.lognormal(np.log(205), np.where(wide, 0.8, 0.27))

@@ -1,4 +1,4 @@
-"""What each other move would have cost, given where everyone truly went. Lengths are in cm."""
+"""The teacher: the counterfactual cost of every move, given people's true positions. Lengths are in cm."""
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from marl.envs.active_pose.tiers.calibration import Calibrated
 
 PROBES = np.concatenate([np.zeros((1, 3)), np.eye(3), -np.eye(3)])  # along a camera's level axes
 PROBE_STRIDES = 5 / 6
-DISCOUNT = 0.75  # a camera that moves stays displaced, until it makes up for that
+DISCOUNT = 0.75  # a move's effect persists until the camera undoes it
 CURVATURE_WEIGHT = 0.7
-STEEPEST = 1.2  # of the cost over a stride
-FULL_PENALTY = 10.0  # the depth within a cautious person limit that costs one `violation_penalty`
+STEEPEST = 1.2  # the largest change in cost per stride
+FULL_PENALTY = 10.0  # entering a person's safety margin by this much costs one `violation_penalty`
 FAR_COST, FAR = 0.004, 380.0  # for each cm beyond FAR
 
 
@@ -28,7 +28,7 @@ def declare(options: Options) -> dict[str, dict[str, object]]:
 
 
 class Teacher:
-    """Prices moves by the log of the team's expected error, with each camera shifted along each axis."""
+    """Scores moves by the log of the team's expected error, probing each camera along each axis."""
 
     def __init__(self, options: Options) -> None:
         self._options, self._pillars = options, np.array(options.pillars, float).reshape(-1, 3)
@@ -43,7 +43,7 @@ class Teacher:
         joints: np.ndarray,
         people: np.ndarray,
     ) -> dict[str, np.ndarray]:
-        """Costs `[E, C, options]`, after `moves` `[E, C, 3]` along the axes of `yaw` led to `positions`."""
+        """Each action's cost `[E, C, actions]`, after `moves` in the frame of `yaw` led to `positions`."""
         eyes = positions[:, :, None] + PROBE_STRIDES * self._options.stride * PROBES @ flight.level_axes(yaw)
         costs = self.costs(flight.confine(eyes, self._options), joints, people)
         here, onward, back = costs[..., :1], costs[..., 1:4], costs[..., 4:]
@@ -58,7 +58,10 @@ class Teacher:
         return {name: each.reshape(*yaw.shape, -1) for name, each in by_axis.items()}
 
     def costs(self, eyes: np.ndarray, joints: np.ndarray, people: np.ndarray) -> np.ndarray:
-        """`[E, C, M]`, with one camera at each of its `eyes` `[E, C, M, 3]` and the others at their first."""
+        """Costs `[E, C, M]` of moving one camera to each of `eyes` `[E, C, M, 3]`.
+
+        The rest stay at index 0.
+        """
         features = describe_views(joints, people, self._pillars, eyes.reshape(len(eyes), -1, 3))
         target = joints.mean(1)[:, None, None]
         errors = self._model.current().errors(features.reshape(*eyes.shape[:3], -1), directions(eyes, target))

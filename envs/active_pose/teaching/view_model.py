@@ -1,4 +1,4 @@
-"""The 3D error to expect of cameras at given places. It is fitted to the pose model's real errors."""
+"""Predicts the 3D error of cameras at given positions. It is fitted to the pose model's real errors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from numba import njit
 from torch import Tensor, nn
 
 WIDTH = 128
-LOG_SPREADS = (-2.0, 4.0)  # of a view's error in cm
+LOG_SPREADS = (-2.0, 4.0)  # bounds on the log of a view's error in cm
 UNSEEN_WEIGHT = 1 / 20.0**2  # a joint that no view finds is taken to be 20 cm off on each axis
 MOST_UPDATES, TEAMS_PER_UPDATE = 7000, 128
 
 
 class Examples(NamedTuple):
-    """V steps' views by M cameras, and S teams of C among those."""
+    """Training data: V steps of views from M cameras, and the errors of S teams of C of those cameras."""
 
     features: np.ndarray  # [V, M, F]
     directions: np.ndarray  # [V, M, 3], from the target
@@ -26,7 +26,7 @@ class Examples(NamedTuple):
 
 @dataclass
 class ViewModel:
-    """A network gives each view's spread at each joint, and triangulation's own formula joins the views."""
+    """An MLP predicts each view's error per joint, and the covariance of triangulation combines the views."""
 
     first: np.ndarray
     first_bias: np.ndarray
@@ -37,7 +37,7 @@ class ViewModel:
 
     @classmethod
     def fit(cls, examples: Examples) -> "ViewModel":
-        """The model under which the errors are likeliest, each being exponential."""
+        """Fits the model by maximum likelihood, taking the errors to be exponentially distributed."""
         features, directions, view_errors, team_errors = (torch.tensor(a).float() for a in examples[:4])
         teams, updates = torch.from_numpy(examples.teams), min(len(features), MOST_UPDATES)
         with torch.random.fork_rng([]), torch.enable_grad():
@@ -59,9 +59,11 @@ class ViewModel:
         return cls(*(each.detach().numpy() for each in weights))
 
     def errors(self, features: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """Mean joint errors `[E, C, M]`, with one camera at each of its M places and others at their first.
+        """Mean joint errors `[E, C, M]` with one camera at each of its M positions, and the rest at their
+        first.
 
-        `features` `[E, C, M, F]` describe the places. `directions` `[E, C, M, 3]` lead there from the target.
+        `features` `[E, C, M, F]` describe the positions. `directions` `[E, C, M, 3]` point at them from the
+        target.
         """
         with torch.inference_mode():
             logs = _log_spreads([*map(torch.from_numpy, vars(self).values())], torch.from_numpy(features))
@@ -75,7 +77,7 @@ def _log_spreads(weights: list[Tensor] | list[nn.Parameter], features: Tensor) -
 
 
 def _triangulated(log_spreads: Tensor, directions: Tensor) -> Tensor:
-    """`[B, J]`: the root of the trace of the inverse of sum_c (I - d_c d_c^T) / spread_c^2."""
+    """Expected errors `[B, J]`: sqrt(trace(inverse(sum_c (I - d_c d_c^T) / spread_c^2)))."""
     across = (torch.eye(3) - directions[..., None] * directions[..., None, :]).flatten(-2)
     xx, xy, xz, _, yy, yz, _, _, zz = (across.mT @ (-2 * log_spreads).exp()).unbind(1)
     variance = _trace_of_inverse.py_func

@@ -1,11 +1,11 @@
-"""The geometry of a view of the true scene, as numbers. Lengths are in cm."""
+"""Geometric features of a camera's view of the true scene. Lengths are in cm."""
 
 import math
 
 import numpy as np
 from numba import njit
 
-# Places around the target, along the line to the camera and across it, at which the crowd is weighed.
+# Points around the target, along and across the line to the camera, where crowd density is sampled.
 SPOTS = np.array(
     [(45.0 * (along - 2.5), 45.0 * across) for along in range(6) for across in (-1, 0, 1)], np.float32
 )
@@ -18,10 +18,10 @@ FEET, NECK = np.float32(10), np.float32(155)  # the ends of a bystander's axis
 def describe_views(
     joints: np.ndarray, people: np.ndarray, pillars: np.ndarray, eyes: np.ndarray
 ) -> np.ndarray:
-    """Features `[E, M, PER_JOINT * J + PER_VIEW]` of views from `eyes` `[E, M, 3]`.
+    """Features `[E, M, PER_JOINT * J + PER_VIEW]` of the views from `eyes` `[E, M, 3]`.
 
-    `joints` `[E, J, 3]` are the target's, who is the first of `people` `[E, P, 3]`. Each joint has its place
-    in the view's frame, and how near its ray passes to someone in front, to someone behind, and to a pillar.
+    `joints` `[E, J, 3]` belong to the target, the first of `people` `[E, P, 3]`. Each joint gets its position
+    in the view's frame, and how near its ray passes to a person in front, a person behind, and a pillar.
     """
     (envs, views, _), count = eyes.shape, joints.shape[1]
     found = np.zeros((envs, views, PER_JOINT * count + PER_VIEW), np.float32)
@@ -70,7 +70,7 @@ def describe_views(
 def _pass_person(
     body: np.ndarray, along: float, across: float, distance: float, height: float, nearness: np.ndarray
 ) -> None:
-    """Raises each joint's `nearness` in front or behind, by how near its ray passes to this person's axis."""
+    """Updates each joint's `nearness`, in front or behind, with how near its ray passes this person."""
     zero, one = np.float32(0), np.float32(1)
     for joint in range(body.shape[1]):
         x, y, z = along - body[0, joint], across - body[1, joint], body[2, joint]

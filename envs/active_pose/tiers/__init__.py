@@ -1,1 +1,1 @@
-"""The two sources of detections: a simulator's pixels, and a fast stand-in."""
+"""The two tiers, or sources of detections: a simulator's pixels, and fast simulated keypoints."""

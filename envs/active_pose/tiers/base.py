@@ -1,15 +1,15 @@
-"""What the env needs of a tier: a crowd that walks, and what cameras find of it."""
+"""The interface of a tier: it simulates the crowd, and returns what the cameras detect."""
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 Failures = dict[int, Exception]  # by env index
-ABSENT = 1e6  # every coordinate of someone who is not in this episode
+ABSENT = 1e6  # the coordinates of a person who is not in this episode
 
 
 class Detections(NamedTuple):
-    """What the cameras found in one step, and the truth."""
+    """The cameras' detections in one step, with the ground truth."""
 
     boxes: np.ndarray  # [E, C, P, 5]: left, top, right, bottom and size; zeros for those out of sight
     keypoints: np.ndarray  # [E, C, J, 3]: the target's x, y and expected error, in pixels
@@ -26,10 +26,10 @@ class Tier(Protocol):
     def look(
         self, indices: list[int], positions: np.ndarray, angles: np.ndarray, advance: bool, failed: Failures
     ) -> Detections:
-        """What cameras so placed detect. An env in `failed` sees nothing, and one that fails is added."""
+        """The detections from these camera poses. Envs in `failed` are skipped; new failures are added."""
 
     def frames(self, index: int) -> list[np.ndarray]:
-        """One env's latest frames, in BGRA, if there are any."""
+        """One env's latest frames, in BGRA. Empty if the tier renders none."""
 
     def restart(self, index: int) -> None:
         """Replaces one env's simulator."""

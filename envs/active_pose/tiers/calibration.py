@@ -1,4 +1,4 @@
-"""Measuring the pose model in use on the simulator in use, once. The result is kept in the user's cache."""
+"""Measures the pose model's errors on the simulator once, and caches the fit in the user's cache folder."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ from marl.processes import watchdog
 from marl.processes.locks import locked
 
 logger = logging.getLogger("marl")
-VERSION = 1  # of the method; a change makes every cached fit stale
+VERSION = 1  # raise this when the method changes, to invalidate cached fits
 CAMERAS, EPISODE = 5, 25
 FINGERPRINTED = {
     "scene", "people", "calibration_views", "lowest", "highest", "reach", "pillars", "resolution", "fov",
@@ -37,7 +37,7 @@ Fitted = TypeVar("Fitted")
 
 
 class Calibrated(Generic[Fitted]):
-    """What is fitted on the pose model's errors. Loading that model also pins it to the run."""
+    """A model fitted to the pose model's errors. Creating it loads that model, and so pins it to the run."""
 
     def __init__(self, kind: type[Fitted], name: str, options: Options, fit: Callable[[], Fitted]) -> None:
         self._estimator, self._find = PoseEstimator(options), partial(_cached, kind, name, options, fit)
@@ -45,7 +45,7 @@ class Calibrated(Generic[Fitted]):
         self.current()
 
     def current(self) -> Fitted:
-        """The fit for the model's present weights, which a push may have changed."""
+        """The fit for the pose model's current weights, which `marl push` may have changed."""
         if (weights := self._estimator.sha256) != self._weights:
             self._fitted, self._weights = self._find(weights), weights
         return self._fitted
@@ -59,7 +59,7 @@ def error_model(options: Options) -> Calibrated[ErrorModel]:
 def _cached(
     kind: type[Fitted], name: str, options: Options, fit: Callable[[], Fitted], weights: str
 ) -> Fitted:
-    """A dataclass of arrays: the one kept for these options and this digest, or else what `fit` returns."""
+    """Loads the cached fit, a dataclass of arrays, for these options and weights, or else fits it."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
     file = folder / f"{name}-{_fingerprint(options, weights)}.safetensors"
     with ExitStack() as stack:
@@ -68,7 +68,7 @@ def _cached(
             stack.enter_context(locked(f"{file}.lock"))
         with suppress(OSError, TypeError, safetensors.SafetensorError):
             return kind(**safetensors.numpy.load_file(file))
-        logger.warning(f"Calibrating on the simulator and the pose model, once, into {file}.")
+        logger.warning(f"Calibrating the pose model on the simulator. The result is cached in {file}.")
         model = fit()
         with suppress(OSError, safetensors.SafetensorError):
             safetensors.numpy.save_file(vars(model), file)
@@ -76,12 +76,12 @@ def _cached(
 
 
 def for_measuring(options: Options) -> Options:
-    """The options under which errors are measured. No tracker could follow cameras that jump about."""
+    """The options for calibration. It has no detector, since no tracker could follow teleporting cameras."""
     return options.model_copy(update={"cameras": CAMERAS, "detector": None, "fewest_people": None})
 
 
 def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
-    """Features and errors, from all over the flight envelope, so that no place is a blind spot to exploit."""
+    """Samples features and errors from all over the flight envelope, leaving no blind spot to exploit."""
     options, rng = for_measuring(options), np.random.default_rng(0)
     failed: Failures = {}
     features, errors = [], []
@@ -109,17 +109,17 @@ def measure(options: Options) -> tuple[np.ndarray, np.ndarray]:
 
 
 def require_views(count: int) -> None:
-    """Refuses to learn from so few views of the target."""
+    """Raises ConfigError if the target was visible in too few views to fit a model."""
     if count < 50:
         raise ConfigError(
-            f"The target showed in only {count} views. Calibration needs the object mask, also with a "
-            "detector. See what `marl check` draws on pixels."
+            f"The target was visible in only {count} views. Calibration needs the object mask, even with a "
+            "detector. Look at the picture from `marl check` with `tier: pixels`."
         )
 
 
 def _random_cameras(target: np.ndarray, options: Options, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     distance, bearing = rng.lognormal(np.log(200), 0.7, CAMERAS), rng.uniform(0, 2 * np.pi, CAMERAS)
-    # A third are at the ceiling, where cameras like to be.
+    # A third are clipped to the greatest height, where trained cameras tend to fly.
     height = rng.uniform(options.lowest, options.highest + (options.highest - options.lowest) / 2, CAMERAS)
     x, y = target[0] + distance * np.cos(bearing), target[1] + distance * np.sin(bearing)
     places = flight.confine(np.stack([x, y, height], -1), options)
@@ -128,7 +128,7 @@ def _random_cameras(target: np.ndarray, options: Options, rng: Generator) -> tup
 
 
 def _hidden(pixels: np.ndarray, masks: list[np.ndarray], color: int) -> np.ndarray:
-    """`[C, J]`: the joints in the frame whose pixel is not the target's."""
+    """A mask `[C, J]` of the joints that are in the frame, but covered by something else."""
     size = masks[0].shape[::-1]
     x, y = np.moveaxis(pixels.clip(0, np.subtract(size, 1)).astype(int), -1, 0)
     shown = np.array([mask[rows, columns] for mask, rows, columns in zip(masks, y, x, strict=True)])

@@ -1,4 +1,4 @@
-"""One simulator, and the UnrealCV commands that the task sends it."""
+"""Drives one simulator with the UnrealCV commands that the task needs."""
 
 import logging
 import sys
@@ -24,17 +24,17 @@ PARKING_HEIGHT = 1000.0  # of the pawn, above the origin
 
 
 class Capture(NamedTuple):
-    """What one simulator shows at one step."""
+    """The images and ground truth read from one simulator at one step."""
 
     frames: list[np.ndarray]  # one per camera
-    masks: list[np.ndarray]  # likewise, as uint32; none with a detector
+    masks: list[np.ndarray]  # one per camera, as uint32; empty with a detector
     boxes: np.ndarray  # [cameras, people, 5], from the masks; the target is person 0
     joints: np.ndarray  # [joints, 3]: the target's true pose
     people: np.ndarray  # [people, 3]: where they truly stand
 
 
 def bundled(scene: str) -> Build:
-    """The description of the bundled simulator."""
+    """The `Build` settings for the bundled simulator."""
     commands = {
         "setup": [f"vset /crowd/scene {scene}"],
         "reset": "vset /crowd/reset {seed} {people}",
@@ -46,7 +46,7 @@ def bundled(scene: str) -> Build:
 
 
 class Driver:
-    """Starts or attaches to one simulator, and drives it. `place` is its env's among all of the run's."""
+    """Starts or attaches to one simulator, and drives it. `place` is its env's index in the whole run."""
 
     def __init__(self, options: Options, place: int) -> None:
         self._options, self._build = options, options.simulator or bundled(options.scene)
@@ -60,11 +60,13 @@ class Driver:
             try:
                 self._set_up()
             except UnrealCVRefusal as error:  # no restart would help
-                raise ConfigError(f"{error}\nSee that env_config.simulator describes this build.") from error
+                raise ConfigError(
+                    f"{error}\nCheck that env_config.simulator describes this build."
+                ) from error
             self.close = undo.pop_all().close
 
     def reset(self, seed: int) -> None:
-        """Begins an episode, and reads the people's colours, which that may have changed."""
+        """Starts an episode, and rereads people's mask colours, which a reset may change."""
         options = self._options.model_copy(update={"people": self._options.crowd_size(seed)})
         self._names = person_names(self._build, options.people)
         commands = reset_commands(self._build, options, seed, self._heights)
@@ -75,14 +77,17 @@ class Driver:
         self.colors = (np.reshape(colors, (-1, 3)) @ [2**16, 2**8, 1]).astype(np.uint32)
 
     def begin_step(self) -> None:
-        """Resumes a build that can only run and pause. Call it on every driver before `capture` on any."""
+        """Resumes a build that has no step command.
+
+        Call it on every driver before calling `capture` on any.
+        """
         if not self._build.commands.step:
             with self._explaining():
                 self._client.request(self._build.commands.resume)
             self._pause_at = time.monotonic() + self._build.step_s
 
     def capture(self, positions: np.ndarray, angles: np.ndarray, advance: bool) -> Callable[[], Capture]:
-        """Places the cameras and asks for their frames; the function returned waits for them."""
+        """Moves the cameras and requests their frames. Returns a function that waits for the replies."""
         build = self._build
         commands = [build.commands.step or build.commands.pause] if advance else []
         places = (positions + build.origin).tolist()
@@ -120,7 +125,7 @@ class Driver:
         return UnrealCVClient(int(port), host or "127.0.0.1", build.timeout_s, start_timeout_s=start_s)
 
     def _set_up(self) -> None:
-        """Prepares the level, and tries each command, so that a wrong one is refused at once."""
+        """Prepares the level, and tries every command once, so that a wrong one fails at start-up."""
         commands = self._build.commands
         with self._explaining():
             self._client.request_batch(commands.setup if commands.step else [*commands.setup, commands.pause])
@@ -132,7 +137,10 @@ class Driver:
         self.capture(positions, np.zeros((len(positions), 2)), advance=True)()
 
     def _prepare_cameras(self) -> range:
-        """Returns their ids. Camera 0 is the pawn's, which may fall, collide and see from above itself."""
+        """Spawns the cameras and returns their ids.
+
+        It avoids camera 0, the pawn's, which may fall or collide.
+        """
         client, build, options = self._client, self._build, self._options
         first = 1 if build.first_camera is None else build.first_camera
         present = len(client.request("vget /cameras").split())
@@ -144,8 +152,8 @@ class Driver:
                 raise
             first = 0
             logger.warning(
-                f"{error}\nSo camera 0, the player's pawn, is flown too. In env_config.simulator, set "
-                "commands.spawn, or first_camera: 0 if it sees from where it is put."
+                f"{error}\nFalling back to camera 0, the player's pawn. In env_config.simulator, set "
+                "commands.spawn, or first_camera: 0 if that camera stays where it is put."
             )
         if build.first_camera is None and first:
             x, y, z = build.origin
@@ -172,7 +180,7 @@ class Driver:
         return list(dict.fromkeys(fill(self._build.commands.location, person=name) for name in self._names))
 
     def _places(self, replies: list[str]) -> np.ndarray:
-        return read_numbers(" ".join(replies), 3 * len(self._names), "Where people are").reshape(-1, 3)
+        return read_numbers(" ".join(replies), 3 * len(self._names), "People's locations").reshape(-1, 3)
 
     def _read(self, replies: list[Reply]) -> Capture:
         count, origin = len(self._cameras), self._build.origin
@@ -180,7 +188,7 @@ class Driver:
         resolution = list(self._options.resolution)
         for image in images:
             if (size := list(image.shape[1::-1])) != resolution:
-                raise UnrealCVRefusal(f"Frames come at {size}, but `resolution` is {resolution}.")
+                raise UnrealCVRefusal(f"Frames have size {size}, but `resolution` is {resolution}.")
         masks = [mask.view(np.uint32)[..., 0] for mask in images[count:]]
         joints = read_joints(replies[len(images)], self._build.joints, self._options.joints)
         people, boxes = np.full((self._options.people, 3), ABSENT), np.zeros((count, self._options.people, 5))

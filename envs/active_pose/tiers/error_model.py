@@ -1,4 +1,4 @@
-"""How wrong a pose model is, given how a joint is seen. It is fitted to the model's real errors."""
+"""Simulates a pose model's errors from how each joint is seen. It is fitted to the model's real errors."""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from marl.envs.active_pose.features import overlaps
 from marl.envs.active_pose.options import Options
 
 FEATURES, WIDTH = 16, 32
-BINS, KEPT = 48, 1024  # of difficulty, and the real errors that each keeps
+BINS, KEPT = 48, 1024  # the number of difficulty bins, and of real errors stored in each
 
 
 def describe(
     viewed: np.ndarray, hidden: np.ndarray, boxes: np.ndarray, pitch: np.ndarray, options: Options
 ) -> np.ndarray:
-    """Each joint's features `[..., J, FEATURES]`, for true joints `[..., J, 3]` along a camera's axes."""
+    """Each joint's features `[..., J, FEATURES]`, from true joints `[..., J, 3]` in camera coordinates."""
     lens, count = (options.focal, *map(float, options.resolution)), hidden.shape[-1]
     overlap = overlaps(boxes)[..., 1:].sum(-1)
     flat = viewed.reshape(-1, count, 3), hidden.reshape(-1, count), overlap.ravel(), np.radians(pitch).ravel()
@@ -28,7 +28,7 @@ def describe(
 
 @dataclass
 class ErrorModel:
-    """A small network rates each joint's difficulty, and a real error of that difficulty is drawn."""
+    """A small network predicts each joint's difficulty, and a real error of that difficulty is sampled."""
 
     first: np.ndarray  # [FEATURES, WIDTH]
     first_bias: np.ndarray  # [J, WIDTH]: each joint has its own
@@ -36,7 +36,7 @@ class ErrorModel:
     second_bias: np.ndarray
     last: np.ndarray
     edges: np.ndarray  # [BINS - 1]
-    errors: np.ndarray  # [BINS, KEPT, 3]: x, y and the model's own expectation, over exp(difficulty)
+    errors: np.ndarray  # [BINS, KEPT, 3]: x, y and predicted error, divided by exp(difficulty)
 
     @classmethod
     def fit(cls, features: np.ndarray, errors: np.ndarray) -> "ErrorModel":
@@ -51,7 +51,7 @@ class ErrorModel:
         return model
 
     def draw(self, features: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        """Errors `[..., J, 3]` as `fit` took them, chosen by `uniform` `[..., J]` from 0 to 1."""
+        """Samples errors `[..., J, 3]` in cm, using the random numbers `uniform` `[..., J]` in [0, 1)."""
         difficulty = self._difficulty(features)
         rows = self.edges.searchsorted(difficulty) * KEPT + (uniform * KEPT).astype(int)
         return self.errors.reshape(-1, 3).take(rows, 0) * np.exp(difficulty)[..., None]

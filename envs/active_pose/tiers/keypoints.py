@@ -1,4 +1,4 @@
-"""The fast stand-in: the bundled crowd with no frames, and keypoints that err as the pose model does."""
+"""The fast keypoint tier: the bundled crowd without rendering, with simulated pose model errors."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from marl.errors import ConfigError
 
 
 class KeypointTier(Tier):
-    """A tier without frames. A seed gives the same walk as it does in the bundled simulator."""
+    """A tier that renders nothing. For a given seed, people walk as they do in the bundled simulator."""
 
     def __init__(self, options: Options, envs: int) -> None:
         if unknown := [name for name in options.joints if name not in JOINTS]:

@@ -1,4 +1,4 @@
-"""Who hides whom, by a few rays in place of a frame. Lengths are in cm, along a camera's own axes."""
+"""Computes occlusion by casting a few rays instead of rendering. Lengths are in cm."""
 
 import math
 
@@ -10,19 +10,19 @@ from marl.binaries.crowd_sim.render import BONES
 Vector = tuple[float, float, float]
 ORIGIN = (0.0, 0.0, 0.0)
 NECK = 1
-FARTHEST = 1e5  # the absent are beyond this
+FARTHEST = 1e5  # absent people are beyond this
 BODY_REACH = 55.0  # from a body's upright axis to its farthest part
-TRUNK = 15.0  # the radius of a body, where it hides anyone but the target
-FLESH = np.array([11.0, 5.0, *[6.5, 5.0, 4.5, 10.5, 8.0, 6.0] * 2])  # around each joint
+TRUNK = 15.0  # a body's radius when it occludes anyone but the target
+FLESH = np.array([11.0, 5.0, *[6.5, 5.0, 4.5, 10.5, 8.0, 6.0] * 2])  # the body's radius at each joint
 
 
 @njit(cache=True, fastmath=True, error_model="numpy")
 def cast_rays(
     joints: np.ndarray, positions: np.ndarray, axes: np.ndarray, pillars: np.ndarray, lens: Vector
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes `[E, C, P, 5]` of what shows of each person, and the target's hidden joints `[E, C, J]`.
+    """The boxes `[E, C, P, 5]` of each person's visible part, and the target's hidden joints `[E, C, J]`.
 
-    `joints` is `[E, P, J, 3]`, and `lens` the focal length, width and height in pixels.
+    `joints` is `[E, P, J, 3]`. `lens` is the focal length, width and height in pixels.
     """
     (envs, people, count, _), cameras, (focal, width, height) = joints.shape, positions.shape[1], lens
     boxes, hidden = np.zeros((envs, cameras, people, 5)), np.zeros((envs, cameras, count), np.bool_)

@@ -1,4 +1,4 @@
-"""The real task: one simulator for each env, and one pose model for them all."""
+"""The pixel tier: one simulator per env, and one pose model shared by all of them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from marl.errors import MarlError
 
 
 class PixelTier(Tier):
-    """A tier that runs the pose model on simulators' frames. `places` are its envs' among the run's."""
+    """A tier that runs the pose model on simulators' frames. `places` are its envs' indices in the run."""
 
     def __init__(self, options: Options, places: range) -> None:
         self._options, self._places, self.estimator = options, places, PoseEstimator(options)
@@ -82,7 +82,7 @@ class PixelTier(Tier):
         angles: np.ndarray,
         boxes: np.ndarray,
     ) -> None:
-        """Fills in `boxes`. An episode's tracker is told once where the target stands."""
+        """Fills `boxes` from the detector. The tracker gets the target's true position once per episode."""
         shown = [(row, index) for row, index in enumerate(indices) if self.frames(index)]
         found = iter(detector([frame for _, index in shown for frame in self.frames(index)]) if shown else [])
         for row, index in shown:

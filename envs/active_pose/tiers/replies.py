@@ -1,4 +1,4 @@
-"""Numbers and bones from a build's text replies."""
+"""Parses numbers and bone positions from a simulator's text replies."""
 
 import json
 import re
@@ -21,7 +21,7 @@ class Bone(NamedTuple):
 
 
 def read_numbers(reply: str | bytes, count: int, what: str, least: int | None = None) -> np.ndarray:
-    """`count` numbers, from plain ones, from JSON, or from Unreal's `X=1.0 Y=2.0 Z=3.0`."""
+    """Parses `count` numbers from plain text, JSON, or Unreal's `X=1.0 Y=2.0 Z=3.0`."""
     found = _all_numbers(_text(reply, what))
     if not (least or count) <= len(found) <= count:
         raise UnrealCVRefusal(f"{what} should be {count} numbers, but came as {len(found)}: {reply[:200]!r}.")
@@ -31,7 +31,7 @@ def read_numbers(reply: str | bytes, count: int, what: str, least: int | None = 
 def read_joints(
     reply: str | bytes, joints: Sequence[str] | Mapping[str, str | int], wanted: Sequence[str]
 ) -> np.ndarray:
-    """The places `[wanted, 3]`. `joints` lists every bone of the reply, or gives each joint's bone."""
+    """Parses the `wanted` joints' positions. `joints` names every bone in order, or maps joints to bones."""
     text = _text(reply, "The pose")
     bones = _bones_in(text)
     places = np.array([bone.place for bone in bones], float)
@@ -91,7 +91,7 @@ def _bones_in(text: str) -> list[Bone]:
 
 
 def _bones(value: object, name: str) -> Iterator[Bone]:
-    """Each is named by its entry's `Name`, or else by the key that it stands under."""
+    """Yields the bones in a JSON value, each named by its `Name` field or else by its key."""
     if isinstance(value, str):  # `vbp` gives a function's outputs as text
         yield from _bones_in(value)
     elif isinstance(value, list):

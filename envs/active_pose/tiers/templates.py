@@ -16,7 +16,7 @@ TRIES = 200  # for a person's place
 
 
 def fill(template: str, **values: object) -> str:
-    """The template with these values. Not by `format`, since a command may hold JSON."""
+    """Fills `{name}` placeholders. `str.format` would fail, since a command may contain JSON."""
     for name, value in values.items():
         template = template.replace(f"{{{name}}}", str(value))
     return template
@@ -39,7 +39,7 @@ def spare_people(build: Build, count: int, objects: Sequence[str]) -> list[str]:
 
 
 def reset_commands(build: Build, options: Options, seed: int, heights: Sequence[float]) -> list[str]:
-    """The commands that begin an episode; one about a person comes for each. `heights` are their `{z}`."""
+    """The commands that start an episode. Per-person commands repeat, with `heights` as their `{z}`."""
     rng = np.random.default_rng([seed, 3])
     people = []
     if any(map(PERSONAL.search, build.commands.reset)):
@@ -72,7 +72,7 @@ def _draw(match: re.Match[str], rng: np.random.Generator) -> str:
 
 
 def _starting_places(build: Build, options: Options, rng: np.random.Generator) -> np.ndarray:
-    """`[people, 2]`, clear of each other and of pillars; where there is no room, as clear as was found."""
+    """Random positions `[people, 2]` clear of each other and of pillars, or as clear as could be found."""
     radius = build.start_radius or 0.9 * SCENES[options.scene].half_width
     taken = np.array(options.pillars, float).reshape(-1, 3)  # x, y and radius
     for _ in range(options.people):

@@ -1,4 +1,4 @@
-"""What the cameras make of their detections. Nothing here sees ground truth but the boxes."""
+"""The team's state estimate from its detections. The only ground truth that it uses is the boxes."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,10 @@ from marl.envs.active_pose.vision.triangulation import rays, triangulate
 MIN_CONFIDENCE = 0.3
 HALF_CONFIDENCE_CM = 15.0  # the expected error, across the ray, at which confidence is a half
 BODY_CENTRE = 90.0  # the height of a box's middle
-PRIOR_WEIGHT = 1 / 150.0**2  # the last estimate counts as one more view, 150 cm unsure
-PREDICTION_CM = 12.0  # how far off a joint's predicted place is taken to be, with a `pose_smoothing` of 0.5
-SWING_KEPT = 0.3  # of a joint's last motion on the body: limbs turn back every few steps
-FASTEST = 30.0  # that a person is believed to move in a step
+PRIOR_WEIGHT = 1 / 150.0**2  # the previous estimate counts as one more view, with an error of 150 cm
+PREDICTION_CM = 12.0  # the assumed error of a joint's predicted position, at a `pose_smoothing` of 0.5
+SWING_KEPT = 0.3  # how much of a joint's motion on the body persists; limbs reverse every few steps
+FASTEST = 30.0  # the greatest plausible speed of a person, in cm per step
 
 
 @dataclass
@@ -28,9 +28,9 @@ class Belief:
     keypoints: np.ndarray  # [E, C, J, 3]: x, y and expected error, in pixels
     confidence: np.ndarray  # [E, C, J]
     joints: np.ndarray  # [E, J, 3], of the target
-    swings: np.ndarray  # [E, J, 3]: their velocities, less the body's
+    swings: np.ndarray  # [E, J, 3]: joint velocities relative to the body
     places: np.ndarray  # [E, P, 3]
-    velocities: np.ndarray  # [E, P, 3], in cm a step; a walker's heading
+    velocities: np.ndarray  # [E, P, 3], in cm per step
     unseen: np.ndarray  # [E, P]: the steps since any camera saw each
 
     @classmethod
@@ -59,7 +59,7 @@ class Belief:
 
     @property
     def lost(self) -> np.ndarray:
-        """`[E, J]`: joints that fewer than two cameras are sure of."""
+        """A mask `[E, J]` of the joints that fewer than two cameras detect with confidence."""
         return (self.confidence > MIN_CONFIDENCE).sum(1) < 2
 
     @property
@@ -79,7 +79,7 @@ class Belief:
         options: Options,
         smoothing: float,
     ) -> np.ndarray:
-        """Returns the pose `[E, S, J, 3]` from each of `subsets` of the cameras. The last must be all."""
+        """Updates the belief. Returns a pose `[E, S, J, 3]` per camera subset; the last must be all cameras."""
         tracked = self.visible
         self.boxes, self.keypoints, axes = boxes, keypoints, flight.view_axes(self.angles)
         self.unseen = np.where(self.visible, 0, self.unseen + 1)
@@ -98,7 +98,7 @@ class Belief:
         distance = np.linalg.norm(self.positions - place[:, None], axis=-1, keepdims=True)
         error_cm = np.maximum(self.keypoints[..., 2] * distance / options.focal, 0.3)
         self.confidence = (self.boxes[:, :, :1, 4] > 0) / (1 + (error_cm / HALF_CONFIDENCE_CM) ** 2)
-        # Numba would compile again for each layout, within a step's deadline.
+        # Numba would recompile for another memory layout, which could exceed the step's timeout.
         weights = np.ascontiguousarray((self.confidence > MIN_CONFIDENCE) / error_cm**2)
         # A joint that no one sees keeps its place on the body.
         prior = self.joints + (place - self.joints.mean(1))[:, None]
@@ -119,7 +119,7 @@ class Belief:
 def locate_people(
     boxes: np.ndarray, positions: np.ndarray, axes: np.ndarray, last: np.ndarray, options: Options
 ) -> np.ndarray:
-    """`[E, P, 3]`: where the rays through a person's boxes meet, at the height of a body's middle."""
+    """Triangulates people's positions `[E, P, 3]` from their boxes' centres, at a fixed body height."""
     directions = rays((boxes[..., :2] + boxes[..., 2:4]) / 2, axes, options)
     weights, everyone = (boxes[..., 4] > 0) / 20.0**2, np.array([2 ** positions.shape[1] - 1])
     # With one view, take the point on its ray at that height.

@@ -1,4 +1,4 @@
-"""A stand-in for a detector: the true boxes, with its kinds of error. Identities stay true."""
+"""Simulates a detector by adding noise and misses to the true boxes. Identities stay correct."""
 
 import numpy as np
 

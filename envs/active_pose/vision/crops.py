@@ -47,7 +47,7 @@ def find_boxes(mask: np.ndarray, colors: np.ndarray) -> np.ndarray:
 def cut_crop(
     frame: np.ndarray, box: np.ndarray, size: tuple[int, int], margin: float
 ) -> tuple[np.ndarray, tuple[float, float, float]]:
-    """What lies around a box, scaled to `size`, and its left, top and height in the frame."""
+    """Crops around a box and resizes to `size`. Also returns the crop's left, top and height in the frame."""
     (left, top, right, bottom), aspect = box[:4].tolist(), size[0] / size[1]
     side = margin * max((right - left) / aspect, bottom - top, 10)
     x, y, scale = (left + right - side * aspect) / 2, (top + bottom - side) / 2, side / size[1]
@@ -57,7 +57,7 @@ def cut_crop(
 
 
 def intersection_over_union(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The overlap of boxes that begin with left, top, right and bottom, from 0 to 1."""
+    """The IoU of boxes whose first four values are left, top, right and bottom."""
     shared = np.minimum(boxes[..., 2:4], others[..., 2:4]) - np.maximum(boxes[..., :2], others[..., :2])
     both = np.maximum(shared, 0).prod(-1)
     first, second = ((each[..., 2:4] - each[..., :2]).prod(-1) for each in (boxes, others))

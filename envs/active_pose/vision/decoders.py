@@ -1,4 +1,4 @@
-"""From a pose model's outputs to keypoints: places `[B, J, 2]` as fractions of the crop, and scores."""
+"""Decodes a pose model's outputs into keypoints `[B, J, 2]`, as fractions of the crop, and scores."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ LEAST_PERSON_SCORE = 0.25  # Ultralytics' own default
 
 
 def from_heatmaps(heatmaps: np.ndarray, size: Sequence[int], cells: str) -> Keypoints:
-    """The peaks of maps `[B, J, h, w]`, whose `cells` lie on the crop as docs/active-pose-own.md says."""
+    """Decodes heatmaps `[B, J, h, w]`. `cells` is their convention: `centred`, `udp` or `msra`."""
     places, scores = peaks(heatmaps)
     sides, half_pixel = np.array(heatmaps.shape[:1:-1]), 0.5 / np.array(size)
     if cells == "msra":
@@ -39,16 +39,16 @@ def peaks(heatmaps: np.ndarray) -> Keypoints:
 
 
 def from_bins(across: np.ndarray, down: np.ndarray, size: Sequence[int]) -> Keypoints:
-    """The best of SimCC's bins (Li et al. 2022) `[B, J, bins]` on each axis. Bin 0 is the first pixel's."""
+    """Decodes SimCC (Li et al. 2022) outputs, `[B, J, bins]` per axis. Bin 0 is at the first pixel."""
     places = np.stack([each.argmax(-1) / each.shape[-1] for each in (across, down)], -1)
     return places + 0.5 / np.array(size), np.minimum(across.max(-1), down.max(-1))
 
 
 def from_candidates(candidates: np.ndarray, joints: int, size: Sequence[int], boxes: np.ndarray) -> Keypoints:
-    """The keypoints of YOLO-pose's candidate that best fits the target's `boxes` `[B, 4]`, in crop pixels.
+    """Decodes YOLO-pose outputs, choosing the candidate that best matches the target's `boxes` `[B, 4]`.
 
-    A crop may hold others whom the model is surer of. `candidates` has a column for each anchor,
-    `[B, 5 + 3J, A]`, or after suppression a row for each person, `[B, N, 6 + 3J]`.
+    The highest score is not enough, since a crop may show other people. `candidates` is `[B, 5 + 3J,
+    anchors]`, or `[B, N, 6 + 3J]` after non-maximum suppression. `boxes` are in crop pixels.
     """
     if candidates.shape[1] == 5 + 3 * joints:
         candidates = candidates.swapaxes(1, 2)
@@ -62,6 +62,6 @@ def from_candidates(candidates: np.ndarray, joints: int, size: Sequence[int], bo
 
 
 def corners_of(boxes: np.ndarray) -> np.ndarray:
-    """Left, top, right and bottom, for `boxes` that begin with a middle, a width and a height."""
+    """Converts boxes from centre, width and height to left, top, right and bottom."""
     middles, halves = boxes[..., :2], boxes[..., 2:4] / 2
     return np.concatenate([middles - halves, middles + halves], -1)

@@ -1,4 +1,4 @@
-"""From frames to people's boxes, by a detector of the user's or one from the Hub."""
+"""Detects people's boxes in frames, with the user's detector or one from the Hugging Face Hub."""
 
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,11 @@ from marl.perception.loading import load_model
 from marl.processes.events import cause_of
 
 KEY = "env_config.detector"
-MOST_OVERLAP = 0.7  # of two boxes that stand for different people
+MOST_OVERLAP = 0.7  # the IoU threshold of non-maximum suppression
 
 
 class PersonDetector:
-    """Finds the people in frames. It does not know who is who."""
+    """Finds the people in frames, without identifying them."""
 
     def __init__(self, spec: Detector, resolution: tuple[int, int]) -> None:
         self._spec, self._resolution = spec, resolution
@@ -46,8 +46,8 @@ class PersonDetector:
         except Exception as error:
             shape = [2, 3, *(spec.input_size or resolution)[::-1]]
             raise ConfigError(
-                f"The detector does not take a float32 batch of shape {shape}. See that {KEY}.input_size is "
-                f"its width and height. {cause_of(error)}"
+                f"The detector does not take a float32 batch of shape {shape}. Check that {KEY}.input_size "
+                f"is its width and height. {cause_of(error)}"
             ) from error
 
     def __call__(self, frames: list[np.ndarray]) -> list[np.ndarray]:
@@ -66,7 +66,7 @@ class PersonDetector:
 
 
 class HubDetector(nn.Module):
-    """A repo's model inside its own processor: RGB frames `[B, H, W, 3]` to boxes and scores `[B, N, 5]`."""
+    """A Hub model with its image processor: RGB frames `[B, H, W, 3]` to boxes and scores `[B, N, 5]`."""
 
     def __init__(self, source: str, label: int | None, size: tuple[int, int] | None) -> None:
         super().__init__()

@@ -12,8 +12,8 @@ from marl.perception import batches
 from marl.perception.loading import load_model
 from marl.processes.events import cause_of
 
-SURE_ERROR = 0.01  # in crop heights: what a score of 1 is taken to mean
-HOPELESS = 10.0  # likewise, for a score that is too low to use
+SURE_ERROR = 0.01  # the error assumed for a score of 1, in crop heights
+HOPELESS = 10.0  # the error assumed for a score that is too low to use
 KEY = "env_config.pose_model"
 
 
@@ -36,8 +36,8 @@ class PoseEstimator:
             raise
         except Exception as error:
             raise ConfigError(
-                f"The pose model does not take a float32 batch of shape {[2, 3, *self.size[::-1]]}. See that "
-                f"{KEY}.input_size is its width and height, and that `inputs` has any others that it needs. "
+                f"The pose model does not take a float32 batch of shape {[2, 3, *self.size[::-1]]}. Check "
+                f"that {KEY}.input_size is its width and height, and that `inputs` has its other inputs. "
                 f"{cause_of(error)}"
             ) from error
         for key, kind in (("cells", "heatmaps"), ("coordinates", "keypoints")):
@@ -72,7 +72,7 @@ class PoseEstimator:
         return found
 
     def _assume(self, **settings: object) -> None:
-        """Takes a kind of model's own conventions, where the user gave none."""
+        """Applies a known model family's defaults to the settings that the user did not give."""
         unset = {key: value for key, value in settings.items() if key not in self._spec.model_fields_set}
         self._spec = self._spec.model_copy(update=unset)
 
@@ -98,7 +98,7 @@ class PoseEstimator:
         return np.concatenate([places * [width / height, 1], errors[..., None]], -1)
 
     def _chosen(self, outputs: batches.Nested) -> tuple[str, list[np.ndarray]]:
-        """The kind of output, told by its shape, and its arrays."""
+        """Infers the kind of output from its shapes, and returns the kind and its arrays."""
         spec, count, (width, height) = self._spec, len(self._spec.joints), self.size
         try:
             leaves = batches.leaves(outputs if spec.output is None else outputs[spec.output])

@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-CROP, MARGIN = 64, 1.1  # a crop's side in pixels, and over the person's box
+CROP, MARGIN = 64, 1.1  # a crop's side in pixels, and its size relative to the person's box
 JOINT_COUNT = 14
 WEIGHTS = Path(__file__).with_name("pose_net.safetensors")
 
 
 class PoseNet(nn.Module):
-    """uint8 crops `[B, CROP, CROP, BGRA]` to `[B, joints, 3]`: x, y and expected error, in crop widths.
+    """Maps uint8 crops `[B, CROP, CROP, BGRA]` to `[B, joints, 3]`: x, y and expected error, in crop widths.
 
-    A joint is the mean of its heatmap. `batch_norm` is for training; `fold` then merges it into the
-    convolutions, where it costs nothing.
+    Each joint is the soft-argmax of its heatmap. `batch_norm` is for training; `fold` then merges it into the
+    convolutions.
     """
 
     independent_rows = True

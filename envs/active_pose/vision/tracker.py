@@ -1,4 +1,4 @@
-"""Telling who is who among a detector's boxes, across cameras and over time. Lengths are in cm."""
+"""Tracks identities among a detector's boxes, across cameras and over time. Lengths are in cm."""
 
 import numpy as np
 
@@ -7,17 +7,17 @@ from marl.envs.active_pose.options import Options
 from marl.envs.active_pose.vision.belief import BODY_CENTRE, FASTEST, locate_people
 from marl.envs.active_pose.vision.triangulation import in_view, project, rays
 
-# The corners of a body around the floor under it, from which its box is foreseen.
+# A body's outline relative to its floor position, used to predict its box.
 OUTLINE = np.array([[0, 0, 175], [0, 0, 0], [22, 0, 120], [-22, 0, 120], [0, 22, 120], [0, -22, 120]])
 EDGE_SPREAD = np.array([22.0, 16.0, 22.0, 50.0])  # of a box's edges: legs are often hidden
 COLOR_SPREAD = 25.0  # of a channel of the clothes' mean colour
 GATE = 7.0  # the highest cost of a match
-PATIENCE = 3  # steps for which anyone but the target is remembered unseen
+PATIENCE = 3  # steps for which an unseen bystander's track is kept
 SAME_PLACE = 30.0
 
 
 class Tracker:
-    """One env's tracks: each has a place on the floor, a velocity and clothes. The first is the target's."""
+    """One env's tracks, the target's first. Each has a floor position, a velocity and clothing colours."""
 
     def __init__(self, options: Options, target: np.ndarray) -> None:
         self._options, count = options, options.people
@@ -29,7 +29,7 @@ class Tracker:
     def __call__(
         self, frames: list[np.ndarray], found: list[np.ndarray], positions: np.ndarray, angles: np.ndarray
     ) -> np.ndarray:
-        """Each camera's `found` boxes, sorted by track: `[C, P, 5]`, with zeros for those that it misses."""
+        """Assigns each camera's `found` boxes to tracks, giving `[C, P, 5]` with zeros for unseen tracks."""
         options, axes = self._options, flight.view_axes(angles)
         self._places += self._velocities
         boxes, colors = np.zeros((len(frames), options.people, 5)), np.zeros((len(frames), options.people, 6))
@@ -48,7 +48,10 @@ class Tracker:
     def _match(
         self, found: np.ndarray, clothes: np.ndarray, position: np.ndarray, axes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Tracks, and their rows of `found`. A box that fits none begins a track, for the next camera."""
+        """Matches tracks to rows of `found`.
+
+        An unmatched box starts a track, which the next camera can use.
+        """
         from scipy.optimize import linear_sum_assignment  # slow to load
 
         live = np.flatnonzero(self._live)
@@ -68,7 +71,7 @@ class Tracker:
     def _costs(
         self, live: np.ndarray, found: np.ndarray, clothes: np.ndarray, position: np.ndarray, axes: np.ndarray
     ) -> np.ndarray:
-        """`[tracks, boxes]`: how ill each box fits where a track is expected, and its clothes."""
+        """Matching costs `[tracks, boxes]`, from the predicted box and the clothing colours."""
         options, corners = self._options, self._places[live, None] * [1, 1, 0] + OUTLINE
         viewed = in_view(corners.reshape(1, -1, 3), position[None, None], axes[None, None])
         pixels = project(viewed := viewed.reshape(corners.shape), options).clip(0, options.resolution)

@@ -1,4 +1,4 @@
-"""From pixels in several views to points in space, and back."""
+"""Camera projection, and triangulation of 3D points from several views."""
 
 import numpy as np
 from numba import njit
@@ -16,12 +16,12 @@ def rays(pixels: np.ndarray, axes: np.ndarray, options: Options) -> np.ndarray:
 
 
 def in_view(points: np.ndarray, positions: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """`points` `[E, P, 3]` along each camera's own axes: `[E, C, P, 3]`."""
+    """Transforms `points` `[E, P, 3]` into each camera's coordinates, giving `[E, C, P, 3]`."""
     return (points[:, None] - positions[:, :, None]) @ axes.swapaxes(-1, -2)
 
 
 def project(viewed: np.ndarray, options: Options) -> np.ndarray:
-    """The pixels `[..., 2]` of what `in_view` returns."""
+    """Projects points in camera coordinates to pixels `[..., 2]`."""
     scale = options.focal / np.maximum(viewed[..., :1], 1)
     return np.divide(options.resolution, 2) + scale * viewed[..., 1:] * [1, -1]
 
@@ -39,11 +39,11 @@ def triangulate(
     """Minimises `sum_c weight_c * distance(point, ray_c)^2 + prior_weight * |point - prior|^2`.
 
     It does so for each of S `subsets` of the cameras, given as bit masks. Shapes: origins `[E, C, 3]`,
-    directions `[E, C, P, 3]`, weights `[E, C, P]`, prior `[E, P, 3]`, result `[E, S, P, 3]`.
-    A weak prior settles only what the views leave open: depth with one view, everything with none.
+    directions `[E, C, P, 3]`, weights `[E, C, P]`, prior `[E, P, 3]`, result `[E, S, P, 3]`. The weak prior
+    decides only what the views leave open: depth with one view, everything with none.
 
-    With `ransac_cm`, only the rays count that pass so near the point of the pair which the most agree with.
-    There are at most ten pairs, so all are tried.
+    A nonzero `ransac_cm` is the RANSAC inlier threshold. All pairs of views are tried, as there are at most
+    10.
     """
     envs, cameras, count = weights.shape
     points = np.empty((envs, len(subsets), count, 3))
@@ -104,7 +104,7 @@ def _consensus(
 
 @njit(cache=True)
 def _solve(terms: np.ndarray, members: int, system: np.ndarray, point: np.ndarray) -> None:
-    """Solves the `members`' equations into `point`. The matrix is positive definite, so needs no pivots."""
+    """Solves the `members`' normal equations into `point`. They are positive definite, so no pivoting."""
     for i in range(3):
         for j in range(4):
             system[i, j] = terms[-1, i, j]

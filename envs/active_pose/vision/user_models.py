@@ -1,4 +1,4 @@
-"""Loading a pose model or a detector of the user's, and preparing its images."""
+"""Loads the user's pose model or detector, and preprocesses its images."""
 
 import inspect
 import re
@@ -24,7 +24,9 @@ def load(spec: VisionModel, key: str) -> Model:
     """The model that the settings under `key` describe."""
     if not is_factory(spec):
         if spec.arguments:
-            raise ConfigError(f"{key}.arguments are for a `module:factory`, but {spec.model} comes whole.")
+            raise ConfigError(
+                f"{key}.arguments are for a `module:factory`, but {spec.model} is a saved model."
+            )
         return load_model(spec.model, spec.weights, join_calls=spec.join_calls)
     factory = find_callable(spec.model, f"{key}.model")
     try:
