@@ -48,10 +48,7 @@ class Timing:
 
     @property
     def waiting(self) -> float:
-        """The fraction of time spent blocked.
-
-        It is 0 if the process rarely slept: the machine was just busy.
-        """
+        """The fraction of time spent blocked. It is 0 if the process rarely slept, and only lacked a core."""
         return 1 - self.busy / self.seconds if self.sleeps >= self.calls / 4 and self.seconds else 0.0
 
 

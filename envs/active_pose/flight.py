@@ -114,10 +114,7 @@ def nearest(positions: np.ndarray, people: np.ndarray) -> np.ndarray:
 
 
 def ring(options: Options) -> np.ndarray:
-    """Evenly spaced starting positions.
-
-    Two cameras start 90 degrees apart, as opposite views are degenerate.
-    """
+    """Evenly spaced starting positions. Two cameras are 90 degrees apart: opposite views are degenerate."""
     count, radius = options.cameras, options.ring_radius
     angles = np.arange(count) * (np.pi / 2 if count == 2 else 2 * np.pi / count)
     places = [radius * np.cos(angles), radius * np.sin(angles), np.full(count, options.ring_height)]

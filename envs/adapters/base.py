@@ -154,10 +154,7 @@ class Adapter(ABC):
         return result[0], results.infos_by_agent(result[1], list(result[0]))
 
     def _results(self, result: Sequence[EnvValue], agents: AgentIds, acted: AgentIds) -> Results:
-        """Keys a step's five results by agent, in the order of `agents`.
-
-        A time limit becomes a truncation.
-        """
+        """Keys a step's five results by agent, and turns a time limit into a truncation."""
         self._steps += 1
         if results.is_uneventful(step := Results._make(result)):
             return step

@@ -16,7 +16,7 @@ def check(
     ] = None,
     local: Local = False,
 ) -> None:
-    """Run an experiment's env with random actions, and report errors and timings."""
+    """Test an experiment's env. Plays it with random actions, and reports errors and timings."""
     from marl.config.experiment import load_experiment
     from marl.experiments.checking import check_env, save_picture
 

@@ -26,7 +26,7 @@ def evaluate(
     local: Local = False,
     verbose: Verbose = False,
 ) -> None:
-    """Evaluate a trained policy on unseen episodes, and compare it with baselines and random play."""
+    """Evaluate a trained policy. Compares it with baselines and random play, on unseen episodes."""
     from marl.experiments.matches import play_match
     from marl.experiments.scoring import score_run
     from marl.runs.metrics_log import to_json

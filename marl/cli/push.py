@@ -17,7 +17,7 @@ def push(
         bool, typer.Option("--keep-replay", help="Keep the replay data made with the old weights.")
     ] = False,
 ) -> None:
-    """Load new weights into the vision model of a running training job."""
+    """Load new weights into a running job's vision model."""
     from marl.experiments.pushing import request_push
 
     with exit_status():

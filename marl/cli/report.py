@@ -14,7 +14,7 @@ def report(
         Path, typer.Option(metavar="FILE", help="The HTML file to write. PDFs and CSVs go next to it.")
     ] = Path("report.html"),
 ) -> None:
-    """Compare runs on one HTML page, with figures as PDF and numbers as CSV."""
+    """Compare runs on one HTML page. Also saves the figures as PDF and the numbers as CSV."""
     from marl.reports.writing import write_report
 
     with exit_status():

@@ -6,7 +6,7 @@ from marl.errors import ConfigError
 
 
 def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose: Verbose = False) -> None:
-    """Resume a run from its last complete checkpoint, optionally with new settings, or resume a sweep."""
+    """Resume a run or a sweep. A run restarts from its last complete checkpoint, and takes overrides."""
     from marl.experiments.planning import plan_experiment
     from marl.experiments.resuming import Resumption
     from marl.experiments.sweeps.folder import FILE, SweepFolder

@@ -26,7 +26,7 @@ def sweep(
     ] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Run a grid or hyperparameter search over several seeds, with Ray Tune."""
+    """Run a grid or a hyperparameter search over several seeds."""
     from marl.config.experiment import load_experiment
     from marl.experiments.sweeps.folder import SweepFolder
 

@@ -71,10 +71,7 @@ class DeviceAssignment:
         return f"cuda:{self._positions[device]}" if device in self._positions else device
 
     def render_gpu(self, override: Mapping[int, int] | None) -> int | None:
-        """The renderer's index for the first assigned GPU.
-
-        `override` maps nvidia-smi's indices to its own.
-        """
+        """The renderer's index for the first assigned GPU. `override` is the `devices.render` setting."""
         if not self.gpus:
             return None
         index = self.gpus[0].index

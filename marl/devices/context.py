@@ -12,15 +12,26 @@ from marl.devices.inventory import VISIBLE, installed_gpus, select_gpus
 
 @dataclass(frozen=True)
 class Context:
-    """An env's device, indices and seed, as `marl.context()` returns them."""
+    """An env's device, indices and seed, as `marl.context()` returns them.
 
-    device: str = "cpu"  # where the vision model should run: "cpu" or "cuda:N"
-    runner_index: int = 0  # counts from 1, as in RLlib; 0 when there are no remote runners
+    Attributes:
+        device: Where the vision model should run: "cpu" or "cuda:N".
+        runner_index: Counts from 1, as in RLlib. It is 0 when there are no remote runners.
+        env_index: The env's index within its runner.
+        num_envs: The number of envs that a `BatchedEnv` must have.
+        seed: Differs for every env of a run.
+        evaluation: Whether the env was built for evaluation.
+        render_gpu: The renderer's index for this runner's GPU, or None if it has no GPU.
+        log_dir: The run's folder for logs, or None outside a run.
+    """
+
+    device: str = "cpu"
+    runner_index: int = 0
     env_index: int = 0
-    num_envs: int = 1  # envs on this runner; a BatchedEnv must have this size
-    seed: int = 0  # differs for every env of a run
+    num_envs: int = 1
+    seed: int = 0
     evaluation: bool = False
-    render_gpu: int | None = None  # the renderer's index for this runner's GPU
+    render_gpu: int | None = None
     log_dir: Path | None = None
     runner_envs: int | None = None  # on this runner, where `num_envs` is only a shard's
 

@@ -17,10 +17,7 @@ def gpu_order() -> dict[str, str]:
 
 
 def use_pci_order() -> None:
-    """Makes CUDA number GPUs as NVML does, unless the user chose an order.
-
-    CUDA's default is fastest first.
-    """
+    """Makes CUDA number GPUs in PCI order as NVML does, not fastest first, unless the user set an order."""
     os.environ.update(gpu_order())
 
 

@@ -79,10 +79,7 @@ class Model(ABC):
 
     @abstractmethod
     def offer(self, weights: bytes, take: bool) -> None:
-        """Checks that a weights file's bytes fit the model, or raises WeightsError.
-
-        `take` also loads them.
-        """
+        """Raises WeightsError unless a weights file's bytes fit the model. With `take`, loads them."""
 
 
 def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: str, seeded: bool) -> nn.Module:
@@ -97,10 +94,7 @@ def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: st
 
 
 class LocalModel(Model):
-    """A model in this process.
-
-    With independent rows, it batches calls, and splits any that run out of memory.
-    """
+    """A model in this process. With independent rows, it batches calls, and splits any too large to fit."""
 
     def __init__(
         self,

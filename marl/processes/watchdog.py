@@ -117,10 +117,7 @@ class Watchdog:
 
     @contextmanager
     def armed(self) -> Iterator[None]:
-        """Lets SIGALRM interrupt blocking calls in the block.
-
-        Works only on the main thread, as in Ray actors.
-        """
+        """Lets SIGALRM interrupt blocking calls in the block. Works only on the main thread."""
         if self._armed or threading.current_thread() is not threading.main_thread():
             yield
             return

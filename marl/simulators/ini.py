@@ -63,10 +63,7 @@ def _recover(ini: Path, original: Path, patched: bytes) -> None:
 
 @contextmanager
 def _locked_file(path: Path) -> Iterator[BinaryIO]:
-    """Locks `path` for a block, then deletes it.
-
-    A file lock also works between nodes that share the folder.
-    """
+    """Locks `path` for a block, then deletes it. A file lock also works across nodes that share a folder."""
     while True:
         with path.open("a+b", buffering=0) as file:
             if _holds(file, path):

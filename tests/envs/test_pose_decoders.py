@@ -177,7 +177,7 @@ def test_the_hubs_vitpose_gets_cocos_expert_unless_another_is_named(experts):
         ("pose.onnx", {"arguments": {"split": 2}}, "pose.onnx is a saved model"),
         (Bins, {"arguments": {"split": 2}, "cells": "udp"}, "gives heatmaps, but this gives bins"),
         (Anchors, {"joints": "coco17"}, r"YOLO's \[B, 56, anchors\]. It gave \[\[2, 14, 30\]\]"),
-        (Anchors, {"inputs": {"dataset_index": 0}}, "`inputs` has any others"),
+        (Anchors, {"inputs": {"dataset_index": 0}}, "`inputs` has its other inputs"),
     ],
 )
 def test_a_description_that_does_not_fit_the_model_is_refused(model, about, cause):

@@ -58,10 +58,7 @@ class Teacher:
         return {name: each.reshape(*yaw.shape, -1) for name, each in by_axis.items()}
 
     def costs(self, eyes: np.ndarray, joints: np.ndarray, people: np.ndarray) -> np.ndarray:
-        """Costs `[E, C, M]` of moving one camera to each of `eyes` `[E, C, M, 3]`.
-
-        The rest stay at index 0.
-        """
+        """Costs `[E, C, M]` of moving one camera to each of `eyes` `[E, C, M, 3]`, the rest at index 0."""
         features = describe_views(joints, people, self._pillars, eyes.reshape(len(eyes), -1, 3))
         target = joints.mean(1)[:, None, None]
         errors = self._model.current().errors(features.reshape(*eyes.shape[:3], -1), directions(eyes, target))

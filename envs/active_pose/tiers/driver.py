@@ -77,10 +77,7 @@ class Driver:
         self.colors = (np.reshape(colors, (-1, 3)) @ [2**16, 2**8, 1]).astype(np.uint32)
 
     def begin_step(self) -> None:
-        """Resumes a build that has no step command.
-
-        Call it on every driver before calling `capture` on any.
-        """
+        """Resumes a build that has no step command. Call it on all drivers before any `capture`."""
         if not self._build.commands.step:
             with self._explaining():
                 self._client.request(self._build.commands.resume)
@@ -137,10 +134,7 @@ class Driver:
         self.capture(positions, np.zeros((len(positions), 2)), advance=True)()
 
     def _prepare_cameras(self) -> range:
-        """Spawns the cameras and returns their ids.
-
-        It avoids camera 0, the pawn's, which may fall or collide.
-        """
+        """Spawns the cameras and returns their ids. Avoids the pawn's camera 0, which may fall."""
         client, build, options = self._client, self._build, self._options
         first = 1 if build.first_camera is None else build.first_camera
         present = len(client.request("vget /cameras").split())

@@ -79,7 +79,7 @@ class Belief:
         options: Options,
         smoothing: float,
     ) -> np.ndarray:
-        """Updates the belief. Returns a pose `[E, S, J, 3]` per camera subset; the last must be all cameras."""
+        """Updates the belief. Returns a pose `[E, S, J, 3]` per camera subset; the last must have all."""
         tracked = self.visible
         self.boxes, self.keypoints, axes = boxes, keypoints, flight.view_axes(self.angles)
         self.unseen = np.where(self.visible, 0, self.unseen + 1)

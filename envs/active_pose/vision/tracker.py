@@ -48,10 +48,7 @@ class Tracker:
     def _match(
         self, found: np.ndarray, clothes: np.ndarray, position: np.ndarray, axes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Matches tracks to rows of `found`.
-
-        An unmatched box starts a track, which the next camera can use.
-        """
+        """Matches tracks to rows of `found`. An unmatched box starts a new track."""
         from scipy.optimize import linear_sum_assignment  # slow to load
 
         live = np.flatnonzero(self._live)
