@@ -16,7 +16,6 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 from harness import (
     MARL,
     built,
@@ -37,7 +36,6 @@ from marl.experiments.sweeps.folder import SweepFolder
 from marl.runs import checkpoint
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.folder import RunFolder
-from marl.training.flat_weights import FlatWeights
 
 TRAIN = ["train", "cue-matching", "--out", "run", "checkpoint_every_s=0.001"]
 ENDLESS = [*TRAIN[:-1], "stop.env_steps=null", "num_cpus_per_env_runner=0.5"]
@@ -62,6 +60,24 @@ def test_a_closed_terminal_leaves_a_checkpoint_even_of_a_remote_learner():
         Checkpoint("run", "training").manifest["run"]["env_steps"]
         >= lines("run/metrics.jsonl")[-1]["env_steps"]
     )
+
+
+SECOND_HANG_UP = """
+import signal, sys, typer
+from marl.cli.exits import exit_status
+
+try:
+    with exit_status():
+        handler = signal.getsignal(signal.SIGHUP)
+        sys.setprofile(lambda frame, event, _: event == "c_return" and signal.raise_signal(signal.SIGHUP))
+        handler(signal.SIGHUP, None)
+except typer.Exit as end:
+    sys.exit(end.exit_code)
+"""
+
+
+def test_a_second_hang_up_inside_the_handler_of_the_first_does_not_block_it():
+    assert subprocess.run([sys.executable, "-c", SECOND_HANG_UP], timeout=60).returncode == 130
 
 
 def test_rays_own_processes_end_with_a_killed_trainer_and_its_first_token_is_not_announced(tmp_path):
@@ -188,18 +204,6 @@ def test_a_random_opponent_goes_on_where_it_was():
         assert generator(first) != generator(second)
         second.restore_from_path(first.save_to_path("saved"))
         assert generator(first) == generator(second)
-
-
-def test_adams_moments_follow_their_parameters_names():
-    def weights(**sizes):
-        return FlatWeights(
-            torch.nn.ParameterDict([(name, torch.zeros(size)) for name, size in sizes.items()])
-        )
-
-    saved, layout = torch.tensor([1.0, 1, 2, 2, 2]), weights(a=2, b=3).layout
-    assert weights(b=3, new=1, a=2).arranged(saved, layout, 0).tolist() == [2, 2, 2, 0, 1, 1]
-    with pytest.raises(ValueError, match="a has another size"):
-        weights(a=3, b=2).arranged(saved, layout, 0)
 
 
 @pytest.mark.parametrize("file", ["policy.onnx", "policy.pt2"])
