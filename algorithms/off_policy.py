@@ -73,7 +73,11 @@ class OffPolicyLearner(TeamLearner):
                 clock["targets"] = clock["trained"]
 
     def get_state(
-        self, components: Components = None, *, not_components: Components = None, inference_only: bool = False
+        self,
+        components: Components = None,
+        *,
+        not_components: Components = None,
+        inference_only: bool = False,
     ) -> State:
         state = super().get_state(components, not_components=not_components, inference_only=inference_only)
         if is_wanted("replay", components, not_components):

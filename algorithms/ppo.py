@@ -2,6 +2,10 @@
 
 from marl.algorithms.registry import register_algorithm
 
-PPO = register_algorithm("ppo", based_on="ppo", description="Independent PPO: each agent's critic sees only what that agent sees.")
-MAPPO = register_algorithm("mappo", based_on="mappo", description="PPO whose critic also sees the global state.")
+PPO = register_algorithm(
+    "ppo", based_on="ppo", description="Independent PPO: each agent's critic sees only what that agent sees."
+)
+MAPPO = register_algorithm(
+    "mappo", based_on="mappo", description="PPO whose critic also sees the global state."
+)
 PPOConfig, MAPPOConfig = PPO.config_class, MAPPO.config_class

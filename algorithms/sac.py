@@ -2,5 +2,9 @@
 
 from marl.algorithms.registry import register_algorithm
 
-MASAC = register_algorithm("masac", based_on="masac", description="Soft actor-critic, whose critic sees the state, every observation and every action.")
+MASAC = register_algorithm(
+    "masac",
+    based_on="masac",
+    description="Soft actor-critic, whose critic sees the state, every observation and every action.",
+)
 MASACConfig = MASAC.config_class

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from races.track import running_briefly
 
 from marl.config.experiment import check_experiment, load_experiment
-from marl.experiments.scoring import NO_TRAINING
 from marl.experiments.launching import algorithm_config
-from races.track import running_briefly
+from marl.experiments.scoring import NO_TRAINING
 from marl.runs import checkpoint
 from marl.sampling import evaluation
 

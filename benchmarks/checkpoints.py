@@ -12,11 +12,10 @@ from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
-from races.track import config_of
+from races.track import config_of, running_briefly
 
 from marl.config.run_settings import CheckpointSettings
 from marl.envs import BatchedEnv, Observation, Step
-from races.track import running_briefly
 from marl.runs.folder import RunFolder
 from marl.runs.recorder import Recorder
 
@@ -51,7 +50,13 @@ def main() -> None:
         while algorithm.env_steps < 2**30 / np.prod(SHAPE):
             result = algorithm.train()
         folder = RunFolder.create({}, Path(out, "run"))
-        recorder = Recorder(folder, algorithm.trainer.checkpointer, algorithm.event_log, CheckpointSettings(checkpoint_every_s=3600), 0)
+        recorder = Recorder(
+            folder,
+            algorithm.trainer.checkpointer,
+            algorithm.event_log,
+            CheckpointSettings(checkpoint_every_s=3600),
+            0,
+        )
         recorder.record(result)
         recorder._saved_at = -3600
         Path("/proc/self/clear_refs").write_text("5")

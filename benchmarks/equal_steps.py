@@ -6,9 +6,7 @@ python benchmarks/equal_steps.py [--algorithms qmix mappo] [--seeds 1 2 3] [--st
 import argparse
 import logging
 
-from races.track import config_of
-
-from races.track import running_briefly
+from races.track import config_of, running_briefly
 
 
 def greedy_return(name: str, sampling: str, seed: int, steps: int) -> float:

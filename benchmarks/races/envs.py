@@ -13,10 +13,9 @@ import numpy as np
 import marl
 from marl.config.experiment import load_experiment
 from marl.experiments.launching import algorithm_config
-from races.track import running_briefly
 from marl.simulators import UnrealCVClient
 from races.toys import DictToy
-from races.track import Contender, Race, Turn, config_of, iteration, rate, training
+from races.track import Contender, Race, Turn, config_of, iteration, rate, running_briefly, training
 
 FORAGING = "lbforaging:Foraging-8x8-2p-2f-coop-v3"
 

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from races.track import running_briefly
 from races.toys import BatchedToy
-from races.track import Contender, Race, Turn, config_of
+from races.track import Contender, Race, Turn, config_of, running_briefly
 
 BASE = {"agents": 4, "envs": 16, "steps": 32}
 ABOUT_TEN = 12

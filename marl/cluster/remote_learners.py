@@ -46,7 +46,7 @@ class LearnerProcess:
             role = set_up_process(spec.settings, folders, spec.plan, "learner", rank)
             assignment = self._setup.enter_context(role)
             # It ends the process only if that is frozen: an update may take any time.
-            Watchdog(spec.settings.step_timeout_s, None, Path(os.devnull)).start(patient=True)
+            Watchdog(spec.settings.step_timeout_s, None, Path(os.devnull)).start(always_starting=True)
             self._learner = create(spec=spec, assignment=assignment, rank=rank, peers=peers)
 
         return attempt(build)
@@ -171,7 +171,9 @@ class RemoteLearnerPool(LearnerPool):
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._room)
         cpus, gpus = self._settings.num_cpus_per_learner, self._settings.num_gpus_per_learner
         # With task events, Ray's record of calls would grow for as long as the run lasts.
-        process = ray.remote(num_cpus=cpus, num_gpus=gpus, enable_task_events=False, **options)(LearnerProcess)
+        process = ray.remote(num_cpus=cpus, num_gpus=gpus, enable_task_events=False, **options)(
+            LearnerProcess
+        )
         self._actors = actors = [process.remote() for _ in range(count)]
         arguments = self._create, self._spec, self._folders
         try:
@@ -181,7 +183,9 @@ class RemoteLearnerPool(LearnerPool):
                 address = ray.get(actors[0].open_rendezvous.remote())
                 ray.get([each.join_rendezvous.remote(*address) for each in actors])
         except ray.exceptions.RayError as error:
-            raise EnvError(f"A learner could not be started. {str(error).strip().splitlines()[-1]}") from error
+            raise EnvError(
+                f"A learner could not be started. {str(error).strip().splitlines()[-1]}"
+            ) from error
 
     def _replace(self) -> None:
         self._failures += 1

@@ -43,7 +43,9 @@ class RunnerProcess:
         self._setup.close()
 
 
-def launch_runner(create: Create, spec: RunnerSpec, folders: Folders, earlier: int, index: int) -> ActorHandle:
+def launch_runner(
+    create: Create, spec: RunnerSpec, folders: Folders, earlier: int, index: int
+) -> ActorHandle:
     """Starts the actor of runner `index`, before whose role the plan has `earlier` runners."""
     demand = spec.plan.find(spec.role, index).demand
     options = runner_options(spec.plan, spec.role, index, spec.settings.env_vars)

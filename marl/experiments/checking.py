@@ -58,7 +58,12 @@ def _probe(experiment: Experiment) -> Probe | None:
         return None
     alone = {"env_stepping": "processes", "num_envs_per_env_runner": 1, "max_restarts": 0}
     experiment = replace(experiment, settings=settings.model_copy(update=alone))
-    with suppress(Exception), TemporaryDirectory() as logs, _quiet(), running(experiment, Path(logs)) as trainer:
+    with (
+        suppress(Exception),
+        TemporaryDirectory() as logs,
+        _quiet(),
+        running(experiment, Path(logs)) as trainer,
+    ):
         return trainer.runners.each(methodcaller("probe"))[0]
     return None
 

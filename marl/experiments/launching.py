@@ -1,4 +1,4 @@
-"""Starting an experiment's trainer. Torch is imported only then, and RLlib only if the user's code needs it."""
+"""Starts an experiment's trainer. This imports torch, and RLlib only if the user's code needs it."""
 
 import shutil
 import tempfile

@@ -127,14 +127,18 @@ def _train(
             while not run.stop.reached(trainer.env_steps, recorder.seconds):
                 result = trainer.hooks.train()
                 sampled, stage = result["env_runners"], result.get("curriculum_stage")
-                spent.update(result["time_split"], cpu=sampled["cpu_seconds"], cpu_wait=sampled["cpu_wait_seconds"])
+                spent.update(
+                    result["time_split"], cpu=sampled["cpu_seconds"], cpu_wait=sampled["cpu_wait_seconds"]
+                )
                 trackers.log(recorder.row)
                 display.progressed(recorder.row)
                 yield recorder.row
             try:
                 recorder.finish()
             except OSError as error:
-                raise MarlError(f"The final checkpoint could not be saved; earlier ones stand. {error}") from error
+                raise MarlError(
+                    f"The final checkpoint could not be saved; earlier ones stand. {error}"
+                ) from error
         if stage is not None and stage < (last := settings.last_stage):
             display.say(f"The curriculum has got only to stage {stage}. Evaluation uses its last, {last}.")
         placement = trainer.placement()  # envs may have loaded models since the start

@@ -144,7 +144,11 @@ class TeamLearner:
         self._optimizers[name].step(loss)
 
     def get_state(
-        self, components: Components = None, *, not_components: Components = None, inference_only: bool = False
+        self,
+        components: Components = None,
+        *,
+        not_components: Components = None,
+        inference_only: bool = False,
     ) -> State:
         """Its weights as `rl_module`, and its `optimizer` with its counters. A subclass adds `replay`."""
         state: State = {}
@@ -175,7 +179,9 @@ class TeamLearner:
         """Loads whichever parts of `get_state`'s result `state` has."""
         self.module.set_state(self._trained_groups(state, "rl_module"))
         for name in self._trained_groups(state, "optimizer"):
-            self._optimizers[name].set_state(upgrade_optimizer(state, name, self.module[name].trained_names()))
+            self._optimizers[name].set_state(
+                upgrade_optimizer(state, name, self.module[name].trained_names())
+            )
         for name, saved in self._trained_groups(state, "reward_ranges").items():
             self._reward_ranges[name] = RewardRange(**saved)
         if "random" in state:

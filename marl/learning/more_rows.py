@@ -33,9 +33,7 @@ def actor_with_more_rows(saved: SavedActor, parts: Parts, settings: Settings) ->
 class _Widened(Checkpoint):
     """An open checkpoint, whose parts are widened as they are read."""
 
-    def __init__(
-        self, saved: Checkpoint, parts: Parts, settings: Settings, team: Team, rows: int
-    ) -> None:
+    def __init__(self, saved: Checkpoint, parts: Parts, settings: Settings, team: Team, rows: int) -> None:
         vars(self).update(vars(saved))
         self.team = with_rows(saved.team, settings.max_observed_rows)
         self._saved, self._parts, self._rows = saved, parts, rows

@@ -92,7 +92,10 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()
         runner = partial(config.env_runner_cls, config=config)
         learner = partial(as_rllib_learner(config.learner_class), config=config)
-        recipe, settings = Recipe(self.name, config.parts, runner, learner, part_names(config)), config.settings()
+        recipe, settings = (
+            Recipe(self.name, config.parts, runner, learner, part_names(config)),
+            config.settings(),
+        )
         self._trial: TrialFolder | None = None
         self.trainer = trainer = Trainer(
             recipe, settings, self._results_folder(), folders_of(config), config.in_evaluation
@@ -100,7 +103,10 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         with ExitStack() as undo:
             undo.callback(self.cleanup)
             trainer.hooks, self.team, self.event_log = self, trainer.team, trainer.event_log
-            self.env_runner_group, self.eval_env_runner_group, *_ = *map(RunnerGroup, trainer.deployment.pools), None
+            self.env_runner_group, self.eval_env_runner_group, *_ = (
+                *map(RunnerGroup, trainer.deployment.pools),
+                None,
+            )
             self.learner_group = Learners(trainer.learners)
             self.spaces = {each.name: padded_spaces(each) for each in learning_groups(self.team, settings)}
             self._start_timers()
@@ -224,7 +230,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self.trainer.restore_policy(path)
 
     def start_from(self, path: Saved) -> None:
-        """Loads a checkpoint's acting weights, and its critic or mixer if the algorithm and team are alike."""
+        """Loads a checkpoint's acting weights, and its critic or mixer if algorithm and team match."""
         self.trainer.start_from(path)
 
     @classmethod

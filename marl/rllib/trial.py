@@ -16,7 +16,7 @@ LINEAGE = "logs/.lineage"  # which trial wrote the checkpoints, from what start,
 
 
 class TrialFolder:
-    """A Tune trial's run folder. It decides which checkpoint the trial continues from; the trainer records."""
+    """A Tune trial's run folder. It decides which checkpoint the trial continues from."""
 
     def __init__(
         self, path: Path, trial_id: str, trainer: Trainer, experiment: Values, working_folder: str
@@ -34,7 +34,7 @@ class TrialFolder:
             self._origin = zlib.crc32((path / MANIFEST).read_bytes())
 
     def begin(self) -> None:
-        """Resumes and starts recording. Call it at the first iteration, when Tune has restored what it will."""
+        """Resumes and starts recording. Call it at the first iteration, after any restore by Tune."""
         folder, trainer, before = self._folder, self._trainer, self._lineage()
         is_same_trial = before["trial"] == self._id
         # A scheduler that hands over another checkpoint, or changes the settings, means that checkpoint.

@@ -23,9 +23,15 @@ Saved = str | Path | Checkpoint
 class Checkpointer:
     """Saves and loads the state of the learners and the loop. The trainer then updates the runners."""
 
-    def __init__(self, deployment: Deployment, loop: Loop, vision: VisionWeights, choice: ActingChoice) -> None:
+    def __init__(
+        self, deployment: Deployment, loop: Loop, vision: VisionWeights, choice: ActingChoice
+    ) -> None:
         self._deployment, self._loop, self._vision, self._choice = deployment, loop, vision, choice
-        self._recipe, self.settings, self._learners = deployment.recipe, deployment.settings, deployment.learners
+        self._recipe, self.settings, self._learners = (
+            deployment.recipe,
+            deployment.settings,
+            deployment.learners,
+        )
         self._groups = [group.name for group in learning_groups(deployment.team, self.settings)]
         self.progress = {"training_iteration": 0, "time_total_s": 0.0}  # the trainer counts these
 
@@ -95,12 +101,19 @@ class Checkpointer:
         self._learners.set_state({"rl_module": {name: weights[name] for name in self._groups}})
 
     def start_from(self, path: Saved) -> None:
-        """Loads a checkpoint's acting weights, and its critic or mixer if the algorithm and team are alike."""
+        """Loads a checkpoint's acting weights, and its critic or mixer if algorithm and team match."""
         self.restore_policy(saved := self._open(path))
         manifest, mixer = saved.manifest, plain(named_code(self.settings.to_json()).get("mixer"))
         same_networks = not saved.network_differences(self.settings.architecture())
-        same_learning = manifest["algorithm"] == self._recipe.name and manifest["settings"].get("mixer") == mixer
-        if saved.team == self._deployment.team and same_networks and same_learning and "training" in manifest["parts"]:
+        same_learning = (
+            manifest["algorithm"] == self._recipe.name and manifest["settings"].get("mixer") == mixer
+        )
+        if (
+            saved.team == self._deployment.team
+            and same_networks
+            and same_learning
+            and "training" in manifest["parts"]
+        ):
             learner = saved.read("training")["learner_group"]["learner"]
             self._learners.set_state({"rl_module": learner["rl_module"]})
 

@@ -15,7 +15,10 @@ class Evaluator:
 
     def __init__(self, deployment: Deployment, loop: Loop) -> None:
         self._pools, self._settings, self._loop = deployment.pools, deployment.settings, loop
-        explore, is_stochastic = self._settings.evaluation_config.explore, deployment.recipe.parts.actor != "q"
+        explore, is_stochastic = (
+            self._settings.evaluation_config.explore,
+            deployment.recipe.parts.actor != "q",
+        )
         self.choice = evaluation.ActingChoice(explore, is_stochastic, self._settings.seed)
 
     @property
@@ -25,7 +28,7 @@ class Evaluator:
         return own[0] if own and not own[0].is_stranded() else training
 
     def choose_acting(self, is_last: bool, episodes: int) -> bool:
-        """Compares greedy play with sampling, on `episodes` or else if that is due. Returns whether it did."""
+        """Compares greedy play with sampling, on `episodes` or if that is due. Returns whether it did."""
         steps, trained = self._loop.counts[STEPS], self._loop.counts[EPISODES]
         if episodes := episodes or self.choice.episodes_due(steps, trained, is_last):
             self.choice.choose(self._pools[0] if is_last else self.runners, episodes, steps, is_last)
@@ -36,10 +39,12 @@ class Evaluator:
         settings = self._settings
         episodes = settings.evaluation_duration if settings.evaluation_duration_unit == "episodes" else 0
         seeds = evaluation.unseen_seeds(settings.seed, episodes, evaluation.SELECTION)
-        summary, counts, logged = evaluation.evaluate(self.runners, seeds, settings.evaluation_duration - episodes)
+        summary, counts, logged = evaluation.evaluate(
+            self.runners, seeds, settings.evaluation_duration - episodes
+        )
         return {**summary, **counts}, logged
 
     def score(self, seeds: list[int], baselines: Literal["none", "own", "all"]) -> Scores:
-        """The policy's scores beside the env's baselines. It may close the training envs, so it comes last."""
+        """Scores the policy and the baselines. It may close the training envs, so call it last."""
         choice = self.choice
         return evaluation.compare(self._pools[0], seeds, baselines, choice.in_evaluation, choice.is_open)

@@ -36,7 +36,7 @@ logger = logging.getLogger("marl")
 
 
 class Hooks(Protocol):
-    """The methods that a user's callbacks or subclass can extend. Trainer and TeamAlgorithm both have them."""
+    """The methods that a user's callbacks or subclass can extend. Trainer and TeamAlgorithm have them."""
 
     def train(self) -> Any:
         """Runs and records one iteration."""
@@ -76,7 +76,9 @@ class Trainer:
             self.team, self.event_log = deployment.team, deployment.event_log
             self.runners, self.learners = deployment.runners, deployment.learners
             if self.team.state == NOTHING and not in_evaluation and self.uses_state:
-                logger.warning("The env has no state(), so %s uses the joined observations.", recipe.name.upper())
+                logger.warning(
+                    "The env has no state(), so %s uses the joined observations.", recipe.name.upper()
+                )
             for warning in settings.warnings():
                 logger.warning(warning)
             kind = AsyncLoop if settings.sampling == "async" else SyncLoop
@@ -84,7 +86,10 @@ class Trainer:
             if settings.self_play and not in_evaluation:
                 groups = [group.name for group in learning_groups(self.team, settings)]
                 self.loop.opponents = OpponentPool(settings.self_play, groups, settings.seed)
-            self.evaluator, self.vision = Evaluator(deployment, self.loop), VisionWeights(deployment, self.loop)
+            self.evaluator, self.vision = (
+                Evaluator(deployment, self.loop),
+                VisionWeights(deployment, self.loop),
+            )
             self.checkpointer = Checkpointer(deployment, self.loop, self.vision, self.evaluator.choice)
             self._share_weights()
             undo.pop_all()
@@ -114,10 +119,15 @@ class Trainer:
         loop.begin_iteration()
         start, enough_steps = time.monotonic(), self.env_steps + settings.min_sample_timesteps_per_iteration
         self.hooks.training_step()
-        while self.env_steps < enough_steps or time.monotonic() - start < (settings.min_time_s_per_iteration or 0):
+        while self.env_steps < enough_steps or time.monotonic() - start < (
+            settings.min_time_s_per_iteration or 0
+        ):
             self.hooks.training_step()
         result = self.metrics.compile()
-        if settings.evaluation_interval and (progress["training_iteration"] + 1) % settings.evaluation_interval == 0:
+        if (
+            settings.evaluation_interval
+            and (progress["training_iteration"] + 1) % settings.evaluation_interval == 0
+        ):
             result["evaluation"] = self.hooks.evaluate()
         progress["training_iteration"] += 1
         progress["time_total_s"] += time.monotonic() - start
@@ -203,7 +213,7 @@ class Trainer:
         self._share_weights()
 
     def start_from(self, path: Saved) -> None:
-        """Loads a checkpoint's acting weights, and its critic or mixer if the algorithm and team are alike."""
+        """Loads a checkpoint's acting weights, and its critic or mixer if algorithm and team match."""
         self.checkpointer.start_from(path)
         self._share_weights()
 
@@ -220,7 +230,11 @@ class Trainer:
         loop = self.loop
         with loop.split.timing("transfer"):
             weights = self.learners.acting_weights()
-            state: PolicyState = {"rl_module": weights, "version": loop.counts[VERSION], STEPS: self.env_steps}
+            state: PolicyState = {
+                "rl_module": weights,
+                "version": loop.counts[VERSION],
+                STEPS: self.env_steps,
+            }
             state["stage"], state["acting"] = loop.stage, self.evaluator.choice.in_evaluation
             if loop.opponents:
                 state["opponents"] = loop.opponents.offer(weights, self.env_steps)

@@ -42,7 +42,7 @@ class VisionWeights:
         return name
 
     def restore(self, saved: Checkpoint, purpose: Purpose) -> bool:
-        """Takes a checkpoint's pushed weights, and requires its models. Returns whether its replay is stale."""
+        """Takes a checkpoint's pushed weights, and requires its models. True if its replay is stale."""
         self._pins.forget_checkpoint()
         self._share(saved.pushed())
         self.check_opponents()
