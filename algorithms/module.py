@@ -1,6 +1,7 @@
 """One group's networks: its actor, and the objective that trains it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
 from marl.algorithms.restoring import ACTORS, blank_actor, restore_actor
 from marl.algorithms.widening import Widening
-from marl.config.settings import Settings
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
@@ -25,7 +25,7 @@ class GroupModule(nn.Module):
     # For the runners and the trainer, which are below this package and cannot import it.
     restore_actor, blank_actor, widening = staticmethod(restore_actor), staticmethod(blank_actor), Widening
 
-    def __init__(self, group: Group, settings: Settings, parts: Parts, inference_only: bool) -> None:
+    def __init__(self, group: Group, settings: Any, parts: Parts, inference_only: bool) -> None:
         nn.Module.__init__(self)
         self.group, self.settings, self.parts = group, settings, parts
         try:

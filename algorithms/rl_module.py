@@ -1,5 +1,7 @@
 """A GroupModule as an RLlib RLModule."""
 
+from typing import Any
+
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.util import log_once
 from torch import Tensor
@@ -14,6 +16,8 @@ log_once("RLModule(config=[RLModuleConfig object])")
 class GroupRLModule(GroupModule, TorchRLModule):
     """A group's RLModule. Its `model_config` holds the `group`, `settings` and `parts` of a GroupModule."""
 
+    model_config: dict[str, Any]
+    inference_only: bool
     __init__ = TorchRLModule.__init__  # which calls `setup`
 
     def setup(self) -> None:

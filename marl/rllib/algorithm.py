@@ -103,10 +103,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         with ExitStack() as undo:
             undo.callback(self.cleanup)
             trainer.hooks, self.team, self.event_log = self, trainer.team, trainer.event_log
-            self.env_runner_group, self.eval_env_runner_group, *_ = (
-                *map(RunnerGroup, trainer.deployment.pools),
-                None,
-            )
+            self.env_runner_group, *evaluating = map(RunnerGroup, trainer.deployment.pools)
+            self.eval_env_runner_group = evaluating[0] if evaluating else None
             self.learner_group = Learners(trainer.learners)
             self.spaces = {each.name: padded_spaces(each) for each in learning_groups(self.team, settings)}
             self._start_timers()

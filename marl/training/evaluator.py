@@ -34,7 +34,7 @@ class Evaluator:
             self.choice.choose(self._pools[0] if is_last else self.runners, episodes, steps, is_last)
         return episodes > 0
 
-    def evaluate(self) -> tuple[dict[str, Any], list[Mapping[str, object]]]:
+    def evaluate(self) -> tuple[Any, list[Mapping[str, object]]]:
         """The statistics of one evaluation, and what each runner's callbacks have logged during it."""
         settings = self._settings
         episodes = settings.evaluation_duration if settings.evaluation_duration_unit == "episodes" else 0
