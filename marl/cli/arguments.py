@@ -15,7 +15,7 @@ def with_local(overrides: list[str] | None, local: bool) -> list[str]:
 
 def _each_once(overrides: list[str] | None) -> list[str] | None:
     if overrides:
-        from marl.config.layers import counterpart  # slow to load
+        from marl.config.old_keys import counterpart  # slow to load
 
         keys = [counterpart(each.partition("=")[0].strip()) for each in overrides]
         if twice := [key for key in keys if keys.count(key) > 1]:

@@ -62,7 +62,7 @@ def sweep_into(folder: "SweepFolder") -> None:
 
 
 def _grid(options: list[str]) -> dict[str, object]:
-    from marl.schema.documents import read_value
+    from marl.config.files import read_value
 
     grid = {}
     for option in options:

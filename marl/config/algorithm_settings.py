@@ -1,11 +1,11 @@
 """Each algorithm's own settings, with their defaults."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+import inspect
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from marl.config.architecture import Architecture
-from marl.config.old_values import EPSILON
 from marl.config.settings import Network, Settings
 from marl.schema import values as kinds
 from marl.schema.section import Values, setting
@@ -13,6 +13,8 @@ from marl.schema.section import Values, setting
 # Targets follow closely at first, when values have far to go.
 TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
 COPY_INTERVAL = 200  # in env steps, for targets that are whole copies
+# PPO's defaults under `self_play`. Changing opponents make samples stale sooner and long returns noisier.
+SELF_PLAY: Values = {"num_epochs": 2, "lambda_": 0.6, "model_config": {"fcnet_hiddens": [256, 128]}}
 
 
 class WideNetwork(Network):
@@ -93,14 +95,12 @@ class ReplaySettings(Settings):
             return self.tau
         return 1.0 if self.target_network_update_freq else kinds.points_of(TAU)
 
-    def chosen_defaults(self) -> Values:
-        return super().chosen_defaults() | self._target_updates()
-
     def to_json(self) -> Values:
-        return super().to_json() | self._target_updates()
-
-    def _target_updates(self) -> Values:
-        return {"target_network_update_freq": self.target_interval, "tau": self.target_step}
+        """The settings as nested dicts. Both keys of target updates are recorded with the values in use."""
+        return super().to_json() | {
+            "target_network_update_freq": self.target_interval,
+            "tau": self.target_step,
+        }
 
     @property
     def window(self) -> int:
@@ -122,7 +122,9 @@ class QSettings(ReplaySettings):
     """The settings of VDN, which all Q-learning shares."""
 
     lr: kinds.Schedule = setting(2e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
-    epsilon: kinds.ChanceSchedule = setting(EPSILON, "Each agent's chance of a random action, or a schedule.")
+    epsilon: kinds.ChanceSchedule = setting(
+        [[0, 1.0], [10_000, 0.05]], "Each agent's chance of a random action, or a schedule."
+    )
     temperature: kinds.Schedule = setting(
         0.0, "Above 0, the other exploring actions are drawn from a softmax of the values. Or a schedule."
     )
@@ -153,9 +155,6 @@ class QSettings(ReplaySettings):
     def chosen_mixer(self) -> Any:
         """What mixes the agents' values, as the `mixer` of QMIX would name it."""
         return "vdn"
-
-    def chosen_defaults(self) -> Values:
-        return super().chosen_defaults() | {"td_lambda": self.trace_decay}
 
     def architecture(self) -> Architecture:
         return super().architecture() | {"dueling": self.dueling}
@@ -196,13 +195,6 @@ class QMIXSettings(QSettings):
 class PPOSettings(_OwnRewards):
     """The settings of PPO and MAPPO."""
 
-    # Changing opponents age samples sooner, make long returns noisier, and leave more to learn.
-    self_play_defaults: ClassVar[Values] = {
-        "num_epochs": 2,
-        "lambda_": 0.6,
-        "model_config": {"fcnet_hiddens": [256, 128]},
-    }
-
     train_batch_size_per_learner: kinds.PositiveCount = setting(
         1024, "Env steps sampled for one round of updates."
     )
@@ -230,6 +222,14 @@ class PPOSettings(_OwnRewards):
     )
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
 
+    @classmethod
+    def self_play_defaults(cls) -> Values:
+        """`SELF_PLAY`, less the settings that a subclass declares with a default of its own."""
+        subclasses = cls.__mro__[: cls.__mro__.index(PPOSettings)]
+        names = {name for each in subclasses for name in inspect.get_annotations(each)}
+        declared = {field.alias or name for name, field in cls.model_fields.items() if name in names}
+        return {key: value for key, value in SELF_PLAY.items() if key not in declared}
+
     def entropy_bonus(self, discrete: bool = True) -> kinds.ScheduleValue:
         """`entropy_coeff`, or its default.
 
@@ -239,9 +239,6 @@ class PPOSettings(_OwnRewards):
         if self.entropy_coeff is not None:
             return self.entropy_coeff
         return 0.15 if self.self_play and discrete else 0.01
-
-    def chosen_defaults(self) -> Values:
-        return super().chosen_defaults() | {"entropy_coeff": self.entropy_bonus()}
 
     @property
     def fragment_length(self) -> int:

@@ -9,18 +9,16 @@ from pathlib import Path
 
 from marl.config import layers
 from marl.config.algorithm_settings import SETTINGS
-from marl.config.layers import Override, Places, algorithm_of, merge
-from marl.config.old_keys import canonical
+from marl.config.files import Document
+from marl.config.layers import Override, Places, algorithm_of
 from marl.config.own_code import find_algorithm
 from marl.config.run_settings import RunSettings
 from marl.config.settings import Settings
-from marl.config.translation import translate
 from marl.envs.registry import check_module, check_name, find_python
 from marl.errors import ConfigError, Refused, nearest
-from marl.schema import documents, secrets
+from marl.schema import secrets
 from marl.schema.secret_store import revealed
-from marl.schema.section import Values
-from marl.schema.yaml_text import Keys
+from marl.schema.section import Keys, Values, keys_of
 
 
 @dataclass(frozen=True)
@@ -41,31 +39,54 @@ class Experiment:
 
 
 def load_experiment(source: str, overrides: Sequence[Override] = ()) -> Experiment:
-    """The checked experiment of a file or a preset, with `overrides` laid over it."""
-    path, places = layers.find(source, Path.cwd()), Places()
-    return check_experiment(path.stem, layers.read(path, [], places), overrides, places)
+    """The checked experiment of a file or a preset, with `overrides` applied."""
+    path = layers.find(source, Path.cwd())
+    return _check(path.stem, layers.read(path), overrides)
 
 
 def check_experiment(
     name: str, values: Values, overrides: Sequence[Override] = (), places: Places | None = None
 ) -> Experiment:
-    """The experiment that `values` and `overrides` give. A refusal names its key's place, if known."""
-    places = dict(places or {})
-    parsed = [layers.parse_override(each) if isinstance(each, str) else canonical(each) for each in overrides]
-    algorithm = algorithm_of(values, *parsed)
-    values = merge({}, values, algorithm_of(values) or algorithm)
-    for override, changes in zip(overrides, parsed, strict=True):
-        values = merge(values, changes, algorithm)
+    """The checked experiment of `values` and `overrides`. An error names its key's place, if known."""
+    return _check(name, [Document(values, places or {})], overrides)
+
+
+def _check(name: str, documents: Sequence[Document], overrides: Sequence[Override]) -> Experiment:
+    stack, places = [each.values for each in documents], Places()
+    changes = [layers.parse_override(each) if isinstance(each, str) else each for each in overrides]
+    for document in documents:
+        places |= layers.with_counterparts(document.places)
+    for override, change in zip(overrides, changes, strict=True):
         place = "On the command line" if isinstance(override, str) else ""
-        places |= layers.with_counterparts(dict.fromkeys(documents.keys_of(changes), place))
-    with layers.placed(places):
-        values = revealed(values)
-        secrets.note(values)
-        return _check(name, values, places)
+        places |= layers.with_counterparts(dict.fromkeys(keys_of(change), place))
+    algorithm, folders = algorithm_of(*stack, *changes), _import_folders([*stack, *changes])
+    with layers.naming_places(places):
+        kind = SETTINGS.get(algorithm, Settings)
+        if ":" in algorithm:
+            with _refusing("algorithm"):
+                kind = find_algorithm(algorithm, folders).config_class.settings_class
+        given, problems = layers.merge(stack, changes, kind)
+        secrets.note(given := revealed(given))
+        settings, run = _sections(dict(given), algorithm, kind, problems)
+        _check_installed(settings, run, folders)
+        found = {"import_folders": folders}
+        experiment = Experiment(
+            name, algorithm, settings, run.model_copy(update=found), given | found, places
+        )
+        if run.pretrain is None:
+            return experiment
+        return replace(experiment, pretraining=_first_stage(experiment, run.pretrain))
+
+
+def _import_folders(stack: Sequence[Values]) -> list[str]:
+    """The absolute `import_folders`, and the working folder. They are needed before anything is checked."""
+    own = next((each["import_folders"] for each in reversed(stack) if "import_folders" in each), None)
+    paths = [*(own if isinstance(own, list) else []), "."]
+    return list(dict.fromkeys(os.path.abspath(os.path.expanduser(str(each))) for each in paths))
 
 
 def _misplaced(key: str, algorithm: str) -> str:
-    """The refusal of a key that the algorithm does not have, if it is known from elsewhere."""
+    """The error for a key that belongs to another algorithm or another place, or an empty string."""
     owners = [other for other, kind in SETTINGS.items() if key in kind.fields()]
     if owners and algorithm in SETTINGS:
         return f"{key!r} is a setting of {' and '.join(owners)}, not of {algorithm}."
@@ -79,16 +100,12 @@ def _misplaced(key: str, algorithm: str) -> str:
     return f"{key!r} is not a setting.{hint}" if hint else ""
 
 
-def _sections(values: Values, folders: list[str]) -> tuple[str, Settings, RunSettings]:
-    """The algorithm's name and the checked settings. Every problem is in the one refusal."""
-    algorithm, named = algorithm_of(values), values.pop("algorithm", "")
-    kind, problems = SETTINGS.get(algorithm, Settings), dict[str, Keys]()
-    if ":" in algorithm:
-        with _refusing("algorithm"):
-            kind = find_algorithm(algorithm, folders).config_class.settings_class
+def _sections(
+    values: Values, algorithm: str, kind: type[Settings], problems: dict[str, Keys]
+) -> tuple[Settings, RunSettings]:
+    """The algorithm's and the run's checked settings. One error lists `problems` and all that are found."""
+    named = values.pop("algorithm", "")
     for_run = {key: values.pop(key) for key in RunSettings.fields() if key in values}
-    if kind is not Settings:
-        values, _, problems = translate(values, algorithm, kind, {})
     for key in [key for key in values if key not in kind.fields()]:
         if problem := _misplaced(key, algorithm):
             problems[problem] = (key,)
@@ -107,20 +124,20 @@ def _sections(values: Values, folders: list[str]) -> tuple[str, Settings, RunSet
         problems |= error.problems
     if problems:
         raise Refused(problems)
-    return algorithm, settings, run
+    return settings, run
 
 
 @contextmanager
 def _refusing(*keys: str) -> Iterator[None]:
-    """Ties a ConfigError to a key, so that it gets that one's place."""
+    """Ties any ConfigError to a key, so that the message gets that key's file and line."""
     try:
         yield
     except ConfigError as error:
         raise Refused({str(error): keys}) from None
 
 
-def _check_outside(settings: Settings, run: RunSettings, folders: list[str]) -> None:
-    """Refuses an env, a module or a package that is not there. It imports none of them."""
+def _check_installed(settings: Settings, run: RunSettings, folders: list[str]) -> None:
+    """Refuses an env, a module or a package that cannot be found, without importing any."""
     with _refusing("env_python" if settings.env_python else "env"):
         if not (isinstance(settings.env, str) and settings.env):
             raise ConfigError(
@@ -144,23 +161,10 @@ def _check_outside(settings: Settings, run: RunSettings, folders: list[str]) -> 
                 raise ConfigError(f"loggers.{name} needs its package. Run: pip install {name}")
 
 
-def _check(name: str, given: Values, places: Places) -> Experiment:
-    own = given.get("import_folders")  # which RunSettings has yet to check
-    paths = [*(own if isinstance(own, list) else []), "."]
-    folders = list(dict.fromkeys(os.path.abspath(os.path.expanduser(str(each))) for each in paths))
-    algorithm, settings, run = _sections(dict(given), folders)
-    _check_outside(settings, run, folders)
-    found = {"import_folders": folders}
-    experiment = Experiment(name, algorithm, settings, run.model_copy(update=found), given | found, places)
-    if run.pretrain is None:
-        return experiment
-    return replace(experiment, pretraining=_first_stage(experiment, canonical(run.pretrain)))
-
-
 def _first_stage(experiment: Experiment, changes: Values) -> Experiment:
     try:
-        values = merge(experiment.to_json() | {"pretrain": None, "stop": {}}, changes)
-        stage = check_experiment(experiment.name, values) if "pretrain" not in changes else None
+        values: Values = experiment.to_json() | {"pretrain": None, "stop": {}}
+        stage = check_experiment(experiment.name, values, [changes]) if "pretrain" not in changes else None
     except Refused as error:
         problems = {f"In `pretrain`: {text}": ("pretrain", *keys) for text, keys in error.problems.items()}
         raise Refused(problems) from None

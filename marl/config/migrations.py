@@ -3,7 +3,7 @@
 Readers call these functions as they load, so no other module needs to know about old formats.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -64,9 +64,9 @@ HELD_EPSILON, HELD_UNTIL, HELD_GONE = 0.3, 200_000, 2_000_000  # while no step w
 EVALUATION_CUT = 10_000
 
 
-def is_run_config(values: Values) -> bool:
-    """Whether a file's values are a run's config.yaml, or a copy of one."""
-    return values.keys() >= RUN_KEYS
+def is_run_config(keys: Iterable[str]) -> bool:
+    """Whether a file with these keys is a run's config.yaml, or a copy of one."""
+    return RUN_KEYS.issubset(keys)
 
 
 def upgrade_settings(stored: Values, algorithm: str, run: Path) -> Values:

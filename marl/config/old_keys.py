@@ -1,13 +1,13 @@
-"""The keys of older RLlib, up to Ray 1.13, and what each is here. A dot leads into a mapping."""
+"""The config keys of Ray 1.x, up to 1.13, and what each becomes in marl. A dotted key is a nested one."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from marl.errors import Refused, nearest
-from marl.schema.section import CLOSE_SPELLING, Section, Values
+from marl.errors import nearest
+from marl.schema.section import CLOSE_SPELLING, Keys, Section
 
-# Other names that mean the same to every algorithm, and inside `evaluation_config`.
+# Old keys that were only renamed.
 ALIASES = {
     "num_workers": "num_env_runners",
     "num_rollout_workers": "num_env_runners",
@@ -17,7 +17,7 @@ ALIASES = {
     "evaluation_num_workers": "evaluation_num_env_runners",
     "lambda": "lambda_",
 }
-# Every old key that is taken, and its setting. old_values.py converts the values that differ.
+# Every old key that is accepted, and its setting. old_values.py converts values whose form has changed.
 COUNTERPARTS = ALIASES | {
     "num_gpus": "num_gpus_per_learner",
     "num_cpus_for_driver": "num_cpus_for_main_process",
@@ -49,6 +49,7 @@ COUNTERPARTS = ALIASES | {
     "evaluation_num_episodes": "evaluation_duration",
 }
 SECTIONS = ("model", "replay_buffer_config")  # whose keys are looked up one by one
+OLD_STOPS = {"timesteps_total": "env_steps", "time_total_s": "seconds"}
 
 
 class Unmatched(NamedTuple):
@@ -163,23 +164,40 @@ UNMATCHED = {
 
 
 def is_old(key: str) -> bool:
-    """Whether the tables above know the key."""
+    """Whether it is one of Ray 1.x's keys, with or without a counterpart."""
     return key in COUNTERPARTS or key in UNMATCHED or key in SECTIONS
 
 
+def needs_translation(key: str, kind: type[Section]) -> bool:
+    """Whether it is an old key that `kind` lacks. Old configs name a `mixer` for VDN too."""
+    return (is_old(key) or key == "mixer") and key not in kind.fields()
+
+
+def has_old_keys(paths: Iterable[Keys], kind: type[Section]) -> bool:
+    """Whether settings with keys at these paths need translating."""
+    return any(
+        (first == "stop" and inner[0] in OLD_STOPS) or (first == "evaluation_config" and is_old(inner[0]))
+        if inner
+        else needs_translation(first, kind)
+        for first, *inner in paths
+    )
+
+
+def counterpart(key: str) -> str:
+    """The dotted key of the setting that a key gives: its own, unless it is one of Ray 1.x's."""
+    stops = {f"stop.{old}": f"stop.{new}" for old, new in OLD_STOPS.items()}
+    return (COUNTERPARTS | stops).get(key, key)
+
+
 def hint(key: str) -> str:
-    """What to do in place of an old key, or nothing if the tables do not know it."""
+    """A sentence on what to use in place of an old key, or an empty string for any other key."""
     if key in COUNTERPARTS:
         return f" Use {COUNTERPARTS[key]!r}."
     return f" {UNMATCHED[key].hint}" if key in UNMATCHED else ""
 
 
 class RLlibSection(Section):
-    """Settings in RLlib's vocabulary, whose refusals know its older keys."""
-
-    @classmethod
-    def check(cls, values: Mapping[str, object], prefix: str = "") -> Self:
-        return super().check(canonical(values), prefix)
+    """Settings in RLlib's vocabulary, whose errors explain the keys of Ray 1.x."""
 
     @classmethod
     def hint(cls, key: str, prefix: str) -> str:
@@ -193,14 +211,3 @@ class RLlibSection(Section):
             return " It belongs to another algorithm."
         old = [name for name in COUNTERPARTS if COUNTERPARTS[name].partition(".")[0] in cls.fields()]
         return hint(key) or nearest(key, [*cls.fields(), *old, *SECTIONS], CLOSE_SPELLING)
-
-
-def canonical(values: Mapping[str, object]) -> Values:
-    """`values`, with the `ALIASES` replaced."""
-    names: dict[str, str] = {}
-    for key in values:
-        new = ALIASES.get(key, key)
-        if new in names:
-            raise Refused({f"{names[new]} and {key} are one setting; give it once.": (new,)})
-        names[new] = key
-    return {new: values[key] for new, key in names.items()}

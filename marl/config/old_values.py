@@ -1,4 +1,4 @@
-"""Converting the values of older RLlib's keys, where their form or unit differs from their counterparts'.
+"""Converts the values of Ray 1.x's keys, where marl's setting has another form or unit.
 
 Each function returns settings by dotted key, or raises a ValueError that says why it cannot.
 """
@@ -20,9 +20,6 @@ class Context:
     algorithm: str
     beside: Mapping[str, object]  # the keys that were given with it
     below: Mapping[str, object]  # the settings so far, with their defaults
-
-
-EPSILON = [[0, 1.0], [10_000, 0.05]]  # the default schedule, of which an old key may change a part
 
 
 class _EpsilonGreedy(Section):
@@ -51,9 +48,8 @@ def _exploration(value: object, context: Context) -> Values:
         given["type"] = str(getattr(given["type"], "__name__", given["type"])).rpartition(".")[2]
     if given.get("type") == "SoftQ":
         raise ValueError("Use 'temperature', with `epsilon: 0`. It divides values of normalised rewards.")
-    before = context.below["epsilon"]
     try:
-        greedy = _EpsilonGreedy.check(_parts_of(EPSILON if before is None else before) | given)
+        greedy = _EpsilonGreedy.check(_parts_of(context.below["epsilon"]) | given)
     except Refused as error:
         raise ValueError(" ".join(error.problems)) from None
     warmup = [[greedy.warmup_timesteps, greedy.initial_epsilon]] if greedy.warmup_timesteps else []
@@ -103,7 +99,7 @@ def _train_batch_size(value: object, context: Context) -> Values:
 
 
 def _replay_sequence_length(value: object, context: Context) -> Values:
-    """1 was its default, which gave way to the model's length."""
+    """In Ray 1.x, the default of 1 meant that `model.max_seq_len` applied."""
     model = context.beside.get("model")
     if value == 1 and isinstance(model, Mapping) and "max_seq_len" in model:
         return {}
@@ -123,7 +119,7 @@ def _observation_filter(value: object, _: Context) -> Values:
 
 
 def _multiagent(value: object, _: Context) -> Values:
-    """One plain policy for all is what marl does. Which agents others are for, only the env could tell."""
+    """Accepts one policy that all agents share. Mapping several to agents would need the env to be built."""
     if not isinstance(value, Mapping):
         raise ValueError("It should be a mapping of keys to values.")
     policies, reasons = value.get("policies") or {}, []

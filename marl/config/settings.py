@@ -1,13 +1,13 @@
 """The settings that every algorithm has, with their defaults. Checking them needs neither Ray nor torch."""
 
 import os
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from marl.config.architecture import Architecture
 from marl.config.curriculum import Stages
-from marl.config.old_keys import RLlibSection, canonical
+from marl.config.old_keys import RLlibSection
 from marl.config.self_play import SelfPlay
 from marl.devices import request as keys
 from marl.envs.specs.options import MAX_OBSERVED_ROWS, EnvOptions
@@ -128,9 +128,6 @@ class Evaluation(RLlibSection):
 
 class Settings(RLlibSection):
     """The checked, frozen settings that every algorithm has."""
-
-    # The defaults that differ under `self_play`. A config holds None for those keys until they are given.
-    self_play_defaults: ClassVar[Values] = {}
 
     env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
     env_config: Values = setting({}, "Passed to the env's creator.")
@@ -311,26 +308,28 @@ class Settings(RLlibSection):
     evaluation_num_env_runners: kinds.Count = setting(
         0, "Runners for evaluation alone. With 0, each training runner builds evaluation envs too.", le=10_000
     )
-    evaluation_config: Annotated[
-        Evaluation,
-        BeforeValidator(lambda value: canonical(value) if isinstance(value, dict) else value or {}),
-    ] = setting({}, "", validate_default=True)
+    evaluation_config: Annotated[Evaluation, BeforeValidator(lambda value: value or {})] = setting(
+        {}, "", validate_default=True
+    )
 
     @classmethod
-    def __pydantic_init_subclass__(cls, **options: object) -> None:
-        """A default that a subclass sets holds under `self_play` too."""
-        own = {cls.model_fields[name].alias or name for name in cls.model_fields.keys() & cls.__annotations__}
-        inherited = {key: value for key, value in cls.self_play_defaults.items() if key not in own}
-        cls.self_play_defaults = vars(cls).get("self_play_defaults", inherited)
+    def self_play_defaults(cls) -> Values:
+        """The defaults that differ under `self_play`."""
+        return {}
 
     @model_validator(mode="before")
     @classmethod
-    def _with_self_play_defaults(cls, given: Values) -> Values:
-        optional = NULL_IS_DEFAULT | cls.self_play_defaults.keys()
-        values = {key: value for key, value in given.items() if value is not None or key not in optional}
-        if kinds.switched(given.get("self_play")) is None:
-            return values
-        for key, default in cls.self_play_defaults.items():
+    def _fill_defaults(cls, given: Values) -> Values:
+        return cls.with_defaults(given)
+
+    @classmethod
+    def with_defaults(cls, given: Values) -> Values:
+        """`given` without the nulls that stand for a default, and with any defaults of `self_play`."""
+        defaults = cls.self_play_defaults()
+        values = {
+            k: v for k, v in given.items() if v is not None or k not in NULL_IS_DEFAULT | defaults.keys()
+        }
+        for key, default in defaults.items() if kinds.switched(given.get("self_play")) is not None else ():
             own = values.setdefault(key, default)
             if isinstance(default, dict) and isinstance(own, dict):
                 values[key] = default | own
@@ -398,14 +397,6 @@ class Settings(RLlibSection):
         if self.sampling == "async" and self.stepping == "serial" and self.num_envs_per_env_runner > 1:
             return ["With env_stepping=serial, a runner's envs still wait for each other. Try threads."]
         return []
-
-    def chosen_defaults(self) -> Values:
-        """What the settings whose defaults depend on others stand for, at the start of a run."""
-        own = self.self_play_defaults
-        return {key: own[key] if self.self_play else self.fields()[key].default for key in own} | {
-            "sequence_length": self.unroll_length,
-            "env_stepping": self.stepping,
-        }
 
     @property
     def steps_per_round(self) -> int:

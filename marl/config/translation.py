@@ -1,59 +1,54 @@
-"""Reading settings that are written in older RLlib's keys."""
+"""Translates settings that are written in the keys of Ray 1.x."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
-from marl.config.old_keys import COUNTERPARTS, SECTIONS, UNMATCHED, is_old
+from marl.config.old_keys import COUNTERPARTS, OLD_STOPS, SECTIONS, UNMATCHED, needs_translation
 from marl.config.old_values import CONVERSIONS, Context
 from marl.config.settings import Evaluation
 from marl.errors import nearest
-from marl.schema.section import CLOSE_SPELLING, Section, Values
-from marl.schema.yaml_text import Keys
+from marl.schema.section import CLOSE_SPELLING, Keys, Section, Values
 
 SCHEDULES = ("lr_schedule", "entropy_coeff_schedule")  # as in Ray 1.x, one replaces the constant beside it
 FIXED_MIXERS = {"vdn": "vdn", "dqn": None}
 
 
-class Translation(NamedTuple):
-    """Settings in marl's keys, the old keys that could not be taken, and why not."""
-
-    values: Values
-    refused: Values
-    problems: dict[str, Keys]
-
-
 def translate(
     values: Mapping[str, object], algorithm: str, kind: type[Section], below: Values, prefix: str = ""
-) -> Translation:
-    """`values` with old keys replaced. Others pass unchecked. `below` are the settings that they go over."""
-    fields = kind.fields()
-    old = {key: values[key] for key in values if key not in fields and (is_old(key) or key == "mixer")}
-    result = Translation({key: value for key, value in values.items() if key not in old}, {}, {})
-    context = Context(algorithm, values, {key: below.get(key, fields[key].default) for key in fields})
+) -> tuple[Values, dict[str, Keys]]:
+    """`values` with old keys replaced, and the refusals of those that cannot be. Other keys pass unchecked.
+
+    `below` has the settings so far, of which an old key may change a part.
+    """
+    old = {key: values[key] for key in values if needs_translation(key, kind)}
+    new: Values = {key: value for key, value in values.items() if key not in old}
+    problems: dict[str, Keys] = {}
+    so_far = {
+        key: each.default if below.get(key) is None else below[key] for key, each in kind.fields().items()
+    }
+    context = Context(algorithm, values, so_far)
     sources: dict[str, str] = {}  # the old key that gave each setting
     for keys, value in _entries(old):
         name = ".".join(keys)
         try:
             changes = _convert(name, value, context, prefix)
+            _refuse_clash(name, changes, new, sources)
         except ValueError as error:
-            problem = str(error)
-        else:
-            problem = _clash(name, changes, result.values, sources)
-        if problem:
-            result.problems[problem] = keys
-            _put(result.refused, keys, value)
+            problems[str(error)] = keys
             continue
         for setting, converted in changes.items():
-            _put(result.values, tuple(setting.split(".")), converted)
+            outer, _, inner = setting.partition(".")
+            new[outer] = {**new.get(outer, {}), inner: converted} if inner else converted
             sources[setting] = name
-    if "evaluation_config" in fields and isinstance(evaluation := values.get("evaluation_config"), Mapping):
-        inner = translate(evaluation, algorithm, Evaluation, {}, "evaluation_config.")
-        result.values["evaluation_config"] = inner.values
-        result.problems.update({text: ("evaluation_config", *keys) for text, keys in inner.problems.items()})
-        if inner.refused:
-            result.refused["evaluation_config"] = inner.refused
-    return result
+    if isinstance(stop := values.get("stop"), Mapping):
+        renamed = {OLD_STOPS.get(key, key): value for key, value in stop.items()}
+        new["stop"] = renamed if len(renamed) == len(stop) else stop  # with both names, the old is refused
+    if "evaluation_config" in so_far and isinstance(evaluation := values.get("evaluation_config"), Mapping):
+        new["evaluation_config"], refused = translate(
+            evaluation, algorithm, Evaluation, {}, "evaluation_config."
+        )
+        problems |= {text: ("evaluation_config", *keys) for text, keys in refused.items()}
+    return new, problems
 
 
 def _entries(old: Mapping[str, object]) -> Iterator[tuple[Keys, object]]:
@@ -65,7 +60,7 @@ def _entries(old: Mapping[str, object]) -> Iterator[tuple[Keys, object]]:
 
 
 def _convert(name: str, value: object, context: Context, prefix: str) -> Values:
-    """Raises a ValueError with the whole refusal."""
+    """The settings that one old key gives, by dotted key. Raises a ValueError with the whole message."""
     refusal = f"{prefix + name!r} is not a setting that marl honours here"
     with_value = f"{refusal}, with the value {reprlib.repr(value)}."
     if name == "mixer":
@@ -93,19 +88,12 @@ def _convert(name: str, value: object, context: Context, prefix: str) -> Values:
     return changes
 
 
-def _clash(name: str, changes: Values, values: Values, sources: Mapping[str, str]) -> str:
-    """The refusal, if `values` gives one of the settings otherwise."""
+def _refuse_clash(name: str, changes: Values, values: Values, sources: Mapping[str, str]) -> None:
+    """Raises a ValueError if `values` gives one of these settings another value."""
     for setting, converted in changes.items():
         section, _, key = setting.rpartition(".")
         holder = values.get(section, {}) if section else values
         if not isinstance(holder, Mapping):
-            return f"{name} cannot be laid over this {section}; give it there."
+            raise ValueError(f"{name} cannot be merged into this {section}; give it there.")
         if name not in SCHEDULES and holder.get(key, converted) != converted:
-            return f"{name} and {sources.get(setting, setting)} are one setting; give it once."
-    return ""
-
-
-def _put(values: Values, keys: Keys, value: object) -> None:
-    """A mapping on the way is copied, since it is the caller's."""
-    first, *inner = keys
-    values[first] = {**values.get(first, {}), inner[0]: value} if inner else value
+            raise ValueError(f"{name} and {sources.get(setting, setting)} are one setting; give it once.")

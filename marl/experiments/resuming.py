@@ -12,9 +12,8 @@ from marl.errors import ConfigError
 from marl.runs.changes import Changes, changes_between, describe
 from marl.runs.checkpoint import UNSAVED, Checkpoint, plain
 from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_marker
-from marl.schema.documents import keys_of
 from marl.schema.secret_store import hidden, revealed
-from marl.schema.section import Values
+from marl.schema.section import Values, keys_of
 
 if TYPE_CHECKING:
     from marl.rllib.algorithm import TeamAlgorithm

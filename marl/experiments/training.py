@@ -166,7 +166,7 @@ def algorithm_config(experiment: Experiment) -> "TeamConfig":
         config.callbacks([_subclass(each, "callbacks", config.callbacks_class) for each in run.callbacks])
     if run.learner_class:
         config.learners(learner_class=_subclass(run.learner_class, "learner_class", config.learner_class))
-    return config.update_from_dict(experiment.settings.to_json())
+    return config.with_settings(experiment.settings)
 
 
 def _subclass(source: str, key: str, base: type) -> type:

@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypedDict
 
+from marl.config import files
 from marl.config.layers import algorithm_of
 from marl.config.migrations import upgrade_settings
 from marl.errors import ConfigError
 from marl.files import LineFile, flush, replace_file
 from marl.runs.metrics_log import MetricsLog, to_json
 from marl.runs.ranking import Basis, leaders
-from marl.schema import documents
 from marl.schema.secret_store import hidden
 from marl.schema.secrets import scrubbed
 from marl.schema.section import Values
@@ -134,10 +134,10 @@ class RunFolder:
 
     def write_config(self, experiment: Values) -> None:
         """Replaces config.yaml. Any other that was there is kept in `logs/`."""
-        file, text = self.path / "config.yaml", documents.dump(hidden(experiment))
+        file, text = self.path / "config.yaml", files.dump(hidden(experiment))
         with suppress(ConfigError):  # there is none yet
             # Not a copy of the file, in which an earlier release left secrets.
-            if (earlier := documents.dump(hidden(documents.read(file).values))) != text:
+            if (earlier := files.dump(hidden(files.read(file).values))) != text:
                 replace_file(self._unused("logs/config-{}.yaml"), earlier)
         replace_file(file, text)
 
@@ -263,11 +263,11 @@ def read_marker(path: Path, name: str = MARKER, version: int = FORMAT) -> Marker
     return found
 
 
-def read_config(path: Path) -> documents.Document:
+def read_config(path: Path) -> files.Document:
     """A run's resolved experiment, in today's settings."""
-    values, places = documents.read(path / "config.yaml")
+    values, places = files.read(path / "config.yaml")
     values = upgrade_settings(values, algorithm_of(values), path)
-    return documents.Document(values, places)
+    return files.Document(values, places)
 
 
 def is_running(path: Path) -> bool:

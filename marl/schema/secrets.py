@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Keys = tuple[str, ...]
+from marl.schema.section import Keys
+
 Replacer = Callable[[Any, Keys], object]  # what stands for a secret, given the keys above it
 
 MASK = "<secret>"

@@ -1,6 +1,6 @@
 """A checked mapping of settings, whose refusals name the key and the cure."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -13,6 +13,15 @@ from marl.errors import Refused, nearest
 CLOSE_SPELLING = 0.8  # below this, difflib's nearest key is more often another thing than a slip
 FEW_KEYS = 12
 Values = dict[str, Any]  # settings as a user wrote them, unchecked
+Keys = tuple[str, ...]  # the path to a nested key
+
+
+def keys_of(values: object, above: Keys = ()) -> Iterator[Keys]:
+    """The path of every key in nested mappings."""
+    if isinstance(values, Mapping):
+        for key, value in values.items():
+            yield (*above, str(key))
+            yield from keys_of(value, (*above, str(key)))
 
 
 def setting(default: object, description: str, **options: Any) -> Any:

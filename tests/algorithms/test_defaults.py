@@ -14,6 +14,7 @@ from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.objectives.ppo import PPOObjective
 from marl.config.algorithm_settings import SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
+from marl.rllib.config import DEPENDENT
 
 
 def test_the_discount_does_not_follow_a_time_limit():
@@ -51,8 +52,9 @@ def test_target_updates_are_recorded_and_never_become_a_copy_after_each_update(g
 @pytest.mark.parametrize("algorithm", ["qmix", "dqn", "ppo", "masac"])
 def test_typing_any_default_or_null_changes_nothing(algorithm):
     def in_use(**given):
-        settings = SETTINGS[algorithm].check(given)
-        return settings.to_json() | settings.chosen_defaults()
+        config = config_for(algorithm, **given)
+        read = {key: getattr(config, key) for key in DEPENDENT.keys() & SETTINGS[algorithm].fields()}
+        return config.settings().to_json() | read
 
     defaults = in_use()
     for key, value in [*defaults.items(), ("gamma", None), ("train_batch_size_per_learner", None)]:
@@ -73,6 +75,18 @@ def test_a_configs_copies_leave_dependent_defaults_open():
     rebuilt = type(config)().update_from_dict(config.to_dict())
     for each in (config.copy(), rebuilt, pickle.loads(pickle.dumps(config))):
         assert each.training(n_step=3, recurrent=True).td_lambda == 0 and each.sequence_length == 64
+
+
+def test_a_config_is_checked_again_only_after_a_change_even_in_place():
+    config = config_for("qmix", env_config={"agents": 2})
+    assert config.settings() is config.settings()
+    (copy := config.copy()).env_config["agents"] = 3
+    assert (config.settings().env_config, copy.settings().env_config) == ({"agents": 2}, {"agents": 3})
+    config.td_lambda = 0.6  # its default, which now no longer follows n_step
+    with pytest.raises(ConfigError, match="n_step and td_lambda"):
+        config.training(n_step=3).settings()
+    config.td_lambda = None
+    assert config.td_lambda == config.settings().trace_decay == 0
 
 
 @pytest.mark.parametrize(

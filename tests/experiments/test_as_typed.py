@@ -67,6 +67,6 @@ def test_the_cure_is_the_right_one(typed, cause):
 
 
 @pytest.mark.parametrize("anchored", ["x" * 1000, f"[{'x' * 1000}]"])
-def test_aliases_of_a_long_text_are_refused_as_soon_as_they_pass_the_limit(anchored):
-    with pytest.raises(ConfigError, match=r"line 200[0-9]: it holds more than 2,000,000 characters"):
+def test_aliases_of_a_long_text_are_refused_at_the_list_that_passes_the_limit(anchored):
+    with pytest.raises(ConfigError, match=r"line 6: it holds more than 2,000,000 characters"):
         loaded(f"{HEAD}env_config:\n  a: &a {anchored}\n  b:\n" + "  - *a\n" * 20_000)

@@ -2,14 +2,15 @@ import time
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from marl.config import files
 from marl.config.experiment import load_experiment
 from marl.config.layers import presets
 from marl.errors import ConfigError
 from marl.experiments.training import algorithm_config
-from marl.schema import documents, yaml_text
 
 BASE = "algorithm: qmix\nenv: cue-matching\n"
 
@@ -24,8 +25,10 @@ def test_a_presets_resolved_file_is_the_same_experiment(name):
     if name == "sumo-grid":
         pytest.importorskip("sumo_rl")
     preset = load_experiment(name)
-    assert load(documents.dump(preset.to_json())).to_json() == preset.to_json()
-    assert algorithm_config(preset).settings() == preset.settings
+    assert load(files.dump(preset.to_json())).to_json() == preset.to_json()
+    config = algorithm_config(preset)
+    assert config.settings() is preset.settings
+    assert type(config)().update_from_dict(config.to_dict()).settings() == preset.settings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -82,6 +85,8 @@ def test_extends_and_overrides_reach_inside():
         ("algoritm: qmix", "line 1: 'algoritm' is not a setting. Did you mean 'algorithm'"),
         ("extends: active-pos", "line 1.*Did you mean 'active-pose'"),
         (BASE + "sweep: {search: {lr: {low: 1, hihg: 2}}}", "line 3.*Did you mean 'high'"),
+        (BASE + "groups: {all: [*_red]}", "line 3: found undefined alias.*put it in quotes"),
+        (BASE + "env_python: |\n \n  python", r"line \d: more indented"),
         (BASE + "lr: 1\nlr: 2", "line 4: 'lr' is given twice"),
         (BASE + "stop:\n\tseconds: 1", "line 4.*tabs"),
     ],
@@ -138,6 +143,19 @@ def test_a_mistake_is_traced_to_the_file_or_override_that_made_it():
         load(FORMATS["é.yaml"], encoding="cp1252")
 
 
+def test_an_envs_own_values_follow_the_documented_rules():
+    typed = "a: no, b: 'no', c: None, d: 2e5, e: 2.5e-1, f: 010, g: 1:30, h: 2026-01-02, i: 0x1F, j: y, k: On"
+    found = load(BASE + f"env_config: {{{typed}, l: !!str 5, m: ~}}").settings.env_config
+    expected = [False, "no", None, 200_000, 0.25, 10, "1:30", "2026-01-02", "0x1F", "y", True, "5", None]
+    assert [(each, type(each)) for each in found.values()] == [(each, type(each)) for each in expected]
+
+
+def test_anchors_merges_and_text_with_tabs_are_kept():
+    text = "env_config:\n  a: &a {x: 1, y: 2}\n  b:\t{<<: *a, y: 3}\n  table: |\n    a:\tb\t\n"
+    found = load(BASE + text + '  c: "\\ud83d\\ude00"').settings.env_config
+    assert found == {"a": {"x": 1, "y": 2}, "b": {"x": 1, "y": 3}, "table": "a:\tb\t\n", "c": "\U0001f600"}
+
+
 def test_values_mean_what_they_look_like():
     expected = {"a": 200_000, "b": 10, "c": "1:30", "d": "2026-01-02", "e": "my run #2: é", "f": 0.001}
     texts = {"a": "2e5", "b": "010", "c": "1:30", "d": "2026-01-02", "e": "my run #2: é", "f": "1e-3"}
@@ -158,7 +176,7 @@ def test_values_mean_what_they_look_like():
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)),
             "more than 32 deep",
         ),
-        ("a.yaml", "a: &a [*a]", "names nothing that is complete"),
+        ("a.yaml", "a: &a [*a]", "line 1: it nests more than 32 deep"),
         ("a.json", "[" * 500_000, "more than 32 deep"),
         ("a.toml", "a = " + "[" * 500_000, "more than 32 deep"),
         ("a.toml", "a." * 100_000 + "a = 1", "more than 32 deep"),
@@ -175,7 +193,7 @@ def test_limits_refuse_at_once(name, text, message):
 
 WORDS = (
     st.text() | st.text("0123456789,._e-+: \u00a0") | st.sampled_from(["no", "null", "2e5", "1:30", "010"])
-)
+) | st.sampled_from(["2026-01-02", "word " * 20 + "end", f"a{' ' * 70}b"])
 
 
 @given(
@@ -184,4 +202,5 @@ WORDS = (
     )
 )
 def test_what_is_written_reads_back(values):
-    assert yaml_text.parse(documents.dump(values))[0] == values
+    Path("dumped.yaml").write_text(text := files.dump({"values": values}))
+    assert files.read(Path("dumped.yaml")).values == yaml.safe_load(text) == {"values": values}

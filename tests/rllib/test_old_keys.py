@@ -16,12 +16,12 @@ from ray.tune.utils.serialization import TuneFunctionDecoder, TuneFunctionEncode
 import marl
 from marl.algorithms import QMIX, PPOConfig, QMIXConfig
 from marl.algorithms.replay import EpisodeReplay
+from marl.config import files
 from marl.config.experiment import check_experiment, load_experiment
 from marl.config.layers import nested
 from marl.config.old_keys import COUNTERPARTS, UNMATCHED
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError
-from marl.schema import documents
 from marl.schema.values import scheduled
 
 JUMP = [[0, 5e-4], [200e3, 5e-4], [200e3, 1e-4], [400e3, 1e-4]]
@@ -66,7 +66,7 @@ TAKEN = [
 
 
 def experiment(algorithm, values, *overrides):
-    Path("old.yaml").write_text(documents.dump({"algorithm": algorithm, "env": "cue-matching", **values}))
+    Path("old.yaml").write_text(files.dump({"algorithm": algorithm, "env": "cue-matching", **values}))
     return load_experiment("old.yaml", overrides)
 
 
@@ -222,7 +222,7 @@ def table(heading):
 def test_the_pages_tables_match_the_code():
     assert {old: new for olds, (new,), *_ in table("Keys that are taken") for old in olds} == COUNTERPARTS
     listed = {
-        key: tuple(documents.read_value(text, key) for text in texts)
+        key: tuple(files.read_value(text, key) for text in texts)
         for texts, keys, _ in table("Values that are taken")
         for key in keys
     }

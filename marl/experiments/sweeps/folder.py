@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from marl.config import files
 from marl.config.experiment import Experiment, check_experiment
 from marl.config.layers import algorithm_of, nested
 from marl.config.migrations import first_sweep_format, upgrade_trial
@@ -15,7 +16,6 @@ from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
 from marl.files import Json, replace_file
 from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker
-from marl.schema import documents
 from marl.schema.secret_store import hidden, revealed
 from marl.schema.secrets import PLACEHOLDER
 from marl.schema.section import Values
@@ -110,7 +110,7 @@ class SweepFolder:
             for trial in self.trials:
                 if not trial.is_over:
                     trial.status, trial.problem = "waiting", ""
-            replace_file(self.path / EXPERIMENT, documents.dump(hidden(self.experiment.given)))
+            replace_file(self.path / EXPERIMENT, files.dump(hidden(self.experiment.given)))
             self.save()
         except OSError as error:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
@@ -136,7 +136,7 @@ class SweepFolder:
 
 
 def _stored(path: Path) -> Experiment:
-    values, places = documents.read(path / EXPERIMENT)
+    values, places = files.read(path / EXPERIMENT)
     return check_experiment(path.name, values, (), places)
 
 
