@@ -2,19 +2,13 @@
 
 import io
 import itertools
-import logging
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
-from fontTools import subset
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
@@ -22,9 +16,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 from marl.reports.reading import Run, Variant
 from marl.reports.statistics import Curve
 
-FONT, SMALL_FONT = "DejaVu Sans", "DejaVu Sans ASCII"
 STYLE: Any = {
-    "font.family": [SMALL_FONT, *matplotlib.rcParams["font.family"]],
     "text.parse_math": False,
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # as publishers ask
@@ -36,24 +28,6 @@ STYLE: Any = {
 COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31"]
 LONGEST_NAME = 60
 WIDTH = 6.4  # inches
-
-
-@cache
-def add_small_font() -> tempfile.TemporaryDirectory[str]:
-    """Gives matplotlib its font's ASCII part, in a folder that lasts as long as this process.
-
-    Each PDF cuts its font down to the glyphs in use, which from the whole font takes a third of its time.
-    """
-    logging.getLogger("fontTools").setLevel(logging.ERROR)
-    folder, options = tempfile.TemporaryDirectory(), subset.Options(layout_features=["kern"], hinting=False)
-    path, subsetter = Path(folder.name, "font.ttf"), subset.Subsetter(options)
-    subsetter.populate(unicodes=[*range(32, 127), ord("\N{MINUS SIGN}")])
-    with subset.load_font(font_manager.findfont(FONT), options) as font:
-        subsetter.subset(font)
-        font.save(path)
-    entry = font_manager.FontEntry(fname=str(path), name=SMALL_FONT, size="scalable")
-    font_manager.fontManager.ttflist.append(entry)
-    return folder
 
 
 def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) -> Figure:

@@ -1,9 +1,12 @@
 """Interquartile means with bootstrap intervals (Agarwal et al. 2021), of scores and of curves."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from marl.reports.reading import Run, Variant
 
@@ -39,16 +42,13 @@ class Curve(NamedTuple):
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    """The IQM over the first axis. The interval is the middle 95% of the IQMs of resampled runs."""
-    count, ordered = len(values), np.sort(values, axis=0)
-    ordered = np.where(np.isnan(values).any(0), np.nan, ordered)  # a NaN sorts last, and would be trimmed
-    middle = slice(count // 4, count - count // 4)
-    iqm = ordered[middle].mean(0)
-    if count < 2:
-        return Estimate(iqm, iqm * np.nan, iqm * np.nan)
-    # Sorted draws of sorted values are sorted resamples, at every point of a curve.
-    draws = np.sort(np.random.default_rng(0).integers(count, size=(RESAMPLES, count)))
-    return Estimate(iqm, *np.percentile(ordered[draws[:, middle]].mean(1), [2.5, 97.5], axis=0))
+    """The interquartile mean over runs, the first axis, with a 95% percentile bootstrap interval."""
+    iqm = partial(stats.trim_mean, proportiontocut=0.25)
+    if len(values) < 2:
+        return Estimate(values[0], values[0] * np.nan, values[0] * np.nan)
+    with warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):  # about a NaN
+        resampled = stats.bootstrap([values], iqm, n_resamples=RESAMPLES, method="percentile", rng=0)
+    return Estimate(iqm(values), *resampled.confidence_interval)
 
 
 def curve_keys(runs: Sequence[Run]) -> list[str]:

@@ -41,7 +41,6 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     splits = {each.label: split for each in variants if (split := figures.shares_of_time(each))}
     troubled = [run for run in runs if run.events]
     labels = [variant.label for variant in variants]
-    figures.add_small_font()
     drawn = _all_saved(
         {key: partial(figures.learning_curves, key, each, labels) for key, each in curves.items() if each}
     )

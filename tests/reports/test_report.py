@@ -53,7 +53,7 @@ def test_seeds_are_gathered_and_every_part_is_there():
         json.dumps({"time": 2.5, "kind": "env_restart", "message": "It fell."}) + '\n{"torn'
     )
     write_run("sweep/broken", 0.3, 0, 1).joinpath("config.yaml").write_text("[")
-    assert "on 6 runs" in marl_says("report", "sweep", "more", long)
+    assert "covering 6 runs" in marl_says("report", "sweep", "more", long)
     scores = {
         (each["variant"], each["source"]): each
         for each in table("scores")
