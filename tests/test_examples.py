@@ -24,7 +24,7 @@ def test_the_tune_script():
     runs = [each.parent for each in Path("runs").glob("*/*/run.json")]  # each trial is a run folder
     assert len(runs) == 2 and all(lines(run / "metrics.jsonl")[-1]["episode_return"] > 8 for run in runs)
     marl_says("resume", runs[0], "env=cue-matching", "stop.env_steps=6000", "--local")
-    assert lines(runs[0] / "metrics.jsonl")[-1]["env_steps"] >= 6000 and "on 2 runs" in marl_says(
+    assert lines(runs[0] / "metrics.jsonl")[-1]["env_steps"] >= 6000 and "covering 2 runs" in marl_says(
         "report", "runs"
     )
 

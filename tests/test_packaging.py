@@ -82,7 +82,7 @@ def test_the_tutorial(installed):
             commands += map(shlex.split, code.splitlines())
     script = ROOT / "tests/support/forked_commands.py"
     shown = installed("python", script, input="\n".join(map(json.dumps, commands)))
-    assert "Warning" not in shown and "\x1b" not in shown and "on 4 runs" in shown
+    assert "Warning" not in shown and "\x1b" not in shown and "covering 4 runs" in shown
     assert (
         json.loads(Path("runs/first/evaluation.json").read_text())["episode_return"] > 9
     )  # random play earns 2.5

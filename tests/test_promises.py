@@ -1,19 +1,27 @@
-"""What a release stored opens, and what it offered is still there."""
+"""What a release stored opens, and what its docs showed is still there."""
 
+import inspect
 import json
+import pkgutil
+import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
+import typer
 from harness import ROOT, lines, marl_says
-from public_surface import surface
 from stored_runs import COMMON, SWEEP, actions_of, resumed
 
+from marl.cli import app
+from marl.config import files
 from marl.config.experiment import check_experiment, load_experiment
+from marl.config.layers import presets
+from marl.envs.registry import BUNDLED
 from marl.experiments.sweeps.folder import SweepFolder
 from marl.runs.checkpoint import Checkpoint
+from marl.runs.folder import read_config
 from marl.schema.values import scheduled
 
 STORED = ROOT / "tests/stored/f84c83e"
@@ -100,9 +108,22 @@ def test_a_sweep_of_the_last_release_keeps_its_defaults_and_a_new_one_gets_today
     assert (now.advantage_floor, now.robust_normalization) == (0.05, True)
 
 
+def test_a_stored_sweeps_loggers_become_its_trials_own(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)  # neither package is installed
+    shutil.copytree(ROOT / "tests/stored/b75ac04/sweep", "old", symlinks=True)
+    loggers = {"tensorboard": True, "wandb": {"project": "cues", "log_config": True}, "mlflow": True}
+    (trial,) = Path("old").glob("000*")
+    for file in (Path("old/experiment.yaml"), trial / "config.yaml"):  # a lone run records `sweep` too
+        sweep = {"grid": {"lr": [0.01]}, "loggers": loggers}
+        file.write_text(files.dump(files.read(file).values | {"sweep": sweep}))
+    new = SweepFolder.open(Path("old")).experiment_of({"lr": 0.02})
+    assert new.run.loggers == {"wandb": {"project": "cues"}, "mlflow": {}}
+    assert check_experiment("run", read_config(trial).values).run.loggers == {}
+
+
 def test_a_stored_sweep_is_reported_and_its_new_trials_are_like_its_old_ones():
     shutil.copytree(STORED / "sweep", "sweep", symlinks=True)
-    assert "on 1 run" in marl_says("report", "sweep")
+    assert "covering 1 run" in marl_says("report", "sweep")
     wider = check_experiment(
         "sweep",
         COMMON | SWEEP | {"sweep": {"grid": {"lr": [0.01, 0.02]}}, "import_folders": ["/nonexistent"]},
@@ -131,15 +152,28 @@ def test_a_stored_export_and_todays_agree():
         np.testing.assert_allclose(new, old, atol=1e-5)
 
 
-def test_the_public_surface_has_only_grown():
-    for release in ("f84c83e", "b75ac04"):
-        assert (
-            set((STORED.parent / release / "surface.txt").read_text().splitlines()) - set(surface()) == set()
-        )
+# Documented names that are gone, as documented.txt lists them, and as the changelog names them.
+REMOVED = {"key sweep loggers": "`sweep.loggers`"}
 
 
-def test_the_public_surface_grows_only_on_purpose():
-    listed = {
-        line for file in ROOT.glob("tests/stored/*/surface.txt") for line in file.read_text().splitlines()
-    }
-    assert set(surface()) - listed == set(), "add these to tests/stored/unreleased/surface.txt"
+def test_every_name_that_the_released_docs_show_still_exists():
+    """A line of documented.txt is a kind, a name, and perhaps one of its parameters, flags or keys."""
+    commands = typer.main.get_command(app).commands
+    tables = runpy.run_path(ROOT / "docs/settings_tables.py")
+
+    def exists(kind, name, part=None):
+        if kind == "python":
+            try:
+                found = pkgutil.resolve_name(name)
+            except (AttributeError, ImportError):
+                return False
+            return part is None or part in inspect.signature(found).parameters
+        if kind == "command":
+            return name in commands and part in [None, *(o for p in commands[name].params for o in p.opts)]
+        if kind == "key":
+            return any(row.startswith(f"| `{part}` ") for row in tables["rows"](tables["TABLES"][name][0]))
+        return name in {"env": BUNDLED, "preset": presets()}[kind]
+
+    listed = (ROOT / "tests/stored/b75ac04/documented.txt").read_text().splitlines()
+    assert {line for line in listed if not exists(*line.split())} == REMOVED.keys()
+    assert all(name in (ROOT / "CHANGELOG.md").read_text() for name in REMOVED.values())

@@ -14,6 +14,7 @@ from marl.config.algorithm_settings import SETTINGS, QSettings, ReplaySettings
 from marl.errors import ConfigError
 from marl.files import Json, read_lines
 from marl.schema.section import Values
+from marl.schema.values import switched
 
 # ---- Settings
 
@@ -75,7 +76,7 @@ def upgrade_settings(stored: Values, algorithm: str, run: Path) -> Values:
     `run` is its folder, whose metrics show the values that a rule chose during training.
     """
     version = next((version for version, key in FIRST_KEYS.items() if key in stored), 1)
-    return _with_former_defaults(stored, algorithm, version, run)
+    return _with_former_defaults(_without_sweep_loggers(stored), algorithm, version, run)
 
 
 def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Path | None) -> Values:
@@ -147,11 +148,34 @@ def _held_epsilon(used: float, env_steps: int) -> list[list[float]]:
 # ---- Sweeps
 
 SWEEP_TO_CHECKPOINT_FORMAT = {1: 1, 2: 2, 3: 3, 4: 6}
+# Options of Tune's logger callbacks, which `sweep.loggers` built, that `loggers` does not have.
+TUNE_LOGGER_OPTIONS = {
+    *("api_key", "api_key_file", "excludes", "log_config", "save_checkpoints", "upload_checkpoints"),
+    *("upload_timeout", "log_params_on_trial_end", "registry_uri", "save_artifact", "tracking_token"),
+}
 
 
 def first_sweep_format(sweep: Json) -> int:
     """The format in which a sweep was begun, given its sweep.json. Format 1 did not record it."""
     return sweep.get("first_format") or sweep["format"]
+
+
+def upgrade_sweep(experiment: Values) -> Values:
+    """A sweep's experiment.yaml. Before format 4 it could have `sweep.loggers`, which become `loggers`."""
+    former = (experiment.get("sweep") or {}).get("loggers") or {}
+    moved = {
+        name: {key: value for key, value in options.items() if key not in TUNE_LOGGER_OPTIONS}
+        for name in ("wandb", "mlflow")
+        if isinstance(options := switched(former.get(name)), dict)
+    }
+    loggers = {"loggers": moved | (experiment.get("loggers") or {})} if moved else {}
+    return _without_sweep_loggers(experiment) | loggers
+
+
+def _without_sweep_loggers(values: Values) -> Values:
+    if not isinstance(sweep := values.get("sweep"), Mapping):
+        return values
+    return values | {"sweep": {key: value for key, value in sweep.items() if key != "loggers"}}
 
 
 def upgrade_trial(values: Values, algorithm: str, first_format: int) -> Values:

@@ -76,9 +76,10 @@ class Sweep(Section):
     max_concurrent: kinds.PositiveCount | None = setting(
         None, "The most trials at once. Default: all that fit."
     )
-    loggers: dict[Literal["tensorboard", "wandb", "mlflow"], Logger] = setting(
-        {}, "Tune's callbacks for `tensorboard`, `wandb` or `mlflow`, each `true` or its keyword arguments."
-    )
+
+    @classmethod
+    def hint(cls, key: str, prefix: str) -> str:
+        return " Put `loggers` at the top level." if key == "loggers" else super().hint(key, prefix)
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:

@@ -200,4 +200,4 @@ def test_an_own_algorithm_is_swept_on_remote_runners_with_async_sampling_and_rep
     scores = [
         json.loads(file.read_text())["episode_return"] for file in Path("out").glob("*/evaluation.json")
     ]
-    assert len(scores) == 2 and min(scores) > 9 and "on 2 runs" in marl_says("report", "out")
+    assert len(scores) == 2 and min(scores) > 9 and "covering 2 runs" in marl_says("report", "out")

@@ -38,7 +38,7 @@ def test_a_sweep_packs_its_trials_outlives_a_failure_and_goes_on_after_an_interr
     )
     shares = "simulated_gpus: 1\nnum_gpus_per_env_runner: 0.5\nnum_cpus_per_env_runner: 0.5\n"
     Path("mine.yaml").write_text(
-        BASE.replace("cue-matching", "mine:Game") + shares + "sweep: {loggers: {tensorboard: true}}"
+        BASE.replace("cue-matching", "mine:Game") + shares + "loggers: {tensorboard: true}"
     )
     Path("slow").touch()
     mark, words = (
@@ -83,8 +83,9 @@ def test_a_sweep_packs_its_trials_outlives_a_failure_and_goes_on_after_an_interr
         assert steps == list(range(1024, 15000, 1024)) and trial["score"] > 8  # random play earns 2.5
         assert "Resumed at" in lines(run / "events.jsonl")[-1]["message"] and marl.load_policy(run)
         assert json.loads((run / "placement.json").read_text())["processes"][0]["gpu_share"] == 0.5
-    assert list(Path("out/tune").glob("*/events.out.tfevents*")) and not survivors(processes_marked(mark))
-    assert "on 3 runs" in marl_says("report", "out")
+        assert list(run.glob("events.out.tfevents*"))
+    assert not survivors(processes_marked(mark))
+    assert "covering 3 runs" in marl_says("report", "out")
 
 
 @pytest.mark.slow
@@ -127,7 +128,7 @@ def test_a_search_closes_in_on_what_scores_best():
         (["lr=1", "--grid", "lr=2,3"], "lr is both set and swept"),
         (["stop.env_steps=null"], "need a `stop`"),
         (["lr=1", "lr=2"], "'lr' is given twice"),
-        (["sweep.loggers.tensorboard.project=x"], "sweep.loggers.tensorboard:"),
+        (["sweep.loggers.wandb=true"], "Put `loggers` at the top level"),
         (["sweep.search.gamma={low: 0.5, high: 1.5}"], "gamma cannot be 1.5"),
     ],
 )

@@ -188,7 +188,7 @@ def test_a_results_config_has_placeholders_and_builds_the_same_algorithm():
 
 @pytest.mark.slow
 def test_a_sweep_over_a_variable():
-    grid = ["--grid", "env_vars.OTHER=hf_FAKE_BBB,7", "sweep.loggers.tensorboard=true"]
+    grid = ["--grid", "env_vars.OTHER=hf_FAKE_BBB,7"]
     done = command("sweep", "e.yaml", *grid, "--out", "out")
     again = command("resume", "out")
     assert leaks("out") == [] and "FAKE" not in done.stdout + done.stderr + again.stdout

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from marl.config import files
 from marl.config.experiment import Experiment, check_experiment
 from marl.config.layers import algorithm_of, nested
-from marl.config.migrations import first_sweep_format, upgrade_trial
+from marl.config.migrations import first_sweep_format, upgrade_sweep, upgrade_trial
 from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
 from marl.files import Json, replace_file
@@ -126,7 +126,8 @@ class SweepFolder:
         stored: Json = dict(read_marker(self.path, FILE, FORMAT))
         self._first_format = first_sweep_format(stored)
         then, now = (
-            each.to_json() | {"sweep": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
+            each.to_json()
+            | {"sweep": None, "loggers": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
             for each in (_stored(self.path), self.experiment)
         )
         if differing := [key for key in now if then.get(key) != now[key]]:
@@ -137,7 +138,7 @@ class SweepFolder:
 
 def _stored(path: Path) -> Experiment:
     values, places = files.read(path / EXPERIMENT)
-    return check_experiment(path.name, values, (), places)
+    return check_experiment(path.name, upgrade_sweep(values), (), places)
 
 
 def _pairs(changes: Values) -> Iterator[str]:

@@ -1,8 +1,5 @@
 """Running a sweep's trials on Tune, as many at once as their shares allow."""
 
-import importlib
-import importlib.util
-import inspect
 import logging
 import os
 import signal
@@ -27,11 +24,6 @@ from marl.schema.secret_store import Secrets, hidden, secrets_for
 from marl.schema.secrets import scrubbed
 from marl.schema.section import Values
 
-LOGGERS = {
-    "tensorboard": ("tensorboardX", "ray.tune.logger", "TBXLoggerCallback"),
-    "wandb": ("wandb", "ray.air.integrations.wandb", "WandbLoggerCallback"),
-    "mlflow": ("mlflow", "ray.air.integrations.mlflow", "MLflowLoggerCallback"),
-}
 TUNE_VARIABLES = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # there is no score until an episode has ended
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each trial's own folder has the same
@@ -51,7 +43,6 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
     for point in points:
         _bundles(folder, point)
     scheduler = scheduler_of(folder)
-    loggers = [_logger(name, options) for name, options in sweep.loggers.items() if options is not None]
     folder.claim()
     watch(folder.trials)
     if not (queue := _TrialQueue(folder, watch)).has_more():
@@ -80,7 +71,7 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         run_config=tune.RunConfig(
             name="tune",
             storage_path=str(folder.path),
-            callbacks=[queue, *loggers],
+            callbacks=[queue],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),
@@ -97,18 +88,15 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
         raise KeyboardInterrupt
 
 
-class _Unsaved(tune.Callback):
-    """Tune pickles its callbacks to disk. `sweep.json` makes that needless, and they hold secrets."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return tune.Callback, ()
-
-
-class _TrialQueue(_Unsaved):
+class _TrialQueue(tune.Callback):
     """Hands waiting trials to Tune, and records what becomes of them."""
 
     def __init__(self, folder: SweepFolder, watch: Watcher) -> None:
         self._folder, self._watch, self._started = folder, watch, dict[str, Trial]()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Tune pickles its callbacks to disk, but this one holds secrets, and `sweep.json` has its state."""
+        return tune.Callback, ()
 
     def has_more(self) -> bool:
         """Whether any trial is waiting, or is still to be drawn."""
@@ -208,15 +196,3 @@ def _bundles(folder: SweepFolder, changes: Values) -> tune.PlacementGroupFactory
             "the same, or set pretrain=null and start_from."
         )
     return bundles
-
-
-def _logger(name: str, options: Values) -> tune.Callback:
-    package, module, kind = LOGGERS[name]
-    if not importlib.util.find_spec(package):
-        raise ConfigError(f"sweep.loggers.{name} needs its package. Run: pip install {package}")
-    build = getattr(importlib.import_module(module), kind)
-    try:
-        return type(kind, (build, _Unsaved), {})(**options)
-    except TypeError as error:
-        keys = ", ".join(inspect.signature(build).parameters) or "none"
-        raise ConfigError(f"sweep.loggers.{name}: {error}. Its keys are: {keys}.") from None
