@@ -43,7 +43,7 @@ def test_attaching_again_goes_by_the_unix_socket_and_a_wrong_description_is_refu
     with marl.Simulator(COMMAND, ini="unrealcv.ini") as running:
         build = BUILD | {"attach": [running.port], "step_s": 0.01}
         for wrong, cause in [
-            ({"commands": {}}, r"3d_keypoint.*Can not find a handler\nSee that env_config.simulator"),
+            ({"commands": {}}, r"3d_keypoint.*Can not find a handler\nCheck that env_config.simulator"),
             ({"joints": "coco17"}, "The pose should be 51 numbers, but came as 45"),
         ]:
             with pytest.raises(ConfigError, match=cause):
