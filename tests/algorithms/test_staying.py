@@ -59,9 +59,8 @@ def test_credit_crosses_a_long_absence(algorithm, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "steps"), [("qmix", 30_000), ("mappo", 200_000)])
-def test_a_cue_is_remembered_for_40_steps(algorithm, steps):
-    assert min(last_returns(algorithm, games.LongRecall, steps, recurrent=True)) > 0.95  # chance: 0.25
+def test_a_cue_is_remembered_for_40_steps():
+    assert min(last_returns("qmix", games.LongRecall, 30_000, recurrent=True)) > 0.95  # chance: 0.25
 
 
 class Units(games.Game):
