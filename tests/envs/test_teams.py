@@ -217,13 +217,14 @@ def test_agents_with_unlike_spaces_learn_in_one_group(algorithm, shared):
         learn(trained, goal=9.5)  # random play earns 3.3
 
 
-def test_an_episode_that_never_ends_trains_and_its_evaluation_ends(caplog):
+def test_an_episode_that_never_ends_trains_and_its_evaluation_ends():
     settings = {"env_config": {"steps": 10**9}, "evaluation_config": {"max_episode_steps": 20}}
     with built(config_for("ppo", **settings)) as trained:
         learn(trained, goal=19)
         *_, sampled = (trained.train()["env_runners"] for _ in range(4))
+        evaluated = trained.evaluate()["env_runners"]
     assert np.isnan(sampled["episode_return_mean"]) and sampled["reward_per_step"] > 0.5
-    assert "evaluation_config.max_episode_steps=20" in caplog.text
+    assert evaluated["cut_episodes"] == evaluated["num_episodes"] > 0
 
 
 def test_max_episode_steps_truncates():

@@ -25,7 +25,7 @@ def test_a_presets_resolved_file_is_the_same_experiment(name):
         pytest.importorskip("sumo_rl")
     preset = load_experiment(name)
     assert load(documents.dump(preset.to_json())).to_json() == preset.to_json()
-    assert algorithm_config(preset).settings() == preset.settings
+    assert algorithm_config(preset).settings().to_json() == preset.settings.to_json()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

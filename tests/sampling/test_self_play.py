@@ -101,8 +101,7 @@ def test_the_pool_is_checkpointed_and_best_goes_by_rating(more):
     for id, version in before.items():
         for name, weights in version["weights"]["other"].items():
             assert np.array_equal(weights, after[id]["weights"]["other"][name])
-    if "algorithm=ppo" in more:  # episodes have 3 steps
-        assert rows[-1]["learners"]["other"]["gamma"] == pytest.approx(0.8)
+    assert rows[-1]["learners"]["other"]["gamma"] == 0.99  # though episodes have 3 steps
     assert Checkpoint("run/best").manifest["run"]["score"] == max(row["rating"] for row in rows)
 
 
