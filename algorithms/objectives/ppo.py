@@ -19,14 +19,13 @@ from marl.algorithms.nn.networks import agent_network
 from marl.algorithms.nn.normalizers import Normalizer
 from marl.algorithms.objectives.base import Loss, Objective
 from marl.algorithms.objectives.teacher import Teacher
-from marl.config.algorithm_settings import PPOSettings
+from marl.config.algorithm_settings import TEACHER_SHARE, PPOSettings
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch, map_columns
 from marl.schema.values import scheduled
 
 MAX_IMPORTANCE_WEIGHT = 2.0
-TEACHER_SHARE = 0.5
 
 
 class PPOObjective(Objective):

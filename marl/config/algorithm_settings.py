@@ -10,11 +10,17 @@ from marl.config.settings import Network, Settings
 from marl.schema import values as kinds
 from marl.schema.section import Values, setting
 
-# Targets follow closely at first, when values have far to go.
+# The target network follows closely at first, while Q-values are far from their final size.
 TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
-COPY_INTERVAL = 200  # in env steps, for targets that are whole copies
-# PPO's defaults under `self_play`. Changing opponents make samples stale sooner and long returns noisier.
-SELF_PLAY: Values = {"num_epochs": 2, "lambda_": 0.6, "model_config": {"fcnet_hiddens": [256, 128]}}
+COPY_INTERVAL = 200  # env steps between hard target updates
+TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
+# PPO's defaults under `self_play`.
+SELF_PLAY: Values = {
+    "num_epochs": 2,  # samples go stale sooner, since opponents change
+    "lambda_": 0.6,  # and long returns are noisier
+    "entropy_coeff": 0.15,  # near-deterministic opponents explore few lines of play (Rudolph et al. 2025)
+    "model_config": {"fcnet_hiddens": [256, 128]},
+}
 
 
 class WideNetwork(Network):
@@ -39,33 +45,37 @@ class ReplaySettings(Settings):
     """The settings of the algorithms that learn from replay."""
 
     train_batch_size_per_learner: kinds.CountSchedule = setting(
-        128, "Replayed env steps in one update, or a schedule."
+        128, "Env steps from replay in one update, or a schedule."
     )
-    training_intensity: kinds.PositiveAmount = setting(16, "Env steps replayed for each one sampled.")
-    replay_capacity: kinds.PositiveCount = setting(100_000, "The most that a group's replay holds.")
+    training_intensity: kinds.PositiveAmount = setting(
+        16, "The replay ratio: env steps replayed for each one sampled."
+    )
+    replay_capacity: kinds.PositiveCount = setting(
+        100_000, "The size of each group's replay, in `replay_capacity_unit`."
+    )
     replay_capacity_unit: Literal["timesteps", "episodes"] = setting(
-        "timesteps", "`timesteps` of the env, or `episodes` of the mean length so far."
+        "timesteps", "`timesteps`, or `episodes`, which are counted at their mean length so far."
     )
     replay_memory_mb: kinds.PositiveAmount = setting(
-        2048, "The most memory that it takes. If this is the tighter limit, a warning says so."
+        2048, "The replay's memory limit. A warning says if it is reached before `replay_capacity`."
     )
     num_steps_sampled_before_learning_starts: kinds.Count = setting(500, "Env steps before the first update.")
     target_network_update_freq: kinds.Count | None = setting(
         None,
-        "Sampled env steps between target updates. Default: 0, for one after each update; or "
-        f"{COPY_INTERVAL} if `tau` is 1.",
+        "Sampled env steps between target network updates. 0 means after every gradient step. Default: 0, "
+        f"or {COPY_INTERVAL} if `tau` is 1.",
     )
     tau: kinds.ChanceSchedule | None = setting(
         None,
-        f"How far a target update moves the targets, or a schedule. Default: `{TAU}`; or 1 if "
-        "`target_network_update_freq` is above 0.",
+        "How far each update moves the target network towards the online one, or a schedule. Default: "
+        f"`{TAU}`, or 1 if `target_network_update_freq` is above 0.",
     )
-    n_step: kinds.PositiveCount = setting(1, "The rewards that a target sums before it bootstraps.")
+    n_step: kinds.PositiveCount = setting(1, "The number of rewards that a target sums before it bootstraps.")
     center_values: bool = setting(
-        True, "One number outside the networks holds the level that all values share."
+        True, "Learns a scalar offset for all Q-values, so that the networks fit only the remainder."
     )
     weight_averaging: kinds.Count = setting(
-        200, "The policy is a running mean of the actor's weights, over about this many updates. 0 is off."
+        200, "The policy acts with a Polyak average of its weights, over about this many updates. 0 is off."
     )
 
     @model_validator(mode="after")
@@ -97,19 +107,17 @@ class ReplaySettings(Settings):
 
     def to_json(self) -> Values:
         """The settings as nested dicts. Both keys of target updates are recorded with the values in use."""
-        return super().to_json() | {
-            "target_network_update_freq": self.target_interval,
-            "tau": self.target_step,
-        }
+        in_use = {"target_network_update_freq": self.target_interval, "tau": self.target_step}
+        return super().to_json() | in_use
 
     @property
     def window(self) -> int:
-        """The rows of one replayed sequence: those that are fitted, and those that their targets look at."""
+        """The rows of one replayed sequence: the steps that are trained on, and those their targets need."""
         return self.unroll_length + self.n_step
 
     @property
     def overlaps(self) -> bool:
-        # Replay is older than one round anyway.
+        # Replay is off-policy anyway, so weights that lag by a round do no harm.
         return bool(self.num_env_runners if self.max_weights_lag is None else self.max_weights_lag)
 
     @property
@@ -121,23 +129,33 @@ class ReplaySettings(Settings):
 class QSettings(ReplaySettings):
     """The settings of VDN, which all Q-learning shares."""
 
-    lr: kinds.Schedule = setting(2e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
+    lr: kinds.Schedule = setting(2e-3, "Adam's learning rate, or a schedule.")
     epsilon: kinds.ChanceSchedule = setting(
         [[0, 1.0], [10_000, 0.05]], "Each agent's chance of a random action, or a schedule."
     )
     temperature: kinds.Schedule = setting(
-        0.0, "Above 0, the other exploring actions are drawn from a softmax of the values. Or a schedule."
+        0.0,
+        "Above 0, an exploring agent's non-random actions come from a softmax of its Q-values at this "
+        "temperature. May be a schedule.",
     )
-    double_q: bool = setting(True, "The online network chooses the next action, and the target values it.")
-    dueling: bool = setting(False, "Splits each value into the observation's and the action's advantage.")
+    double_q: bool = setting(
+        True, "Double Q-learning: the online network picks the next action, and the target network values it."
+    )
+    dueling: bool = setting(
+        False, "Uses a dueling head, which splits Q-values into a value and an advantage."
+    )
     td_lambda: kinds.Fraction | None = setting(
         None,
-        "Above 0, targets are TD(lambda) returns to the end of the sequence. Default: 0.6, or 0 with "
-        "`n_step`.",
+        "The lambda of TD(lambda) targets, which run to the end of the sequence. 0 is off. Default: "
+        f"{TD_LAMBDA}, or 0 if `n_step` is above 1.",
     )
-    correct_traces: bool = setting(True, "Those returns make up for what exploring actions have cost.")
+    correct_traces: bool = setting(
+        True, "Corrects TD(lambda) returns for exploratory actions, as in Q*(lambda)."
+    )
     advantage_learning: Annotated[kinds.Fraction, Field(lt=1)] = setting(
-        0.8, "Targets of worse actions are lowered by this share of their gap to the best."
+        0.8,
+        "Lowers the target of a non-greedy action by this fraction of its gap to the best action's value. "
+        "0 is off.",
     )
 
     @model_validator(mode="after")
@@ -149,11 +167,11 @@ class QSettings(ReplaySettings):
     @property
     def trace_decay(self) -> float:
         """`td_lambda`, or its default."""
-        return (0.6 if self.n_step == 1 else 0.0) if self.td_lambda is None else self.td_lambda
+        return (TD_LAMBDA if self.n_step == 1 else 0.0) if self.td_lambda is None else self.td_lambda
 
     @property
     def chosen_mixer(self) -> Any:
-        """What mixes the agents' values, as the `mixer` of QMIX would name it."""
+        """The algorithm's mixer, as a value of QMIX's `mixer` setting."""
         return "vdn"
 
     def architecture(self) -> Architecture:
@@ -173,8 +191,8 @@ class QMIXSettings(QSettings):
 
     mixer: kinds.Mixer = setting(
         "qmix",
-        "`qmix`, `vdn`, [your own](extending.md#a-mixer) as `module:callable`, or `null` for independent "
-        "learners, each with its own reward.",
+        "The mixer: `qmix`, `vdn`, [your own](extending.md#a-mixer) as `module:callable`, or `null` for "
+        "independent learners, each with its own reward.",
     )
     mixing_embed_dim: kinds.PositiveCount = setting(32, "The width of the `qmix` mixer.")
 
@@ -200,45 +218,50 @@ class PPOSettings(_OwnRewards):
     )
     fill_train_batch: bool = setting(
         False,
-        "With a `rollout_fragment_length`, samples fragments until the batch is full, and not just one.",
+        "With a `rollout_fragment_length`, samples as many fragments as fill the batch. Otherwise each env "
+        "samples one.",
     )
     minibatch_size: kinds.PositiveCount = setting(256, "Env steps in one update.")
-    num_epochs: kinds.PositiveCount = setting(6, "Passes over each batch; 2 under `self_play`.")
-    lambda_: kinds.Fraction = setting(0.9, "GAE's lambda; 0.6 under `self_play`. Also read as `lambda`.")
-    clip_param: kinds.PositiveAmount = setting(0.2, "How far the probability ratio may move.")
+    num_epochs: kinds.PositiveCount = setting(
+        6, f"Passes over each batch. Under `self_play`, the default is {SELF_PLAY['num_epochs']}."
+    )
+    lambda_: kinds.Fraction = setting(
+        0.9, f"GAE's lambda, also written `lambda`. Under `self_play`, the default is {SELF_PLAY['lambda_']}."
+    )
+    clip_param: kinds.PositiveAmount = setting(
+        0.2, "The probability ratio is clipped to 1 plus or minus this."
+    )
     entropy_coeff: kinds.Schedule | None = setting(
         None,
-        "The entropy bonus, or a schedule. Default: 0.01, or 0.15 for discrete actions under `self_play`.",
+        f"The weight of the entropy bonus, or a schedule. Default: {ENTROPY}, or "
+        f"{SELF_PLAY['entropy_coeff']} for discrete actions under `self_play`.",
     )
     advantage_floor: kinds.Amount = setting(
         0.05,
-        "Advantages are divided by their spread, or by this share of a reward if that is more.",
+        "Advantages are divided by their standard deviation, but by no less than this fraction of a "
+        "typical reward. It keeps noise small in a batch with no reward.",
     )
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     teacher_share: kinds.ChanceSchedule | None = setting(
         None,
-        "The share of the policy's loss that is [a teacher's](envs.md#a-teacher), or a schedule. "
-        "Default: 0.5 where the env has one.",
+        "The share of the policy loss that imitates [the env's teacher](envs.md#a-teacher), or a schedule. "
+        f"Default: {TEACHER_SHARE} if the env has a teacher.",
     )
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
 
     @classmethod
     def self_play_defaults(cls) -> Values:
-        """`SELF_PLAY`, less the settings that a subclass declares with a default of its own."""
+        """`SELF_PLAY`, less the settings that a subclass declares anew, and what `entropy_bonus` chooses."""
         subclasses = cls.__mro__[: cls.__mro__.index(PPOSettings)]
         names = {name for each in subclasses for name in inspect.get_annotations(each)}
         declared = {field.alias or name for name, field in cls.model_fields.items() if name in names}
-        return {key: value for key, value in SELF_PLAY.items() if key not in declared}
+        return {key: value for key, value in SELF_PLAY.items() if key not in {*declared, "entropy_coeff"}}
 
     def entropy_bonus(self, discrete: bool = True) -> kinds.ScheduleValue:
-        """`entropy_coeff`, or its default.
-
-        Opponents that are nearly deterministic teach each other only a few lines of play (Rudolph et al.
-        2025). A Gaussian's entropy has no upper bound, so it gets no more.
-        """
+        """`entropy_coeff`, or its default. Self-play does not raise a Gaussian's, which has no bound."""
         if self.entropy_coeff is not None:
             return self.entropy_coeff
-        return 0.15 if self.self_play and discrete else 0.01
+        return SELF_PLAY["entropy_coeff"] if self.self_play and discrete else ENTROPY
 
     @property
     def fragment_length(self) -> int:
@@ -264,7 +287,6 @@ class PPOSettings(_OwnRewards):
 
     @property
     def fragments_per_round(self) -> int:
-        """The fragments that each env samples between weight updates."""
         if not self.fill_train_batch:
             return 1
         return -(-self.steps_per_round // (self.fragment_length * self.total_envs))
@@ -275,20 +297,23 @@ class SACSettings(ReplaySettings):
 
     network: WideNetwork = setting({}, "", alias="model_config", validate_default=True)
     train_batch_size_per_learner: kinds.CountSchedule = setting(
-        256, "Replayed env steps in one update, or a schedule."
+        256, "Env steps from replay in one update, or a schedule."
     )
-    training_intensity: kinds.PositiveAmount = setting(64, "Env steps replayed for each one sampled.")
-    replay_capacity: kinds.PositiveCount = setting(250_000, "The most that a group's replay holds.")
+    training_intensity: kinds.PositiveAmount = setting(
+        64, "The replay ratio: env steps replayed for each one sampled."
+    )
+    replay_capacity: kinds.PositiveCount = setting(
+        250_000, "The size of each group's replay, in `replay_capacity_unit`."
+    )
     choice_entropy: kinds.Fraction = setting(
-        0.4, "The entropy at which each choice is held, as a share of that of a random legal one."
+        0.4, "The target entropy of each discrete action, as a fraction of a uniform legal choice's."
     )
     value_entropy: Annotated[float, Field(ge=-3.5, le=0.5)] = setting(
-        -1.0, "The entropy at which each continuous value is held, on a range from -1 to 1."
+        -1.0, "The target entropy of each continuous action dimension, scaled to [-1, 1]."
     )
     critic_encoder: Literal["policy", "default"] = setting(
         "policy",
-        "The critic reads observations with an encoder of the `policy`'s kind, such as your own, or with the "
-        "`default` one.",
+        "The critic's observation encoder: of the same kind as the `policy`'s, or the `default` kind.",
     )
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 
 class Architecture(TypedDict):
-    """A checkpoint's `network`. The optional keys are one family's."""
+    """A checkpoint's `network`. Only some algorithms have the optional keys."""
 
     fcnet_hiddens: list[int]
     fcnet_activation: str | None
@@ -15,8 +15,8 @@ class Architecture(TypedDict):
     recurrent: bool
     share_weights: bool
     normalize_observations: bool
-    layer_norm: NotRequired[bool]  # of new weights; saved ones have their own switch
-    robust_normalization: NotRequired[bool]  # likewise
+    layer_norm: NotRequired[bool]  # applies to new weights; saved weights record their own
+    robust_normalization: NotRequired[bool]  # also recorded in saved weights
     feedback: NotRequired[list[str] | None]
     dueling: NotRequired[bool]
     mixing_embed_dim: NotRequired[int]

@@ -53,7 +53,7 @@ OLD_STOPS = {"timesteps_total": "env_steps", "time_total_s": "seconds"}
 
 
 class Unmatched(NamedTuple):
-    """An old key with no counterpart: what to do instead, and the values that describe what marl does."""
+    """An old key with no counterpart: what to do instead, and the values that match marl's behaviour."""
 
     hint: str
     taken: tuple[object, ...] = ()
@@ -78,7 +78,7 @@ UNMATCHED = {
     **_each("framework", _TORCH, "torch"),
     **_each("eager_tracing", _TORCH, False),
     **_each("eager_max_retraces tf_session_args local_tf_session_args", _TORCH),
-    **_each("batch_mode", "Sampling stops mid-episode, and goes on from there.", "truncate_episodes"),
+    **_each("batch_mode", "Sampling pauses mid-episode, and continues from there.", "truncate_episodes"),
     **_each("soft_horizon no_done_at_end", _ENDS, False),
     **_each("explore", "Training always explores. For evaluation, use 'evaluation_config.explore'.", True),
     **_each("create_env_on_driver", "Envs are built only where they are stepped.", False),
@@ -87,8 +87,8 @@ UNMATCHED = {
     **_each("remote_env_batch_wait_ms", "Use 'env_stepping' to step envs side by side.", 0),
     **_each("observation_space action_space", "Spaces are read from the env.", None),
     **_each("observation_fn", "Wrap the env. Its state() reaches the mixer and MAPPO's critic.", None),
-    **_each("disable_env_checking", "RLlib's check never runs. `marl check` tries an env.", True),
-    **_each("render_env record_env monitor", "`marl eval RUN --video FILE` films an episode.", False),
+    **_each("disable_env_checking", "RLlib's check never runs. Use `marl check` to test an env.", True),
+    **_each("render_env record_env monitor", "`marl eval RUN --video FILE` records an episode.", False),
     **_each("clip_rewards", "Rewards are never clipped. 'normalize_rewards' scales them.", None, False),
     **_each("normalize_actions", _BOX, True),
     **_each("clip_actions", _BOX, True, False),  # False left the clipping to normalize_actions

@@ -13,9 +13,11 @@ class Stop(Section):
     """When a run ends: at the first limit that it reaches."""
 
     env_steps: kinds.PositiveCount | None = setting(
-        None, "Ends the run after the iteration that reaches this."
+        None, "Ends the run after the iteration that reaches this many env steps."
     )
-    seconds: kinds.PositiveAmount | None = setting(None, "Likewise, for the time spent training.")
+    seconds: kinds.PositiveAmount | None = setting(
+        None, "Ends the run after the iteration that reaches this much training time."
+    )
 
     @property
     def never(self) -> bool:
@@ -56,22 +58,28 @@ class Sweep(Section):
     """The trials of `marl sweep`, and how they are ranked."""
 
     grid: dict[str, Annotated[list[object], Field(min_length=1)]] = setting(
-        {}, "The values of each dotted key. Every combination runs."
+        {}, "Maps each dotted key to a list of values. Every combination runs."
     )
     seeds: kinds.PositiveCount = setting(
         1, "Runs of each combination, with seeds counted up from `seed`.", le=10_000
     )
     search: dict[str, Searched] = setting(
-        {}, "In place of a grid, for Optuna: each key's choices, or `{low, high, log}`."
+        {}, "An Optuna search in place of a grid. Maps each key to choices, or to `{low, high, log}`."
     )
-    samples: kinds.PositiveCount = setting(20, "The combinations that a search tries.")
+    samples: kinds.PositiveCount = setting(20, "The number of combinations that a search tries.")
     metric: str = setting(
-        "episode_return", "What ranks trials: a key of `metrics.jsonl`, such as `metrics/mpjpe_mm`."
+        "episode_return", "The key of `metrics.jsonl` that ranks trials, such as `metrics/mpjpe_mm`."
     )
-    mode: Literal["max", "min"] = setting("max", "`max` or `min`.")
-    early_stopping: bool = setting(False, "ASHA: at each rung, only the best third of the trials go on.")
+    mode: Literal["max", "min"] = setting(
+        "max", "Whether the best trial has the metric's `max` or its `min`."
+    )
+    early_stopping: bool = setting(
+        False, "Uses ASHA: at each rung, only the best third of the trials continue."
+    )
     grace_env_steps: kinds.PositiveCount | None = setting(
-        None, "The first rung; each later one is three times the last. Default: a ninth of `stop.env_steps`."
+        None,
+        "Env steps at the first rung. Each later rung has three times as many. Default: a ninth of "
+        "`stop.env_steps`.",
     )
     max_concurrent: kinds.PositiveCount | None = setting(
         None, "The most trials at once. Default: all that fit."
@@ -93,10 +101,12 @@ class Sweep(Section):
 
 
 class BestBy(Section):
-    """What makes a checkpoint the best."""
+    """`best_by`: the metric that picks the best checkpoint."""
 
     metric: str = setting("episode_return", "A metric of the env or of a callback.")
-    mode: Literal["max", "min"] = setting("max", "`max` or `min`.")
+    mode: Literal["max", "min"] = setting(
+        "max", "Whether the best checkpoint has the metric's `max` or its `min`."
+    )
 
 
 def _as_metric(value: object) -> object:
@@ -106,12 +116,14 @@ def _as_metric(value: object) -> object:
 class CheckpointSettings(Section):
     """How often checkpoints are saved, and how many are kept."""
 
-    checkpoint_every_s: kinds.PositiveAmount = setting(300, "The time between checkpoints.")
-    keep_checkpoints: kinds.PositiveCount = setting(3, "How many of the latest are kept, besides the best.")
+    checkpoint_every_s: kinds.PositiveAmount = setting(300, "Seconds between checkpoints.")
+    keep_checkpoints: kinds.PositiveCount = setting(
+        3, "How many of the latest checkpoints are kept, besides the best."
+    )
     best_by: Annotated[BestBy | None, BeforeValidator(_as_metric)] = setting(
         None,
-        "What [`best`](runs.md#the-best-checkpoint) goes by, as `{metric: won, mode: max}`. Default: "
-        "`episode_return`, or `rating` in self-play.",
+        "The metric that picks the [`best` checkpoint](runs.md#the-best-checkpoint), such as `{metric: "
+        "won, mode: max}`. Default: `episode_return`, or `rating` in self-play.",
     )
 
 
@@ -120,26 +132,32 @@ class RunSettings(CheckpointSettings):
 
     stop: Stop = setting({}, "", validate_default=True)
     final_evaluation_episodes: kinds.Count = setting(
-        0, "Unseen episodes that end a run, beside the env's baselines."
+        0, "Held-out episodes on which the final policy and the env's baselines are scored."
     )
     start_from: str | None = setting(
-        None, "A run, a checkpoint or a preset's policy, whose weights it begins with."
+        None, "A run, a checkpoint or a preset's policy, whose weights start the training."
     )
     pretrain: Values | None = setting(
-        None, "Settings that differ in a [first stage](runs.md#pre-training), with its own `stop`."
+        None,
+        "The settings that differ in a [pre-training stage](runs.md#pre-training). It needs its own `stop`.",
     )
     callbacks: Annotated[list[kinds.Code], BeforeValidator(kinds.listed)] = setting(
         [], "One or more [`RLlibCallback` classes](extending.md#callbacks), each as `module:Class`."
     )
-    learner_class: kinds.Code | None = setting(None, "A subclass of the algorithm's learner, likewise.")
+    learner_class: kinds.Code | None = setting(
+        None, "A subclass of the algorithm's learner, as `module:Class`."
+    )
     script_only: list[str] = setting(
-        [], "Written for a Tune trial: its parts that no module holds. `marl resume` refuses to drop them."
+        [],
+        "Set by marl for a Tune trial: the parts that exist only in its script. `marl resume` refuses to "
+        "continue without them.",
     )
     loggers: dict[Literal["tensorboard", "wandb", "mlflow"], Logger] = setting(
         {},
-        "[Other places](runs.md#loggers) for metrics: `wandb` or `mlflow`, each `true` or its options.",
+        "[Services](runs.md#loggers) that also get the metrics: `wandb` or `mlflow`, each `true` or its "
+        "options.",
     )
-    sweep: Sweep | None = setting(None, "For [`marl sweep`](sweeps.md).")
+    sweep: Sweep | None = setting(None, "The trials of [`marl sweep`](sweeps.md).")
     import_folders: list[str] = setting(
-        [], "Where modules are found. The file's own folder and the working folder are added."
+        [], "Folders to import your modules from, besides the file's own and the working folder."
     )

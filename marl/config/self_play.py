@@ -9,14 +9,18 @@ from marl.schema.section import Section, setting
 
 
 class SelfPlay(Section):
-    """How past policies are kept and met."""
+    """How past policies are kept, and how often they are played against."""
 
     past_share: Annotated[kinds.Fraction, Field(gt=0)] = setting(
-        0.5, "The share of episodes in which one group meets past policies. In the rest, all groups learn."
+        0.5,
+        "The share of episodes in which one group plays against past policies. In the others, all groups "
+        "learn.",
     )
     pool_size: Annotated[kinds.Count, Field(ge=3, le=1000)] = setting(
-        20, "The most past versions that are kept."
+        20, "The largest number of past policies in the pool."
     )
     snapshot_every: kinds.PositiveCount | None = setting(
-        None, "Env steps between two versions. Default: a twentieth of those so far, and 2,000 at least."
+        None,
+        "Env steps between snapshots for the pool. Default: a twentieth of the steps so far, and at least "
+        "2,000.",
     )

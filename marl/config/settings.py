@@ -15,6 +15,7 @@ from marl.schema import values as kinds
 from marl.schema.section import Section, Values, setting
 
 ASYNC_LAG = 4
+UNROLL, RECURRENT_UNROLL = 8, 64
 LONGEST_EVALUATION = 100_000  # in steps of one episode
 NULL_IS_DEFAULT = {"gamma", "epsilon", "train_batch_size_per_learner"}
 
@@ -36,7 +37,7 @@ def _path_text(value: object) -> object:
 def _variables(values: dict[str, str]) -> dict[str, str]:
     for name, value in values.items():
         if name == "CUDA_VISIBLE_DEVICES":
-            raise ValueError(f"marl sets {name} for each process; choose cards with devices.runners")
+            raise ValueError(f"marl sets {name} for each process; choose GPUs with devices.runners")
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"{name!r} cannot be set to {value!r}")
     return values
@@ -60,20 +61,22 @@ ImageSize = Annotated[
 
 
 class Devices(Section):
-    """Where a runner's models, policy and rendering go."""
+    """`devices`: where a runner's vision models, policy and rendering run."""
 
     perception: kinds.Device = setting(
-        "auto", "For vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs."
+        "auto", "The device for vision models: `auto`, `cpu`, or `cuda:N` among the runner's own GPUs."
     )
-    policy: kinds.Device = setting("cpu", "For the acting policy, likewise.")
+    policy: kinds.Device = setting(
+        "cpu", "The device on which a runner's policy acts: `auto`, `cpu` or `cuda:N`."
+    )
     runners: list[kinds.Count] | None = setting(
-        None, "Pins each runner to one of the visible cards, counted from 0."
+        None, "For each runner, the index of its GPU among the visible ones, from 0."
     )
     render: Annotated[dict[kinds.Count, kinds.Count] | None, BeforeValidator(_numbered)] = setting(
-        None, "The renderer's number for each card, in `nvidia-smi` order, where the two differ."
+        None, "The renderer's index for each GPU, in `nvidia-smi` order. Needed only if they differ."
     )
     deterministic: bool = setting(
-        False, "Makes a learner on a GPU [repeat a seed](devices.md#seeds), slowly."
+        False, "Makes a learner on a GPU [repeat with a seed](devices.md#seeds). It is slower."
     )
 
 
@@ -84,229 +87,270 @@ class Network(RLlibSection):
         [64, 64], "The widths of the hidden layers.", min_length=1
     )
     fcnet_activation: Literal["relu", "tanh", "elu", "silu"] | None = setting(
-        None, "Their activation. Default: `silu` with `layer_norm`, else `relu`."
+        None, "The hidden layers' activation. Default: `silu` with `layer_norm`, else `relu`."
     )
     conv_filters: list[ConvLayer] | None = setting(
-        None,
-        "The CNN's layers, each `[channels, kernel, stride]`; chosen from the image's size unless given.",
+        None, "The CNN's layers, each `[channels, kernel, stride]`. Default: chosen from the image size."
     )
     attention_dim: kinds.Count = setting(
         0,
-        "Above 0, the width of [attention](teams.md#attention) over the sets in an observation.",
+        "The width of [attention](teams.md#attention) over sets in an observation. 0 is off.",
         multiple_of=4,
     )
     feedback: Annotated[list[str] | None, BeforeValidator(lambda names: kinds.listed(names) or None)] = (
         setting(
-            None,
-            "The env's [auxiliary targets](envs.md#auxiliary-losses) whose predictions the policy reads.",
+            None, "Names of [auxiliary targets](envs.md#auxiliary-losses) whose predictions the policy reads."
         )
     )
     encoder: kinds.Code | None = setting(None, "Your own network for observations, as `module:callable`.")
-    encoder_config: Values = setting({}, "Its keyword arguments.")
+    encoder_config: Values = setting({}, "Keyword arguments for `encoder`.")
 
 
 class Evaluation(RLlibSection):
     """`evaluation_config`: what differs from training in evaluation."""
 
-    env_config: Values = setting({}, "Laid over `env_config` for evaluation envs.")
+    env_config: Values = setting({}, "Changes to `env_config` for the evaluation envs.")
     max_episode_steps: kinds.PositiveCount | None = setting(
         None,
-        "Cuts an evaluation episode short, and marks the score, since an env may never end one. Default: "
+        "Cuts off an evaluation episode at this length, and counts it in `cut_episodes`. Default: "
         f"`max_episode_steps`, or else {LONGEST_EVALUATION:,}.",
     )
     explore: bool | None = setting(
         None,
         "Whether evaluation explores as training does. Default: Q-learning is greedy, and other policies "
-        "[act in the better way](runs.md#greedy-or-sampling).",
+        "[are greedy or sample, whichever scores higher](runs.md#greedy-or-sampling).",
     )
-    num_envs_per_env_runner: kinds.PositiveCount | None = setting(None, "As in training unless given.")
+    num_envs_per_env_runner: kinds.PositiveCount | None = setting(
+        None, "Evaluation envs on each runner. Default: as in training."
+    )
     num_cpus_per_env_runner: kinds.Amount | None = setting(
-        None, "For evaluation runners; as in training unless given."
+        None, "CPUs for each evaluation runner. Default: as in training."
     )
-    num_gpus_per_env_runner: kinds.Share | None = setting(None, "Likewise.")
+    num_gpus_per_env_runner: kinds.Share | None = setting(
+        None, "The GPU share of each evaluation runner. Default: as in training."
+    )
 
 
 class Settings(RLlibSection):
     """The checked, frozen settings that every algorithm has."""
 
-    env: Any = setting(None, "A registered name, `module:callable`, or an id of Gymnasium or gym.")
+    env: Any = setting(None, "The env: a registered name, `module:callable`, or a Gymnasium or gym id.")
     env_config: Values = setting({}, "Passed to the env's creator.")
     env_vars: Variables = setting(
         {}, "Environment variables, set before the env is imported. Their values are [secrets](secrets.md)."
     )
     env_python: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = setting(
-        None, "[Another interpreter](stepping.md#another-interpreter) for the env. It needs NumPy, not marl."
+        None,
+        "[Another Python interpreter](stepping.md#another-interpreter) to run the env. It needs NumPy, but "
+        "not marl.",
     )
     groups: dict[Any, Annotated[list[Any], BeforeValidator(kinds.listed)]] | None = setting(
         None,
-        "The agents that share a policy, by group name, as ids or patterns such as `red_*`. Default: the "
-        "env's own groups, or one for all.",
+        "Maps each group's name to its agents, as ids or patterns such as `red_*`. A group shares one "
+        "policy. Default: the env's own groups, or else one group of all agents.",
     )
     team_reward: Literal["mean", "sum", "shared"] = setting(
         "mean",
-        "How a group's rewards [become one](teams.md): `mean`, `sum` or `shared`.",
+        "How agents' rewards [become their group's reward](teams.md): `mean`, `sum`, or `shared` if each "
+        "agent is already paid the team's reward.",
     )
     allow_competition: bool = setting(
-        False, "Agents whose rewards are opposed are meant to be one team. Otherwise they stop the run."
+        False, "Trains agents with opposed rewards as one group. Otherwise such rewards stop the run."
     )
     fixed_groups: dict[Any, kinds.Player] = setting(
-        {}, "Groups that do not learn, each `random`, `{script: module:callable}` or `{policy: RUN}`."
+        {},
+        "Groups that do not learn, and who plays each: `random`, `{script: module:callable}` or `{policy: "
+        "RUN}`.",
     )
     self_play: Annotated[SelfPlay | None, BeforeValidator(kinds.switched)] = setting(
-        None,
-        "With `true`, each group [plays against past versions](extending.md#self-play) of the others.",
+        None, "With `true`, each group [plays against past versions](extending.md#self-play) of the others."
     )
     curriculum: Stages | None = setting(
         None,
-        "[Stages](extending.md#curricula), each with `options` for the env's `reset`, `until` a goal is met.",
+        "A list of [stages](extending.md#curricula). Each has `options` for the env's `reset`, and lasts "
+        "`until` a goal is met.",
     )
-    check_curriculum: bool = setting(True, "Refuses a stage's option that the env is never seen to read.")
+    check_curriculum: bool = setting(True, "Refuses a curriculum with an option that the env never reads.")
     max_episode_steps: kinds.PositiveCount | None = setting(None, "Truncates every episode at this length.")
     env_time_limit: kinds.PositiveCount | None = setting(
-        None, "The step at which the env's own time limit falls. A termination from then on is a truncation."
+        None, "The env's own time limit, in steps. A termination at or after it is treated as a truncation."
     )
     max_agents: Annotated[kinds.PositiveCount, Field(le=10_000)] | None = setting(
-        None, "For an env whose lists of spaces grow between episodes: the most agents that it can have."
+        None, "The largest number of agents, for an env whose lists of spaces grow between episodes."
     )
     max_observed_rows: kinds.PositiveCount = setting(
         MAX_OBSERVED_ROWS,
-        "The rows to which a `Sequence` is padded. A longer one costs its episode. A resume may raise it.",
+        "The length to which a `Sequence` observation is padded. An episode with a longer one fails. You "
+        "may raise it on resuming.",
         le=100_000,
     )
     observed_state: Literal["global", "own"] | None = setting(
         None,
-        "What [`state` beside `obs`](envs.md#global-state) in an observation is: the `global` state, which "
-        "the policy never sees, or the agent's `own` reading.",
+        "What [a `state` key beside `obs`](envs.md#global-state) in an observation holds: the `global` "
+        "state, which is hidden from the policy, or the agent's `own` sensors.",
     )
-    resize_images: ImageSize | None = setting(None, "`[height, width]` for every image and grid.")
+    resize_images: ImageSize | None = setting(None, "Resizes every image and grid to `[height, width]`.")
     frame_stack: kinds.PositiveCount = setting(1, "How many of its latest observations an agent sees.", le=64)
     conv_grids: bool | None = setting(
         None,
-        "A `Box` of 2 to 4 axes that is not uint8 goes through a CNN too. Default: if `conv_filters` is "
-        "given and the observations hold no uint8 image.",
+        "Also sends a `Box` with 2 to 4 axes through a CNN when it is not uint8. Default: true if "
+        "`conv_filters` is given and the observations hold no uint8 image.",
     )
-    seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(None, "Makes a run repeat.")
+    seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(
+        None, "The random seed. With one, a `lockstep` run repeats."
+    )
 
     num_env_runners: kinds.Count = setting(
-        0, "Remote runners. With 0, the trainer samples and holds the runner's share.", le=10_000
+        0,
+        "Processes that step envs. With 0, the main process does so, with a runner's CPUs and GPU share.",
+        le=10_000,
     )
     num_envs_per_env_runner: kinds.PositiveCount = setting(1, "Envs on each runner.")
     num_cpus_per_env_runner: kinds.PositiveAmount = setting(
         1, "CPUs reserved for a runner and its simulators.", ge=0.0001
     )
     num_gpus_per_env_runner: kinds.ShareOrAuto = setting(
-        0, "A runner's GPU share, or `auto` to split the GPUs there are, if any."
+        0, "Each runner's GPU share, such as 0.5. `auto` divides the available GPUs, if any."
     )
     sampling: Literal["lockstep", "async"] = setting(
         "lockstep",
-        "With [`async`](stepping.md) each env goes at its own pace. `lockstep` repeats with a seed.",
+        "In `lockstep`, all envs step together and a seed repeats. With [`async`](stepping.md), each env "
+        "goes at its own pace.",
     )
     env_stepping: Literal["serial", "threads", "processes"] | None = setting(
         None,
-        "`serial`, or each env on one of its own `threads` or `processes`. Default: `processes` with "
-        "`env_python`, `threads` with `async`, else `serial`.",
+        "How a runner steps its envs: `serial`, or in parallel on `threads` or `processes`. Default: "
+        "`processes` with `env_python`, `threads` with `async`, else `serial`.",
     )
     env_shard_size: kinds.PositiveCount | None = setting(
-        None, "Builds a `BatchedEnv` as several of this size, which step apart. Default: as one."
+        None,
+        "Splits a `BatchedEnv` into batches of this many envs, which step independently. Default: one batch.",
     )
     start_one_at_a_time: bool = setting(
-        False, "Envs on a machine take turns to be built and first reset, as those that share an ini must."
+        False,
+        "Builds and first resets one env at a time on each machine, as simulators that share an ini file "
+        "need.",
     )
     step_timeout_s: kinds.PositiveAmount | None = setting(
-        600, "The longest wait for one step or reset. Off in local mode."
+        600, "The time limit for one step or reset, in seconds. Off in local mode."
     )
     start_timeout_s: kinds.PositiveAmount | None = setting(
-        900, "Likewise, for building one env or loading a model on a server."
+        900,
+        "The time limit for building one env, or for loading a model on a server, in seconds. Off in local "
+        "mode.",
     )
     max_restarts: kinds.Count = setting(
-        6, "Restarts in a row, with no progress between them, before the run ends. Off in local mode."
+        6,
+        "The run ends after this many restarts in a row with no progress between them. Nothing is "
+        "restarted in local mode.",
     )
     runner_memory_limit_mb: kinds.PositiveAmount | None = setting(
-        None, "A runner, with its simulators, is recycled above this. Default: when it has filled its node."
+        None,
+        "Restarts a runner once it and its simulators use this much memory. Default: once it has filled "
+        "its node.",
     )
     limit_gpu_memory: bool = setting(False, "Caps torch's GPU memory in each process at its share.")
     perception_sharing: Literal["runner", "gpu"] = setting(
-        "runner", "One copy of each model per `runner`, or per `gpu` on a server that batches their calls."
+        "runner",
+        "Loads each vision model once per `runner`, or once per `gpu`, on a server that batches the "
+        "runners' calls.",
     )
     pin_factories: bool = setting(
         True,
-        "A vision model with no file is built from a fixed seed, and [pinned](simulators.md#a-runs-weights).",
+        "Builds a vision model that has no weights file from a fixed seed, and [pins its "
+        "weights](simulators.md#a-runs-weights).",
     )
     accept_vision: Annotated[list[kinds.Digest], BeforeValidator(kinds.listed)] = setting(
-        [], "[Vision weights](simulators.md#a-runs-weights) that may replace a checkpoint's, as `sha256:...`."
+        [],
+        "Digests of [vision weights](simulators.md#a-runs-weights) to accept in place of a checkpoint's, "
+        "as `sha256:...`.",
     )
 
     num_learners: kinds.Count = setting(
-        0, "Remote learners. With 0, the trainer learns and holds the learner's share.", le=10_000
+        0,
+        "Processes that compute updates. With 0, the main process does so, with a learner's GPU share.",
+        le=10_000,
     )
     num_cpus_per_learner: Annotated[kinds.Amount, _auto_means(0)] = setting(
         0,
-        "CPUs reserved for a learner, and its torch threads. "
-        "With 0 it uses the cores of the waiting runners.",
+        "CPUs reserved for each learner, and its torch threads. With 0, it uses the cores of runners that "
+        "are waiting for it.",
     )
-    num_gpus_per_learner: kinds.Share = setting(0, "A learner's GPU share.")
-    num_cpus_for_main_process: kinds.Amount = setting(0, "CPUs reserved for the trainer.")
+    num_gpus_per_learner: kinds.Share = setting(0, "Each learner's GPU share.")
+    num_cpus_for_main_process: kinds.Amount = setting(0, "CPUs reserved for the main process.")
     devices: Devices = setting({}, "", validate_default=True)
-    simulated_gpus: kinds.Count = setting(0, "Rehearses placement on this many pretend GPUs.", le=1024)
+    simulated_gpus: kinds.Count = setting(0, "Tries out placement on this many simulated GPUs.", le=1024)
     local: bool = setting(False, "Runs every runner and the learner in this process, with no Ray cluster.")
-    address: str | None = setting(None, "A Ray cluster to join, such as `auto`.")
+    address: str | None = setting(None, "The address of a Ray cluster to join, or `auto`.")
     ship_files: Annotated[list[str], BeforeValidator(kinds.listed)] = setting(
-        [], "Files, folders or patterns to [send to the cluster](clusters.md#your-code) beside the code."
+        [], "Files, folders or patterns to [send to the cluster](clusters.md#your-code) with the code."
     )
 
     network: Network = setting({}, "", alias="model_config", validate_default=True)
     recurrent: bool = setting(False, "Gives the policy a GRU.")
     share_weights: bool = setting(
-        True, "A group's agents share one network, told apart by their ids. Otherwise each has its own."
+        True,
+        "A group's agents share one network, which also gets the agent's id. Otherwise each agent has its "
+        "own.",
     )
     normalize_observations: bool = setting(
         True, "Standardises observations and the state by running statistics."
     )
     robust_normalization: bool = setting(
         True,
-        "Keeps [sentinels and rare readings](teams.md#normalisation) readable in new weights.",
+        "Stops [sentinel values and rare signals](teams.md#normalisation) from distorting normalisation. "
+        "Loaded weights keep their own setting.",
     )
     normalize_rewards: bool = setting(
-        True, "Divides rewards by the running root mean square of those that are not 0."
+        True, "Divides rewards by the running root mean square of the non-zero ones."
     )
     layer_norm: bool = setting(
-        True, "Normalises each hidden layer. Weights that are loaded keep their own way."
+        True, "Applies layer normalisation to each hidden layer. Loaded weights keep their own setting."
     )
     sequence_length: kinds.PositiveCount | None = setting(
         None,
-        "The steps that a GRU, or a Q-learning target, is unrolled over. Default: 8, or 64 if `recurrent`.",
+        f"The steps over which a GRU or a Q-learning target is unrolled. Default: {UNROLL}, or "
+        f"{RECURRENT_UNROLL} if `recurrent`.",
     )
-    gamma: kinds.Fraction = setting(0.99, "The discount.")
-    lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule of `[env steps, value]` points.")
-    grad_clip: kinds.PositiveAmount | None = setting(10, "The largest gradient norm.")
+    gamma: kinds.Fraction = setting(0.99, "The discount factor.")
+    lr: kinds.Schedule = setting(1e-3, "Adam's learning rate, or a schedule.")
+    grad_clip: kinds.PositiveAmount | None = setting(10, "Gradients are clipped to this norm.")
     auxiliary_loss_coeff: kinds.Schedule = setting(
         0.1, "The weight of an env's [auxiliary targets](envs.md#auxiliary-losses), or a schedule."
     )
     extra_loss: kinds.Code | None = setting(
-        None, "[More terms](extending.md#a-loss-term) for the loss, as `module:callable`."
+        None, "A function that [adds terms to the loss](extending.md#a-loss-term), as `module:callable`."
     )
     rollout_fragment_length: Annotated[kinds.PositiveCount | None, _auto_means(None)] = setting(
-        None, "Steps per env between weight updates; chosen from the batch size unless given."
+        None, "Steps that each env takes between weight updates. Default: chosen from the batch size."
     )
     max_weights_lag: kinds.Count | None = setting(
         None,
-        "With 1, runners sample the next round while the learner learns from the last. With 0 they take "
-        "turns. Default: 1 for Q-learning with remote runners, else 0. With `async` it may be higher, and "
-        f"is {ASYNC_LAG} by default.",
+        "How many versions the runners' weights may lag behind the learner's. With 0, sampling and "
+        f"learning take turns; with 1, they overlap. Only `async` allows more. Default: {ASYNC_LAG} with "
+        "`async`, 1 for replay algorithms with remote runners, else 0.",
     )
-    min_sample_timesteps_per_iteration: kinds.Count = setting(1000, "The fewest env steps in an iteration.")
-    min_time_s_per_iteration: kinds.Amount | None = setting(None, "The shortest iteration.")
+    min_sample_timesteps_per_iteration: kinds.Count = setting(
+        1000, "The fewest env steps in an iteration, which logs one line of metrics."
+    )
+    min_time_s_per_iteration: kinds.Amount | None = setting(
+        None, "The shortest duration of an iteration, in seconds."
+    )
     metrics_num_episodes_for_smoothing: kinds.PositiveCount = setting(
-        100, "The fewest episodes that the training metrics cover. They cover every env, and whole rounds."
+        100, "Training metrics cover at least this many recent episodes, and include every env."
     )
 
-    evaluation_interval: kinds.Count | None = setting(None, "Iterations between evaluations.")
-    evaluation_duration: kinds.PositiveCount = setting(10, "The length of an evaluation.")
+    evaluation_interval: kinds.Count | None = setting(
+        None, "Iterations between evaluations. Default: none during training."
+    )
+    evaluation_duration: kinds.PositiveCount = setting(
+        10, "The length of an evaluation, in `evaluation_duration_unit`."
+    )
     evaluation_duration_unit: Literal["episodes", "timesteps"] = setting(
         "episodes", "`episodes` or `timesteps`."
     )
     evaluation_num_env_runners: kinds.Count = setting(
-        0, "Runners for evaluation alone. With 0, each training runner builds evaluation envs too.", le=10_000
+        0, "Runners that only evaluate. With 0, each training runner builds evaluation envs too.", le=10_000
     )
     evaluation_config: Annotated[Evaluation, BeforeValidator(lambda value: value or {})] = setting(
         {}, "", validate_default=True
@@ -340,9 +384,7 @@ class Settings(RLlibSection):
         if self.network.attention_dim and self.network.encoder:
             raise ValueError("model_config.attention_dim and model_config.encoder are two encoders; set one")
         if self.network.attention_dim and (self.frame_stack > 1 or self.conv_grids):
-            raise ValueError(
-                "model_config.attention_dim reads sets, which frame_stack and conv_grids would undo"
-            )
+            raise ValueError("model_config.attention_dim cannot be combined with frame_stack or conv_grids")
         return self
 
     @model_validator(mode="after")
@@ -361,7 +403,7 @@ class Settings(RLlibSection):
 
     @property
     def stepping(self) -> str:
-        """The `env_stepping`, or its default."""
+        """`env_stepping`, or its default."""
         if self.env_stepping or self.env_python:
             return self.env_stepping or "processes"
         return "threads" if self.sampling == "async" else "serial"
@@ -383,17 +425,17 @@ class Settings(RLlibSection):
 
     @property
     def evaluation_limit(self) -> int:
-        """The most steps of an evaluation episode."""
+        """The length at which an evaluation episode is cut off."""
         limits = (self.evaluation_config.max_episode_steps, self.max_episode_steps)
         return min(filter(None, limits), default=max(LONGEST_EVALUATION, self.env_time_limit or 0))
 
     @property
     def unroll_length(self) -> int:
         """The `sequence_length`, or its default."""
-        return self.sequence_length or (64 if self.recurrent else 8)
+        return self.sequence_length or (RECURRENT_UNROLL if self.recurrent else UNROLL)
 
     def warnings(self) -> list[str]:
-        """About settings that are legal, but do less than they say."""
+        """Warnings about settings that are valid, but do less than the user probably expects."""
         if self.sampling == "async" and self.stepping == "serial" and self.num_envs_per_env_runner > 1:
             return ["With env_stepping=serial, a runner's envs still wait for each other. Try threads."]
         return []
@@ -410,7 +452,7 @@ class Settings(RLlibSection):
 
     @property
     def overlaps(self) -> bool:
-        """Whether sampling goes on during learning."""
+        """Whether runners keep sampling while the learner learns."""
         return bool(self.max_weights_lag)
 
     @property
@@ -435,7 +477,7 @@ class Settings(RLlibSection):
         return len(self.curriculum) - 1 if self.curriculum else 0
 
     def reset_options(self, stage: int) -> Values | None:
-        """What a stage of any `curriculum` gives the env's `reset`."""
+        """The `options` for the env's `reset` in a stage, or None without a curriculum."""
         return self.curriculum[stage].options if self.curriculum else None
 
     def env_options(self, evaluation: bool = False) -> EnvOptions:
@@ -461,7 +503,7 @@ class Settings(RLlibSection):
         )
 
     def architecture(self) -> Architecture:
-        """What saved weights depend on, besides the team."""
+        """The settings that saved weights depend on."""
         keys = ("recurrent", "share_weights", "normalize_observations", "robust_normalization", "layer_norm")
         return cast(Architecture, self.network.to_json() | {key: getattr(self, key) for key in keys})
 

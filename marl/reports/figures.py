@@ -1,4 +1,4 @@
-"""The report's figures. No text in them is read as mathematics."""
+"""The report's figures. Their text is never parsed as TeX, since users choose the names."""
 
 import io
 import itertools
@@ -24,7 +24,7 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-# Okabe and Ito's, mostly.
+# Mostly Okabe and Ito's colour-blind palette.
 COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31"]
 LONGEST_NAME = 60
 WIDTH = 6.4  # inches
@@ -32,7 +32,7 @@ WIDTH = 6.4  # inches
 
 def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) -> Figure:
     """One metric's curves. `labels` are all the variants', so that each keeps its look in every figure."""
-    # Margins by rule, since working them out takes longer than the drawing, and there may be hundreds.
+    # Fixed margins, since automatic layout takes longer than the drawing, and there may be hundreds.
     figure = Figure((WIDTH, height := 3.2 + 0.2 * len(curves)))
     axes = figure.subplots()
     figure.subplots_adjust(0.9 / WIDTH, (0.62 + 0.19 * len(curves)) / height, 0.98, 1 - 0.22 / height)
@@ -45,7 +45,7 @@ def learning_curves(key: str, curves: Sequence[Curve], labels: Sequence[str]) ->
         axes.fill_between(curve.env_steps, low, high, color=color, alpha=0.18, linewidth=0)
     axes.set(xlabel="env steps", ylabel=_short(key.removeprefix("metrics/")))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    # Given places, even for no title: matplotlib would measure every tick label to find them.
+    # Explicit positions, even for the empty title, or matplotlib measures every tick label.
     axes.xaxis.set_label_coords(0.5, -0.28 / (axes.get_position().height * height))
     axes.yaxis.set_label_coords(-0.13, 0.5)
     axes.set_title("", y=1)

@@ -34,7 +34,7 @@ INCIDENTAL = (
     "best_by",
 )
 LONGEST_LABEL = 70
-# A resume that changes only these goes on with the same experiment.
+# A resume that changes only these is still the same experiment.
 PRACTICAL = (*INCIDENTAL, "stop", "local", "address", "final_evaluation_episodes")
 
 
@@ -73,7 +73,7 @@ class Variant:
 
     @property
     def doubts(self) -> list[str]:
-        """What makes its runs a poor sample, or their scores partial."""
+        """Warnings about its runs: repeated seeds, unequal lengths, failed episodes and changed settings."""
         seeds, ends = Counter(run.seed for run in self.runs), [run.env_steps for run in self.runs]
         found = [
             f"Seed {seed} ran {count} times, so the interval is too narrow."
@@ -190,7 +190,7 @@ def _name_without(name: str, own: Iterable[str]) -> str:
 
 
 def _columns(lines: Iterable[Json]) -> dict[str, np.ndarray]:
-    """By column, since a dict for each line would take ten times the memory."""
+    """The metrics by column, since a dict for each line would take ten times the memory."""
     found: dict[str, array[float]] = defaultdict(lambda: array("d"))
     count = 0
     for row in (dict(numbers(line)) for line in lines):

@@ -66,7 +66,7 @@ def curve_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def curve(variant: Variant, key: str) -> Curve | None:
-    """A curve over the steps that all the runs cover: those that stopped early would else drop out unseen."""
+    """A curve over the steps that all the runs cover, so that no run silently drops out of it."""
     series = [each for run in variant.runs if (each := run.series(key)).size]
     if not series:
         return None

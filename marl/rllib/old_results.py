@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from marl.errors import Refused
 from marl.runs.results import EpisodeSummary
 
-# Beginnings of its keys that are never reported, and what is. A trial that waits for one would never stop.
+# Prefixes of Ray 1.x's result keys that marl never reports, and what to use instead.
 ABSENT = {
     "agent_timesteps_total": "timesteps_total, which counts env steps",
     "num_agent_steps_": "timesteps_total, which counts env steps",
@@ -19,7 +19,7 @@ ABSENT = {
 
 
 def check_stop(keys: Iterable[str]) -> None:
-    """Refuses Tune's stopping criteria that wait for an `ABSENT` key."""
+    """Refuses Tune's stopping criteria that wait for an `ABSENT` key, since no trial would ever stop."""
     problems = {
         f"stop: {key!r} is never reported, so no trial would end. Use {instead}.": ("stop", key)
         for key in keys

@@ -1,6 +1,6 @@
-"""What Tune learns of marl: its algorithms' names, how to start Ray for them, and what not to log.
+"""Hooks that give Tune marl's algorithms by name, start Ray for them, and keep secrets out of its logs.
 
-This is imported as soon as Tune is, perhaps in the middle of RLlib's own import, so the rest is put off.
+This is imported as soon as Tune is, perhaps in the middle of RLlib's own import, so it imports little.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _without_secrets(method: Callable[..., None]) -> Callable[..., None]:
-    """A logger's method, to which a trial of ours shows placeholders. Tune has no hook for this."""
+    """Wraps a logger's method so that it sees placeholders for a trial's secrets. Tune has no such hook."""
 
     @wraps(method)
     def log(self: object, iteration: int, trials: list[Trial], trial: Trial, *more: Any, **info: Any) -> None:
@@ -55,13 +55,13 @@ def _without_secrets(method: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_ours(trial: Trial) -> bool:
-    """Whether its algorithm takes placeholders back, as from `params.pkl`. RLlib's own do not."""
+    """Whether the trial's algorithm can resolve placeholders in its stored config. RLlib's own cannot."""
     trainable = trial.get_trainable_cls()
     return hasattr(trainable, "prepare_tune") and not hasattr(trainable, "marl_settings")
 
 
 def _register(name: str) -> bool:
-    """Whether the name is ours. Not done once for all: the registry ends with its Ray."""
+    """Registers the name if it is marl's. This is done on demand, since the registry ends with its Ray."""
     if name in NAMES:
         register_trainable(name, getattr(import_module("marl.algorithms"), NAMES[name]))
     return name in NAMES

@@ -32,7 +32,7 @@ logger = logging.getLogger("marl")
 FORMAT = 6
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
-NOT_THE_ACTORS = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")  # of a network
+LEARNER_ONLY = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")  # of a network
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 
 
@@ -58,7 +58,7 @@ class Manifest(PolicyKind):
     """`checkpoint.json`."""
 
     algorithm: str
-    script_parts: list[str]  # what the run had that no checkpoint holds
+    script_parts: list[str]  # names of the run's code that a checkpoint cannot hold
     format: int
     marl: str
     team: Json
@@ -68,7 +68,7 @@ class Manifest(PolicyKind):
     parts: dict[str, Json]
     crc32: dict[str, int]
     lacks_replay: NotRequired[bool]  # the disk had no room for it
-    vision_models: NotRequired[Json]  # what identifies each model that the envs saw through
+    vision_models: NotRequired[Json]  # identifies the weights of each vision model that the envs used
 
 
 def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, object]) -> None:
@@ -96,7 +96,7 @@ def write(folder: Path, manifest: Mapping[str, object], **parts: Mapping[str, ob
 
 
 def keep_acting(folder: Path, acting: Acting | None) -> None:
-    """Notes in a checkpoint how its policy acts. That is chosen after it is safely on the disk."""
+    """Records in a saved checkpoint whether its policy is greedy or samples."""
     document = json.loads((folder / MANIFEST).read_bytes())
     if document.get("acting") != acting:
         replace_file(folder / MANIFEST, json.dumps(document | {"acting": acting}, indent=1))
@@ -104,7 +104,7 @@ def keep_acting(folder: Path, acting: Acting | None) -> None:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint that is yet to be written. One with replay can be written once."""
+    """A checkpoint that is yet to be written. If it has replay, which is streamed, that works only once."""
 
     manifest: Mapping[str, object]
     parts: Mapping[str, Json]
@@ -117,11 +117,11 @@ class Snapshot:
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays.values())
 
     def write(self, folder: Path) -> None:
-        """Saves it."""
+        """Saves the checkpoint in `folder`."""
         write(folder, self.manifest, **self.parts)
 
     def without_replay(self) -> "Snapshot | None":
-        """The same less its replay, if it has any."""
+        """A copy without the replay, or None if it has no replay."""
         training = self.parts["training"]
         learner = dict(training["learner_group"]["learner"])
         if not learner.pop("replay", None):
@@ -153,7 +153,8 @@ class Checkpoint:
     def __init__(self, path: Any, *needed: str) -> None:
         """`path` is a checkpoint, a run folder or a Tune trial's folder, Tune's Checkpoint, or a preset.
 
-        Of several, it is the latest whose policy and `needed` parts are whole. `damaged` has the others.
+        Of several, this opens the latest whose policy and `needed` parts are intact. `damaged` lists the
+        later ones that were not.
         """
         self.damaged: dict[Path, str] = {}
         for self.folder in _locate(Path(getattr(getattr(path, "checkpoint", path), "path", path))):
@@ -217,7 +218,7 @@ class Checkpoint:
 
     @property
     def env_steps(self) -> int:
-        """Those that it was trained for."""
+        """The env steps that it was trained for."""
         progress = self.manifest["parts"].get("training", {}).get("progress", {})
         return progress.get("num_env_steps_sampled_lifetime") or self.manifest["run"].get("env_steps", 0)
 
@@ -226,7 +227,7 @@ class Checkpoint:
         return [name for name in self.manifest["parts"]["policy"] if name not in self.manifest["fixed"]]
 
     def with_own_opponents(self, values: Values) -> Values:
-        """Settings whose saved policies come from here, since the runs that made them may be gone."""
+        """Settings whose fixed opponents load from this checkpoint, since their own runs may be gone."""
         fixed = {
             name: {"policy": str(self.folder)} if module_id(name) in self.manifest["fixed"] else player
             for name, player in values["fixed_groups"].items()
@@ -234,11 +235,11 @@ class Checkpoint:
         return {**values, "fixed_groups": fixed}
 
     def network_differences(self, architecture: Architecture) -> list[str]:
-        """The keys in which a network is not the saved one."""
+        """The keys in which `architecture` differs from the saved network."""
         saved, network = replaced([self.manifest["network"], plain(architecture)], lambda *_: MASK)
         if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
             del network["encoder"]
-        del network["layer_norm"], network["robust_normalization"]  # saved weights have their own switches
+        del network["layer_norm"], network["robust_normalization"]  # saved weights record their own
         if not network["fcnet_activation"] and saved["fcnet_activation"] == _usual_activation(self.manifest):
             del network["fcnet_activation"]
         return [key for key in network if saved.get(key) != network[key]]
@@ -248,10 +249,14 @@ class Checkpoint:
     ) -> None:
         """Refuses another algorithm, team or network. Unless `whole`, only the actors must fit."""
         saved, network, trained = self.manifest, kind["network"], self.trained_groups()
-        differing = [key for key in self.network_differences(network) if whole or key not in NOT_THE_ACTORS]
+        differing = [key for key in self.network_differences(network) if whole or key not in LEARNER_ONLY]
         networks = [{key: plain(each).get(key) for key in differing} for each in (saved["network"], network)]
         any_size = bool(network["attention_dim"] and network["share_weights"])
-        fits = self.team == team if whole else _acting(self.team, any_size) == _acting(team, any_size)
+        fits = (
+            self.team == team
+            if whole
+            else _actor_spaces(self.team, any_size) == _actor_spaces(team, any_size)
+        )
         actors = f"{saved['actor']}, of {saved['algorithm']}", f"{kind['actor']}, of {algorithm}"
         for what, then, now, same in [
             ("algorithm", saved["algorithm"], algorithm, saved["algorithm"] == algorithm or not whole),
@@ -267,12 +272,12 @@ class Checkpoint:
 
 
 def _usual_activation(manifest: Manifest) -> str:
-    """The one that its weights get where none is named."""
+    """The activation of a checkpoint that names none."""
     return "silu" if manifest["network"].get("layer_norm") else "relu"
 
 
-def _acting(team: Team, any_size: bool) -> dict[str, object]:
-    """What the shapes and the meaning of a team's actors depend on."""
+def _actor_spaces(team: Team, any_size: bool) -> dict[str, object]:
+    """The spaces that must match for saved actors to fit a team."""
     if not any_size:
         return {group.name: (group.slots, group.agents) for group in team.groups}
     return {
@@ -281,7 +286,7 @@ def _acting(team: Team, any_size: bool) -> dict[str, object]:
 
 
 def plain(value: object) -> Any:
-    """Settings as JSON can hold them."""
+    """Settings converted to JSON's types. Any other value becomes an `UNSAVED` marker."""
     if isinstance(value, Mapping):
         return {key if isinstance(key, int) else str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -16,13 +16,13 @@ from marl.processes.events import Event
 from marl.schema.secrets import scrubbed
 
 logger = logging.getLogger("marl")
-SHOWN, WRITTEN = 10, 500  # of one kind in one minute
+SHOWN, WRITTEN = 10, 500  # the most events of one kind in one minute
 LAST_SHOWN = " For up to a minute, more like this go to events.jsonl alone."
 KEPT_SAMPLES, KEPT_TRACEBACKS = 20, 100
 
 
 class EventLog:
-    """A run's log of events. It bounds all that a recurring fault could flood, and never fails itself."""
+    """A run's log of events. It limits how much a recurring fault can write, and never raises."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lines = folder, LineFile(folder / "events.jsonl")

@@ -26,7 +26,7 @@ from marl.version import __version__
 
 FORMAT = 1
 MARKER, LOCK = "run.json", "run.lock"
-SAVED = "logs/.has-saved"  # outlives checkpoints that are deleted
+SAVED = "logs/.has-saved"  # shows that the run had checkpoints, even if they were deleted
 SPARE_BYTES = 2**18  # for a manifest, headers, and the next lines of metrics
 
 
@@ -61,7 +61,7 @@ class RunFolder:
             folder.write_config(experiment)
             folder._prepare_files()
         except FileExistsError:
-            cure = ", or go on with `marl resume`" if (path / MARKER).exists() else ""
+            cure = ", or continue with `marl resume`" if (path / MARKER).exists() else ""
             raise ConfigError(
                 f"{path} is in use already, and a run is never overwritten. Choose another --out{cure}."
             ) from None
@@ -110,7 +110,7 @@ class RunFolder:
 
     @property
     def has_lost_checkpoints(self) -> bool:
-        """Whether it has none, though it once had. Until it is scored, its first stage's will do."""
+        """Whether its checkpoints were deleted. Until the run is scored, it can restart from pre-training."""
         if (
             any(self.path.glob("pretrain/checkpoints/step_*"))
             and not (self.path / "evaluation.json").exists()
@@ -128,12 +128,12 @@ class RunFolder:
         return next((each.score for each in leaders(self.checkpoints) if each.basis == basis), -float("inf"))
 
     def pretraining(self, stage: Values) -> "RunFolder":
-        """The first stage's own run folder, which is made if need be."""
+        """The pre-training stage's own run folder, which is created if it is missing."""
         path = self.path / "pretrain"
         return self.open(path) if (path / MARKER).exists() else self.create(stage, path)
 
     def write_config(self, experiment: Values) -> None:
-        """Replaces config.yaml. Any other that was there is kept in `logs/`."""
+        """Replaces config.yaml. An earlier one that differs is kept in `logs/`."""
         file, text = self.path / "config.yaml", files.dump(hidden(experiment))
         with suppress(ConfigError):  # there is none yet
             # Not a copy of the file, in which an earlier release left secrets.
@@ -142,7 +142,7 @@ class RunFolder:
         replace_file(file, text)
 
     def discard(self) -> None:
-        """Takes back a run that was refused, so that the same command can be given again."""
+        """Deletes the files of a run that was refused, so that the same command can be given again."""
         self.metrics.close()
         for entry in self.path.iterdir():
             if entry.is_dir() and not entry.is_symlink():
@@ -190,8 +190,8 @@ class RunFolder:
             shutil.rmtree(old.rename(partial))
 
     def make_room(self, size: int) -> bool:
-        """Whether so many bytes fit. Old checkpoints go if that is enough, but never the latest or a best."""
-        shutil.rmtree(partial := self.path / "checkpoints/partial", ignore_errors=True)  # a killed writer's
+        """Whether `size` bytes fit. Deletes old checkpoints if that helps, but not the latest or a best."""
+        shutil.rmtree(partial := self.path / "checkpoints/partial", ignore_errors=True)  # left by a crash
         bests = [each.checkpoint for each in leaders(self.checkpoints)]
         short, going = size + SPARE_BYTES - shutil.disk_usage(self.path).free, []
         for old in self.checkpoints[:-1]:
@@ -203,7 +203,7 @@ class RunFolder:
         return short <= 0
 
     def keep_evaluation(self) -> None:
-        """Moves any evaluation.json to `logs/`, since the run goes on to other weights."""
+        """Moves any evaluation.json to `logs/`, since further training makes it stale."""
         with suppress(FileNotFoundError):
             (self.path / "evaluation.json").rename(self._unused("logs/evaluation-{}.json"))
 
@@ -228,7 +228,7 @@ class RunFolder:
 
 
 def lock(path: Path) -> int:
-    """The handle of a POSIX lock, which ends with this process however that ends. No child inherits it."""
+    """Takes a POSIX lock on the folder, and returns its handle. It lasts no longer than this process."""
     handle = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         os.lockf(handle, os.F_TLOCK, 0)

@@ -23,7 +23,7 @@ from marl.schema.secret_store import revealed
 from marl.schema.secrets import without_passwords
 from marl.schema.section import Values
 
-LATE_PREFIXES = ("metrics/", "custom/")  # a name with one is waited for
+LATE_PREFIXES = ("metrics/", "custom/")  # a metric with such a prefix may appear late in a run
 TASK_KEYS = (
     "env",
     "env_config",
@@ -46,7 +46,7 @@ class Basis(NamedTuple):
     task: Values | None  # None before checkpoint format 6, whose scores were computed otherwise
 
     def difference_from(self, earlier: "Basis") -> str:
-        """Why the scores of an earlier basis do not count, as a clause."""
+        """A clause that says why scores on an earlier basis cannot be compared with this one's."""
         if earlier.task is None or self.task is None:
             return "an earlier release computed its scores otherwise"
         keys = [*["best_by"] * (earlier.score_by != self.score_by), *changes_between(earlier.task, self.task)]
@@ -62,7 +62,7 @@ class Standing(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Path) -> "Standing":
-        """What its manifest says."""
+        """The standing that a checkpoint's manifest records."""
         try:
             progress = upgrade_progress(json.loads((checkpoint / MANIFEST).read_bytes())["run"])
             basis = Basis(progress["score_by"], revealed(progress["task"], needed=False))
@@ -73,7 +73,7 @@ class Standing(NamedTuple):
 
 
 def leaders(checkpoints: Iterable[Path]) -> list[Standing]:
-    """The best checkpoint on each basis, the present one's first. Of equals it is the latest."""
+    """The best checkpoint on each basis, the current basis first. Ties go to the latest."""
     found: list[Standing] = []
     for each in map(Standing.of, sorted(checkpoints, reverse=True)):
         place = next((place for place, known in enumerate(found) if known.basis == each.basis), None)
@@ -91,10 +91,10 @@ def task_of(settings: Settings, fixed_weights: Mapping[str, Mapping[str, np.ndar
     task = {key: values[key] for key in (*TASK_KEYS, *own)}
     task |= {"evaluation_interval": evaluates, "self_play": settings.self_play is not None}
     task["curriculum"] = settings.reset_options(-1)  # only its last stage is scored
-    if evaluates:  # less what only places its envs
+    if evaluates:  # without the keys that only affect placement
         given = task["evaluation_config"]
         task["evaluation_config"] = {key: each for key, each in given.items() if not key.startswith("num_")}
-    # A saved opponent goes by its weights: a resume finds them at another path, and a path may get others.
+    # A saved opponent is identified by its weights, since its path changes on resuming.
     players = {module_id(name): player for name, player in task["fixed_groups"].items()}
     task["fixed_groups"] = players | {name: _checksum(each) for name, each in fixed_weights.items()}
     text = re.sub(r" at 0x[0-9a-f]+>", ">", json.dumps(without_passwords(plain(task))))
@@ -122,7 +122,7 @@ class Ranking:
         self.may_be_missing = self._by.metric.startswith(LATE_PREFIXES)
 
     def score(self, row: MetricsRow) -> float:
-        """NaN for a line that cannot be ranked. Refuses a metric that the first episodes end without."""
+        """A line's score, or NaN if it has none. Refuses a metric that the first episodes do not report."""
         if "evaluation" not in row if self._evaluates else row.get("curriculum_stage", 0) < self._last_stage:
             return math.nan
         scored, metric = row["evaluation"] if self._evaluates else row, self._by.metric
@@ -131,7 +131,7 @@ class Ranking:
         found = dict(numbers({**row, "metrics": {}} if self._evaluates else row))
         for place in self._places:
             if (value := found.get(place + metric)) is not None:
-                # Kept to, so that a training figure never competes with an evaluation's.
+                # Fixed from now on, so that a training figure never competes with an evaluation's.
                 self._places, self.may_be_missing = [place], True
                 return value if self._by.mode == "max" else -value
         if self.may_be_missing:

@@ -43,7 +43,7 @@ class SamplingSummary(EpisodeSummary, CpuUse):
 
 
 class Ratings(TypedDict, total=False):
-    """How self-play stands."""
+    """Self-play's Elo ratings, and the size of its pool."""
 
     rating: float
     ratings: dict[str, float]
@@ -95,7 +95,7 @@ class Scores(Score):
     episodes: int
     baselines: dict[str, RivalScore]
     acting: Acting
-    other_way: NotRequired[RivalScore]  # of acting, for a policy that may be greedy or sample
+    other_way: NotRequired[RivalScore]  # the score if it sampled in place of being greedy, or the reverse
     stand_in: NotRequired[RivalScore]
     checkpoint: NotRequired[str]
     simulated_gpus: NotRequired[int]
@@ -162,7 +162,7 @@ class MetricsRow(Ratings):
 
 
 def caution_of(score: Mapping[str, object]) -> str:
-    """What a score's failed and cut episodes do to it, or nothing. An older one counts neither."""
+    """A note on how failed and cut episodes affect a score, or an empty string if it has none."""
     effects = {
         "failed_episodes": "failed, and scored no more than the worst that ended",
         "cut_episodes": "were cut by evaluation_config.max_episode_steps, and scored what they had earned",

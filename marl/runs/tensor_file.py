@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Streamed(NamedTuple):
-    """An array that comes in pieces along its first axis, once."""
+    """An array that is read once, in pieces along its first axis."""
 
     shape: tuple[int, ...]
     dtype: np.dtype

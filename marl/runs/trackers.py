@@ -41,7 +41,7 @@ class WandbRun:
         own = {"project": "marl", "name": folder.name, "dir": str(folder / "logs"), "config": settings}
         own |= {"id": id or uuid.uuid4().hex, "resume": "allow"}
         self._run = importlib.import_module("wandb").init(**own | options)
-        # Not its own step, which cannot go back to a checkpoint.
+        # W&B's own step counter cannot go back to a checkpoint.
         self._run.define_metric("*", step_metric="env_steps")
         self.id = self._run.id
 
@@ -101,13 +101,13 @@ KINDS: dict[str, Callable[..., Tracker]] = {"wandb": WandbRun, "mlflow": MlflowR
 
 
 class Trackers:
-    """A run's loggers. One that fails during training costs its own points, and never the run."""
+    """A run's loggers. One that fails during training loses its points, but the run continues."""
 
     def __init__(self, folder: Path, log: EventLog) -> None:
         self._folder, self._log, self._runs = folder, log, dict[str, Tracker]()
 
     def open(self, loggers: Mapping[Any, Values | None], settings: Values) -> None:
-        """Starts each logger's run, or goes on with that of an earlier launch."""
+        """Starts each logger's run, or resumes the run of an earlier launch."""
         for name, options in loggers.items():
             if name not in KINDS or options is None:  # TensorBoard's file is always written
                 continue

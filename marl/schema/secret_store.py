@@ -21,7 +21,7 @@ logger = logging.getLogger("marl")
 VARIABLE = "MARL_SECRET_"  # before a placeholder's id, the environment variable that gives its value
 Secrets = dict[str, object]  # by id
 
-_held: Secrets = {}  # those that this process has from elsewhere than the file, or could not write to it
+_held: Secrets = {}  # secrets that did not come from the file, or could not be written to it
 _writing = threading.Lock()  # a POSIX lock does not keep threads apart
 
 
@@ -85,7 +85,7 @@ def _find(ids: list[str]) -> Secrets:
 
 
 def _known() -> Secrets:
-    """Those that are held come first, and so keep their ids."""
+    """All known secrets. Those that this process holds come first, so that they keep their ids."""
     stored: Secrets = {}
     with suppress(OSError), _writing:  # closing the file would release another thread's lock
         stored = _parsed(file().read_bytes().splitlines())
@@ -105,7 +105,7 @@ def _id_in(secrets: Secrets, secret: object) -> str | None:
 
 
 def _add(secret: object) -> str:
-    """Its new id, or the one that another process has just given it."""
+    """Stores a secret and returns its new id, or the id that another process has just given it."""
     id, path = os.urandom(6).hex(), file()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

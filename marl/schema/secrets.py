@@ -27,7 +27,7 @@ _noted: dict[str, str] = {}  # the secrets that this process has met, and what a
 
 
 def is_variable(keys: Keys) -> bool:
-    """Whether these keys lead into `env_vars`, be it a first stage's or a sweep's."""
+    """Whether these keys lead into an `env_vars`, also one inside `pretrain` or a sweep."""
     return "env_vars" in keys
 
 
@@ -61,7 +61,7 @@ def replaced(values: Any, replace: Replacer) -> Any:
 
 
 def without_passwords(values: Any) -> Any:
-    """Settings to compare: a URL with another password is the same place. Any other secret may matter."""
+    """Settings with the passwords in URLs masked, since a changed password is the same experiment."""
     return map_leaves(
         values, lambda text, _: URL_PASSWORD.sub(rf"\1{MASK}", text) if isinstance(text, str) else text
     )

@@ -1,4 +1,4 @@
-"""A checked mapping of settings, whose refusals name the key and the cure."""
+"""A checked mapping of settings, whose errors name the key and the fix."""
 
 from collections.abc import Iterator, Mapping
 from types import NoneType
@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from marl.errors import Refused, nearest
 
-CLOSE_SPELLING = 0.8  # below this, difflib's nearest key is more often another thing than a slip
+CLOSE_SPELLING = 0.8  # below this similarity, the nearest key is seldom the one that was meant
 FEW_KEYS = 12
 Values = dict[str, Any]  # settings as a user wrote them, unchecked
 Keys = tuple[str, ...]  # the path to a nested key
@@ -55,7 +55,7 @@ class Section(pydantic.BaseModel):
 
     @classmethod
     def hint(cls, key: str, prefix: str) -> str:
-        """A sentence on what to write in place of an unknown key, or nothing."""
+        """A sentence on what to write in place of an unknown key, or an empty string."""
         if len(keys := cls.fields()) > FEW_KEYS:
             return nearest(key, keys, CLOSE_SPELLING)
         return nearest(key, keys, cutoff=0.7) or f" The keys here are: {', '.join(keys)}."
@@ -66,7 +66,7 @@ class Section(pydantic.BaseModel):
 
     @classmethod
     def _as_meant(cls, values: Any) -> Any:
-        """The values, with choices in their own case, and without mappings that were left empty."""
+        """The values, with the case of each choice corrected, and without mappings that were left bare."""
         if not isinstance(values, Mapping):
             return values
         meant, fields = dict(values), cls.fields()

@@ -13,19 +13,19 @@ from pydantic import BeforeValidator, Field, PlainValidator
 ScheduleValue = float | list[list[float]]  # a constant, or `[env steps, value]` points
 
 
-def _no_flag(value: object) -> object:
+def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """Whether it is a finite number, and no flag."""
+    """Whether it is a finite number, and not a bool."""
     return isinstance(value, int | float | np.number) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _unquoted(value: object) -> object:
-    """As for any other number, `"0.0005"` will do."""
+    """Reads a number in quotes, as pydantic does for its own number types."""
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value
@@ -37,7 +37,7 @@ def _share(value: object) -> float:
         raise ValueError("a share is a number, 0 or more")
     if value > 1 and value != int(value):
         raise ValueError(
-            f"a share above 1 must be whole, as it cannot span cards; use {int(value)} or {int(value) + 1}"
+            f"a share above 1 must be whole, as it cannot span GPUs; use {int(value)} or {int(value) + 1}"
         )
     if 0 < value < 0.0001:
         raise ValueError("the smallest share is 0.0001")
@@ -45,7 +45,7 @@ def _share(value: object) -> float:
 
 
 def _word(value: object, *words: str) -> object:
-    """The value, in lower case if it is one of these words in another."""
+    """The value, in lower case if that makes it one of `words`."""
     return value.lower() if isinstance(value, str) and value.lower() in words else value
 
 
@@ -95,7 +95,7 @@ def _code(value: object) -> object:
 
 def _digest(value: object) -> object:
     if not (isinstance(value, str) and re.fullmatch(r"sha256:[0-9a-f]{12,64}", value)):
-        raise ValueError("it is sha256: and at least 12 hexadecimal digits, as the refusal gave it")
+        raise ValueError("it is sha256: and at least 12 hexadecimal digits, as the error message gave it")
     return value
 
 
@@ -116,7 +116,7 @@ def switched(value: object) -> object:
 
 
 def listed(value: object) -> object:
-    """A list, where one name or nothing stands for one."""
+    """A list, for which a single name or None may stand."""
     return [value] if isinstance(value, str) else [] if value is None else value
 
 
@@ -131,15 +131,15 @@ def _player(value: object) -> object:
 
 
 def scheduled(schedule: ScheduleValue, env_steps: int) -> float:
-    """A schedule's value: linear between its points, level beyond them, and the later one at a jump."""
+    """A schedule's value: linear between its points, constant beyond them, and the later at a jump."""
     if not isinstance(schedule, list):
         return schedule
     return float(np.interp(env_steps, [step for step, _ in schedule], [level for _, level in schedule]))
 
 
-Count = Annotated[int, BeforeValidator(_no_flag), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0)]
 PositiveCount = Annotated[Count, Field(ge=1)]
-Amount = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, allow_inf_nan=False)]
+Amount = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
 PositiveAmount = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]
 Share = Annotated[float, PlainValidator(_share)]

@@ -14,10 +14,10 @@ from marl.schema.section import Values
 
 
 class ASHAByName(ASHAScheduler):
-    """It knows a trial by its name. One that goes on has a new id, and would pass its rungs again."""
+    """ASHA that identifies trials by name. A resumed trial has a new id, and would enter its rungs twice."""
 
     def note(self, name: str, result: Values) -> str:
-        """Takes a trial's result, and returns whether it goes on."""
+        """Takes a trial's result, and returns Tune's decision to continue or stop it."""
         trial: Any = SimpleNamespace(trial_id=name)
         super().on_trial_add(None, trial)
         return super().on_trial_result(None, trial, result)

@@ -43,17 +43,17 @@ class Trial:
 
     @property
     def point(self) -> Values:
-        """Its changes, less the seed, to be shown."""
+        """Its changes for display, without the seed or secrets."""
         return hidden({key: value for key, value in self.changes.items() if key != "seed"})
 
 
 class SweepFolder:
-    """A sweep and its trials. Nothing is written before `claim`. A sweep that is at `path` goes on."""
+    """A sweep and its trials. Nothing is written before `claim`. One stored at `path` is resumed."""
 
     def __init__(self, path: Path, experiment: Experiment) -> None:
         self.path, self.experiment = path.expanduser().absolute(), experiment
         self.sweep, self.trials = experiment.run.sweep or Sweep(), list[Trial]()
-        self._first_format = FORMAT  # its new trials get that one's defaults, like its old ones
+        self._first_format = FORMAT  # new trials get this format's defaults, to match the old ones
         if (self.path / FILE).exists():
             self._continue_stored()
         elif self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
@@ -131,7 +131,7 @@ class SweepFolder:
             for each in (_stored(self.path), self.experiment)
         )
         if differing := [key for key in now if then.get(key) != now[key]]:
-            cure = "Choose another --out, or go on with `marl resume`."
+            cure = "Choose another --out, or continue with `marl resume`."
             raise ConfigError(f"{self.path} holds a sweep with another {', '.join(differing)}. {cure}")
         self.trials = [Trial(**each | {"changes": revealed(each["changes"])}) for each in stored["trials"]]
 

@@ -76,9 +76,9 @@ def run_sweep(folder: SweepFolder, watch: Watcher) -> None:
             verbose=0,
         ),
     )
-    if not ray_logging.is_wanted():  # a lost trial gets a line of ours
+    if not ray_logging.is_wanted():  # marl reports a lost trial itself
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    earlier = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # which Tune heeds
+    earlier = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # as for Ctrl-C
     try:
         with mock.patch.dict(os.environ, TUNE_VARIABLES):
             tuner.fit()
@@ -172,7 +172,7 @@ class _QueueSearcher(Searcher):
 
 
 def _secrets(folder: SweepFolder, points: list[Values]) -> Secrets:
-    """Those of all trials, as they were given and as their runs record them."""
+    """The secrets of all trials, both as given and as their runs record them."""
     given = secrets_for(folder.experiment.given)
     return given and given | secrets_for([folder.experiment_of(each).to_json() for each in points])
 

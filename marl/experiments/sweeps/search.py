@@ -43,7 +43,7 @@ def next_point(folder: SweepFolder, number: int) -> Values:
 
 
 def _distribution(span: Range) -> object:
-    """Choices go by their places, since Optuna takes no lists or mappings."""
+    """Optuna's distribution. Choices are drawn by index, since Optuna takes no lists or mappings."""
     kinds = _optuna().distributions
     if span.choices:
         return kinds.CategoricalDistribution(range(len(span.choices)))

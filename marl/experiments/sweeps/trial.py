@@ -25,7 +25,7 @@ def changes_of(config: Values) -> Values:
 
 
 class SweepTrial(tune.Trainable):
-    """A run as a Tune trainable. It goes on from its run folder, not from a checkpoint of Tune's."""
+    """A run as a Tune trainable. It resumes from its run folder, not from a checkpoint of Tune's."""
 
     def setup(
         self,
@@ -44,7 +44,7 @@ class SweepTrial(tune.Trainable):
         self._rows = self._run(experiment_of(changes_of(config)))
 
     def step(self) -> Values:
-        """The numbers of one more iteration. A failure is a result too: Tune would print a page for it."""
+        """The numbers of one more iteration. A failure is returned, to avoid Tune's long traceback."""
         try:
             row = next(self._rows)
         except StopIteration:
@@ -63,7 +63,7 @@ class SweepTrial(tune.Trainable):
         sys.unraisablehook = lambda unraisable: None
 
     def _note(self, row: Mapping[str, object]) -> bool:
-        """Keeps a row's numbers, and returns whether it has the score. An evaluation's is not in each."""
+        """Keeps a row's numbers, and returns whether it has the score. Not every row has one."""
         found = dict(numbers(row))
         score = found.get(self._metric, self._latest.get("score"))
         self._latest = found | ({} if score is None else {"score": score})
