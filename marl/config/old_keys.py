@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from marl.errors import nearest
 from marl.schema.section import CLOSE_SPELLING, Keys, Section
@@ -175,12 +175,15 @@ def needs_translation(key: str, kind: type[Section]) -> bool:
 
 def has_old_keys(paths: Iterable[Keys], kind: type[Section]) -> bool:
     """Whether settings with keys at these paths need translating."""
-    return any(
-        (first == "stop" and inner[0] in OLD_STOPS) or (first == "evaluation_config" and is_old(inner[0]))
-        if inner
-        else needs_translation(first, kind)
-        for first, *inner in paths
-    )
+    evaluation: Any = kind.fields()["evaluation_config"].annotation
+    for first, *inner in paths:
+        if not inner and needs_translation(first, kind):
+            return True
+        if inner and first == "evaluation_config" and needs_translation(inner[0], evaluation):
+            return True
+        if inner and first == "stop" and inner[0] in OLD_STOPS:
+            return True
+    return False
 
 
 def counterpart(key: str) -> str:

@@ -86,9 +86,9 @@ def leaders(checkpoints: Iterable[Path]) -> list[Standing]:
 
 def task_of(settings: Settings, fixed_weights: Mapping[str, Mapping[str, np.ndarray]]) -> Values:
     """The settings that a policy's score depends on, as a manifest gives them back."""
-    values, evaluates = settings.to_json(), bool(settings.evaluation_interval)
+    evaluates = bool(settings.evaluation_interval)
     own = EVALUATION_KEYS if evaluates else ("metrics_num_episodes_for_smoothing",)
-    task = {key: values[key] for key in (*TASK_KEYS, *own)}
+    task = settings.model_dump(include={*TASK_KEYS, *own})
     task |= {"evaluation_interval": evaluates, "self_play": settings.self_play is not None}
     task["curriculum"] = settings.reset_options(-1)  # only its last stage is scored
     if evaluates:  # without the keys that only affect placement
