@@ -86,4 +86,4 @@ def test_rays_internals_are_in_one_file(trees):
         return {*imported, *private.intersection(re.findall(r"(?:\.|def )(_\w+)", text))}
 
     found = {module: names for module, tree in trees.items() if (names := uses(tree))}
-    assert {"_make_worker", "ray._private"} <= found.pop(COMPAT) and not found
+    assert {"_set_up_metrics", "ray._private"} <= found.pop(COMPAT) and not found
