@@ -42,18 +42,18 @@ class LearnerProcess:
         """Builds the learner. Returns a Failure if that raises, since Ray would bury the error's type."""
 
         def build() -> None:
-            self._setup = ExitStack()
+            self._undo = ExitStack()
             role = set_up_process(spec.settings, folders, spec.plan, "learner", rank)
-            assignment = self._setup.enter_context(role)
+            assignment = self._undo.enter_context(role)
             # It ends the process only if that is frozen: an update may take any time.
             Watchdog(spec.settings.step_timeout_s, None, Path(os.devnull)).start(always_starting=True)
-            self._learner = create(spec=spec, assignment=assignment, rank=rank, peers=peers)
+            self.learner = create(spec=spec, assignment=assignment, rank=rank, peers=peers)
 
         return attempt(build)
 
     def apply(self, function: Callable[[TeamLearner], T]) -> T | Failure:
         """The function's result on the learner, or its Failure."""
-        return attempt(function, self._learner)
+        return attempt(function, self.learner)
 
     def open_rendezvous(self) -> tuple[str, int]:
         """Listens for the other learners, on this node's Ray address alone, and returns that address."""
@@ -75,8 +75,8 @@ class LearnerProcess:
         distributed.init_process_group(
             "gloo",  # NCCL refuses two learners on one GPU
             store=distributed.TCPStore(host, port),
-            rank=self._learner.rank,
-            world_size=self._learner.peers,
+            rank=self.learner.rank,
+            world_size=self.learner.peers,
             timeout=timedelta(minutes=5),
         )
 
@@ -93,7 +93,7 @@ class RemoteLearnerPool(LearnerPool):
         super().__init__(None)
         self._create, self._spec, self._folders, self._fallback = create, spec, folders, fallback
         self._settings, self._log, self._failures = spec.settings, log, 0
-        self._actors: list[ActorHandle] = []
+        self._processes: list[ActorHandle] = []
         self._copy: State = {}  # without replay, for when no learner survives
         self._room: PlacementGroup | None = None
         if not self._reserve(count := spec.settings.num_learners, scheduling.SCHEDULING_TIMEOUT_S):
@@ -131,13 +131,13 @@ class RemoteLearnerPool(LearnerPool):
         self._take_copy()
 
     def stop(self) -> None:
-        while self._actors and ray.is_initialized():
-            ray.kill(self._actors.pop())  # a graceful end would wait for a learner that is stuck
+        while self._processes and ray.is_initialized():
+            ray.kill(self._processes.pop())  # a graceful end would wait for a learner that is stuck
         scheduling.release(self._room)
         self._room = None
 
     def _bound_to_first(self) -> Ask:
-        actors = self._actors[:1]
+        actors = self._processes[:1]
 
         def ask(function: Callable[[TeamLearner], T]) -> T:
             if (results := _apply(actors, function)) is None:
@@ -151,7 +151,7 @@ class RemoteLearnerPool(LearnerPool):
     ) -> list[T]:
         """The first `count` learners' results. If one is lost, all are replaced and called `again`."""
         while not self.local:
-            if (results := _apply(self._actors[:count], function)) is not None:
+            if (results := _apply(self._processes[:count], function)) is not None:
                 return [unwrap(result) for result in results]
             self._replace()
             if not again:
@@ -174,7 +174,7 @@ class RemoteLearnerPool(LearnerPool):
         process = ray.remote(num_cpus=cpus, num_gpus=gpus, enable_task_events=False, **options)(
             LearnerProcess
         )
-        self._actors = actors = [process.remote() for _ in range(count)]
+        self._processes = actors = [process.remote() for _ in range(count)]
         arguments = self._create, self._spec, self._folders
         try:
             for result in ray.get([each.start.remote(*arguments, i, count) for i, each in enumerate(actors)]):
@@ -194,7 +194,7 @@ class RemoteLearnerPool(LearnerPool):
                 f"A learner's process died, {self._failures} times in a row with no update between. Its node "
                 "may be short of memory: see replay_memory_mb."
             )
-        states = (_apply([actor], methodcaller("get_state")) for actor in self._actors)
+        states = (_apply([actor], methodcaller("get_state")) for actor in self._processes)
         state = next((each[0] for each in states if each and isinstance(each[0], dict)), None)
         if state:
             self._copy = {key: part for key, part in state.items() if key != "replay"}

@@ -24,10 +24,10 @@ class RunnerProcess:
     """Sets its process up for the runner's role, builds the runner, and passes calls on to it."""
 
     def __init__(self, create: Create, spec: RunnerSpec, folders: Folders, index: int) -> None:
-        self._setup = ExitStack()
+        self._undo = ExitStack()
         # This comes first: CUDA reads its variables only once, and seeding may start it.
         role = set_up_process(spec.settings, folders, spec.plan, spec.role, index)
-        assignment = self._setup.enter_context(role)
+        assignment = self._undo.enter_context(role)
         self._runner = create(spec=spec, index=index, assignment=assignment, node_is_full=node_is_full)
 
     def reply(self, function: Callable[[Runner], object], shared: SharedState) -> Reply:
@@ -40,7 +40,7 @@ class RunnerProcess:
     def stop(self) -> None:
         """Closes the runner's envs."""
         self._runner.stop()
-        self._setup.close()
+        self._undo.close()
 
 
 def launch_runner(
