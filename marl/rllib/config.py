@@ -14,7 +14,7 @@ from marl.cluster import startup
 from marl.cluster.compat import ConfigInternals, TuneDict, is_called_by_tune, is_search_space
 from marl.cluster.process_setup import folders_of, launch_folders
 from marl.config.old_keys import ALIASES, COUNTERPARTS, SECTIONS, has_old_keys, is_old
-from marl.config.settings import Network, Settings
+from marl.config.settings import NULL_IS_DEFAULT, Network, Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused
 from marl.rllib.module_spec import Parts
@@ -211,6 +211,9 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
             super().__setitem__(key, value)
 
     def __setattr__(self, key: str, value: object) -> None:
+        """None restores the default of a setting for which a file may give null."""
+        if value is None and key in NULL_IS_DEFAULT and key in self.settings_class.fields():
+            value = self.settings_class.fields()[key].get_default()
         super().__setattr__(key, value)
         if value is None and key in DEPENDENT:
             delattr(self, key)

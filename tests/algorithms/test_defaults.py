@@ -87,6 +87,7 @@ def test_a_config_is_checked_again_only_after_a_change_even_in_place():
         config.training(n_step=3).settings()
     config.td_lambda = None
     assert config.td_lambda == config.settings().trace_decay == 0
+    assert config.training(train_batch_size_per_learner=None).train_batch_size_per_learner == 128
 
 
 @pytest.mark.parametrize(
