@@ -11,7 +11,7 @@ from typing import Literal, Self
 from marl.config import files
 from marl.config.experiment import Experiment, check_experiment
 from marl.config.layers import algorithm_of, nested
-from marl.config.migrations import first_sweep_format, upgrade_trial
+from marl.config.migrations import first_sweep_format, upgrade_sweep, upgrade_trial
 from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
 from marl.files import Json, replace_file
@@ -43,17 +43,17 @@ class Trial:
 
     @property
     def point(self) -> Values:
-        """Its changes, less the seed, to be shown."""
+        """Its changes for display, without the seed or secrets."""
         return hidden({key: value for key, value in self.changes.items() if key != "seed"})
 
 
 class SweepFolder:
-    """A sweep and its trials. Nothing is written before `claim`. A sweep that is at `path` goes on."""
+    """A sweep and its trials. Nothing is written before `claim`. One stored at `path` is resumed."""
 
     def __init__(self, path: Path, experiment: Experiment) -> None:
         self.path, self.experiment = path.expanduser().absolute(), experiment
         self.sweep, self.trials = experiment.run.sweep or Sweep(), list[Trial]()
-        self._first_format = FORMAT  # its new trials get that one's defaults, like its old ones
+        self._first_format = FORMAT  # new trials get this format's defaults, to match the old ones
         if (self.path / FILE).exists():
             self._continue_stored()
         elif self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
@@ -126,18 +126,19 @@ class SweepFolder:
         stored: Json = dict(read_marker(self.path, FILE, FORMAT))
         self._first_format = first_sweep_format(stored)
         then, now = (
-            each.to_json() | {"sweep": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
+            each.to_json()
+            | {"sweep": None, "loggers": None, "sweep.metric": (each.run.sweep or Sweep()).metric}
             for each in (_stored(self.path), self.experiment)
         )
         if differing := [key for key in now if then.get(key) != now[key]]:
-            cure = "Choose another --out, or go on with `marl resume`."
+            cure = "Choose another --out, or continue with `marl resume`."
             raise ConfigError(f"{self.path} holds a sweep with another {', '.join(differing)}. {cure}")
         self.trials = [Trial(**each | {"changes": revealed(each["changes"])}) for each in stored["trials"]]
 
 
 def _stored(path: Path) -> Experiment:
     values, places = files.read(path / EXPERIMENT)
-    return check_experiment(path.name, values, (), places)
+    return check_experiment(path.name, upgrade_sweep(values), (), places)
 
 
 def _pairs(changes: Values) -> Iterator[str]:
