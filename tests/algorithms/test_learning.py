@@ -201,7 +201,7 @@ def test_a_truncation_is_bootstrapped_and_a_termination_wins(both, value):
         "lr": [[0, 0.003], [4000, 1e-4]],
         "env_config": {"both": both},
     }
-    with built(config_for("dqn", "fakes:Endless", **settings)) as trained:
+    with eight_envs("dqn", "fakes:Endless", **settings) as trained:
         for _ in range(5):
             trained.train()
         scores = trained.get_module().forward_inference({"obs": torch.zeros(1, 1, 5)})["action_dist_inputs"]
@@ -211,9 +211,7 @@ def test_a_truncation_is_bootstrapped_and_a_termination_wins(both, value):
 @pytest.mark.parametrize(("both", "value"), [(False, 10), (True, 1 / 0.28)])
 def test_the_critic_bootstraps_alike(both, value):
     settings = {"gamma": 0.9, "lambda": 0, "train_batch_size_per_learner": 100, "env_config": {"both": both}}
-    with built(
-        config_for("ppo", "fakes:Endless", min_sample_timesteps_per_iteration=8000, **settings)
-    ) as trained:
+    with eight_envs("ppo", "fakes:Endless", min_sample_timesteps_per_iteration=8000, **settings) as trained:
         trained.train()
         (module,) = trained.learner_group.foreach_learner(lambda learner: learner.module["default_policy"])
     seen, objective = torch.zeros(1, 1, 5), module.get().objective

@@ -14,21 +14,21 @@ SCRIPT = Path(__file__).parents[1] / "support/on_gpu.py"
 def test_every_algorithm_trains_resumes_and_evaluates_with_the_fewest_waits(where):
     printed = run(sys.executable, SCRIPT, where, PRETEND_GPU="1").stdout.splitlines()
     cases = {name: each for line in printed if line[:1] == "{" for name, each in json.loads(line).items()}
-    assert list(cases) == ["qmix", "vdn", "dqn", "ppo", "mappo", "masac"]
+    assert list(cases) == (["qmix", "vdn", "dqn", "ppo", "mappo", "masac"] if where == "here" else ["mappo"])
     for name, found in cases.items():
         assert found["devices"] == dict.fromkeys(["learner", "perception", "policy"], "cuda:0"), name
         assert (found["update"], found["acting"], found["sending weights"]) == (0, 1, 1), name
-        assert found["has_learned"] and (where == "here" or found["taking weights"] == 1), name
-        assert 0 <= found["return"] <= 10, name
+        assert found["has_learned"] and found["taking weights"] == 1, name
+        assert found["return"] == found["return on the CPU"] > 0, name
 
 
 LATER_RUN = """
 import pretend_gpu
 pretend_gpu.install()
-from harness import built, config_for
+from harness import trainer_for
 
 for share in (0, 1):
-    with built(config_for("ppo", num_gpus_per_learner=share)) as trained:
+    with trainer_for("ppo", num_gpus_per_learner=share, num_envs_per_env_runner=16, num_epochs=1) as trained:
         trained.train()
         trainer = trained.placement()["processes"][0]
         print(trainer["devices"]["learner"], repr(trainer["cuda_visible_devices"]))

@@ -111,7 +111,7 @@ class Renamed(CueMatching):
 
 def test_ids_of_any_hashable_type_train_and_act():
     with built(
-        config_for("ppo", Renamed, num_envs_per_env_runner=4, groups={"g": ["red", ["car", 2], 7]})
+        config_for("ppo", Renamed, num_envs_per_env_runner=16, groups={"g": ["red", ["car", 2], 7]})
     ) as trained:
         assert trained.team.members["g"] == [0, 2, 4]
         learn(trained, goal=9.99, steps=10_000)
@@ -219,7 +219,7 @@ def test_agents_with_unlike_spaces_learn_in_one_group(algorithm, shared):
 
 def test_an_episode_that_never_ends_trains_and_its_evaluation_ends():
     settings = {"env_config": {"steps": 10**9}, "evaluation_config": {"max_episode_steps": 20}}
-    with built(config_for("ppo", **settings)) as trained:
+    with built(config_for("ppo", num_envs_per_env_runner=8, **settings)) as trained:
         learn(trained, goal=19)
         *_, sampled = (trained.train()["env_runners"] for _ in range(4))
         evaluated = trained.evaluate()["env_runners"]

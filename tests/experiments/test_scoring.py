@@ -87,7 +87,7 @@ def test_check_draws_the_keypoints(monkeypatch):
 def test_pretraining_hands_on_its_weights_and_is_not_repeated(monkeypatch):
     Path("two.yaml").write_text(
         "{algorithm: ppo, env: cue-matching, num_envs_per_env_runner: 8, seed: 0, lr: 0,"
-        " stop: {env_steps: 1000}, pretrain: {lr: 0.003, stop: {env_steps: 8000}}}"
+        " stop: {env_steps: 1000}, pretrain: {lr: 0.003, stop: {env_steps: 6000}}}"
     )
     marl_says("train", "two.yaml", "--out", "run")
     (row,), first = lines("run/metrics.jsonl"), lines("run/pretrain/metrics.jsonl")
@@ -101,13 +101,20 @@ def test_pretraining_hands_on_its_weights_and_is_not_repeated(monkeypatch):
     assert "run/pretrain" in marl_says("eval", "run", status=2)
     with monkeypatch.context() as patch:
         patch.setattr(training.bottleneck, "explain", lambda *_: signal.default_int_handler(2, None))
-        marl_says("resume", "run", "pretrain.stop.env_steps=9000", status=130)
-    assert load_experiment("run/config.yaml").run.pretrain["stop"] == {"env_steps": 9000}
+        marl_says("resume", "run", "pretrain.stop.env_steps=7000", status=130)
+    assert load_experiment("run/config.yaml").run.pretrain["stop"] == {"env_steps": 7000}
     marl_says("resume", "run")
     marl_says("train", "two.yaml", "pretrain=null", "start_from=run", "--out", "next")
     assert lines("next/metrics.jsonl")[0]["episode_return"] > 7
     marl_says(
-        "train", "two.yaml", "env_config.agents=2", "pretrain.env_config.agents=3", "--out", "odd", status=2
+        "train",
+        "two.yaml",
+        "env_config.agents=2",
+        "pretrain.env_config.agents=3",
+        "pretrain.stop.env_steps=1",
+        "--out",
+        "odd",
+        status=2,
     )
     assert lines("odd/pretrain/metrics.jsonl")  # the refusal of the second stage keeps the first
 

@@ -4,17 +4,20 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
+import harness
 import numpy as np
 import pytest
 import torch
 from fakes import notes
-from harness import events, survivors, troubled, until
+from harness import events, survivors, until
 from troubles import first_time
 
 import marl
 from marl.errors import EnvError, WeightsError
 
+troubled = partial(harness.troubled, rllib=False)
 TWO = {
     "num_env_runners": 2,
     "num_envs_per_env_runner": 2,
@@ -41,8 +44,8 @@ def test_a_runner_that_is_killed_frozen_or_stuck_is_replaced_and_leaves_nothing(
     with troubled(stuck, native, env_config={"strays": True}, **TWO) as trained:
         trained.train()
         first, second = pids(trained)
-        slow_to_load = trained.env_runner_group.foreach_env_runner(lambda _: "torch._inductor" in sys.modules)
-        assert slow_to_load == [False, False]
+        slow_to_load = trained.runners.each(lambda _: {"torch._inductor", "ray.rllib"} & set(sys.modules))
+        assert slow_to_load == [set(), set()]
         os.kill(first, signal.SIGKILL)
         result = trained.train()["env_runners"]
         assert (result["num_env_steps_sampled"], result["weights_lag"]) == (
@@ -71,8 +74,8 @@ def test_a_runner_that_is_killed_frozen_or_stuck_is_replaced_and_leaves_nothing(
         assert [event["runner"] for event in events()[3:]] == [2]  # it held the GIL, so the reaper ended it
 
         until(lambda: len(pids(trained)) == 2)
-        acting = trained.env_runner_group.foreach_env_runner(lambda runner: runner.module.get_state())
-        np.testing.assert_equal(acting, [{"default_policy": trained.get_module().get_state()}] * 2)
+        acting = trained.runners.each(lambda runner: runner.module.get_state())
+        np.testing.assert_equal(acting, [trained.learners.acting_weights()] * 2)
         assert trained.train()["env_runners"]["weights_lag"] == 0
     assert len({env["seed"] for env in notes(".", "env")}) == len(notes(".", "env")) == 12
     assert not survivors(children())
@@ -103,9 +106,7 @@ def test_a_model_server_batches_comes_back_and_takes_new_weights():
     settings = TWO | shared | {"env_config": {"model": True}, "train_batch_size_per_learner": 200}
 
     def seen():
-        return trained.env_runner_group.foreach_env_runner(
-            lambda runner: runner.env.workers[0].env.eyes(np.ones((1, 5)))[0, 0]
-        )
+        return trained.runners.each(lambda runner: runner.env.workers[0].env.eyes(np.ones((1, 5)))[0, 0])
 
     with troubled(**settings, min_sample_timesteps_per_iteration=0) as trained:
         trained.train()
@@ -120,10 +121,10 @@ def test_a_model_server_batches_comes_back_and_takes_new_weights():
 
         torch.save({"weight": torch.eye(4)}, "wrong.pth")
         with pytest.raises(WeightsError, match=r"shape \[4, 4\], not \[5, 5\]"):
-            trained.push_perception_weights("wrong.pth")
+            trained.vision.push("wrong.pth")
         assert seen() == [1, 1]
         torch.save({"weight": 2 * torch.eye(5)}, "new.pth")
-        assert trained.push_perception_weights("new.pth") == "Eyes" and seen() == [2, 2]
+        assert trained.vision.push("new.pth") == "Eyes" and seen() == [2, 2]
 
         open("kill", "w").close()  # in the middle of a call
         assert trained.train()["env_runners"]["num_env_steps_sampled"] == 200
@@ -172,6 +173,7 @@ def test_a_spoiled_process_and_a_hung_callback_get_the_runner_replaced():
         spoil,
         ["step and HOARD", "1 / 0"],
         env_config={"always": True},
+        rllib=True,
         callbacks_on_sample_end=callback,
         **settings,
     ) as trained:
@@ -192,7 +194,7 @@ def test_async_training_goes_on_while_a_runner_is_frozen_and_takes_its_replaceme
         lags = [trained.train()["env_runners"]["weights_lag"] for _ in range(4)]
         assert not events() and max(lags) <= 4
         os.kill(frozen, signal.SIGKILL)
-        while not events() or len(trained.env_runner_group.pool.up) < 2:
+        while not events() or len(trained.runners.up) < 2:
             trained.train()
         trained.restore_from_path(trained.save_to_path("saved"))
         assert trained.train()["env_runners"]["num_env_steps_sampled"] >= 256

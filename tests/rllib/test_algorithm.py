@@ -1,19 +1,24 @@
 """The algorithms as RLlib's users drive them."""
 
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import ray
+import tree
 from fakes import Scripted, notes
 from gymnasium import spaces
-from harness import built, config_for, greedy_return, learn
+from harness import built, config_for, greedy_return, learn, trainer_for
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 import marl
@@ -53,6 +58,36 @@ def test_setters_take_our_keys_and_older_names():
 def test_what_is_not_honoured_is_refused(change, message):
     with pytest.raises(ConfigError, match=message):
         change(PPOConfig().environment("cue-matching")).build_algo()
+
+
+def test_its_parts_are_rllibs_and_a_subclass_extends_its_hooks():
+    class Counting(PPO):
+        def training_step(self):
+            super().training_step()
+            self.metrics.log_value("rounds", 1, reduce="sum")
+
+    config = config_for("ppo", num_envs_per_env_runner=8, train_batch_size_per_learner=256, num_epochs=1)
+    config.algo_class = Counting
+    with built(config) as trained:
+        assert trained.train()["custom"] == {"rounds": 4}
+        (learner,) = (each.get() for each in trained.learner_group.foreach_learner(lambda learner: learner))
+        assert isinstance(learner, Learner) and isinstance(trained.env_runner, EnvRunner)
+        modules = (learner.module["default_policy"], trained.env_runner.module["default_policy"])
+        assert all(isinstance(each, RLModule) for each in (*modules, trained.get_module()))
+        trained.learner_group.set_weights(zeros := tree.map_structure(np.zeros_like, trained.get_weights()))
+        trained.env_runner_group.sync_weights(from_worker_or_learner_group=trained.learner_group)
+        assert same(trained.get_weights(["default_policy"]), zeros)
+        assert not any(each.any() for each in modules[1].parameters())
+
+
+def test_rllib_trains_exactly_as_the_plain_trainer():
+    settings = {"num_envs_per_env_runner": 8, "training_intensity": 2}
+    with built(config_for("qmix", **settings)) as trained:
+        result, state = trained.train(), trained.get_state()["learner_group"]
+    with trainer_for("qmix", **settings) as trainer:
+        assert trainer.train()["learners"] == result["learners"]
+        assert "total_loss" in result["learners"]["default_policy"]
+        assert same(trainer.get_state()["learner_group"], state)
 
 
 def test_callbacks_and_evaluation():
@@ -214,6 +249,10 @@ def test_local_mode_is_the_same_run_without_a_cluster():
             trained.restore_from_path(saved)
             acting = trained.env_runner_group.foreach_env_runner(lambda runner: runner.module.get_state())
             assert same(acting, [{"default_policy": trained.get_module().get_state()}] * 2)
+            if not settings:  # RLlib's seeding would import it, which takes a quarter of a runner's start
+                runners = trained.env_runner_group
+                assert runners.foreach_env_runner(lambda _: "torch._inductor" in sys.modules) == [False] * 2
+                assert runners.healthy_worker_ids() == [1, 2] and runners.num_healthy_remote_workers() == 2
             return trained.get_weights()
 
     local = run(local=True)

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from fakes import notes, save_on_cuda
-from harness import built, config_for, survivors
+from harness import built, config_for, learn, survivors, trainer_for
 
 SHARES = {
     "num_env_runners": 2,
@@ -22,10 +22,13 @@ def _weights(_own_folder):
 
 @pytest.mark.parametrize("algorithm", ["qmix", "ppo", "dqn"])
 def test_the_founding_case(algorithm):
-    quick = {} if algorithm == "ppo" else {"epsilon": [[0, 1], [3000, 0.02]]}
-    with built(config_for(algorithm, "fakes:Founding", **SHARES, **quick)) as trained:
-        while (result := trained.train())["env_runners"]["episode_return_mean"] < 8:  # random play earns 2.5
-            assert result["num_env_steps_sampled_lifetime"] < 20_000
+    settings = SHARES | ({} if algorithm == "ppo" else {"epsilon": [[0, 1], [2000, 0.02]]})
+    with (
+        built(config_for(algorithm, "fakes:Founding", **settings))
+        if algorithm == "qmix"  # one is enough for RLlib's adapter
+        else trainer_for(algorithm, "fakes:Founding", **settings)
+    ) as trained:
+        learn(trained, goal=9.5, steps=3000)  # random play earns 2.5
         trainer, *runners = trained.placement()["processes"]
         assert os.environ["CUDA_VISIBLE_DEVICES"] == trainer["cuda_visible_devices"] == ""
 
@@ -56,8 +59,8 @@ def test_the_founding_case(algorithm):
 @pytest.mark.parametrize(("evaluators", "total"), [(0, 16), pytest.param(1, 12, marks=pytest.mark.slow)])
 def test_evaluation_stays_on_runners_and_the_plan_counts_its_simulators(evaluators, total):
     settings = SHARES | {"num_gpus_per_env_runner": 0.25, "num_cpus_per_env_runner": 0.5}
-    config = config_for("ppo", "fakes:Founding", **settings)
-    with built(config.evaluation(evaluation_interval=1, evaluation_num_env_runners=evaluators)) as trained:
+    settings |= {"evaluation_interval": 1, "evaluation_num_env_runners": evaluators}
+    with trainer_for("ppo", "fakes:Founding", **settings) as trained:
         assert trained.train()["evaluation"]["env_runners"]["num_episodes"] == 10
         planned = trained.placement()["envs"]
     envs = notes(".", "env")

@@ -8,7 +8,7 @@ import pytest
 import ray
 import torch
 from fakes import ECHO_SERVER, notes, save_on_cuda
-from harness import built, config_for, learn, survivors
+from harness import built, config_for, learn, survivors, trainer_for
 from ray import tune
 
 import marl
@@ -94,11 +94,8 @@ def test_pinned_runners_point_their_simulators_at_the_renderers_number_for_their
 
     marl.register_env("rendering", rendering)
     shares = {"num_gpus_per_env_runner": 0.5, "simulated_gpus": 2}
-    with built(
-        config_for(
-            "ppo", "rendering", **shares, num_env_runners=2, devices={"runners": [1, 0], "render": [1, 0]}
-        )
-    ):
+    pins = {"runners": [1, 0], "render": [1, 0]}
+    with trainer_for("ppo", "rendering", **shares, num_env_runners=2, devices=pins):
         assert Path("runner1").read_text() == "1 -graphicsadapter=0"
         assert Path("runner2").read_text() == "0 -graphicsadapter=1"
     with built(config_for("ppo", "rendering", **shares, devices={"runners": [1]})):

@@ -75,6 +75,22 @@ def built(config):
         algorithm.stop()
 
 
+@contextmanager
+def trainer_for(algorithm, env="cue-matching", **settings):
+    """A plain Trainer, which logs to the working folder. Its processes start faster: they import no RLlib."""
+    from marl.algorithms.parts import BUILT_IN
+    from marl.training.deployment import Recipe
+    from marl.training.trainer import Trainer
+
+    parts = BUILT_IN[algorithm]
+    checked = parts.settings.check({"env": env, "seed": 0, **settings})
+    trainer = Trainer(Recipe(algorithm, parts), checked, Path.cwd())
+    try:
+        yield trainer
+    finally:
+        trainer.stop()
+
+
 def greedy_return(algorithm):
     return algorithm.evaluate()["env_runners"]["episode_return_mean"]
 
@@ -194,11 +210,14 @@ def mean_error(steps, metric="mpjpe_mm"):
     return np.mean([step.metrics[metric] for step in steps])
 
 
-def troubled(*faults, algorithm="ppo", env_config=None, **settings):
-    env_config = {"faults": faults, **(env_config or {})}
-    config = config_for(algorithm, "troubles:Troubled", env_config=env_config, num_envs_per_env_runner=3)
+def troubled(*faults, algorithm="ppo", env_config=None, rllib=True, **settings):
+    settings = {"num_envs_per_env_runner": 3, "step_timeout_s": 1, **settings}
+    settings |= {"env": "troubles:Troubled", "env_config": {"faults": faults, **(env_config or {})}}
+    if not rllib:
+        return trainer_for(algorithm, **settings)
+    config = config_for(algorithm, **settings)
     config._log_dir = os.getcwd()
-    return built(config.update_from_dict({"step_timeout_s": 1, **settings}))
+    return built(config)
 
 
 def events(kind=None):

@@ -4,7 +4,6 @@ It is a script, since the GPU cannot be taken out of a process again.
 """
 
 import json
-import os
 import sys
 from collections import Counter
 
@@ -15,7 +14,7 @@ pretend_gpu.install()
 
 from fakes import Reshaped  # noqa: E402
 from gymnasium import spaces  # noqa: E402
-from harness import built, config_for, greedy_return  # noqa: E402
+from harness import greedy_return, trainer_for  # noqa: E402
 
 from marl.algorithms.module import GroupModule  # noqa: E402
 from marl.algorithms.off_policy import OffPolicyLearner  # noqa: E402
@@ -51,7 +50,9 @@ REPLAYING = {
 }
 FRESH = {"train_batch_size_per_learner": 96, "minibatch_size": 48, "num_epochs": 1}
 USUAL = {"num_envs_per_env_runner": 8, "num_gpus_per_learner": 0.5, "num_gpus_per_env_runner": 0.5}
-USUAL |= {"devices": {"policy": "auto"}, "min_sample_timesteps_per_iteration": 1, "evaluation_duration": 1}
+USUAL |= {"devices": {"policy": "auto"}, "min_sample_timesteps_per_iteration": 1, "evaluation_duration": 8}
+USUAL |= {"evaluation_config": {"explore": False}}
+ON_CPU = {"num_gpus_per_learner": 0, "num_gpus_per_env_runner": 0, "devices": {}}
 
 
 def waits():
@@ -90,29 +91,35 @@ def watch(process):
         batches(owner)
     counted(TeamActor, "act", "acting", waits)
     counted(GroupModule, "get_state", "sending weights", transfers)
+    # A runner's module has no objective. A learner's loads its weights only from a checkpoint.
+    set_state = GroupModule.set_state
+    counted(GroupModule, "set_state", "taking weights", transfers)
+    taking = GroupModule.set_state
+    GroupModule.set_state = lambda module, state: (set_state if module.objective else taking)(module, state)
     if process:
-        counted(GroupModule, "set_state", "taking weights", transfers)
-        process.make_env()  # its sampler holds the former `act`
+        process.build_envs()  # its sampler holds the former `act`
 
 
 def main(remote):
     watch(None)
-    for name, settings in CASES.items():
-        more = (FRESH if "ppo" in name else REPLAYING) | {"num_env_runners": int(remote)}
+    for name in ["mappo"] if remote else CASES:
+        settings = USUAL | CASES[name] | (FRESH if "ppo" in name else REPLAYING)
         pretend_gpu.most.clear()
-        with built(config_for(name, **USUAL | settings | more)) as trained:
-            runners = trained.env_runner_group
+        with trainer_for(name, num_env_runners=int(remote), **settings) as trained:
             if remote:
-                runners.foreach_env_runner(watch)
+                trained.runners.each(watch)
             trained.train(), trained.train()
             found = dict(pretend_gpu.most)
-            trained.restore_from_path(trained.save_to_path(os.path.abspath(name)))
+            trained.restore_from_path(trained.save_to_path(name))
             found["has_learned"] = "total_loss" in next(iter(trained.train()["learners"].values()))
             if remote:
-                found |= runners.foreach_env_runner(lambda _: dict(sys.modules["pretend_gpu"].most))[0]
-            found["return"] = greedy_return(trained)
+                found |= trained.runners.each(lambda _: dict(sys.modules["pretend_gpu"].most))[0]
+            saved, found["return"] = trained.save_to_path(name), greedy_return(trained)
             devices = [each["devices"] for each in trained.placement()["processes"]]
             found["devices"] = {use: device for each in devices for use, device in each.items()}
+        with trainer_for(name, **settings | ON_CPU) as trained:
+            trained.restore_policy(saved)
+            found["return on the CPU"] = greedy_return(trained)
         print(json.dumps({name: found}))
 
 
