@@ -122,7 +122,7 @@ def _train(
             on_accepted()
         spent, stage = Counter[str](), None  # the time split of all iterations, with the runners' CPU use
         with Trackers(folder.path, trainer.event_log) as trackers:
-            trackers.open(run.loggers, experiment.to_json())
+            trackers.open(experiment)
             recorder = trainer.start_recording(folder, run, resumption.seconds if resumption else 0.0)
             while not run.stop.reached(trainer.env_steps, recorder.seconds):
                 result = trainer.hooks.train()

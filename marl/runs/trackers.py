@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from marl.config.experiment import Experiment
 from marl.errors import ConfigError
 from marl.files import replace_file
 from marl.processes.events import cause_of
@@ -106,15 +107,16 @@ class Trackers:
     def __init__(self, folder: Path, log: EventLog) -> None:
         self._folder, self._log, self._runs = folder, log, dict[str, Tracker]()
 
-    def open(self, loggers: Mapping[Any, Values | None], settings: Values) -> None:
+    def open(self, experiment: Experiment) -> None:
         """Starts each logger's run, or resumes the run of an earlier launch."""
-        for name, options in loggers.items():
+        for name, options in experiment.run.loggers.items():
             if name not in KINDS or options is None:  # TensorBoard's file is always written
                 continue
             note = self._folder / f"{name}.id"
             id = note.read_text() if note.exists() else None
+            settings = hidden(plain(experiment.to_json()))
             try:
-                self._runs[name] = KINDS[name](self._folder, id, hidden(plain(settings)), **options)
+                self._runs[name] = KINDS[name](self._folder, id, settings, **options)
             except Exception as error:
                 raise ConfigError(f"loggers.{name} could not start. {cause_of(error)}") from error
             replace_file(note, self._runs[name].id)
