@@ -85,4 +85,4 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA card")
+            pytest.skip("needs a CUDA GPU")

@@ -1,17 +1,17 @@
-"""Naming what held a run back, and the setting to try."""
+"""Names a run's bottleneck, and the setting to try."""
 
 from collections.abc import Mapping
 
 from marl.config.settings import Settings
 from marl.devices.report import Placement
 
-WAITING = 0.6  # a runner that has or wants a core for less of its sampling time mostly waits
-CROWDED = 0.25  # the share of the time in the queue for a core that is worth a mention
+WAITING = 0.6  # below this share of its sampling time on or queued for a core, a runner mostly waits
+CROWDED = 0.25  # above this share of the time queued for a core, the advice mentions it
 NAMES = {"simulator": "the simulator", "policy": "the policy", "learner": "the learner", "idle": "idle time"}
 
 
 def explain(spent: Mapping[str, float], settings: Settings, placement: Placement) -> str:
-    """A time split and its bottleneck, with advice.
+    """Describes how a run's time was split, and advises on its bottleneck.
 
     `spent` also has the runners' time on a core, as `cpu`, and any time in the queue for one, as `cpu_wait`.
     """

@@ -19,7 +19,7 @@ from marl.sampling import video
 
 
 def check_env(experiment: Experiment) -> tuple[str, Findings]:
-    """The team, and what random play found. The algorithm is built too, since it may refuse a space."""
+    """Describes the team, and checks the env by random play. The algorithm may refuse a space too."""
     plan_experiment(experiment)
     settings, pins = experiment.settings, experiment.settings.devices.runners
     one_runner = {
@@ -47,7 +47,7 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
 
 
 def _probe(experiment: Experiment) -> Probe | None:
-    """None for an env that needs no probe, or that fails it alone: the check itself will then say why."""
+    """Tries one env in its own process. None if that is not needed, or fails: the check then says why."""
     settings = experiment.settings
     if (
         settings.env in ("active-pose", "vmas")
@@ -70,7 +70,7 @@ def _probe(experiment: Experiment) -> Probe | None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Holds back warnings that the check itself will give."""
+    """Silences logging, since the check itself will give the same warnings."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

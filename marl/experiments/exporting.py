@@ -68,7 +68,7 @@ def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
 
 
 def _drop_source_lines(program: torch.export.ExportedProgram) -> None:
-    """Each node names the files that made it, by this machine's paths."""
+    """Removes each node's stack trace, which holds this machine's paths."""
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else []:
             node.meta.pop("stack_trace", None)

@@ -1,4 +1,4 @@
-"""Setting one run's groups against another's."""
+"""Plays one run's groups against another run's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,7 +49,7 @@ def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int)
         own, others = zip(*(_returns(episode, group) for episode in played), strict=True)
         margins = [mine - their for mine, their in zip(own, others, strict=True)]
         ended = [margin for margin, each in zip(margins, played, strict=True) if not each.has_failed]
-        # One that failed counts as the worst that ended, unless it stood worse.
+        # A failed episode gets the worst margin of any that ended, or its own if that is lower.
         margins = [
             min([margin, *ended]) if each.has_failed else margin
             for margin, each in zip(margins, played, strict=True)
@@ -69,6 +69,6 @@ def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int)
 
 
 def _returns(episode: Episode, group: str) -> tuple[float, float]:
-    """The group's, and the mean of the others'."""
+    """The group's return, and the mean return of the other groups."""
     returns = episode.group_returns
     return returns[group], fmean(value for name, value in returns.items() if name != group)

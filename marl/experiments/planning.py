@@ -15,7 +15,7 @@ SMALLEST_ROW_BYTES = 32  # of any env's replay; only a running env tells the tru
 
 
 def plan_experiment(experiment: Experiment) -> Plan:
-    """Where each process would run. Refuses an experiment, or a first stage, that does not fit."""
+    """Where each process would run. Refuses an experiment or a `pretrain` stage that does not fit."""
     return _plan(experiment, folders_of(experiment))
 
 
@@ -28,7 +28,7 @@ def preview(experiment: Experiment) -> tuple[Plan, Shipment | None]:
 
 
 def folders_of(experiment: Experiment) -> Folders:
-    """Its folders, with the files that it or its first stage names."""
+    """The experiment's folders, with the files that it or its `pretrain` stage names."""
     folders = Folders(os.getcwd(), experiment.run.import_folders)
     for each in (stage.settings for stage in (experiment, experiment.pretraining) if stage):
         folders = folders.naming(each.ship_files, each.env_config, each.evaluation_config.env_config)
@@ -36,7 +36,7 @@ def folders_of(experiment: Experiment) -> Folders:
 
 
 def _plan(experiment: Experiment, folders: Folders | None) -> Plan:
-    """Without `folders`, a cluster is only looked at."""
+    """Makes the plan. With `folders` it joins any cluster and sends them; without, it only looks."""
     if experiment.pretraining:
         _plan(experiment.pretraining, folders)
     settings = experiment.settings
@@ -53,7 +53,7 @@ def _plan(experiment: Experiment, folders: Folders | None) -> Plan:
 
 
 def replay_caution(experiment: Experiment) -> str:
-    """A sentence on a limit of replay that is too high to protect this machine, or nothing."""
+    """A warning if the replay's memory limit is too high to protect this machine, or else empty."""
     settings = experiment.settings
     if isinstance(settings, ReplaySettings) and not settings.address:
         try:

@@ -37,7 +37,7 @@ class Policy:
     def act(
         self, observations: Mapping[Any, object], infos: Mapping[Any, object] | None = None
     ) -> dict[Hashable, Any]:
-        """The action of each agent in `observations`, but for those that a script or chance played.
+        """The action of each agent in `observations`, except those that a script or random play controlled.
 
         `infos` matters only for masks. A policy that was trained with those refuses to act without them.
         """
@@ -90,7 +90,7 @@ class Policy:
         self.reset()
 
     def _resize(self, observations: Mapping[Hashable, object]) -> None:
-        """A policy with attention serves the agents and the sets that an episode begins with."""
+        """Fits a policy with attention to the agents and set sizes that an episode begins with."""
         team, new = self._team, [agent_name(id) for id in observations if not is_nameless(id)]
         with suppress(LookupError, TypeError, StopIteration):  # the encoder explains what does not fit
             layout = resized(team.agents[0].observation, next(iter(observations.values())))
@@ -107,7 +107,7 @@ def load_policy(
 ) -> Policy:
     """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
-    One that was trained with `model_config.encoder` needs that class or function again. `seed` is for one
+    One that was trained with `model_config.encoder` needs that `encoder` passed again. `seed` is for one
     that acts by sampling.
     """
     return Policy(Checkpoint(path), encoder, seed)

@@ -1,4 +1,4 @@
-"""Taking up a run where its last whole checkpoint left it."""
+"""Resumes a run from its latest intact checkpoint."""
 
 import json
 import shlex
@@ -18,22 +18,22 @@ from marl.schema.section import Values, keys_of
 if TYPE_CHECKING:
     from marl.training.trainer import Trainer
 
-ESSENTIAL = ("algorithm", "mixer", "extra_loss")  # of a script's parts: the settings name them
+ESSENTIAL = ("algorithm", "mixer", "extra_loss")  # script parts without which a run cannot resume
 NAMEABLE = (*ESSENTIAL, "callbacks", "learner_class")
 OF_A_LAUNCH = ("local", "fixed_groups")  # a checkpoint has these as they were launched, not as recorded
 
 
 @dataclass(frozen=True)
 class Resumption:
-    """How a run goes on: its experiment, and the checkpoint that it starts from."""
+    """What a resumed run needs: its experiment, and the checkpoint that it starts from."""
 
     experiment: Experiment
-    recorded: Experiment  # for config.yaml: without what holds for this launch alone
+    recorded: Experiment  # for config.yaml: without the settings of this launch alone
     saved: Checkpoint | None  # None if the run ended before its first
 
     @classmethod
     def of(cls, folder: RunFolder, overrides: Sequence[str], local: bool) -> "Resumption":
-        """The resumption of a run folder, in which it changes nothing."""
+        """Reads a run folder, and changes nothing in it."""
         values, places = read_config(folder.path)
         if folder.has_lost_checkpoints:
             raise ConfigError(
@@ -86,7 +86,7 @@ class Resumption:
     def record(self, folder: RunFolder, message: str) -> str:
         """Writes the settings, and an event with those that have changed. Returns the event's message."""
         changes = self._changes_from(read_config(folder.path).values)
-        if self.saved:  # which alone tells what was edited in config.yaml itself
+        if self.saved:  # only the checkpoint shows what was edited in config.yaml itself
             trained = {k: v for k, v in self.saved.manifest["settings"].items() if k not in OF_A_LAUNCH}
             for key, change in self._changes_from(trained).items():
                 if key.split(".")[0] in trained and UNSAVED not in f"{key}{change}":
@@ -98,10 +98,10 @@ class Resumption:
         return message
 
     def _changes_from(self, earlier: Values) -> Changes:
-        """A key that an earlier release lacked, and that has its default now, is no change."""
+        """The settings that differ from `earlier`, except new keys that have their defaults."""
         now, given = self.recorded.to_json(), set(map(".".join, keys_of(self.recorded.given)))
         sides = {key: each for key, each in earlier.items() if key in now}, now
-        # As JSON has them, and with one placeholder for one value.
+        # Compared as JSON, with the same placeholder for the same secret.
         old, new = (json.loads(json.dumps(hidden(revealed(plain(each), needed=False)))) for each in sides)
         return {key: each for key, each in changes_between(old, new).items() if "old" in each or key in given}
 

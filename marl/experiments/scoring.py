@@ -58,7 +58,7 @@ def saved_experiment(run: Path, saved: Checkpoint, overrides: Sequence[Override]
             values = read_config(file.parent).values
             enter_working_folder(read_marker(file.parent))
             break
-    # Laid over here, so that overrides on the command line have the last word.
+    # Merged in here, so that overrides on the command line have the last word.
     values["env_config"] |= values["evaluation_config"].pop("env_config", {})
     values = _without_own_learning(saved.with_own_opponents(values), saved.manifest["actor"])
     experiment = check_experiment(run.name, values | NO_TRAINING | {"loggers": {}, "sweep": None}, overrides)
@@ -77,14 +77,14 @@ def playing(
         trainer.restore_policy(saved.folder)
         if (choice := trainer.evaluator.choice).saved is None:
             trainer.choose_acting(is_last=True, episodes=min(max(episodes, 2), MOST_CHOICE_EPISODES))
-            if keeps_choice and "acting" in saved.manifest:  # an older policy goes on acting as it did
+            if keeps_choice and "acting" in saved.manifest:  # an older policy keeps acting greedily
                 with suppress(OSError):  # it may be read-only
                     keep_acting(saved.folder, choice.saved)
         yield trainer
 
 
 def _without_own_learning(values: Values, actor: str) -> Values:
-    """Settings that act alike, but need neither the user's algorithm nor their mixer."""
+    """Settings whose policy acts the same, but that need neither the user's algorithm nor their mixer."""
     if values["algorithm"] not in SETTINGS:
         kept = {*SETTINGS[STAND_INS[actor]].fields(), *RunSettings.fields()}
         values = {key: each for key, each in values.items() if key in kept} | {"algorithm": STAND_INS[actor]}

@@ -18,11 +18,11 @@ from marl.runs.folder import RunFolder
 from marl.runs.results import MetricsRow, Scores
 from marl.runs.trackers import Trackers
 
-Rows = Generator[MetricsRow | None, None, None]  # those of metrics.jsonl; None for a first stage's
+Rows = Generator[MetricsRow | None, None, None]  # lines of metrics.jsonl; None during `pretrain`
 
 
 class Display:
-    """What a run tells as it goes. This base shows none of it."""
+    """Receives a run's progress. This base class shows nothing."""
 
     def started(self, placement: Placement, team: str) -> None:
         """A stage's processes are up."""
@@ -49,7 +49,7 @@ def train(
 def iterations(
     experiment: Experiment, folder: RunFolder, display: Display, resumption: Resumption | None
 ) -> Rows:
-    """The run, an iteration at a time. Closing it early leaves a checkpoint too."""
+    """Runs an experiment, and yields after each iteration. Closing it early leaves a checkpoint too."""
     start = None
     if not (resumption and resumption.saved):
         if stage := experiment.pretraining:
@@ -63,7 +63,7 @@ def iterations(
 
 @contextmanager
 def noting_failure(folder: RunFolder, resumed: bool) -> Iterator[None]:
-    """Notes in the folder how a run was cut short. One that was refused leaves none."""
+    """Logs an interrupt or a failure in the run folder. A refused run's empty folder is deleted."""
     try:
         yield
     except KeyboardInterrupt:
@@ -85,7 +85,7 @@ def _chosen_start(experiment: Experiment) -> Checkpoint | None:
 
 
 def _pretrain(stage: Experiment, parent: RunFolder, display: Display, whole: Resumption | None) -> Rows:
-    """The first stage: an ordinary run, in a folder inside the parent's."""
+    """The `pretrain` stage: an ordinary run, in a folder inside the parent's."""
     with closing(parent.pretraining(stage.to_json())) as folder:
         saved = Checkpoint(folder.path, "training") if folder.checkpoints else None
         resumption = Resumption(stage, stage, saved) if saved else None

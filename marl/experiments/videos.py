@@ -23,7 +23,7 @@ def check_path(path: Path) -> Path:
 
 
 def write(path: Path, frames: Sequence[bytes]) -> None:
-    """Writes PNG `frames` as a video. An earlier one stands until this one is whole."""
+    """Writes PNG `frames` as a video. An existing file is replaced only once the new one is complete."""
     try:
         with replacing(path) as partial:
             encode = _gif if path.suffix.lower() == ".gif" else _mp4
@@ -44,13 +44,13 @@ def _gif(path: Path, images: Iterator[Image.Image]) -> None:
 
 
 def _mp4(path: Path, images: Iterator[Image.Image]) -> None:
-    """H.264, which browsers and slides play."""
+    """Encodes H.264, which browsers and slides can play."""
     import av  # slow to load
 
     with av.open(str(path), "w", "mp4", options={"movflags": "faststart"}) as file:
         stream = file.add_stream("h264", FRAMES_PER_S)
         for number, image in enumerate(images):
-            if not number:  # its colours come in pairs of pixels
+            if not number:  # H.264 needs an even width and height
                 stream.width, stream.height = (side + side % 2 for side in image.size)
             file.mux(stream.encode(av.VideoFrame.from_image(image)))
         file.mux(stream.encode())

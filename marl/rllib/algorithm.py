@@ -55,7 +55,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         super().__init_subclass__()
         if config is not None:
             cls.name, cls.config_class, config.algorithms = name, config, [cls]
-        # Settled here, since Ray later gives its own subclasses the names of their bases.
+        # Decided here, since the subclasses that Ray makes later take the names of their bases.
         if cls.__module__.startswith("ray."):
             cls.source = cls.source
         else:
@@ -76,7 +76,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     @classmethod
     def prepare_tune(cls, space: TuneDict, stop: object) -> None:
-        """In Tune's driver, before any trial: refuses a `stop` that cannot come, and starts our Ray."""
+        """In Tune's driver, before any trial: refuses a `stop` that is never met, and starts Ray."""
         config = cls.get_default_config().update_from_dict(space)
         adds_results = config.callbacks_on_train_result or any(
             getattr(kind, "on_train_result", None) is not RLlibCallback.on_train_result
@@ -165,7 +165,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self.trainer.record(result)
 
     def get_auto_filled_metrics(self, *arguments: Any, **options: Any) -> ResultDict:
-        """What Tune adds to each result. Its `config` goes to `result.json` and to loggers."""
+        """What Tune adds to each result, with the secrets in `config` hidden, since it is logged."""
         filled = super().get_auto_filled_metrics(*arguments, **options)
         return filled | {"config": hidden(filled["config"])}
 
@@ -233,7 +233,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     @classmethod
     def from_checkpoint(cls, path: str | Path | TuneCheckpoint, **settings: object) -> Self:
-        """Builds the saved algorithm again, with any `settings` changed. It warns of code that is lost."""
+        """Rebuilds a saved algorithm, with any `settings` changed. It warns if callbacks are left out."""
         saved = Checkpoint(path, "training")
         if saved.manifest["algorithm"] != cls.name:
             raise ConfigError(f"{saved.folder} holds {saved.manifest['algorithm']}, not {cls.name}.")

@@ -37,7 +37,7 @@ class TrialFolder:
         """Resumes and starts recording. Call it at the first iteration, after any restore by Tune."""
         folder, trainer, before = self._folder, self._trainer, self._lineage()
         is_same_trial = before["trial"] == self._id
-        # A scheduler that hands over another checkpoint, or changes the settings, means that checkpoint.
+        # If a scheduler gave another trial's checkpoint, or changed the settings, its checkpoint wins.
         is_alike = self._origin in (None, before["origin"]) and before["settings"] in (None, self._settings)
         descends = is_same_trial and (is_alike or not self._restored)
         origin = before["origin"] if descends else self._origin
@@ -60,7 +60,7 @@ class TrialFolder:
     def _lineage(self) -> Values:
         with suppress(OSError, ValueError):
             return json.loads((self._folder.path / LINEAGE).read_bytes())
-        # Older folders have only Tune's own word on whose they are.
+        # A folder from before that file has only Tune's results to say which trial wrote it.
         path, own = self._folder.path, self._id
         results = list(read_lines(path / "result.json"))
         trial = results[-1].get("trial_id") if results else None
@@ -75,7 +75,7 @@ class TrialFolder:
         return any(row["env_steps"] > self._trainer.env_steps for row in rows)
 
     def _load_later(self) -> Path | None:
-        """Loads the folder's latest whole checkpoint, if that is ahead of the trainer."""
+        """Loads the folder's latest intact checkpoint, if that is ahead of the trainer."""
         for path in reversed(self._later()):
             try:
                 saved = Checkpoint(path, "training")

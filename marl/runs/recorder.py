@@ -121,9 +121,9 @@ class Recorder:
             return self._writing
 
     def _add(self, steps: int, snapshot: Snapshot) -> None:
-        """Adds the whole checkpoint, or where the disk is too full, all but its replay."""
+        """Writes the checkpoint, without its replay if the disk is too full for that."""
         folder, keep = self.folder, self._rules.keep_checkpoints
-        if folder.checkpoint_at(steps).exists():  # it is only pruned
+        if folder.checkpoint_at(steps).exists():  # then the call only prunes older ones
             return folder.add_checkpoint(steps, snapshot.write, keep)
         light, fits = snapshot.without_replay(), folder.make_room(snapshot.size)
         if fits or not light:

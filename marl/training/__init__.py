@@ -1,1 +1,1 @@
-"""The loop of sampling and learning. It needs no Ray."""
+"""The trainer and its loop of sampling and learning. They need no RLlib."""

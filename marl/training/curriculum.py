@@ -8,11 +8,11 @@ from marl.errors import ConfigError, nearest
 from marl.sampling.rollout import Episode, summarise
 
 logger = logging.getLogger("marl")
-FEWEST_EPISODES = 20  # that a stage is judged on
+FEWEST_EPISODES = 20  # on which a stage's goals are checked
 
 
 def reached_goal(stage: Stage, episodes: Sequence[Episode], env_steps: int) -> str:
-    """The goal that a stage has met, in words, or nothing. `episodes` are its latest, if there are enough."""
+    """Describes the goal that a stage has met, if any. `episodes` is empty until there are enough."""
     figures = (_figures(episodes) if episodes else {}) | {"env_steps": float(env_steps)}
     for name, goal in stage.until.items():
         if name in figures:

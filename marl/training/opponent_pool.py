@@ -25,7 +25,7 @@ SUSPECT_TIES = 100  # episodes that paid all groups alike, with none that did no
 
 @dataclass
 class Version:
-    """Every learning group's policy at one time. Its figures are by group."""
+    """A snapshot of every learning group's policy, with each group's rating and score."""
 
     weights: Weights
     ratings: dict[str, float]
@@ -48,7 +48,7 @@ class OpponentPool:
         self._squared_margins, self._margins, self._paid_ties = 0.0, 0, 0
 
     def offer(self, weights: Weights, env_steps: int) -> dict[str, PastWeights]:
-        """Each group's next opponents. `weights` are the present ones, which join the pool when due."""
+        """Draws each group's next opponents. The present `weights` join the pool if a snapshot is due."""
         every = self._settings.snapshot_every or max(FEWEST_STEPS, env_steps // 20)
         # Until the first step, weights may yet be loaded.
         if not env_steps or env_steps >= max(self._versions, default=-math.inf) + every:
@@ -94,7 +94,7 @@ class OpponentPool:
         return {"rating": fmean(ratings.values()), "ratings": ratings, "past_versions": len(self._versions)}
 
     def get_state(self) -> dict[str, Any]:
-        """All of it, as a checkpoint can hold it."""
+        """The versions, ratings and generator, as plain data for a checkpoint."""
         return {
             "versions": {str(id): asdict(version) for id, version in self._versions.items()},
             "ratings": dict(self._ratings),
@@ -103,7 +103,7 @@ class OpponentPool:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from what `get_state` returned. With no state, or other groups, it starts afresh."""
+        """Continues from what `get_state` returned. With no state, or other groups, it starts afresh."""
         self._versions, self._ratings = {}, dict.fromkeys(self._groups, 0.0)
         if state and state["ratings"].keys() == self._ratings.keys():
             self._versions = {

@@ -1,4 +1,4 @@
-"""Holding a run to its vision weights: among its runners, and from a checkpoint to what goes on from it."""
+"""Checks that a run's runners, and any checkpoint that it loads, all use the same vision weights."""
 
 import shlex
 from collections import defaultdict
@@ -20,7 +20,7 @@ Purpose = Literal["training", "policy", "opponent"]  # what is taken from a chec
 
 @dataclass(frozen=True)
 class Pin:
-    """A model, as a checkpoint records it: its Identity, and whether training saw through it."""
+    """A model, as a checkpoint records it: its Identity, and whether training envs used it."""
 
     name: str
     source: str
@@ -30,17 +30,17 @@ class Pin:
 
     @property
     def kind(self) -> str:
-        """Its class."""
+        """The name of the model's class."""
         return self.name.partition("(")[0]
 
     @property
     def label(self) -> tuple[str, str]:
-        """What it is known by, wherever the project has moved."""
+        """Its class and file name, which stay the same if the project moves."""
         return self.kind, Path(self.source).name
 
     @property
     def digest(self) -> str:
-        """As `accept_vision` takes it."""
+        """Its short checksum, in the form that `accept_vision` takes."""
         return f"sha256:{self.sha256[:SHOWN_DIGITS]}"
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class Pin:
 
 @dataclass
 class _Saved:
-    """The pins of a checkpoint that a run goes on from, or takes an opponent from."""
+    """The pins of a checkpoint that a run continues from, or takes an opponent from."""
 
     folder: Path
     pins: list[Pin]
@@ -59,9 +59,9 @@ class _Saved:
 
 
 class VisionPins:
-    """The weights that a run's envs see through. Runners report theirs with every reply.
+    """The vision weights that a run's envs use. Runners report theirs with every reply.
 
-    An env may load a model at any step, so a model is held against the others when it is first reported.
+    An env may load a model at any step, so a model is compared with the others when it is first reported.
     """
 
     def __init__(self, accepted: Sequence[str], log: EventLog) -> None:
@@ -107,15 +107,15 @@ class VisionPins:
             saved.pins = [pin for pin in saved.pins if pin.name not in weights]
 
     def digests(self, name: str) -> list[str]:
-        """Those of the models of this name."""
+        """The checksums of the models with this name."""
         return sorted({pin.sha256 for pin in self._pins.values() if pin.name == name})
 
     def forget_checkpoint(self) -> None:
-        """Stops holding models against it, since another is about to be loaded."""
+        """Stops comparing models with the last checkpoint, since another is about to be loaded."""
         self._saved = None
 
     def hold_to(self, checkpoint: Checkpoint, settings: Values, purpose: Purpose) -> bool:
-        """Refuses models other than the checkpoint's, now or later, unless they are meant.
+        """Refuses models other than the checkpoint's, now or later, unless the user chose them.
 
         `settings` are this run's, as a checkpoint would hold them. Returns whether its samples are stale.
         """
@@ -164,7 +164,7 @@ class VisionPins:
         return is_stale
 
     def _is_meant(self, saved: _Saved, pin: Pin, rivals: list[Pin]) -> bool:
-        """Whether it is accepted by its digest, or is named by the settings and costs no replay."""
+        """Whether the user chose this model: by its digest, or by settings where no replay is at stake."""
         is_named = saved.other_env and all((old.kind, old.source) != (pin.kind, pin.source) for old in rivals)
         return pin.sha256.startswith(self._accepted) or (is_named and not saved.whole)
 

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 
 class Machine(NamedTuple):
-    """What is being checked."""
+    """The machine that is being checked."""
 
     device: str  # "cpu" in a rehearsal
     folder: Path  # for scratch files
 
     @property
     def is_real(self) -> bool:
-        """Whether there is a card."""
+        """Whether there is a GPU."""
         return self.device != "cpu"
 
     @property
     def simulated_gpus(self) -> int:
-        """That setting's value."""
+        """The `simulated_gpus` setting that the checks use."""
         return int(not self.is_real)
 
 

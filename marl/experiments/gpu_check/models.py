@@ -24,9 +24,9 @@ CROPS = np.random.default_rng(0).standard_normal((12, 3, 256, 192), np.float32)
 
 
 def memory_cap(machine: Machine) -> Iterator[str]:
-    """`limit_gpu_memory` holds torch to the share, until that is released."""
+    """`limit_gpu_memory` caps torch's memory at the GPU share, until the share is released."""
     if not machine.is_real:
-        raise Skipped("it needs a card")
+        raise Skipped("it needs a GPU")
     total, gpu = torch.cuda.get_device_properties(0).total_memory, take_stock(visible_at_launch()).gpus[0]
 
     def fits(share: float) -> bool:
@@ -48,7 +48,7 @@ def memory_cap(machine: Machine) -> Iterator[str]:
 
 
 def precision_and_speed(machine: Machine) -> Iterator[str]:
-    """A CNN on 12 crops: full and half precision on the card, against the CPU."""
+    """A CNN on 12 crops: full and half precision on the GPU, against the CPU."""
     on_cpu = _loaded("cpu", vision_model)
     usual = _seconds(on_cpu)
     for name, half in (("full", False), ("half", True)):
@@ -59,7 +59,7 @@ def precision_and_speed(machine: Machine) -> Iterator[str]:
 
 
 def torch_formats(machine: Machine) -> Iterator[str]:
-    """Each of torch's own formats answers on the card as the module does on the CPU."""
+    """Each of torch's own formats gives the same outputs on the GPU as the module does on the CPU."""
     module, folder, example = vision_model(), machine.folder, (torch.from_numpy(CROPS),)
     wanted = _loaded("cpu", vision_model)(CROPS)
     torch.save(vision_model().to(machine.device).state_dict(), folder / "weights.pth")
@@ -76,7 +76,7 @@ def torch_formats(machine: Machine) -> Iterator[str]:
 
 
 def onnx_format(machine: Machine) -> Iterator[str]:
-    """So does an ONNX file."""
+    """An ONNX file gives the same outputs on the GPU as its module does on the CPU."""
     _needs("onnx", "onnxruntime")
     providers = importlib.import_module("onnxruntime").get_available_providers()
     if machine.is_real and "CUDAExecutionProvider" not in providers:
@@ -88,7 +88,7 @@ def onnx_format(machine: Machine) -> Iterator[str]:
 
 
 def hub_format(machine: Machine) -> Iterator[str]:
-    """So does a Hugging Face repo that was saved in half precision."""
+    """A Hugging Face model that was saved in half precision gives the same outputs on GPU and CPU."""
     _needs("transformers")
     library, repo = importlib.import_module("transformers"), machine.folder / "repo"
     library.logging.disable_progress_bar()

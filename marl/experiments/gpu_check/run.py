@@ -21,7 +21,7 @@ from marl.experiments.gpu_check.findings import Failed, Machine, Skipped
 from marl.version import __version__
 
 CHECKS: dict[str, Callable[[Machine], Iterator[str]]] = {
-    "Grouped QMIX under Tune, 2 runners at half a card, torch.load in the env": training.grouped_qmix,
+    "Grouped QMIX under Tune, 2 runners at half a GPU, torch.load in the env": training.grouped_qmix,
     "Memory cap": models.memory_cap,
     "Perception's precision and speed": models.precision_and_speed,
     "torch's model formats": models.torch_formats,
@@ -33,7 +33,7 @@ CHECKS: dict[str, Callable[[Machine], Iterator[str]]] = {
 
 
 def check_machine(out: Path, rehearse: bool) -> bool:
-    """Whether no check failed. Each one's findings are printed, and written to `out`, as it ends."""
+    """Runs every check, prints its findings and writes them to `out`. Returns whether none failed."""
     start, verdicts, heading = time.monotonic(), Counter[str](), _heading(rehearse)
     try:
         file = out.open("w", buffering=1)

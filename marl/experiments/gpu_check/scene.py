@@ -42,7 +42,7 @@ class Cameras(MultiAgentEnv):
         return self._deal(), {}
 
     def step(self, actions: MultiAgentDict) -> tuple[MultiAgentDict, ...]:
-        """Its metrics tell where the weights are, and how many cards this process is shown."""
+        """Steps. The metrics tell where the weights are, and how many GPUs this process can see."""
         rewards = {id: float(action == self._cues[id]) for id, action in actions.items()}
         self._time += 1
         shown = len([gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu])

@@ -20,7 +20,7 @@ ALGORITHMS = ("QMIX", "VDN", "DQN", "PPO", "MAPPO", "MASAC")
 
 
 def grouped_qmix(machine: Machine) -> Iterator[str]:
-    """A Ray 1.x script: grouped QMIX, 2 runners at half a card, 4 envs each, and `torch.load` in the env."""
+    """A Ray 1.x script: grouped QMIX, 2 runners at half a GPU, 4 envs each, and `torch.load` in the env."""
     torch.save(torch.eye(CUES, device=machine.device), weights := machine.folder / "cues.pth")
     tune.register_env("cameras", lambda _: Cameras(str(weights)).with_agent_groups({"cameras": CAMERAS}))
     config = {
@@ -52,12 +52,12 @@ def grouped_qmix(machine: Machine) -> Iterator[str]:
     earned, metrics = result["episode_return_mean"], result["metrics"]
     yield f"return {earned:.1f} of {STEPS}, where chance earns {STEPS / CUES}"
     require(earned > 0.7 * STEPS, "it did not learn")
-    require(metrics["gpus"] == 1, "an env was not shown exactly one card")
-    require(metrics["on_gpu"] == machine.is_real, "the envs' weights were not on the card")
+    require(metrics["gpus"] == 1, "an env was not shown exactly one GPU")
+    require(metrics["on_gpu"] == machine.is_real, "the envs' weights were not on the GPU")
 
 
 def algorithms(machine: Machine) -> Iterator[str]:
-    """Each algorithm learns and acts on the card, resumes, and with `deterministic` repeats its seed."""
+    """Each algorithm learns and acts on the GPU, resumes, and with `deterministic` repeats its seed."""
     for name in ALGORITHMS:
         settings: dict[str, Any] = {"recurrent": name in ("QMIX", "MAPPO"), "num_gpus_per_env_runner": 0.5}
         settings["devices"] = {"policy": "auto", "deterministic": True}
@@ -82,7 +82,7 @@ def algorithms(machine: Machine) -> Iterator[str]:
 
 
 def learner_speed(machine: Machine) -> Iterator[str]:
-    """The learner's seconds on the card and on the CPU, for the same updates."""
+    """The learner's seconds on the GPU and on the CPU, for the same updates."""
     for width, batch in ((64, 256), (512, 1024)):
         sizes = {"model_config": {"fcnet_hiddens": [width] * 2}, "minibatch_size": batch}
         seconds = []
@@ -105,7 +105,7 @@ class _Run:
         self.algorithm: TeamAlgorithm = config.build_algo()
 
     def train(self, steps: int) -> float:
-        """Trains up to so many env steps in all, and returns the learner's seconds."""
+        """Trains until it has `steps` env steps in all, and returns the learner's seconds."""
         seconds = 0.0
         while self.algorithm.env_steps < steps:
             seconds += self.algorithm.train()["time_split"]["learner"]
@@ -117,5 +117,5 @@ class _Run:
         return all(np.array_equal(ours[key], theirs[key]) for key in ours)
 
     def close(self) -> None:
-        """Stops it."""
+        """Stops the algorithm."""
         self.algorithm.stop()

@@ -1,4 +1,4 @@
-"""`marl.stock_config`, and the placing of one of RLlib's own Algorithms."""
+"""`marl.stock_config`, which runs one of RLlib's own Algorithms under marl's placement rules."""
 
 import json
 import logging
@@ -69,7 +69,7 @@ def stock_config(config: AlgorithmConfig, **settings: object) -> AlgorithmConfig
 
 
 class Placed(StockAlgorithmInternals, Algorithm):
-    """What puts one of RLlib's Algorithms under our plan, as its first base class."""
+    """A mixin that starts one of RLlib's Algorithms according to marl's plan. It is the first base."""
 
     marl_settings: ClassVar[Mapping[str, object]]
     folders: ClassVar[Folders]
@@ -90,7 +90,7 @@ class Placed(StockAlgorithmInternals, Algorithm):
         return trial_bundles(settings, config.placement_strategy)
 
     def setup(self, config: AlgorithmConfig) -> None:
-        """Takes the trainer's share, and then lets RLlib start its runners."""
+        """Reserves the trainer's GPU share, and then lets RLlib start its runners."""
         config = config.copy(copy_frozen=False)
         settings = self._settings_of(config, trainer_cpus=0)
         packed = creators.pack(settings.env, self.folders.all) if settings.needs_cluster else None

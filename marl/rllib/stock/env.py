@@ -14,7 +14,7 @@ from marl.errors import ConfigError
 
 FIRST = np.array([0])
 FAR = 10.0  # stands in for an infinite reading
-TRIAL_STEPS = 20  # in which masks may show that a first reset does not
+TRIAL_STEPS = 20  # played at the start, to find masks that a reset does not show
 NO_MASKS = (
     "RLlib's own networks take no action masks, so its policy would choose illegal actions. Train this env "
     "with one of marl's algorithms, such as marl.algorithms.PPOConfig."
@@ -27,7 +27,7 @@ def stock_id(name: str) -> str:
 
 
 class StockEnv(MultiAgentEnv):
-    """A pool of one. A group's agents get one flat space, ending in a one-hot id, and the group's reward.
+    """Wraps a pool of one env. A group's agents share its reward, and one flat space with a one-hot id.
 
     RLlib's networks take no masks, so an env that has any is refused.
     """
@@ -83,7 +83,7 @@ class StockEnv(MultiAgentEnv):
             watch.add(step.reward)
         earned = self._rewards.combine(seen.present, step.reward, step.one_reward)[0].tolist()
         terminated, truncated = bool(step.terminated[0]), bool(step.truncated[0])
-        # Those who have left are paid on, and end with the episode, as in our own algorithms.
+        # Agents that have left still get the reward and end with the episode, as in marl's algorithms.
         rewards = {id: earned[self._places[id][0]] for id in self.agents}
         self._obs = step.obs_batch
         observations = self._observations(step.obs_batch, everyone=terminated or truncated)

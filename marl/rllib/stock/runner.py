@@ -1,4 +1,4 @@
-"""RLlib's own env runner, held to our device rules."""
+"""RLlib's own env runner, under marl's device rules."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,7 +28,7 @@ from marl.sampling.spec import RunnerSpec
 
 
 class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
-    """A runner of StockEnvs. RLlib builds it itself, so each algorithm makes a subclass that holds these."""
+    """A runner of StockEnvs. RLlib builds it itself, so its arguments are attributes of a subclass."""
 
     spec: ClassVar[RunnerSpec]
     folders: ClassVar[Folders]
@@ -70,7 +70,7 @@ class StockRunner(StockRunnerInternals, MultiAgentEnvRunner):
         make_callback("on_environment_created", self._note_new_envs(device), functions, kwargs=keywords)
 
     def report(self) -> ProcessReport:
-        """What this runner really got."""
+        """The devices, envs, simulators and models that this runner has."""
         return runner_report(
             self.spec, self.assignment, [env.envs for env in self.env.envs] if self.env else []
         )
