@@ -14,7 +14,6 @@ from gymnasium import spaces
 from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.rewards import rivalry
 from marl.envs.specs.spaces import MASK_KEY, EnvValue, is_grid, is_image_shape, plain_array
-from marl.envs.vector.batched_pool import BatchedEnvPool
 from marl.envs.vector.pool import EnvPool, Transition
 
 STEPS, SECONDS = 3000, 15  # whichever comes first
@@ -70,9 +69,9 @@ def examine(envs: EnvPool, pays_agents: bool, stepping: str) -> Findings:
     play.run()
     found = play.found
     found.warnings += [*play.space_errors.values(), *play.warnings(), *play.reward_warnings(pays_agents)]
-    is_batched = isinstance(envs, BatchedEnvPool)
+    is_batched = envs.is_batched
     found.warnings += _speed_warnings(found, is_batched, stepping)
-    if is_batched and envs.has_simulators:
+    if is_batched and envs.restarts_alone:
         found.stepping = (
             "one batch. If its simulators vary in speed, use `sampling: async` with `env_shard_size: 1`."
         )

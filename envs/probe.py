@@ -10,6 +10,7 @@ import numpy as np
 from marl.envs.adapters.base import Adapter
 from marl.envs.adapters.results import Outcome
 from marl.envs.checker import Timing
+from marl.envs.hosting.commands import SingleEnvCommands
 from marl.envs.hosting.hosted import HostedEnv
 from marl.envs.hosting.server import seed_globals
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, random_team_actions
@@ -56,7 +57,7 @@ def probe(envs: EnvPool) -> Probe | None:
     """Probes a pool's first env, which must run in its own process. Returns None for a BatchedEnv."""
     worker = envs.workers[0]
     assert isinstance(worker, ProcessWorker) and worker.process
-    if not envs.steps_apart or worker.hosted is None:
+    if envs.is_batched or worker.hosted is None:
         return None
     call, start = worker.process.call, time.monotonic()
     timing, spread, reset_ms, steps, seen = worker.call(
@@ -81,13 +82,13 @@ def play_alone(hosted: HostedEnv, team: Team) -> tuple[tuple[float, ...], float,
     """
     timing, durations = Timing(), list[float]()
     start = time.perf_counter()
-    player = _Player(hosted.adapter, team, 0)
+    player = _Player(adapter := _adapter_of(hosted), team, 0)
     reset_ms = 1000 * (time.perf_counter() - start)
     while not player.is_over and len(durations) < (STEPS if timing.seconds < SECONDS else LEAST_STEPS):
         before = timing.seconds
         player.step(timing)
         durations.append(timing.seconds - before)
-    again = _Player(hosted.adapter, team, 0)
+    again = _Player(adapter, team, 0)
     for _ in durations:
         again.step(Timing())
     spread = statistics.pstdev(durations) / statistics.mean(durations)
@@ -98,11 +99,16 @@ def play_alone(hosted: HostedEnv, team: Team) -> tuple[tuple[float, ...], float,
 def play_beside(hosted: HostedEnv, team: Team, steps: int) -> bytes:
     """Runs in the env's process. Returns the trajectory when a second env plays another episode alongside."""
     other = hosted.neighbour()
-    player, neighbour = _Player(hosted.adapter, team, 0), _Player(other, team, 1)
+    player, neighbour = _Player(_adapter_of(hosted), team, 0), _Player(other, team, 1)
     for _ in range(steps):
         neighbour.step(Timing())
         player.step(Timing())
     return b"".join(player.seen)
+
+
+def _adapter_of(hosted: HostedEnv) -> Adapter:
+    assert isinstance(hosted.commands, SingleEnvCommands)
+    return hosted.commands.adapter
 
 
 class _Player:

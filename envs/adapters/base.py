@@ -29,6 +29,7 @@ class Adapter(ABC):
     groups: Grouping | None = None  # groups that the env itself declares
     time_limit: int | None = None  # from this step on, a termination is a truncation
     reset_options: Mapping[str, object] | None = None  # from the current curriculum stage
+    reads_state = False  # whether each outcome holds the env's `state()`
     wrappers: Sequence[UserEnv] = ()  # RLlib wrappers, outermost first; subclasses may add methods
     is_rllibs = False  # whether the user gave a MultiAgentEnv
     numbers_agents = False  # whether the env identifies agents by position, not by id
@@ -56,12 +57,11 @@ class Adapter(ABC):
             actions = {agent: Actions.of(self.spaces_of(agent)[1]) for agent in self.agents(outcome)}
             holders = [*self.wrappers, *layers(self.env), self.core]
             self._masks = MaskReader(holders, actions, outcome, self.numbers_agents)
-        return self._masks.added(outcome)
+        return self._completed(outcome)
 
     def step(self, actions: dict[Hashable, object]) -> Outcome:
         """Steps the env. `actions` has one for each agent in the last outcome's observations."""
-        assert self._masks is not None
-        return self._masks.added(self._step(actions))
+        return self._completed(self._step(actions))
 
     def try_options(self, options: Options, seed: int) -> Heard:
         """Resets with a curriculum's `options`, and reports which of them the env reads."""
@@ -85,10 +85,6 @@ class Adapter(ABC):
         """The unwrapped env."""
         return getattr(self.env, "unwrapped", self.env)
 
-    def state(self) -> EnvValue:
-        """The global state. Call it only if the env has one."""
-        return self.inner.state()
-
     def render(self, insist: bool) -> np.ndarray | None:
         """An RGB frame, or None. With `insist`, first switches the env to `rgb_array` mode if it can."""
         core = self.core
@@ -105,6 +101,16 @@ class Adapter(ABC):
             return drawer.render()
         except NotImplementedError:
             return None
+
+    def _completed(self, outcome: Outcome) -> Outcome:
+        """Adds the action masks and the global state that the env gives apart from its results."""
+        if outcome.terminated:  # nothing is learned from either then, and some envs have none
+            return outcome
+        if self._masks and (self._masks.name or results.COMMON in outcome.infos):
+            outcome = self._masks.added(outcome)
+        if self.reads_state and (outcome.observations or outcome.truncated):
+            outcome = outcome._replace(state=self.inner.state())
+        return outcome
 
     def _reset(self, seed: int) -> Outcome:
         """Resets the env. `reset` then adds any masks that are not in the observations or infos."""

@@ -18,9 +18,6 @@ PLAYING = ("reset", "step", "get_observation_space", "get_action_space")
 
 def adapt(env: UserEnv, options: EnvOptions) -> Adapter:
     """The adapter for this kind of env."""
-    if isinstance(env, Adapter):  # a proxy for an env in another process
-        env.reset_options = options.reset_options
-        return env
     adapter = _adapter_for(env)
     adapter.time_limit, adapter.reset_options = options.time_limit, options.reset_options
     adapter.is_rllibs = isinstance(adapter, RLlibAdapter) or bool(adapter.wrappers)

@@ -38,8 +38,6 @@ class MaskReader:
 
     def added(self, outcome: Outcome) -> Outcome:
         """The outcome with the masks in its infos."""
-        if not (self.name or COMMON in outcome.infos) or outcome.terminated:
-            return outcome
         try:
             masks = self._read(outcome)
         except Exception:

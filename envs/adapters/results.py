@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
     terminated: bool = False
     truncated: bool = False
     cut: ByAgent = NOBODY  # the last observations of agents truncated while the others go on
+    state: EnvValue = None  # the global state, if the adapter `reads_state`
 
 
 class Results(NamedTuple):

@@ -29,7 +29,7 @@ class Channel:
         self._pack, self._unpack, self._used = pack, unpack, 0
 
     def send(self, message: object) -> None:
-        """Sends it whole, or raises and sends nothing."""
+        """Sends the whole message, or raises and sends nothing."""
         buffer, self._used = io.BytesIO(), 0
         _Pickler(buffer, self).dump(message)
         self.connection.send_bytes(buffer.getbuffer())
@@ -45,7 +45,7 @@ class Channel:
             os.close(self._memory)
 
     def packed(self, value: Any) -> Any:
-        """What stands for a value in a message. NumPy 1 cannot read NumPy 2's own pickles."""
+        """The form in which a value is sent. Arrays go as bytes: NumPy 1 cannot read NumPy 2's pickles."""
         if isinstance(value, np.ndarray) and not value.dtype.names:
             if value.dtype.hasobject:
                 return "objects", value.shape, list(value.flat)
@@ -61,7 +61,7 @@ class Channel:
         return self._pack(value)
 
     def unpacked(self, kind: str, *parts: Any) -> Any:
-        """The value that `packed` stood for."""
+        """Rebuilds a value from the form that `packed` gave it."""
         if kind == "array":
             return np.frombuffer(parts[2], parts[0]).reshape(parts[1]).copy()
         if kind == "scalar":
@@ -76,7 +76,7 @@ class Channel:
 
 
 class _Pickler(pickle.Pickler):
-    """Hands a channel each value that is not plain."""
+    """A pickler that lets a channel pack each value that is not a plain built-in one."""
 
     def __init__(self, file: io.BytesIO, channel: Channel) -> None:
         super().__init__(file, 4)
@@ -90,7 +90,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Undoes _Pickler."""
+    """An unpickler that lets a channel unpack those values."""
 
     def __init__(self, file: io.BytesIO, channel: Channel) -> None:
         super().__init__(file)
@@ -103,7 +103,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _unpack() -> None:
-    """Stands in a message for the receiving channel's `unpacked`."""
+    """A placeholder in messages, which the receiving channel replaces by its `unpacked`."""
 
 
 def described(error: BaseException) -> dict[str, Any]:

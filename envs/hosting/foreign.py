@@ -12,7 +12,7 @@ from marl.errors import ConfigError, EnvError, nearest
 def build_foreign(
     process: EnvProcess, python: str, name: str, config: Mapping[str, object], seed: int
 ) -> Any:
-    """A stand-in for the env `module:callable`, `module:Id` or `Id`, as that interpreter knows it."""
+    """Builds the env `module:callable`, `module:Id` or `Id` in that process, and returns a proxy for it."""
     try:
         process.call("seed_globals", seed)
     except EnvError as error:

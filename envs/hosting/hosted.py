@@ -1,8 +1,8 @@
-"""An env's process on marl's own interpreter, where its context, simulators and models all work."""
+"""An env's process on marl's own interpreter, in which `marl.context()`, simulators and models work."""
 
 import enum
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -15,21 +15,25 @@ from marl.devices.cuda import as_current
 from marl.envs.adapters.base import Adapter, close_env
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.results import OneReward, Outcome
-from marl.envs.batched import BatchedEnv, Observation, Step, restarts_alone
+from marl.envs.batched import BatchedEnv, Observation, Step
 from marl.envs.hosting.channel import Channel
+from marl.envs.hosting.commands import COMMANDS, Description, commands_of
 from marl.envs.hosting.process import SimulatorState, by_value, described_whole, from_value
 from marl.envs.hosting.remote import revived
 from marl.envs.hosting.server import Server, seed_globals
+from marl.envs.specs.groups import Team
 from marl.envs.specs.options import EnvOptions
 from marl.perception import callers
 from marl.processes import watchdog
 from marl.simulators.process import all_simulators
 
-RECORDS = (Outcome, OneReward, Observation, Step)  # whose parts each travel in their own way
+RECORDS = (Outcome, OneReward, Observation, Step, Description)  # sent field by field, not as references
 
 
 class HostServer(Server):
-    """Also makes requests of the runner: for models, and to keep it informed."""
+    """Runs the commands of one env. It asks the runner for model calls, and reports its simulators."""
+
+    hosted: "HostedEnv"
 
     def __init__(self, files: dict[str, int]) -> None:
         super().__init__(files)
@@ -40,7 +44,7 @@ class HostServer(Server):
         watchdog.on_progress.append(partial(self.ask, "progress"))
 
     def ask(self, *request: object) -> Any:
-        """The runner's answer. It gives one only while it waits for a call to end."""
+        """Sends the runner a request and returns the answer, which comes only during a command."""
         with self._turn:
             self._requests.send(request)
             succeeded, value = self._requests.receive()
@@ -53,16 +57,25 @@ class HostServer(Server):
             return None
         if isinstance(value, Exception):
             return "error", described_whole(value)
-        return by_value(value) if isinstance(value, spaces.Space | enum.Enum) else super().pack(value)
+        is_copied = isinstance(value, spaces.Space | enum.Enum | Team)
+        return by_value(value) if is_copied else super().pack(value)
 
     def describe(self, error: BaseException) -> dict[str, Any]:
         self._report_simulators(failed=True)
         return described_whole(error)
 
     def call(self, function: Any, /, *arguments: object, **keywords: object) -> object:
+        if function == "build":
+            function = self._build
+        elif isinstance(function, str) and function in COMMANDS:
+            function = getattr(self.hosted.commands, function)
         value = super().call(function, *arguments, **keywords)
         self._report_simulators(failed=False)
         return value
+
+    def _build(self, *arguments: Any) -> tuple["HostedEnv", object, bool]:
+        self.hosted = hosted = HostedEnv(*arguments)
+        return hosted, hosted.env, isinstance(hosted.env, BatchedEnv)
 
     def _report_simulators(self, failed: bool) -> None:
         simulators = all_simulators()
@@ -76,7 +89,7 @@ class HostServer(Server):
 
 
 class HostedEnv:
-    """The process's env, and its adapter unless it is a BatchedEnv."""
+    """The process's env, built in its context, and its commands."""
 
     def __init__(self, create: Callable[[Context], object], context: Context, options: EnvOptions) -> None:
         self._create, self._context, self._options = create, context, options
@@ -86,34 +99,10 @@ class HostedEnv:
         current.set(context)
         self.env = create(context)
         seed_globals(context.seed)  # its constructor may have imported torch
-        self.is_batched = isinstance(self.env, BatchedEnv)
-        if isinstance(self.env, BatchedEnv):
-            self.restarts_alone = restarts_alone(self.env)
-        else:
-            self.adapter = adapt(self.env, options)
-
-    def reset(
-        self, seed: int, options: Mapping[str, object] | None, with_state: bool
-    ) -> tuple[Outcome, object]:
-        """The outcome of a reset, and any state, in one reply."""
-        self.adapter.reset_options = options
-        return self._reply(self.adapter.reset(seed), with_state)
-
-    def step(self, actions: dict[Hashable, object], with_state: bool) -> tuple[Outcome, object]:
-        """Likewise, of a step."""
-        return self._reply(self.adapter.step(actions), with_state)
-
-    def _reply(self, outcome: Outcome, with_state: bool) -> tuple[Outcome, object]:
-        self._latest = outcome
-        has_state = with_state and outcome.observations and not outcome.terminated
-        return outcome, self.adapter.state() if has_state else None
-
-    def agents(self) -> list[Hashable]:
-        """Every agent that can ever act, after a reset."""
-        return self.adapter.agents(self._latest)
+        self.commands = commands_of(self.env, options, context.num_envs)
 
     def neighbour(self) -> Adapter:
-        """The adapter of another env in this process."""
+        """Builds a second env in this process, and returns its adapter."""
         here = replace(self._context, env_index=self._context.env_index + 1, seed=self._context.seed + 1)
         token = current.set(here)
         try:

@@ -1,4 +1,4 @@
-"""One env's process, as its runner holds it: launching it, calling into it, and ending it."""
+"""The runner's handle on an env's process: it launches the process, calls into it and ends it."""
 
 import json
 import os
@@ -29,7 +29,8 @@ from marl.processes.process_tree import ProcessTree
 
 EXIT_WAIT_S = 3.0
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-# Old enough Python for any interpreter to say why it cannot go on. Another one gets this folder as a package.
+# Its syntax is old enough for any interpreter to report why it cannot start. An interpreter without marl
+# imports this folder as the package `marl_hosting`.
 BOOT = """
 import importlib, json, os, sys, traceback, types
 module, folder, paths, files = json.loads(sys.argv.pop())
@@ -45,7 +46,7 @@ except Exception:
 
 
 class SimulatorState(NamedTuple):
-    """What an env's process last said of one of its simulators. Its methods are Simulator's."""
+    """The last report from an env's process on one of its simulators, with the methods of a Simulator."""
 
     pid: int
     port: int
@@ -54,7 +55,7 @@ class SimulatorState(NamedTuple):
     description: str
 
     def ended(self) -> bool:
-        """Whether the program had gone."""
+        """Whether the simulator's process had ended."""
         return self.has_ended
 
     def status(self) -> str:
@@ -62,7 +63,7 @@ class SimulatorState(NamedTuple):
         return self.sentence
 
     def describe(self) -> str:
-        """Its state and last output."""
+        """The simulator's status and last output."""
         return self.description
 
 
@@ -73,8 +74,8 @@ class EnvProcess:
         self.simulators: list[SimulatorState] = []
         self._lock, self._tree = threading.RLock(), ProcessTree()
         self.calls_models = False
-        self._is_ahead = False  # a call has been sent, and its reply is unread
-        self._stand_ins = weakref.WeakValueDictionary[int, Remote]()
+        self._awaits_reply = False  # whether a call has been sent whose reply is unread
+        self._proxies = weakref.WeakValueDictionary[int, Remote]()
         self._received, self._dropped = Counter[int](), deque[int]()
         ours, theirs = socket.socketpair(), socket.socketpair()
         memories = [os.memfd_create(f"marl-{name}") for name in ("calls", "requests", "trace")]
@@ -103,36 +104,36 @@ class EnvProcess:
         reaper_client.watch(self._tree)
 
     def call(self, function: str | Remote, /, *arguments: object, **keywords: object) -> Any:
-        """What a function returns there. Meanwhile this thread serves the env's calls to models."""
+        """Runs a command or a function in the process, and serves the env's model calls until it returns."""
         with self._lock:
             self.send(function, *arguments, **keywords)
             return self.result()
 
     def send(self, function: str | Remote, /, *arguments: object, **keywords: object) -> None:
-        """Begins a call, whose `result` is to be asked for before any other call."""
+        """Begins a call. Ask for its `result` before making another."""
         with self._exchange():
-            if self._is_ahead:  # an interrupt has cut that step short
-                self._is_ahead = False
+            if self._awaits_reply:  # an interrupt has cut that step short
+                self._awaits_reply = False
                 self._reply()
             self._calls.send((function, arguments, keywords, self._released()))
-            self._is_ahead = True
+            self._awaits_reply = True
 
     def has_replied(self, deadline: float) -> bool:
-        """Whether `result` need not wait, by this monotonic time. False too if the env asks for something."""
+        """Whether the reply arrives by this monotonic time, before any request from the env."""
         ready = self._poll.poll(max(deadline - time.monotonic(), 0) * 1000)
         return ready == [(self._calls.connection.fileno(), select.POLLIN)]
 
     def result(self) -> Any:
-        """What the call that was sent returns."""
+        """Waits for the call that `send` began, and returns its value."""
         with self._exchange():
-            self._is_ahead = False
+            self._awaits_reply = False
             succeeded, value = self._reply()
         if not succeeded:
             raise revived(value)
         return value
 
     def stacks(self) -> RemoteTraceback | None:
-        """Where its threads are, or were when it crashed."""
+        """The stack of each of the process's threads, now or when it crashed."""
         if self._process.poll() is None:
             self._process.send_signal(DUMP_SIGNAL)
             time.sleep(0.1)
@@ -142,12 +143,12 @@ class EnvProcess:
         return None
 
     def kill(self) -> None:
-        """Ends it at once, with all that it has started."""
+        """Kills the process, and all that it has started."""
         self._tree.end(gently=False)
         self._process.poll()
 
     def close(self) -> None:
-        """Lets it exit, and then ends whatever is left."""
+        """Lets the process exit, and then ends whatever is left of it."""
         if not self._lock.acquire(timeout=0.5):  # it is stuck in a call
             self.kill()
             self._lock.acquire()
@@ -213,9 +214,9 @@ class EnvProcess:
         return EnvError(f"The env's process exited with status {status}.")
 
     def _released(self) -> list[tuple[int, int]]:
-        """The references whose stand-ins are gone, and how often each had come."""
+        """The references whose proxies were garbage-collected, and how often each had been received."""
         keys = {self._dropped.popleft() for _ in range(len(self._dropped))}
-        return [(key, self._received.pop(key)) for key in keys if key not in self._stand_ins]
+        return [(key, self._received.pop(key)) for key in keys if key not in self._proxies]
 
     def _pack(self, value: Any) -> tuple[str, object]:
         if isinstance(value, dict) and hasattr(value, "vector_index"):  # an EnvContext
@@ -229,31 +230,31 @@ class EnvProcess:
         if kind != "reference":
             return revived(content) if kind == "error" else from_value(kind, content)
         self._received[content] += 1
-        if (stand_in := self._stand_ins.get(content)) is None:
-            stand_in = (RemoteCallable if is_callable else Remote)(self.call, content, is_routine)
-            self._stand_ins[content] = stand_in
-            weakref.finalize(stand_in, self._dropped.append, content).atexit = False
-        return stand_in
+        if (proxy := self._proxies.get(content)) is None:
+            proxy = (RemoteCallable if is_callable else Remote)(self.call, content, is_routine)
+            self._proxies[content] = proxy
+            weakref.finalize(proxy, self._dropped.append, content).atexit = False
+        return proxy
 
 
 def by_value(value: object) -> tuple[str, object]:
-    """Any value, as a Channel packs it."""
+    """Packs any value for a Channel, by pickling it."""
     return "pickled", cloudpickle.dumps(value, 4)
 
 
 def from_value(kind: str, content: Any) -> object:
-    """Undoes `by_value`. Any other content is the value itself."""
+    """Unpacks what `by_value` packed. Content of any other kind is returned unchanged."""
     return pickle.loads(content) if kind == "pickled" else content
 
 
 def described_whole(error: BaseException) -> dict[str, Any]:
-    """As `described`, for a process that has marl, where our own errors keep their class and their sample."""
+    """An exception as plain data. marl's own errors are pickled too, to keep their class and bad sample."""
     is_ours = isinstance(error, MarlError) and type(error).__module__.startswith("marl.")
     return described(error) | ({"pickled": cloudpickle.dumps(error)} if is_ours else {})
 
 
 def _variables(foreign: bool) -> dict[str, str]:
-    """This process's, without those that would lead another interpreter to this one's packages."""
+    """The environment variables for an env's process. A `foreign` one must not find our packages."""
     variables = ({} if "OMP_NUM_THREADS" in os.environ else ONE_THREAD) | dict(os.environ)
     if foreign:
         variables.pop("PYTHONHOME", None)
@@ -262,7 +263,7 @@ def _variables(foreign: bool) -> dict[str, str]:
 
 
 def own_code(folders: Sequence[str]) -> list[str]:
-    """Those of the folders that hold no installed packages."""
+    """The folders that hold the user's own code, and not installed packages."""
     return [
         each for each in folders if each and not {"site-packages", "dist-packages"} & set(Path(each).parts)
     ]

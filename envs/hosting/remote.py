@@ -1,4 +1,4 @@
-"""The runner's view of an env's process: stand-ins for its objects, and for its exceptions."""
+"""Proxies for the objects of an env's process, as callbacks and `env_python` use them, and its exceptions."""
 
 import builtins
 import inspect
@@ -77,19 +77,19 @@ class RemoteCallable(Remote):
 
 
 def call_beside(value: object, function: str, *arguments: object) -> Any:
-    """What one of the server's functions returns, in whichever process `value` is."""
+    """Calls a function of the server module in the process that holds `value`."""
     if isinstance(value, Remote):
         return value._remote_call(function, *arguments)
     return getattr(server, function)(*arguments)
 
 
 def class_names(value: object) -> list[str]:
-    """The full names of an object's class and of that one's bases, in whichever process it is."""
+    """The full names of an object's class and its base classes. The object may be in another process."""
     return call_beside(value, "class_names", value)
 
 
 def revived(description: Mapping[str, Any]) -> Exception:
-    """The exception that `described` it, or one of the same name, text and built-in base."""
+    """Rebuilds an exception from its description: the same class, or one with its name and built-in base."""
     if "pickled" in description:
         error = pickle.loads(description["pickled"])
     else:

@@ -1,4 +1,4 @@
-"""An env's process: it makes the calls that its runner asks for, and holds the objects that they return."""
+"""The server in an env's process: it makes the runner's calls, and holds the objects that they return."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ import numpy as np
 
 from .channel import Channel, described  # noqa: TID251 (another interpreter has no `marl`)
 
-DUMP_SIGNAL = signal.SIGUSR2  # asks where its threads are
-BUILT_IN: tuple[Any, ...] = (tuple, list, str, int, float)  # whose subclasses travel as these
+DUMP_SIGNAL = signal.SIGUSR2  # makes the process write its threads' stacks
+BUILT_IN: tuple[Any, ...] = (tuple, list, str, int, float)  # their subclasses are sent as these types
 
 
 class PlainEnvContext(dict):
@@ -37,7 +37,7 @@ class PlainEnvContext(dict):
 
 
 class WatchedOptions(dict):
-    """A reset's options, which add each key that is looked up to `read`. Any use of the whole reads all."""
+    """A reset's options, which add each key that is looked up to `read`. Using the whole dict reads all."""
 
     read: set[Any]
 
@@ -69,7 +69,7 @@ class OptionsWatch:
         self._latest: Any = lambda: None
 
     def call(self, reset: Any, /, *arguments: object, options: Any, **keywords: object) -> object:
-        """What `reset` returns."""
+        """Calls `reset`, and records which of the `options` it reads."""
         watched = WatchedOptions(options)
         watched.read, self._latest = self._read, weakref.ref(watched)
         return reset(*arguments, **keywords, options=watched)
@@ -80,7 +80,7 @@ class OptionsWatch:
 
 
 class Server:
-    """Answers each request with a value, or with a reference if the value cannot travel."""
+    """Answers each request with a value, or with a reference if the value cannot be sent."""
 
     def __init__(self, files: dict[str, int]) -> None:
         for file in files.values():
@@ -91,20 +91,20 @@ class Server:
         self._held: dict[int, list[Any]] = {}  # by id: the object, and how many references to it are out
 
     def serve(self) -> None:
-        """Returns once the runner has closed its end."""
+        """Answers requests until the runner closes the connection."""
         with suppress(ConnectionError):
             while True:
                 self._answer()
 
     def call(self, function: Any, /, *arguments: object, **keywords: object) -> object:
-        """The result of a function, which may be named as `module:function`, or as one of this module's."""
+        """Calls a function, which may be given by name: `module:function`, or one of this module's."""
         if isinstance(function, str):
             module, _, name = function.rpartition(":")
             function = getattr(importlib.import_module(module or __name__), name)
         return function(*arguments, **keywords)
 
     def pack(self, value: Any) -> Any:
-        """As Channel takes it."""
+        """Packs a value for the channel: as plain data if it can be converted, and else as a reference."""
         if isinstance(value, enum.Enum):
             return "value", value.value
         if isinstance(value, Mapping) and not _is_space(value):
@@ -120,7 +120,7 @@ class Server:
         return "reference", id(value), callable(value), inspect.isroutine(value)
 
     def describe(self, error: BaseException) -> dict[str, Any]:
-        """What the runner is told of an exception."""
+        """An exception as the plain data that is sent to the runner."""
         return described(error)
 
     def _answer(self) -> None:
@@ -153,12 +153,12 @@ def seed_globals(seed: int) -> None:
 
 
 def class_names(value: object) -> list[str]:
-    """The full names of its class and of that one's bases."""
+    """The full names of an object's class and its base classes."""
     return [f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__]
 
 
 def defining_module(value: object, name: str) -> str | None:
-    """The module of the class that gives it this attribute: "" for its own, and None if it has none."""
+    """The module of the class that defines an attribute: "" for an instance attribute, None for none."""
     if name in getattr(value, "__dict__", ()):
         return ""
     return next((kind.__module__ for kind in type(value).__mro__ if name in vars(kind)), None)

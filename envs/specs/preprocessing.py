@@ -55,9 +55,9 @@ class Preprocessor:
         self._known[envs] = False
         return self._process(obs_batch, envs) if self._active else obs_batch
 
-    def advance(self, obs_batch: ObsBatch) -> ObsBatch:
-        """Processes the next observations of all envs. An absent agent's stack is left unchanged."""
-        return self._process(obs_batch, np.arange(len(self._known))) if self._active else obs_batch
+    def advance(self, obs_batch: ObsBatch, envs: np.ndarray) -> ObsBatch:
+        """Processes the next observations of these envs. An absent agent's stack is left unchanged."""
+        return self._process(obs_batch, envs) if self._active else obs_batch
 
     def _process(self, raw: ObsBatch, envs: np.ndarray) -> ObsBatch:
         obs_batch = ObsBatch.empty(self._team, len(envs))

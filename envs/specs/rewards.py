@@ -36,23 +36,24 @@ class TeamRewards:
         """Starts an episode in each of these envs."""
         self._joined[envs], self._earned[envs] = False, 0
 
-    def combine(self, acted: np.ndarray, reward: np.ndarray, is_one: np.ndarray) -> np.ndarray:
+    def combine(
+        self, acted: np.ndarray, reward: np.ndarray, is_one: np.ndarray, envs: np.ndarray | slice = np.s_[:]
+    ) -> np.ndarray:
         """Combines rewards `[E, N]` into `[E, groups + 1]`. `is_one` `[E]` marks a single reward for all."""
         if self._rule == "shared":
             by_group = np.stack([_shared(group, reward[:, group.index]) for group in self._groups], 1)
             return np.column_stack([by_group, by_group @ self._learning_shares])
         involved, is_one = acted | (reward != 0), is_one[:, None]
         total = reward @ self._members
-        each_own = total if self._rule == "sum" else self._mean(involved, np.where(is_one, 0, total))
+        each_own = total if self._rule == "sum" else self._mean(involved, np.where(is_one, 0, total), envs)
         return np.where(is_one, total / np.maximum(involved @ self._members, 1), each_own)
 
-    def _mean(self, involved: np.ndarray, total: np.ndarray) -> np.ndarray:
-        self._joined |= involved
-        counts = np.maximum(self._joined @ self._members, 1)
+    def _mean(self, involved: np.ndarray, total: np.ndarray, envs: np.ndarray | slice) -> np.ndarray:
+        self._joined[envs] = joined = self._joined[envs] | involved
+        counts, earned = np.maximum(joined @ self._members, 1), self._earned[envs]
         # When an agent joins, correct the earlier rewards for the larger divisor.
-        diluted = self._earned / counts - self._earned / self._counts
-        self._counts = counts
-        self._earned += total
+        diluted = earned / counts - earned / self._counts[envs]
+        self._counts[envs], self._earned[envs] = counts, earned + total
         return total / counts + diluted.astype(total.dtype)
 
 

@@ -4,23 +4,17 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
-import numpy as np
-
 from marl.devices.context import Context, process_default
-from marl.envs.adapters.detection import adapt
-from marl.envs.batched import BatchedEnv
-from marl.envs.calling import reset_with
 from marl.envs.specs.options import EnvOptions
 from marl.envs.vector.batched_pool import BatchedEnvPool
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.single_pool import SingleEnvPool
 from marl.envs.vector.worker import START_UP, EnvWorker, WorkerOptions
-from marl.errors import INCURABLE
+from marl.errors import INCURABLE, ConfigError
 from marl.processes import events
 from marl.processes.backoff import pause_after
 from marl.simulators.process import simulators_of
@@ -36,56 +30,64 @@ def open_envs(
     options: EnvOptions,
     together: bool = True,
     retries: int = 0,
+    shard_size: int | None = None,
 ) -> Iterator[EnvPool]:
-    """A pool of one env for each context, or of one BatchedEnv for them all.
+    """A pool of one env for each context, or of one BatchedEnv for them all or for each `shard_size`.
 
-    Without `together`, envs that have threads still take turns, for a debugger.
+    Without `together`, envs that have threads still take turns.
     """
-    if options.one_at_a_time:
-        worker_options.finish_start = partial(_first_reset, options)
-    workers = [worker_options.new_worker(contexts[0])]  # the pool shares this list, and replaces failed ones
-    together = together and worker_options.threaded
+    worker_options = replace(worker_options, env_options=options)
+    together, count = together and worker_options.threaded, len(contexts)
+    if shard_size:
+        shards = [contexts[start : start + shard_size] for start in range(0, count, shard_size)]
+        contexts = [replace(shard[0], num_envs=len(shard), runner_envs=count) for shard in shards]
+    workers: list[EnvWorker] = []  # the pool shares this list, and replaces failed ones
+    # For threads that envs start. They are copies, so that no single env owns those threads' simulators.
+    thread_contexts: list[Context] = []
+
+    def add_worker(context: Context) -> None:
+        thread_contexts.append(replace(context))
+        stack.enter_context(process_default(thread_contexts[-1]))
+        workers.append(worker_options.new_worker(context))
 
     def new_pool() -> EnvPool:
-        if isinstance(workers[0].env, BatchedEnv):
-            worker_options.also_owned[:] = [thread_context]
-            return BatchedEnvPool(workers, options)
-        return SingleEnvPool(workers, len(contexts), options, together)
+        if workers[0].is_batched:
+            workers[0].contexts.append(thread_contexts[0])
+            sizes = [each.num_envs for each in contexts] if shard_size else [count]
+            return BatchedEnvPool(workers, sizes, options, together)
+        if shard_size:
+            raise ConfigError("env_shard_size divides a BatchedEnv, and this env is not one. Leave it out.")
+        return SingleEnvPool(workers, [1] * count, options, together)
 
-    # For threads that envs start; a copy, so that no one env owns their simulators.
-    thread_context = replace(contexts[0])
-    with process_default(thread_context):
+    with ExitStack() as stack:
         try:
+            add_worker(contexts[0])
             pool = _build(workers, 0, None, new_pool, retries)
-            if isinstance(pool, SingleEnvPool):
+            if not pool.is_batched:
                 workers += map(worker_options.new_worker, contexts[1:])
                 begun = [worker.start(START_UP, worker.build) if together else None for worker in workers[1:]]
                 for index, building in enumerate(begun, 1):
-                    _build(workers, index, building, partial(pool.take, index), retries)
+                    _build(workers, index, building, lambda: None, retries)
+            elif shard_size:
+                for index in range(1, len(contexts)):  # in turn, so that each one's threads find its context
+                    add_worker(contexts[index])
+                    workers[index].contexts.append(thread_contexts[index])
+                    _build(workers, index, None, lambda: None, retries)
             yield pool
         finally:
             for worker in workers:
                 try:
-                    worker.close(failed=worker.abandoned)
+                    worker.close(failed=bool(worker.abandoned))
                 except Exception:  # the other envs must still close
                     logger.exception("An env did not close.")
-            for simulator in simulators_of([thread_context]):
+            for simulator in simulators_of(thread_contexts):
                 simulator.close()
-
-
-def _first_reset(options: EnvOptions, env: object, context: Context) -> None:
-    """Resets a new env, since some launch their simulator only then."""
-    if isinstance(env, BatchedEnv):
-        seeds = [context.seed + index for index in range(env.num_envs)]
-        reset_with(options.reset_options, env.reset, np.arange(env.num_envs), seeds)
-    else:
-        adapt(env, options).reset(context.seed)
 
 
 def _build(
     workers: list[EnvWorker], index: int, begun: Future[None] | None, then: Callable[[], T], retries: int
 ) -> T:
-    """Builds `workers[index]`, unless that has `begun`, and returns `then()`. Retries if either fails."""
+    """Builds `workers[index]`, or waits for the build that has `begun`. Retries if that or `then` fails."""
     failures = 0
     while True:
         worker = workers[index]

@@ -1,4 +1,4 @@
-"""Runs the calls to one env object, in its context and under a deadline."""
+"""A worker holds one env object and runs its calls, in its context and under a deadline."""
 
 import os
 import queue
@@ -6,8 +6,9 @@ import signal
 import tempfile
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,9 @@ import numpy as np
 from marl.devices.context import Context, current
 from marl.devices.cuda import as_current
 from marl.envs.adapters.base import close_env
+from marl.envs.batched import BatchedEnv
+from marl.envs.hosting.commands import commands_of
+from marl.envs.specs.options import EnvOptions
 from marl.errors import Stopped
 from marl.perception import callers
 from marl.processes.child_tracker import ChildTracker
@@ -41,15 +45,24 @@ class WorkerOptions:
     watchdog: Watchdog = field(default_factory=Watchdog)
     children: ChildTracker = field(default_factory=ChildTracker)
     supervised: bool = False  # if not, an env's `sys.exit` ends the process, as its author meant
-    also_owned: list[Context] = field(default_factory=list)  # by a lone worker: its own threads' context
-    # With this, envs start one at a time on a machine. It does whatever else may launch an env's simulator.
-    finish_start: Callable[[object, Context], None] | None = None
-    independent: bool = False  # its calls to models wait for no other worker's
-    after_waiting: Callable[[], None] = lambda: None  # called by the thread that `call` has kept waiting
+    asynchronous: bool = False  # each env goes at its own pace, so its model calls wait for no other env's
+    env_options: EnvOptions = field(default_factory=EnvOptions)
 
     def new_worker(self, context: Context) -> "EnvWorker":
         """A worker with no env yet."""
         return EnvWorker(context, self)
+
+
+@dataclass(slots=True)
+class Call:
+    """A reset or a step that a pool has sent to a worker, and not yet received."""
+
+    command: str
+    arguments: tuple[Any, ...]
+    script: Callable[[], None] | None = None  # runs first, on the env's thread, and may change the arguments
+    future: Future[Any] | None = None  # None where workers take turns: the call runs when it is received
+    sent_at: float = 0.0
+    is_dropped: bool = False  # its episode was given up, so only an error in it matters
 
 
 class SimulatorView(Protocol):
@@ -57,210 +70,217 @@ class SimulatorView(Protocol):
 
     @property
     def pid(self) -> int:
-        """Its process."""
+        """The id of its process."""
 
     @property
     def port(self) -> int:
-        """Where it listens."""
+        """The port that it listens on."""
 
     def ended(self) -> bool:
-        """Whether it has gone."""
+        """Whether its process has ended."""
 
     def status(self) -> str:
-        """A sentence on how."""
+        """A sentence on whether it runs, or how it ended."""
 
     def describe(self) -> str:
-        """That, and its last output."""
+        """Its status and its last output."""
 
 
 class EnvWorker:
-    """Holds one env object and runs its calls, on a thread of its own if `threaded`."""
+    """Holds one env object and runs its calls: on the caller's thread, or if `threaded` on its own."""
 
     def __init__(self, context: Context, worker_options: WorkerOptions) -> None:
         self.context, self._worker_options = context, worker_options
+        self.contexts = [context]  # the simulators that were launched in any of these are its env's
         self.threaded = worker_options.threaded
-        self.env: Any = None
-        self.abandoned = False  # its thread missed a deadline, and must touch nothing more
+        self.env: Any = None  # as callbacks get it
+        self.is_batched = False
         self.name = f"{'evaluation env' if context.evaluation else 'env'} {context.env_index}"
+        self.build_s = 0.0
+        # By activity: the seconds that the latest calls took on its thread.
+        self.durations: dict[str, deque[float]] = defaultdict(partial(deque, maxlen=9))
+        self.abandoned: BaseException | None = None  # why its thread was given up, if it was
         self._watchdog = worker_options.watchdog
-        self._timer = self._watchdog.timer(
-            self.name.capitalize(), self.abandon if worker_options.threaded else None
-        )
-        self._calls: queue.SimpleQueue[Any] | None = None
+        self._timer = self._watchdog.timer(self.name.capitalize(), self.abandon if self.threaded else None)
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._unanswered: list[Future[Any]] = []
         self._given_up: list[Future[Any]] = []
-        self._member = callers.Caller(context.env_index)
-        self._job: Future[Any] | None = None  # the latest that its thread was lent to
-        self._job_in_call, self._job_lock = False, threading.Lock()
-        self.build_s = 0.0
+        self._caller = callers.Caller(context.env_index)
+        self._device = as_current(context.device)
         self._numpy_errors: Any = {}
-        self._turn = ExitStack()  # to start
-        if worker_options.threaded:
-            self._calls = queue.SimpleQueue()
+        self._start_lock = ExitStack()
+        if self.threaded:
             # A daemon, so that one which is stuck cannot keep the process from ending.
-            self._thread = threading.Thread(
-                target=self._serve, args=[self._calls], name=self.name, daemon=True
-            )
+            self._thread = threading.Thread(target=self._serve, name=self.name, daemon=True)
             self._thread.start()
-
-    @property
-    def user_env(self) -> object:
-        """The env, as callbacks get it."""
-        return self.env
 
     def task_ids(self) -> list[int]:
         """The kernel's ids of any thread and process that run its calls."""
         return [self._thread.native_id or 0] if self.threaded else []
 
     def successor(self) -> "EnvWorker":
-        """A new worker with a copy of the context, since a context's identity tells whose a simulator is."""
+        """A new worker for the same env. Its context is a copy, since simulators are told apart by that."""
         worker = self._worker_options.new_worker(replace(self.context))
+        worker.contexts += self.contexts[1:]
         worker.build_s = self.build_s
         return worker
 
     def simulators(self) -> Sequence[SimulatorView]:
         """The simulators that its env has launched."""
-        return simulators_of([self.context, *self._worker_options.also_owned])
+        return simulators_of(self.contexts)
 
     def build(self) -> None:
         """Creates the env, and notes in `build_s` how long that took."""
-        worker_options = self._worker_options
-        with self._watchdog.starting_up(), self._turn:
-            if worker_options.finish_start:
-                self._turn.enter_context(locked(f"{tempfile.gettempdir()}/marl-start-{os.getuid()}.lock"))
+        children = self._worker_options.children
+        one_at_a_time = self._worker_options.env_options.one_at_a_time
+        with self._watchdog.starting_up(), self._start_lock:
+            if one_at_a_time:
+                self._start_lock.enter_context(
+                    locked(f"{tempfile.gettempdir()}/marl-start-{os.getuid()}.lock")
+                )
             start = time.monotonic()
-            with worker_options.children.marking():
-                self.env = self._create()
-                if worker_options.finish_start:
-                    worker_options.finish_start(self.env, self.context)
+            with children.marking():
+                self._create()
+                if one_at_a_time:
+                    self.execute("warm_up", self.context.seed)
         self.build_s = time.monotonic() - start
-        self._worker_options.children.adopt()
+        children.adopt()
 
-    def expect(self, activity: str) -> None:
-        """Announces a call that runs beside other envs', so that their model calls may wait for its own."""
-        self._member.begin(activity)
+    def execute(self, command: str, *arguments: object) -> Any:
+        """Runs one of the env's commands. Pass this to `call` or `start`, which set the deadline."""
+        return getattr(self._commands, command)(*arguments)
 
     def start(self, activity: str, function: Callable[[*Args], T], *arguments: *Args) -> Future[T]:
-        """Begins a call. Without a thread it has ended when this returns."""
+        """Begins a call, within the time limit of `activity`. With no thread, it ends before this returns."""
         future: Future[T] = Future()
-        if self._calls is not None:
-            if self._worker_options.independent:
-                self._member.begin(self.name)  # an activity that no other caller shares
-            self._unanswered = [*(each for each in self._unanswered if not each.done()), future]
-            self._calls.put((future, activity, function, arguments))
-            return future
-        try:
-            future.set_result(self._run(activity, function, arguments))
-        except Exception as error:
-            future.set_exception(error)
+        if self.abandoned and activity != "close":
+            future.set_exception(self.abandoned)
+        elif self.threaded:
+            self._enqueue(future, activity, function, arguments)
+        else:
+            self._answer(future, activity, function, arguments, Exception)
         return future
 
     def call(self, activity: str, function: Callable[[*Args], T], *arguments: *Args) -> T:
         """What `function` returns, run within the time limit of `activity`."""
-        if self._calls is None:
-            return self._run(activity, function, arguments)
-        if threading.current_thread() is self._thread:
-            value = self._call_within_job(activity, function, arguments)
-        else:
-            value = self.start(activity, function, *arguments).result()
-        self._worker_options.after_waiting()
-        return value
-
-    def call_here(self, activity: str, function: Callable[[*Args], T], *arguments: *Args) -> T:
-        """As `call`, on the caller's thread: for one that does not wait."""
+        if self.threaded:
+            return self.start(activity, function, *arguments).result()
         return self._run(activity, function, arguments)
 
-    def lend(self, job: Callable[[], T]) -> Future[T]:
-        """Runs a job on its thread, where calls need no handing over. If one hangs, the job fails with it."""
-        assert self._calls is not None
-        future: Future[T] = Future()
-        self._job = future
-        self._calls.put((future, None, job, ()))
-        return future
+    def expect(self, call: Call) -> None:
+        """Announces a call that is about to be sent, so that other envs' model calls may wait for its own."""
+        self._caller.begin(self.name if self._worker_options.asynchronous else call.command)
+
+    def send(self, call: Call) -> None:
+        """Begins a pool's call, which then runs beside those of other workers."""
+        call.future = self.start(call.command, self._execute_call, call)
+
+    def poll(self, call: Call) -> None:
+        """Moves a sent call on, before the pool waits for its future. A thread needs no such help."""
+
+    def result(self, call: Call) -> Any:
+        """What a pool's call returns. One that was never sent runs now."""
+        return call.future.result() if call.future else self.call(call.command, self._execute_call, call)
+
+    def note(self, error: Exception, activity: str) -> None:
+        """Says in a note where an error happened, so that it keeps its type and its traceback."""
+        note = f"In {self.name} of runner {self.context.runner_index}, during {activity}."
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
 
     def close(self, failed: bool = False) -> None:
-        """Closes the env. A `failed` one loses its simulators first, lest it wait for a frozen one."""
+        """Closes the env. A `failed` one loses its simulators first, so as not to wait for a frozen one."""
         if failed:
             self._end_simulators(gently=False)
         try:
-            if self._calls is None:
-                self._run("close", self._close_env, ())
-            else:
-                closing = self.start("close", self._close_env)
-                self._calls.put(None)
-                closing.result(1 if self.abandoned else CLOSE_TIMEOUT_S)  # the thread may be stuck in a step
+            closing = self.start("close", self._close_env)
+            self._jobs.put(None)
+            closing.result(1 if self.abandoned else CLOSE_TIMEOUT_S)  # the thread may be stuck in a step
         except Exception:
             if not failed:
                 raise
         finally:
-            if self._calls is None:
+            if not self.threaded:
                 self._watchdog.discard(self._timer)
             self._end_simulators(gently=True)  # those that the env forgot, or that it left half built
 
+    def stop_by(self, deadline: float) -> None:
+        """Waits for its open calls until this monotonic time, and then abandons them."""
+        if wait(self._unanswered, max(deadline - time.monotonic(), 0)).not_done:
+            self.abandon(Stopped())
+
     def abandon(self, error: BaseException) -> None:
         """Fails the open calls, and kills the simulators that the uninterruptible thread likely waits for."""
-        with self._job_lock:
-            self.abandoned, self._abandoned_for = True, error
-            stuck = [self._job] if self._job and self._job_in_call else []
-            self._job_in_call, self._given_up = False, [*self._unanswered, *stuck]
-        with self._turn:
+        self.abandoned, self._given_up = error, list(self._unanswered)
+        with self._start_lock:  # which lets other envs start
             self._explain(error)
-        self._member.end()
+        self._caller.end()
         for future in self._given_up:
             with suppress(InvalidStateError):
                 future.set_exception(error)
         self._end_simulators(gently=False)
 
     def _explain(self, error: BaseException) -> None:
-        """Adds to the error what can be found out about the hang."""
+        """Adds to the error what can be found out about a hang."""
 
-    def _call_within_job(self, activity: str, function: Callable[[*Args], T], arguments: tuple[*Args]) -> T:
-        with self._job_lock:
-            if self.abandoned:
-                raise self._abandoned_for
-            self._job_in_call = True
-        self._member.begin(self.name)
-        try:
-            return self._run(activity, function, arguments)
-        finally:
-            self._member.end()
-            with self._job_lock:
-                if not self._job_in_call:  # the job has been failed, and another thread has its place
-                    raise Stopped
-                self._job_in_call = False
+    def _create(self) -> None:
+        self._use(self._worker_options.create(self.context))
 
-    def _create(self) -> object:
-        return self._worker_options.create(self.context)
+    def _use(self, env: object) -> None:
+        self.env, self.is_batched = env, isinstance(env, BatchedEnv)
+        self._commands = commands_of(env, self._worker_options.env_options, self.context.num_envs)
+
+    def _execute_call(self, call: Call) -> object:
+        if call.script:
+            call.script()
+        return self.execute(call.command, *call.arguments)
 
     def _close_env(self) -> None:
         env, self.env = self.env, None
+        vars(self).pop("_commands", None)  # they hold the env, whose memory is to be freed
         close_env(env)
 
     def _end_simulators(self, gently: bool) -> None:
-        for simulator in simulators_of([self.context, *self._worker_options.also_owned]):
+        for simulator in simulators_of(self.contexts):
             if gently:
                 simulator.close()
             else:
                 simulator.kill()
 
-    def _serve(self, calls: queue.SimpleQueue[Any]) -> None:
-        callers.current.set(self._member)
+    def _enqueue(self, future: Future[T], activity: str, function: Callable[..., T], arguments: Any) -> None:
+        self._unanswered = [*(each for each in self._unanswered if not each.done()), future]
+        self._jobs.put((future, activity, function, arguments))
+
+    def _serve(self) -> None:
+        callers.current.set(self._caller)
         with self._worker_options.children.taking():
-            for future, activity, function, arguments in iter(calls.get, None):
-                try:
-                    value = self._run(activity, function, arguments) if activity else function()
-                    settle = partial(future.set_result, value)
-                except BaseException as error:
-                    settle = partial(future.set_exception, error)
-                self._member.end()  # before the answer, which may bring the next call at once
-                if future not in self._given_up:  # else `abandon` gives the answer
-                    with suppress(InvalidStateError):
-                        settle()
+            for future, activity, function, arguments in iter(self._jobs.get, None):
+                self._answer(future, activity, function, arguments, BaseException)
         self._watchdog.discard(self._timer)
 
-    def _run(self, activity: str, function: Callable[[*Args], T], arguments: tuple[*Args]) -> T:
-        here, timer, watchdog = self.context, self._timer, self._watchdog
-        token = current.set(here)
+    def _answer(
+        self,
+        future: Future[T],
+        activity: str,
+        function: Callable[..., T],
+        arguments: Any,
+        caught: type[BaseException],
+    ) -> None:
+        """Runs a call on this thread, and puts its result or any `caught` error into the future."""
+        start = time.monotonic()
+        try:
+            settle = partial(future.set_result, self._run(activity, function, arguments))
+        except caught as error:
+            settle = partial(future.set_exception, error)
+        self.durations[activity].append(time.monotonic() - start)
+        self._caller.end()  # before the answer, which may bring the next call at once
+        if future not in self._given_up:  # else `abandon` gives the answer
+            with suppress(InvalidStateError):
+                settle()
+
+    def _run(self, activity: str, function: Callable[..., T], arguments: Any) -> T:
+        timer, watchdog = self._timer, self._watchdog
+        token = current.set(self.context)
         if activity == START_UP:
             timer.start(activity, watchdog.start_s, "start_timeout_s")
         elif activity == "close":
@@ -270,7 +290,7 @@ class EnvWorker:
         try:
             try:
                 # NumPy's error mode stays this env's own: the policy underflows freely.
-                with as_current(here.device), np.errstate(**self._numpy_errors):
+                with self._device, np.errstate(**self._numpy_errors):
                     value = function(*arguments)
                     if activity == START_UP and (errors := np.geterr()) != USUAL_ERRORS:
                         self._numpy_errors = errors
@@ -283,8 +303,7 @@ class EnvWorker:
                     raise
                 raise RuntimeError(f"the env called sys.exit({error.code!r})") from error
         except Exception as error:
-            # A note, so that the exception keeps its type and its traceback.
-            error.add_note(f"In {self.name} of runner {here.runner_index}, during {activity}.")
+            self.note(error, activity)
             raise
         finally:
             timer.stop()

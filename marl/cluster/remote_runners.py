@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -26,7 +27,7 @@ from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.spec import RunnerSpec
 
 T = TypeVar("T")
-Stage = Literal["vacant", "starting", "building", "up", "mending", "stopping"]
+Stage = Literal["vacant", "starting", "building", "up", "restarting", "stopping"]
 STOP_TIMEOUT_S = 20
 REJOIN_WAIT_S = 30  # how long a call to all runners waits for a replacement that Ray has not started
 
@@ -39,7 +40,7 @@ class Reply(NamedTuple):
     steps: int  # taken during this call
     episodes: int
     recycle_reason: str
-    held_up: bool  # it needs time to `mend`
+    awaits_restart: bool  # of its envs, for so long that it should sit out
     models: Uses
 
 
@@ -52,19 +53,20 @@ class RunnerHandle:
     stage: Stage = "vacant"
     actor: ActorHandle = None
     pending: ray.ObjectRef = None  # the call that ends this stage
-    submitted: ray.ObjectRef = None  # a call that `poll` has yet to give; it ends with the stage
+    calls: dict[ray.ObjectRef, Future[Any]] = field(default_factory=dict)  # open ones, while it is up
     since: float = 0.0  # when the stage began; while vacant, when it may end
     launches: int = 0
     failures: int = 0  # in a row, with no progress between them
     steps: int = 0  # of this process
-    progressed: bool = False  # likewise
+    progressed: bool = False  # whether this process has made progress
     serials: Counter[str] = field(default_factory=Counter)  # of the parts of the shared state that it has
     teams: list[Team] = field(default_factory=list)
 
     def enter(self, stage: Stage, pending: ray.ObjectRef = None) -> None:
-        """Begins a stage, which lasts until `pending` is done."""
+        """Begins a stage, which lasts until `pending` is done. Any open calls are lost."""
         self.stage, self.pending, self.since = stage, pending, time.monotonic()
-        self.submitted = None
+        while self.calls:
+            self.calls.popitem()[1].cancel()
 
     def is_unscheduled_after(self, seconds: float) -> bool:
         """Whether Ray has still not started its process."""
@@ -104,9 +106,9 @@ class RemoteRunnerPool(RunnerPool):
         return [handle.index for handle in self._handles if handle.stage == "up"]
 
     def wait_until(self, *stages: Stage) -> None:
-        """Returns once every runner is in one of these stages. For the launch alone."""
+        """Returns once every runner is in one of these stages. It is used only at launch."""
         while any(handle.stage not in stages for handle in self._handles):
-            self._wait()
+            self.poll()
             self._check_scheduled()
 
     def build_envs(self) -> list[Team]:
@@ -122,48 +124,32 @@ class RemoteRunnerPool(RunnerPool):
     def is_stranded(self) -> bool:
         self._advance()
         while not self.up and self._expects_any():
-            self._wait()
+            self.poll()
         return not self.up
 
-    def ready(self, patient: bool = True) -> list[int]:
+    def ready(self, wait: bool = True) -> list[int]:
         self._advance()
-        while not self.up or (patient and self._expects_any()):
-            self._wait()
+        while not self.up or (wait and self._expects_any()):
+            self.poll()
             if all(handle.stage == "starting" for handle in self._handles):
                 self._check_scheduled()
         return self.up
 
-    def call(
-        self,
-        calls: Mapping[int, Callable[[Runner], T]],
-        timeout_s: float | None = None,
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> dict[int, T]:
-        called = [each for each in self._handles if each.stage == "up" and each.index in calls]
-        in_flight = {self._send(handle, calls[handle.index], self._shared): handle for handle in called}
-        meanwhile()
-        results, deadline = dict[int, Any](), time.monotonic() + (timeout_s or float("inf"))
-        while in_flight and time.monotonic() < deadline:
-            for pending in self._wait(*in_flight):
-                results |= self._value_of(in_flight.pop(pending), pending)
-        return dict(sorted((index, unwrap(value)) for index, value in results.items()))
+    def submit(self, index: int, function: Callable[[Runner], T]) -> Future[T]:
+        handle, future = self._handles[index - 1], Future[T]()
+        handle.calls[self._send(handle, function, self._shared)] = future
+        return future
 
-    def submit(self, index: int, function: Callable[[Runner], object]) -> None:
-        handle = self._handles[index - 1]
-        handle.submitted = self._send(handle, function, self._shared)
-
-    def awaited(self) -> list[int]:
-        return [handle.index for handle in self._handles if handle.submitted is not None]
-
-    def poll(self, patient: bool = True) -> dict[int, Any]:
-        in_flight = {handle.submitted: handle for handle in self._handles if handle.submitted is not None}
-        if patient:
-            self._wait(*in_flight)
-        results: dict[int, Any] = {}
-        for pending in filter(_is_done, in_flight):
-            in_flight[pending].submitted = None
-            results |= self._value_of(in_flight[pending], pending)
-        return {index: unwrap(value) for index, value in results.items()}
+    def poll(self) -> None:
+        pending = [each for handle in self._handles for each in (*handle.calls, handle.pending) if each]
+        if pending:
+            ray.wait(pending, timeout=0.2)
+        else:
+            time.sleep(0.05)
+        for handle in self._handles:
+            while handle.calls and _is_done(oldest := next(iter(handle.calls))):
+                self._settle(handle, oldest, handle.calls.pop(oldest))
+        self._advance()
 
     def stop(self) -> None:
         if ray.is_initialized():
@@ -184,19 +170,25 @@ class RemoteRunnerPool(RunnerPool):
             handle.serials[part] = self._serials[part]
         return handle.actor.reply.options(enable_task_events=False).remote(function, state)
 
-    def _value_of(self, handle: RunnerHandle, pending: ray.ObjectRef) -> dict[int, Any]:
-        """The value of a call that has ended, by its runner, unless that is lost."""
-        if (reply := self._receive(handle, pending)) is None:
-            return {}
-        if isinstance(reply.value, Failure) and reply.value.gave_up and handle.progressed:
-            # The process itself may be spoiled, as it is after some CUDA errors.
-            self._replace(handle, reply.value.summary, reply.value)
-            return {}
-        self._note_reply(handle, reply)
-        return {handle.index: reply.value}
+    def _settle(self, handle: RunnerHandle, pending: ray.ObjectRef, future: Future[Any]) -> None:
+        """Gives the future the outcome of a call that has ended, or cancels it if the runner is lost."""
+        try:
+            if (reply := self._receive(handle, pending)) is None:
+                return
+            if isinstance(reply.value, Failure) and reply.value.gave_up and handle.progressed:
+                # The process itself may be spoiled, as it is after some CUDA errors.
+                self._replace(handle, reply.value.summary, reply.value)
+                return
+            self._note_reply(handle, reply)
+            try:
+                future.set_result(unwrap(reply.value))
+            except Exception as error:
+                future.set_exception(error)
+        finally:
+            future.cancel()  # which does nothing to one that is settled
 
     def _receive(self, handle: RunnerHandle, pending: ray.ObjectRef) -> Reply | None:
-        """None if the runner is lost."""
+        """The reply to a call that has ended, or None if the runner is lost."""
         try:
             reply = ray.get(pending)
         except ray.exceptions.RayTaskError as error:  # the call or its result would not pickle
@@ -220,17 +212,8 @@ class RemoteRunnerPool(RunnerPool):
             message = f"{handle.name} is recycled. {reply.recycle_reason}"
             self._log.note("runner_recycled", message, runner=handle.index)
             handle.enter("stopping", handle.actor.stop.remote())
-        elif reply.held_up:
-            handle.enter("mending", self._send(handle, methodcaller("mend")))
-
-    def _wait(self, *calls: ray.ObjectRef) -> list[ray.ObjectRef]:
-        """Waits a moment, or until a call or a stage is done. Returns those of `calls` that are."""
-        pending = [*calls, *(handle.pending for handle in self._handles if handle.pending is not None)]
-        done = ray.wait(pending, timeout=0.2)[0] if pending else []
-        if not pending:
-            time.sleep(0.05)
-        self._advance()
-        return [each for each in done if each in calls]
+        elif reply.awaits_restart:
+            handle.enter("restarting", self._send(handle, methodcaller("finish_restarts")))
 
     def _advance(self) -> None:
         """Moves each runner that is not up on to its next stage, if its present one is over."""
@@ -284,7 +267,7 @@ class RemoteRunnerPool(RunnerPool):
         if late := sum(handle.is_unscheduled_after(SCHEDULING_TIMEOUT_S) for handle in self._handles):
             raise (EnvError if self._running else PlacementError)(
                 f"Ray did not start {late} of the runners in {SCHEDULING_TIMEOUT_S} s. A node may "
-                f"be lost, or others may hold parts of the cards. Free: {ray.available_resources()}."
+                f"be lost, or others may hold parts of the GPUs. Free: {ray.available_resources()}."
             )
 
 

@@ -34,8 +34,8 @@ class RunnerProcess:
         """The function's result on the runner. An exception is returned, so that it keeps its type."""
         runner = self._runner
         value: object = attempt(runner.take_shared, shared) or attempt(function, runner)
-        steps, episodes, recycle_reason, held_up = runner.take_progress()
-        return Reply(value, events.drain(), steps, episodes, recycle_reason, held_up, runner.models())
+        steps, episodes, recycle_reason, awaits_restart = runner.take_progress()
+        return Reply(value, events.drain(), steps, episodes, recycle_reason, awaits_restart, runner.models())
 
     def stop(self) -> None:
         """Closes the runner's envs."""

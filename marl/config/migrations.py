@@ -264,3 +264,10 @@ def upgrade_rows(rows: Any) -> Any:
 
 
 # ---- Samplers
+
+
+def upgrade_runner_random(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A runner's generators. Before format 5 that of random play was not saved, and must not begin again."""
+    if state.get("random_play"):
+        return state
+    return {**state, "random_play": np.random.default_rng(state["state"]["state"]).bit_generator.state}

@@ -9,13 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from marl.config.experiment import Experiment
+from marl.envs import video
 from marl.envs.checker import Findings
 from marl.envs.probe import Probe
 from marl.errors import ConfigError
 from marl.experiments.launching import running, running_briefly
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_LEARNERS
-from marl.sampling import video
 
 
 def check_env(experiment: Experiment) -> tuple[str, Findings]:

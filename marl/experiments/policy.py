@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from marl.algorithms.restoring import restore_actor
 from marl.envs.adapters.results import NOT_AGENTS
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
@@ -51,7 +53,8 @@ class Policy:
         own = {id: seen for id, seen in observations.items() if slots[id] in self._played}
         self._check_masks(own, infos)
         self._encoder.write(obs_batch, 0, slots, own, infos or {})
-        actions, _, self._memory = self._actor.act(self._preprocessor.advance(obs_batch), self._memory, None)
+        obs_batch = self._preprocessor.advance(obs_batch, np.array([0]))
+        actions, _, self._memory = self._actor.act(obs_batch, self._memory, None)
         (decoded,) = self._encoder.decode(actions)
         return {id: decoded[slots[id]] for id in own}
 

@@ -94,7 +94,7 @@ class ArrayEnvRunner(PolicyRunner, EnvRunner):
 
     def _announce(self, worker: EnvWorker) -> None:
         argument = self._env_arguments(worker.context)
-        self._call_back("on_environment_created", env=worker.user_env, env_context=argument)
+        self._call_back("on_environment_created", env=worker.env, env_context=argument)
 
     def _log_episodes(self, episodes: list[Episode]) -> None:
         for name, value in summarise(episodes).items():

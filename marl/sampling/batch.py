@@ -25,8 +25,8 @@ class Batch(TypedDict, Generic[Array], total=False):
     action: Array  # [N, K]
     log_prob: Array  # [N]
     reward: Array  # [1], or [N] with individual rewards
-    terminated: Array  # likewise
-    acted: Array  # likewise
+    terminated: Array  # shaped as `reward`
+    acted: Array  # shaped as `reward`
     memory: Array  # [N, H]: the GRU's state before the row; H is 0 without one
     fresh: Array  # []: the row does not follow the one before, so a GRU starts from `memory`
     fresh_on_host: (
@@ -37,14 +37,14 @@ class Batch(TypedDict, Generic[Array], total=False):
     skip: Array  # []: added by replay: how many rows to pass over to reach this one's next
     targets: Array  # [N, T]: only where the env declares auxiliary ones; NaN where it gave none
     advantage: Array  # [N]: added by PPO
-    target: Array  # [N]: likewise, for its critic
-    cost: Array  # [N, K, A]: likewise, where the env has a teacher
+    target: Array  # [N]: added by PPO: its critic's target
+    cost: Array  # [N, K, A]: added by PPO, where the env has a teacher
     noise: Array  # [N, K]: uniform, added by SAC
     seen: Array  # [N]: whose observations a network reads, if more than the `present`
     extra: Array  # [N, X]: more inputs of a critic
-    common: Array  # [C]: likewise, the same for every agent
+    common: Array  # [C]: more inputs of a critic, the same for every agent
     best: Array  # [N]: for a user's mixer: each agent's highest value
-    taken: Array  # [N, 1]: likewise, the action whose value is mixed
+    taken: Array  # [N, 1]: for a user's mixer: the action whose value is mixed
     features: Array  # [N, F]: for a user's loss: the inputs of the actor's last layer
     state_in: Array  # RLlib's name for `memory`, in `forward_inference`
 

@@ -21,16 +21,16 @@ class EpisodeStats:
         self._is_reported = [True] * envs
         self._returns = np.zeros((envs, len(team.groups) + 1))
         self._summed_returns = np.zeros(envs)
-        self.lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
+        self._lengths, self._agent_lengths = np.zeros(envs, int), np.zeros(envs, int)
         self._metrics: dict[str, np.ndarray] = {}  # [4, E]: sums, counts, the latest, and if any was true
         self._flags: set[str] = set()  # those that the env gives as true or false
-        self._terminated = self._truncated = np.zeros(envs, bool)  # by the latest step
+        self._terminated, self._truncated = np.zeros((2, envs), bool)  # by the latest step
         self._episodes: dict[int, Episode] = {}
 
     def begin(self, indices: np.ndarray, episodes: Sequence[Episode], reported: Container[int]) -> None:
-        """Starts an episode in each of these envs. The listeners hear only of those that are `reported`."""
+        """Starts an episode in each of these envs. Listeners are called only for the `reported` envs."""
         self._rewards.begin(indices)
-        for totals in (self._returns, self._summed_returns, self.lengths, self._agent_lengths):
+        for totals in (self._returns, self._summed_returns, self._lengths, self._agent_lengths):
             totals[indices] = 0
         for totals in self._metrics.values():
             totals[:, indices] = 0
@@ -42,29 +42,33 @@ class EpisodeStats:
 
     def add(self, acted: np.ndarray, step: Transition) -> np.ndarray:
         """Adds a step, and returns each group's reward and then the team's, `[E, groups + 1]`."""
-        rewards = self._rewards.combine(acted, step.reward, step.one_reward)
-        self._terminated, self._truncated = step.terminated, step.truncated
-        self._returns += rewards
-        paid = np.where(step.one_reward, np.maximum(np.count_nonzero(step.reward, 1), 1), 1)
-        self._summed_returns += step.reward.sum(1) / paid
-        self.lengths += 1
-        self._agent_lengths += acted.sum(1)
+        envs = np.s_[:] if len(step.envs) == len(self._lengths) else step.envs  # a slice is quicker
+        rewards = self._rewards.combine(acted, step.reward, step.one_reward, envs)
+        self._terminated[envs], self._truncated[envs] = step.terminated, step.truncated
+        self._returns[envs] += rewards
+        summed = step.reward.sum(1).astype(float)
+        if step.one_reward.any():  # such a reward counts once
+            summed /= np.where(step.one_reward, np.maximum(np.count_nonzero(step.reward, 1), 1), 1)
+        self._summed_returns[envs] += summed
+        self._lengths[envs] += 1
+        self._agent_lengths[envs] += acted.sum(1)
         self._flags |= step.flags
         for name, values in step.metrics.items():
-            totals = self._metrics.setdefault(name, np.zeros((4, len(values))))
+            totals = self._metrics.setdefault(name, np.zeros((4, len(self._lengths))))
             given = ~np.isnan(values)
-            totals[0] += np.where(given, values, 0)
-            totals[1] += given
-            np.copyto(totals[2], values, where=given)
-            totals[3, given & (values != 0)] = 1
+            own, values = step.envs[given], values[given]
+            totals[0, own] += values
+            totals[1, own] += 1
+            totals[2, own] = values
+            totals[3, own[values != 0]] = 1
         if "on_episode_step" in self._listeners:
-            for env in self._episodes:
+            for env in step.envs.tolist():
                 self._update_episode(env)
                 self._tell("on_episode_step", env)
         return rewards
 
     def drop(self, envs: Iterable[int]) -> dict[int, Episode]:
-        """Takes out these envs' episodes, which a fault has cut, as far as they came."""
+        """Removes these envs' episodes, and returns them as failed, with their totals so far."""
         lost = [env for env in envs if env in self._episodes]
         for env in lost:
             self._update_episode(env)
@@ -72,7 +76,7 @@ class EpisodeStats:
         return {env: self._episodes.pop(env) for env in lost}
 
     def never_begun(self, seed: int) -> Episode:
-        """An episode whose reset failed."""
+        """A failed episode of no steps, for a seed whose reset failed."""
         return Episode(f"{seed:08x}", seed, group_returns=dict.fromkeys(self._names, 0.0), has_failed=True)
 
     def finish(self, env: int) -> Episode:
@@ -86,7 +90,7 @@ class EpisodeStats:
         *by_group, episode.team_return = self._returns[env].tolist()
         episode.group_returns = dict(zip(self._names, by_group, strict=True))
         episode.summed_return = float(self._summed_returns[env])
-        episode.length, episode.agent_length = int(self.lengths[env]), int(self._agent_lengths[env])
+        episode.length, episode.agent_length = int(self._lengths[env]), int(self._agent_lengths[env])
         episode.is_terminated, episode.is_truncated = bool(self._terminated[env]), bool(self._truncated[env])
         episode.metrics, episode.flags = self._metrics_of(env), frozenset(self._flags)
 

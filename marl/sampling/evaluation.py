@@ -21,7 +21,7 @@ FEW_CHOICE_EPISODES, MOST_CHOICE_EPISODES = 10, 100
 def unseen_seeds(seed: int | None, count: int, use: tuple[int, int] = REPORTED) -> list[int]:
     """Seeds of episodes that are never trained on.
 
-    Those that are REPORTED have neither selected a checkpoint nor chosen its way of acting.
+    REPORTED seeds are never used to select a checkpoint, or to choose between greedy play and sampling.
     """
     first = use[0] + int(np.random.default_rng(seed).integers(use[1]))
     return list(range(first, first + count))
@@ -94,7 +94,7 @@ def compare(
 ) -> Scores:
     """Scores of the policy and the env's `own` baselines, or random play too, on the same episodes.
 
-    It may close the training envs, so it comes last.
+    This may close the training envs, so call it last.
     """
 
     def played(baseline: str | None, **how: bool) -> list[Episode]:
@@ -147,9 +147,9 @@ def _marks(episode: Episode) -> dict[str, float]:
 
 
 def _beside(policy: list[Episode], others: list[Episode]) -> RivalScore:
-    """The score of `others`, and the policy's less theirs, episode by episode.
+    """The score of `others`, and the policy's paired differences from it.
 
-    Their failures are left out of the differences, which they would raise.
+    Episodes in which the others failed are left out of the differences, which they would inflate.
     """
     theirs = {episode.seed: _figures(episode) for episode in others if not episode.has_failed}
     differences = defaultdict(list)
@@ -162,6 +162,6 @@ def _beside(policy: list[Episode], others: list[Episode]) -> RivalScore:
 
 
 def _figures(episode: Episode) -> dict[str, float]:
-    """An env's info may have a number of the same name as ours, which must not take its place."""
+    """The episode's return and metrics. A metric named `episode_return` does not replace the return."""
     own = {"episode_return": episode.team_return}
     return own | episode.metrics | own

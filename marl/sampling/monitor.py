@@ -1,4 +1,4 @@
-"""What watches over a runner: its deadlines, its memory, and the processes that its envs start."""
+"""Watches a runner's deadlines, its memory, and the processes that its envs start."""
 
 import faulthandler
 import gc
@@ -35,31 +35,27 @@ class RunnerMonitor:
         self._limit_mb = None if settings.local else settings.runner_memory_limit_mb
         self._watches_memory = self.replaceable or self._limit_mb is not None
         self._memory = MemoryWatch(self.children.tree, self._limit_mb, node_is_full)
-        self.watchdog.chores += [self.children.adopt, self._memory.look]
+        self.recycle_reason = ""  # why the runner should be recycled, if it should
+        self.watchdog.chores += [self.children.adopt, self._look_at_memory]
         # The runner's own code is not interrupted: there is nothing smaller than it to restart.
-        self._timer = self.watchdog.timer("Its own code", on_expiry=lambda error: None)
+        self.timer = self.watchdog.timer("Its own code", on_expiry=lambda error: None)
         self.watchdog.start()
-
-    @property
-    def recycle_reason(self) -> str:
-        """Why the runner should be recycled, if it should."""
-        return self._memory.excess if self._watches_memory else ""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For all code that calls envs: deadlines run, and new processes and habits are the envs'."""
+        """A context for calling envs: deadlines run, and new processes and process settings are the envs'."""
         with self.children.taking(), self.watchdog.armed(), self.state_guard.for_envs():
             yield
 
     def timed(self, activity: str, function: Callable[P, T]) -> Callable[P, T]:
-        """The function under a step's deadline, for what a runner does between its envs' calls."""
+        """Wraps a function of the runner's own, such as a callback, in the deadline of a step."""
 
         def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            self._timer.start(activity, self.watchdog.step_s)
+            self.timer.start(activity, self.watchdog.step_s)
             try:
                 return function(*arguments, **keywords)
             finally:
-                self._timer.stop()
+                self.timer.stop()
 
         return call
 
@@ -67,7 +63,8 @@ class RunnerMonitor:
         """Refuses a memory limit that new envs already exceed. It would recycle the runner for ever."""
         if again := self.recycle_reason:
             gc.collect()
-        if not self._watches_memory or (used := self._memory.settle()) <= (self._limit_mb or used):
+        used, self.recycle_reason = self._memory.settle() if self._watches_memory else 0, ""
+        if used <= (self._limit_mb or used):
             return
         problem = (
             f"With new envs, {name} takes {used:,.0f} MB, above runner_memory_limit_mb={self._limit_mb:g}."
@@ -81,3 +78,7 @@ class RunnerMonitor:
         """Stops watching."""
         self.watchdog.close()
         self.children.release()
+
+    def _look_at_memory(self) -> None:
+        self._memory.look()
+        self.recycle_reason = self._memory.excess if self._watches_memory else ""

@@ -52,18 +52,24 @@ class LineUps:
         return past
 
     def act(
-        self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None, chosen: Chosen
+        self,
+        envs: np.ndarray,
+        obs_batch: ObsBatch,
+        memory: np.ndarray,
+        explore: Exploration | None,
+        chosen: Chosen,
     ) -> None:
-        """Overwrites the actions and the next memory in `chosen`, where a past policy plays."""
+        """Overwrites the actions and the next memory in `chosen`, where a past policy plays in `envs`."""
         (actions, _, remembered), requests, places = chosen, [], []
+        row_of = {env: row for row, env in enumerate(envs.tolist())}
         for group in self._groups:
-            acting, envs_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Acting, list[int]]()
+            acting, rows_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Acting, list[int]]()
             for env, past in self._playing.items():
-                if acting[env] and group.name in past.actors:
-                    envs_of.setdefault(past.actors[group.name], []).append(env)
-            for actor, envs in envs_of.items():
-                seen = {name: column[envs] for name, column in obs_batch.of(group).items()}
-                rows, slots, size = np.array(envs)[:, None], group.slots, actor.memory_size
+                if env in row_of and acting[row_of[env]] and group.name in past.actors:
+                    rows_of.setdefault(past.actors[group.name], []).append(row_of[env])
+            for actor, played in rows_of.items():
+                seen = {name: column[played] for name, column in obs_batch.of(group).items()}
+                rows, slots, size = np.array(played)[:, None], group.slots, actor.memory_size
                 requests.append(Request(actor, seen, memory[rows, slots, :size], explore))
                 places.append((rows, slots, group.action_width, size))
         for (rows, slots, width, size), (own, _, kept) in zip(places, act_together(requests), strict=True):

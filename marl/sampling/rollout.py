@@ -29,7 +29,7 @@ class Episode:
     past_groups: dict[str, int] = field(default_factory=dict)  # played by self-play's past version of this id
     env: tuple[int, int] = (0, 0)  # its runner's index, and its own there
     has_failed: bool = False  # a fault ended it
-    is_cut: bool = False  # evaluation's limit ended it, and not the task's
+    is_cut: bool = False  # evaluation's step limit ended it, and not the task's own
     flags: frozenset[str] = frozenset()  # the metrics that say whether something was ever true
 
     @property
@@ -42,11 +42,11 @@ class Episode:
         return self.team_return
 
     def env_steps(self) -> int:
-        """Its length."""
+        """The number of env steps so far."""
         return self.length
 
     def agent_steps(self) -> int:
-        """The actions taken in it."""
+        """The number of actions taken so far."""
         return self.agent_length
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Episode:
 
 @dataclass
 class Rollout:
-    """What runners sampled in one go."""
+    """The steps that one or more runners sampled, and the episodes that ended in them."""
 
     streams: dict[str, Batch[np.ndarray]]  # by group
     episodes: list[Episode]  # those that ended
@@ -66,7 +66,7 @@ class Rollout:
     failed: list[Episode] = field(default_factory=list)  # those that a bad sample ended
 
     def env_steps(self) -> int:
-        """Its steps, under RLlib's name."""
+        """The number of env steps, under RLlib's name."""
         return self.steps
 
     def agent_steps(self) -> int:
@@ -75,7 +75,7 @@ class Rollout:
 
     @classmethod
     def join(cls, parts: Sequence["Rollout"]) -> "Rollout":
-        """The parts, one after another."""
+        """Concatenates rollouts."""
         if len(parts) == 1:
             return parts[0]
         streams = {group: _joined([part.streams[group] for part in parts]) for group in parts[0].streams}
@@ -86,9 +86,9 @@ class Rollout:
 
 
 def as_scored(episodes: Sequence[Episode]) -> list[Episode]:
-    """The episodes, where each that failed has what it had earned, or the worst whole return if that is less.
+    """The episodes, with each failed one's return capped at the worst return of a whole episode.
 
-    Left out, or taken as it stands, a failure could raise the mean.
+    Leaving a failure out, or counting its partial return, could raise the mean.
     """
     whole = [each for each in episodes if not each.has_failed]
     if len(whole) in (0, len(episodes)):
@@ -108,7 +108,7 @@ def as_scored(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
-    """The statistics of these episodes, `as_scored`."""
+    """The statistics of these episodes, with failed ones capped by `as_scored`."""
     episodes = as_scored(episodes)
     summary: dict[str, object] = {
         "failed_episodes": sum(each.has_failed for each in episodes),
@@ -134,9 +134,8 @@ def summarise(episodes: Sequence[Episode]) -> EpisodeSummary:
 
 
 def _joined(streams: list[Batch[np.ndarray]]) -> Batch[np.ndarray]:
-    joined = {
-        name: np.concatenate([columns(each)[name] for each in streams]) for name in streams[0]
-    }  # an old checkpoint's has fewer
+    # The first may come from an old checkpoint, and have fewer columns.
+    joined = {name: np.concatenate([columns(each)[name] for each in streams]) for name in streams[0]}
     return cast(Batch[np.ndarray], joined)
 
 

@@ -14,30 +14,30 @@ import numpy as np
 
 from marl.devices.assignment import DeviceAssignment
 from marl.devices.report import ProcessReport
+from marl.envs import video
 from marl.envs.checker import Findings, examine
 from marl.envs.probe import Probe, probe
+from marl.envs.registry import own_shard_size
 from marl.envs.specs.groups import Team
+from marl.envs.vector.launch import open_envs
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.perception import callers, loading
 from marl.perception.callers import Ask
 from marl.processes import events
 from marl.processes.env_vars import variables_set
-from marl.sampling import opponents, video
-from marl.sampling.acting import Act, Acting, TeamActor
+from marl.sampling import opponents
+from marl.sampling.acting import Acting, TeamActor
 from marl.sampling.episode_stats import Listeners
 from marl.sampling.monitor import RunnerMonitor
 from marl.sampling.opponents import PastActors, PastWeights, Weights
 from marl.sampling.rollout import Episode, Rollout
-from marl.sampling.sampler import RngState, Sampler, Way
-from marl.sampling.shards.opening import is_sharded, open_pools
-from marl.sampling.shards.policy import SharedPolicy
-from marl.sampling.shards.shard import Shard
-from marl.sampling.shards.sharded_sampler import Delivery, ShardedSampler
+from marl.sampling.sampler import PlayOptions, RngState, Sampler
 from marl.sampling.spec import NextEpisodes, RunnerSpec
+from marl.sampling.stream import Backlog, Request, Stream
 
-AnySampler = Sampler | ShardedSampler
 logger = logging.getLogger("marl")
+LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong than unlucky
 ONE_A_PROCESS = (
     "Evaluation's envs are built beside those of training. If a process can hold only one, set "
     "evaluation_num_env_runners=1 without local mode, or env_stepping=processes."
@@ -57,40 +57,36 @@ class PolicyState(TypedDict, total=False):
 
 
 class SharedState(TypedDict, total=False):
-    """What the trainer gives all its runners."""
+    """The state that the trainer sends to all its runners."""
 
     weights: PolicyState
     perception: dict[str, bytes]  # pushed weights files, by model
 
 
-class Collected(NamedTuple):
-    """A rollout, what the callbacks logged during it, and the runner's generator after it."""
+class Sample(NamedTuple):
+    """A training rollout, what the callbacks logged during it, and the runner's generator after it."""
 
     rollout: Rollout
     metrics: Mapping[str, object]
     rng: RngState
-
-
-class Delivered(NamedTuple):
-    """Likewise, for what shards have sampled at their own pace."""
-
-    delivery: Delivery
-    metrics: Mapping[str, object]
-    rng: RngState
+    backlog: Backlog | None = None  # with async sampling
 
 
 class Runner(ABC):
     """Samples, evaluates and checks envs. A subclass finds the env and builds the networks."""
 
-    env: EnvPool  # those that `sample` steps, or their first shard
+    env: EnvPool  # those that `sample` steps
 
     def __init__(
         self, spec: RunnerSpec, index: int, assignment: DeviceAssignment, node_is_full: Callable[[], bool]
     ) -> None:
         self.spec, self.settings, self.worker_index, self.assignment = spec, spec.settings, index, assignment
         self.num_env_steps_sampled_lifetime = 0  # of the whole run, for schedules
-        self._samplers: dict[bool, tuple[AnySampler, ExitStack]] = {}  # by whether they are for evaluation
-        self._lock = threading.RLock()  # shards take turns at the policy and the callbacks
+        self._samplers: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether they are for evaluation
+        self._stream: Stream | None = None  # with async sampling, it drives the training sampler
+        self._lock = (
+            threading.RLock()
+        )  # for the weights and the callbacks, which the stream's thread uses too
         self._salt: Sequence[int] = ()
         self._next_episodes = NextEpisodes()
         self._samples = bool(self.settings.evaluation_config.explore)  # in evaluation
@@ -109,7 +105,7 @@ class Runner(ABC):
         return self.env.team
 
     def build_envs(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
-        """Builds the envs and returns their teams. Not the constructor's job: Ray would bury its errors."""
+        """Builds the envs and returns their teams. In the constructor, Ray would bury the errors."""
         self.stop_envs()
         callers.model_server = server
         self._salt = salt
@@ -119,22 +115,27 @@ class Runner(ABC):
         self._monitor.check_new_envs(str(self.assignment))
         return [pool.team for pool in self._pools()]
 
-    def mend(self) -> None:
-        """Returns once no long restart holds up the training envs."""
-        if isinstance(sampler := self._sampler(evaluation=False), Sampler):
-            with self._calling_envs():
-                sampler.supervisor.mend()
+    @property
+    def awaits_restart(self) -> bool:
+        """Whether its training envs need a restart so long that it should sit out rounds in lockstep."""
+        return False in self._samplers and not self._stream and self._samplers[False][0].awaits_restart
+
+    def finish_restarts(self) -> None:
+        """Returns once no long restart keeps the training envs from stepping."""
+        with self._calling_envs():
+            self._sampler(evaluation=False).finish_restarts()
 
     def take_shared(self, shared: SharedState) -> None:
         """Begins to use new weights, for the policy or for vision models."""
         if pushed := shared.get("perception"):
-            for sampler, _ in self._samplers.values():  # or a reset could see with half of each
-                sampler.settle()
+            for evaluation, (sampler, _) in self._samplers.items():
+                if evaluation or not self._stream:  # async envs take new weights between two model calls
+                    sampler.envs.settle()  # or a reset could see with half of each
             loading.push(self.spec.log_dir, pushed)
         self.set_state(shared.get("weights", {}))
 
     def set_state(self, state: PolicyState) -> None:
-        """Takes whichever parts `state` has."""
+        """Applies each part that `state` has, and leaves the rest as it is."""
         with self._lock:
             if "rl_module" in state:
                 self._load_weights(state["rl_module"])
@@ -147,35 +148,39 @@ class Runner(ABC):
             self._next_episodes.opponents = {group: self._past_actors(past) for group, past in offers}
         if "num_env_steps_sampled_lifetime" in state:
             self.num_env_steps_sampled_lifetime = state["num_env_steps_sampled_lifetime"]
+        if self._stream:
+            self._stream.version, self._stream.env_steps = self._version, self.num_env_steps_sampled_lifetime
 
     def set_rng(self, state: RngState) -> None:
         """Goes on from a generator's state that `collect` returned, with new episodes."""
         self._sampler(self.spec.in_evaluation).set_rng(state)
 
-    def collect(self, length: int) -> Collected:
-        """A training rollout of `length` steps an env."""
-        (rollout,) = self.sample(num_timesteps=length * _size(self._sampler(self.spec.in_evaluation)))
+    def collect(self, length: int) -> Sample:
+        """A training rollout of `length` steps an env, sampled in lockstep."""
+        (rollout,) = self.sample(num_timesteps=length * self._sampler(self.spec.in_evaluation).envs.num_envs)
         rng = self._sampler(evaluation=False).rng_state()
         self._recycle_if_due()
-        return Collected(rollout, self.get_metrics(), rng)
+        return Sample(rollout, self.get_metrics(), rng)
 
-    def deliver(self, share: int, queued: Mapping[int, int], wanted: int, timeout_s: float) -> Delivered:
-        """As ShardedSampler's."""
-        sampler = self._sampler(evaluation=False)
-        assert isinstance(sampler, ShardedSampler)
+    def deliver(self, request: Request) -> Sample:
+        """Steps that the envs have taken at their own pace. They go on afterwards."""
+        sampler, stream = self._sampler(evaluation=False), self._stream
+        assert stream is not None
+        stream.version, stream.env_steps = self._version, self.num_env_steps_sampled_lifetime
         with self._explaining():
-            delivery = sampler.deliver(share, queued, wanted, timeout_s)
-        if rollouts := [fragment.rollout for fragment in delivery.fragments]:
-            self._steps += sum(rollout.steps for rollout in rollouts)
-            self._episodes += sum(len(rollout.episodes) for rollout in rollouts)
-            self._call_back("on_sample_end", streamed=True, samples=rollouts)
+            rollout, backlog = stream.deliver(request)
+        rng = sampler.rng_state()
+        stream.resume()
+        if rollout.steps:
+            self._steps, self._episodes = self._steps + rollout.steps, self._episodes + len(rollout.episodes)
+            self._call_back("on_sample_end", streamed=True, samples=[rollout])
             self._recycle_if_due()
-        return Delivered(delivery, self.get_metrics(streamed=True), sampler.rng_state())
+        return Sample(rollout, self.get_metrics(streamed=True), rng, backlog)
 
     def drop_samples(self) -> None:
-        """Forgets what shards have sampled and not delivered."""
-        if False in self._samplers and isinstance(sampler := self._sampler(False), ShardedSampler):
-            sampler.drop_samples()
+        """Forgets the steps that async envs have taken and not delivered."""
+        if self._stream:
+            self._stream.clear()
 
     def sample(
         self,
@@ -186,19 +191,19 @@ class Runner(ABC):
         force_reset: bool = False,
         **_: object,
     ) -> list[Any]:
-        """As RLlib calls it: a list of Episodes for `num_episodes`, else a list of one Rollout."""
+        """RLlib's `sample`: a list of Episodes for `num_episodes`, or else a list of one Rollout."""
         sampler = self._sampler(self.spec.in_evaluation)
         if explore is None:
             explore = self._samples or not self.spec.in_evaluation
         samples: list[Episode] | list[Rollout]
         with self._calling_envs():
             if num_episodes is not None:
-                samples = sampler.play(sampler.draw_seeds(num_episodes), self._way(explore))
+                samples = sampler.play(sampler.draw_seeds(num_episodes), self._play_options(explore))
                 self._log_episodes(samples)
             else:
                 if force_reset:
                     sampler.restart()
-                timesteps = num_timesteps or self.settings.fragment_length * _size(sampler)
+                timesteps = num_timesteps or self.settings.fragment_length * sampler.envs.num_envs
                 samples = [self._rollout(sampler, timesteps, explore)]
         self._call_back("on_sample_end", samples=samples)
         return samples
@@ -210,20 +215,20 @@ class Runner(ABC):
                 sampler.restart()
                 rollout = self._rollout(sampler, timesteps, self._samples)
                 return rollout.episodes + rollout.failed, rollout.steps
-            episodes = self._counted(sampler.play(seeds, self._way(self._samples)))
+            episodes = self._counted(sampler.play(seeds, self._play_options(self._samples)))
             return episodes, sum(map(len, episodes))
 
     def play(
         self, seeds: Sequence[int], baseline: str | None, for_evaluation: bool = True, other_way: bool = False
     ) -> list[Episode]:
-        """Episodes of a baseline, or of the policy as it acts in evaluation. The envs' own are dropped."""
-        way = Way(baseline) if baseline else self._way(self._samples != other_way)
+        """Plays a baseline, or the policy as it acts in evaluation. Episodes under way are dropped."""
+        options = PlayOptions(baseline) if baseline else self._play_options(self._samples != other_way)
         with self._calling_envs():
             sampler = self._scoring_sampler() if for_evaluation else self._sampler(evaluation=False)
-            return self._counted(sampler.play(seeds, way))
+            return self._counted(sampler.play(seeds, options))
 
     def play_both_ways(self, seeds: Sequence[int], is_last: bool) -> list[list[Episode]]:
-        """Greedy episodes, and sampled ones. Unless training is over, it keeps its own envs if it can."""
+        """Plays the seeds greedily, and then by sampling. During training it spares its envs if it can."""
         with ExitStack() as stack:
             stack.enter_context(self._calling_envs())
             if is_last:
@@ -232,8 +237,8 @@ class Runner(ABC):
                 sampler = self._sampler(evaluation=False)  # the plan has no room for more
             else:
                 sampler = stack.enter_context(self._evaluation_sampler())
-            ways = [self._way(samples)._replace(unheard=True) for samples in (False, True)]
-            return [self._counted(sampler.play(seeds, way)) for way in ways]
+            both = [self._play_options(samples)._replace(hides_episodes=True) for samples in (False, True)]
+            return [self._counted(sampler.play(seeds, options)) for options in both]
 
     def baselines(self) -> list[str]:
         """The names of the env's own baselines."""
@@ -248,31 +253,33 @@ class Runner(ABC):
                 frames.append(video.packed(envs.render(env, insist=True)))
 
         with self._calling_envs():
-            played = self._counted(sampler.play([seed], self._way(self._samples)._replace(watch=add_frame)))
+            played = self._counted(
+                sampler.play([seed], self._play_options(self._samples)._replace(watch=add_frame))
+            )
         if (steps := sum(map(len, played))) > video.LONGEST:
             logger.warning(f"The video shows the first {video.LONGEST:,} of the episode's {steps:,} steps.")
         return frames
 
     def report(self) -> ProcessReport:
-        """What this runner really got."""
+        """The devices, envs, simulators and models that this runner has."""
         return runner_report(self.spec, self.assignment, self._pools())
 
     def models(self) -> loading.Uses:
-        """The vision models that its envs see through."""
+        """The vision models that its envs have loaded."""
         return loading.uses(self.spec.log_dir)
 
     def examine(self) -> Findings:
-        """What random play finds, for `marl check`."""
+        """Plays the envs at random, and returns the findings for `marl check`."""
         with self._calling_envs():
-            return examine(self.env.unsupervised(), self.settings.pays_agents, self.settings.stepping)
+            return examine(self._unsupervised(), self.settings.pays_agents, self.settings.stepping)
 
     def probe(self) -> Probe | None:
-        """What `marl check` finds of one env in its own process."""
+        """Tries one env in its own process, to tell `marl check` which stepping it needs."""
         with self._calling_envs():
-            return probe(self.env.unsupervised())
+            return probe(self._unsupervised())
 
     def get_metrics(self, streamed: bool = False) -> Mapping[str, object]:
-        """What callbacks have logged since the last call. Async training, which is `streamed`, logs apart."""
+        """What callbacks have logged since the last call. Async training logs apart, as `streamed`."""
         return {}
 
     def stop_envs(self) -> None:
@@ -289,7 +296,7 @@ class Runner(ABC):
 
     @abstractmethod
     def _worker_options(self) -> WorkerOptions:
-        """How one env is built."""
+        """The options with which a worker builds one env."""
 
     @abstractmethod
     def _build_actor(self, team: Team, seed: int) -> TeamActor:
@@ -329,15 +336,18 @@ class Runner(ABC):
         return bool(self.assignment.share or has_simulators or self._monitor.children.tree.known)
 
     def _pools(self) -> list[EnvPool]:
-        return [pool for sampler, _ in self._samplers.values() for pool in sampler.pools]
+        return [sampler.envs for sampler, _ in self._samplers.values()]
+
+    def _unsupervised(self) -> EnvPool:
+        return self._sampler(self.spec.in_evaluation).envs.unsupervised()
 
     def _recycle_if_due(self) -> None:
         if (reason := self._monitor.recycle_reason) and not self._monitor.replaceable:
             events.report("runner_recycled", f"The trainer's envs are built again. {reason}", runner=0)
             self.build_envs(salt=[self._version])
 
-    def _rollout(self, sampler: AnySampler, timesteps: int, explore: bool) -> Rollout:
-        length = -(-timesteps // _size(sampler))
+    def _rollout(self, sampler: Sampler, timesteps: int, explore: bool) -> Rollout:
+        length = -(-timesteps // sampler.envs.num_envs)
         rollout = sampler.collect(length, self.num_env_steps_sampled_lifetime, explore)
         rollout.version = self._version
         self._steps += rollout.steps
@@ -349,12 +359,12 @@ class Runner(ABC):
         self._episodes += len(episodes)
         return episodes
 
-    def _way(self, samples: bool) -> Way:
-        return Way(explore_at=self.num_env_steps_sampled_lifetime if samples else None)
+    def _play_options(self, samples: bool) -> PlayOptions:
+        return PlayOptions(explore_at=self.num_env_steps_sampled_lifetime if samples else None)
 
     @contextmanager
-    def _evaluation_sampler(self) -> Iterator[AnySampler]:
-        """Envs that were not planned for are closed again."""
+    def _evaluation_sampler(self) -> Iterator[Sampler]:
+        """The evaluation sampler, for a block. Envs that are built only for it are closed again."""
         planned = True in self._samplers
         sampler = self._sampler(evaluation=True)
         try:
@@ -364,8 +374,8 @@ class Runner(ABC):
             if not planned:
                 self._samplers.pop(True)[1].close()
 
-    def _scoring_sampler(self) -> AnySampler:
-        """The training envs serve, which saves starting simulators again, unless evaluation's differ."""
+    def _scoring_sampler(self) -> Sampler:
+        """The sampler for final scores. The training envs serve, unless those of evaluation differ."""
         apart = bool(
             self.spec.in_evaluation or self.env.stand_in or self.settings.evaluation_config.env_config
         )
@@ -374,8 +384,13 @@ class Runner(ABC):
                 self._samplers.pop(False)[1].close()
         return self._sampler(apart)
 
-    def _sampler(self, evaluation: bool) -> AnySampler:
-        """The sampler of the training or the evaluation envs, which are built at first use."""
+    def _sampler(self, evaluation: bool) -> Sampler:
+        """The sampler of the training or the evaluation envs, which are built at first use.
+
+        It is the caller's to use: any stream that drives it is paused until the next delivery.
+        """
+        if self._stream and not evaluation:
+            self._stream.pause()
         if evaluation not in self._samplers:
             with self._calling_envs(), ExitStack() as stack, self._monitor.watchdog.starting_up():
                 try:
@@ -386,47 +401,59 @@ class Runner(ABC):
                     raise
         return self._samplers[evaluation][0]
 
-    def _open_sampler(self, evaluation: bool, stack: ExitStack) -> AnySampler:
-        contexts = self.spec.env_contexts(self.assignment, self.worker_index, evaluation, self._salt)
-        monitor, options = self._monitor, self._worker_options()
-        options = replace(options, watchdog=monitor.watchdog, children=monitor.children)
-        pools = open_pools(self.settings, options, contexts, self._lock, stack)
-        with monitor.state_guard.for_trainer():
-            actor = self._build_actor(pools[0].team, contexts[0].seed)
-        act = monitor.timed("the policy", actor.act)
-        if not is_sharded(self.settings, evaluation):
-            return self._new_sampler(pools[0], actor, act)
-
-        def progress() -> tuple[int, int]:
-            return self._version, self.num_env_steps_sampled_lifetime
-
-        policy, shards = SharedPolicy(act, self._lock), []
-        for pool in pools:
-            own = actor.reseeded(pool.workers[0].context.seed)
-            own_act = monitor.timed("the policy", own.act)
-            shards.append(Shard(partial(self._new_sampler, pool, own), policy, own_act, progress))
-        return stack.enter_context(closing(ShardedSampler(shards, progress)))
-
-    def _new_sampler(self, envs: EnvPool, actor: TeamActor, act: Act) -> Sampler:
+    def _open_sampler(self, evaluation: bool, stack: ExitStack) -> Sampler:
+        is_streamed = self.settings.sampling == "async" and not evaluation
+        envs = self._open_envs(evaluation, is_streamed, stack)
+        with self._monitor.state_guard.for_trainer():
+            actor = self._build_actor(envs.team, envs.workers[0].context.seed)
         envs.on_rebuilt = self._announce
         for worker in envs.workers:
             self._announce(worker)
         envs.scripts = opponents.scripts_for(envs, self.settings)
-        here = envs.workers[0].context
-        streamed = self.settings.sampling == "async" and not here.evaluation
 
         def tell(event: str, episode: Episode, env: int) -> None:
-            user_env, index = envs.worker_of(env).user_env, here.env_index + env
-            self._call_back(event, streamed, episode=episode, env=user_env, env_index=index)
+            self._call_back(event, is_streamed, episode=episode, env=envs.worker_of(env).env, env_index=env)
 
         listeners: Listeners = {
             event: partial(tell, event) for event in EPISODE_EVENTS if self._listens(event)
         }
-        return Sampler(envs, actor, self.settings, listeners, self._monitor, act, self._next_episodes)
+        sampler = Sampler(
+            envs, actor, self.settings, listeners, self._monitor, self._lock, self._next_episodes
+        )
+        if is_streamed:
+            self._stream = stack.enter_context(closing(Stream(sampler)))
+            stack.callback(setattr, self, "_stream", None)
+        return sampler
+
+    def _open_envs(self, evaluation: bool, is_streamed: bool, stack: ExitStack) -> EnvPool:
+        settings, monitor, supervised = self.settings, self._monitor, not self.settings.local
+        contexts = self.spec.env_contexts(self.assignment, self.worker_index, evaluation, self._salt)
+        shard_size = settings.env_shard_size
+        if is_streamed and not shard_size:
+            shard_size = own_shard_size(settings.env, settings.env_config)
+        # In local mode envs take turns where they can, for the debugger's sake.
+        together = bool(shard_size) or (settings.stepping != "serial" and (supervised or is_streamed))
+        options = replace(
+            self._worker_options(),
+            threaded=together or is_streamed or settings.stepping != "serial",
+            watchdog=monitor.watchdog,
+            children=monitor.children,
+            supervised=supervised,
+            asynchronous=is_streamed,
+        )
+        retries = min(settings.max_restarts, LAUNCH_RETRIES) if supervised else 0
+        reading = settings.env_options(evaluation)
+        envs = stack.enter_context(open_envs(options, contexts, reading, together, retries, shard_size))
+        is_one_batch = envs.restarts_alone and envs.num_envs > 1 and together and not shard_size
+        if is_streamed and is_one_batch and self.worker_index <= 1:
+            logger.warning(
+                "A BatchedEnv steps as one, so its envs wait for each other. Try env_shard_size=1."
+            )
+        return envs
 
     @contextmanager
     def _calling_envs(self) -> Iterator[None]:
-        """Arms the deadlines."""
+        """A context for code that calls envs, in which their deadlines are enforced."""
         with self._explaining(), self._monitor.watching():
             yield
 
@@ -440,17 +467,13 @@ class Runner(ABC):
             raise
 
 
-def _size(sampler: AnySampler) -> int:
-    return sum(pool.num_envs for pool in sampler.pools)
-
-
 def runner_report(spec: RunnerSpec, assignment: DeviceAssignment, pools: Sequence[EnvPool]) -> ProcessReport:
     """The devices, envs, simulators and models that a runner really has."""
     simulators = [each for pool in pools for worker in pool.workers for each in worker.simulators()]
     models = loading.loaded_models(spec.log_dir)
     return assignment.report() | {
         "envs": sum(pool.num_envs for pool in pools),
-        "batched": not all(pool.steps_apart for pool in pools),
+        "batched": any(pool.is_batched for pool in pools),
         "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
         "models": [{"class": type(model.module).__name__, "device": model.device} for model in models],
     }

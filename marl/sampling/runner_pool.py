@@ -1,10 +1,13 @@
 """The runners of one role, as the trainer calls them."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from marl.envs.specs.groups import Team
 from marl.perception.loading import Uses
@@ -21,7 +24,7 @@ class RunnerPool(ABC):
     size: int
     is_remote = False
     arrivals = 0  # grows whenever a runner joins
-    # Hears of a runner's models before any result of its is used, and may refuse them.
+    # Gets a runner's vision models before any of that runner's results is used, and may refuse them.
     check_models: Callable[[int, Uses], None] = staticmethod(lambda index, uses: None)
 
     @property
@@ -35,40 +38,48 @@ class RunnerPool(ABC):
 
     @abstractmethod
     def share(self, state: SharedState) -> None:
-        """Gives every runner this state before it next does anything."""
+        """Sends every runner this state, which it applies before its next call."""
 
     @abstractmethod
-    def call(
-        self,
-        calls: Mapping[int, Callable[[Runner], T]],
-        timeout_s: float | None = None,
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> dict[int, T]:
-        """Each call's result, by runner. One that is lost is left out; an exception is raised as itself."""
+    def submit(self, index: int, function: Callable[[Runner], T]) -> Future[T]:
+        """Begins a call to a runner that is up. Its future is cancelled if the runner is lost."""
 
-    @abstractmethod
-    def submit(self, index: int, function: Callable[[Runner], object]) -> None:
-        """Begins a call to a runner that is up and not `awaited`. `poll` gives its result."""
-
-    @abstractmethod
-    def awaited(self) -> list[int]:
-        """The runners whose submitted calls `poll` has yet to give."""
-
-    @abstractmethod
-    def poll(self, patient: bool = True) -> dict[int, Any]:
-        """The results of submitted calls that have ended, as `call` gives them. `patient` waits a moment."""
+    def poll(self) -> None:  # noqa: B027
+        """Waits a moment or until a call has ended, and settles the futures of those that have."""
 
     @abstractmethod
     def stop(self) -> None:
         """Closes the envs, and ends the runners."""
 
-    def ready(self, patient: bool = True) -> list[int]:
-        """The runners that can be called, once there is one. `patient` also waits for replacements."""
+    def ready(self, wait: bool = True) -> list[int]:
+        """The runners that can be called, once there is one. `wait` also waits for replacements."""
         return self.up
 
     def is_stranded(self) -> bool:
         """Whether all are lost, and there has been no room for their replacements."""
         return False
+
+    def results(
+        self, calls: dict[int, Future[T]], wait_for_all: bool = True, timeout_s: float | None = None
+    ) -> dict[int, T]:
+        """Removes the calls that have ended from `calls`, and returns their results in order of the runners.
+
+        It waits for all of them, or else for a moment. A lost runner is left out, and an error is raised.
+        """
+        deadline = time.monotonic() + (timeout_s or math.inf)
+        while not all(call.done() for call in calls.values()) and time.monotonic() < deadline:
+            self.poll()
+            if not wait_for_all:
+                break
+        ended = {index: calls.pop(index) for index in sorted(calls) if calls[index].done()}
+        return {index: call.result() for index, call in ended.items() if not call.cancelled()}
+
+    def call(
+        self, calls: Mapping[int, Callable[[Runner], T]], timeout_s: float | None = None
+    ) -> dict[int, T]:
+        """The `results` of a function for each of these runners, if it is up."""
+        begun = {index: self.submit(index, calls[index]) for index in self.up if index in calls}
+        return self.results(begun, timeout_s=timeout_s)
 
     def each(
         self,
@@ -102,7 +113,6 @@ class LocalRunnerPool(RunnerPool):
         # Numbered as they would be remotely, so that a seed gives the same run.
         self.runners = {index: create(index) for index in range(min(count, 1), count + 1)}
         self.size, self._log = len(self.runners), log
-        self._results: dict[int, object] = {}
 
     @property
     def up(self) -> list[int]:
@@ -115,30 +125,14 @@ class LocalRunnerPool(RunnerPool):
         for runner in self.runners.values():
             runner.take_shared(state)
 
-    def call(
-        self,
-        calls: Mapping[int, Callable[[Runner], T]],
-        timeout_s: float | None = None,
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> dict[int, T]:
+    def submit(self, index: int, function: Callable[[Runner], T]) -> Future[T]:
+        future: Future[T] = Future()
         try:
-            meanwhile()
-            results = {index: function(self.runners[index]) for index, function in calls.items()}
-            for index in results:
-                self.check_models(index, self.runners[index].models())
-            return results
+            future.set_result(function(self.runners[index]))
+            self.check_models(index, self.runners[index].models())
         finally:
             self._log.record(events.drain())
-
-    def submit(self, index: int, function: Callable[[Runner], object]) -> None:
-        self._results |= self.call({index: function})
-
-    def awaited(self) -> list[int]:
-        return list(self._results)
-
-    def poll(self, patient: bool = True) -> dict[int, Any]:
-        results, self._results = self._results, {}
-        return results
+        return future
 
     def stop(self) -> None:
         while self.runners:

@@ -1,4 +1,4 @@
-"""What the trainer tells a runner, and what that tells its envs."""
+"""The specification that a runner is built from, and the contexts that it gives its envs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from marl.sampling.opponents import PastActors
 
 @dataclass
 class NextEpisodes:
-    """What the trainer has last said of the training episodes to come."""
+    """The curriculum stage and the opponents that the trainer has set for new training episodes."""
 
     stage: int = 0  # of any curriculum
     opponents: Mapping[str, PastActors] = field(default_factory=dict)  # of each group, in self-play

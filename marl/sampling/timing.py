@@ -14,37 +14,31 @@ PARTS = (*SAMPLING, "learner", "idle")
 CPU = ("cpu", "cpu_wait")  # the time on a core, and in the queue for one
 
 
-class Laps:
+class RolloutClock:
     """A runner's time on one rollout. `tasks` are the kernel's ids of its envs' threads and processes."""
 
     def __init__(self, tasks: Sequence[int]) -> None:
-        self._tasks = list({threading.get_native_id(), *tasks})
-        self._scheduled = _scheduled(self._tasks)
-        self._seconds = dict.fromkeys(SAMPLING, 0.0)
-        self._last, self._cpu, self._models = time.perf_counter(), time.process_time(), in_models.seconds
+        self.seconds = dict.fromkeys(SAMPLING, 0.0)  # the sampler adds to these
+        self._scheduled, self._cpu, self._models = _scheduled(tasks), time.process_time(), in_models.seconds
 
-    def end(self, part: str) -> None:
-        """Adds the time since the last call to this part."""
-        now = time.perf_counter()
-        self._seconds[part] += now - self._last
-        self._last = now
-
-    def totals(self) -> dict[str, float]:
-        """The seconds of each part, and of CPU time."""
-        in_envs = self._seconds["simulator"]
-        seeing = min(in_models.seconds - self._models, in_envs)
-        cpu, waited = time.process_time() - self._cpu, 0.0
-        for task, (ran, queued) in _scheduled(self._tasks).items():
+    def totals(self, tasks: Sequence[int] = ()) -> dict[str, float]:
+        """The seconds of each part, and of CPU time. The next rollout's begin now, with these `tasks`."""
+        scheduled, cpu_now, models = _scheduled(tasks), time.process_time(), in_models.seconds
+        in_envs = self.seconds["simulator"]
+        seeing, cpu, waited = min(models - self._models, in_envs), cpu_now - self._cpu, 0.0
+        for task, (ran, queued) in scheduled.items():
             before = self._scheduled.get(task, (ran, queued))
             cpu, waited = cpu + ran - before[0], waited + queued - before[1]
-        parts = {"simulator": in_envs - seeing, "perception": seeing}
-        return self._seconds | parts | {"cpu": cpu, "cpu_wait": waited}
+        totals = self.seconds | {"simulator": in_envs - seeing, "perception": seeing}
+        self.seconds, self._scheduled = dict.fromkeys(SAMPLING, 0.0), scheduled
+        self._cpu, self._models = cpu_now, models
+        return totals | {"cpu": cpu, "cpu_wait": waited}
 
 
 def _scheduled(tasks: Sequence[int]) -> dict[int, tuple[float, float]]:
-    """The seconds that each task has run, if it is another process, and has waited for a core."""
+    """For this thread and each task: the seconds it has run, if in another process, and waited for a core."""
     found = {}
-    for task in tasks:
+    for task in {threading.get_native_id(), *tasks}:
         with suppress(OSError), open(f"/proc/{task}/schedstat", "rb", buffering=0) as file:
             ran, queued, _ = (int(each) / 1e9 for each in file.read(100).split())
             found[task] = (0.0 if os.path.exists(f"/proc/self/task/{task}") else ran), queued
@@ -63,12 +57,12 @@ class TimeSplit:
         return {"cpu_seconds": self._seconds["cpu"], "cpu_wait_seconds": self._seconds["cpu_wait"]}
 
     def add_share(self, spent: Mapping[str, float], share: float) -> None:
-        """Adds the time of a shard that holds this share of the run's envs."""
+        """Adds the time of an async runner that holds this share of the run's envs."""
         for part, seconds in spent.items():
             self._seconds[part] += share * seconds
 
     def add_learning(self, seconds: float) -> None:
-        """Adds learning during which shards were free to sample."""
+        """Adds an update's time beside async sampling. It counts only as far as envs were paused."""
         self._learning_s += seconds
 
     @contextmanager

@@ -1,6 +1,6 @@
-"""What the training loops share: their counters, and the learning of one batch."""
+"""The training loop: each round takes a batch of rollouts, counts it and learns from it."""
 
-from abc import ABC, abstractmethod
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import methodcaller
@@ -11,16 +11,19 @@ from marl.envs.specs.groups import module_id
 from marl.runs.event_log import EventLog
 from marl.runs.results import SamplingSummary
 from marl.sampling.rollout import Rollout, summarise
+from marl.sampling.rollout_buffer import stitched
 from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RngState
 from marl.sampling.timing import TimeSplit
 from marl.training.curriculum import FEWEST_EPISODES, check_goals, reached_goal
 from marl.training.opponent_pool import OpponentPool
 from marl.training.recent_episodes import RecentEpisodes
+from marl.training.rollout_source import RunnerRollouts
 
 STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
 VERSION: Final = "weights_version"  # the rounds of learning behind the weights
+DROPPED: Final = "num_env_steps_dropped"
 Statistics = dict[str, dict[str, float]]  # of the last update, by group
 Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
 
@@ -41,14 +44,20 @@ class Metrics(Protocol):
         """Adds what several runners have logged."""
 
 
-class Loop(ABC):
-    """Samples and learns in rounds."""
+class Loop:
+    """Samples and learns in rounds.
+
+    In lockstep a round ends with both done, even where they overlap. So which weights sampled what never
+    depends on timing, and nothing runs between calls to `run_round`.
+    """
 
     def __init__(
         self, settings: Settings, runners: RunnerPool, learn: Learn, metrics: Metrics, log: EventLog
     ) -> None:
         self._settings, self._runners, self._update = settings, runners, learn
         self._metrics, self._log = metrics, log
+        self._source, self._is_async = RunnerRollouts(settings, runners), settings.sampling == "async"
+        self._unlearned: Rollout | None = None  # counted, and not yet learned from
         self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent = RecentEpisodes(settings.metrics_num_episodes_for_smoothing)
@@ -90,17 +99,34 @@ class Loop(ABC):
             self._log.note("curriculum_stage", f"Stage {self.stage} of the curriculum begins: {goal}.")
         return bool(goal)
 
-    @abstractmethod
     def run_round(self) -> None:
-        """Learns from one batch."""
+        """Learns from one batch. Where sampling overlaps learning, it samples the next one meanwhile."""
+        overlaps = self._settings.overlaps and not self._is_async
+        if self._is_async:
+            self._metrics.log_value(("env_runners", DROPPED), 0, reduce="sum")
+        if self._unlearned is None or not (overlaps or self._is_async):
+            self._sample()
+        if overlaps:
+            self._sample(meanwhile=self._learn)
+        elif self._is_async:
+            start = time.perf_counter()
+            self._learn()
+            self.split.add_learning(time.perf_counter() - start)
+        else:
+            with self.split.timing("learner"):
+                self._learn()
 
     def get_state(self) -> dict[str, Any]:
-        """The counters, the runners' generators, and any curriculum's stage and past policies."""
+        """The counters and the runners' generators, and any stage, past policies and unlearned rollout."""
         state = {"progress": dict(self.counts), "runner_random": dict(self._rngs), "stage": self.stage}
+        if left := self._unlearned:
+            state["unlearned"] = {"streams": left.streams, "steps": left.steps, "version": left.version}
         return state | ({"self_play": self.opponents.get_state()} if self.opponents else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned."""
+        self._source.clear()
+        self._unlearned = self._left_over(state)
         self._rngs = dict(state.get("runner_random", {}))
         ready = [index for index in self._runners.ready() if str(index) in self._rngs]
         self._runners.call({index: methodcaller("set_rng", self._rngs[str(index)]) for index in ready})
@@ -120,6 +146,21 @@ class Loop(ABC):
         streams = {name: stream for name, stream in left["streams"].items() if name not in fixed}
         return Rollout(streams, [], left["steps"], version=left["version"])
 
+    def _sample(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Counts a new batch, and adds it to what awaits learning."""
+        with self._metrics.log_time(("timers", "env_runner_sampling_timer")):
+            received = self._source.next_batch(self.counts[VERSION], self.split, meanwhile)
+        self._metrics.aggregate([each.sample.metrics for each in received], key="env_runners")
+        parts = [self._unlearned] if self._unlearned else []
+        for runner, (rollout, _, rng, _), is_stale in received:
+            self._rngs[str(runner)] = rng
+            self._count(rollout)
+            if is_stale:
+                self._metrics.log_value(("env_runners", DROPPED), rollout.steps, reduce="sum")
+            elif rollout.steps:
+                parts.append(rollout)
+        self._unlearned = stitched(parts) if self._is_async else Rollout.join(parts)
+
     def _count(self, rollout: Rollout) -> None:
         self._recent.add([each for each in (*rollout.failed, *rollout.episodes) if each.stage == self.stage])
         if self.opponents:
@@ -133,7 +174,9 @@ class Loop(ABC):
         log(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
         log(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
 
-    def _learn(self, rollout: Rollout) -> None:
+    def _learn(self) -> None:
+        rollout, self._unlearned = self._unlearned, None
+        assert rollout is not None
         metrics, lag = self._metrics, self.counts[VERSION] - rollout.version
         metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
         with metrics.log_time(("timers", "learner_update_timer")):

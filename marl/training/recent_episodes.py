@@ -9,7 +9,7 @@ from marl.sampling.rollout import Episode
 class RecentEpisodes:
     """The latest whole rounds that hold `fewest` episodes, and the latest episode of every other env.
 
-    A part of a round would be of some runners and envs only, and theirs may differ from the rest.
+    A part of a round would cover only some runners and envs, whose returns may differ from the rest.
     """
 
     def __init__(self, fewest: int) -> None:
@@ -18,7 +18,7 @@ class RecentEpisodes:
         self._latest: dict[tuple[int, int], Episode] = {}
 
     def add(self, episodes: Sequence[Episode]) -> None:
-        """Takes in those that have ended in one round."""
+        """Adds the episodes that have ended in one round."""
         if not episodes:
             return
         self._rounds.append(episodes)
@@ -28,13 +28,13 @@ class RecentEpisodes:
             self._count -= len(self._rounds.popleft())
 
     def episodes(self) -> list[Episode]:
-        """Those that count now."""
+        """The episodes that the metrics cover now."""
         recent = [episode for each in self._rounds for episode in each]
         covered = {episode.env for episode in recent}
         return [*(episode for env, episode in self._latest.items() if env not in covered), *recent]
 
     def clear(self) -> None:
-        """Forgets them all."""
+        """Forgets all the episodes."""
         self._rounds.clear()
         self._latest.clear()
         self._count = 0

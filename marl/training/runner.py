@@ -44,10 +44,14 @@ class PolicyRunner(Runner):
         self._env_arguments = creators.EnvArguments.of(self.settings)
 
     def take_progress(self) -> tuple[int, int, str, bool]:
-        """The steps and episodes since the last call, any reason to recycle it, and whether it is held up."""
+        """The steps and episodes since the last call, any reason to recycle it, and `awaits_restart`."""
         steps, episodes, self._steps, self._episodes = self._steps, self._episodes, 0, 0
-        held_up = steps > 0 and False in self._samplers and self._sampler(evaluation=False).held_up
-        return steps, episodes, self._monitor.recycle_reason if steps else "", held_up
+        return (
+            steps,
+            episodes,
+            self._monitor.recycle_reason if steps else "",
+            steps > 0 and self.awaits_restart,
+        )
 
     def _build_modules(self, team: Team) -> Modules:
         return self._parts.build_modules(team, self.settings, inference_only=True)
@@ -64,7 +68,7 @@ class PolicyRunner(Runner):
         elif self.spec.assignment:  # the trainer packs the creator only for remote runners
             packed = creators.pack(settings.env, folders.all)
         build = partial(creators.build_env, name, packed, arguments)
-        return ProcessOptions(build, env_options=settings.env_options(), foreign=foreign)
+        return ProcessOptions(build, foreign=foreign)
 
     def _build_actor(self, team: Team, seed: int) -> TeamActor:
         settings = self.settings

@@ -22,14 +22,12 @@ from marl.runs.pushing import serve_pushes
 from marl.runs.recorder import Recorder
 from marl.sampling.opponents import Weights, learning_groups
 from marl.sampling.runner import PolicyState
-from marl.training.async_loop import AsyncLoop
 from marl.training.checkpointer import Checkpointer, Saved
 from marl.training.deployment import Deployment, Recipe
 from marl.training.evaluator import Evaluator
 from marl.training.loop import STEPS, VERSION, Loop
 from marl.training.metrics import IterationMetrics
 from marl.training.opponent_pool import OpponentPool
-from marl.training.sync_loop import SyncLoop
 from marl.training.vision_weights import VisionWeights
 
 logger = logging.getLogger("marl")
@@ -81,8 +79,7 @@ class Trainer:
                 )
             for warning in settings.warnings():
                 logger.warning(warning)
-            kind = AsyncLoop if settings.sampling == "async" else SyncLoop
-            self.loop: Loop = kind(settings, self.runners, self.learners.update, self.metrics, self.event_log)
+            self.loop = Loop(settings, self.runners, self.learners.update, self.metrics, self.event_log)
             if settings.self_play and not in_evaluation:
                 groups = [group.name for group in learning_groups(self.team, settings)]
                 self.loop.opponents = OpponentPool(settings.self_play, groups, settings.seed)

@@ -62,7 +62,9 @@ def test_a_batched_env_is_resized_and_stacked_but_its_baselines_see_its_own_fram
             return {"width": lambda seen: np.full((2, 1), seen.obs.shape[3])}
 
     with batch_of(Fading, 2, image_size=[4, 4], frame_stack=2) as batch:
-        step = batch.step_baseline("width", play(batch, 0)[0])
+        play(batch, 0)
+        batch.send_baseline(batch.all_envs, "width")
+        _, step = batch.recv("all")
     assert step.obs_batch.pixels.tolist() == [[[1] * 48 + [12] * 48]] * 2
 
 

@@ -8,7 +8,7 @@ import pytest
 from marl.config.algorithm_settings import PPOSettings
 from marl.config.experiment import load_experiment
 from marl.experiments.bottleneck import explain
-from marl.sampling.timing import PARTS, Laps, TimeSplit
+from marl.sampling.timing import PARTS, RolloutClock, TimeSplit
 
 
 @pytest.mark.parametrize(
@@ -80,10 +80,10 @@ def test_time_in_the_queue_for_a_core_is_not_taken_for_waiting():
     os.sched_setaffinity(0, [min(cores)])
     rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
     try:
-        laps, start = Laps([]), time.perf_counter()
+        clock, start = RolloutClock([]), time.perf_counter()
         while time.perf_counter() < start + 0.5:
             pass
-        spent = laps.totals()
+        spent = clock.totals()
     finally:
         os.sched_setaffinity(0, cores)
         for rival in rivals:

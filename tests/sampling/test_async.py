@@ -14,8 +14,9 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from marl.algorithms.on_policy import OnPolicyLearner
 from marl.errors import ConfigError, EnvError
-from marl.sampling.shards.policy import SharedPolicy
-from marl.sampling.shards.stitching import stitched
+from marl.sampling.acting import TeamActor
+from marl.sampling.rollout_buffer import stitched
+from marl.sampling.stream import Request
 
 SMALL = {"train_batch_size_per_learner": 64, "min_sample_timesteps_per_iteration": 0, "num_epochs": 1}
 
@@ -70,11 +71,11 @@ def test_training_goes_on_past_a_hung_env_whose_stale_steps_are_dropped(envs):
 
 
 def test_a_run_stops_beside_an_env_that_hangs(monkeypatch):
-    monkeypatch.setattr("marl.sampling.shards.sharded_sampler.PAUSE_WAIT_S", 0.5)
+    monkeypatch.setattr("marl.sampling.stream.CLOSE_WAIT_S", 0.5)
     with at_own_pace(2, env_config={"fault": "hang_in_c"}, env_stepping="processes") as trained:
         trained.train()
     assert not survivors([pid for (pid,) in lines("pids.jsonl")], patience_s=0) and not events()
-    assert until(lambda: "marl-shard" not in {each.name for each in threading.enumerate()})
+    assert until(lambda: "marl-stream" not in {each.name for each in threading.enumerate()})
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_an_env_that_hangs_or_crashes_is_restarted_alone(fault, stepping):
             trained.train()
         Path("release").touch()
         worker = trained.env_runner.env.workers[0]
-        while not (worker.env and worker.user_env.taken > 50):
+        while not (worker.env and worker.env.taken > 50):
             trained.train()
     assert [(each["kind"], each["env"]) for each in events()] == [("env_restart", 0)]
 
@@ -107,13 +108,13 @@ def test_a_fault_restarts_one_env_or_ends_the_run():
 
 
 def test_slow_resets_do_not_shrink_a_batch(monkeypatch):
-    monkeypatch.setattr("marl.sampling.shards.shard.LEAST_PATIENCE_S", 0.05)
+    monkeypatch.setattr("marl.envs.vector.pool.LEAST_OVERDUE_S", 0.05)
     with at_own_pace(1, env_config={"reset_s": 0.3}, train_batch_size_per_learner=30) as trained:
         assert trained.train()["env_runners"]["num_env_steps_sampled"] >= 30
 
 
 def test_an_episodes_last_steps_do_not_grow_stale_behind_a_slow_reset(monkeypatch):
-    monkeypatch.setattr("marl.sampling.shards.shard.LEAST_PATIENCE_S", 0.2)
+    monkeypatch.setattr("marl.envs.vector.pool.LEAST_OVERDUE_S", 0.2)
     with at_own_pace(env_config={"seconds": [0.002], "reset_s": 0.7}) as trained:
         while paced.STEPS[0] < 25:
             assert not trained.train()["env_runners"]["num_env_steps_dropped"]
@@ -150,28 +151,20 @@ def test_stitched_fragments_are_the_rows_of_one_long_rollout():
     np.testing.assert_equal(rows([2, 3, 1, 6]), rows([12]))
 
 
-def test_the_policy_serves_whoever_is_ready_in_one_batch():
-    sizes, lock, answers = [], threading.RLock(), {}
-
-    def act(obs_batch, memory, explore):
-        sizes.append(len(memory))
-        return obs_batch.obs, obs_batch.present, memory + 1
-
-    with built(config_for("ppo")) as trained:
-        obs_batch = trained.env_runner.env.reset(np.array([0]), [0])
-    policy = SharedPolicy(act, lock)
-
-    def ask(env):
-        answers[env] = policy.act_together(obs_batch, np.array([env]), None)[2].tolist()
-
-    with lock:
-        threads = [threading.Thread(target=ask, args=[env]) for env in range(3)]
-        for thread in threads:
-            thread.start()
-        until(lambda: len(policy._waiting) == 3)
-    for thread in threads:
-        thread.join()
-    assert sizes == [3] and answers == {0: [1], 1: [2], 2: [3]}
+def test_the_policy_serves_whoever_is_ready_in_one_batch_and_each_env_keeps_its_own_rows():
+    with (
+        mock.patch.object(TeamActor, "act", autospec=True, side_effect=TeamActor.act) as act,
+        at_own_pace(env_config={"seconds": [0.02, 0]}, recurrent=True, max_episode_steps=7) as trained,
+    ):
+        request = Request(100, 60, -1, np.full(4, 30))
+        stream = trained.env_runner.deliver(request).rollout.streams["default_policy"]
+    sizes = {len(call.args[2]) for call in act.call_args_list}
+    assert max(sizes) > 1 and min(sizes) < 4 and stream["acted"].sum() == 100
+    time, acted = np.round(stream["obs"][:, 0, -1] * 10), np.flatnonzero(stream["acted"])
+    assert (time[acted + 1] == time[acted] + 1).all() and time.max() == 7
+    assert (stream["memory"].any((1, 2)) == (time > 0)).all()
+    cues = stream["obs"][acted, :, :4].argmax(-1)
+    np.testing.assert_allclose(stream["reward"][acted, 0], (stream["action"][acted, :, 0] == cues).mean(1))
 
 
 @pytest.mark.parametrize("sampling", ["lockstep", "async"])

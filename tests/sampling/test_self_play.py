@@ -15,7 +15,7 @@ from marl.experiments.matches import play_match
 from marl.runs.checkpoint import Checkpoint
 from marl.sampling.opponents import PastWeights
 from marl.sampling.rollout import Episode
-from marl.sampling.shards.stitching import stitched
+from marl.sampling.rollout_buffer import stitched
 from marl.training.opponent_pool import OpponentPool
 
 WEIGHTS = {"red": {}, "blue": {}}

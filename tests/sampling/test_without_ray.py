@@ -20,8 +20,7 @@ from marl.sampling.acting import TeamActor
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import LocalRunnerPool
 from marl.sampling.spec import RunnerSpec
-from marl.training.loop import STEPS, VERSION
-from marl.training.sync_loop import SyncLoop
+from marl.training.loop import STEPS, VERSION, Loop
 
 GROUP = "default_policy"
 UNHEARD = SimpleNamespace(
@@ -64,7 +63,7 @@ def two_runners(learn, **values):
     pool = LocalRunnerPool(2, lambda index: TableRunner(spec, index, assignment, lambda: False), log)
     try:
         pool.build_envs()
-        yield pool, SyncLoop(settings, pool, learn, UNHEARD, log)
+        yield pool, Loop(settings, pool, learn, UNHEARD, log)
     finally:
         pool.stop()
         assignment.release()

@@ -1,4 +1,4 @@
-"""An env's pictures, packed for the way from its runner."""
+"""Compresses an env's rendered frames, to send them from its runner to the trainer."""
 
 import io
 

@@ -1,1 +1,0 @@
-"""A runner's envs in shards, each with its own sampler and thread."""
