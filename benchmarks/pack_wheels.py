@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = [
     "ray", "gymnasium", "Farama-Notifications", "pettingzoo", "tensorboardX", "dm-tree", "lz4", "ormsgpack",
     "pydantic", "pydantic_core", "annotated-types", "typing-inspection", "typing_extensions",
-    "jsonschema", "jsonschema-specifications", "referencing", "rpds-py",
+    "jsonschema", "jsonschema-specifications", "referencing", "rpds-py", "ruamel.yaml",
 ]  # fmt: skip
 PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux_2_17", "manylinux2014"]
 UNUSED = ("ray/jars/", "ray/dashboard/client/")  # Java's runtime, and the dashboard's pages
