@@ -137,8 +137,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
     def training_step(self) -> None:
         """Runs one round of sampling and learning."""
         self.trainer.training_step()
-        logged, self.trainer.metrics.from_callbacks = self.trainer.metrics.from_callbacks, []
-        self.metrics.aggregate(logged, key="env_runners")
+        self.metrics.aggregate(self.trainer.loop.logged, key="env_runners")
 
     def step(self) -> ResultDict:
         """Runs one iteration, and returns its results. docs/python.md lists them."""
@@ -148,7 +147,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         if custom := logged_by_callbacks(logged | {"evaluation": result.get("evaluation")}):
             result["custom"] = custom
         sampled = result["env_runners"]
-        result |= old_results.episode_results(sampled, sampled.get("num_episodes", 0))
+        result |= old_results.episode_results(sampled, sampled["num_episodes"])
         result["timesteps_total"] = result["num_env_steps_sampled"] = self.env_steps
         result["episodes_total"] = sampled["num_episodes_lifetime"]
         return merge_dicts(logged, result)

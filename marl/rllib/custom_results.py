@@ -7,7 +7,6 @@ from marl.runs.metrics_log import numbers
 from marl.runs.results import SamplingSummary
 
 SECTIONS = ("env_runners", "evaluation", "learners", "timers")
-COUNTERS = ("num_env_steps_sampled", "num_episodes")
 
 
 def logged_by_callbacks(results: Mapping[str, Any]) -> dict[str, float]:
@@ -21,5 +20,5 @@ def logged_by_callbacks(results: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _is_custom(key: str) -> bool:
-    ours = key in SamplingSummary.__annotations__ or key in COUNTERS
-    return not (ours or key in SECTIONS or key.startswith(("episode_reward_", "episodes_this_iter")))
+    is_ours = key in SamplingSummary.__annotations__ or key in SECTIONS
+    return not (is_ours or key.startswith(("episode_reward_", "episodes_this_iter")))

@@ -37,7 +37,9 @@ class SamplingSummary(EpisodeSummary, CpuUse):
     num_env_steps_sampled_lifetime: int
     num_episodes_lifetime: int
     weights_version: int
-    weights_lag: NotRequired[int]
+    weights_lag: int
+    num_env_steps_sampled: int  # in this iteration
+    num_episodes: int  # in this iteration
     num_env_steps_dropped: NotRequired[int]
     reward_per_step: float
 

@@ -1,13 +1,13 @@
 """The training loop: each round takes a batch of rollouts, counts it and learns from it."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from operator import methodcaller
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
 from marl.config.settings import Settings
 from marl.envs.specs.groups import module_id
+from marl.learning.learner import Statistics
 from marl.runs.event_log import EventLog
 from marl.runs.results import SamplingSummary
 from marl.sampling.rollout import Rollout, summarise
@@ -24,24 +24,7 @@ STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
 VERSION: Final = "weights_version"  # the rounds of learning behind the weights
 DROPPED: Final = "num_env_steps_dropped"
-Statistics = dict[str, dict[str, float]]  # of the last update, by group
 Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
-
-
-class Metrics(Protocol):
-    """The part of RLlib's MetricsLogger that the loop uses."""
-
-    def log_value(self, key: tuple[str, ...], value: float, *, reduce: str) -> None:
-        """Adds a value to the iteration's."""
-
-    def log_dict(self, values: Statistics, *, key: str, window: int) -> None:
-        """Adds nested values, of which the latest `window` are averaged."""
-
-    def log_time(self, key: tuple[str, ...]) -> AbstractContextManager[object]:
-        """A context whose duration is added."""
-
-    def aggregate(self, logged: Sequence[Mapping[str, object]], *, key: str) -> None:
-        """Adds what several runners have logged."""
 
 
 class Loop:
@@ -51,11 +34,11 @@ class Loop:
     depends on timing, and nothing runs between calls to `run_round`.
     """
 
-    def __init__(
-        self, settings: Settings, runners: RunnerPool, learn: Learn, metrics: Metrics, log: EventLog
-    ) -> None:
+    def __init__(self, settings: Settings, runners: RunnerPool, learn: Learn, log: EventLog) -> None:
         self._settings, self._runners, self._update = settings, runners, learn
-        self._metrics, self._log = metrics, log
+        self._log = log
+        self.statistics: Statistics = {}  # of each group's latest update
+        self.logged: list[Mapping[str, object]] = []  # by callbacks on the runners, in the latest round
         self._source, self._is_async = RunnerRollouts(settings, runners), settings.sampling == "async"
         self._unlearned: Rollout | None = None  # counted, and not yet learned from
         self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
@@ -69,17 +52,24 @@ class Loop:
     def begin_iteration(self) -> None:
         """Starts the figures that cover one iteration afresh."""
         self.split, self._earned, self._steps_before = TimeSplit(), 0.0, self.counts[STEPS]
+        self._episodes_before, self._dropped, self._largest_lag = self.counts[EPISODES], 0, 0
+        self.statistics = {name: each | {"skipped_updates": 0} for name, each in self.statistics.items()}
 
     def summary(self) -> SamplingSummary:
         """The latest episodes' statistics, and the counters."""
-        return {
+        steps = self.counts[STEPS] - self._steps_before
+        summary: SamplingSummary = {
             **summarise(self._recent.episodes()),
             STEPS: self.counts[STEPS],
             EPISODES: self.counts[EPISODES],
             VERSION: self.counts[VERSION],
-            "reward_per_step": self._earned / max(self.counts[STEPS] - self._steps_before, 1),
+            "num_env_steps_sampled": steps,
+            "num_episodes": self.counts[EPISODES] - self._episodes_before,
+            "weights_lag": self._largest_lag,
+            "reward_per_step": self._earned / max(steps, 1),
             **self.split.cpu_use(),
         }
+        return summary | {DROPPED: self._dropped} if self._is_async else summary
 
     def advance_stage(self) -> bool:
         """Moves a curriculum on, if its stage has met a goal. Returns whether it has."""
@@ -102,8 +92,7 @@ class Loop:
     def run_round(self) -> None:
         """Learns from one batch. Where sampling overlaps learning, it samples the next one meanwhile."""
         overlaps = self._settings.overlaps and not self._is_async
-        if self._is_async:
-            self._metrics.log_value(("env_runners", DROPPED), 0, reduce="sum")
+        self.logged = []
         if self._unlearned is None or not (overlaps or self._is_async):
             self._sample()
         if overlaps:
@@ -148,15 +137,14 @@ class Loop:
 
     def _sample(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Counts a new batch, and adds it to what awaits learning."""
-        with self._metrics.log_time(("timers", "env_runner_sampling_timer")):
-            received = self._source.next_batch(self.counts[VERSION], self.split, meanwhile)
-        self._metrics.aggregate([each.sample.metrics for each in received], key="env_runners")
+        received = self._source.next_batch(self.counts[VERSION], self.split, meanwhile)
+        self.logged += [each.sample.metrics for each in received]
         parts = [self._unlearned] if self._unlearned else []
         for runner, (rollout, _, rng, _), is_stale in received:
             self._rngs[str(runner)] = rng
             self._count(rollout)
             if is_stale:
-                self._metrics.log_value(("env_runners", DROPPED), rollout.steps, reduce="sum")
+                self._dropped += rollout.steps
             elif rollout.steps:
                 parts.append(rollout)
         self._unlearned = stitched(parts) if self._is_async else Rollout.join(parts)
@@ -169,28 +157,24 @@ class Loop:
         self._earned += rollout.reward
         self.counts[STEPS] += rollout.steps
         self.counts[EPISODES] += len(rollout.episodes)
-        log = self._metrics.log_value
-        log(("env_runners", STEPS), rollout.steps, reduce="lifetime_sum")  # RLlib ends an iteration by this
-        log(("env_runners", "num_env_steps_sampled"), rollout.steps, reduce="sum")
-        log(("env_runners", "num_episodes"), len(rollout.episodes), reduce="sum")
 
     def _learn(self) -> None:
         rollout, self._unlearned = self._unlearned, None
         assert rollout is not None
-        metrics, lag = self._metrics, self.counts[VERSION] - rollout.version
-        metrics.log_value(("env_runners", "weights_lag"), lag, reduce="max")
-        with metrics.log_time(("timers", "learner_update_timer")):
-            progress = {key: self.counts[key] for key in (STEPS, EPISODES)} | {"weights_lag": lag}
-            results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
+        lag = self.counts[VERSION] - rollout.version
+        self._largest_lag = max(self._largest_lag, lag)
+        progress = {key: self.counts[key] for key in (STEPS, EPISODES)} | {"weights_lag": lag}
+        results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
         self.counts[VERSION] += 1
         for name, statistics in results.items():
             skipped = int(statistics.pop("skipped_updates"))
-            metrics.log_value(("learners", name, "skipped_updates"), skipped, reduce="sum")
+            kept = self.statistics.setdefault(name, {"skipped_updates": 0})
+            kept["skipped_updates"] += skipped
             if skipped:
                 message = f"Skipped {skipped} of the updates of {name!r}: the loss or its gradient"
                 self._log.note("update_skipped", f"{message} was not finite.", group=name, count=skipped)
             self._note_values(name, statistics)
-        metrics.log_dict(results, key="learners", window=1)
+            kept |= statistics
 
     def _note_values(self, name: str, statistics: dict[str, float]) -> None:
         """Reports values that a learner has found out of range, and again each time that they double."""

@@ -26,7 +26,6 @@ from marl.training.checkpointer import Checkpointer, Saved
 from marl.training.deployment import Deployment, Recipe
 from marl.training.evaluator import Evaluator
 from marl.training.loop import STEPS, VERSION, Loop
-from marl.training.metrics import IterationMetrics
 from marl.training.opponent_pool import OpponentPool
 from marl.training.vision_weights import VisionWeights
 
@@ -64,7 +63,7 @@ class Trainer:
         folders: Folders | None = None,
         in_evaluation: bool = False,
     ) -> None:
-        self.settings, self.metrics = settings, IterationMetrics()
+        self.settings = settings
         self.hooks: Hooks = self  # the RLlib Algorithm puts itself here
         self.recorder: Recorder | None = None
         folders = folders or Folders(*launch_folders())
@@ -79,7 +78,7 @@ class Trainer:
                 )
             for warning in settings.warnings():
                 logger.warning(warning)
-            self.loop = Loop(settings, self.runners, self.learners.update, self.metrics, self.event_log)
+            self.loop = Loop(settings, self.runners, self.learners.update, self.event_log)
             if settings.self_play and not in_evaluation:
                 groups = [group.name for group in learning_groups(self.team, settings)]
                 self.loop.opponents = OpponentPool(settings.self_play, groups, settings.seed)
@@ -120,7 +119,7 @@ class Trainer:
             settings.min_time_s_per_iteration or 0
         ):
             self.hooks.training_step()
-        result = self.metrics.compile()
+        result: dict[str, Any] = {"env_runners": loop.summary(), "learners": loop.statistics}
         if (
             settings.evaluation_interval
             and (progress["training_iteration"] + 1) % settings.evaluation_interval == 0
@@ -128,7 +127,6 @@ class Trainer:
             result["evaluation"] = self.hooks.evaluate()
         progress["training_iteration"] += 1
         progress["time_total_s"] += time.monotonic() - start
-        result["env_runners"] = {**result.get("env_runners", {}), **loop.summary()}
         if settings.curriculum:
             result["curriculum_stage"] = loop.stage
         if loop.opponents:

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from fakes import notes, save_on_cuda
@@ -14,6 +15,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import marl
+from marl.envs.active_pose import ActivePose
 from marl.envs.games import CueMatching
 from marl.errors import ConfigError, PlacementError
 
@@ -42,7 +44,11 @@ def test_they_learn_the_founding_case(stock, steps):
     config.env_runners(num_env_runners=2, num_envs_per_env_runner=2, num_gpus_per_env_runner=0.5)
     with built(marl.stock_config(config, simulated_gpus=1)) as trained:
         while (result := trained.train())["num_env_steps_sampled_lifetime"] < steps:
-            print("RET", result["num_env_steps_sampled_lifetime"], result["env_runners"].get("episode_return_mean"))
+            print(
+                "RET",
+                result["num_env_steps_sampled_lifetime"],
+                result["env_runners"].get("episode_return_mean"),
+            )
         assert result["env_runners"]["episode_return_mean"] > 3 * 7  # random play earns 3 * 2.5
         trainer, *runners = trained.placement()["processes"]
     assert (trainer["envs"], trainer["cuda_visible_devices"]) == (0, "")
@@ -60,16 +66,25 @@ def test_they_learn_the_founding_case(stock, steps):
 
 @pytest.mark.parametrize("stock", [ppo, dqn])
 @pytest.mark.slow
-def test_they_train_on_active_pose(stock):
+def test_they_train_on_active_pose(stock, monkeypatch):
+    rewards, step = [], ActivePose.step
+
+    def noting_rewards(*arguments):
+        rewards.append(np.mean((taken := step(*arguments)).reward))
+        return taken
+
+    monkeypatch.setattr(ActivePose, "step", noting_rewards)
     config = (
         stock().environment("active-pose", env_config={"episode_steps": 20}).env_runners(num_env_runners=0)
     )
     with built(marl.stock_config(config)) as trained:
         before = trained.get_weights()["team"]
         before = {name: array.copy() for name, array in before.items()}
-        assert 0 < trained.train()["env_runners"]["episode_return_mean"] < 3 * 20
+        rewards.clear()  # of the search for masks
+        reported = trained.train()["env_runners"]["episode_return_mean"]
         after = trained.get_weights()["team"]
         (trainer,) = trained.placement()["processes"]
+    assert reported == pytest.approx(3 * np.reshape(rewards, (-1, 20)).sum(1).mean(), rel=1e-4)
     assert any((before[name] != after[name]).any() for name in before)
     assert not survivors([trainer["simulators"][0]["pid"]])
 

@@ -1,9 +1,8 @@
 """Runners, evaluation and the training loop, driven as plain Python. The policy is a table of answers."""
 
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,10 +22,6 @@ from marl.sampling.spec import RunnerSpec
 from marl.training.loop import STEPS, VERSION, Loop
 
 GROUP = "default_policy"
-UNHEARD = SimpleNamespace(
-    **dict.fromkeys(["log_value", "log_dict", "aggregate"], lambda *_, **__: None),
-    log_time=lambda _: nullcontext(),
-)
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +58,7 @@ def two_runners(learn, **values):
     pool = LocalRunnerPool(2, lambda index: TableRunner(spec, index, assignment, lambda: False), log)
     try:
         pool.build_envs()
-        yield pool, Loop(settings, pool, learn, UNHEARD, log)
+        yield pool, Loop(settings, pool, learn, log)
     finally:
         pool.stop()
         assignment.release()
