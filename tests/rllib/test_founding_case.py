@@ -28,8 +28,7 @@ def test_the_founding_case(algorithm):
         if algorithm == "qmix"  # one is enough for RLlib's adapter
         else trainer_for(algorithm, "fakes:Founding", **settings)
     ) as trained:
-        *_, last = (trained.train()["env_runners"] for _ in range(5))
-        print("RET", algorithm, last["episode_return_mean"])
+        *_, last = (trained.train()["env_runners"] for _ in range(10 if algorithm == "ppo" else 4))
         assert last["episode_return_mean"] > 8  # random play earns 2.5
         trainer, *runners = trained.placement()["processes"]
         assert os.environ["CUDA_VISIBLE_DEVICES"] == trainer["cuda_visible_devices"] == ""

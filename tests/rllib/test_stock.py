@@ -37,19 +37,15 @@ def dqn():
     return config.rl_module(model_config=SMALL).debugging(seed=0)
 
 
-@pytest.mark.parametrize(("stock", "steps"), [(ppo, 6000), pytest.param(dqn, 1600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("stock", "steps"), [(ppo, 2400), pytest.param(dqn, 1000, marks=pytest.mark.slow)])
 def test_they_learn_the_founding_case(stock, steps):
     save_on_cuda({"weight": torch.eye(5)}, "reader.pth")
     config = stock().environment("fakes:Founding")
     config.env_runners(num_env_runners=2, num_envs_per_env_runner=2, num_gpus_per_env_runner=0.5)
     with built(marl.stock_config(config, simulated_gpus=1)) as trained:
         while (result := trained.train())["num_env_steps_sampled_lifetime"] < steps:
-            print(
-                "RET",
-                result["num_env_steps_sampled_lifetime"],
-                result["env_runners"].get("episode_return_mean"),
-            )
-        assert result["env_runners"]["episode_return_mean"] > 3 * 7  # random play earns 3 * 2.5
+            pass
+        assert result["env_runners"]["episode_return_mean"] > 3 * 8  # random play earns 3 * 2.5
         trainer, *runners = trained.placement()["processes"]
     assert (trainer["envs"], trainer["cuda_visible_devices"]) == (0, "")
     assert [(each["envs"], len(each["models"]), each["devices"]["policy"]) for each in runners] == [
