@@ -1,7 +1,8 @@
-"""What acts: a group's network, and its way of turning outputs into actions."""
+"""The built-in policies: a group's network, and the rule that turns its outputs into actions."""
 
 import math
 from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,12 +10,11 @@ from torch import Tensor, nn
 
 from marl.algorithms.nn.distributions import (
     FORBIDDEN,
-    Array,
     Categorical,
+    Distribution,
     Gaussian,
     Hybrid,
-    Sample,
-    SquashedGaussian,
+    masked_argmax,
 )
 from marl.algorithms.nn.joint_choices import JointChoices
 from marl.algorithms.nn.networks import (
@@ -25,133 +25,96 @@ from marl.algorithms.nn.networks import (
     start_near_zero,
 )
 from marl.algorithms.nn.normalizers import RewardScale
-from marl.algorithms.nn.small_batches import SmallBatchStep
-from marl.config.algorithm_settings import QSettings
+from marl.algorithms.nn.small_batches import SmallBatchStep, epsilon_greedy, sample_categorical, sample_gaussian
 from marl.config.architecture import Architecture
-from marl.devices.transfer import all_to_host, to_device
-from marl.envs.specs.encoding import random_choices
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
-from marl.sampling.acting import Exploration
-from marl.sampling.batch import Batch, map_columns
+from marl.sampling.acting import Answer, Decision, Exploration, NoiseGenerator, Policy
+from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 
-Distribution = Categorical[Array] | Gaussian[Array] | SquashedGaussian[Array] | Hybrid[Array]
 FIRST_LOG_STD = -0.5
+LOG_STD_BOOST = 3.0  # below FIRST_LOG_STD, the log standard deviation moves 1 + this times as fast
 
 
-class Actor(nn.Module):
-    """A group's policy. Its noise comes from the runner's NumPy generator, so a seed repeats anywhere."""
+class Actor(Policy):
+    """The base of the built-in policies: one network for a group's agents, and a scale for its rewards.
 
-    level: Tensor  # what all the group's values share, with `center_values`
-    samples = False  # whether, restored, it acts by sampling
-    met_masks: Tensor  # above 0 once a mask has forbidden it an action, so that it must not act without
+    To change the network, set `network_class` to a subclass of `SharedNetwork`.
+    """
+
+    network_class: ClassVar[type[SharedNetwork]] = SharedNetwork
+    value_offset: Tensor  # with `center_values`, a scalar that is added to all the group's Q-values
 
     def __init__(
-        self, group: Group, architecture: Architecture, more_outputs: int, joint: JointChoices | None
+        self, group: Group, architecture: Architecture, more_outputs: int = 0, joint: JointChoices | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(group, architecture)
         self.joint = joint
-        self.shape = (1, joint.count) if joint else (group.action_width, max(group.choices, 1))
+        self.shape = (1, joint.count) if joint else (group.action_width, max(group.choices, 1))  # K and A
         outputs, predicted = math.prod(self.shape) + more_outputs, feedback_size(group, architecture)
-        self.network = agent_network(group, outputs, architecture, predicted=predicted)
+        self.network = agent_network(group, outputs, architecture, predicted=predicted, kind=self.network_class)
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
-        self.register_buffer("level", torch.zeros(()))
-        self.register_buffer("met_masks", torch.zeros(()))
-        self._options = int(group.real_actions.sum())
+        self.register_buffer("value_offset", torch.zeros(()))
         for network in self.network.modules():
             if isinstance(network, SharedNetwork):
                 start_near_zero(network.head)
 
-    def update_normalizers(self, stream: Batch[Tensor], rewards_too: bool) -> None:
-        """Updates the normalisers from newly sampled rows."""
-        self.network.update_normalizers(stream)
-        forbids = stream["action_mask"].flatten(-3).sum(-1) < self._options
-        self.met_masks.copy_(self.met_masks.maximum(forbids.any()))
-        if rewards_too:
-            self.reward_scale.update(stream["reward"], stream["acted"])
+    def act(self, obs: Batch[Tensor], memory: Tensor, generator: NoiseGenerator | None) -> Decision:
+        outputs, memory = self.network.step(obs | {"memory": memory})
+        actions, columns = self.choose(self._action_scores(outputs), obs["action_mask"], generator)
+        return Decision(actions, memory, columns)
+
+    def choose(
+        self, scores: Tensor, legal: Tensor, generator: NoiseGenerator | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actions `[B, N, K]` for the network's scores `[B, N, K, A]`, and the columns to store."""
+        if generator is None:
+            return self.distribution(scores, legal).mode(), {}
+        actions, log_prob = self.distribution(scores, legal).sample(generator)
+        return actions, {"log_prob": log_prob}
+
+    def distribution(self, scores: Tensor, legal: Tensor) -> Distribution:
+        """The distribution over actions that scores and a mask `[..., N, K, A]` stand for."""
+        return Categorical(scores, legal)
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         """The network's outputs as a score for each option, `[..., N, K, A]`; FORBIDDEN for illegal ones."""
         return outputs.unflatten(-1, self.shape).where(legal_actions(rows), FORBIDDEN)
 
-    def distribution(self, scores: Array, legal: Array) -> Distribution[Array]:
-        """The distribution over actions that scores and a mask `[..., N, K, A]` stand for."""
-        return Categorical(scores, legal)
+    def update_normalizers(self, stream: Batch[Tensor]) -> None:
+        super().update_normalizers(stream)
+        self.network.update_normalizers(stream)
 
-    @property
-    def is_on_gpu(self) -> bool:
-        """Whether its weights are."""
-        return not self.level.is_cpu
-
-    def start(self, seen: dict[str, np.ndarray], memory: np.ndarray) -> list[Tensor]:
-        """The outputs, the next memory and what exploring reads of the weights. It waits for none of them."""
-        rows = Batch(obs=seen["obs"], pixels=seen["pixels"], present=seen["present"], memory=memory)
-        with torch.inference_mode():
-            tensors = map_columns(lambda array: to_device(torch.from_numpy(array), self.level.device), rows)
-            return [*self.network.step(tensors), self._exploration_weights()]
-
-    def act(
-        self,
-        seen: dict[str, np.ndarray],
-        memory: np.ndarray,
-        explore: Exploration | None,
-        started: list[Tensor] | None = None,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Actions `[E, N, K]`, their log-probabilities and the next memory. Greedy unless `explore`."""
-        present = seen["present"]
-        # Greedy play stays in torch, so that it is the exported policy's to the last bit.
-        if explore and self._small_batch_step and self._small_batch_step.takes(present):
-            outputs, weights = self._small_batch_step(seen["obs"], present), self._exploration_weights()
-        else:
-            *tensors, weights = all_to_host(started or self.start(seen, memory))
-            outputs, memory = (each.numpy() for each in tensors)
-        scores = self._action_scores(outputs)
-        legal = self.joint.mask_array(seen["action_mask"]) if self.joint else seen["action_mask"]
-        if explore is None:
-            actions, log_probs = self.distribution(scores, legal).mode(), np.zeros(present.shape)
-        else:
-            actions, log_probs = self._explore(scores, legal, weights, explore)
-        if self.joint:
-            actions = self.joint.split_array(actions)
-        return actions * present[..., None], log_probs, memory
-
-    def saved_actions(self, outputs: Tensor, legal: Tensor) -> Tensor:
-        """What it chooses outside training, `[B, N, K]`, in torch operations that can be exported."""
-        if self.joint:
-            legal = self.joint.mask(legal)
-        distribution = self.distribution(self._action_scores(outputs), legal)
-        actions = (distribution.perturbed() if self.samples else distribution).mode()
-        return self.joint.split(actions) if self.joint else actions
-
-    @cached_property
-    def _small_batch_step(self) -> SmallBatchStep | None:
-        return SmallBatchStep(self.network) if SmallBatchStep.suits(self.network) else None
-
-    def _action_scores(self, outputs: Array) -> Array:
-        # A dueling head's last output is the same for every action, so it cannot change the choice.
+    def _scores_in_numpy(self, seen: dict[str, np.ndarray]) -> np.ndarray | None:
+        """`_action_scores` of the network's outputs, if the network is plain and the batch is small."""
+        if not (self._numpy_step and self._numpy_step.takes(seen["present"])):
+            return None
+        outputs = self._numpy_step(seen["obs"], seen["present"])
         return outputs[..., : math.prod(self.shape)].reshape(*outputs.shape[:-1], *self.shape)
 
-    def _exploration_weights(self) -> Tensor:
-        """What `_explore` gets, on the host, as `weights`."""
-        return self.level  # which nothing reads
+    @cached_property
+    def _numpy_step(self) -> SmallBatchStep | None:
+        is_built_in = type(self) in (QActor, StochasticActor)  # a subclass may act otherwise
+        return SmallBatchStep(self.network) if is_built_in and SmallBatchStep.suits(self.network) else None
 
-    def _explore(
-        self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
-    ) -> Sample:
-        return self.distribution(scores, legal).sample(explore.rng)
+    def _action_scores(self, outputs: Tensor) -> Tensor:
+        return outputs.unflatten(-1, self.shape)
 
 
 class QActor(Actor):
-    """Acts epsilon-greedily on action values, or on a softmax of them.
+    """Acts epsilon-greedily on Q-values, or on a softmax of them.
 
-    Those leave out the `level`, and their gaps to the best are widened by 1 / (1 - `advantage_learning`).
+    The network's values leave out `value_offset`, and advantage learning stretches their gaps to the best
+    action by 1 / (1 - `advantage_learning`). `true_values` undoes both.
     """
 
+    is_stochastic = False
+    settings: Any  # QSettings
     advantage_learning: Tensor
 
-    def __init__(self, group: Group, architecture: Architecture, settings: QSettings | None = None) -> None:
+    def __init__(self, group: Group, architecture: Architecture) -> None:
         for agent, continuous in zip(group.agents, group.continuous, strict=True):
             if continuous.any():
                 raise ConfigError(
@@ -160,24 +123,46 @@ class QActor(Actor):
                 )
         joint = JointChoices(group) if group.action_width > 1 else None
         super().__init__(group, architecture, int(architecture["dueling"]), joint)
-        self._settings, self._dueling = settings, architecture["dueling"]
+        self._dueling = architecture["dueling"]
         self.register_buffer("advantage_learning", torch.zeros(()))
+
+    def choose(
+        self, scores: Tensor, legal: Tensor, generator: NoiseGenerator | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        legal = self.joint.mask(legal) if self.joint else legal
+        if generator is None or self.settings is None:
+            actions = masked_argmax(scores, legal)
+        else:
+            if temperature := scheduled(self.settings.temperature, generator.env_steps):
+                scores = scores + temperature / (1 - self.settings.advantage_learning) * generator.gumbel(scores)
+            explores = generator.uniform(scores[..., :1]) < self.epsilon(generator.env_steps)
+            # The best of random scores is a uniform choice among the legal actions.
+            actions = masked_argmax(generator.uniform(scores).where(explores, scores), legal)
+        return self.joint.split(actions) if self.joint else actions, {}
+
+    def explore_in_numpy(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration) -> Answer | None:
+        is_plain = self.settings and not self.settings.temperature and not self.joint
+        if not is_plain or (values := self._scores_in_numpy(seen)) is None:
+            return None
+        actions = epsilon_greedy(values, seen["action_mask"], self.epsilon(explore.env_steps), explore.rng)
+        return Answer(actions, memory, {})
 
     def epsilon(self, env_steps: int) -> float:
         """The chance of a random action."""
-        return scheduled(self._settings.epsilon, env_steps) if self._settings else 0.0
+        return scheduled(self.settings.epsilon, env_steps) if self.settings else 0.0
 
-    def true_values(self, scores: Tensor, level_share: float) -> Tensor:
-        """Action values in the env's units of reward, from `scores` and an agent's share of the level."""
+    def true_values(self, scores: Tensor, offset_share: float) -> Tensor:
+        """Q-values in the env's units of reward, from `scores` and an agent's share of `value_offset`."""
         gaps = (scores.amax(-1, keepdim=True) - scores).where(scores > FORBIDDEN, 0)
-        return (scores + self.advantage_learning * gaps + level_share * self.level) * self.reward_scale.size
+        values = scores + self.advantage_learning * gaps + offset_share * self.value_offset
+        return values * self.reward_scale.size
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         rows = self.as_one_choice(rows)
         return super().scores(self.values(outputs, rows), rows)
 
     def as_one_choice(self, rows: Batch[Tensor]) -> Batch[Tensor]:
-        """The rows with masks and any actions over combinations, where an agent makes several choices."""
+        """Where an agent makes several choices, the rows with masks and actions over their combinations."""
         if self.joint is None:
             return rows
         rows = rows | {"action_mask": self.joint.mask(rows["action_mask"])}
@@ -186,7 +171,7 @@ class QActor(Actor):
         return rows
 
     def values(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
-        """Action values `[..., N, A]`, of illegal actions too, for rows `as_one_choice`.
+        """Q-values `[..., N, A]`, of illegal actions too, for rows that `as_one_choice` gave.
 
         With a dueling head (Wang et al. 2016), Q = V + A - mean(A), the mean being over legal actions.
         """
@@ -196,70 +181,71 @@ class QActor(Actor):
             outputs = value + advantage - mean
         return outputs
 
-    def _explore(
-        self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
-    ) -> Sample:
-        if self._settings and (temperature := scheduled(self._settings.temperature, explore.env_steps)):
-            noise = explore.rng.gumbel(size=scores.shape)
-            scores = scores + temperature / (1 - self._settings.advantage_learning) * noise
-        best = Categorical(scores, legal).mode()
-        at_random = explore.rng.random(best.shape) < self.epsilon(explore.env_steps)
-        return np.where(at_random, random_choices(legal, explore.rng), best), np.zeros(scores.shape[:2])
+    def _action_scores(self, outputs: Tensor) -> Tensor:
+        # A dueling head's last output is the same for every action, so it cannot change the choice.
+        return super()._action_scores(outputs[..., :-1] if self._dueling else outputs)
 
 
 class StochasticActor(Actor):
-    """Samples from the distribution that suits the group's actions: categorical, Gaussian or hybrid."""
+    """Samples from the distribution that suits the group's actions: categorical, Gaussian or hybrid.
+
+    The Gaussian has a learned log standard deviation, which does not depend on the observation.
+    """
 
     continuous: Tensor
-    log_std_boost: Tensor
+    log_std_boost: Tensor  # saved with the weights, since the first release trained without it
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
-        super().__init__(group, architecture, more_outputs=0, joint=None)
-        self._has_choices, self._continuous = group.choices > 0, group.continuous
+        super().__init__(group, architecture)
+        self._has_choices = group.choices > 0
         self.register_buffer("continuous", torch.tensor(group.continuous), persistent=False)
         shape = (identities(len(group.agents), architecture), group.action_width)
         self.log_std = None if group.is_discrete else nn.Parameter(torch.full(shape, FIRST_LOG_STD))
-        # At a weight's pace the spread stays wide for long, and clipping then pushes the mean to the bounds.
-        self.register_buffer("log_std_boost", torch.tensor(3.0))
-        starts = np.zeros((len(group.agents), *self.shape), np.float32)
-        for own, agent in zip(starts, group.agents, strict=True):
+        self.register_buffer("log_std_boost", torch.tensor(LOG_STD_BOOST))
+        first_means = np.zeros((len(group.agents), *self.shape), np.float32)
+        for own, agent in zip(first_means, group.agents, strict=True):
             own[: agent.actions.width, 0] = agent.actions.starts()
         heads = [each.head for each in self.network.modules() if isinstance(each, SharedNetwork)]
-        for head, served in zip(heads, np.split(starts, len(heads)), strict=True):
-            head.bias.data += torch.from_numpy(served.mean(0)).flatten()
+        for head, means in zip(heads, np.split(first_means, len(heads)), strict=True):
+            head.bias.data += torch.from_numpy(means.mean(0)).flatten()
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         return super().scores(outputs, rows) if self._has_choices else outputs
 
-    def distribution(self, scores: Array, legal: Array) -> Distribution[Array]:
-        return self._distribution(scores, legal, self._exploration_weights())
-
-    def likelihood(self, outputs: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
-        """The log-probability of each agent's action under the network's `outputs`, and the entropy."""
-        distribution = self.distribution(outputs.unflatten(-1, self.shape), legal_actions(rows))
-        return distribution.likelihood(taken_actions(rows))
-
-    def _exploration_weights(self) -> Tensor:
-        if self.log_std is None:
-            return super()._exploration_weights()
-        return self.log_std + self.log_std_boost * (self.log_std - FIRST_LOG_STD).clamp(max=0)
-
-    def _explore(
-        self, scores: np.ndarray, legal: np.ndarray, weights: Tensor, explore: Exploration
-    ) -> Sample:
-        return self._distribution(scores, legal, weights).sample(explore.rng)
-
-    def _distribution(self, scores: Array, legal: Array, log_std: Tensor) -> Distribution[Array]:
+    def distribution(self, scores: Tensor, legal: Tensor) -> Distribution:
         choices = Categorical(scores, legal)
         if self.log_std is None:
             return choices
-        continuous = self.continuous if isinstance(scores, Tensor) else self._continuous
-        values = Gaussian(scores[..., 0], log_std, continuous)  # the first score is the mean
+        values = Gaussian(scores[..., 0], self._log_std(), self.continuous)  # an entry's first score is its mean
         return Hybrid(choices, values) if self._has_choices else values
+
+    def likelihood(self, outputs: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
+        """The log-probability of each agent's action under the network's `outputs`, and the entropy."""
+        distribution = self.distribution(self._action_scores(outputs), legal_actions(rows))
+        return distribution.likelihood(taken_actions(rows))
+
+    def explore_in_numpy(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration) -> Answer | None:
+        is_hybrid = self._has_choices and self.log_std is not None
+        if is_hybrid or (scores := self._scores_in_numpy(seen)) is None:
+            return None
+        if self._has_choices:
+            actions, log_prob = sample_categorical(scores, seen["action_mask"], explore.rng)
+        else:
+            actions, log_prob = sample_gaussian(scores[..., 0], self._log_std(), self.continuous, explore.rng)
+        return Answer(actions, memory, {"log_prob": log_prob})
+
+    def _log_std(self) -> Tensor:
+        """The parameter, with its distance below the first value stretched.
+
+        It must shrink faster than a weight moves, or clipped samples push the mean to the bounds. A higher
+        learning rate would also let the entropy bonus inflate it as fast, so only this side is boosted.
+        """
+        assert self.log_std is not None
+        return self.log_std + self.log_std_boost * (self.log_std - FIRST_LOG_STD).clamp(max=0)
 
 
 def legal_actions(rows: Batch[Tensor]) -> Tensor:
-    """The mask of legal options, `[..., N, K, A]`. An absent agent may take action 0 alone."""
+    """The mask of legal options, `[..., N, K, A]`. For an absent agent, only option 0 is legal."""
     mask = rows["action_mask"]
     first = torch.arange(mask.shape[-1], device=mask.device) == 0
     return torch.where(rows["present"][..., None, None], mask, first)

@@ -1,157 +1,140 @@
 """A distribution for each kind of action. Shapes: N agents, K entries of an action, A options of a choice.
 
-Runners sample in NumPy, which is quicker on small arrays, and learners score in torch. `mode` takes either
-kind of array, so an exported policy chooses as a greedy runner does. One that samples takes the mode of a
-`perturbed` distribution, which is a sample of the original.
+They differ from torch's in two ways: they take masks and padding, and they draw their noise from a
+`NoiseGenerator`, so that a seed gives the same actions on any device.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-Array = TypeVar("Array", np.ndarray, Tensor)
-Sample = tuple[np.ndarray, np.ndarray]  # actions [E, N, K], and their log-probabilities [E, N]
+from marl.sampling.acting import NoiseGenerator
+
+Sample = tuple[Tensor, Tensor]  # actions [..., N, K], and their log-probabilities [..., N]
 FORBIDDEN = -1e30  # an illegal action's score; finite, so that 0 times it is 0
 
 
+def masked_argmax(scores: Tensor, legal: Tensor) -> Tensor:
+    """The index of the highest of the `legal` scores, along the last axis."""
+    return scores.where(legal, -math.inf).max(-1).indices  # on a short axis, quicker than argmax
+
+
 @dataclass
-class Categorical(Generic[Array]):
+class Categorical:
     """Independent choices, each a softmax over its legal options."""
 
-    scores: Array  # [..., N, K, A]
-    legal: Array  # likewise
+    scores: Tensor  # [..., N, K, A]
+    legal: Tensor  # [..., N, K, A]
 
-    def mode(self) -> Array:
+    def mode(self) -> Tensor:
         """The legal options with the highest scores, `[..., N, K]`."""
-        return _where(self.legal, self.scores, -math.inf).argmax(-1)
+        return masked_argmax(self.scores, self.legal)
 
-    def perturbed(self: "Categorical[Tensor]") -> "Categorical[Tensor]":
-        """With Gumbel noise on its scores."""
-        uniform = torch.rand_like(self.scores).clamp(1e-30, 1 - 1e-7)
-        return replace(self, scores=self.scores - (-uniform.log()).log())
-
-    def sample(self: "Categorical[np.ndarray]", rng: np.random.Generator) -> Sample:
+    def sample(self, generator: NoiseGenerator) -> Sample:
         """Draws actions by the Gumbel-max trick."""
-        scores = np.where(self.legal, self.scores, FORBIDDEN)
-        actions = (scores + rng.gumbel(size=scores.shape)).argmax(-1)
-        options = scores.reshape(actions.size, -1).T.copy()  # NumPy is slow along a short last axis
-        options -= options.max(0)
-        log_probs = options[actions.ravel(), np.arange(actions.size)] - np.log(np.exp(options).sum(0))
-        return actions, log_probs.reshape(actions.shape).sum(-1)
+        log_probs = self._log_probs()
+        actions = (log_probs + generator.gumbel(log_probs)).argmax(-1, keepdim=True)
+        return actions.squeeze(-1), log_probs.gather(-1, actions).sum((-1, -2))
 
-    def likelihood(self: "Categorical[Tensor]", actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of `actions`, and the entropy: `[..., N]`."""
-        log_probs = self.scores.where(self.legal, FORBIDDEN).log_softmax(-1)
+    def likelihood(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of `actions`, and the entropy, both `[..., N]`."""
+        log_probs = self._log_probs()
         chosen = log_probs.gather(-1, actions.unsqueeze(-1))
         return chosen.sum((-1, -2)), -(log_probs.exp() * log_probs).sum((-1, -2))
 
+    def _log_probs(self) -> Tensor:
+        return self.scores.where(self.legal, FORBIDDEN).log_softmax(-1)
+
 
 @dataclass
-class Gaussian(Generic[Array]):
+class Gaussian:
     """Independent continuous values. Samples are stored as drawn; the env gets them clipped to its box."""
 
-    mean: Array  # [..., N, K]
+    mean: Tensor  # [..., N, K]
     log_std: Tensor  # [N or 1, K]
-    continuous: Array  # [N, K]: the entries that count
+    continuous: Tensor  # [N, K]: which entries are continuous values, and not choices or padding
 
-    def mode(self) -> Array:
+    def mode(self) -> Tensor:
         """The means."""
         return self.mean
 
-    def perturbed(self: "Gaussian[Tensor]") -> "Gaussian[Tensor]":
-        """With a sample as its mean."""
-        return replace(self, mean=self.mean + torch.randn_like(self.mean) * self.log_std.exp())
-
-    def sample(self: "Gaussian[np.ndarray]", rng: np.random.Generator) -> Sample:
+    def sample(self, generator: NoiseGenerator) -> Sample:
         """Draws actions as mean + std * noise."""
-        log_std, noise = self.log_std.detach().numpy(), rng.standard_normal(self.mean.shape)
-        log_probs = -(noise**2 + math.log(2 * math.pi)) / 2 - log_std
-        return self.mean + noise * np.exp(log_std), (log_probs * self.continuous).sum(-1)
+        noise = generator.normal(self.mean)
+        log_density = _normal_log_density(noise, self.log_std)
+        return self.mean + noise * self.log_std.exp(), (log_density * self.continuous).sum(-1)
 
-    def likelihood(self: "Gaussian[Tensor]", actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-density of `actions` `[..., N]`, and the entropy, which broadcasts to that."""
+    def likelihood(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-density of `actions` `[..., N]`, and the entropy, which broadcasts to that shape."""
         normal = torch.distributions.Normal(self.mean, self.log_std.exp(), validate_args=False)
         log_probs = normal.log_prob(actions)
         return (log_probs * self.continuous).sum(-1), (normal.entropy() * self.continuous).sum(-1)
 
 
 @dataclass
-class SquashedGaussian(Generic[Array]):
+class SquashedGaussian:
     """Independent continuous values, each the tanh of a Gaussian's (Haarnoja et al. 2018, appendix C)."""
 
-    mean: Array  # [..., N, K], before the tanh
-    spread: Array  # likewise; any number, which a tanh of its own makes a log std from -5 to 1
-    continuous: Array  # [N, K]: the entries that count
+    mean: Tensor  # [..., N, K], before the tanh
+    raw_std: Tensor  # [..., N, K]: any number, which is squashed into a log standard deviation from -5 to 1
+    continuous: Tensor  # [N, K]: which entries are continuous values, and not choices or padding
 
-    def mode(self) -> Array:
+    def mode(self) -> Tensor:
         """The squashed means."""
-        return _tanh(self.mean)
+        return self.mean.tanh()
 
-    def perturbed(self: "SquashedGaussian[Tensor]") -> "SquashedGaussian[Tensor]":
-        """With a sample as its mean."""
-        return replace(self, mean=self.mean + torch.randn_like(self.mean) * self._log_std().exp())
-
-    def sample(self: "SquashedGaussian[np.ndarray]", rng: np.random.Generator) -> Sample:
+    def sample(self, generator: NoiseGenerator) -> Sample:
         """Draws actions. No loss needs their log-probabilities, so those are zero."""
-        drawn = self.mean + rng.standard_normal(self.mean.shape) * np.exp(self._log_std())
-        return np.tanh(drawn), np.zeros(self.mean.shape[:-1])
+        drawn = self.mean + generator.normal(self.mean) * self._log_std().exp()
+        return drawn.tanh(), torch.zeros_like(drawn[..., 0])
 
-    def reparameterized(self: "SquashedGaussian[Tensor]", noise: Tensor) -> tuple[Tensor, Tensor]:
+    def reparameterized(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The actions that standard normal `noise` gives, and each entry's log-density."""
         log_std = self._log_std()
         drawn = self.mean + noise * log_std.exp()
         log_slope = 2 * (math.log(2) - drawn - torch.nn.functional.softplus(-2 * drawn))  # of the tanh
-        log_density = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std - log_slope
-        return drawn.tanh(), log_density * self.continuous
+        return drawn.tanh(), (_normal_log_density(noise, log_std) - log_slope) * self.continuous
 
-    def likelihood(self: "SquashedGaussian[Tensor]", actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Not defined: its entropy has no closed form."""
+    def likelihood(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Not defined, since the entropy has no closed form."""
         raise NotImplementedError
 
-    def _log_std(self) -> Array:
-        return 3 * _tanh(self.spread + 0.7) - 2  # near 0 at first, where the actions are nearly uniform
+    def _log_std(self) -> Tensor:
+        return 3 * (self.raw_std + 0.7).tanh() - 2  # near 0 at first, where the actions are nearly uniform
 
 
 @dataclass
-class Hybrid(Generic[Array]):
-    """Choices beside continuous values.
+class Hybrid:
+    """An action that has both choices and continuous values.
 
     As a choice, a continuous entry has one option, so it adds nothing to the log-probability or entropy.
     """
 
-    choices: Categorical[Array]
-    values: Gaussian[Array] | SquashedGaussian[Array]
+    choices: Categorical
+    values: Gaussian | SquashedGaussian
 
-    def mode(self) -> Array:
+    def mode(self) -> Tensor:
         """Each entry's own mode."""
-        return _where(self.values.continuous, self.values.mode(), self.choices.mode())
+        return self.values.mode().where(self.values.continuous, self.choices.mode())
 
-    def perturbed(self: "Hybrid[Tensor]") -> "Hybrid[Tensor]":
-        """With both parts perturbed."""
-        return Hybrid(self.choices.perturbed(), self.values.perturbed())
-
-    def sample(self: "Hybrid[np.ndarray]", rng: np.random.Generator) -> Sample:
+    def sample(self, generator: NoiseGenerator) -> Sample:
         """Draws the choices, then the values."""
-        choices, choice_log_probs = self.choices.sample(rng)
-        values, value_log_probs = self.values.sample(rng)
-        return np.where(self.values.continuous, values, choices), choice_log_probs + value_log_probs
+        choices, choice_log_probs = self.choices.sample(generator)
+        values, value_log_probs = self.values.sample(generator)
+        return values.where(self.values.continuous, choices), choice_log_probs + value_log_probs
 
-    def likelihood(self: "Hybrid[Tensor]", actions: Tensor) -> tuple[Tensor, Tensor]:
+    def likelihood(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of `actions`, and the entropy, each summed over both parts."""
         discrete = self.choices.likelihood(actions.where(~self.values.continuous, 0).long())
         continuous = self.values.likelihood(actions)
         return discrete[0] + continuous[0], discrete[1] + continuous[1]
 
 
-def _tanh(values: Array) -> Array:
-    return values.tanh() if isinstance(values, Tensor) else np.tanh(values)
+Distribution = Categorical | Gaussian | SquashedGaussian | Hybrid
 
 
-def _where(condition: Array, chosen: Array, other: Array | float) -> Array:
-    if isinstance(chosen, Tensor):
-        return torch.where(condition, chosen, other)
-    return np.where(condition, chosen, other)
+def _normal_log_density(noise: Tensor, log_std: Tensor) -> Tensor:
+    """log N(x; mean, std) at x = mean + std * noise."""
+    return -(noise.square() + math.log(2 * math.pi)) / 2 - log_std

@@ -7,25 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.nn.actors import Actor
 from marl.algorithms.nn.networks import SharedNetwork
 from marl.envs.specs.groups import Group, Team
+from marl.sampling.acting import NoiseGenerator, Policy
 from marl.sampling.batch import Batch, map_columns
 
 
 class ExportedTeam(nn.Module):
     """From the team's arrays `[B, N, ...]` to the env's own actions `[B, N, K]`, and any next memory.
 
-    Absent agents, and groups that a script or chance played, get zeros. It modifies the actors.
+    Absent agents, and groups that a script or chance played, get zeros. The actors' GRUs are replaced in place.
     """
 
-    actors: Sequence[Actor]
+    actors: Sequence[Policy]
 
-    def __init__(self, team: Team, actors: Mapping[str, Actor]) -> None:
+    def __init__(self, team: Team, actors: Mapping[str, Policy]) -> None:
         super().__init__()
         self._team, self._groups = team, [team.group(name) for name in actors]
         self.add_module("actors", nn.ModuleList(actors.values()))
-        self.decoders = nn.ModuleList(map(_Decoder, self._groups))
+        self.spaces = nn.ModuleList(map(_ActionSpaces, self._groups))
         self._memory_size = max(actor.memory_size for actor in actors.values())
         self._dtype = torch.int64 if all(group.is_discrete for group in self._groups) else torch.float32
         for network in self.modules():
@@ -63,10 +63,12 @@ class ExportedTeam(nn.Module):
             rows["action_mask"] = action_mask
         actions = list(present.new_zeros(*present.shape, width, dtype=self._dtype).unbind(1))
         memories = list(rows["memory"].unbind(1))
-        for group, actor, decode in zip(self._groups, self.actors, self.decoders, strict=True):
+        for group, actor, spaces in zip(self._groups, self.actors, self.spaces, strict=True):
             own = map_columns(itemgetter((slice(None), group.index)), rows)
-            outputs, memory = actor.network.step(own | {"memory": own["memory"][..., : actor.memory_size]})
-            chosen = decode(actor, outputs, own.get("action_mask")).to(self._dtype)
+            own["action_mask"] = spaces.legal(own)
+            memory = own.pop("memory")[..., : actor.memory_size]
+            chosen, memory, _ = actor.act(own, memory, NoiseGenerator() if actor.samples else None)
+            chosen = spaces(chosen).to(self._dtype)
             chosen = nn.functional.pad(chosen * own["present"].unsqueeze(-1), (0, width - group.action_width))
             for member, slot in enumerate(group.slots):
                 actions[slot] = chosen[:, member]
@@ -77,8 +79,8 @@ class ExportedTeam(nn.Module):
         return {"actions": torch.stack(actions, 1)} | remembered
 
 
-class _Decoder(nn.Module):
-    """From a group's outputs to its agents' own actions."""
+class _ActionSpaces(nn.Module):
+    """The action spaces of a group's agents, as tensors."""
 
     real: Tensor
     ranges: Tensor
@@ -91,12 +93,17 @@ class _Decoder(nn.Module):
         self.register_buffer("ranges", torch.tensor(ranges))
         self.register_buffer("real", torch.tensor(group.real_actions))
 
-    def forward(self, actor: Actor, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        """The actions `[B, N, K]`, in the env's own ranges."""
+    def legal(self, rows: Batch[Tensor]) -> Tensor:
+        """The group's mask `[B, N, K, A]`, cut from the team's, with padding forbidden."""
         width, choices = self.real.shape[1:]
-        legal = mask[:, :, :width, :choices] & self.real if mask is not None and choices else self.real
+        if "action_mask" in rows and choices:
+            return rows["action_mask"][:, :, :width, :choices] & self.real
+        return self.real.expand(rows["present"].shape[0], -1, -1, -1)
+
+    def forward(self, actions: Tensor) -> Tensor:
+        """A policy's actions `[B, N, K]`, scaled and clipped to the env's own ranges."""
         centre, scale, low, high = self.ranges
-        return torch.minimum(torch.maximum(centre + scale * actor.saved_actions(outputs, legal), low), high)
+        return torch.minimum(torch.maximum(centre + scale * actions, low), high)
 
 
 class _GruStep(nn.Module):

@@ -13,10 +13,10 @@ MAX_COMBINATIONS = 4096
 
 
 class JointChoices(nn.Module):
-    """Maps K choices of A options each to one of J combinations, and back. The last counts fastest."""
+    """Maps K choices of A options each to one of J combinations, and back. The last choice varies fastest."""
 
-    options: Tensor  # [N, K, J]: each combination's
-    real: Tensor  # [N, 1, J]: those that are not padding
+    options: Tensor  # [N, K, J]: the option of each choice in each combination
+    real: Tensor  # [N, 1, J]: the combinations that are not padding
     strides: Tensor  # [N, K]
 
     def __init__(self, group: Group) -> None:
@@ -30,10 +30,8 @@ class JointChoices(nn.Module):
                 f"{MAX_COMBINATIONS:,}, but the group {group.name!r} has {self.count:,}. Use ppo or mappo."
             )
         strides, joint = np.array(totals)[:, None] // counts.cumprod(1), np.arange(self.count)
-        # Acting chooses in NumPy, on the CPU.
-        self._options = joint // strides[..., None] % counts[..., None]
-        self._real = joint < np.array(totals)[:, None, None]
-        for name, array in (("options", self._options), ("real", self._real), ("strides", strides)):
+        options, real = joint // strides[..., None] % counts[..., None], joint < np.array(totals)[:, None, None]
+        for name, array in (("options", options), ("real", real), ("strides", strides)):
             self.register_buffer(name, torch.tensor(array), persistent=False)
 
     def mask(self, mask: Tensor) -> Tensor:
@@ -48,11 +46,3 @@ class JointChoices(nn.Module):
         """The actions `[B, N, K]` of a combination `[B, N, 1]`."""
         options = self.options.expand(joint.shape[0], -1, -1, -1)
         return options.gather(-1, joint.expand(-1, -1, options.shape[2]).unsqueeze(-1)).squeeze(-1)
-
-    def mask_array(self, mask: np.ndarray) -> np.ndarray:
-        """As `mask`, in NumPy, for `[E, N, K, A]`."""
-        return np.take_along_axis(mask, self._options[None], -1).all(-2, keepdims=True) & self._real
-
-    def split_array(self, joint: np.ndarray) -> np.ndarray:
-        """As `split`, in NumPy."""
-        return np.take_along_axis(self._options[None], joint[..., None], -1)[..., 0]

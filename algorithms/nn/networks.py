@@ -35,10 +35,11 @@ class Feedback(nn.Module):
 
 
 class SharedNetwork(nn.Module):
-    """One network for all agents, from each one's own observations, and any memory, to `outputs` numbers.
+    """One network for all agents, which maps each one's observation and any memory to `outputs` numbers.
 
-    It also reads `extra` inputs from `rows["extra"]`, and `common` from `rows["common"]`. It makes
-    `predicted` predictions, and reads them back before its last layer.
+    A subclass may override `features` to let the agents see each other. A critic has more inputs: `extra`
+    numbers for each agent in `rows["extra"]`, and `common` numbers for all in `rows["common"]`. With
+    `predicted` above 0, it predicts that many numbers and feeds them back in before its last layer.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class SharedNetwork(nn.Module):
 
     @property
     def reads_state(self) -> bool:
-        """Whether its last inputs are `common` ones."""
+        """Whether it has `common` inputs, which come last."""
         return self._common > 0
 
     def update_normalizers(self, stream: Batch[Tensor]) -> None:
@@ -79,12 +80,13 @@ class SharedNetwork(nn.Module):
 
     def step(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
         """The outputs and the next memory, for one step `[B, N, ...]`."""
-        features, memory, present = self._features(rows), rows["memory"], rows["present"]
+        features, memory = self.features(rows), rows["memory"]
         if self.gru is not None:
-            updated = self.gru(features[None], memory.flatten(0, 1)[None].contiguous())[1].view(memory.shape)
-            memory = updated.where(present.unsqueeze(-1), memory)  # an absent agent's stays as it is
-            features = features + memory.flatten(0, 1)
-        return self._outputs(features).view(*present.shape, -1), memory
+            inputs, state = (each.flatten(0, 1)[None].contiguous() for each in (features, memory))
+            updated = self.gru(inputs, state)[1].view(memory.shape)
+            memory = updated.where(rows["present"].unsqueeze(-1), memory)  # an absent agent's stays as it is
+            features = features + memory
+        return self._outputs(features), memory
 
     def forward(self, rows: Batch[Tensor]) -> Tensor:
         """The outputs `[B, T, N, outputs]` for windows of a stream."""
@@ -92,32 +94,31 @@ class SharedNetwork(nn.Module):
 
     def with_features(self, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
         """The outputs, and the last layer's inputs."""
-        features, present = self._features(rows), rows["present"]
+        features = self.features(rows)
         if self.gru is not None:
-            inputs = features.view(*present.shape, -1)
             fresh = rows.get("fresh_on_host", rows["fresh"])
-            memories = unroll(self.gru, inputs, rows["memory"], fresh, present)
-            features = features + memories.view_as(features)
-        return self._outputs(features).view(*present.shape, -1), features.view(*present.shape, -1)
+            features = features + unroll(self.gru, features, rows["memory"], fresh, rows["present"])
+        return self._outputs(features), features
 
     def predictions(self, features: Tensor) -> Tensor:
-        """What it feeds back, from the `features` that `with_features` gives."""
+        """The predictions that it feeds back, from the `features` that `with_features` gives."""
         assert self.feedback is not None
         return self.feedback.predict(features)
 
     def _outputs(self, features: Tensor) -> Tensor:
         return self.head(features if self.feedback is None else self.feedback(features))
 
-    def _features(self, rows: Batch[Tensor]) -> Tensor:
-        """One row for each agent in each step."""
+    def features(self, rows: Batch[Tensor]) -> Tensor:
+        """The last hidden layer `[..., N, F]`, before any GRU. Both acting and learning call it."""
         inputs = self.encoder(rows["obs"], rows["pixels"], rows.get("seen", rows["present"]))
         if self._extra:
             inputs = torch.cat([inputs, rows["extra"]], -1)
         weight, bias = self.first.weight, self.first.bias + self.identity
-        if self._common:  # once for all agents, or a state that grows with them would cost their square
+        if self._common:  # computed once for all agents: a joined state would otherwise cost N squared
             weight, shared = weight.split([inputs.shape[-1], self._common], 1)
             bias = bias + nn.functional.linear(rows["common"], shared).unsqueeze(-2)
-        return self.rest((nn.functional.linear(inputs, weight) + bias).flatten(0, -2))
+        hidden = nn.functional.linear(inputs, weight) + bias
+        return self.rest(hidden.flatten(0, -2)).view(*hidden.shape[:-1], -1)
 
 
 class SeparateNetworks(nn.Module):
@@ -160,7 +161,7 @@ class SeparateNetworks(nn.Module):
         return torch.cat(outputs, -2), torch.cat(features, -2)
 
     def predictions(self, features: Tensor) -> Tensor:
-        """What each feeds back, from the `features` that `with_features` gives."""
+        """The predictions that each network feeds back, from the `features` that `with_features` gives."""
         pairs = zip(self.members, features.split(1, -2), strict=True)
         return torch.cat([member.predictions(own) for member, own in pairs], -2)
 
@@ -196,7 +197,7 @@ def feedback_size(group: Group, architecture: Architecture) -> int:
 
 
 def activation_of(architecture: Architecture) -> NormalizedActivation:
-    """What follows a hidden layer."""
+    """The activation of a hidden layer, with LayerNorm if that is on."""
     return NormalizedActivation(architecture["fcnet_activation"], architecture.get("layer_norm", False))
 
 
@@ -207,7 +208,7 @@ def identities(agents: int, architecture: Architecture) -> int:
 
 @torch.no_grad()
 def start_near_zero(layer: nn.Linear, outputs: int | None = None) -> None:
-    """Shrinks a layer's first `outputs`: random ones would bias a policy, or long drown rare rewards."""
+    """Scales a layer's first `outputs` to near 0. Random ones would bias a policy, or hide rare rewards."""
     layer.weight[:outputs] *= 0.01
     layer.bias[:outputs] = 0
 
@@ -219,9 +220,12 @@ def agent_network(
     extra: int = 0,
     common: int = 0,
     predicted: int = 0,
+    kind: type[SharedNetwork] = SharedNetwork,
 ) -> SharedNetwork | SeparateNetworks:
     """The network of a group's agents, shared or separate as `share_weights` says."""
-    kind = SharedNetwork if architecture["share_weights"] else SeparateNetworks
-    return kind(
-        [agent.observation for agent in group.agents], outputs, architecture, extra, common, predicted
-    )
+    arguments = [agent.observation for agent in group.agents], outputs, architecture, extra, common, predicted
+    if architecture["share_weights"]:
+        return kind(*arguments)
+    if kind is not SharedNetwork:
+        raise ConfigError(f"{kind.__name__} is one network for all of a group's agents. Set share_weights=true.")
+    return SeparateNetworks(*arguments)

@@ -1,18 +1,22 @@
-"""A plain network's acting step in NumPy.
+"""Exploring with a plain policy in NumPy, which on a few rows takes half of torch's time.
 
-On a few rows torch's own cost is most of a step, and each of its operations gives up the GIL.
+Each of torch's operations also releases the GIL, and beside busy env threads it is slow to get back. The
+functions here draw the same noise as the policies' torch code, so the actions are equal up to rounding.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor, nn
 
+from marl.algorithms.nn.distributions import FORBIDDEN
 from marl.algorithms.nn.encoders import Encoder
 from marl.algorithms.nn.networks import SharedNetwork
 from marl.algorithms.nn.normalizers import KNEE, NormalizedActivation
 
-MOST_VALUES = 2**13  # in a hidden layer, over all the rows; above this torch is quicker
+Sample = tuple[np.ndarray, np.ndarray]  # actions [E, N, K], and their log-probabilities [E, N]
+MOST_VALUES = 2**15  # in a hidden layer, over all the rows; above this torch is quicker
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda values: np.maximum(values, 0),
     "tanh": np.tanh,
@@ -22,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class SmallBatchStep:
-    """Gives what `SharedNetwork.step` gives, up to rounding. It reads the network's own memory."""
+    """Gives what `SharedNetwork.step` gives, up to rounding. Its arrays are views of the network's weights."""
 
     def __init__(self, network: nn.Module) -> None:
         assert isinstance(network, SharedNetwork) and isinstance(network.encoder, Encoder)
@@ -68,6 +72,29 @@ class SmallBatchStep:
                 values /= np.sqrt(np.vecdot(values, values) / values.shape[1] + 1e-5)[:, None]
             values = ACTIVATIONS[activation.name](values) @ weight + bias
         return values.reshape(*present.shape, -1)
+
+
+def epsilon_greedy(values: np.ndarray, legal: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    """As `QActor.choose`, for one choice and no temperature."""
+    explores = rng.random((*values.shape[:-1], 1)) < epsilon
+    return np.where(legal, np.where(explores, rng.random(values.shape), values), -np.inf).argmax(-1)
+
+
+def sample_categorical(scores: np.ndarray, legal: np.ndarray, rng: np.random.Generator) -> Sample:
+    """As `Categorical.sample`."""
+    scores = np.where(legal, scores, FORBIDDEN)
+    actions = (scores + rng.gumbel(size=scores.shape)).argmax(-1)
+    options = scores.reshape(actions.size, -1).T.copy()  # NumPy is slow along a short last axis
+    options -= options.max(0)
+    log_probs = options[actions.ravel(), np.arange(actions.size)] - np.log(np.exp(options).sum(0))
+    return actions, log_probs.reshape(actions.shape).sum(-1)
+
+
+def sample_gaussian(mean: np.ndarray, log_std: Tensor, continuous: Tensor, rng: np.random.Generator) -> Sample:
+    """As `Gaussian.sample`."""
+    noise = rng.standard_normal(mean.shape)
+    log_density = -(noise**2 + math.log(2 * math.pi)) / 2 - _view(log_std)
+    return mean + noise * np.exp(_view(log_std)), (log_density * _view(continuous)).sum(-1)
 
 
 def _view(tensor: Tensor) -> np.ndarray:

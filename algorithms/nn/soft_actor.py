@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from marl.algorithms.nn.actors import Actor, Distribution, legal_actions
-from marl.algorithms.nn.distributions import FORBIDDEN, Array, Categorical, Hybrid, SquashedGaussian
+from marl.algorithms.nn.actors import Actor, legal_actions
+from marl.algorithms.nn.distributions import FORBIDDEN, Categorical, Distribution, Hybrid, SquashedGaussian
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
@@ -14,7 +14,7 @@ from marl.sampling.batch import Batch
 
 
 class Draw(NamedTuple):
-    """An action for each agent, through whose continuous values a gradient passes."""
+    """A sampled action for each agent. Its continuous values are reparameterised, so they carry a gradient."""
 
     action: Tensor  # [..., N, K, A], as a critic takes it
     log_probs: Tensor  # [..., N, K, A], of each choice's options
@@ -34,40 +34,35 @@ class SoftActor(Actor):
                     f"MASAC needs bounds on continuous actions, but those of {agent.name} have none. Give "
                     "its Box a finite `low` and `high`, or use ppo or mappo."
                 )
-        spreads = 0 if group.is_discrete else 1  # an entry's last score is then its log std
-        super().__init__(group, architecture, spreads * group.action_width, joint=None)
-        self._options, self._has_choices, self._continuous = (
-            self.shape[1],
-            group.choices > 0,
-            group.continuous,
-        )
-        self.shape = (group.action_width, self._options + spreads)
+        stds = 0 if group.is_discrete else 1  # after an entry's options comes a score for its standard deviation
+        super().__init__(group, architecture, more_outputs=stds * group.action_width)
+        self._options, self._has_choices, self._has_values = self.shape[1], group.choices > 0, stds > 0
+        self.shape = (group.action_width, self._options + stds)
         self.register_buffer("continuous", torch.tensor(group.continuous), persistent=False)
 
     def scores(self, outputs: Tensor, rows: Batch[Tensor]) -> Tensor:
         scores = self._action_scores(outputs)[..., : self._options]
         return scores.where(legal_actions(rows), FORBIDDEN) if self._has_choices else scores
 
-    def distribution(self, scores: Array, legal: Array) -> Distribution[Array]:
+    def distribution(self, scores: Tensor, legal: Tensor) -> Distribution:
         choices = Categorical(scores[..., : self._options], legal)
-        if not self._continuous.any():
+        if not self._has_values:
             return choices
-        continuous = self.continuous if isinstance(scores, Tensor) else self._continuous
-        values = SquashedGaussian(scores[..., 0], scores[..., -1], continuous)
+        values = SquashedGaussian(scores[..., 0], scores[..., -1], self.continuous)
         return Hybrid(choices, values) if self._has_choices else values
 
     def encode(self, rows: Batch[Tensor]) -> Tensor:
-        """The actions that were taken, or for an agent that waits its last, as a critic takes them."""
+        """The stored actions in the critic's form `[..., N, K, A]`. A waiting agent keeps its last action."""
         known = rows.get("seen", rows["present"]) & (rows["acted"] | ~rows["present"])
         return self._one_hot(rows["action"].where(known.unsqueeze(-1), 0)) * known[..., None, None]
 
     def draw(self, outputs: Tensor, rows: Batch[Tensor]) -> Draw:
-        """New actions for the agents present, from the rows' uniform `noise`."""
+        """Samples new actions for the agents present, by inverting the CDF at the rows' uniform `noise`."""
         noise, present = rows["noise"], rows["present"].unsqueeze(-1)
         log_probs = self.scores(outputs, rows).log_softmax(-1)
         action = (log_probs.detach().exp().cumsum(-1)[..., :-1] < noise.unsqueeze(-1)).sum(-1)
         log_density = torch.zeros_like(noise)
-        if self._continuous.any():
+        if self._has_values:
             scores = self._action_scores(outputs)
             values = SquashedGaussian(scores[..., 0], scores[..., -1], self.continuous)
             drawn, log_density = values.reparameterized(torch.special.ndtri(noise))

@@ -66,7 +66,7 @@ class LineUps:
                 rows, slots, size = np.array(envs)[:, None], group.slots, actor.memory_size
                 requests.append(Request(actor, seen, memory[rows, slots, :size], explore))
                 places.append((rows, slots, group.action_width, size))
-        for (rows, slots, width, size), (own, _, kept) in zip(places, act_together(requests), strict=True):
+        for (rows, slots, width, size), (own, kept, _) in zip(places, act_together(requests), strict=True):
             actions[rows, slots, :width], remembered[rows, slots, :size] = own, kept
 
 
