@@ -15,11 +15,11 @@ def _count(mask: Tensor, values: Tensor) -> Tensor:
     return mask.expand_as(values).sum(dtype=values.dtype).clamp_(min=1)
 
 
-def borrowed_values(values: Tensor, present: Tensor) -> Tensor:
-    """For each absent agent, the mean of the `values` `[..., N]` of those present; 0 for the others.
+def teammates_mean(values: Tensor, present: Tensor) -> Tensor:
+    """For each absent agent, the mean of the `values` `[..., N]` of those present. It is 0 for the others.
 
-    An independent learner's value rests on that. On its own it no longer sees the episode go on, so its
-    value would drift from theirs, and could make a death look better than it is.
+    An independent learner cannot see the episode go on while it is absent. Its own value would drift from its
+    teammates', and could make a death look better than it is.
     """
     mean = values.where(present, 0).sum(-1, keepdim=True) / present.sum(-1, keepdim=True).clamp(min=1)
     return mean.where(~present, 0)
@@ -33,7 +33,7 @@ def lambda_returns(
     gamma: float,
     lambda_: float | Tensor,
 ) -> Tensor:
-    """TD(lambda) targets (Sutton and Barto 2018, eq. 12.18). Less the values, they are GAE's advantages.
+    """TD(lambda) targets (Sutton and Barto 2018, eq. 12.18). Subtracting the values gives GAE's advantages.
 
         G_t = r_t + gamma * ((1 - lambda) * V_{t+1} + lambda * G_{t+1})
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from marl.algorithms.nn.actors import Actor, QActor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
-from marl.algorithms.restoring import ACTORS, blank_actor, restore_actor
+from marl.algorithms.restoring import blank_actor, restore_actor
 from marl.algorithms.widening import Widening
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
+from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch
 
 # RLModule's constructor warns of its own use of a deprecated class, once a process. This marks it as given.
@@ -49,12 +50,12 @@ class GroupModule(TorchRLModule):
         if not isinstance(self.objective, Objective | None):
             raise ConfigError("An algorithm's objective must extend one of those in marl.algorithms.parts.")
 
-    def actor_with(self, weights: Mapping[str, np.ndarray]) -> Actor:
+    def actor_with(self, weights: Mapping[str, np.ndarray]) -> Policy:
         """Another actor of this group, with other weights."""
         with torch.random.fork_rng([]):  # in local mode the generator is the learner's too
             actor = self._new_actor()
         load_weights(actor, weights, "actor.")
-        return actor.to(self.actor.level.device)
+        return actor.to(self.actor.met_masks.device)
 
     def trained_names(self) -> list[str]:
         """The names of the parameters that take a gradient."""
@@ -75,11 +76,10 @@ class GroupModule(TorchRLModule):
         except ValueError as error:
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 
-    def _new_actor(self) -> Actor:
-        kind, architecture = self.model_config["parts"].actor, self.settings.architecture()
-        if kind == "q":
-            return QActor(self.group, architecture, self.settings)
-        return ACTORS[kind](self.group, architecture)
+    def _new_actor(self) -> Policy:
+        actor = self.model_config["parts"].policy(self.group, self.settings.architecture())
+        actor.settings = self.settings
+        return actor
 
     def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
         """For RLlib's `forward_inference`: scores `[B, N, K * A]` for `obs` `[B, N, D]`.
@@ -95,9 +95,12 @@ class GroupModule(TorchRLModule):
             "memory": batch.get("state_in", obs.new_zeros(*shape, self.actor.memory_size)),
         }
         rows = defaults | batch
+        if not isinstance(self.actor, Actor):  # a user's policy may have no scores
+            decision = self.actor.act(rows, rows["memory"], None)
+            return {"actions": decision.actions, "state_out": decision.memory}
         outputs, memory = self.actor.network.step(rows)
         scores = self.actor.scores(outputs, rows).flatten(2)
         if isinstance(self.actor, QActor):
-            level_share = {None: 1, "vdn": 1 / len(group.agents)}.get(self.settings.chosen_mixer, 0)
-            scores = self.actor.true_values(scores, level_share)
+            offset_share = {None: 1, "vdn": 1 / len(group.agents)}.get(self.settings.chosen_mixer, 0)
+            scores = self.actor.true_values(scores, offset_share)
         return {"action_dist_inputs": scores, "state_out": memory}

@@ -8,6 +8,7 @@ from typing import Any
 
 import marl.algorithms
 from marl.algorithms.module import GroupModule
+from marl.algorithms.nn.actors import QActor
 from marl.algorithms.objectives.base import Objective
 from marl.algorithms.restoring import ACTORS
 from marl.config.algorithm_settings import SETTINGS, QSettings
@@ -18,6 +19,7 @@ from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
 from marl.rllib.learner import TeamLearner
 from marl.rllib.module_spec import Parts
+from marl.sampling.acting import Policy
 
 
 def register_algorithm(
@@ -25,15 +27,25 @@ def register_algorithm(
     *,
     based_on: str | type[TeamAlgorithm] | None = None,
     settings: type[Settings] | None = None,
-    actor: str | None = None,
+    actor: str | type[Policy] | None = None,
     objective: Callable[..., Objective] | None = None,
     learner: type[TeamLearner] | None = None,
     description: str = "",
 ) -> type[TeamAlgorithm]:
-    """A new Algorithm, which files name as `module:name`. It takes missing parts from `based_on`.
+    """Makes a new algorithm, which an experiment file names as `module:name`.
 
-    `objective(actor, group, settings)` makes the loss and its networks, and `learner` schedules the updates.
-    `actor` is `q`, `stochastic` or `soft`, so a policy loads without your code.
+    Args:
+        name: Letters, digits and underscores.
+        based_on: An algorithm, or the name of a built-in one, that supplies the parts that are not given.
+        settings: The class of its settings.
+        actor: `"q"`, `"stochastic"`, `"soft"`, or your own subclass of `Policy`. The first three load
+            without your code.
+        objective: Makes the loss and its networks, as `objective(actor, group, settings)`.
+        learner: The class that schedules the updates.
+        description: The new class's docstring.
+
+    Returns:
+        A subclass of RLlib's `Algorithm`.
     """
     module = sys._getframe(1).f_globals["__name__"]
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name)):
@@ -42,6 +54,8 @@ def register_algorithm(
         raise ConfigError(f"{name!r} is one of marl's own algorithms. Choose another name.")
     given: dict[str, Any] = {"settings": settings, "actor": actor, "objective": objective, "learner": learner}
     inherited = _base(based_on).config_class.parts._asdict() if based_on else {}
+    if actor is not None:
+        given["actor"], inherited["policy"] = _named_policy(actor)
     chosen = inherited | {key: part for key, part in given.items() if part is not None}
     if missing := [key for key in given if key not in chosen]:
         raise ConfigError(f"register_algorithm({name!r}) needs `based_on`, or else {', '.join(missing)}.")
@@ -70,11 +84,23 @@ def _base(based_on: object) -> type[TeamAlgorithm]:
     return based_on
 
 
-def _check(parts: Parts) -> None:
-    if parts.actor not in ACTORS:
+def _named_policy(actor: object) -> tuple[str, type[Policy]]:
+    if isinstance(actor, type) and issubclass(actor, Policy):
+        return next((name for name, kind in ACTORS.items() if kind is actor), actor.__name__), actor
+    if not (isinstance(actor, str) and actor in ACTORS):
         raise ConfigError(
-            f"actor is one of {', '.join(ACTORS)}; not {parts.actor!r}. A network of your own goes in "
-            "model_config.encoder."
+            f"actor is one of {', '.join(ACTORS)}, or a subclass of marl.algorithms.parts.Policy; not "
+            f"{actor!r}. A network that only reads observations goes in model_config.encoder."
+        )
+    return actor, ACTORS[actor]
+
+
+def _check(parts: Parts) -> None:
+    base = getattr(parts.objective, "actor_class", Policy)
+    if parts.actor not in ACTORS and not issubclass(parts.policy, base):
+        raise ConfigError(
+            f"{parts.objective.__name__} trains a subclass of {base.__name__}, which {parts.actor} is not. "
+            "Extend that class, or give an objective of your own."
         )
     if not (isinstance(parts.learner, type) and issubclass(parts.learner, TeamLearner)):
         raise ConfigError(
@@ -82,6 +108,6 @@ def _check(parts: Parts) -> None:
         )
     if not callable(parts.objective):
         raise ConfigError(f"objective must be a class or a function, but is {parts.objective!r}.")
-    for needed in (parts.learner.settings_base, QSettings if parts.actor == "q" else Settings):
+    for needed in (parts.learner.settings_base, QSettings if issubclass(parts.policy, QActor) else Settings):
         if not (isinstance(parts.settings, type) and issubclass(parts.settings, needed)):
             raise ConfigError(f"With this learner and actor, settings must extend {needed.__name__}.")

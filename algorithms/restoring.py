@@ -1,22 +1,23 @@
-"""Rebuilding a saved actor."""
+"""Rebuilding a saved policy."""
 
-from marl.algorithms.nn.actors import Actor, QActor, StochasticActor
+from typing import Any
+
+from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.soft_actor import SoftActor
 from marl.algorithms.nn.weights import load_weights
+from marl.envs.registry import find_callable
 from marl.errors import ConfigError
 from marl.runs.checkpoint import SavedActor
+from marl.sampling.acting import Policy
 
-ACTORS: dict[str, type[QActor | StochasticActor | SoftActor]] = {
-    "q": QActor,
-    "stochastic": StochasticActor,
-    "soft": SoftActor,
-}
+ACTORS: dict[str, type[Policy]] = {"q": QActor, "stochastic": StochasticActor, "soft": SoftActor}
 
 
-def blank_actor(saved: SavedActor, encoder: object = None) -> Actor:
-    """An actor like the one that a checkpoint holds, with new weights.
+def blank_actor(saved: SavedActor, encoder: object = None, own_class: type | str | None = None) -> Policy:
+    """A policy with the network that a checkpoint describes, and new weights.
 
-    The caller supplies any `encoder`: importing the one that a checkpoint names would let it run code.
+    If it was trained with the user's `encoder` or with their `own_class` of policy, the caller supplies that.
+    Importing whatever a checkpoint names would let the checkpoint run code.
     """
     if saved.network["encoder"] and not encoder:
         raise ConfigError(
@@ -24,17 +25,23 @@ def blank_actor(saved: SavedActor, encoder: object = None) -> Actor:
             "code. Name it again, in marl.load_policy(path, encoder=...), as model_config.encoder, or "
             "with `marl export --encoder`."
         )
-    architecture = saved.network | {"encoder": encoder if saved.network["encoder"] else None}
-    return ACTORS[saved.kind](saved.group, architecture)
+    kind: Any = ACTORS.get(saved.kind) or (own_class and find_callable(own_class, "actor"))
+    is_policy = isinstance(kind, type) and issubclass(kind, Policy)
+    if not (is_policy and (saved.kind in ACTORS or kind.__name__ == saved.kind)):
+        raise ConfigError(
+            f"This policy is of your own class {saved.kind}, and a checkpoint never runs code. Name it "
+            f"again, in marl.load_policy(path, actor={saved.kind}) or with `marl export --actor "
+            f"MODULE:{saved.kind}`. As an opponent, it needs a run whose algorithm has that class too."
+        )
+    return kind(saved.group, saved.network | {"encoder": encoder if saved.network["encoder"] else None})
 
 
-def restore_actor(saved: SavedActor, encoder: object = None) -> Actor:
-    """The actor that a checkpoint holds. `encoder` is as for `blank_actor`."""
-    actor = blank_actor(saved, encoder)
+def restore_actor(saved: SavedActor, encoder: object = None, own_class: type | str | None = None) -> Policy:
+    """The policy that a checkpoint holds, with its weights. `blank_actor` explains the other arguments."""
+    actor = blank_actor(saved, encoder, own_class)
     try:
         load_weights(actor, saved.weights, "actor.")
     except ValueError as error:
-        message = f"The saved weights of {saved.group.name!r} do not fit. {error}"
-        raise ConfigError(message) from None
+        raise ConfigError(f"The saved weights of {saved.group.name!r} do not fit. {error}") from None
     actor.samples = saved.acting == "sampling"
     return actor

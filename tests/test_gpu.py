@@ -13,7 +13,7 @@ from marl.devices.assignment import DeviceAssignment, visible_at_launch
 from marl.devices.context import Context, entered
 from marl.devices.inventory import take_stock
 from marl.processes import events
-from marl.sampling.acting import Exploration
+from marl.sampling.acting import Exploration, Request, act_together
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +69,8 @@ def test_losses_and_acting_agree_with_the_cpu(kind, recurrent):
     for device in ("cpu", "cuda:0"):
         loss, actor, stream = loss_on(device, kind, recurrent)
         first = {name: rows[:2] for name, rows in stream.items()}
-        actions, _, _ = actor.act(first, first["memory"], Exploration(np.random.default_rng(0), 0))
+        explore = Exploration(np.random.default_rng(0), 0)
+        actions = act_together([Request(actor, first, first["memory"], explore)])[0].actions
         results.append([loss.item(), *actions.ravel()])
     np.testing.assert_allclose(*results, rtol=1e-2, atol=1e-3)
 

@@ -31,12 +31,16 @@ def test_a_stored_policy_acts_as_it_did(run):
     np.testing.assert_allclose(actions_of(run, run.name), expected, atol=1e-5)
 
 
+def former_name(key):
+    return key.replace("log_alpha", "temperatures.0").replace("value_offset", "level")
+
+
 def as_before_format_6(found, expected):
     """Today's arrays with their former names and units, and each of Adam's moments as one vector.
 
     There was one step count, which is that of the parameters that every update reaches.
     """
-    old = {key.replace("log_alpha", "temperatures.0"): array for key, array in found.items()}
+    old = {former_name(key): array for key, array in found.items()}
     for key in (key for key in old if "temperatures" in key and "/step/" not in key):
         old[key] = old[key] * (9 if "/exp_avg_sq/" in key else 3 if "/exp_avg/" in key else 1 / 3)
     for key in (key for key in expected if "/adam/" in key):
@@ -69,6 +73,7 @@ def test_a_stored_config_repeats_its_run(name):
     run = ROOT / "tests/stored/b75ac04" / name
     marl_says("train", run / "config.yaml", "--out", "again")
     then, now = (Checkpoint(each).read("policy")["default_policy"] for each in (run, "again"))
+    now = {former_name(key): array for key, array in now.items()}
     for key in then:
         np.testing.assert_allclose(now[key], then[key], atol=1e-3, err_msg=key)
 

@@ -25,7 +25,12 @@ from marl.algorithms.nn.networks import (
     start_near_zero,
 )
 from marl.algorithms.nn.normalizers import RewardScale
-from marl.algorithms.nn.small_batches import SmallBatchStep, epsilon_greedy, sample_categorical, sample_gaussian
+from marl.algorithms.nn.small_batches import (
+    SmallBatchStep,
+    epsilon_greedy,
+    sample_categorical,
+    sample_gaussian,
+)
 from marl.config.architecture import Architecture
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
@@ -47,13 +52,19 @@ class Actor(Policy):
     value_offset: Tensor  # with `center_values`, a scalar that is added to all the group's Q-values
 
     def __init__(
-        self, group: Group, architecture: Architecture, more_outputs: int = 0, joint: JointChoices | None = None
+        self,
+        group: Group,
+        architecture: Architecture,
+        more_outputs: int = 0,
+        joint: JointChoices | None = None,
     ) -> None:
         super().__init__(group, architecture)
         self.joint = joint
         self.shape = (1, joint.count) if joint else (group.action_width, max(group.choices, 1))  # K and A
         outputs, predicted = math.prod(self.shape) + more_outputs, feedback_size(group, architecture)
-        self.network = agent_network(group, outputs, architecture, predicted=predicted, kind=self.network_class)
+        self.network = agent_network(
+            group, outputs, architecture, predicted=predicted, kind=self.network_class
+        )
         self.memory_size = self.network.memory_size
         self.reward_scale = RewardScale()
         self.register_buffer("value_offset", torch.zeros(()))
@@ -134,13 +145,17 @@ class QActor(Actor):
             actions = masked_argmax(scores, legal)
         else:
             if temperature := scheduled(self.settings.temperature, generator.env_steps):
-                scores = scores + temperature / (1 - self.settings.advantage_learning) * generator.gumbel(scores)
+                scores = scores + temperature / (1 - self.settings.advantage_learning) * generator.gumbel(
+                    scores
+                )
             explores = generator.uniform(scores[..., :1]) < self.epsilon(generator.env_steps)
             # The best of random scores is a uniform choice among the legal actions.
             actions = masked_argmax(generator.uniform(scores).where(explores, scores), legal)
         return self.joint.split(actions) if self.joint else actions, {}
 
-    def explore_in_numpy(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration) -> Answer | None:
+    def explore_in_numpy(
+        self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration
+    ) -> Answer | None:
         is_plain = self.settings and not self.settings.temperature and not self.joint
         if not is_plain or (values := self._scores_in_numpy(seen)) is None:
             return None
@@ -216,7 +231,9 @@ class StochasticActor(Actor):
         choices = Categorical(scores, legal)
         if self.log_std is None:
             return choices
-        values = Gaussian(scores[..., 0], self._log_std(), self.continuous)  # an entry's first score is its mean
+        values = Gaussian(
+            scores[..., 0], self._log_std(), self.continuous
+        )  # an entry's first score is its mean
         return Hybrid(choices, values) if self._has_choices else values
 
     def likelihood(self, outputs: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:
@@ -224,7 +241,9 @@ class StochasticActor(Actor):
         distribution = self.distribution(self._action_scores(outputs), legal_actions(rows))
         return distribution.likelihood(taken_actions(rows))
 
-    def explore_in_numpy(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration) -> Answer | None:
+    def explore_in_numpy(
+        self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration
+    ) -> Answer | None:
         is_hybrid = self._has_choices and self.log_std is not None
         if is_hybrid or (scores := self._scores_in_numpy(seen)) is None:
             return None

@@ -16,16 +16,17 @@ from marl.sampling.batch import Batch, map_columns
 class ExportedTeam(nn.Module):
     """From the team's arrays `[B, N, ...]` to the env's own actions `[B, N, K]`, and any next memory.
 
-    Absent agents, and groups that a script or chance played, get zeros. The actors' GRUs are replaced in place.
+    Absent agents, and groups that a script or chance played, get zeros. It replaces the actors' GRUs.
     """
 
     actors: Sequence[Policy]
+    spaces: Sequence["_ActionSpaces"]
 
     def __init__(self, team: Team, actors: Mapping[str, Policy]) -> None:
         super().__init__()
         self._team, self._groups = team, [team.group(name) for name in actors]
         self.add_module("actors", nn.ModuleList(actors.values()))
-        self.spaces = nn.ModuleList(map(_ActionSpaces, self._groups))
+        self.add_module("spaces", nn.ModuleList(map(_ActionSpaces, self._groups)))
         self._memory_size = max(actor.memory_size for actor in actors.values())
         self._dtype = torch.int64 if all(group.is_discrete for group in self._groups) else torch.float32
         for network in self.modules():

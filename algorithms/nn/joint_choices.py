@@ -30,7 +30,10 @@ class JointChoices(nn.Module):
                 f"{MAX_COMBINATIONS:,}, but the group {group.name!r} has {self.count:,}. Use ppo or mappo."
             )
         strides, joint = np.array(totals)[:, None] // counts.cumprod(1), np.arange(self.count)
-        options, real = joint // strides[..., None] % counts[..., None], joint < np.array(totals)[:, None, None]
+        options, real = (
+            joint // strides[..., None] % counts[..., None],
+            joint < np.array(totals)[:, None, None],
+        )
         for name, array in (("options", options), ("real", real), ("strides", strides)):
             self.register_buffer(name, torch.tensor(array), persistent=False)
 

@@ -227,5 +227,7 @@ def agent_network(
     if architecture["share_weights"]:
         return kind(*arguments)
     if kind is not SharedNetwork:
-        raise ConfigError(f"{kind.__name__} is one network for all of a group's agents. Set share_weights=true.")
+        raise ConfigError(
+            f"{kind.__name__} is one network for all of a group's agents. Set share_weights=true."
+        )
     return SeparateNetworks(*arguments)

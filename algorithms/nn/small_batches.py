@@ -16,7 +16,7 @@ from marl.algorithms.nn.networks import SharedNetwork
 from marl.algorithms.nn.normalizers import KNEE, NormalizedActivation
 
 Sample = tuple[np.ndarray, np.ndarray]  # actions [E, N, K], and their log-probabilities [E, N]
-MOST_VALUES = 2**15  # in a hidden layer, over all the rows; above this torch is quicker
+MOST_VALUES = 2**13  # in a hidden layer, over all the rows; above this torch is quicker
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda values: np.maximum(values, 0),
     "tanh": np.tanh,
@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class SmallBatchStep:
-    """Gives what `SharedNetwork.step` gives, up to rounding. Its arrays are views of the network's weights."""
+    """Gives what `SharedNetwork.step` gives, up to rounding. It holds views of the network's weights."""
 
     def __init__(self, network: nn.Module) -> None:
         assert isinstance(network, SharedNetwork) and isinstance(network.encoder, Encoder)
@@ -74,7 +74,9 @@ class SmallBatchStep:
         return values.reshape(*present.shape, -1)
 
 
-def epsilon_greedy(values: np.ndarray, legal: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+def epsilon_greedy(
+    values: np.ndarray, legal: np.ndarray, epsilon: float, rng: np.random.Generator
+) -> np.ndarray:
     """As `QActor.choose`, for one choice and no temperature."""
     explores = rng.random((*values.shape[:-1], 1)) < epsilon
     return np.where(legal, np.where(explores, rng.random(values.shape), values), -np.inf).argmax(-1)
@@ -90,7 +92,9 @@ def sample_categorical(scores: np.ndarray, legal: np.ndarray, rng: np.random.Gen
     return actions, log_probs.reshape(actions.shape).sum(-1)
 
 
-def sample_gaussian(mean: np.ndarray, log_std: Tensor, continuous: Tensor, rng: np.random.Generator) -> Sample:
+def sample_gaussian(
+    mean: np.ndarray, log_std: Tensor, continuous: Tensor, rng: np.random.Generator
+) -> Sample:
     """As `Gaussian.sample`."""
     noise = rng.standard_normal(mean.shape)
     log_density = -(noise**2 + math.log(2 * math.pi)) / 2 - _view(log_std)

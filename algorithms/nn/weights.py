@@ -1,4 +1,4 @@
-"""Loading weights, and keeping a copy of a network near it."""
+"""Loading weights, and Polyak averaging."""
 
 from collections.abc import Mapping
 
@@ -31,22 +31,22 @@ def load_weights(network: nn.Module, weights: Mapping[str, np.ndarray], prefix: 
             part.is_robust = bool(given[f"{name}.robust"])
 
 
-class Follower:
-    """Moves `copies` towards the `originals`, with their normalisers."""
+class PolyakAverage:
+    """Keeps `copies` of networks as a moving average of the `originals`, with their normalisers' buffers."""
 
     def __init__(self, originals: list[nn.Module], copies: list[nn.Module]) -> None:
         self._originals, self._copies = originals, copies
         self._floats: list[list[Tensor]] = []
 
     @torch.no_grad()
-    def move(self, share: float) -> None:
-        """Goes this share of the way."""
+    def update(self, tau: float) -> None:
+        """copy = (1 - tau) * copy + tau * original. With `tau` 1, integer buffers are copied too."""
         if not self._floats:  # not in the constructor: moving to a device replaces the buffers
             sides = (_tensors(self._copies), _tensors(self._originals))
             self._floats = [[each for each in side if each.is_floating_point()] for side in sides]
         copies, originals = self._floats
-        torch._foreach_lerp_(copies, originals, share)
-        if share == 1:
+        torch._foreach_lerp_(copies, originals, tau)
+        if tau == 1:
             for copy, original in zip(_tensors(self._copies), _tensors(self._originals), strict=True):
                 if not copy.is_floating_point():
                     copy.copy_(original)

@@ -1,8 +1,8 @@
-"""What every objective has: auxiliary losses on the targets that the env declares, and the user's terms."""
+"""The base class of objectives, which adds the env's auxiliary losses and the user's `extra_loss`."""
 
 import logging
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,29 +17,35 @@ from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
 from marl.envs.specs.targets import predicted
 from marl.errors import ConfigError
+from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
 from marl.training.optimizer import ParameterGroup
 
 logger = logging.getLogger("marl")
 LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}
-Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and statistics to report
+Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimise, and metrics to report
 
 
 class Objective(nn.Module):
-    """The base of objectives. It adds any auxiliary losses and any `extra_loss` to an algorithm's own."""
+    """An algorithm's loss, with the networks that only training needs. A subclass implements `loss`.
 
-    uses_state = False
-    follows_teachers = False
+    Its parameters are trained with the actor's. Its parameters and buffers are saved in checkpoints.
+    """
 
-    def __init__(self, group: Group, settings: Settings) -> None:
+    actor_class: ClassVar[type[Policy]] = Policy  # what a user's policy must extend to work with it
+    uses_state = False  # whether the loss reads the env's global state
+    follows_teachers = False  # whether it supports auxiliary targets with `loss: cost`
+
+    def __init__(self, actor: Any, group: Group, settings: Settings) -> None:
         super().__init__()
-        self.settings = settings
-        # In a list, or one that is a module would be trained as part of this.
+        self.settings, self.gamma = settings, settings.gamma
+        # Kept in a list, so that one that is an nn.Module does not become a trained submodule.
         self._extra_losses = [_extra_loss(settings.extra_loss)] if settings.extra_loss else []
         if (costs := group.targets.keys() - predicted(group.targets)) and not self.follows_teachers:
             raise ConfigError(
-                f"Only ppo and mappo learn from a teacher's cost, as auxiliary_targets.{min(costs)} is."
+                f"auxiliary_targets.{min(costs)} has `loss: cost`, which only ppo and mappo support. Change "
+                "the algorithm, or remove that target."
             )
         if settings.network.feedback and not settings.auxiliary_loss_coeff:
             raise ConfigError(
@@ -49,7 +55,7 @@ class Objective(nn.Module):
         self._has_added_extras = False
 
     def loss(self, actor: Any, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """What to minimise on windows of a stream, and metrics. It ends by calling `with_extras`."""
+        """The loss on `rows` `[B, T, ...]`, and a dict of metrics. It ends by calling `with_extras`."""
         raise NotImplementedError
 
     def parameter_groups(self, actor: Any) -> list[ParameterGroup]:
@@ -60,9 +66,25 @@ class Objective(nn.Module):
         """
         return []
 
-    def checked_loss(self, actor: Actor, rows: Batch[Tensor], env_steps: int) -> Loss:
-        """`loss`, or a ConfigError if a user's own has the wrong form or drops terms that were asked for."""
+    def prepare(self, actor: Any, stream: Batch[Tensor], stale: bool = False) -> Batch[Tensor]:
+        """Readies a new stream `[R, ...]` for an on-policy learner. A subclass adds columns, such as returns.
+
+        `stale` says that older weights than the actor's sampled the stream.
+        """
+        self.update_normalizers(actor, stream)
+        return stream
+
+    def update_normalizers(self, actor: Any, stream: Batch[Tensor]) -> None:
+        """Updates the running statistics of inputs, rewards and auxiliary targets from a new stream."""
+        actor.update_normalizers(stream)
+        if isinstance(actor, Actor) and self.settings.normalize_rewards:
+            actor.reward_scale.update(stream["reward"], stream["acted"])
         if self.auxiliary:
+            self.auxiliary.update_normalizers(stream)
+
+    def checked_loss(self, actor: Actor, rows: Batch[Tensor], env_steps: int) -> Loss:
+        """Calls `loss`. Raises a ConfigError if the result has the wrong form, or lacks the extra terms."""
+        if self.auxiliary and self.settings.network.feedback:
             self.auxiliary.predict = actor.network.predictions
         result, name = self.loss(actor, rows, env_steps), f"{type(self).__name__}.loss"
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -78,12 +100,12 @@ class Objective(nn.Module):
             )
         return result
 
-    def acting(self, actor: Actor) -> nn.Module:
+    def acting(self, actor: Policy) -> nn.Module:
         """The network whose weights the runners get."""
         return actor
 
-    def load(self, actor: Actor, weights: Mapping[str, np.ndarray]) -> None:
-        """Takes its part of a module's state, if that has one. `actor` has just taken its own."""
+    def load(self, actor: Policy, weights: Mapping[str, np.ndarray]) -> None:
+        """Loads whichever of its parts `weights` has. The `actor` has just been loaded from the same."""
         weights = upgrade_weights(weights, {})
         stored = {key.split(".")[1] for key in weights if key.startswith("objective.")}
         for name, part in self.named_children():
@@ -95,16 +117,19 @@ class Objective(nn.Module):
     def with_extras(
         self, own: Loss, outputs: Tensor, features: Tensor, rows: Batch[Tensor], env_steps: int
     ) -> Loss:
-        """A loss with its auxiliary and extra terms. `actor.network.with_features` gives the two tensors."""
-        (loss, statistics), self._has_added_extras = own, True
+        """Adds the env's auxiliary losses and any `extra_loss` to an algorithm's `own` loss and metrics.
+
+        `outputs` and `features` are what `actor.network.with_features(rows)` returns.
+        """
+        (loss, metrics), self._has_added_extras = own, True
         if self.auxiliary and (coeff := scheduled(self.settings.auxiliary_loss_coeff, env_steps)):
             extra, parts = self.auxiliary(features, rows)
-            loss, statistics = loss + coeff * extra, statistics | parts
+            loss, metrics = loss + coeff * extra, metrics | parts
         for function in self._extra_losses:
-            terms = _checked_terms(function(outputs, rows | {"features": features}), statistics)
+            terms = _checked_terms(function(outputs, rows | {"features": features}), metrics)
             loss = loss + sum(term for term in terms.values() if term.requires_grad)
-            statistics = statistics | {name: term.detach() for name, term in terms.items()}
-        return loss, statistics
+            metrics = metrics | {name: term.detach() for name, term in terms.items()}
+        return loss, metrics
 
 
 def _extra_loss(source: str | Callable[..., object]) -> Callable[..., object]:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from marl.algorithms.losses import (
-    borrowed_values,
     clipped_policy_loss,
     expected_cost,
     lambda_returns,
     masked_mean,
     td_loss,
+    teammates_mean,
 )
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.nn.encoders import StateEncoder
@@ -26,17 +26,18 @@ from marl.sampling.batch import Batch, map_columns
 from marl.schema.values import scheduled
 
 MAX_IMPORTANCE_WEIGHT = 2.0
-TEACHER_SHARE = 0.5
+TEACHER_SHARE = 0.5  # the default, where the env has a teacher
 
 
 class PPOObjective(Objective):
-    """A critic that sees what its actor sees, and PPO's loss."""
+    """PPO's advantages and loss, with a critic that sees only what its agent sees."""
 
+    actor_class = StochasticActor
     settings: PPOSettings
     follows_teachers = True
 
     def __init__(self, actor: StochasticActor, group: Group, settings: PPOSettings) -> None:
-        super().__init__(group, settings)
+        super().__init__(actor, group, settings)
         architecture = settings.architecture()
         architecture["recurrent"] = False  # the critic reads the actor's memory instead
         width = architecture["fcnet_hiddens"][0]
@@ -44,7 +45,6 @@ class PPOObjective(Objective):
         state_size = self.state.size if self.state else 0
         self.critic = agent_network(group, 1, architecture, actor.memory_size, state_size)
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
-        self.gamma = settings.gamma
         self._entropy_coeff = settings.entropy_bonus(group.is_discrete)
         self._teacher = Teacher(group)
         if settings.teacher_share and not self._teacher:
@@ -56,16 +56,13 @@ class PPOObjective(Objective):
 
     @torch.no_grad()
     def prepare(self, actor: StochasticActor, stream: Batch[Tensor], stale: bool = False) -> Batch[Tensor]:
-        """Updates the normalisers, and returns a stream `[R, ...]` with advantages and the critic's targets.
+        """Adds each row's `advantage` and the critic's `target`, both `[R, N]`, to a stream `[R, ...]`.
 
-        If older weights sampled it (`stale`), the clip is centred on the present ones, and advantages are
-        weighted by importance (PPO's decoupled objective). Traces are cut as in V-trace (Espeholt et al.
-        2018).
+            target = the lambda return,  advantage = target - V(s)  (GAE, Schulman et al. 2016)
+
+        If older weights sampled the stream, it is `stale`, and `off_policy_correction` applies.
         """
-        settings, acted = self.settings, stream["acted"]
-        actor.update_normalizers(stream, settings.normalize_rewards)
-        if self.auxiliary:
-            self.auxiliary.update_normalizers(stream)
+        stream = super().prepare(actor, stream)
         if self._teacher:
             stream = stream | {"cost": self._teacher.costs(stream)}
         if self._teacher_share == 1:  # rewards never count, so there is no critic to train
@@ -73,93 +70,124 @@ class PPOObjective(Objective):
         for network in (self.critic, self.state):
             if network is not None:
                 network.update_normalizers(stream)
-        # In chunks, so that a batch of images needs no more memory than an update does.
-        size = 4 * settings.minibatch_size
-        chunks = [map_columns(itemgetter(slice(at, at + size)), stream) for at in range(0, len(acted), size)]
+        acted, present = stream["acted"], stream["present"]
+        acting, reward = acted & present, actor.reward_scale(stream["reward"])
 
-        value = self.return_normalizer.undo(torch.cat([self._value(chunk) for chunk in chunks]))  # [R, N]
-        value = borrowed_values(value, stream["present"]).where(self._borrows(stream["present"]), value)
-        # GAE (Schulman et al. 2016) is the lambda return less the value. The stream is one window, [1, R, N].
-        reward, next_value = actor.reward_scale(stream["reward"]), value.roll(-1, 0)
-        steps = (reward[None], stream["terminated"][None], acted[None], next_value[None])
-        # The critic of an absent agent does not know what it did, so its credit is passed on whole.
-        lambda_ = torch.where(stream["present"].roll(-1, 0), settings.lambda_, 1.0)
-        acting, weight = acted & stream["present"], value.new_ones(())
+        value = self.return_normalizer.undo(torch.cat([self._value(rows) for rows in self._chunks(stream)]))
+        value = teammates_mean(value, present).where(self._borrows_value(present), value)  # [R, N]
+
+        # An absent agent's critic cannot see what the agent did, so its credit is passed back undiminished.
+        lambda_, weight = torch.where(present.roll(-1, 0), self.settings.lambda_, 1.0), value.new_ones(())
         if stale:
-            windows = (map_columns(lambda column: column[:, None], chunk) for chunk in chunks)  # [R, 1, ...]
-            log_prob = torch.cat([actor.likelihood(actor.network(rows), rows)[0][:, 0] for rows in windows])
-            log_ratio = (log_prob - stream["log_prob"]).where(acting, 0)
-            lambda_ = lambda_ * log_ratio.sum(1, keepdim=True).clamp(max=0).exp().roll(-1, 0)
-            weight = log_ratio.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
-            stream = stream | {"log_prob": log_prob}
-        returns = lambda_returns(*steps, self.gamma, lambda_[None])[0]  # [R, N]
-        advantage = returns - value
+            log_prob = self._log_probs(actor, stream)
+            trace, weight = off_policy_correction((log_prob - stream["log_prob"]).where(acting, 0))
+            lambda_, stream = lambda_ * trace, stream | {"log_prob": log_prob}
 
-        advantage = advantage - masked_mean(advantage, acting)
-        spread = masked_mean(advantage.square(), acting).sqrt()
-        advantage = advantage / (spread.maximum(self._least_spread(reward, acted)) + 1e-8) * weight
+        window = reward[None], stream["terminated"][None], acted[None], value.roll(-1, 0)[None]  # [1, R, N]
+        returns = lambda_returns(*window, self.gamma, lambda_[None])[0]
+        floor = self.settings.advantage_floor * reward_range(reward, acted)
+        advantage = weight * standardized(returns - value, acting, floor)
+
         self.return_normalizer.update(returns, acted)
         self.value_mean = masked_mean(value, acting) * actor.reward_scale.size
         return stream | {"advantage": advantage, "target": self.return_normalizer(returns)}
 
     def loss(self, actor: StochasticActor, rows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """L_policy - c_entropy * entropy + c_vf * L_value, on windows `[B, T, ...]` of a prepared stream.
+        """L_clip + vf_loss_coeff * L_value - entropy_coeff * entropy (Schulman et al. 2017, eq. 9, negated).
 
-        L_policy is L_clip, with `teacher_share` of it replaced by the expected cost.
+        `rows` are windows `[B, T, ...]` of a stream that `prepare` gave. Where the env has a teacher, its
+        expected cost replaces `teacher_share` of L_clip.
         """
-        settings, acting = self.settings, rows["acted"] & rows["present"]
+        acting, share = rows["acted"] & rows["present"], scheduled(self._teacher_share, env_steps)
         outputs, features = actor.network.with_features(rows)
         log_prob, entropies = actor.likelihood(outputs, rows)  # [B, T, N]
-        share, parts = scheduled(self._teacher_share, env_steps), {}
 
-        if self._teacher_share == 1:
-            loss, entropy = outputs.new_zeros(()), masked_mean(entropies, acting)
+        if self._teacher_share == 1:  # the teacher's loss alone
+            loss, entropy, terms = outputs.new_zeros(()), masked_mean(entropies, acting), {}
         else:
             policy_loss, entropy = self.policy_terms(log_prob - rows["log_prob"], entropies, rows)
-            # An absent agent keeps a value, so that its last actions answer for what is earned later.
-            fitted = rows["acted"] & ~self._borrows(rows["present"])
-            value_loss = td_loss(self._value(rows), rows["target"], fitted)
-            loss = (1 - share) * policy_loss + settings.vf_loss_coeff * value_loss
-            parts = {"policy_loss": policy_loss, "vf_loss": value_loss, "value_mean": self.value_mean}
+            value_loss = self._value_loss(rows)
+            loss = (1 - share) * policy_loss + self.settings.vf_loss_coeff * value_loss
+            terms = {"policy_loss": policy_loss, "vf_loss": value_loss, "value_mean": self.value_mean}
         if self._teacher:
-            parts["teacher_loss"] = expected_cost(actor.scores(outputs, rows), rows["cost"], acting)
-            loss = loss + share * parts["teacher_loss"]
-
+            terms["teacher_loss"] = expected_cost(actor.scores(outputs, rows), rows["cost"], acting)
+            loss = loss + share * terms["teacher_loss"]
         loss = loss - scheduled(self._entropy_coeff, env_steps) * entropy
-        statistics = {name: part.detach() for name, part in (parts | {"entropy": entropy}).items()}
-        return self.with_extras((loss, statistics), outputs, features, rows, env_steps)
+
+        metrics = {name: term.detach() for name, term in (terms | {"entropy": entropy}).items()}
+        return self.with_extras((loss, metrics), outputs, features, rows, env_steps)
 
     def policy_terms(
         self, log_ratio: Tensor, entropies: Tensor, rows: Batch[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The policy's loss and its mean entropy, from each agent's own figures `[B, T, N]`."""
+        """L_clip and the mean entropy, from each agent's log probability ratio and entropy, `[B, T, N]`."""
         acting = rows["acted"] & rows["present"]
         loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, self.settings.clip_param)
         return loss, masked_mean(entropies, acting)
 
-    def _least_spread(self, reward: Tensor, acted: Tensor) -> Tensor:
-        """A floor under the advantages' spread, or with no reward the critic's noise would be full size.
+    def _value_loss(self, rows: Batch[Tensor]) -> Tensor:
+        """The mean of (V(s) - target)^2 / 2.
 
-        It is less where rewards differ little beside their size, so that a constant bonus hides nothing.
+        Absent agents are fitted too, so that their last actions get credit for what the team earns later.
         """
-        paid = reward.where(acted, masked_mean(reward, acted))
-        span = paid.amax() - paid.amin()
-        return self.settings.advantage_floor * span.clamp(max=1).where(span > 0, 1)
-
-    def _borrows(self, present: Tensor) -> Tensor:
-        """The absent agents that take their teammates' value, since their own critic cannot see the team."""
-        if self.state is not None or self.settings.individual_rewards:
-            return present.new_zeros(())
-        return ~present & present.any(-1, keepdim=True)
+        fitted = rows["acted"] & ~self._borrows_value(rows["present"])
+        return td_loss(self._value(rows), rows["target"], fitted)
 
     def _value(self, rows: Batch[Tensor]) -> Tensor:
+        """The critic's value `[..., N]` for each agent, in the standardised units of `target`."""
         rows = rows | {"extra": rows["memory"]}
         if self.state is not None:
             rows["common"] = self.state(rows)
         return self.critic(rows).squeeze(-1)
 
+    def _borrows_value(self, present: Tensor) -> Tensor:
+        """Which agents take their teammates' value: absent ones, whose own critic cannot see the team."""
+        if self.state is not None or self.settings.individual_rewards:
+            return present.new_zeros(())
+        return ~present & present.any(-1, keepdim=True)
+
+    def _log_probs(self, actor: StochasticActor, stream: Batch[Tensor]) -> Tensor:
+        """The log-probabilities `[R, N]` of a stream's actions under the present weights."""
+        windows = (map_columns(lambda column: column[:, None], chunk) for chunk in self._chunks(stream))
+        return torch.cat([actor.likelihood(actor.network(rows), rows)[0][:, 0] for rows in windows])
+
+    def _chunks(self, stream: Batch[Tensor]) -> list[Batch[Tensor]]:
+        """The stream in pieces, so that a batch of images needs no more memory than an update does."""
+        size, rows = 4 * self.settings.minibatch_size, len(stream["acted"])
+        return [map_columns(itemgetter(slice(at, at + size)), stream) for at in range(0, rows, size)]
+
 
 class MAPPOObjective(PPOObjective):
-    """PPO's, with a critic that sees the state too."""
+    """PPO's advantages and loss, with a critic that also sees the global state."""
 
     uses_state = True
+
+
+def off_policy_correction(log_ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """A factor on lambda `[R, 1]` and a weight on advantages `[R, N]`, for rows that older weights sampled.
+
+    `log_ratio` `[R, N]` is log(present policy / sampling policy). As in V-trace (Espeholt et al. 2018), the
+    trace is cut by min(1, ratio) of the team's next joint action. As in decoupled PPO (Hilton et al. 2022),
+    the caller centres the clip on the present policy, and the weight is each agent's ratio, capped.
+    """
+    trace = log_ratio.sum(1, keepdim=True).clamp(max=0).exp().roll(-1, 0)
+    return trace, log_ratio.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
+
+
+def standardized(advantage: Tensor, mask: Tensor, floor: Tensor) -> Tensor:
+    """(A - mean(A)) / max(std(A), floor), with the statistics of the entries in `mask`.
+
+    Without the floor, a batch with no reward would blow the critic's noise up to a full-size gradient.
+    """
+    centred = advantage - masked_mean(advantage, mask)
+    return centred / (masked_mean(centred.square(), mask).sqrt().maximum(floor) + 1e-8)
+
+
+def reward_range(reward: Tensor, acted: Tensor) -> Tensor:
+    """The range of a batch's scaled rewards, capped at 1. It is 1 if they are all equal.
+
+    It scales the floor under the advantages, so that a large constant bonus does not hide small differences.
+    """
+    paid = reward.where(acted, masked_mean(reward, acted))
+    span = paid.amax() - paid.amin()
+    return span.clamp(max=1).where(span > 0, 1)

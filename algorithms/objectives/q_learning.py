@@ -3,22 +3,23 @@
 import torch
 from torch import Tensor
 
-from marl.algorithms.losses import borrowed_values, lambda_returns, masked_mean, n_step_returns, td_loss
+from marl.algorithms.losses import lambda_returns, masked_mean, n_step_returns, td_loss, teammates_mean
 from marl.algorithms.nn.actors import Actor, QActor, legal_actions, taken_actions
 from marl.algorithms.nn.critics import WaitingValue
-from marl.algorithms.nn.distributions import FORBIDDEN
+from marl.algorithms.nn.distributions import masked_argmax
 from marl.algorithms.nn.mixers import Mixer, build_mixer
-from marl.algorithms.nn.weights import Follower
+from marl.algorithms.nn.weights import PolyakAverage
 from marl.algorithms.objectives.base import Loss
-from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting
+from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting_agents
 from marl.config.algorithm_settings import QSettings
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch
 
 
 class QObjective(ReplayObjective):
-    """A mixer, the target networks, and the TD loss."""
+    """The TD loss of Q-learning, with the mixer and the target networks that it needs."""
 
+    actor_class = QActor
     settings: QSettings
 
     def __init__(self, actor: QActor, group: Group, settings: QSettings, mixer: Mixer | None = None) -> None:
@@ -29,53 +30,79 @@ class QObjective(ReplayObjective):
         self.target_actor, self.target_mixer = frozen_copy(actor), frozen_copy(mixer)
         self.target_waiting = frozen_copy(self.waiting)
         targets = [self.target_actor, self.target_mixer, self.target_waiting]
-        self._targets = Follower([actor, mixer, self.waiting], targets)
+        self._targets = PolyakAverage([actor, mixer, self.waiting], targets)
+        self._borrows_values = type(mixer) is Mixer and not settings.pays_agents
 
     def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """The mean of (Q_tot - y)^2 / 2. A one-step y is r + gamma * target Q_tot(s', argmax Q(s', .))."""
+        """The mean of (Q_tot(s, a) - y)^2 / 2 (Rashid et al. 2018, eq. 6), where over one step
+
+            y = r + gamma * Q_tot_target(s', argmax_a' Q(s', a'))
+
+        `windows` are `[B, T + n_step, ...]`, of which the first T steps are fitted. Q_tot is `[B, T, 1]`, or
+        without a mixer each agent's own value, `[B, T, N]`.
+        """
         assert isinstance(actor, QActor)
-        settings, rows = self.settings, with_waiting(actor.as_one_choice(windows))
-        length = rows["acted"].shape[1] - settings.n_step
-        fitted = rows["acted"][:, :length]
+        settings, rows = self.settings, with_waiting_agents(actor.as_one_choice(windows))
+        steps = rows["acted"].shape[1] - settings.n_step
+        fitted, taken = rows["acted"][:, :steps], taken_actions(rows)
 
         outputs, features = actor.network.with_features(rows)
         agent_q = actor.values(outputs, rows)  # [B, T + n, N, A]
-        taken = taken_actions(rows)
-        chosen_q = self.waiting(agent_q.gather(-1, taken), features, rows).squeeze(-1)  # [B, T + n, N]
-        mixed = self.mixer.with_choices(rows, agent_q, taken)
-        all_q = self.mixer(chosen_q.where(rows["acted"], 0), mixed) + actor.level
-        total_q = all_q[:, :length]  # [B, T, 1 or N]
+        total_q = mixed_values(self.mixer, self.waiting, agent_q, features, rows, taken).squeeze(0)
+        total_q = total_q[:, :steps] + actor.value_offset
 
         with torch.no_grad():
-            target_outputs, target_features = self.target_actor.network.with_features(rows)
-            target_q = self.target_actor.values(target_outputs, rows)  # [B, T + n, N, A]
-            # Double Q-learning (van Hasselt et al. 2016): the online network chooses the next action.
-            ranked_q = agent_q if settings.double_q else target_q
-            best = ranked_q.where(legal_actions(rows)[..., 0, :], FORBIDDEN).max(-1, keepdim=True).indices
-            options = target_q.gather(-1, torch.cat([best, taken], -1))  # [B, T + n, N, 2]
-            mixed = self.target_mixer.with_choices(rows, target_q, best, taken)
-            options = self.target_waiting(options, target_features, rows)
-            best_total, taken_total = self.target_mixer(options.movedim(-1, 0), mixed)  # [B, T + n, 1 or N]
-            gap = (best_total - taken_total).where(rows["acted"], 0).clamp(min=0)
-            borrowed = torch.zeros_like(best_total)
-            if "seen" in rows and best_total.shape != rows["reward"].shape:  # unmixed, on a shared reward
-                borrowed = borrowed_values(best_total, rows["present"]).where(rows["seen"], 0)
-            returns = self._returns(actor, rows, best_total + borrowed + actor.level, gap)
-            # Advantage learning (Baird 1999) widens the gaps between actions, so that errors swap fewer.
-            widening = settings.advantage_learning * gap[:, :length]
-            td_target = returns[:, :length] - borrowed[:, :length] - widening
+            greedy_q, taken_q = self._target_values(rows, agent_q, taken)  # each [B, T + n, 1 or N]
+            action_gap = (greedy_q - taken_q).where(rows["acted"], 0).clamp(min=0)
+            borrowed = self._borrowed_values(rows, greedy_q)
+            next_q = (greedy_q + borrowed + actor.value_offset)[:, 1:]
+            returns = self._returns(rows, actor.reward_scale(rows["reward"]), next_q, action_gap)
+            # Advantage learning (Baird 1999) lowers the targets of worse actions, so errors swap fewer.
+            advantage_penalty = settings.advantage_learning * action_gap[:, :steps]
+            left_out = borrowed[:, :steps] + advantage_penalty  # of the return, by the networks
+            target = returns[:, :steps] - left_out
+            metrics = {
+                "q_mean": masked_mean(total_q + left_out, fitted) * actor.reward_scale.size,
+                "td_error": masked_mean(target - total_q, fitted),
+            }
 
-        loss = self.td_loss(total_q, td_target, fitted)
-        true_q = total_q.detach() + widening + borrowed[:, :length]
-        statistics = {
-            "q_mean": masked_mean(true_q, fitted) * actor.reward_scale.size,
-            "td_error": masked_mean(td_target - total_q.detach(), fitted),
-        }
-        return self.with_extras((loss, statistics), outputs, features, windows, env_steps)
+        loss = self.td_loss(total_q, target, fitted)
+        return self.with_extras((loss, metrics), outputs, features, windows, env_steps)
 
     def td_loss(self, value: Tensor, target: Tensor, fitted: Tensor) -> Tensor:
         """The loss of values against targets, both `[B, T, 1 or N]`, over the steps that are `fitted`."""
         return td_loss(value, target, fitted)
+
+    def _target_values(self, rows: Batch[Tensor], online_q: Tensor, taken: Tensor) -> Tensor:
+        """The target networks' Q_tot of the greedy actions and of those `taken`, `[2, B, T, 1 or N]`.
+
+        With double Q-learning (van Hasselt et al. 2016), `online_q` chooses the greedy actions.
+        """
+        outputs, features = self.target_actor.network.with_features(rows)
+        target_q = self.target_actor.values(outputs, rows)  # [B, T, N, A]
+        ranked_q = online_q if self.settings.double_q else target_q
+        greedy = masked_argmax(ranked_q.unsqueeze(-2), legal_actions(rows))  # [B, T, N, 1]
+        return mixed_values(self.target_mixer, self.target_waiting, target_q, features, rows, greedy, taken)
+
+    def _returns(self, rows: Batch[Tensor], reward: Tensor, next_q: Tensor, action_gap: Tensor) -> Tensor:
+        """r + gamma * `next_q` for each row but the last, extended to `n_step` or TD(lambda) returns."""
+        settings, gamma, lambda_ = self.settings, self.gamma, self.settings.trace_decay
+        reward, terminated, acted = reward[:, :-1], rows["terminated"][:, :-1], rows["acted"][:, :-1]
+        if not lambda_:
+            return n_step_returns(reward, terminated, acted, next_q, gamma, settings.n_step)
+        if settings.correct_traces:
+            true_gap = (1 - settings.advantage_learning) * action_gap
+            reward = reward + trace_correction(true_gap, terminated, gamma, lambda_)
+        return lambda_returns(reward, terminated, acted, next_q, gamma, lambda_)
+
+    def _borrowed_values(self, rows: Batch[Tensor], greedy_q: Tensor) -> Tensor:
+        """Where independent learners share a reward, the teammates' mean value for each agent that waits.
+
+        Such an agent's network then fits only its difference from that. All other entries are 0.
+        """
+        if self._borrows_values and "seen" in rows:
+            return teammates_mean(greedy_q, rows["present"]).where(rows["seen"], 0)
+        return torch.zeros_like(greedy_q)
 
     def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
         assert isinstance(actor, QActor)
@@ -86,16 +113,30 @@ class QObjective(ReplayObjective):
         super().update_normalizers(actor, stream)
         self.mixer.update_normalizers(stream)
 
-    def _returns(self, actor: QActor, rows: Batch[Tensor], value: Tensor, gap: Tensor) -> Tensor:
-        """Multi-step returns, from each row's greedy `value` and its `gap` to that of the action taken."""
-        settings, next_value = self.settings, value[:, 1:]
-        reward = actor.reward_scale(rows["reward"][:, :-1])
-        terminated, acted = rows["terminated"][:, :-1], rows["acted"][:, :-1]
-        if not settings.trace_decay:
-            return n_step_returns(reward, terminated, acted, next_value, self.gamma, settings.n_step)
-        if settings.correct_traces:
-            # Q*(lambda) (Harutyunyan et al. 2016) pays back what the next action gave up.
-            regret = (1 - settings.advantage_learning) * gap[:, 1:].where(~terminated, 0)
-            regret[:, -1] = 0
-            reward = reward + self.gamma * settings.trace_decay * regret
-        return lambda_returns(reward, terminated, acted, next_value, self.gamma, settings.trace_decay)
+
+def mixed_values(
+    mixer: Mixer,
+    waiting: WaitingValue,
+    agent_q: Tensor,
+    features: Tensor,
+    rows: Batch[Tensor],
+    *actions: Tensor,
+) -> Tensor:
+    """Q_tot of M joint `actions`, each `[B, T, N, 1]`, as `[M, B, T, 1 or N]`. `agent_q` is `[B, T, N, A]`.
+
+    They are mixed in one call, so that QMIX's hypernetworks run once.
+    """
+    chosen_q = waiting(agent_q.gather(-1, torch.cat(actions, -1)), features, rows)  # [B, T, N, M]
+    return mixer(chosen_q.movedim(-1, 0), mixer.with_choices(rows, agent_q, *actions))
+
+
+def trace_correction(action_gap: Tensor, terminated: Tensor, gamma: float, lambda_: float) -> Tensor:
+    """What to add to r_t so that a lambda return is that of Q*(lambda) (Harutyunyan et al. 2016).
+
+        gamma * lambda * (max_a Q(s_{t+1}, a) - Q(s_{t+1}, a_{t+1}))
+
+    It pays back what the next action lost by exploring. `action_gap` is `[B, T + 1, N]`, and the result
+    `[B, T, N]`. It is 0 after a termination, and on the last step, whose return does not use the next action.
+    """
+    next_gap = torch.nn.functional.pad(action_gap[:, 1:-1], (0, 0, 0, 1))
+    return gamma * lambda_ * next_gap.where(~terminated, 0)

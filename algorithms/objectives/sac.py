@@ -10,90 +10,127 @@ from marl.algorithms.losses import masked_mean, n_step_returns, td_loss
 from marl.algorithms.nn.actors import Actor, legal_actions
 from marl.algorithms.nn.critics import TwinCritic
 from marl.algorithms.nn.soft_actor import Draw, SoftActor
-from marl.algorithms.nn.weights import Follower
+from marl.algorithms.nn.weights import PolyakAverage
 from marl.algorithms.objectives.base import Loss
-from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting
+from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting_agents
 from marl.config.algorithm_settings import SACSettings
 from marl.envs.specs.groups import Group
 from marl.sampling.batch import Batch, map_columns
 from marl.training.optimizer import ParameterGroup
 
-FIRST_ALPHA = 0.1  # beside rewards of size 1
+FIRST_ALPHA = 0.1  # for rewards that are scaled to size 1
 ALPHA_LR_SCALE = 3  # the temperatures' learning rate, as a multiple of `lr`
-VALUED_CHOICES = 3  # of a step: each costs the critic a row for every option
+MAX_LOG_ALPHA = 8  # in either direction
+VALUED_CHOICES = 3  # in each step, since each costs the critic a row for every option
 
 
 class SACObjective(ReplayObjective):
-    """A twin critic, its target, and the temperatures of choices and of continuous values."""
+    """SAC's losses, with a twin critic, and a temperature each for choices and for continuous values."""
 
-    choosing: Tensor
+    actor_class = SoftActor
     settings: SACSettings
+    choosing: Tensor  # which of the N x K entries of a joint action are choices
 
     def __init__(self, actor: SoftActor, group: Group, settings: SACSettings) -> None:
         super().__init__(actor, group, settings)
         self.critic = TwinCritic(group, settings.architecture())
         self.target_critic = frozen_copy(self.critic)
-        self._targets = Follower([self.critic], [self.target_critic])
-        self.log_alpha = nn.Parameter(torch.zeros(2))
+        self._targets = PolyakAverage([self.critic], [self.target_critic])
+        self.log_alpha = nn.Parameter(torch.zeros(2))  # relative to FIRST_ALPHA
         choosing = torch.tensor(group.real_actions.sum(-1) > 1).flatten().nonzero()[:, 0]
-        self.register_buffer("choosing", choosing, persistent=False)  # among the N x K entries
+        self.register_buffer("choosing", choosing, persistent=False)
         self._has_values = not group.is_discrete
 
     def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """L_critic + L_actor + L_alpha, on the first step of each window `[B, 1 + n, ...]`.
+        """J_Q + J_pi + J_alpha (Haarnoja et al. 2018, "Soft actor-critic algorithms and applications").
 
-        Targets leave entropy out, so it pays no agent to draw an episode out, and values are the env's own.
+            J_Q     = sum_i (Q_i(s, a) - y)^2 / 2,  y = r + gamma * min_i Q_target_i(s', a' ~ pi)
+            J_pi    = alpha * log pi(a | s) - min_i Q_i(s, a ~ pi)
+            J_alpha = log alpha * (entropy - target entropy)
+
+        Each is a mean over the first steps of `windows` `[B, 1 + n_step, ...]`. Unlike the paper's, y has no
+        entropy term, which would pay agents to draw an episode out.
         """
         assert isinstance(actor, SoftActor)
-        settings, rows = self.settings, with_waiting(windows)
-        now, later = (map_columns(itemgetter((slice(None), part)), rows) for part in (0, slice(1, None)))
-        fitted, acting = now["acted"], now["acted"] & now["present"]  # [B, 1], [B, N]
+        rows = with_waiting_agents(windows)
+        now = map_columns(itemgetter((slice(None), 0)), rows)
+        fitted, acting = now["acted"], now["acted"] & now["present"]  # [B, 1] and [B, N]
 
-        with torch.no_grad():
-            next_action = actor.draw(actor.network(later), later).action
-            next_q = self.target_critic(self.target_critic.encode(later), next_action).amin(0) + actor.level
-            steps = (
-                actor.reward_scale(rows["reward"][:, :-1]),
-                rows["terminated"][:, :-1],
-                rows["acted"][:, :-1],
-            )
-            target = n_step_returns(*steps, next_q.unsqueeze(-1), self.gamma, settings.n_step)[:, 0]
-        code = self.critic.encode(now)
-        q = self.critic(code, actor.encode(now)).T + actor.level  # [B, 2]
+        target = self._critic_target(actor, rows)  # [B, 1]
+        encoded = self.critic.encode(now)
+        q = self.critic(encoded, actor.encode(now)).T + actor.value_offset  # [B, 2]
         critic_loss = 2 * td_loss(q, target.expand_as(q), fitted)
 
         outputs, features = actor.network.with_features(now)
         draw = actor.draw(outputs, now)
-        log_alpha = self.log_alpha
-        alpha = FIRST_ALPHA * log_alpha.detach().exp()
-        actor_loss, excess = q.new_zeros(()), q.new_zeros(2)  # of each kind's entropy over its target
+        alpha = FIRST_ALPHA * self.log_alpha.detach().exp()
+        actor_loss = q.new_zeros(())
         if len(self.choosing):
-            actor_loss = self._choice_loss(code, draw, now, alpha[0])
-            wanted = settings.choice_entropy * legal_actions(now).sum(-1).log()
-            excess[0] = masked_mean((draw.entropy - wanted).detach(), acting.unsqueeze(-1))
+            actor_loss = actor_loss + self._discrete_actor_loss(encoded, draw, now, alpha[0])
         if self._has_values:
-            value = self.critic(code, draw.action, frozen=True).amin(0).unsqueeze(-1)
-            cost = alpha[1] * draw.log_density.sum((-1, -2)).unsqueeze(-1)
-            actor_loss = actor_loss + masked_mean(cost - value, fitted)
-            counted = acting.unsqueeze(-1) & actor.continuous
-            excess[1] = masked_mean(-draw.log_density.detach() - settings.value_entropy, counted)
-        # Where actions are all as good, entropy stays high, and alpha would sink for ever.
-        alpha_loss = (
-            log_alpha * excess.where((log_alpha > -8) & (log_alpha < 8) | (log_alpha * excess > 0), 0)
-        ).sum()
+            actor_loss = actor_loss + self._continuous_actor_loss(encoded, draw, now, alpha[1])
 
-        statistics = {
-            "q_mean": masked_mean(q, fitted) * actor.reward_scale.size,
-            "td_error": masked_mean(target - q, fitted),
-            "critic_loss": critic_loss,
-            "entropy": masked_mean((draw.entropy - draw.log_density).sum(-1), acting),
-            "alpha": alpha[int(self._has_values)],
-        }
-        own = (
-            critic_loss + actor_loss + alpha_loss,
-            {name: each.detach() for name, each in statistics.items()},
+        alpha_loss = temperature_loss(self.log_alpha, self._excess_entropy(actor, draw, now))
+
+        with torch.no_grad():
+            metrics = {
+                "q_mean": masked_mean(q, fitted) * actor.reward_scale.size,
+                "td_error": masked_mean(target - q, fitted),
+                "critic_loss": critic_loss.detach(),
+                "entropy": masked_mean((draw.entropy - draw.log_density).sum(-1), acting),
+                "alpha": alpha[int(self._has_values)],
+            }
+        loss = critic_loss + actor_loss + alpha_loss
+        return self.with_extras((loss, metrics), outputs, features, now, env_steps)
+
+    @torch.no_grad()
+    def _critic_target(self, actor: SoftActor, rows: Batch[Tensor]) -> Tensor:
+        """The `n_step` return `[B, 1]` of each window's first step, from the lower of the twin targets."""
+        later = map_columns(itemgetter((slice(None), slice(1, None))), rows)
+        next_action = actor.draw(actor.network(later), later).action
+        next_q = (
+            self.target_critic(self.target_critic.encode(later), next_action).amin(0) + actor.value_offset
         )
-        return self.with_extras(own, outputs, features, now, env_steps)
+        reward = actor.reward_scale(rows["reward"][:, :-1])
+        terminated, acted = rows["terminated"][:, :-1], rows["acted"][:, :-1]
+        return n_step_returns(reward, terminated, acted, next_q[..., None], self.gamma, self.settings.n_step)[
+            :, 0
+        ]
+
+    def _continuous_actor_loss(
+        self, encoded: Tensor, draw: Draw, rows: Batch[Tensor], alpha: Tensor
+    ) -> Tensor:
+        """The mean of alpha * log pi(a) - min_i Q_i(s, a), for the reparameterised joint action a."""
+        q = self.critic(encoded, draw.action, frozen=True).amin(0)  # [B]
+        return masked_mean(alpha * draw.log_density.sum((-1, -2)) - q, rows["acted"][:, 0])
+
+    def _discrete_actor_loss(self, encoded: Tensor, draw: Draw, rows: Batch[Tensor], alpha: Tensor) -> Tensor:
+        """sum_a pi(a) * (alpha * log pi(a) - Q(s, a, the other entries' draws)) (Christodoulou 2019).
+
+        It is summed over a step's choices. Each row values M of them, and the sum is scaled up to all.
+        """
+        count, steps = len(self.choosing), torch.arange(len(encoded), device=encoded.device)
+        valued = torch.arange(min(count, VALUED_CHOICES), device=encoded.device)
+        entries = self.choosing[(steps[:, None] * len(valued) + valued) % count]  # [B, M]
+        q = self.critic.of_each_option(encoded, draw.action, entries)  # [B, M, A]
+        advantage = q - q[..., :1]  # a baseline leaves the gradient as it is, and spares it rounding
+        log_probs = draw.log_probs.flatten(1, 2)[steps[:, None], entries]
+        losses = (log_probs.exp() * (alpha * log_probs - advantage)).sum(-1)
+        acting = (rows["acted"] & rows["present"]).gather(1, entries // draw.action.shape[-2])
+        return count * masked_mean(losses.where(acting, 0), rows["acted"])
+
+    @torch.no_grad()
+    def _excess_entropy(self, actor: SoftActor, draw: Draw, rows: Batch[Tensor]) -> Tensor:
+        """The mean entropy less its target, `[2]`: of the choices, and of the continuous values."""
+        acting, excess = (rows["acted"] & rows["present"]).unsqueeze(-1), torch.zeros_like(self.log_alpha)
+        if len(self.choosing):
+            wanted = self.settings.choice_entropy * legal_actions(rows).sum(-1).log()
+            excess[0] = masked_mean(draw.entropy - wanted, acting)
+        if self._has_values:
+            excess[1] = masked_mean(
+                -draw.log_density - self.settings.value_entropy, acting & actor.continuous
+            )
+        return excess
 
     def parameter_groups(self, actor: Actor) -> list[ParameterGroup]:
         return [ParameterGroup([self.log_alpha], lr_scale=ALPHA_LR_SCALE)]
@@ -106,13 +143,12 @@ class SACObjective(ReplayObjective):
         super().update_normalizers(actor, stream)
         self.critic.update_normalizers(stream)
 
-    def _choice_loss(self, code: Tensor, draw: Draw, rows: Batch[Tensor], alpha: Tensor) -> Tensor:
-        """sum_a pi(a) (alpha log pi(a) - Q(s, a, the others' draws)), over a few of each step's choices."""
-        count, steps = len(self.choosing), torch.arange(len(code), device=code.device)
-        valued = torch.arange(min(count, VALUED_CHOICES), device=code.device)
-        entries = self.choosing[(steps[:, None] * len(valued) + valued) % count]  # [B, M]
-        q = self.critic.of_each_option(code, draw.action, entries)  # [B, M, A]
-        log_probs = draw.log_probs.flatten(1, 2)[steps[:, None], entries]
-        losses = (log_probs.exp() * (alpha * log_probs - (q - q[..., :1]))).sum(-1)
-        acting = (rows["acted"] & rows["present"]).gather(1, entries // draw.action.shape[-2])
-        return count * masked_mean(losses.where(acting, 0), rows["acted"])
+
+def temperature_loss(log_alpha: Tensor, excess_entropy: Tensor) -> Tensor:
+    """sum(log alpha * excess entropy), which lowers a temperature while its entropy is above the target.
+
+    Beyond MAX_LOG_ALPHA, only a gradient that leads back counts. Otherwise, where all actions are equally
+    good, entropy would stay high and alpha would fall for ever.
+    """
+    losses = log_alpha * excess_entropy
+    return losses.where((log_alpha.abs() < MAX_LOG_ALPHA) | (losses > 0), 0).sum()

@@ -16,12 +16,16 @@ def export(
         str | None,
         typer.Option(metavar="MODULE:CALLABLE", help="The custom encoder that the run used, if any."),
     ] = None,
+    actor: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:CLASS", help="The custom policy class that the run used, if any."),
+    ] = None,
 ) -> None:
     """Export a trained policy to a file that runs without marl."""
     from marl.experiments.exporting import export_policy
 
     with exit_status():
-        about = export_policy(run, out.expanduser(), encoder)
+        about = export_policy(run, out.expanduser(), encoder, actor)
     print(f"Wrote {out}, for the agents {', '.join(agent['name'] for agent in about['agents'])}.")
     for side in ("inputs", "outputs"):
         print(f"{side.capitalize()}:", "; ".join(f"{name} {kind}" for name, kind in about[side].items()))

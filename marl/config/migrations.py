@@ -187,7 +187,8 @@ def upgrade_progress(progress: Json) -> Json:
 
 # Buffers that older checkpoints lack, by the end of their name, with values that change nothing.
 ADDED_BUFFERS = {
-    **dict.fromkeys([".layer_norm", ".level", ".advantage_learning", ".log_std_boost", ".met_masks"], 0),
+    **dict.fromkeys([".layer_norm", ".advantage_learning", ".log_std_boost", ".met_masks"], 0),
+    ".value_offset": 0,
     **dict.fromkeys([".normalizer.robust", ".normalizer.sizes", ".normalizer.deviation"], 0),
     ".normalizer.peak": 0,
     ".normalizer.slope": 1,
@@ -199,6 +200,8 @@ OLD_TEMPERATURES, LOG_ALPHA, TEMPERATURE_FACTOR = "objective.temperatures.0", "o
 def upgrade_weights(stored: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Stored weights under today's names, with the buffers that the state dict `wanted` has gained since."""
     weights = dict(stored)
+    for name in (name for name in stored if name.endswith("actor.level")):  # its name before format 6
+        weights[name.removesuffix("level") + "value_offset"] = weights.pop(name)
     if OLD_TEMPERATURES in weights:
         weights[LOG_ALPHA] = TEMPERATURE_FACTOR * weights.pop(OLD_TEMPERATURES)
     for name in wanted.keys() - weights.keys():

@@ -23,23 +23,23 @@ from marl.version import __version__
 FORMAT = 1
 
 
-def export_policy(run: Path, out: Path, encoder: str | None = None) -> Json:
+def export_policy(run: Path, out: Path, encoder: str | None = None, actor: str | None = None) -> Json:
     """Writes a run's policy to `out`, and returns the description that is stored in it."""
     if (kind := out.suffix.lower()) not in (".onnx", ".pt2"):
         raise ConfigError(f"--out {out.name} must end in .onnx, or in .pt2 for torch.export.")
     if kind == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise ConfigError("ONNX needs onnxscript. Run: pip install 'marl-sim[export]'")
     saved = Checkpoint(run)
-    if encoder:
+    if encoder or actor:
         sys.path.append(os.getcwd())
-    actors = {name: restore_actor(each, encoder) for name, each in saved.actors().items()}
+    actors = {name: restore_actor(each, encoder, actor) for name, each in saved.actors().items()}
     module = ExportedTeam(saved.team, actors)
     inputs = module.example(rows=3)
     outputs = module(**inputs)
     agents = [agent.to_json() for agent in saved.team.agents]
     signature = {"inputs": _kinds(inputs), "outputs": _kinds(outputs)}
     about = {"format": FORMAT, "marl": __version__, "agents": agents, **signature}
-    if any(actor.samples for actor in actors.values()):
+    if any(each.samples for each in actors.values()):
         about["acting"] = "sampling"
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,14 @@ from marl.sampling.acting import TeamActor
 class Policy:
     """A team's trained actors, which play one episode at a time."""
 
-    def __init__(self, saved: Checkpoint, encoder: Callable[..., object] | None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        saved: Checkpoint,
+        encoder: Callable[..., object] | None,
+        seed: int = 0,
+        actor: type | None = None,
+    ) -> None:
+        self._actor_class = actor
         self._saved, self._build_encoder, self._seed = saved.actors(), encoder, seed
         self.acting = saved.manifest.get("acting") or "greedy"
         network = saved.manifest["network"]
@@ -75,7 +82,7 @@ class Policy:
 
     def _set_team(self, team: Team) -> None:
         actors = {
-            name: restore_actor(replace(each, group=team.group(name)), self._build_encoder)
+            name: restore_actor(replace(each, group=team.group(name)), self._build_encoder, self._actor_class)
             for name, each in self._saved.items()
         }
         self._team, self._played = team, {slot for name in actors for slot in team.members[name]}
@@ -103,11 +110,15 @@ class Policy:
 
 
 def load_policy(
-    path: str | os.PathLike[str], *, encoder: Callable[..., object] | None = None, seed: int = 0
+    path: str | os.PathLike[str],
+    *,
+    encoder: Callable[..., object] | None = None,
+    actor: type | None = None,
+    seed: int = 0,
 ) -> Policy:
     """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
-    One that was trained with `model_config.encoder` needs that class or function again. `seed` is for one
-    that acts by sampling.
+    One that was trained with `model_config.encoder` needs that class or function again, as `encoder`. One
+    of a custom policy class needs that class, as `actor`. `seed` is for one that acts by sampling.
     """
-    return Policy(Checkpoint(path), encoder, seed)
+    return Policy(Checkpoint(path), encoder, seed, actor)

@@ -87,7 +87,7 @@ def playing(
 
 def _without_own_learning(values: Values, actor: str) -> Values:
     """Settings that act alike, but need neither the user's algorithm nor their mixer."""
-    if values["algorithm"] not in SETTINGS:
+    if values["algorithm"] not in SETTINGS and actor in STAND_INS:  # a custom policy needs its algorithm
         kept = {*SETTINGS[STAND_INS[actor]].fields(), *RunSettings.fields()}
         values = {key: each for key, each in values.items() if key in kept} | {"algorithm": STAND_INS[actor]}
     return values if values.get("mixer") in ("qmix", None) else values | {"mixer": "vdn"}

@@ -104,7 +104,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         self._settings = settings = config.settings()
         self._pushed: dict[str, bytes] = {}
         self._trial: TrialRecord | None = None
-        explore, is_stochastic = settings.evaluation_config.explore, config.parts.actor != "q"
+        explore, is_stochastic = settings.evaluation_config.explore, config.parts.policy.is_stochastic
         self.acting_choice = evaluation.ActingChoice(explore, is_stochastic, settings.seed)
         self.callbacks = [kind() for kind in force_list(config.callbacks_class)]
         self.evaluation_config = None if config.in_evaluation else config.get_evaluation_config_object()

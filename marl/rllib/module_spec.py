@@ -16,7 +16,8 @@ class Parts(NamedTuple):
     """An algorithm, as `register_algorithm` takes it."""
 
     settings: type[Settings]
-    actor: str
+    actor: str  # the name of `policy` in checkpoints
+    policy: Any  # a subclass of Policy
     objective: Callable[..., Any]
     learner: Any  # a TeamLearner's class
 

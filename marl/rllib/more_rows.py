@@ -26,7 +26,9 @@ def actor_with_more_rows(saved: SavedActor, config: AlgorithmConfig, settings: S
     if not (rows := rows_of(saved.group)) or rows >= settings.max_observed_rows:
         return saved
     kind, wide = config.module_class, replace(saved, group=with_rows(saved.group, settings.max_observed_rows))
-    widening = kind.widening(kind.blank_actor(wide, settings.network.encoder), rows, "actor.")
+    widening = kind.widening(
+        kind.blank_actor(wide, settings.network.encoder, config.parts.policy), rows, "actor."
+    )
     return replace(wide, weights=widening.weights(saved.weights))
 
 

@@ -30,7 +30,7 @@ from marl.perception import callers
 from marl.processes import events
 from marl.rllib.module_spec import module_spec
 from marl.sampling import opponents
-from marl.sampling.acting import Acting, TeamActor
+from marl.sampling.acting import Policy, TeamActor
 from marl.sampling.opponents import Weights
 from marl.sampling.rollout import Episode, summarise
 from marl.sampling.runner import EPISODE_EVENTS, PolicyState, Runner, SharedState
@@ -144,13 +144,15 @@ class ArrayEnvRunner(Runner, EnvRunner):
         fixed = {}
         for name, saved in self.spec.policies.items():
             opponents.check_fits(saved, team.group(name))
-            fixed[name] = module_class.restore_actor(saved, settings.network.encoder).to(device)
+            fixed[name] = module_class.restore_actor(
+                saved, settings.network.encoder, self.config.parts.policy
+            ).to(device)
         return TeamActor(team, learning, fixed, seed)
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.set_state(weights)
 
-    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Acting:
+    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Policy:
         return self.module[group].actor_with(weights)
 
     def _listens(self, event: str) -> bool:

@@ -92,7 +92,7 @@ class Policy(nn.Module):
     `model_config` as a dict. A checkpoint holds both, and the policy's parameters and buffers.
 
     Attributes:
-        memory_size: How many numbers each agent carries from step to step. They are zero as an episode starts.
+        memory_size: How many numbers each agent carries from step to step. An episode starts with zeros.
         is_stochastic: Whether its noise is part of the policy, so that a trained one may do better by
             sampling. If the noise is only for exploring, as in Q-learning, a trained one is always greedy.
         settings: The run's settings, while it trains. None in a policy that was loaded to act.
@@ -124,7 +124,9 @@ class Policy(nn.Module):
         forbids = stream["action_mask"].flatten(-3).sum(-1) < self._real_options
         self.met_masks.copy_(self.met_masks.maximum(forbids.any()))
 
-    def explore_in_numpy(self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration) -> Answer | None:
+    def explore_in_numpy(
+        self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration
+    ) -> Answer | None:
         """A shortcut of the built-in policies: what `act` would decide, or None to have `act` called."""
         return None
 
@@ -134,7 +136,9 @@ class Policy(nn.Module):
         if not isinstance(decision, Decision):
             problem = f"it must return a Decision, not a {type(decision).__name__}"
         elif decision.actions.shape != (wanted := (*shape, self._action_width)):
-            problem = f"actions must be [B, N, K], which is {list(wanted)}, not {list(decision.actions.shape)}"
+            problem = (
+                f"actions must be [B, N, K], which is {list(wanted)}, not {list(decision.actions.shape)}"
+            )
         elif decision.memory.shape != memory.shape:
             problem = f"memory must keep its shape {list(memory.shape)}, not {list(decision.memory.shape)}"
         elif wrong := [name for name, column in decision.columns.items() if column.shape[:2] != shape]:
@@ -148,7 +152,6 @@ class Policy(nn.Module):
 
 Chosen = tuple[np.ndarray, np.ndarray, np.ndarray]
 Act = Callable[[ObsBatch, np.ndarray, Exploration | None], Chosen]
-Acting = Policy
 
 
 class Request(NamedTuple):
@@ -162,18 +165,24 @@ class Request(NamedTuple):
 
 def act_together(requests: Sequence[Request]) -> list[Answer]:
     """Runs several policies, and gives absent agents action 0. The host waits for a GPU only once."""
-    results = [(each.explore and each.actor.explore_in_numpy(*each[1:])) or _decide(*each) for each in requests]
+    results = [_decide(*request) for request in requests]
     decisions = [each for each in results if isinstance(each, Decision)]
     tensors = [tensor for each in decisions for tensor in (each.actions, each.memory, *each.columns.values())]
     arrays, answers = (tensor.numpy(force=True) for tensor in all_to_host(tensors)), []
     for request, result in zip(requests, results, strict=True):
         if isinstance(result, Decision):  # a column is copied, since it may be a view of the policy's state
-            result = Answer(next(arrays), next(arrays), {name: next(arrays).copy() for name in result.columns})
+            result = Answer(
+                next(arrays), next(arrays), {name: next(arrays).copy() for name in result.columns}
+            )
         answers.append(Answer(result.actions * request.seen["present"][..., None], *result[1:]))
     return answers
 
 
-def _decide(policy: Policy, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None) -> Decision:
+def _decide(
+    policy: Policy, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration | None
+) -> Decision | Answer:
+    if explore and (answer := policy.explore_in_numpy(seen, memory, explore)):
+        return answer
     device = policy.met_masks.device
     with torch.inference_mode():
         obs: Any = {name: to_device(torch.from_numpy(seen[name]), device) for name in OBSERVED}
@@ -182,7 +191,7 @@ def _decide(policy: Policy, seen: dict[str, np.ndarray], memory: np.ndarray, exp
 
 
 class TeamActor:
-    """All the groups' policies. `fixed` ones act as they were saved, and a group with none plays at random."""
+    """All the groups' policies. `fixed` ones act as they were saved. A group with none plays at random."""
 
     def __init__(
         self, team: Team, learning: Mapping[str, Policy], fixed: Mapping[str, Policy], seed: int = 0

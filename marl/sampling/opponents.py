@@ -13,7 +13,7 @@ from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.scripts import Script
 from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint, SavedActor
-from marl.sampling.acting import Acting, Chosen, Exploration, Request, act_together
+from marl.sampling.acting import Chosen, Exploration, Policy, Request, act_together
 
 Weights = dict[str, dict[str, np.ndarray]]  # by group and name
 
@@ -29,7 +29,7 @@ class PastActors(NamedTuple):
     """The same, built."""
 
     id: int
-    actors: dict[str, Acting]
+    actors: dict[str, Policy]
 
 
 class LineUps:
@@ -57,7 +57,7 @@ class LineUps:
         """Overwrites the actions and the next memory in `chosen`, where a past policy plays."""
         (actions, _, remembered), requests, places = chosen, [], []
         for group in self._groups:
-            acting, envs_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Acting, list[int]]()
+            acting, envs_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Policy, list[int]]()
             for env, past in self._playing.items():
                 if acting[env] and group.name in past.actors:
                     envs_of.setdefault(past.actors[group.name], []).append(env)

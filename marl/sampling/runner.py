@@ -24,7 +24,7 @@ from marl.perception.callers import Ask
 from marl.processes import events
 from marl.processes.env_vars import variables_set
 from marl.sampling import opponents, video
-from marl.sampling.acting import Act, Acting, TeamActor
+from marl.sampling.acting import Act, Policy, TeamActor
 from marl.sampling.episode_stats import Listeners
 from marl.sampling.monitor import RunnerMonitor
 from marl.sampling.opponents import PastActors, PastWeights, Weights
@@ -94,7 +94,7 @@ class Runner(ABC):
         self._salt: Sequence[int] = ()
         self._next_episodes = NextEpisodes()
         self._samples = bool(self.settings.evaluation_config.explore)  # in evaluation
-        self._built_actors = WeakValueDictionary[tuple[int, str], Acting]()  # of past versions in play
+        self._built_actors = WeakValueDictionary[tuple[int, str], Policy]()  # of past versions in play
         self._version = self._steps = self._episodes = 0
         self._cleanup = ExitStack()
         self._cleanup.enter_context(variables_set(self.settings.env_vars))
@@ -298,7 +298,7 @@ class Runner(ABC):
     @abstractmethod
     def _load_weights(self, weights: Weights) -> None: ...
 
-    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Acting:
+    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Policy:
         """For self-play: a new actor of a learning group, with weights of its own."""
         raise NotImplementedError
 

@@ -44,7 +44,7 @@ def test_values_that_the_rewards_do_not_allow_are_reported(algorithm, caplog):
     with built(config_for(algorithm, gamma=0.9, training_intensity=4, center_values=False)) as trained:
         assert not trained.train()["events"]
         weights = trained.get_weights()
-        weights["default_policy"]["actor.level"] = np.array(1e4, np.float32)
+        weights["default_policy"]["actor.value_offset"] = np.array(1e4, np.float32)
         trained.set_weights(weights)
         assert trained.train()["events"] == {"values_out_of_range": 1}
     assert "its rewards allow only 0 to 10" in caplog.text

@@ -184,7 +184,7 @@ def test_the_state_reaches_the_mixer_and_the_critic_and_a_fallback_is_announced(
     rows = {"obs": seen, "pixels": seen[..., :0], "memory": seen[..., :0], "present": seen[..., 1] > 0}
     rows |= {"state": torch.eye(3)[1:], "state_pixels": torch.zeros(2, 0)}
     if algorithm == "qmix":
-        values = objective.mixer(actor.network(rows)[..., 0], rows)[:, 0] + actor.level
+        values = objective.mixer(actor.network(rows)[..., 0], rows)[:, 0] + actor.value_offset
         expected = [7, 0]  # for the first action of both
     else:
         values, expected = objective.return_normalizer.undo(objective._value(rows))[:, 0], [7, 2.5]

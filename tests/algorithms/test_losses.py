@@ -16,7 +16,7 @@ from marl.algorithms.nn.normalizers import Normalizer, RewardScale
 from marl.algorithms.objectives.ppo import PPOObjective
 from marl.algorithms.objectives.q_learning import QObjective
 from marl.config.algorithm_settings import PPOSettings, QMIXSettings, QSettings
-from marl.sampling.acting import Exploration
+from marl.sampling.acting import Exploration, NoiseGenerator, Request, act_together
 
 
 def column(*values):
@@ -144,12 +144,12 @@ def test_the_qmix_loss_on_paper():
 
 
 @pytest.mark.parametrize(("correct_traces", "regret"), [(False, 0), (True, 0.25 * 8)])
-def test_widened_gaps_corrected_traces_and_the_level_on_paper(correct_traces, regret):
+def test_the_advantage_penalty_corrected_traces_and_the_offset_on_paper(correct_traces, regret):
     settings = QSettings(gamma=0.5, td_lambda=0.5, advantage_learning=0.75, correct_traces=correct_traces)
     actor = QActor(group := group_of(spaces.Discrete(2), agents=1), settings.architecture())
     objective = QObjective(actor, group, settings, Mixer())
     answer(actor.network, 1.0, 2), answer(objective.target_actor.network, 12.0, 20)
-    actor.level += 100
+    actor.value_offset += 100
     rows = {
         "obs": torch.zeros(1, 3, 1, 4),
         "pixels": torch.zeros(1, 3, 1, 0),
@@ -167,10 +167,10 @@ def test_widened_gaps_corrected_traces_and_the_level_on_paper(correct_traces, re
     assert objective.loss(actor, rows)[0].item() == pytest.approx(expected)
 
 
-def test_reported_values_have_their_true_gaps_level_and_unit():
+def test_reported_values_have_their_true_gaps_offset_and_unit():
     actor = QActor(group_of(spaces.Discrete(2)), QSettings().architecture())
-    actor.level.fill_(10), actor.advantage_learning.fill_(0.75), actor.reward_scale.size.fill_(2)
-    assert actor.true_values(torch.tensor([-5.0, 3]), level_share=0.5).tolist() == [2 * (1 + 5), 2 * (3 + 5)]
+    actor.value_offset.fill_(10), actor.advantage_learning.fill_(0.75), actor.reward_scale.size.fill_(2)
+    assert actor.true_values(torch.tensor([-5.0, 3]), offset_share=0.5).tolist() == [2 * (1 + 5), 2 * (3 + 5)]
 
 
 def test_a_dueling_head_centres_on_the_legal_actions():
@@ -236,7 +236,8 @@ def test_the_learner_finds_the_probabilities_that_the_runner_acted_with(kind):
     memory, explore = stream["memory"][:1], Exploration(np.random.default_rng(0), 0)
     for time in range(len(stream["acted"])):
         now = {name: rows[time : time + 1] for name, rows in stream.items()}
-        now["action"][:], now["log_prob"][:], memory = actor.act(now, memory, explore)
+        ((now["action"][:], memory, columns),) = act_together([Request(actor, now, memory, explore)])
+        now["log_prob"][:] = columns["log_prob"]
     window = {name: torch.tensor(rows[None]) for name, rows in stream.items()}
     found, _ = actor.likelihood(actor.network(window), window)
     present = stream["present"]
@@ -302,11 +303,10 @@ def test_rare_rewards_are_scaled_by_their_own_size():
 
 def test_a_temperature_draws_legal_actions_from_a_softmax():
     settings = QSettings(epsilon=0.0, temperature=0.5, advantage_learning=0.5)
-    actor = QActor(group_of(spaces.Discrete(3)), settings.architecture(), settings)
-    scores = np.tile([0, np.log(3), 99], (4000, 1, 1, 1))  # twice the true gap
-    mask = np.tile([True, True, False], (4000, 1, 1, 1))
-    explored, _ = actor._explore(
-        scores, mask, actor.reward_scale.count, Exploration(np.random.default_rng(0), 0)
-    )
+    actor = QActor(group_of(spaces.Discrete(3)), settings.architecture())
+    actor.settings = settings
+    scores = torch.tensor([0, math.log(3), 99]).repeat(4000, 1, 1, 1)  # twice the true gap
+    mask = torch.tensor([True, True, False]).repeat(4000, 1, 1, 1)
+    explored, _ = actor.choose(scores, mask, NoiseGenerator(np.random.default_rng(0)))
     assert np.bincount(explored.ravel(), minlength=3) / 4000 == pytest.approx([0.25, 0.75, 0], abs=0.03)
-    assert (actor.distribution(scores, mask).mode() == 1).all()
+    assert (actor.choose(scores, mask, None)[0] == 1).all()

@@ -4,10 +4,11 @@ import torch
 from gymnasium import spaces
 from harness import group_of, random_stream
 
-from marl.algorithms.nn.actors import StochasticActor
+from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.small_batches import ACTIVATIONS, SmallBatchStep
 from marl.algorithms.nn.weights import load_weights
-from marl.config.algorithm_settings import PPOSettings
+from marl.config.algorithm_settings import PPOSettings, QSettings
+from marl.sampling.acting import OBSERVED, Exploration, NoiseGenerator
 
 
 @pytest.mark.parametrize("layer_norm", [True, False])
@@ -31,6 +32,30 @@ def test_numpy_gives_what_torch_gives_also_after_new_weights(activation, layer_n
     np.testing.assert_allclose(
         step(rows["obs"], rows["present"]), wanted, rtol=1e-4, atol=1e-4, equal_nan=False
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "space"),
+    [
+        (QActor, QSettings(epsilon=0.5, dueling=True), spaces.Discrete(3)),
+        (StochasticActor, PPOSettings(), spaces.MultiDiscrete([3, 2])),
+        (StochasticActor, PPOSettings(), spaces.Box(-1, 1, (2,))),
+    ],
+)
+def test_numpy_explores_as_torch_does(kind, settings, space):
+    torch.manual_seed(0)
+    actor, rows = kind(group := group_of(space), settings.architecture()), random_stream(group, 40)
+    actor.settings, rows["action_mask"][::2, ..., :1] = settings, False
+    for parameter in actor.parameters():
+        parameter.data.normal_(-0.5 * (parameter.shape[-1] == 2), 0.3)
+    found = actor.explore_in_numpy(rows, rows["memory"], Exploration(np.random.default_rng(1), 0))
+    obs = {name: torch.from_numpy(rows[name]) for name in OBSERVED}
+    with torch.no_grad():
+        wanted = actor.act(obs, torch.from_numpy(rows["memory"]), NoiseGenerator(np.random.default_rng(1)))
+    np.testing.assert_allclose(found.actions, wanted.actions, atol=1e-4)
+    assert found.columns.keys() == wanted.columns.keys()
+    for name, column in found.columns.items():
+        np.testing.assert_allclose(column, wanted.columns[name], atol=1e-4)
 
 
 @pytest.mark.parametrize(

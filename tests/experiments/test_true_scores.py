@@ -19,7 +19,7 @@ from marl.config.algorithm_settings import PPOSettings
 from marl.experiments.scoring import score_run
 from marl.runs.checkpoint import Checkpoint, keep_acting
 from marl.sampling import evaluation
-from marl.sampling.acting import Exploration
+from marl.sampling.acting import NoiseGenerator
 
 
 def train(env, *overrides, steps=1000):
@@ -168,11 +168,14 @@ def test_an_export_samples_as_a_runner_does(kind):
     group = group_of(spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(3)]), agents=1)
     actor, count = kind(group, PPOSettings().architecture()), 20_000
     actor.network.head.bias.data.normal_()
-    actor.samples, legal = True, np.broadcast_to(group.real_actions, (count, *group.real_actions.shape))
-    seen = {"obs": np.zeros((count, 1, 4), np.float32), "pixels": np.zeros((count, 1, 0), np.uint8)}
-    seen |= {"present": np.ones((count, 1), bool), "action_mask": legal}
-    memory = np.zeros((count, 1, 0), np.float32)
-    played = actor.act(seen, memory, Exploration(np.random.default_rng(0), 0))[0]
-    exported = actor.saved_actions(actor.start(seen, memory)[0], torch.tensor(legal)).detach().numpy()
+    seen = {"obs": torch.zeros(count, 1, 4), "pixels": torch.zeros(count, 1, 0, dtype=torch.uint8)}
+    seen |= {
+        "present": torch.ones(count, 1, dtype=torch.bool),
+        "action_mask": torch.tensor(group.real_actions),
+    }
+    played, exported = (
+        actor.act(seen, torch.zeros(count, 1, 0), generator).actions.detach().numpy()
+        for generator in (NoiseGenerator(np.random.default_rng(0)), NoiseGenerator())
+    )
     for statistic in (np.mean, np.std):
         assert statistic(exported, 0) == pytest.approx(statistic(played, 0), abs=0.03)

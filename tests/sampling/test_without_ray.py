@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from marl.config.algorithm_settings import PPOSettings
 from marl.devices.assignment import DeviceAssignment
@@ -16,7 +17,7 @@ from marl.envs.games import CueMatching
 from marl.envs.vector.worker import WorkerOptions
 from marl.runs.event_log import EventLog
 from marl.sampling import evaluation
-from marl.sampling.acting import TeamActor
+from marl.sampling.acting import Decision, Policy, TeamActor
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import LocalRunnerPool
 from marl.sampling.spec import RunnerSpec
@@ -36,23 +37,28 @@ def _ray_blocked(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
 
 
-class TableRunner(Runner):
-    memory_size, answers = 0, np.zeros(4, int)
+class Table(Policy):
+    answers = np.zeros(4, int)
 
-    def act(self, seen, memory, explore):
-        actions = self.answers[seen["obs"][..., :4].argmax(-1)]
-        if explore:
-            actions = explore.rng.integers(4, size=actions.shape)
-        return actions[..., None], np.zeros(actions.shape), memory
+    def act(self, obs, memory, generator):
+        actions = torch.tensor(self.answers)[obs["obs"][..., :4].argmax(-1)]
+        if generator:
+            actions = (4 * generator.uniform(actions)).long()
+        return Decision(actions[..., None], memory)
+
+
+class TableRunner(Runner):
+    table = None
 
     def _worker_options(self):
         return WorkerOptions(lambda here: CueMatching())
 
     def _build_actor(self, team, seed):
-        return TeamActor(team, {GROUP: self}, {}, seed)
+        self.table = self.table or Table(team.groups[0], {})
+        return TeamActor(team, {GROUP: self.table}, {}, seed)
 
     def _load_weights(self, weights):
-        self.answers = weights[GROUP]["answers"]
+        self.table.answers = weights[GROUP]["answers"]
 
 
 @contextmanager

@@ -52,8 +52,8 @@ KINDS = {
 CASES = [(kind, memory) for kind in KINDS for memory in (False, True) if not (memory and "masac" in kind)]
 
 
-def loss_on(device, kind, recurrent, spoil=lambda stream: None):
-    """The loss of a seeded random stream, the actor after a backward pass, and the stream."""
+def built_for(kind, recurrent):
+    """A seeded actor, its objective and their group."""
     torch.manual_seed(0)
     algorithm, values, differences = KINDS[kind]
     group = group_of(**{"action_space": spaces.Discrete(3)} | differences)
@@ -68,18 +68,27 @@ def loss_on(device, kind, recurrent, spoil=lambda stream: None):
     else:
         actor = QActor(group, architecture)
         objective = QObjective(actor, group, settings)
-    actor.to(device), objective.to(device)
-    stream = random_stream(group, memory_size=actor.memory_size, individual=settings.pays_agents)
-    stream["action_mask"] &= group.real_actions  # as a runner's is: padding is never legal
-    stream["noise"] = np.random.default_rng(0).uniform(0.01, 0.99, stream["action"].shape).astype(np.float32)
-    spoil(stream)
-    rows = {name: torch.from_numpy(array).to(device) for name, array in stream.items()}
+    return actor, objective, group
+
+
+def windows_for(actor, objective, stream, device):
+    """A stream as the loss takes it, once the normalisers have seen it."""
+    noise = np.random.default_rng(0).uniform(0.01, 0.99, stream["action"].shape).astype(np.float32)
+    rows = {name: torch.from_numpy(array).to(device) for name, array in (stream | {"noise": noise}).items()}
     rows["fresh_on_host"] = torch.from_numpy(stream["fresh"])
-    if "ppo" in algorithm:
-        rows = objective.prepare(actor, rows)
-    else:
-        objective.update_normalizers(actor, rows)
+    rows = objective.prepare(actor, rows)
+    if not isinstance(objective, PPOObjective):
         objective.update_targets(0.5)
-    loss, _ = objective.loss(actor, {name: column.unflatten(0, (5, 8)) for name, column in rows.items()})
+    return {name: column.unflatten(0, (5, 8)) for name, column in rows.items()}
+
+
+def loss_on(device, kind, recurrent, spoil=lambda stream: None):
+    """The loss of a seeded random stream, the actor after a backward pass, and the stream."""
+    actor, objective, group = built_for(kind, recurrent)
+    actor.to(device), objective.to(device)
+    stream = random_stream(group, memory_size=actor.memory_size, individual=objective.settings.pays_agents)
+    stream["action_mask"] &= group.real_actions  # as a runner's is: padding is never legal
+    spoil(stream)
+    loss, _ = objective.loss(actor, windows_for(actor, objective, stream, device))
     loss.backward()
     return loss, actor, stream
