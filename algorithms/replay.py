@@ -22,7 +22,7 @@ SLACK = 0.1  # how far a capacity in episodes may be off, since changing it copi
 
 
 class Replay:
-    """A ring of `capacity` rows, or as many as fit in `megabytes`; fewer than `least` are refused.
+    """A ring of `capacity` rows, or as many as fit in `megabytes`. Room for fewer than `least` is an error.
 
     Its `skip` column leads from the end of an env's fragment to that env's next one, so windows span them.
     """
@@ -78,7 +78,7 @@ class Replay:
         return found
 
     def _join(self, seams: np.ndarray, fresh: np.ndarray) -> None:
-        """Links the newest rows to the fragments that they go on from."""
+        """Links the newest rows to the earlier fragments that they continue."""
         oldest, first = self._written - len(self), self._written - len(seams)
         for row in np.flatnonzero(seams).tolist():
             if seams[row] > 0 and not fresh[row]:
@@ -118,7 +118,7 @@ class Replay:
 class EpisodeReplay(Replay):
     """A replay of about `episodes` times `episode_length` rows, or as many as fit in `megabytes`.
 
-    It grows as it fills, and drops nothing for want of a length.
+    It grows as it fills. Until an episode has ended and the length is known, only memory limits it.
     """
 
     def __init__(self, episodes: int, megabytes: float, least: int = 1) -> None:
@@ -150,7 +150,7 @@ class EpisodeReplay(Replay):
 
 
 def check_memory(settings: ReplaySettings, row_bytes: Sequence[int], copies: int = 1) -> None:
-    """Refuses replays with such rows, one a group, if `copies` of them all would take half the memory."""
+    """Raises if `copies` of every group's replay would take over half of the machine's memory."""
     memory, most = psutil.virtual_memory().total, settings.replay_memory_mb * 2**20
     taken = copies * sum(min(settings.replay_capacity * size, most) for size in row_bytes)
     if taken > memory / 2:  # resuming needs room for a copy
@@ -163,7 +163,7 @@ def check_memory(settings: ReplaySettings, row_bytes: Sequence[int], copies: int
 
 
 def least_row_bytes(group: Group, memory_size: int) -> int:
-    """What each of a group's rows takes, without its few flags and rewards."""
+    """The bytes in one of a group's rows, not counting its few flags and rewards."""
     own = 4 * (group.obs_size + memory_size + group.action_width) + group.image_bytes
     return len(group.agents) * own + 4 * size_of(group.state) + bytes_of(group.state)
 

@@ -1,4 +1,4 @@
-"""Fitting saved weights to networks that observe more rows. They answer as before, and learn the new rows."""
+"""Widening saved weights for a higher `max_observed_rows`. The new inputs start with zero weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 class Widening:
-    """Fits what was saved with Sequences of `rows` to a newly built `module`, whose Sequences are longer."""
+    """Fits weights saved with Sequences of `rows` rows to a `module` whose Sequences are longer."""
 
     def __init__(self, module: nn.Module, rows: int, prefix: str = "") -> None:
         self._rows, self._fresh = rows, module.state_dict(prefix=prefix)
@@ -77,7 +77,7 @@ class Widening:
         return _padded(self._numbers(encoder) if isinstance(encoder, Encoder) else [], encoder.size)
 
     def _numbers(self, encoder: Encoder | UserEncoder) -> np.ndarray:
-        """Which of the numbers that it normalises are new."""
+        """Which of the inputs that an encoder normalises are new."""
         by_agent = [added_columns(layout, self._rows) for layout in encoder.layouts]
         added = np.stack([_padded(each, max(map(len, by_agent))) for each in by_agent])
         if isinstance(encoder, Encoder) and encoder.columns is not None:

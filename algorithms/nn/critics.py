@@ -1,4 +1,4 @@
-"""Networks that value what agents did: one who waits, or a whole team."""
+"""Value networks: of a waiting agent's last action, and of a team's joint action."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ TWINS = 2
 class WaitingValue(nn.Module):
     """The value of an absent agent's last action, from its features then and the time since.
 
-    It stands in for the agent's action value, so that what is paid during its absence reaches that action.
+    It replaces the agent's Q-value, so that rewards during its absence are credited to that action.
     """
 
     def __init__(self, features: int, choices: int) -> None:
@@ -34,7 +34,7 @@ class WaitingValue(nn.Module):
         start_near_zero(self.head)
 
     def forward(self, values: Tensor, features: Tensor, rows: Batch[Tensor]) -> Tensor:
-        """`values` `[B, T, N, M]`, with its own for the agents that wait."""
+        """`values` `[B, T, N, M]`, with those of waiting agents replaced by this network's."""
         if "waited" not in rows:
             return values
         waits = ((rows["waited"] > 0) & ~rows["present"]).unsqueeze(-1)
@@ -45,7 +45,7 @@ class WaitingValue(nn.Module):
 class TwinCritic(nn.Module):
     """Two estimates of the team's action value, from the state, every observation and the joint action.
 
-    An action is `[..., N, K, A]`: one-hot choices, and continuous values in their first option's place.
+    An action is `[..., N, K, A]`: each choice is one-hot, and a continuous value takes its entry's first place.
     """
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
@@ -64,13 +64,13 @@ class TwinCritic(nn.Module):
         self.weights[-1].data *= 0.01
 
     def encode(self, rows: Batch[Tensor]) -> Tensor:
-        """All that the first layer gets besides the action, `[..., 2 * width]`."""
+        """The first layer's sums over all inputs but the action, `[..., 2 * width]`, to use with any action."""
         seen = self.observations(rows["obs"], rows["pixels"], rows.get("seen", rows["present"]))
         inputs = torch.cat([seen, rows["present"].unsqueeze(-1), _elapsed(rows)], -1).flatten(-2)
         return self.first(torch.cat([inputs, self.state(rows)], -1) if self.state else inputs)
 
     def forward(self, code: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
-        """Both values, `[2, ...]`. With `frozen`, the gradient reaches the action alone."""
+        """Both Q-values `[2, ...]`, from `encode`'s `code`. If `frozen`, only the action gets a gradient."""
         from_action = self.from_action.detach() if frozen else self.from_action
         return self._rest(
             (code.detach() if frozen else code) + action.flatten(-3) @ from_action, TWINS, frozen
@@ -78,7 +78,10 @@ class TwinCritic(nn.Module):
 
     @torch.no_grad()
     def of_each_option(self, code: Tensor, action: Tensor, entries: Tensor) -> Tensor:
-        """The first twin's values `[B, M, A]`, where one of the `entries` `[B, M]` of N x K is changed."""
+        """The first twin's values `[B, M, A]` if one choice in `action` were changed to each of its options.
+
+        `entries` `[B, M]` names the choices, as indices into the joint action's N x K entries.
+        """
         width, options = code.shape[-1] // TWINS, action.shape[-1]
         from_action, action = self.from_action[:, :width], action.flatten(-3, -2)  # [B, N * K, A]
         by_option = from_action.unflatten(0, (-1, options))[entries]  # [B, M, A, width]
@@ -142,7 +145,7 @@ def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
 
 
 def _elapsed(rows: Batch[Tensor]) -> Tensor:
-    """How long each agent has waited, `[..., N, 2]`: one number tells short times apart, and one long."""
+    """How long each agent has waited, `[..., N, 2]`: one feature resolves short times, and one long ones."""
     if "waited" not in rows:
         return rows["obs"].new_zeros(*rows["present"].shape, 2)
     waited = rows["waited"].where(~rows["present"], 0).float()

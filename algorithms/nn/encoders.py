@@ -30,7 +30,7 @@ class Picture(NamedTuple):
 
     @property
     def span(self) -> slice:
-        """Its columns in the row."""
+        """The picture's columns in the row."""
         return slice(self.start, self.start + math.prod(self.shape))
 
 
@@ -76,7 +76,7 @@ class ImageEncoder(nn.Module):
 
     def update_normalizers(self, pixels: Tensor, counted: Tensor) -> None:
         """Updates the channels' statistics from a few of the pictures."""
-        every = math.ceil(len(pixels) / SAMPLED_IMAGES) | 1  # odd, or of two agents only one is sampled
+        every = math.ceil(len(pixels) / SAMPLED_IMAGES) | 1  # odd, so that both of two agents are sampled
         self.normalizer.update(self._channels_last(pixels[::every]), counted[::every, None, None, None])
 
     def _channels_last(self, pixels: Tensor) -> Tensor:
@@ -169,7 +169,7 @@ class UserEncoder(nn.Module):
         self._layout = layout = layouts[0]
         if any(other != layout for other in layouts):
             raise ConfigError(
-                "model_config.encoder needs one observation space for the agents that share it. Part them "
+                "model_config.encoder needs one observation space for the agents that share it. Split them "
                 "with `groups`, or set share_weights=false."
             )
         self._floats, self._bytes = size_of(layout), bytes_of(layout)
@@ -188,7 +188,7 @@ class UserEncoder(nn.Module):
         self.size = trial.shape[1]
 
     def train(self, mode: bool = True) -> Self:
-        """Keeps dropout and batch statistics off, or the learner's policy would not be the one that acted."""
+        """Keeps dropout and batch statistics off, so that the learner's policy is the one that acted."""
         self.module.eval()
         for part in self.module.modules():
             if isinstance(part, nn.RNNBase):  # in eval mode, cuDNN refuses its backward pass
@@ -233,7 +233,7 @@ def _unflatten(layout: Layout, values: Tensor, pixels: Tensor) -> object:
 
 
 class StateEncoder(nn.Module):
-    """An encoder of the env's state, or where it has none of the group's joined observations."""
+    """Encodes the env's global state. If the env has none, it encodes the group's joined observations."""
 
     def __init__(self, group: Group, width: int, architecture: Architecture) -> None:
         super().__init__()

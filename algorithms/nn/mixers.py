@@ -21,17 +21,17 @@ from marl.sampling.batch import Batch
 class Mixer(nn.Module):
     """The identity, for DQN: every agent's own value is fitted, `[B, T, N]`.
 
-    An absent agent's value stays in, and learns what its team goes on to earn.
+    An absent agent's value is fitted too, and learns what its team goes on to earn.
     """
 
     uses_state = False
 
     def with_choices(self, rows: Batch[Tensor], all_values: Tensor, *actions: Tensor) -> Batch[Tensor]:
-        """The rows, with what else it reads of `all_values` `[B, T, N, A]` and of the actions to be mixed."""
+        """Adds any columns that this mixer needs from `all_values` `[B, T, N, A]` and the `actions` mixed."""
         return rows
 
     def forward(self, values: Tensor, rows: Batch[Tensor]) -> Tensor:
-        """The values to fit, from those of the agents' actions."""
+        """Mixes the Q-values `[..., B, T, N]` of the agents' actions into the values that are fitted."""
         return values
 
     def update_normalizers(self, stream: Batch[Tensor]) -> None:
@@ -78,7 +78,7 @@ class MonotonicMixer(Mixer):
 
 
 class UserMixer(Mixer):
-    """The user's own: `build(agents, state_size)` makes a module from `values` and `state` to `[B, T]`."""
+    """The user's mixer. `build(agents, state_size)` makes a module from `values` and `state` to `[B, T]`."""
 
     uses_state = True
 
@@ -112,7 +112,7 @@ class UserMixer(Mixer):
         state, seen = self.state(rows), rows.get("seen", rows["present"])
         own, present = values.where(seen, 0).flatten(0, -3), rows["present"].repeat(copies, 1, 1)
         more = {"present": present} if "present" in self._inputs else {}
-        if "best" in self._inputs:  # whoever has no choice has made the best one
+        if "best" in self._inputs:  # for an absent agent, the best value is its only one
             more["best"] = rows["best"].repeat(copies, 1, 1).where(present, own)
         if "taken" in self._inputs:
             options = torch.arange(self._actions, device=own.device)

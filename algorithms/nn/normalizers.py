@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from marl.config.architecture import Architecture
 
-INFINITE = 1e30  # some envs write float32's largest value for it
-ROUNDING = 2e-7  # of a float32, as a share of its size
-KNEE = 5.0  # in deviations: from here on, readings are squeezed so that the largest just fits
-# Of variance / mean deviation. A normal input's is 1.25 deviations, and a rare one's half of its size.
+INFINITE = 1e30  # larger readings count as infinite, since some envs write float32's maximum for that
+ROUNDING = 2e-7  # the relative rounding error of a float32
+KNEE = 5.0  # in standard deviations; beyond it, readings are compressed so that the largest just fits
+# A factor on variance / mean absolute deviation. That ratio is 1.25 standard deviations for a Gaussian input,
+# and half of the signal's size for one that is rarely on.
 RARE_SCALE = 0.7
-BINS = 16  # of sizes: below 1, and then each 4 times the last
-FIRST_FAR_BIN = 4  # 64 and more
+BINS = 16  # of a histogram of magnitudes: below 1, and then each 4 times the last
+FIRST_FAR_BIN = 4  # only magnitudes of 64 and more can be outliers
 FEWEST_NEAR, RARE_SHARE = 16, 0.1
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -24,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Normalizer(nn.Module):
-    """Standardises by the statistics of all that `update` has seen; unless `active`, it only scales.
+    """Standardises by the running mean and variance. If it is not `active`, it only multiplies by `scale`.
 
     An infinite reading, such as a ray's that hits nothing, is not counted, and comes out as `limit`.
     """
@@ -74,11 +75,11 @@ class Normalizer(nn.Module):
 
 
 class InputNormalizer(Normalizer):
-    """A Normalizer with three more rules, if it is `robust`.
+    """A Normalizer of observations. With `robust_normalization`, it follows three more rules.
 
     Readings far above all the rest, such as 1e6 for "no hit", stay out of the statistics. An input that is
-    nearly always the same is scaled by the size of its rare changes. The tails are squeezed, and not cut off.
-    The switch is saved with the weights, so those that were trained without it go on as they began.
+    nearly always the same is scaled by the size of its rare changes. The tails are compressed, not clipped.
+    The switch is saved with the weights, so a network that was trained without it stays without it.
     """
 
     robust: Tensor
@@ -102,7 +103,7 @@ class InputNormalizer(Normalizer):
 
     @property
     def squeezes(self) -> bool:
-        """Whether it has tails. Bytes have no far readings, and images are too large for more passes."""
+        """Whether it compresses the tails. Images have no outliers, and are too large for the extra passes."""
         return self.active and self.is_robust and not self._is_image
 
     def forward(self, values: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ class InputNormalizer(Normalizer):
 
 
 def _near_bins(counts: Tensor) -> Tensor:
-    """The bins `[BINS, ...]` below the first gap of two, if what lies beyond is rare or all in one bin."""
+    """Which bins `[BINS, ...]` are not outliers: those come after two empty bins, and are rare or alike."""
     used, below = (counts > 0).long(), counts.cumsum(0)
     used_from_here = used.sum(0) - used.cumsum(0) + used
     from_here = below[-1] - below + counts
@@ -154,10 +155,10 @@ def _near_bins(counts: Tensor) -> Tensor:
 
 
 class RewardScale(nn.Module):
-    """Brings a typical reward to size 1.
+    """Divides rewards by their running root mean square.
 
-    Zeros are not counted, or a rare reward would look enormous. The mean stays in: moving it would make
-    ending an episode better or worse than the env meant.
+    Zeros are not counted, or a rare reward would look enormous. The mean is not subtracted, since that
+    would make ending an episode better or worse than the env meant.
     """
 
     count: Tensor
@@ -184,7 +185,7 @@ class RewardScale(nn.Module):
 class NormalizedActivation(nn.Module):
     """An activation, after LayerNorm (Ba et al. 2016) with no parameters if that is on.
 
-    The switch is saved with the weights, so those that were trained without it act as they did.
+    The switch is saved with the weights, so a network that was trained without it stays without it.
     """
 
     layer_norm: Tensor
@@ -196,7 +197,7 @@ class NormalizedActivation(nn.Module):
 
     @property
     def name(self) -> str:
-        """The activation's."""
+        """The name of the activation function."""
         return self._activation or ("silu" if self.normalizes else "relu")
 
     def forward(self, values: Tensor) -> Tensor:

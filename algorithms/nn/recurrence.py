@@ -11,7 +11,7 @@ def long_memory_gru(width: int) -> nn.GRU:
     gru, update_gate = nn.GRU(width, width), slice(width, 2 * width)
     from_input, _, _, bias = (each.data for each in gru.parameters())
     bias[update_gate] = torch.logspace(0, 2, width).log()
-    # So that some units take in a rare input and shut out the usual ones, which would drown it.
+    # Large input weights let some units store a rare input, and ignore the common ones that would erase it.
     from_input[update_gate] *= 20
     from_input[2 * width :] *= 6
     return gru
@@ -21,7 +21,7 @@ def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: 
     """The state after each step, `[B, T, N, H]`. An absent agent's state stays as it is.
 
     A window is cut into pieces, each of which starts from `memory`: at its first row, and at any that is
-    `fresh` `[B, T]`. Each agent's steps in a piece are closed up, and all run as one padded batch.
+    `fresh` `[B, T]`. Each agent's absent steps are removed, and all pieces run as one padded batch.
     With `fresh` on the host, nothing waits for the card.
     """
     shape, agents = memory.shape, torch.arange(present.shape[-1], device=present.device)
@@ -32,7 +32,7 @@ def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: 
     firsts, piece = (to_device(each, present.device) for each in (firsts, starts.cumsum(0) - 1))
     count = present.cumsum(0)
     taken = count - (count - present.long())[firsts[piece]]  # [R, N]: the agent's steps so far in its piece
-    if taken.is_cpu:  # where agents take turns, it is less
+    if taken.is_cpu:  # where agents take turns, fewer steps are needed
         longest = max(int(taken.max()), 1)
 
     # Rows of a table [longest + 1, P, N], whose first layer stands for "before any step".

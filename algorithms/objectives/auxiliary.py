@@ -19,7 +19,7 @@ MIXTURE_COMPONENTS = 4
 class AuxiliaryLosses(nn.Module):
     """Predicts the env's targets from the actor's features and its action.
 
-    Targets are standardised, and a loss is per number, so weights compare whatever the units and sizes.
+    Targets are standardised and each loss is a mean, so their weights do not depend on units or sizes.
     """
 
     continuous: Tensor
@@ -44,7 +44,7 @@ class AuxiliaryLosses(nn.Module):
         self.normalizer.update(stream["targets"], _known(stream))
 
     def forward(self, features: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The weighted sum, and each target's own loss."""
+        """The weighted sum of the targets' losses, and each one's own loss as a metric."""
         action, known = taken_actions(rows), _known(rows)
         if self._choices:  # one-hot; a continuous value takes the place of the first option
             options = torch.arange(self._choices, device=action.device)

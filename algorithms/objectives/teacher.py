@@ -1,4 +1,4 @@
-"""Learning from a teacher that prices every option, as AggreVaTeD does (Sun et al. 2017)."""
+"""Learning from a teacher that gives a cost for every option, as AggreVaTeD does (Sun et al. 2017)."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from marl.sampling.batch import Batch
 
 
 class Teacher:
-    """The env's targets with `loss: cost`. It is false where there are none."""
+    """The env's targets with `loss: cost`. A Teacher with no such target is falsy."""
 
     def __init__(self, group: Group) -> None:
         names = [name for name in group.targets if name not in predicted(group.targets)]
@@ -31,7 +31,7 @@ class Teacher:
         return bool(self._targets)
 
     def costs(self, stream: Batch[Tensor]) -> Tensor:
-        """Each option's discounted cost `[R, N, K, A]`: 0 on average in its choice, and of size 1 overall."""
+        """Each option's discounted cost `[R, N, K, A]`: centred in each choice, and scaled to size 1."""
         acting, sums = (stream["acted"] & stream["present"]).unsqueeze(-1), []
         ends = stream["terminated"].unsqueeze(-1)[None], stream["acted"].unsqueeze(-1)[None]
         for target, span in self._targets:
@@ -43,7 +43,7 @@ class Teacher:
         return (costs / (size + 1e-8)).unflatten(-1, self._shape)
 
     def _centred(self, costs: Tensor, stream: Batch[Tensor]) -> Tensor:
-        """Less their choice's mean. One that is illegal or not given is taken to be that mean."""
+        """The costs minus their choice's mean. An illegal option, or one with no cost given, gets 0."""
         costs = costs.unflatten(-1, self._shape)
         known = costs.isfinite() & legal_actions(stream)
         mean = costs.where(known, 0).sum(-1, keepdim=True) / known.sum(-1, keepdim=True).clamp(min=1)

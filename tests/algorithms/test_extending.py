@@ -68,8 +68,9 @@ def test_the_manuals_code_runs():
             number,
         )
         rows.append(lines(f"{number}/metrics.jsonl")[-1])
-    mixer, term, algorithm, callbacks, self_play, curriculum = rows
+    mixer, term, algorithm, two_rates, policy, callbacks, self_play, curriculum = rows
     assert all(row["learners"]["default_policy"]["total_loss"] > 0 for row in (mixer, algorithm))
+    assert all(row["learners"]["default_policy"]["vf_loss"] > 0 for row in (two_rates, policy))
     assert term["learners"]["default_policy"].keys() > {"output_penalty", "largest_output"}
     assert list(callbacks["custom"]) == ["good"] and list(self_play["ratings"]) == ["player_0", "player_1"]
     assert curriculum["curriculum_stage"] == 1 and "custom" not in mixer

@@ -220,10 +220,10 @@ def test_a_trace_is_cut_where_the_present_policy_would_less_often_act_so():
     actor = StochasticActor(group, settings.architecture())
     objective = PPOObjective(actor, group, settings)
     answer(actor.network, 0.0, 0, 0), answer(objective.critic, 4.0)
-    # The second step's actions were certain. Now they have probabilities of 1/2 and 1/3.
-    rows = two_steps(reward=column(1.0, 2), log_prob=torch.zeros(1, 2, 2))
+    # The second step's actions each had a probability of 1/2. Now they have 1/2 and 1/3.
+    rows = two_steps(reward=column(1.0, 2), log_prob=torch.full((1, 2, 2), math.log(0.5)))
     rows = objective.prepare(actor, {name: each[0] for name, each in rows.items()}, stale=True)
-    decay = 0.5 / 6
+    decay = 0.5 * 2 / 3
     assert rows["target"][:, 0].tolist() == pytest.approx([1 + 0.5 * ((1 - decay) * 4 + decay * 2), 2])
 
 

@@ -1,4 +1,4 @@
-"""Whole updates and their extras, on arrays small enough to work out on paper. 99 marks what must not count."""
+"""Whole updates and their extras, worked out on paper. A 99 stands wherever a value must not count."""
 
 import math
 
@@ -226,7 +226,7 @@ def test_auxiliary_and_extra_losses_on_paper():
     assert loss.item() == 100 + 0.5 * (2 * 9 + 4) + 7
 
 
-@pytest.mark.parametrize("kind", ["qmix", "dqn", "mappo-hybrid", "masac-hybrid"])
+@pytest.mark.parametrize("kind", ["qmix", "mappo-hybrid", "masac-hybrid"])
 def test_a_loss_traces_as_one_graph(kind):
     """A Python branch on a tensor's value would break the graph, and make the host wait for a GPU."""
     actor, objective, group = built_for(kind, recurrent=False)

@@ -84,7 +84,7 @@ def test_feedback_changes_the_outputs_and_takes_no_gradient_from_them():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"algorithm": "vdn"}, "Only ppo and mappo learn from a teacher's cost, as auxiliary_targets.price"),
+        ({"algorithm": "vdn"}, "auxiliary_targets.price has `loss: cost`, which only ppo and mappo support"),
         ({"env_config": {"target": {"size": 3}}}, "price.size must be 4"),
         ({"env_config": {"target": {"loss": "squared", "discount": 0.5}}}, "`discount` needs `loss: cost`"),
         ({"env": Spotting, "teacher_share": 0.5}, "teacher_share needs an env"),

@@ -62,6 +62,66 @@ class Drifting(parts.PPOObjective):
 Drifter = marl.register_algorithm("drifter", based_on="ppo", objective=Drifting)
 
 
+class Relay(BatchedEnv):
+    """Each of two agents sees a cue, and is paid for naming the other's. Without talking, a team earns 0.5."""
+
+    possible_agents, observation_space, action_space = ("a", "b"), spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self):
+        self.num_envs = marl.context().num_envs
+        self.cues = np.zeros((self.num_envs, 2), int)
+
+    def reset(self, indices, seeds):
+        self.cues[indices] = [np.random.default_rng(seed).integers(2, size=2) for seed in seeds]
+        return Observation(np.eye(2)[self.cues[indices]])
+
+    def step(self, actions):
+        right, ended = actions.reshape(-1, 2) == self.cues[:, ::-1], np.ones(self.num_envs, bool)
+        return Step(Observation(np.eye(2)[self.cues]), right.mean(1), ended, ~ended)
+
+
+class Attending(parts.SharedNetwork):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.project = torch.nn.Linear(self.head.in_features, 3 * self.head.in_features)
+
+    def features(self, rows):
+        own = super().features(rows)
+        query, key, value = self.project(own).chunk(3, -1)
+        scores = (query @ key.mT / own.shape[-1]).where(rows["present"].unsqueeze(-2), -1e9)
+        return torch.relu(own + scores.softmax(-1) @ value)
+
+
+class AttendingActor(parts.StochasticActor):
+    network_class = Attending
+
+
+Attentive = marl.register_algorithm("attentive", based_on="mappo", actor=AttendingActor)
+
+
+class Peeking(parts.Policy):
+    """Written from scratch: each agent reads the next one's observation, and stores what it read."""
+
+    def __init__(self, group, architecture):
+        super().__init__(group, architecture)
+        self.scores = torch.nn.Linear(group.obs_size, group.choices)
+
+    def act(self, obs, memory, generator):
+        heard = obs["obs"].roll(1, 1)
+        scores = self.scores(heard)
+        actions = (scores + generator.gumbel(scores) if generator else scores).argmax(-1, keepdim=True)
+        return parts.Decision(actions, memory, {"heard": heard})
+
+
+class Reinforce(parts.Objective):
+    def loss(self, actor, rows, env_steps=0):
+        log_prob = actor.scores(rows["heard"]).log_softmax(-1).gather(-1, rows["action"])[..., 0]
+        return -parts.masked_mean(log_prob * (rows["reward"] - 0.5), rows["acted"]), {}
+
+
+Peeker = marl.register_algorithm("peeker", based_on="ppo", actor=Peeking, objective=Reinforce)
+
+
 class Whole(parts.QObjective):
     def loss(self, actor, rows, env_steps=0):
         return actor.network(rows).square().mean(), {}
