@@ -45,7 +45,7 @@ class WaitingValue(nn.Module):
 class TwinCritic(nn.Module):
     """Two estimates of the team's action value, from the state, every observation and the joint action.
 
-    An action is `[..., N, K, A]`: each choice is one-hot, and a continuous value takes its entry's first place.
+    An action is `[..., N, K, A]`. A choice is one-hot, and a continuous value is in its entry's first place.
     """
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
@@ -64,7 +64,7 @@ class TwinCritic(nn.Module):
         self.weights[-1].data *= 0.01
 
     def encode(self, rows: Batch[Tensor]) -> Tensor:
-        """The first layer's sums over all inputs but the action, `[..., 2 * width]`, to use with any action."""
+        """The first layer's sums `[..., 2 * width]` over all inputs but the action."""
         seen = self.observations(rows["obs"], rows["pixels"], rows.get("seen", rows["present"]))
         inputs = torch.cat([seen, rows["present"].unsqueeze(-1), _elapsed(rows)], -1).flatten(-2)
         return self.first(torch.cat([inputs, self.state(rows)], -1) if self.state else inputs)

@@ -103,7 +103,7 @@ class InputNormalizer(Normalizer):
 
     @property
     def squeezes(self) -> bool:
-        """Whether it compresses the tails. Images have no outliers, and are too large for the extra passes."""
+        """Whether it compresses the tails. Images have no outliers, and are too large for more passes."""
         return self.active and self.is_robust and not self._is_image
 
     def forward(self, values: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ Drifter = marl.register_algorithm("drifter", based_on="ppo", objective=Drifting)
 
 
 class Relay(BatchedEnv):
-    """Each of two agents sees a cue, and is paid for naming the other's. Without talking, a team earns 0.5."""
+    """Each of two agents sees a cue, and is paid for naming the other's. Without talking, they earn 0.5."""
 
     possible_agents, observation_space, action_space = ("a", "b"), spaces.Box(0, 1, (2,)), spaces.Discrete(2)
 
