@@ -6,19 +6,20 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import marl.algorithms
 from marl.algorithms.module import GroupModule
 from marl.algorithms.nn.actors import QActor
 from marl.algorithms.objectives.base import Objective
+from marl.algorithms.parts import BUILT_IN
 from marl.algorithms.restoring import ACTORS
+from marl.algorithms.rl_module import GroupRLModule
 from marl.config.algorithm_settings import SETTINGS, QSettings
 from marl.config.own_code import registered_algorithms
 from marl.config.settings import Settings
 from marl.errors import ConfigError
+from marl.learning.learner import TeamLearner
+from marl.learning.parts import Parts
 from marl.rllib.algorithm import TeamAlgorithm
 from marl.rllib.config import TeamConfig
-from marl.rllib.learner import TeamLearner
-from marl.rllib.module_spec import Parts
 from marl.sampling.acting import Policy
 
 
@@ -52,10 +53,10 @@ def register_algorithm(
         raise ConfigError(f"An algorithm's name is letters, digits and _, such as 'happo'; not {name!r}.")
     if name.lower() in SETTINGS and not module.startswith("marl."):
         raise ConfigError(f"{name!r} is one of marl's own algorithms. Choose another name.")
+    if isinstance(actor, str):
+        actor = ACTORS.get(actor, actor)
     given: dict[str, Any] = {"settings": settings, "actor": actor, "objective": objective, "learner": learner}
-    inherited = _base(based_on).config_class.parts._asdict() if based_on else {}
-    if actor is not None:
-        given["actor"], inherited["policy"] = _named_policy(actor)
+    inherited = _parts_of(based_on)._asdict() if based_on else {"module": GroupModule}
     chosen = inherited | {key: part for key, part in given.items() if part is not None}
     if missing := [key for key in given if key not in chosen]:
         raise ConfigError(f"register_algorithm({name!r}) needs `based_on`, or else {', '.join(missing)}.")
@@ -65,7 +66,7 @@ def register_algorithm(
     config_body: dict[str, object] = {
         "parts": parts,
         "settings_class": parts.settings,
-        "module_class": GroupModule,
+        "module_class": GroupRLModule,
     }
     config_body |= {"__module__": module, "__doc__": f"{title}'s AlgorithmConfig."}
     config = type(f"{title}Config", (TeamConfig,), config_body)
@@ -76,31 +77,25 @@ def register_algorithm(
     return algorithm
 
 
-def _base(based_on: object) -> type[TeamAlgorithm]:
+def _parts_of(based_on: object) -> Parts:
     if isinstance(based_on, str) and based_on.lower() in SETTINGS:
-        return getattr(marl.algorithms, based_on.upper())
+        return BUILT_IN[based_on.lower()]
     if not (isinstance(based_on, type) and issubclass(based_on, TeamAlgorithm)):
         raise ConfigError(f"based_on is an algorithm, or one of {', '.join(SETTINGS)}; not {based_on!r}.")
-    return based_on
-
-
-def _named_policy(actor: object) -> tuple[str, type[Policy]]:
-    if isinstance(actor, type) and issubclass(actor, Policy):
-        return next((name for name, kind in ACTORS.items() if kind is actor), actor.__name__), actor
-    if not (isinstance(actor, str) and actor in ACTORS):
-        raise ConfigError(
-            f"actor is one of {', '.join(ACTORS)}, or a subclass of marl.algorithms.parts.Policy; not "
-            f"{actor!r}. A network that only reads observations goes in model_config.encoder."
-        )
-    return actor, ACTORS[actor]
+    return based_on.config_class.parts
 
 
 def _check(parts: Parts) -> None:
-    base = getattr(parts.objective, "actor_class", Policy)
-    if parts.actor not in ACTORS and not issubclass(parts.policy, base):
+    if not (isinstance(parts.actor, type) and issubclass(parts.actor, Policy)):
         raise ConfigError(
-            f"{parts.objective.__name__} trains a subclass of {base.__name__}, which {parts.actor} is not. "
-            "Extend that class, or give an objective of your own."
+            f"actor is one of {', '.join(ACTORS)}, or a subclass of marl.algorithms.parts.Policy; not "
+            f"{parts.actor!r}. A network that only reads observations goes in model_config.encoder."
+        )
+    base = getattr(parts.objective, "actor_class", Policy)
+    if parts.actor not in ACTORS.values() and not issubclass(parts.actor, base):
+        raise ConfigError(
+            f"{parts.objective.__name__} trains a subclass of {base.__name__}, which "
+            f"{parts.actor.__name__} is not. Extend that class, or give an objective of your own."
         )
     if not (isinstance(parts.learner, type) and issubclass(parts.learner, TeamLearner)):
         raise ConfigError(
@@ -108,6 +103,6 @@ def _check(parts: Parts) -> None:
         )
     if not callable(parts.objective):
         raise ConfigError(f"objective must be a class or a function, but is {parts.objective!r}.")
-    for needed in (parts.learner.settings_base, QSettings if issubclass(parts.policy, QActor) else Settings):
+    for needed in (parts.learner.settings_base, QSettings if issubclass(parts.actor, QActor) else Settings):
         if not (isinstance(parts.settings, type) and issubclass(parts.settings, needed)):
             raise ConfigError(f"With this learner and actor, settings must extend {needed.__name__}.")

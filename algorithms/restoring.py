@@ -10,7 +10,7 @@ from marl.errors import ConfigError
 from marl.runs.checkpoint import SavedActor
 from marl.sampling.acting import Policy
 
-ACTORS: dict[str, type[Policy]] = {"q": QActor, "stochastic": StochasticActor, "soft": SoftActor}
+ACTORS: dict[str, type[Policy]] = {kind.stored_name(): kind for kind in (QActor, StochasticActor, SoftActor)}
 
 
 def blank_actor(saved: SavedActor, encoder: object = None, own_class: type | str | None = None) -> Policy:
@@ -26,8 +26,7 @@ def blank_actor(saved: SavedActor, encoder: object = None, own_class: type | str
             "with `marl export --encoder`."
         )
     kind: Any = ACTORS.get(saved.kind) or (own_class and find_callable(own_class, "actor"))
-    is_policy = isinstance(kind, type) and issubclass(kind, Policy)
-    if not (is_policy and (saved.kind in ACTORS or kind.__name__ == saved.kind)):
+    if not (isinstance(kind, type) and issubclass(kind, Policy) and kind.stored_name() == saved.kind):
         raise ConfigError(
             f"This policy is of your own class {saved.kind}, and a checkpoint never runs code. Name it "
             f"again, in marl.load_policy(path, actor={saved.kind}) or with `marl export --actor "

@@ -14,10 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from races import uneven
-from races.track import config_of
+from races.track import config_of, running_briefly
 
 from marl.devices.context import Context, entered
-from marl.experiments.training import running_briefly
 
 SIMULATORS, SETTLING_S = 16, 2
 

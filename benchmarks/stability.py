@@ -12,8 +12,9 @@ import sys
 import time
 from pathlib import Path
 
+from races.track import running_briefly
+
 import marl.algorithms
-from marl.experiments.training import running_briefly
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import small_games

@@ -121,6 +121,7 @@ class QActor(Actor):
     action by 1 / (1 - `advantage_learning`). `true_values` undoes both.
     """
 
+    _kind = "q"
     is_stochastic = False
     settings: Any  # QSettings
     advantage_learning: Tensor
@@ -207,6 +208,7 @@ class StochasticActor(Actor):
     The Gaussian has a learned log standard deviation, which does not depend on the observation.
     """
 
+    _kind = "stochastic"
     continuous: Tensor
     log_std_boost: Tensor  # saved with the weights, since the first release trained without it
 

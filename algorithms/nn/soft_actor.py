@@ -25,6 +25,7 @@ class Draw(NamedTuple):
 class SoftActor(Actor):
     """Samples choices from a softmax, and continuous values from a squashed Gaussian."""
 
+    _kind = "soft"
     continuous: Tensor
 
     def __init__(self, group: Group, architecture: Architecture) -> None:

@@ -17,10 +17,10 @@ from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
 from marl.envs.specs.targets import predicted
 from marl.errors import ConfigError
+from marl.learning.optimizer import ParameterGroup
 from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch
 from marl.schema.values import scheduled
-from marl.training.optimizer import ParameterGroup
 
 logger = logging.getLogger("marl")
 LEARNER_METRICS = {"epsilon", "gamma", "lr", "replay_rows", "reuse", "skipped_updates", "total_loss"}

@@ -15,8 +15,8 @@ from marl.algorithms.objectives.base import Loss
 from marl.algorithms.objectives.replayed import ReplayObjective, frozen_copy, with_waiting_agents
 from marl.config.algorithm_settings import SACSettings
 from marl.envs.specs.groups import Group
+from marl.learning.optimizer import ParameterGroup
 from marl.sampling.batch import Batch, map_columns
-from marl.training.optimizer import ParameterGroup
 
 FIRST_ALPHA = 0.1  # for rewards that are scaled to size 1
 ALPHA_LR_SCALE = 3  # the temperatures' learning rate, as a multiple of `lr`

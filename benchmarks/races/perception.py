@@ -11,9 +11,8 @@ import torch
 
 import marl
 from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
-from marl.experiments.training import running_briefly
 from races.toys import DictToy
-from races.track import Race, Turn, at_its_best, config_of, rate
+from races.track import Race, Turn, at_its_best, config_of, rate, running_briefly
 
 ENVS, CAMERAS = 8, 3
 FRAMES = np.random.default_rng(0).integers(256, size=(ENVS * CAMERAS, CROP, CROP, 4), dtype=np.uint8)

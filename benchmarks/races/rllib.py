@@ -12,9 +12,18 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from marl.cluster import startup
 from marl.cluster.process_setup import launch_folders
 from marl.cluster.shipping import Folders
-from marl.experiments.training import running_briefly
 from races.toys import AGENTS, BatchedToy, DictToy
-from races.track import Contender, Race, Turn, at_its_best, config_of, iteration, rate, training
+from races.track import (
+    Contender,
+    Race,
+    Turn,
+    at_its_best,
+    config_of,
+    iteration,
+    rate,
+    running_briefly,
+    training,
+)
 
 ENVS, BATCH, MINIBATCH, EPOCHS = 64, 4096, 256, 4
 REPLAYED, FRAGMENT = 128, 16  # env steps in one update, of which there is one for each step of all the envs

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 
 import marl.algorithms
-from marl.experiments.training import running_briefly
 
 TURN_S = 1.5
 Turn = Callable[[], float]  # works for a while, and returns its figure
@@ -72,6 +72,17 @@ def at_its_best(turn_with: Callable[[int], Turn]) -> Turn:
 def config_of(algorithm: str, **settings: Any) -> Any:
     matched = {"seed": 0, "layer_norm": False}  # the peers' networks have none
     return getattr(marl.algorithms, f"{algorithm.upper()}Config")().update_from_dict(matched | settings)
+
+
+@contextmanager
+def running_briefly(config: Any) -> Iterator[Any]:
+    """The built algorithm, which logs to a temporary folder and is stopped on the way out."""
+    with tempfile.TemporaryDirectory() as config._log_dir:
+        algorithm = config.build_algo()
+        try:
+            yield algorithm
+        finally:
+            algorithm.stop()
 
 
 def iteration(algorithm: Any) -> Callable[[], float]:

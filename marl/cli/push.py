@@ -18,7 +18,7 @@ def push(
     ] = False,
 ) -> None:
     """Load new weights into a running job's vision model."""
-    from marl.experiments.pushing import request_push
+    from marl.runs.pushing import request_push
 
     with exit_status():
         name = request_push(run.expanduser(), weights.expanduser(), model, keep_replay)

@@ -1,4 +1,7 @@
-"""Sets a process up for its role: its GPUs, thread limits, working directory and import path."""
+"""Sets a process up for its role: its GPUs, thread limits, working directory and import path.
+
+Ray is imported inside functions, since a run in one process does without it.
+"""
 
 import gc
 import os
@@ -7,10 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-import ray
-
-from marl.cluster.compat import in_worker
-from marl.cluster.scheduling import in_plan_order, reserved_here
 from marl.cluster.shipping import Folders, explain_missing_files
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
@@ -32,6 +31,10 @@ def set_up_process(
     demand, ids = process.demand, [gpu.id for gpu in process.gpus]
     with ExitStack() as undo:
         if in_worker():
+            import ray
+
+            from marl.cluster.scheduling import in_plan_order
+
             del sys.argv[1:]  # Ray's arguments would break an env that parses the command line
             if not plan.pinned:
                 ids = in_plan_order(ray.get_gpu_ids(), plan) if demand.gpus else []
@@ -41,6 +44,8 @@ def set_up_process(
                     "algorithm's class to tune.Tuner, which then reserves what the plan needs."
                 )
         elif demand.gpus and len(plan.processes) > 1:
+            from marl.cluster.scheduling import in_plan_order, reserved_here
+
             reserved = undo.enter_context(reserved_here(demand.gpus))
             ids = ids if plan.pinned else in_plan_order(reserved, plan)
         # This process may train again on other GPUs, so let CUDA count them all now, unless it runs envs on a
@@ -66,6 +71,15 @@ def set_up_process(
         except Exception as error:
             explain_missing_files(error)
             raise
+
+
+def in_worker() -> bool:
+    """Whether this process is one of Ray's workers. It does not import Ray to find out."""
+    if not sys.modules.get("ray"):
+        return False
+    from marl.cluster import compat
+
+    return compat.in_worker()
 
 
 def launch_folders() -> tuple[str, list[str]]:

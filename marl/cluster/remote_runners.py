@@ -239,7 +239,7 @@ class RemoteRunnerPool(RunnerPool):
                 if time.monotonic() >= handle.since:
                     handle.actor, handle.steps, handle.serials = self._launch(handle.index), 0, Counter()
                     handle.launches += 1
-                    handle.enter("starting", self._send(handle, methodcaller("location")))
+                    handle.enter("starting", self._send(handle, location))
             elif handle.stage == "stopping":
                 if _is_done(handle.pending) or time.monotonic() > handle.since + STOP_TIMEOUT_S:
                     handle.vacate(0)
@@ -286,6 +286,11 @@ class RemoteRunnerPool(RunnerPool):
                 f"Ray did not start {late} of the runners in {SCHEDULING_TIMEOUT_S} s. A node may "
                 f"be lost, or others may hold parts of the cards. Free: {ray.available_resources()}."
             )
+
+
+def location(runner: Runner) -> tuple[str, str]:
+    """In a runner's process: its Ray node, and its CUDA_VISIBLE_DEVICES."""
+    return ray.get_runtime_context().get_node_id(), runner.assignment.visible
 
 
 def _is_done(pending: ray.ObjectRef) -> bool:

@@ -42,10 +42,9 @@ def play_match(run: Path, against: str, overrides: Sequence[str], episodes: int)
 
     results: dict[str, Seat] = {}
     for group, experiment in seats.items():
-        with playing(experiment, saved, episodes) as algorithm:
-            runners = algorithm.env_runner_group.pool
+        with playing(experiment, saved, episodes) as trainer:
             seeds = evaluation.unseen_seeds(experiment.settings.seed or 0, episodes)
-            shares = runners.map_seeds(lambda share, runner: runner.play(share, None), seeds)
+            shares = trainer.runners.map_seeds(lambda share, runner: runner.play(share, None), seeds)
         played = as_scored([episode for share in shares for episode in share])
         own, others = zip(*(_returns(episode, group) for episode in played), strict=True)
         margins = [mine - their for mine, their in zip(own, others, strict=True)]

@@ -1,13 +1,9 @@
-"""A Runner as RLlib's EnvRunner: its RLModules, callbacks and metrics, and its side of a remote call."""
+"""A PolicyRunner as an RLlib EnvRunner, with RLModules, callbacks and a MetricsLogger."""
 
-import logging
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Mapping
+from typing import Any
 
 import gymnasium
-import numpy as np
-import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
@@ -17,46 +13,27 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from marl.cluster import compat, creators
-from marl.cluster.failure import attempt
-from marl.cluster.process_setup import folders_of, set_up_process
-from marl.cluster.remote_runners import Reply
-from marl.cluster.startup import node_is_full
-from marl.envs.registry import find_python
 from marl.envs.specs.groups import Team
-from marl.envs.vector.process_worker import ForeignEnv, ProcessOptions
-from marl.envs.vector.worker import EnvWorker, WorkerOptions
+from marl.envs.vector.worker import EnvWorker
 from marl.errors import ConfigError
 from marl.perception import callers
 from marl.processes import events
 from marl.rllib.module_spec import module_spec
-from marl.sampling import opponents
-from marl.sampling.acting import Policy, TeamActor
-from marl.sampling.opponents import Weights
 from marl.sampling.rollout import Episode, summarise
-from marl.sampling.runner import EPISODE_EVENTS, PolicyState, Runner, SharedState
-from marl.sampling.spec import RunnerSpec
-
-logger = logging.getLogger("marl")
+from marl.sampling.runner import EPISODE_EVENTS, PolicyState
+from marl.training.runner import PolicyRunner
 
 
-class ArrayEnvRunner(Runner, EnvRunner):
-    """The EnvRunner of marl's algorithms. Its spec travels as EnvRunnerGroup's `env_creator`."""
+class ArrayEnvRunner(PolicyRunner, EnvRunner):
+    """The EnvRunner of marl's algorithms."""
 
-    def __init__(
-        self, *, config: AlgorithmConfig, env_creator: RunnerSpec, worker_index: int, **_: object
-    ) -> None:
-        spec, self._process = env_creator, ExitStack()
-        # First of all: CUDA reads its variable once, and seeding may start it.
-        assignment = spec.assignment or self._process.enter_context(
-            set_up_process(spec.settings, folders_of(config), spec.plan, spec.role, worker_index)
-        )
+    def __init__(self, *, config: AlgorithmConfig, **arguments: Any) -> None:
         with compat.seeding_only():
-            EnvRunner.__init__(self, config=config, worker_index=worker_index)
-        Runner.__init__(self, spec, worker_index, assignment, node_is_full)
-        self._env_arguments = creators.EnvArguments.of(self.settings)
-        # It goes on during an evaluation, whose results must not get what it logs.
+            EnvRunner.__init__(self, config=config, worker_index=arguments["index"])
+        PolicyRunner.__init__(self, **arguments)
+        self.config.in_evaluation = self.spec.in_evaluation
+        # Async training goes on during an evaluation, and what it logs must stay out of that one's results.
         self._streamed_metrics = MetricsLogger(stats_cls_lookup=config.stats_cls_lookup)
-        self.module: MultiRLModule = None
         self._user_callbacks = [kind() for kind in force_list(config.callbacks_class)]
 
     def make_env(self) -> None:
@@ -79,25 +56,6 @@ class ArrayEnvRunner(Runner, EnvRunner):
             runner=self.worker_index,
         )
 
-    def location(self) -> tuple[str, str]:
-        """Its Ray node, and its CUDA_VISIBLE_DEVICES."""
-        return ray.get_runtime_context().get_node_id(), self.assignment.visible
-
-    def reply(self, function: Callable[[Runner], object], shared: SharedState) -> Reply:
-        """The function's result, for the trainer. An exception is returned, so that it keeps its type."""
-        self._steps = self._episodes = 0
-        value: object = attempt(self.take_shared, shared) or attempt(function, self)
-        training = self._steps > 0 and False in self._samplers
-        held_up = training and self._sampler(evaluation=False).held_up
-        recycle_reason = self._monitor.recycle_reason if self._steps else ""
-        return Reply(
-            value, events.drain(), self._steps, self._episodes, recycle_reason, held_up, self.models()
-        )
-
-    def apply(self, func: Callable[..., object], *arguments: object, **keywords: object) -> object:
-        """The function's result, or its Failure. RLlib's own would end the process on an exception."""
-        return attempt(func, self, *arguments, **keywords)
-
     def get_spaces(self) -> dict[str, tuple[gymnasium.Space, gymnasium.Space]]:
         """The padded observation and action spaces of each group that learns."""
         return {name: (each.observation_space, each.action_space) for name, each in self.module.items()}
@@ -115,45 +73,8 @@ class ArrayEnvRunner(Runner, EnvRunner):
         """Fails if the envs are not built."""
         assert self._samplers, "this runner has no envs"
 
-    def stop(self) -> None:
-        super().stop()
-        self._process.close()
-
-    def _worker_options(self) -> WorkerOptions:
-        settings, arguments, folders = self.settings, self._env_arguments, folders_of(self.config)
-        if settings.stepping != "processes":
-            create = creators.unpack(settings.env, self.spec.creator)
-            return WorkerOptions(lambda here: create(arguments(here)))
-        name, foreign, packed = str(settings.env), None, self.spec.creator
-        if settings.env_python:
-            python = find_python(settings.env_python, [folders.working, *folders.imports])
-            foreign = ForeignEnv(python, folders.all, name, arguments)
-        elif self.spec.assignment:  # the trainer has packed it for remote runners alone
-            packed = creators.pack(settings.env, folders.all)
-        build = partial(creators.build_env, name, packed, arguments)
-        return ProcessOptions(build, env_options=settings.env_options(), foreign=foreign)
-
-    def _build_actor(self, team: Team, seed: int) -> TeamActor:
-        settings, module_class = self.settings, self.config.module_class
-        device = self.assignment.assign("policy", settings.devices.policy)
-        if self.module is None:
-            if settings.network.conv_filters and not team.has_pictures and self.worker_index <= 1:
-                logger.warning("model_config.conv_filters has no effect: the env shows no image and no grid.")
-            self.module = module_spec(self.config, team, settings, inference_only=True).build()
-        learning = {name: module.to(device).actor for name, module in self.module.items()}
-        fixed = {}
-        for name, saved in self.spec.policies.items():
-            opponents.check_fits(saved, team.group(name))
-            fixed[name] = module_class.restore_actor(
-                saved, settings.network.encoder, self.config.parts.policy
-            ).to(device)
-        return TeamActor(team, learning, fixed, seed)
-
-    def _load_weights(self, weights: Weights) -> None:
-        self.module.set_state(weights)
-
-    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Policy:
-        return self.module[group].actor_with(weights)
+    def _build_modules(self, team: Team) -> MultiRLModule:
+        return module_spec(self.config, team, self.settings, inference_only=True).build()
 
     def _listens(self, event: str) -> bool:
         unchanged = getattr(RLlibCallback, event)

@@ -124,6 +124,11 @@ class Policy(nn.Module):
         forbids = stream["action_mask"].flatten(-3).sum(-1) < self._real_options
         self.met_masks.copy_(self.met_masks.maximum(forbids.any()))
 
+    @classmethod
+    def stored_name(cls) -> str:
+        """What a checkpoint calls this class: the kind of a built-in policy, or else the class's name."""
+        return vars(cls).get("_kind", cls.__name__)
+
     def explore_in_numpy(
         self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration
     ) -> Answer | None:

@@ -72,7 +72,7 @@ def losses(algorithm, stream):
         with torch.no_grad():
             return float(module.objective.loss(module.actor, rows)[0])
 
-    return algorithm._deployment.learners.each(of)[0]
+    return algorithm.trainer.learners.each(of)[0]
 
 
 def choices(path):

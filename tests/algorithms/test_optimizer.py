@@ -9,7 +9,7 @@ from torch import nn
 from marl.config.algorithm_settings import PPOSettings
 from marl.config.migrations import upgrade_optimizer
 from marl.errors import ConfigError, MarlError
-from marl.training.optimizer import MAX_SKIPPED, ModuleOptimizer, ParameterGroup
+from marl.learning.optimizer import MAX_SKIPPED, ModuleOptimizer, ParameterGroup
 
 BOTH_KINDS = pytest.mark.parametrize("fused", [True, False])
 
@@ -48,6 +48,19 @@ def test_each_group_is_clipped_by_itself(fused):
     loss = module.a @ torch.tensor([30.0, 40]) + 7 * module.b[0] + 100 * module.c[0]
     optimizer_of(module, *groups, grad_clip=5).step(loss)
     assert values(module) == pytest.approx([-3, -4, -2, -100])
+
+
+def test_the_default_step_is_torchs_clipped_adam():
+    torch.manual_seed(0)
+    ours, theirs = zeros(a=3, b=2), zeros(a=3, b=2)
+    optimizer, adam = optimizer_of(ours, grad_clip=2), torch.optim.Adam(theirs.parameters(), lr=0.1)
+    for gradient in torch.randn(8, 5):
+        optimizer.step(torch.cat(list(ours.values())) @ gradient)
+        adam.zero_grad()
+        (torch.cat(list(theirs.values())) @ gradient).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 2)
+        adam.step()
+    assert values(ours) == pytest.approx(values(theirs), abs=1e-5)
 
 
 def test_momentum_moves_neither_a_frozen_group_nor_a_parameter_without_a_gradient():

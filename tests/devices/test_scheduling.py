@@ -11,6 +11,7 @@ from harness import built, command, config_for, environment
 
 from marl.cluster import scheduling
 from marl.cluster.compat import loopback_only
+from marl.cluster.remote_runners import location
 from marl.config.settings import Settings
 from marl.devices.context import Context
 from marl.devices.inventory import take_stock
@@ -21,6 +22,7 @@ from marl.errors import PlacementError
 CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
+from marl.cluster.remote_runners import location
 from marl.cluster.compat import loopback_only
 
 node = {"num_cpus": 2, "num_gpus": 1}
@@ -57,7 +59,7 @@ def test_runners_share_one_nodes_gpu_so_that_the_learner_has_the_other_and_no_wa
         address = cluster.stdout.readline().strip()
         try:
             with built(config_for("ppo", address=address, simulated_gpus=2, **shares)) as trained:
-                nodes = trained.env_runner_group.foreach_env_runner(lambda runner: runner.location()[0])
+                nodes = trained.env_runner_group.foreach_env_runner(lambda runner: location(runner)[0])
                 assert len(set(nodes)) == 1 and trained.train()["learners"]
             # Someone else takes half of each GPU. A whole one is free in sum, but on no node.
             assert ray.util.placement_group([{"GPU": 0.5}] * 2, "STRICT_SPREAD").wait(30)

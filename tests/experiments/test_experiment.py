@@ -10,7 +10,7 @@ from marl.config import files
 from marl.config.experiment import load_experiment
 from marl.config.layers import presets
 from marl.errors import ConfigError
-from marl.experiments.training import algorithm_config
+from marl.experiments.launching import algorithm_config
 
 BASE = "algorithm: qmix\nenv: cue-matching\n"
 

@@ -21,11 +21,11 @@ from marl.config.settings import Evaluation, Settings
 from marl.devices.report import Placement
 from marl.envs.specs.groups import DEFAULT_GROUP, agent_name, is_pattern, module_id
 from marl.errors import ConfigError, nearest
-from marl.rllib.deployment import placement_report
 from marl.rllib.stock.env import stock_id
 from marl.rllib.stock.runner import StockRunner
 from marl.sampling.spec import RunnerSpec
 from marl.schema.secret_store import revealed
+from marl.training.deployment import placement_report
 
 logger = logging.getLogger("marl")
 LONE = "team"  # RLlib takes a lone "default_policy" to mean a single agent

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.optim.adam import adam
 
 from marl.config.settings import Settings
 from marl.devices.transfer import all_to_host
@@ -97,10 +98,13 @@ class ModuleOptimizer:
             if gradients and not group.frozen:
                 norm = torch.linalg.vector_norm(torch.cat(gradients))
                 size = size + norm
-                steps.append((optimizer, norm / (group.grad_clip or self._settings.grad_clip or math.inf)))
+                step = _step_unless if group.optimizer else _adam_step_unless
+                steps.append(
+                    (step, optimizer, norm / (group.grad_clip or self._settings.grad_clip or math.inf))
+                )
         skipped = (~(size < math.inf)).float()
-        for optimizer, excess in steps:
-            _step_unless(skipped, optimizer, divisor=excess.clamp(min=1))
+        for step, optimizer, excess in steps:
+            step(skipped, optimizer, divisor=excess.clamp(min=1))
         self._outcomes += [loss, skipped]
 
     def end_round(self, name: str, metrics: Mapping[str, float | Tensor]) -> dict[str, float]:
@@ -160,6 +164,24 @@ class ModuleOptimizer:
             # Fused kernels need a gradient to be laid out in memory as its parameter is.
             parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape)) if share else None
         return loss[0]
+
+
+@torch.no_grad()
+def _adam_step_unless(skipped: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    """`_step_unless` by Adam's functional form. `Adam.step` would add 5% to a small network's update."""
+    (options,) = optimizer.param_groups
+    gradients = {each: each.grad for each in options["params"] if each.grad is not None}
+    states = [optimizer.state[each] for each in gradients]
+    for parameter, state in zip(gradients, states, strict=True):
+        if not state:
+            state |= {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            state["step"] = parameter.new_zeros((), dtype=torch.float32)
+    means, squares, steps = ([each[key] for each in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+    arguments = {key: options[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused")}
+    arguments.update(
+        zip(("beta1", "beta2"), options["betas"], strict=True), grad_scale=divisor, found_inf=skipped
+    )
+    adam(list(gradients), list(gradients.values()), means, squares, [], steps, **arguments)
 
 
 def _step_unless(skipped: Tensor, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:

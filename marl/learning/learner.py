@@ -1,0 +1,215 @@
+"""The base learner: its device, its optimisers, and gradient steps shared with other learners."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from marl.config.migrations import upgrade_optimizer
+from marl.config.settings import Settings
+from marl.devices.assignment import DeviceAssignment
+from marl.devices.cuda import deterministic, prepare_determinism
+from marl.devices.plan import Plan
+from marl.devices.transfer import to_device
+from marl.envs.hosting.server import seed_globals
+from marl.envs.specs.groups import Team
+from marl.learning.optimizer import ModuleOptimizer
+from marl.learning.parts import Modules, Parts
+from marl.learning.value_range import RewardRange
+from marl.processes.memory import keep_freed_memory
+from marl.processes.process_state import own_generators
+from marl.sampling.batch import Batch, map_columns
+from marl.sampling.rollout import Rollout
+from marl.schema.values import scheduled
+
+GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
+Layouts = dict[str, dict[str, tuple[tuple[int, ...], np.dtype]]]  # of a replay, by group and column
+Statistics = dict[str, dict[str, float]]  # of the last update, by group
+State = dict[str, Any]
+Components = str | Collection[str] | None  # names of a state's parts
+
+
+@dataclass(frozen=True)
+class LearnerSpec:
+    """What every learner of a run is built from."""
+
+    settings: Settings
+    parts: Parts
+    plan: Plan
+    team: Team
+    seed: int  # the run's, or a random one that all learners share
+
+
+class TeamLearner:
+    """Trains every group. Each learner gets the whole rollout, so normalisers agree, and fits its share."""
+
+    adam_epsilon = 1e-5
+    settings_base: ClassVar[type[Settings]] = Settings  # the class that declares the keys which it reads
+    config: Any = None  # the AlgorithmConfig, when RLlib runs it
+
+    def __init__(
+        self, *, spec: LearnerSpec, assignment: DeviceAssignment, rank: int = 0, peers: int = 1
+    ) -> None:
+        self.spec, self.settings, self.assignment = spec, spec.settings, assignment
+        self.rank, self.peers = rank, peers
+        self.build()
+
+    def build(self) -> None:
+        """Creates the networks and their optimisers."""
+        keep_freed_memory()
+        seed_process(self.settings.seed)
+        wanted = "auto" if self.settings.num_gpus_per_learner else "cpu"
+        self.device = torch.device(self.assignment.assign("learner", wanted))
+        self.rng = np.random.default_rng(self.spec.seed)  # the same on every learner
+        self._torch_seed = int(self.rng.integers(2**31))
+        torch.manual_seed(self._torch_seed)
+        self._optimizers: dict[str, ModuleOptimizer] = {}
+        self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
+        self.module = self._build_modules()
+        for name in self.module.keys():  # noqa: SIM118 (RLlib's MultiRLModule is not a dict)
+            self.configure_optimizers_for_module(module_id=name, config=self.config)
+
+    def configure_optimizers_for_module(self, module_id: str, config: object = None) -> None:
+        """Moves a group's networks to the device, and creates their optimisers."""
+        module = self.module[module_id].to(self.device)
+        groups = module.objective.parameter_groups(module.actor)
+        self._optimizers[module_id] = ModuleOptimizer(
+            module, groups, self.settings, self.adam_epsilon, self.peers
+        )
+
+    def get_optimizer(self, module_id: str, *_: str, **__: str) -> torch.optim.Optimizer:
+        """The torch optimiser of a group's parameters that have none of their own."""
+        return self._optimizers[module_id].optimizers[0]
+
+    def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
+        """Trains every group on a rollout, and returns their statistics."""
+        self.timesteps, self.env_steps = timesteps, timesteps["num_env_steps_sampled_lifetime"]
+        lr, results = scheduled(self.settings.lr, self.env_steps), Statistics()
+        # On several threads, some CPU kernels add in an order that varies, and a seed would not repeat.
+        is_threaded = self.device.type == "cpu" and torch.get_num_threads() > 1
+        must_repeat = self.settings.devices.deterministic or (is_threaded and self.settings.seed is not None)
+        for name, stream in rollout.streams.items():
+            self._optimizers[name].begin_round(self.env_steps)
+            self.statistics: dict[str, float | Tensor] = {"lr": lr}
+            repeatable = deterministic() if must_repeat else nullcontext()
+            with repeatable, own_generators([self._torch_seed, self.env_steps, len(results)], self.device):
+                self.learn(name, stream)
+            self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
+            results[name] = self._optimizers[name].end_round(name, self.statistics)
+            value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
+            if self._reward_ranges[name].is_exceeded_by(value, self.settings.gamma):
+                low, high = self._reward_ranges[name].values(self.settings.gamma)
+                results[name] |= {"impossible_value": value, "lowest_value": low, "highest_value": high}
+        return results
+
+    def uses_state(self) -> bool:
+        """Whether any group's loss reads the env's global state."""
+        return any(module.objective.uses_state for module in self.module.values())
+
+    def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
+        """Trains one group on its new rows, by calls to `optimizer_step`."""
+        raise NotImplementedError
+
+    def compute_loss_for_module(self, *, module_id: str, batch: Batch[Tensor], **_: object) -> Tensor:
+        """The loss on windows of a stream. It is RLlib's hook to change the loss, or to stop in it."""
+        module = self.module[module_id]
+        loss, statistics = module.objective.checked_loss(module.actor, batch, self.env_steps)
+        self.statistics |= statistics
+        return loss
+
+    def tensors(self, arrays: Batch[np.ndarray]) -> Batch[Tensor]:
+        """The arrays on the learner's device. Read-only ones, from Ray's object store, are copied."""
+        on_host = map_columns(lambda array: torch.from_numpy(np.require(array, None, "W")), arrays)
+        rows = map_columns(lambda column: to_device(column, self.device), on_host)
+        if self.settings.recurrent and self.device.type != "cpu":
+            rows["fresh_on_host"] = on_host["fresh"]
+        return rows
+
+    def mean_over_learners(self, values: Tensor) -> Tensor:
+        """`values`, overwritten with the mean of all the learners' own."""
+        if self.peers > 1:
+            distributed.all_reduce(values)
+            values /= self.peers
+        return values
+
+    def optimizer_step(self, name: str, batch: Batch[Tensor]) -> None:
+        """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
+        loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
+        self._optimizers[name].step(loss)
+
+    def get_state(
+        self,
+        components: Components = None,
+        *,
+        not_components: Components = None,
+        inference_only: bool = False,
+    ) -> State:
+        """Its weights as `rl_module`, and its `optimizer` with its counters. A subclass adds `replay`."""
+        state: State = {}
+        if is_wanted("rl_module", components, not_components):
+            state["rl_module"] = self.module.get_state(inference_only=inference_only)
+        if is_wanted("optimizer", components, not_components):
+            state["optimizer"] = {name: each.get_state() for name, each in self._optimizers.items()}
+            state["random"] = self.rng.bit_generator.state
+            state["reward_ranges"] = {name: vars(each).copy() for name, each in self._reward_ranges.items()}
+        return state
+
+    def snapshot(self, key: str) -> tuple[State, Layouts]:
+        """Its state without the replay, and the replay's layout. The replay is frozen under `key`."""
+        return self.get_state(), {}
+
+    def read_snapshot(self, key: str, group: str, column: str) -> np.ndarray | None:
+        """The next piece of a frozen replay's column, or None after the last."""
+        raise NotImplementedError
+
+    def drop_snapshot(self, key: str) -> None:
+        """Frees the replay that was frozen under `key`."""
+
+    def drop_replay(self) -> bool:
+        """Empties any replay. Returns whether it has one."""
+        return False
+
+    def set_state(self, state: State) -> None:
+        """Loads whichever parts of `get_state`'s result `state` has."""
+        self.module.set_state(self._trained_groups(state, "rl_module"))
+        for name in self._trained_groups(state, "optimizer"):
+            self._optimizers[name].set_state(
+                upgrade_optimizer(state, name, self.module[name].trained_names())
+            )
+        for name, saved in self._trained_groups(state, "reward_ranges").items():
+            self._reward_ranges[name] = RewardRange(**saved)
+        if "random" in state:
+            self.rng.bit_generator.state = state["random"]
+
+    def _trained_groups(self, state: State, part: str) -> State:
+        """A part of a state, without groups that learned then but are fixed now."""
+        return {name: saved for name, saved in state.get(part, {}).items() if name in self.module}
+
+    def _build_modules(self) -> Modules:
+        return self.spec.parts.build_modules(self.spec.team, self.settings, inference_only=False)
+
+
+def is_wanted(part: str, components: Components, not_components: Components) -> bool:
+    """Whether a state should have this part: it is among any `components`, and not in `not_components`."""
+    wanted, unwanted = ([each] if isinstance(each, str) else each for each in (components, not_components))
+    return (wanted is None or part in wanted) and part not in (unwanted or ())
+
+
+def seed_process(seed: int | None, offset: int = 0) -> None:
+    """Seeds the global generators, and has cuDNN and cuBLAS repeat their results. None does nothing."""
+    if seed is not None:
+        seed_globals(seed + offset)
+        prepare_determinism()
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+
+
+def split(gathered: Batch[Tensor], sizes: int | list[int]) -> list[Batch[Tensor]]:
+    """Splits rows into batches. They are gathered together, since one large copy beats many small ones."""
+    parts = map_columns(lambda column: column.split(sizes), gathered)
+    return [map_columns(itemgetter(index), parts) for index in range(len(parts["acted"]))]

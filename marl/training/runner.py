@@ -1,0 +1,89 @@
+"""The runner that training uses: it finds the env by its settings, and acts with the algorithm's networks."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from marl.cluster import creators
+from marl.cluster.shipping import Folders
+from marl.devices.assignment import DeviceAssignment
+from marl.envs.registry import find_python
+from marl.envs.specs.groups import Team
+from marl.envs.vector.process_worker import ForeignEnv, ProcessOptions
+from marl.envs.vector.worker import WorkerOptions
+from marl.learning.learner import seed_process
+from marl.learning.parts import Modules, Parts
+from marl.sampling import opponents
+from marl.sampling.acting import Policy, TeamActor
+from marl.sampling.opponents import Weights
+from marl.sampling.runner import Runner
+from marl.sampling.spec import RunnerSpec
+
+logger = logging.getLogger("marl")
+EVALUATION_SEEDS = 1_000_000  # added to an evaluation runner's seed, as in RLlib
+
+
+class PolicyRunner(Runner):
+    """A Runner whose actors are built from an algorithm's `parts`."""
+
+    def __init__(
+        self,
+        *,
+        spec: RunnerSpec,
+        index: int,
+        assignment: DeviceAssignment,
+        parts: Parts,
+        folders: Folders,
+        node_is_full: Callable[[], bool] = lambda: False,  # only a remote runner can be recycled for that
+    ) -> None:
+        seed_process(spec.settings.seed, index + EVALUATION_SEEDS * spec.in_evaluation)
+        Runner.__init__(self, spec, index, assignment, node_is_full)
+        self.module, self._parts, self._folders = Modules(), parts, folders
+        self._env_arguments = creators.EnvArguments.of(self.settings)
+
+    def take_progress(self) -> tuple[int, int, str, bool]:
+        """The steps and episodes since the last call, any reason to recycle it, and whether it is held up."""
+        steps, episodes, self._steps, self._episodes = self._steps, self._episodes, 0, 0
+        held_up = steps > 0 and False in self._samplers and self._sampler(evaluation=False).held_up
+        return steps, episodes, self._monitor.recycle_reason if steps else "", held_up
+
+    def _build_modules(self, team: Team) -> Modules:
+        return self._parts.build_modules(team, self.settings, inference_only=True)
+
+    def _worker_options(self) -> WorkerOptions:
+        settings, arguments, folders = self.settings, self._env_arguments, self._folders
+        if settings.stepping != "processes":
+            create = creators.unpack(settings.env, self.spec.creator)
+            return WorkerOptions(lambda here: create(arguments(here)))
+        name, foreign, packed = str(settings.env), None, self.spec.creator
+        if settings.env_python:
+            python = find_python(settings.env_python, [folders.working, *folders.imports])
+            foreign = ForeignEnv(python, folders.all, name, arguments)
+        elif self.spec.assignment:  # the trainer packs the creator only for remote runners
+            packed = creators.pack(settings.env, folders.all)
+        build = partial(creators.build_env, name, packed, arguments)
+        return ProcessOptions(build, env_options=settings.env_options(), foreign=foreign)
+
+    def _build_actor(self, team: Team, seed: int) -> TeamActor:
+        settings = self.settings
+        device = self.assignment.assign("policy", settings.devices.policy)
+        if not self.module:
+            if settings.network.conv_filters and not team.has_pictures and self.worker_index <= 1:
+                logger.warning("model_config.conv_filters has no effect: the env shows no image and no grid.")
+            self.module = self._build_modules(team)
+        learning = {name: module.to(device).actor for name, module in self.module.items()}
+        fixed = {}
+        for name, saved in self.spec.policies.items():
+            opponents.check_fits(saved, team.group(name))
+            fixed[name] = self._parts.module.restore_actor(
+                saved, settings.network.encoder, self._parts.actor
+            ).to(device)
+        return TeamActor(team, learning, fixed, seed)
+
+    def _load_weights(self, weights: Weights) -> None:
+        self.module.set_state(weights)
+
+    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Policy:
+        return self.module[group].actor_with(weights)
