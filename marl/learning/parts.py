@@ -25,7 +25,7 @@ class Parts(NamedTuple):
     """An algorithm: the four parts that `register_algorithm` takes, and the module class that joins them."""
 
     settings: type[Settings]
-    actor: Any
+    actor: Any  # a subclass of Policy
     objective: Callable[..., Any]
     learner: Any  # a subclass of TeamLearner
     module: Any  # GroupModule, which the layers below `marl.algorithms` cannot import

@@ -1,6 +1,6 @@
 """The interface of a policy, and running a team's policies on the sampler's NumPy arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -155,8 +155,7 @@ class Policy(nn.Module):
         raise ConfigError(f"{type(self).__name__}.act: {problem}.")
 
 
-Chosen = tuple[np.ndarray, np.ndarray, np.ndarray]
-Act = Callable[[ObsBatch, np.ndarray, Exploration | None], Chosen]
+Chosen = dict[str, np.ndarray]  # what `TeamActor.act` returns
 
 
 class Request(NamedTuple):
@@ -205,22 +204,20 @@ class TeamActor:
         self.rng = np.random.default_rng([seed, 2])
         self._dtype = np.int64 if team.everyone.is_discrete else np.float32
 
-    def reseeded(self, seed: int) -> "TeamActor":
-        """The same actors, with another generator for random play."""
-        fixed = {name: actor for name, actor in self._actors.items() if name not in self.learning}
-        return TeamActor(self._team, self.learning, fixed, seed)
-
     def blank_memory(self, envs: int) -> np.ndarray:
         """The memory `[E, N, H]` at the start of an episode."""
         size = max((actor.memory_size for actor in self._actors.values()), default=0)
         return np.zeros((envs, len(self._team.agents), size), np.float32)
 
     def act(self, obs_batch: ObsBatch, memory: np.ndarray, explore: Exploration | None) -> Chosen:
-        """The whole team's actions `[E, N, K]`, their log-probabilities `[E, N]`, and its next memory."""
+        """The whole team's `action` `[E, N, K]`, `log_prob` `[E, N]` and next `memory` `[E, N, H]`.
+
+        Each other column that a group's policy returns is named `GROUP/NAME`, and has only its agents.
+        """
         shape = obs_batch.present.shape
         actions = np.zeros((*shape, self._team.everyone.action_width), self._dtype)
         log_probs, remembered = np.zeros(shape, np.float32), np.zeros_like(memory)
-        requests, groups = [], []
+        chosen, requests, groups = {"action": actions, "log_prob": log_probs, "memory": remembered}, [], []
         for group in self._team.groups:
             own, width, seen = group.index, group.action_width, obs_batch.of(group)
             actor, exploring = self._actors.get(group.name), explore
@@ -235,4 +232,5 @@ class TeamActor:
             own, width, size = group.index, group.action_width, request.actor.memory_size
             actions[:, own, :width], remembered[:, own, :size] = answer.actions, answer.memory
             log_probs[:, own] = answer.columns.pop("log_prob", 0)
-        return actions, log_probs, remembered
+            chosen |= {f"{group.name}/{name}": column for name, column in answer.columns.items()}
+        return chosen
