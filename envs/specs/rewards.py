@@ -43,8 +43,10 @@ class TeamRewards:
         if self._rule == "shared":
             by_group = np.stack([_shared(group, reward[:, group.index]) for group in self._groups], 1)
             return np.column_stack([by_group, by_group @ self._learning_shares])
-        involved, is_one = acted | (reward != 0), is_one[:, None]
-        total = reward @ self._members
+        involved, total = acted | (reward != 0), reward @ self._members
+        if not is_one.any():
+            return total if self._rule == "sum" else self._mean(involved, total, envs)
+        is_one = is_one[:, None]
         each_own = total if self._rule == "sum" else self._mean(involved, np.where(is_one, 0, total), envs)
         return np.where(is_one, total / np.maximum(involved @ self._members, 1), each_own)
 

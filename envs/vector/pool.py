@@ -27,6 +27,7 @@ POLL_S = 0.02  # the longest that `recv` waits with no call to wait for, so that
 QUICK_RESET_S = 0.02  # such resets are waited for, so that envs stay in step and a seed repeats
 QUICK_RESET_WAIT_S = 0.25  # for a reset whose latest ones were quick
 LEAST_OVERDUE_S = 1.0
+ALL_BOUNDED = np.zeros(2)  # as `_unbounded`, for values that must always be finite
 # What `recv` waits for: every call, every call but slow resets, or the first call to end.
 Wait = Literal["all", "quick", "first"]
 
@@ -49,18 +50,8 @@ class Transition(NamedTuple):
         """A transition to these observations in which nothing else happened."""
         count, shape = len(envs), obs_batch.present.shape
         targets = np.full((*shape, sum(each["size"] for each in team.targets.values())), np.nan, np.float32)
-        terminated, truncated, one_reward = np.zeros((3, count), bool)
-        return cls(
-            envs,
-            obs_batch,
-            np.zeros(shape, np.float32),
-            terminated,
-            truncated,
-            targets,
-            one_reward,
-            {},
-            set(),
-        )
+        reward, ends = np.zeros(shape, np.float32), (np.zeros(count, bool), np.zeros(count, bool))
+        return cls(envs, obs_batch, reward, *ends, targets, np.zeros(count, bool), {}, set())
 
     def rows(self, kept: np.ndarray) -> "Transition":
         """A copy with only the rows that `kept` selects."""
@@ -209,7 +200,8 @@ class EnvPool(ABC):
         for index, call in self._calls.items():
             if call.command == command and not call.is_dropped:
                 usual = statistics.median_high(self.workers[index].durations["step"].copy() or [0.0])
-                if now - call.sent_at <= max(3 * usual, LEAST_OVERDUE_S):
+                is_late = now - call.sent_at > max(3 * usual, LEAST_OVERDUE_S)
+                if not is_late or (call.future and call.future.done()):
                     busy += self._envs_of[index].tolist()
         return busy
 
@@ -284,7 +276,7 @@ class EnvPool(ABC):
         for noun, values, unbounded in (
             ("observation", obs_batch.obs, self._unbounded.obs),
             ("state", obs_batch.state, self._unbounded.state),
-            ("reward", reward, np.zeros(2)),
+            ("reward", reward, ALL_BOUNDED),
         ):
             if values.size and not np.isfinite(values).all():
                 below, above = unbounded > 0

@@ -91,6 +91,7 @@ class Supervisor:
                 raise error
             raise GaveUp(self._error_text(fault, f"{often} (max_restarts={self._max_restarts})")) from error
         envs = self._envs.restarted_with(envs)
+        self.gave_bad_sample[[env for env in envs if env not in fault.envs]] = False
         self._report("env_restart", Fault(envs, error), "restarts")
         self._envs.idle.update(envs)
         self._restarts = [each for each in self._restarts if not set(each.envs) <= set(envs)]

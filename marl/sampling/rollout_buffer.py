@@ -21,6 +21,7 @@ class RolloutBuffer:
     def __init__(self, envs: int, seed: int) -> None:
         # A seam names the place between two fragments of an env. The seed tells it from other runners' envs.
         self._seams = np.arange(seed, seed + envs) + 1
+        self._all_true = np.ones(envs, bool)
         self.clear()
 
     def clear(self) -> None:
@@ -33,10 +34,11 @@ class RolloutBuffer:
 
     def append(self, envs: np.ndarray, versions: np.ndarray, columns: Columns) -> None:
         """Adds a step of these envs, whose actions the weights of `versions` chose."""
-        added = {"version": versions, "fresh": ~self.is_open[envs], "acted": np.ones(len(envs), bool)}
+        own = np.s_[:] if len(envs) == len(self.steps) else envs  # a slice is quicker
+        added = {"version": versions, "fresh": ~self.is_open[own], "acted": self._all_true[: len(envs)]}
         self._blocks.append((envs, columns | added))
-        self.is_open[envs] = ~columns["terminated"]
-        self.steps[envs] += 1
+        self.is_open[own] = ~columns["terminated"]
+        self.steps[own] += 1
 
     def close(self, envs: np.ndarray, inputs: Columns) -> None:
         """Ends these envs' episodes with a row to bootstrap from. The columns that it lacks are zero."""

@@ -4,7 +4,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
@@ -148,8 +148,6 @@ class Runner(ABC):
             self._next_episodes.opponents = {group: self._past_actors(past) for group, past in offers}
         if "num_env_steps_sampled_lifetime" in state:
             self.num_env_steps_sampled_lifetime = state["num_env_steps_sampled_lifetime"]
-        if self._stream:
-            self._stream.version, self._stream.env_steps = self._version, self.num_env_steps_sampled_lifetime
 
     def set_rng(self, state: RngState) -> None:
         """Goes on from a generator's state that `collect` returned, with new episodes."""
@@ -166,7 +164,6 @@ class Runner(ABC):
         """Steps that the envs have taken at their own pace. They go on afterwards."""
         sampler, stream = self._sampler(evaluation=False), self._stream
         assert stream is not None
-        stream.version, stream.env_steps = self._version, self.num_env_steps_sampled_lifetime
         with self._explaining():
             rollout, backlog = stream.deliver(request)
         rng = sampler.rng_state()
@@ -421,7 +418,8 @@ class Runner(ABC):
             envs, actor, self.settings, listeners, self._monitor, self._lock, self._next_episodes
         )
         if is_streamed:
-            self._stream = stack.enter_context(closing(Stream(sampler)))
+            self._stream = Stream(sampler, lambda: (self._version, self.num_env_steps_sampled_lifetime))
+            stack.callback(self._stream.close)
             stack.callback(setattr, self, "_stream", None)
         return sampler
 

@@ -64,13 +64,11 @@ class RunnerPool(ABC):
     ) -> dict[int, T]:
         """Removes the calls that have ended from `calls`, and returns their results in order of the runners.
 
-        It waits for all of them, or else for a moment. A lost runner is left out, and an error is raised.
+        It waits for all of them, or else for the first. A lost runner is left out, and an error is raised.
         """
-        deadline = time.monotonic() + (timeout_s or math.inf)
-        while not all(call.done() for call in calls.values()) and time.monotonic() < deadline:
+        deadline, enough = time.monotonic() + (timeout_s or math.inf), all if wait_for_all else any
+        while not enough(call.done() for call in calls.values()) and time.monotonic() < deadline:
             self.poll()
-            if not wait_for_all:
-                break
         ended = {index: calls.pop(index) for index in sorted(calls) if calls[index].done()}
         return {index: call.result() for index, call in ended.items() if not call.cancelled()}
 

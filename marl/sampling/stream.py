@@ -3,6 +3,7 @@
 import atexit
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,8 +40,9 @@ class Stream:
     One thread at a time drives the sampler: the caller's during `deliver`, and else a background thread.
     """
 
-    def __init__(self, sampler: Sampler) -> None:
-        self.version = self.env_steps = 0  # of the runner's weights, and of the whole run
+    def __init__(self, sampler: Sampler, progress: Callable[[], tuple[int, int]]) -> None:
+        """`progress` gives the version of the runner's weights, and the env steps of the whole run."""
+        self._progress = progress
         self._sampler, self._envs, self._buffer = sampler, sampler.envs, sampler.new_buffer()
         self._task = sampler.rollout_task(self._buffer, None, "first")
         self._allowance = np.zeros(self._envs.num_envs, int)
@@ -72,7 +74,7 @@ class Stream:
         can_reset = len(self._sampler.supervisor.resettable())
         oldest = int(min(buffer.oldest_version(), self._oldest_under_way()))
         has_more = bool(is_working or can_reset or buffer.steps.any())
-        return rollout, Backlog(delivered, self.version, oldest, has_more, bool(paused))
+        return rollout, Backlog(delivered, self._progress()[0], oldest, has_more, bool(paused))
 
     def resume(self) -> None:
         """Goes on sampling in the background."""
@@ -111,15 +113,15 @@ class Stream:
 
     def _advance(self) -> None:
         task = self._task
-        task.version, task.paused = self.version, self._paused()
-        task.exploration = Exploration(self._sampler.rng, self.env_steps)
+        (task.version, env_steps), task.paused = self._progress(), self._paused()
+        task.exploration = Exploration(self._sampler.rng, env_steps)
         self._sampler.advance(task)
 
     def _paused(self) -> list[int]:
         return np.flatnonzero(self._buffer.steps >= self._allowance).tolist()
 
     def _oldest_under_way(self) -> int:
-        return min([self.version, *self._sampler.versions[self._envs.busy("step")]])
+        return min([self._progress()[0], *self._sampler.versions[self._envs.busy("step")]])
 
     def _can_meet(self, request: Request) -> bool:
         steps = self._buffer.steps.sum()

@@ -16,6 +16,7 @@ from marl.sampling.timing import TimeSplit
 
 SHARES_AHEAD = 2  # with async, an env pauses once it has this many of its shares of a batch unlearned
 DELIVERY_S = 0.25  # the longest that an async runner waits for more steps before it answers
+POLL_S = 0.1
 SILENCE_S = 2.0  # an async runner that takes longer to answer is not waited for
 NO_BACKLOG = Backlog(np.zeros(0), -1, 0, True, False)  # of a runner that has not answered yet
 
@@ -57,7 +58,8 @@ class RunnerRollouts:
             if is_first:
                 meanwhile()
             is_first, learning_s = False, time.perf_counter() - requested
-            samples = runners.results(self._requests, wait_for_all=not self._is_async)
+            # With async it soon looks again, since a runner may have become overdue or have come up.
+            samples = runners.results(self._requests, not self._is_async, POLL_S if self._is_async else None)
             for index, sample in samples.items():
                 is_stale = self._is_async and sample.rollout.version < self._oldest_usable
                 self._received.append(Received(index, sample, is_stale))

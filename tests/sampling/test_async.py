@@ -34,6 +34,22 @@ def test_each_family_learns(algorithm):
         learn(trained, 9.5, steps=5000 if algorithm == "mappo" else 2000)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env_stepping": "serial"},
+        {"local": True, "num_env_runners": 2},
+        {"env": "troubles:CountingApart", "env_shard_size": 3},
+    ],
+    ids=["in turn", "local runners", "uneven shards with a fault"],
+)
+def test_every_layout_of_envs_fills_whole_batches(settings):
+    with at_own_pace(**settings) as trained:
+        results = [trained.train()["env_runners"] for _ in range(4)]
+    assert all(64 <= each["num_env_steps_sampled"] <= 128 for each in results)
+    assert results[-1]["episode_len_mean"] == 10 and max(each["weights_lag"] for each in results) <= 4
+
+
 def test_a_slow_env_holds_no_one_up_and_is_still_learned_from():
     with at_own_pace(env_config={"seconds": [0.1, 0.005]}, max_weights_lag=2) as trained:
         results = [trained.train() for _ in range(8)]
