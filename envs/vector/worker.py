@@ -12,7 +12,7 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -21,17 +21,19 @@ from marl.devices.cuda import as_current
 from marl.envs.adapters.base import close_env
 from marl.envs.batched import BatchedEnv
 from marl.envs.hosting.commands import commands_of
+from marl.envs.hosting.process import SimulatorState
 from marl.envs.specs.options import EnvOptions
 from marl.errors import Stopped
 from marl.perception import callers
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.locks import locked
 from marl.processes.watchdog import Overdue, Stuck, Watchdog
-from marl.simulators.process import simulators_of
+from marl.simulators.process import Simulator, simulators_of
 
 START_UP = "start-up"
 USUAL_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 CLOSE_TIMEOUT_S = 20.0
+SimulatorView = Simulator | SimulatorState  # a simulator of this process, or of an env's own
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -63,27 +65,6 @@ class Call:
     future: Future[Any] | None = None  # None where workers take turns: the call runs when it is received
     sent_at: float = 0.0
     is_dropped: bool = False  # its episode was given up, so only an error in it matters
-
-
-class SimulatorView(Protocol):
-    """What messages and reports need of a simulator, in whichever process it was started."""
-
-    @property
-    def pid(self) -> int:
-        """The id of its process."""
-
-    @property
-    def port(self) -> int:
-        """The port that it listens on."""
-
-    def ended(self) -> bool:
-        """Whether its process has ended."""
-
-    def status(self) -> str:
-        """A sentence on whether it runs, or how it ended."""
-
-    def describe(self) -> str:
-        """Its status and its last output."""
 
 
 class EnvWorker:
