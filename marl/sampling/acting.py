@@ -172,7 +172,8 @@ def act_together(requests: Sequence[Request]) -> list[Answer]:
     results = [_decide(*request) for request in requests]
     decisions = [each for each in results if isinstance(each, Decision)]
     tensors = [tensor for each in decisions for tensor in (each.actions, each.memory, *each.columns.values())]
-    arrays, answers = (tensor.numpy(force=True) for tensor in all_to_host(tensors)), []
+    on_host = all_to_host(tensors) if tensors else []  # there are none if all have acted in NumPy
+    arrays, answers = (tensor.numpy(force=True) for tensor in on_host), []
     for request, result in zip(requests, results, strict=True):
         if isinstance(result, Decision):  # a column is copied, since it may be a view of the policy's state
             result = Answer(

@@ -1,10 +1,12 @@
 """A pool's `send` and `recv`, the buffer that takes their steps in any order, and a step's path."""
 
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import batch_of, until
+from harness import batch_of, built, config_for, until
 from troubles import Counting, CountingApart
 
 import marl
@@ -125,3 +127,22 @@ def test_steps_of_old_weights_are_taken_beyond_those_asked_for():
     rows = buffer.take({"obs": np.array([8, 9])}, 1, up_to_version=3)
     assert rows["obs"].tolist() == [0, 1, 2, 4] and rows["acted"].tolist() == [True, False, True, False]
     assert buffer.steps.tolist() == [2, 1] and buffer.oldest_version() == 5
+
+
+def test_an_env_step_crosses_at_most_18_source_files():
+    """From one step of an env to its next, with the policy's files and the env's own."""
+    package, files, steps = str(Path(marl.__file__).parent), set(), 0
+
+    def trace(frame, event, _):
+        nonlocal steps
+        steps += event == "call" and frame.f_code is CueMatching.step.__code__
+        if 2 <= steps < 5 and frame.f_code.co_filename.startswith(package):
+            files.add(frame.f_code.co_filename.removeprefix(package))
+
+    with built(config_for("ppo")) as trained:
+        sys.setprofile(trace)
+        try:
+            trained.env_runner.sample(num_timesteps=6)
+        finally:
+            sys.setprofile(None)
+    assert "/sampling/sampler.py" in files and len(files) <= 18, sorted(files)
