@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from marl.algorithms.nn.actors import Actor, QActor
 from marl.algorithms.nn.weights import load_weights
 from marl.algorithms.objectives.base import Objective
-from marl.algorithms.restoring import ACTORS, blank_actor, restore_actor
+from marl.algorithms.restoring import blank_actor, restore_actor
 from marl.algorithms.widening import Widening
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.learning.parts import Parts
+from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch
 
 
@@ -36,12 +37,12 @@ class GroupModule(nn.Module):
         if not isinstance(self.objective, Objective | None):
             raise ConfigError("An algorithm's objective must extend one of those in marl.algorithms.parts.")
 
-    def actor_with(self, weights: Mapping[str, np.ndarray]) -> Actor:
+    def actor_with(self, weights: Mapping[str, np.ndarray]) -> Policy:
         """Another actor of this group, with other weights."""
         with torch.random.fork_rng([]):  # in local mode the generator is the learner's too
             actor = self._new_actor()
         load_weights(actor, weights, "actor.")
-        return actor.to(self.actor.level.device)
+        return actor.to(self.actor.met_masks.device)
 
     def trained_names(self) -> list[str]:
         """The names of the parameters that take a gradient."""
@@ -63,11 +64,10 @@ class GroupModule(nn.Module):
         except ValueError as error:
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 
-    def _new_actor(self) -> Actor:
-        kind, architecture = self.parts.actor, self.settings.architecture()
-        if kind == "q":
-            return QActor(self.group, architecture, self.settings)
-        return ACTORS[kind](self.group, architecture)
+    def _new_actor(self) -> Policy:
+        actor = self.parts.actor(self.group, self.settings.architecture())
+        actor.settings = self.settings
+        return actor
 
     def infer(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
         """The actor's scores `[B, N, K * A]` for `obs` `[B, N, D]`.
@@ -83,9 +83,12 @@ class GroupModule(nn.Module):
             "memory": batch.get("state_in", obs.new_zeros(*shape, self.actor.memory_size)),
         }
         rows = defaults | batch
+        if not isinstance(self.actor, Actor):  # a user's policy may have no scores
+            decision = self.actor.act(rows, rows["memory"], None)
+            return {"actions": decision.actions, "state_out": decision.memory}
         outputs, memory = self.actor.network.step(rows)
         scores = self.actor.scores(outputs, rows).flatten(2)
         if isinstance(self.actor, QActor):
-            level_share = {None: 1, "vdn": 1 / len(group.agents)}.get(self.settings.chosen_mixer, 0)
-            scores = self.actor.true_values(scores, level_share)
+            offset_share = {None: 1, "vdn": 1 / len(group.agents)}.get(self.settings.chosen_mixer, 0)
+            scores = self.actor.true_values(scores, offset_share)
         return {"action_dist_inputs": scores, "state_out": memory}

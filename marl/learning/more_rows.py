@@ -26,7 +26,7 @@ def actor_with_more_rows(saved: SavedActor, parts: Parts, settings: Settings) ->
     if not (rows := rows_of(saved.group)) or rows >= settings.max_observed_rows:
         return saved
     kind, wide = parts.module, replace(saved, group=with_rows(saved.group, settings.max_observed_rows))
-    widening = kind.widening(kind.blank_actor(wide, settings.network.encoder), rows, "actor.")
+    widening = kind.widening(kind.blank_actor(wide, settings.network.encoder, parts.actor), rows, "actor.")
     return replace(wide, weights=widening.weights(saved.weights))
 
 

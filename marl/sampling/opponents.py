@@ -13,7 +13,7 @@ from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.scripts import Script
 from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint, SavedActor
-from marl.sampling.acting import Acting, Chosen, Exploration, Request, act_together
+from marl.sampling.acting import Chosen, Exploration, Policy, Request, act_together
 
 Weights = dict[str, dict[str, np.ndarray]]  # by group and name
 
@@ -29,7 +29,7 @@ class PastActors(NamedTuple):
     """The same, built."""
 
     id: int
-    actors: dict[str, Acting]
+    actors: dict[str, Policy]
 
 
 class LineUps:
@@ -60,10 +60,10 @@ class LineUps:
         chosen: Chosen,
     ) -> None:
         """Overwrites the actions and the next memory in `chosen`, where a past policy plays in `envs`."""
-        (actions, _, remembered), requests, places = chosen, [], []
+        actions, remembered, requests, places = chosen["action"], chosen["memory"], [], []
         row_of = {env: row for row, env in enumerate(envs.tolist())}
         for group in self._groups:
-            acting, rows_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Acting, list[int]]()
+            acting, rows_of = np.any(obs_batch.present[:, group.index], axis=1), dict[Policy, list[int]]()
             for env, past in self._playing.items():
                 if env in row_of and acting[row_of[env]] and group.name in past.actors:
                     rows_of.setdefault(past.actors[group.name], []).append(row_of[env])
@@ -72,7 +72,7 @@ class LineUps:
                 rows, slots, size = np.array(played)[:, None], group.slots, actor.memory_size
                 requests.append(Request(actor, seen, memory[rows, slots, :size], explore))
                 places.append((rows, slots, group.action_width, size))
-        for (rows, slots, width, size), (own, _, kept) in zip(places, act_together(requests), strict=True):
+        for (rows, slots, width, size), (own, kept, _) in zip(places, act_together(requests), strict=True):
             actions[rows, slots, :width], remembered[rows, slots, :size] = own, kept
 
 

@@ -316,7 +316,7 @@ class Sampler:
             finally:
                 timer.stop()
         self.versions[envs] = task.version
-        for name, rows in zip(("action", "log_prob", "memory"), chosen, strict=True):
+        for name, rows in chosen.items():
             if is_all:
                 self._chosen[name] = rows
             else:  # into a copy, since the buffer may hold the array before
@@ -326,7 +326,7 @@ class Sampler:
                 )
                 self._chosen[name][envs] = rows
         seconds = time.perf_counter() - start
-        self.envs.send(envs, chosen[0])
+        self.envs.send(envs, chosen["action"])
         return seconds
 
     def _record(self, task: Task, step: Transition) -> tuple[int, dict[int, Episode]]:

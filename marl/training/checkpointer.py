@@ -60,7 +60,7 @@ class Checkpointer:
         """A checkpoint of this moment. Training may continue while it is written."""
         manifest = {
             "algorithm": self._recipe.name,
-            "actor": self._recipe.parts.actor,
+            "actor": self._recipe.parts.actor.stored_name(),
             "acting": self._choice.saved,
             "script_parts": list(self._recipe.script_parts),
             "team": self._deployment.team.to_json(),
@@ -127,6 +127,6 @@ class Checkpointer:
         parts, team = self._recipe.parts, self._deployment.team
         saved = path if isinstance(path, Checkpoint) else Checkpoint(path, *needed)
         saved = with_more_rows(saved, parts, self.settings, team)
-        kind = PolicyKind(actor=parts.actor, network=self.settings.architecture())
+        kind = PolicyKind(actor=parts.actor.stored_name(), network=self.settings.architecture())
         saved.check_fits(self._recipe.name, kind, team, self._groups, whole=bool(needed))
         return saved

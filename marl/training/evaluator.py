@@ -17,7 +17,7 @@ class Evaluator:
         self._pools, self._settings, self._loop = deployment.pools, deployment.settings, loop
         explore, is_stochastic = (
             self._settings.evaluation_config.explore,
-            deployment.recipe.parts.actor != "q",
+            deployment.recipe.parts.actor.is_stochastic,
         )
         self.choice = evaluation.ActingChoice(explore, is_stochastic, self._settings.seed)
 

@@ -16,7 +16,7 @@ from marl.envs.vector.worker import WorkerOptions
 from marl.learning.learner import seed_process
 from marl.learning.parts import Modules, Parts
 from marl.sampling import opponents
-from marl.sampling.acting import Acting, TeamActor
+from marl.sampling.acting import Policy, TeamActor
 from marl.sampling.opponents import Weights
 from marl.sampling.runner import Runner
 from marl.sampling.spec import RunnerSpec
@@ -81,11 +81,13 @@ class PolicyRunner(Runner):
         fixed = {}
         for name, saved in self.spec.policies.items():
             opponents.check_fits(saved, team.group(name))
-            fixed[name] = self._parts.module.restore_actor(saved, settings.network.encoder).to(device)
+            fixed[name] = self._parts.module.restore_actor(
+                saved, settings.network.encoder, self._parts.actor
+            ).to(device)
         return TeamActor(team, learning, fixed, seed)
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.set_state(weights)
 
-    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Acting:
+    def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Policy:
         return self.module[group].actor_with(weights)

@@ -50,6 +50,19 @@ def test_each_group_is_clipped_by_itself(fused):
     assert values(module) == pytest.approx([-3, -4, -2, -100])
 
 
+def test_the_default_step_is_torchs_clipped_adam():
+    torch.manual_seed(0)
+    ours, theirs = zeros(a=3, b=2), zeros(a=3, b=2)
+    optimizer, adam = optimizer_of(ours, grad_clip=2), torch.optim.Adam(theirs.parameters(), lr=0.1)
+    for gradient in torch.randn(8, 5):
+        optimizer.step(torch.cat(list(ours.values())) @ gradient)
+        adam.zero_grad()
+        (torch.cat(list(theirs.values())) @ gradient).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 2)
+        adam.step()
+    assert values(ours) == pytest.approx(values(theirs), abs=1e-5)
+
+
 def test_momentum_moves_neither_a_frozen_group_nor_a_parameter_without_a_gradient():
     module = zeros(a=1, unused=1, held=1)
     optimizer = optimizer_of(module, held := ParameterGroup([module.held]))
