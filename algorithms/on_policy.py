@@ -23,6 +23,7 @@ class OnPolicyLearner(TeamLearner):
 
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
         module, stale = self.module[name], self.timesteps.get("weights_lag", 0) > 0
+        self.statistics["gamma"] = module.objective.gamma
         self.fit(name, module.objective.prepare(module.actor, self.tensors(stream), stale))
 
     def fit(self, name: str, rows: Batch[Tensor]) -> None:

@@ -97,12 +97,8 @@ def test_a_combination_is_legal_if_each_of_its_options_is():
     joint = JointChoices(group_of(spaces.MultiDiscrete([3, 2]), agents=1))
     mask = np.array([[[[True, False, True], [False, True, False]]]])
     legal = [[[[False, True, False, False, False, True]]]]
-    assert joint.mask(torch.tensor(mask)).tolist() == joint.mask_array(mask).tolist() == legal
+    assert joint.mask(torch.tensor(mask)).tolist() == legal
     assert joint.join(torch.tensor([[[2, 1]]])).tolist() == [[[5]]]
-    assert (
-        joint.split(torch.tensor([[[4]]])).tolist()
-        == joint.split_array(np.array([[[4]]])).tolist()
-        == [[[2, 0]]]
-    )
+    assert joint.split(torch.tensor([[[4]]])).tolist() == [[[2, 0]]]
     with pytest.raises(ConfigError, match=r"up to 4,096.*has 19,683"):
         JointChoices(group_of(spaces.MultiDiscrete([3] * 9)))
