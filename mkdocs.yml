@@ -50,7 +50,6 @@ nav:
       - Stored formats: formats.md
   - Results: results.md
   - Performance: performance.md
-  - Active pose results: active-pose-results.md
   - Project:
       - Changelog: CHANGELOG.md
       - Architecture: architecture.md

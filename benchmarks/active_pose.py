@@ -1,4 +1,4 @@
-"""The tables of docs/active-pose-results.md: every method at one budget, and the shipped policy.
+"""Tables on active pose in docs/results.md: every method at one budget, and the shipped policy.
 
     python benchmarks/active_pose.py methods [--steps 150000] [--seeds 0 1 2] [--episodes 8]
     python benchmarks/active_pose.py cameras [--episodes 8]

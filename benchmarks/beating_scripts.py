@@ -1,4 +1,4 @@
-"""The first table of docs/active-pose-results.md: learned cameras beside every script.
+"""The first table on active pose in docs/results.md: learned cameras beside every script.
 
     python benchmarks/beating_scripts.py [PRESET:SEED,SEED ...] [--out runs/beating-scripts]
 
