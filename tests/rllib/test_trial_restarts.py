@@ -1,14 +1,16 @@
 """A Tune trial that is started again in its folder."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from harness import built, config_for, lines
+from harness import built, command, config_for, lines, until
 from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from seeing import write_eyes
 
 from marl.algorithms import PPO
 
@@ -60,6 +62,15 @@ def test_its_own_older_checkpoint_with_other_settings_is_a_schedulers_choice():
         steps(trial, 2)
     with attempt(restored="run/checkpoint_000000", lr=0.01) as trial:
         assert steps(trial) == [128] and abandoned() == [192]
+
+
+def test_it_answers_a_push_after_an_iteration():
+    write_eyes()
+    with ThreadPoolExecutor() as pusher, attempt(env="seeing:Seeing") as trial:
+        pushed = pusher.submit(command, "push", "run", "eyes.pth")
+        until(lambda: pushed.done() or list(Path("run").glob("push-*.request")))
+        trial.train()
+        assert "Linear" in pushed.result(60).stdout and "has new weights, from eyes.pth" in last_message()
 
 
 def test_a_damaged_checkpoint_is_passed_over():
