@@ -139,7 +139,7 @@ class BatchedEnvPool(EnvPool):
     def _obs_batch(self, index: int, seen: Observation, envs: np.ndarray, over: np.ndarray) -> ObsBatch:
         """The rows of `envs`, from what the worker at `index` returned. `over` marks ended episodes."""
         for place, error in seen.failed.items():
-            self._faults.append(Fault([index * self._worker_size + int(place)], error))
+            self._faults.append(Fault([int(self._envs_of[index][int(place)])], error))
         count, state = len(over), self.raw_team.state
         shape, obs_batch = (count, len(self.team.agents)), ObsBatch.empty(self.raw_team, count)
         self._flatten(seen.obs, obs_batch)
