@@ -4,9 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # On every core, where pip would use one. Some packages hold files for other Pythons, which do not compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 # One more worker than CI has cores, since many tests wait for other processes.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses 3
 
-.PHONY: docs demo test test-all lint test-quick install gpu-wheels
+.PHONY: docs demo test test-slow lint test-quick install gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/marl train active-pose-demo
@@ -21,10 +21,11 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 test-quick: .venv/installed-dev
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m 'not slow'
 
-test-all: test
-	$(PYTEST) -m slow
+# Few and long, so they are handed out one at a time.
+test-slow: .venv/installed-dev
+	$(PYTEST) --dist load --maxschedchunk 1 -m slow
 
 # Writes site/, and fails on a dead link or anchor.
 docs: .venv/installed-dev
