@@ -11,32 +11,28 @@ STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Delays the stop signals until the block has ended."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     received: list[int] = []
-    handlers = {
-        each: signal.signal(each, lambda number, _: received.append(number))
-        for each in STOPS
-        if signal.getsignal(each) is not None  # a handler from C could not be put back
-    }
     try:
-        yield
+        with keeping_handlers() as kept:
+            for each in kept:
+                signal.signal(each, lambda number, _: received.append(number))
+            yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])
 
 
 @contextmanager
-def keeping_handlers() -> Iterator[None]:
-    """Restores the stop signals' handlers after a block, even if C code replaced them."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {each: signal.getsignal(each) for each in STOPS if is_main}
+def keeping_handlers() -> Iterator[list[signal.Signals]]:
+    """Restores the stop signals' handlers after a block, even if C code replaced them.
+
+    Yields the signals that it can restore: those not handled in C, and only on the main thread.
+    """
+    stops = STOPS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {each: handler for each in stops if (handler := signal.getsignal(each)) is not None}
     try:
-        yield
+        yield list(handlers)
     finally:
         for number, handler in handlers.items():
-            if handler is not None and (callable(handler) or handler != signal.getsignal(number)):
+            if callable(handler) or handler != signal.getsignal(number):
                 signal.signal(number, handler)
