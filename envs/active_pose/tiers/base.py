@@ -1,6 +1,7 @@
 """The interface of a tier: it simulates the crowd, and returns what the cameras detect."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,14 @@ class Detections(NamedTuple):
     people: np.ndarray  # [E, P, 3]: where everyone truly stands
 
 
-class Tier(Protocol):
+class Tier(ABC):
     """A source of detections for a runner's envs."""
 
+    @abstractmethod
     def reset(self, index: int, seed: int, failed: Failures) -> None:
         """Begins an episode in one env."""
 
+    @abstractmethod
     def look(
         self, indices: list[int], positions: np.ndarray, angles: np.ndarray, advance: bool, failed: Failures
     ) -> Detections:
@@ -30,9 +33,10 @@ class Tier(Protocol):
 
     def frames(self, index: int) -> list[np.ndarray]:
         """One env's latest frames, in BGRA. Empty if the tier renders none."""
+        return []
 
-    def restart(self, index: int) -> None:
-        """Replaces one env's simulator."""
+    def restart(self, index: int) -> None:  # noqa: B027 (optional)
+        """Replaces one env's simulator, if it has one."""
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027 (optional)
         """Ends every simulator."""

@@ -62,12 +62,3 @@ class KeypointTier(Tier):
         )
         keypoints[..., :2] += project(viewed, options)
         return Detections(boxes, keypoints, joints, people)
-
-    def frames(self, index: int) -> list[np.ndarray]:
-        return []
-
-    def restart(self, index: int) -> None:
-        """Does nothing, since it has no process."""
-
-    def close(self) -> None:
-        """Does nothing, since it has no process."""
