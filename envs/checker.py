@@ -4,7 +4,7 @@ import copy
 import resource
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.rewards import rivalry
-from marl.envs.specs.spaces import MASK_KEY, EnvValue, is_grid, is_image_shape, plain_array
+from marl.envs.specs.spaces import EnvValue, is_grid, is_image_shape, observed_parts, plain_array
 from marl.envs.vector.pool import EnvPool, Transition
 
 STEPS, SECONDS = 3000, 15  # whichever comes first
@@ -188,16 +188,10 @@ class _RandomPlay:
                     self.space_errors[slot] = f"The observation of {envs.team.agents[slot].name}{error}."
 
 
-def _parts(space: spaces.Space) -> list[tuple[Hashable, spaces.Space]]:
-    if isinstance(space, spaces.Dict):
-        return [(key, inner) for key, inner in space.items() if key != MASK_KEY]
-    return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
-
-
 def _boxes(space: spaces.Space, path: str = "") -> Iterator[tuple[str, spaces.Box]]:
     if isinstance(space, spaces.Box):
         yield path, space
-    for key, inner in _parts(space):
+    for key, inner in observed_parts(space):
         yield from _boxes(inner, f"{path}[{key!r}]")
 
 
@@ -212,7 +206,7 @@ def _space_errors(space: spaces.Space, value: EnvValue, path: str = "") -> Itera
         if (outside := (array < space.low) | (array > space.high)).any():
             low, high = space.low[outside][0], space.high[outside][0]
             yield f"{path} holds {array[outside][0]:g}, outside its space's bounds, {low:g} to {high:g}"
-    for key, inner in _parts(space):
+    for key, inner in observed_parts(space):
         yield from _space_errors(inner, value[key], f"{path}[{key!r}]")
 
 

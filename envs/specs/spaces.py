@@ -54,7 +54,7 @@ def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS, hides_state: b
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {"sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = _observed_parts(space, hides_state)
+        parts = observed_parts(space, hides_state)
         return {"entries": [[key, layout_of(inner, rows, hides_state)] for key, inner in parts]}
     if isinstance(space, spaces.Sequence):
         row = layout_of(space.feature_space, rows, hides_state)
@@ -68,9 +68,10 @@ def layout_of(space: spaces.Space, rows: int = MAX_OBSERVED_ROWS, hides_state: b
     raise ConfigError(f"Unsupported observation space {space!r}. {advice}")
 
 
-def _observed_parts(space: spaces.Dict | spaces.Tuple, hides_state: bool) -> list[tuple[Hashable, Any]]:
-    if isinstance(space, spaces.Tuple):
-        return list(enumerate(space))
+def observed_parts(space: spaces.Space, hides_state: bool = False) -> list[tuple[Hashable, spaces.Space]]:
+    """The keys and spaces of the entries that a layout keeps of a Dict or a Tuple. Other spaces have none."""
+    if not isinstance(space, spaces.Dict):
+        return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
     hidden = (MASK_KEY, "state") if hides_state and carries_state(space) else (MASK_KEY,)
     return [(key, inner) for key, inner in space.items() if key not in hidden]
 
