@@ -11,16 +11,11 @@ BMP_HEADER = struct.Struct("<2sI4xIIiiHHII16x")  # 54 bytes
 BYTE_COUNT = struct.Struct("<I")
 
 
-def bmp_header(width: int, height: int) -> bytes:
-    """The header of an ordinary BMP with 32-bit pixels, top row first."""
-    size = 4 * width * height
-    start = BMP_HEADER.size
-    return BMP_HEADER.pack(b"BM", start + size, start, 40, width, -height, 1, 32, 0, size)
-
-
 def plugin_bmp_header(width: int, height: int) -> bytes:
-    """The 58 bytes before the pixels in UnrealCV's BMP: the header, then a nonstandard byte count."""
-    return bmp_header(width, height) + BYTE_COUNT.pack(4 * width * height)
+    """The 58 bytes before the pixels in UnrealCV's BMP: an ordinary header, then a nonstandard byte count."""
+    size, start = 4 * width * height, BMP_HEADER.size
+    header = BMP_HEADER.pack(b"BM", start + size, start, 40, width, -height, 1, 32, 0, size)  # top row first
+    return header + BYTE_COUNT.pack(size)
 
 
 def decode_image(reply: bytes) -> np.ndarray:

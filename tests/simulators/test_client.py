@@ -6,7 +6,7 @@ import pytest
 
 from marl.errors import UnrealCVError
 from marl.simulators import UnrealCVClient, decode_image
-from marl.simulators.images import bmp_header
+from marl.simulators.images import BMP_HEADER, plugin_bmp_header
 from marl.simulators.protocol import HEADER, MAGIC, FrameReader, frame
 
 
@@ -84,6 +84,8 @@ def test_ids_wrap_at_eight_digits():
 
 
 def test_a_cut_image_is_an_error():
-    assert decode_image(bmp_header(2, 1) + bytes(range(8))).tolist() == [[[0, 1, 2, 3], [4, 5, 6, 7]]]
+    assert decode_image(plugin_bmp_header(2, 1)[: BMP_HEADER.size] + bytes(range(8))).tolist() == [
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
+    ]
     with pytest.raises(UnrealCVError, match="not a whole image"):
-        decode_image(bmp_header(200, 100) + bytes(8))
+        decode_image(plugin_bmp_header(200, 100)[: BMP_HEADER.size] + bytes(8))

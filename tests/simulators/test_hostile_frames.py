@@ -15,7 +15,7 @@ from marl.binaries.crowd_sim.commands import Scene
 from marl.binaries.crowd_sim.server import MAX_COMMAND, serve
 from marl.errors import UnrealCVError
 from marl.simulators import UnrealCVClient, decode_image
-from marl.simulators.images import bmp_header
+from marl.simulators.images import BMP_HEADER, plugin_bmp_header
 from marl.simulators.protocol import HEADER, MAGIC, MAX_PAYLOAD, FrameReader, frame
 
 
@@ -97,7 +97,11 @@ def test_no_command_breaks_the_scene(verb, path, words):
 def images():
     pixels, saved = np.arange(48, dtype=np.uint8).reshape(3, 4, 4), io.BytesIO()
     np.save(saved, pixels)
-    return [bmp_header(4, 3) + pixels.tobytes(), cv2.imencode(".png", pixels)[1].tobytes(), saved.getvalue()]
+    return [
+        plugin_bmp_header(4, 3)[: BMP_HEADER.size] + pixels.tobytes(),
+        cv2.imencode(".png", pixels)[1].tobytes(),
+        saved.getvalue(),
+    ]
 
 
 @pytest.mark.filterwarnings("ignore")
