@@ -3,8 +3,8 @@
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
 
 from marl.errors import UnrealCVError, UnrealCVRefusal, UnrealCVTimeout
 from marl.processes import watchdog
@@ -21,7 +21,7 @@ MOVE_S = 10.0  # how long a server may take to switch from TCP to its Unix socke
 POLL_S = 0.05
 
 
-class UnrealCVClient:
+class UnrealCVClient(AbstractContextManager["UnrealCVClient"]):
     """A connection to an UnrealCV server. Use it as a context manager, or call `close`.
 
     Replies are `str`, or `bytes` for images. An `error` reply or a lost connection raises UnrealCVError, and
@@ -102,9 +102,6 @@ class UnrealCVClient:
     def close(self) -> None:
         """Closes the connection."""
         self._socket.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -10,9 +10,8 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Self
 
 from marl.devices.context import Context, context
 from marl.errors import SimulatorError
@@ -26,7 +25,7 @@ from marl.simulators.unix_sockets import delete_stale, likely_files, unix_socket
 _running: list["Simulator"] = []
 
 
-class Simulator:
+class Simulator(AbstractContextManager["Simulator"]):
     """Starts a simulator program, and returns once it listens on its port.
 
     The program inherits the runner's CUDA_VISIBLE_DEVICES. Use it as a context manager, or call `close`.
@@ -136,9 +135,6 @@ class Simulator:
     def describe(self) -> str:
         """The program's state and last output, for an error message."""
         return f"{self.status(f'The simulator `{shlex.join(self._command)}`')} {self._log_tail()}"
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
