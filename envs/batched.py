@@ -95,8 +95,3 @@ class BatchedEnv(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Stops any simulators, and frees the envs' other resources."""
-
-
-def restarts_alone(env: BatchedEnv) -> bool:
-    """Whether the env overrides `restart`, so that one failed env can be restarted by itself."""
-    return type(env).restart is not BatchedEnv.restart

@@ -124,10 +124,6 @@ class Adapter(ABC):
         """The objects on which to look for `state()`, outermost first."""
         return [*self.wrappers, self.env]
 
-    def _seeded_reset(self, seed: int) -> EnvValue:
-        """Calls the env's `reset` with the seed and the current curriculum options."""
-        return self._call_reset(self.reset_options, seed)
-
     def _call_reset(self, options: Options | None, seed: int) -> EnvValue:
         """Calls the env's `reset`. An older env that takes no `seed` argument is seeded through `seed()`."""
         self._steps = 0
@@ -149,7 +145,7 @@ class Adapter(ABC):
 
     def _dict_reset(self, seed: int) -> tuple[ByAgent, ByAgent]:
         """The observations and infos of an env that keys them by agent."""
-        result = self._seeded_reset(seed)
+        result = self._call_reset(self.reset_options, seed)
         if isinstance(result, Mapping):
             return result, {}
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Mapping)):

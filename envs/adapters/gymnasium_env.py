@@ -43,7 +43,7 @@ class GymnasiumAdapter(Adapter):
         return self._spaces[agent]
 
     def _reset(self, seed: int) -> Outcome:
-        result = self._seeded_reset(seed)
+        result = self._call_reset(self.reset_options, seed)
         if not self._spaces or self.has_lists:  # UnrealZoo knows its agents only after a reset
             self._read_spaces()
         if isinstance(result, tuple) and len(result) == 3 and hasattr(self.env, "share_observation_space"):

@@ -48,7 +48,7 @@ class TurnAdapter(_PettingZooAdapter):
     """The adapter for a PettingZoo AECEnv. Each step is one turn, with only the acting agent present."""
 
     def _reset(self, seed: int) -> Outcome:
-        self._seeded_reset(seed)
+        self._call_reset(self.reset_options, seed)
         return Outcome(self._observe(), infos_by_agent(dict(self.env.infos), self.env.agents))
 
     def _step(self, actions: dict[Hashable, object]) -> Outcome:

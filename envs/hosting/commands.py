@@ -14,7 +14,7 @@ from gymnasium import spaces
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.adapters.results import Outcome
-from marl.envs.batched import BatchedEnv, Observation, Step, restarts_alone
+from marl.envs.batched import BatchedEnv, Observation, Step
 from marl.envs.calling import reset_with
 from marl.envs.curriculum import Heard, Listener, Options
 from marl.envs.specs import targets
@@ -159,7 +159,8 @@ class BatchedEnvCommands:
             agents, options.groups, layout_of(state), targets.declared_by(env), options.self_play
         )
         observed, baselines = [env.observation_space] * len(ids), list(self._baselines)
-        return Description(team, ids, observed, state, "", baselines, env.stand_in, restarts_alone(env))
+        restarts_alone = type(env).restart is not BatchedEnv.restart
+        return Description(team, ids, observed, state, "", baselines, env.stand_in, restarts_alone)
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int], options: Options | None) -> Observation:
         """Begins episodes in the envs at `indices`."""
