@@ -1,8 +1,6 @@
 """Interquartile means with bootstrap intervals (Agarwal et al. 2021), of scores and of curves."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +9,7 @@ from scipy import stats
 from marl.reports.reading import Run, Variant
 
 RESAMPLES, POINTS = 2000, 100
+TRIMMED = 0.25  # the share of the runs that an interquartile mean drops at each end
 FINAL_SHARE = 0.1  # of a run's env steps
 
 
@@ -43,12 +42,16 @@ class Curve(NamedTuple):
 
 def estimate(values: np.ndarray) -> Estimate:
     """The interquartile mean over runs, the first axis, with a 95% percentile bootstrap interval."""
-    iqm = partial(stats.trim_mean, proportiontocut=0.25)
-    if len(values) < 2:
-        return Estimate(values[0], values[0] * np.nan, values[0] * np.nan)
-    with warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):  # about a NaN
-        resampled = stats.bootstrap([values], iqm, n_resamples=RESAMPLES, method="percentile", rng=0)
-    return Estimate(iqm(values), *resampled.confidence_interval)
+    iqm, count = stats.trim_mean(values, TRIMMED), len(values)
+    if count < 2:
+        return Estimate(iqm, iqm * np.nan, iqm * np.nan)
+    # Sorted draws from sorted values are sorted resamples. `stats.bootstrap` would sort each of a curve's
+    # points anew for every resample, which takes several times as long.
+    draws = np.sort(np.random.default_rng(0).integers(count, size=(RESAMPLES, count)))
+    cut = int(TRIMMED * count)
+    resampled = np.sort(values, axis=0)[draws[:, cut : count - cut]].mean(1)
+    interval = np.percentile(resampled, [2.5, 97.5], axis=0)
+    return Estimate(iqm, *np.where(np.isnan(iqm), np.nan, interval))
 
 
 def curve_keys(runs: Sequence[Run]) -> list[str]:
