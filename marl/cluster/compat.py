@@ -195,9 +195,6 @@ class ConfigInternals(Mixin):
     def _set_key(self, key: str, value: object) -> None:
         setattr(self, "_model_config" if key == "model_config" else key, value)
 
-    def _turn_off_weight_syncing(self) -> None:
-        self._dont_auto_sync_env_runner_states = True
-
 
 def _node_address(ask: Callable[[], str] = ray.util.get_node_ip_address) -> str:
     return ask() if ray.is_initialized() else "127.0.0.1"

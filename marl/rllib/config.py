@@ -124,7 +124,6 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         self.restart_failed_env_runners = False
         self.validate_env_runners_after_construction = False
         self.log_sys_usage = False
-        self._turn_off_weight_syncing()  # weights travel with each request
         self._working_dir, self._import_folders = launch_folders()
         self._log_dir: str | None = None
         self._searched: Values = {}  # old keys that hold search spaces, until Tune has chosen their values
