@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from marl.config.experiment import Experiment
 from marl.errors import ConfigError
@@ -21,18 +21,6 @@ from marl.schema.secret_store import hidden
 from marl.schema.section import Values
 
 MLFLOW_BATCH = 100  # the most parameters that it takes in one call
-
-
-class Tracker(Protocol):
-    """One run at a service."""
-
-    id: str
-
-    def log(self, values: dict[str, float], env_steps: int) -> None:
-        """Adds an iteration."""
-
-    def close(self, failed: bool) -> None:
-        """Ends the run."""
 
 
 class WandbRun:
@@ -98,6 +86,7 @@ class MlflowRun:
         self._client.set_terminated(self.id, "FAILED" if failed else "FINISHED")
 
 
+Tracker = WandbRun | MlflowRun
 KINDS: dict[str, Callable[..., Tracker]] = {"wandb": WandbRun, "mlflow": MlflowRun}
 
 
