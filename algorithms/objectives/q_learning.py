@@ -33,7 +33,7 @@ class QObjective(ReplayObjective):
         self._targets = PolyakAverage([actor, mixer, self.waiting], targets)
         self._borrows_values = type(mixer) is Mixer and not settings.pays_agents
 
-    def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
+    def loss(self, actor: QActor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """The mean of (Q_tot(s, a) - y)^2 / 2 (Rashid et al. 2018, eq. 6), where over one step
 
             y = r + gamma * Q_tot_target(s', argmax_a' Q(s', a'))
@@ -41,7 +41,6 @@ class QObjective(ReplayObjective):
         `windows` are `[B, T + n_step, ...]`, of which the first T steps are fitted. Q_tot is `[B, T, 1]`, or
         without a mixer each agent's own value, `[B, T, N]`.
         """
-        assert isinstance(actor, QActor)
         settings, rows = self.settings, with_waiting_agents(actor.as_one_choice(windows))
         steps = rows["acted"].shape[1] - settings.n_step
         fitted, taken = rows["acted"][:, :steps], taken_actions(rows)

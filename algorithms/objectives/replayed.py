@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.nn.actors import Actor
 from marl.algorithms.nn.weights import PolyakAverage
-from marl.algorithms.objectives.base import Loss, Objective
+from marl.algorithms.objectives.base import Objective
 from marl.config.algorithm_settings import ReplaySettings
 from marl.envs.specs.groups import Group
 from marl.sampling.acting import Policy
@@ -21,7 +21,10 @@ OFFSET_RATE = 0.3  # the share of an update's mean TD error that is added to the
 
 
 class ReplayObjective(Objective):
-    """An off-policy objective. A subclass sets `_targets`, and has its loss report the mean `td_error`."""
+    """An off-policy objective. A subclass sets `_targets`, and has its loss report the mean `td_error`.
+
+    The loss gets windows `[B, T + n, ...]`, for n-step targets, and fits their first T steps.
+    """
 
     _targets: PolyakAverage
 
@@ -30,10 +33,6 @@ class ReplayObjective(Objective):
         self._centers, self._averaging = settings.center_values, settings.weight_averaging
         self.average_actor = frozen_copy(actor) if self._averaging else None
         self._average = PolyakAverage([actor], [self.average_actor]) if self.average_actor else None
-
-    def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
-        """The loss on windows `[B, T + n, ...]`, for n-step targets. The first T steps are fitted."""
-        raise NotImplementedError
 
     def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
         """Readies the actor for a round of updates, and returns any statistics of that round."""

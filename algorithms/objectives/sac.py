@@ -41,7 +41,7 @@ class SACObjective(ReplayObjective):
         self.register_buffer("choosing", choosing, persistent=False)
         self._has_values = not group.is_discrete
 
-    def loss(self, actor: Actor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
+    def loss(self, actor: SoftActor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """J_Q + J_pi + J_alpha (Haarnoja et al. 2018, "Soft actor-critic algorithms and applications").
 
             J_Q     = sum_i (Q_i(s, a) - y)^2 / 2,  y = r + gamma * min_i Q_target_i(s', a' ~ pi)
@@ -51,7 +51,6 @@ class SACObjective(ReplayObjective):
         Each is a mean over the first steps of `windows` `[B, 1 + n_step, ...]`. Unlike the paper's, y has no
         entropy term, which would pay agents to draw an episode out.
         """
-        assert isinstance(actor, SoftActor)
         rows = with_waiting_agents(windows)
         now = map_columns(itemgetter((slice(None), 0)), rows)
         fitted, acting = now["acted"], now["acted"] & now["present"]  # [B, 1] and [B, N]
