@@ -29,13 +29,15 @@ def sweep(
     """Run a grid or a hyperparameter search over several seeds."""
     from marl.config.experiment import load_experiment
     from marl.experiments.sweeps.folder import SweepFolder
+    from marl.runs.folder import new_name
 
     with exit_status():
         changes: dict[str, object] = {"grid": _grid(grid)} if grid else {}
         if seeds:
             changes["seeds"] = seeds
         overrides = overrides or []
-        folder = SweepFolder.create(load_experiment(experiment, [*overrides, {"sweep": changes}]), out)
+        checked = load_experiment(experiment, [*overrides, {"sweep": changes}])
+        folder = SweepFolder(out or new_name(f"{checked.name}-sweep"), checked)
         for key in (each.partition("=")[0] for each in overrides):
             if key in folder.sweep.grid or key in folder.sweep.search:
                 raise ConfigError(f"{key} is both set and swept. To fix its value, use --grid {key}=VALUE.")

@@ -106,7 +106,7 @@ def test_a_search_closes_in_on_what_scores_best():
         BASE + "sweep: {mode: min, search: {gamma: {low: 0.0, high: 1.0}, "
         "model_config.fcnet_hiddens: [[8], [8, 8]]}}"
     )
-    folder = SweepFolder.create(load_experiment("mine.yaml"), Path("out"))
+    folder = SweepFolder(Path("out"), load_experiment("mine.yaml"))
     for number in range(40):
         folder.add(search.next_point(folder, number))
         folder.trials[-1].status, folder.trials[-1].score = (
@@ -144,9 +144,9 @@ def test_a_sweep_takes_more_seeds_but_no_other_experiment():
     Path("mine.yaml").write_text(
         BASE + "env_config: {names: {1: a}}\nsweep: {grid: {algorithm: [qmix, mappo]}}"
     )
-    (folder := SweepFolder.create(load_experiment("mine.yaml"), Path("out"))).trials[0].status = "done"
+    (folder := SweepFolder(Path("out"), load_experiment("mine.yaml"))).trials[0].status = "done"
     folder.claim()
-    more = SweepFolder.create(load_experiment("mine.yaml", ["sweep.seeds=2"]), Path("out"))
+    more = SweepFolder(Path("out"), load_experiment("mine.yaml", ["sweep.seeds=2"]))
     assert [each.status for each in more.trials] == ["done", *["waiting"] * 3]
     assert (
         more.experiment_of(more.trials[2].changes).settings
@@ -168,7 +168,7 @@ def test_a_misspelt_grid_key_has_its_line():
 
 def test_a_trials_last_row_is_out_of_the_race_and_its_score_outlives_it():
     Path("mine.yaml").write_text(BASE)
-    folder = SweepFolder.create(load_experiment("mine.yaml", ["stop.env_steps=2000"]), Path("out"))
+    folder = SweepFolder(Path("out"), load_experiment("mine.yaml", ["stop.env_steps=2000"]))
 
     def launch(steps):
         trial = SweepTrial.__new__(SweepTrial)

@@ -172,7 +172,7 @@ def test_a_trials_folder_of_a_newer_format_is_left_as_it_is():
 
 def test_asha_remembers_its_rungs_and_ranks_no_trial_twice():
     rules = {"grid": {"lr": [0.1, 0.2, 0.3, 0.4]}, "early_stopping": True, "grace_env_steps": 1000}
-    folder = SweepFolder.create(load_experiment("cue-matching", [{"sweep": rules}]), Path("sweep"))
+    folder = SweepFolder(Path("sweep"), load_experiment("cue-matching", [{"sweep": rules}]))
     for trial, score in zip(folder.trials, [9, 8, 7], strict=False):
         (folder.path / trial.name).mkdir(parents=True)
         (folder.path / trial.name / "metrics.jsonl").write_text(

@@ -15,7 +15,7 @@ from marl.config.migrations import first_sweep_format, upgrade_sweep, upgrade_tr
 from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
 from marl.files import Json, replace_file
-from marl.runs.folder import enter_working_folder, lock, marker, new_name, read_marker
+from marl.runs.folder import enter_working_folder, lock, marker, read_marker
 from marl.schema.secret_store import hidden, revealed
 from marl.schema.secrets import PLACEHOLDER
 from marl.schema.section import Values
@@ -64,11 +64,6 @@ class SweepFolder:
         else:
             for values in itertools.product(*self.sweep.grid.values()):
                 self.add(dict(zip(self.sweep.grid, values, strict=True)))
-
-    @classmethod
-    def create(cls, experiment: Experiment, out: Path | None) -> Self:
-        """An experiment's sweep at `out`, or at a new path in runs/."""
-        return cls(out or new_name(f"{experiment.name}-sweep"), experiment)
 
     @classmethod
     def open(cls, path: Path) -> Self:
