@@ -4,7 +4,7 @@ import io
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -108,13 +108,15 @@ def shares_of_time(variant: Variant) -> dict[str, float]:
     return {part: seconds / (sum(spent.values()) or 1) for part, seconds in spent.items()}
 
 
-def saved(figure: Figure, kind: str) -> bytes:
-    """A figure as the content of a `pdf` or `svg` file."""
+def saved(draw: Callable[[], Figure]) -> dict[str, bytes]:
+    """Draws a figure in the report's style, and returns the content of its `pdf` and `svg` files."""
+    files = {"pdf": io.BytesIO(), "svg": io.BytesIO()}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has more fonts
-        file = io.BytesIO()
-        figure.savefig(file, format=kind)
-    return file.getvalue()
+        figure = draw()
+        for kind, file in files.items():
+            figure.savefig(file, format=kind)
+    return {kind: file.getvalue() for kind, file in files.items()}
 
 
 def _figure(height: float) -> tuple[Figure, Axes]:

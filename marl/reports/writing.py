@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
 from matplotlib.figure import Figure
 
 from marl.devices.inventory import usable_cpus
@@ -44,9 +43,9 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     drawn = _all_saved(
         {key: partial(figures.learning_curves, key, each, labels) for key, each in curves.items() if each}
     )
-    others = {"time_split": _saved(partial(figures.time_split, splits))} if splits else {}
+    others = {"time_split": figures.saved(partial(figures.time_split, splits))} if splits else {}
     if troubled:
-        others["faults"] = _saved(partial(figures.timeline, troubled))
+        others["faults"] = figures.saved(partial(figures.timeline, troubled))
     events = [
         (run.name, round(steps), event.get("kind"), event.get("message"))
         for run in troubled
@@ -89,18 +88,12 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     return len(runs), extras
 
 
-def _saved(draw: Callable[[], Figure]) -> dict[str, bytes]:
-    with matplotlib.rc_context(figures.STYLE):
-        figure = draw()
-    return {kind: figures.saved(figure, kind) for kind in ("pdf", "svg")}
-
-
 def _all_saved(drawings: Mapping[str, Callable[[], Figure]]) -> dict[str, dict[str, bytes]]:
     """Each figure as both files. Many are drawn on several cores."""
     if (workers := min(usable_cpus(), len(drawings) // FIGURES_A_CORE)) < 2:
-        return {key: _saved(draw) for key, draw in drawings.items()}
+        return {key: figures.saved(draw) for key, draw in drawings.items()}
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        return dict(zip(drawings, pool.map(_saved, drawings.values()), strict=True))
+        return dict(zip(drawings, pool.map(figures.saved, drawings.values()), strict=True))
 
 
 def _score_rows(scores: Sequence[statistics.Score], variants: Sequence[Variant]) -> Rows:
