@@ -94,18 +94,14 @@ class Replay:
 
     def _allocate(self, stream: Batch[np.ndarray]) -> None:
         self.row_bytes = row_bytes = _row_bytes(stream)
-        wanted, memory = self._capacity, psutil.virtual_memory().total
+        wanted = self._capacity
         self._capacity = min(wanted, int(self._megabytes * 2**20 // row_bytes))
         if self._capacity < self._least:
             raise ConfigError(
                 f"replay_memory_mb={self._megabytes:g} cannot hold one sequence of {self._least} steps, at "
                 f"{row_bytes:,} bytes a step."
             )
-        if row_bytes * self._capacity > memory / 2:  # resuming needs room for a copy
-            raise ConfigError(
-                f"Replay would take {row_bytes * self._capacity / 1e9:.1f} GB, more than half of this "
-                f"machine's {memory / 1e9:.0f} GB. This would fit: replay_memory_mb={memory // 2**22}"
-            )
+        _check_fits(row_bytes * self._capacity)
         if self._capacity < wanted:
             logger.warning(
                 f"Replay holds {self._capacity:,} env steps, not {wanted:,}: each takes {row_bytes:,} bytes, "
@@ -151,10 +147,13 @@ class EpisodeReplay(Replay):
 
 def check_memory(settings: ReplaySettings, row_bytes: Sequence[int], copies: int = 1) -> None:
     """Raises if `copies` of every group's replay would take over half of the machine's memory."""
-    memory, most = psutil.virtual_memory().total, settings.replay_memory_mb * 2**20
+    most = settings.replay_memory_mb * 2**20
     taken = copies * sum(min(settings.replay_capacity * size, most) for size in row_bytes)
-    if taken > memory / 2:  # resuming needs room for a copy
-        count = copies * len(row_bytes)
+    _check_fits(taken, copies * len(row_bytes))
+
+
+def _check_fits(taken: float, count: int = 1) -> None:
+    if taken > (memory := psutil.virtual_memory().total) / 2:  # resuming needs room for a copy
         raise ConfigError(
             f"Replay would take {taken / 1e9:.1f} GB{f' ({count} groups and learners)' * (count > 1)}, more "
             f"than half of this machine's {memory / 1e9:.0f} GB. This would fit: "
