@@ -50,7 +50,7 @@ class PoseModel(VisionModel):
     )
     output: str | int | None = setting(None, "Which output to use. Default: the first that fits.")
     coordinates: Literal["pixels", "fractions"] = setting(
-        "pixels", "The unit of its keypoints, within the crop."
+        "pixels", "Whether its keypoints are in `pixels` or `fractions` of the crop."
     )
     cells: Literal["centred", "udp", "msra"] | None = setting(
         None,

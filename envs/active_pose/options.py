@@ -131,13 +131,15 @@ class Options(Section):
     episode_steps: PositiveCount = setting(500, "The length of an episode.")
     observed_people: Count = setting(3, "How many bystanders each camera observes.", le=19)
     foresight: bool = setting(False, "Adds [predicted occlusion](#foresight) to the observation.")
-    tier: Literal["pixels", "keypoints"] = setting("pixels", "`keypoints` trains without frames.")
+    tier: Literal["pixels", "keypoints"] = setting(
+        "pixels", "`pixels` renders frames and runs the pose model. `keypoints` simulates its errors instead."
+    )
     calibration_views: Count = setting(
         20_000, "Views used to fit the keypoint tier's errors. The teacher uses twice as many.", ge=200
     )
 
     actions: Literal["discrete", "factored", "continuous"] = setting(
-        "discrete", "One joint choice (`discrete`), one choice per axis (`factored`), or `continuous`."
+        "discrete", "One combined choice (`discrete`), one choice per axis (`factored`), or `continuous`."
     )
     aim: Literal["rule", "learned"] = setting("rule", "Aim at the target by `rule`, or `learned`.")
     stride: PositiveAmount = setting(30, "The longest move along an axis.")

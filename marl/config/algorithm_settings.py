@@ -194,7 +194,9 @@ class QMIXSettings(QSettings):
         "The mixer: `qmix`, `vdn`, [your own](extending.md#a-mixer) as `module:callable`, or `null` for "
         "independent learners, each with its own reward.",
     )
-    mixing_embed_dim: kinds.PositiveCount = setting(32, "The width of the `qmix` mixer.")
+    mixing_embed_dim: kinds.PositiveCount = setting(
+        32, "The width of the `qmix` mixer, and of its encoding of any state images."
+    )
 
     @property
     def chosen_mixer(self) -> Any:
@@ -244,7 +246,7 @@ class PPOSettings(_OwnRewards):
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     teacher_share: kinds.ChanceSchedule | None = setting(
         None,
-        "The share of the policy loss that imitates [the env's teacher](envs.md#a-teacher), or a schedule. "
+        "The share of the policy loss that comes from [the env's teacher](envs.md#a-teacher), or a schedule. "
         f"Default: {TEACHER_SHARE} if the env has a teacher.",
     )
     normalize_values: bool = setting(True, "The critic predicts returns standardised by running statistics.")
@@ -306,14 +308,15 @@ class SACSettings(ReplaySettings):
         250_000, "The size of each group's replay, in `replay_capacity_unit`."
     )
     choice_entropy: kinds.Fraction = setting(
-        0.4, "The target entropy of each discrete action, as a fraction of a uniform legal choice's."
+        0.4,
+        "The target entropy of each discrete action, as a fraction of the maximum over its legal options.",
     )
     value_entropy: Annotated[float, Field(ge=-3.5, le=0.5)] = setting(
         -1.0, "The target entropy of each continuous action dimension, scaled to [-1, 1]."
     )
     critic_encoder: Literal["policy", "default"] = setting(
         "policy",
-        "The critic's observation encoder: of the same kind as the `policy`'s, or the `default` kind.",
+        "`policy` gives the critic its own copy of the policy's encoder, and `default` the built-in one.",
     )
 
     @model_validator(mode="after")

@@ -76,7 +76,7 @@ class Devices(Section):
         None, "The renderer's index for each GPU, in `nvidia-smi` order. Needed only if they differ."
     )
     deterministic: bool = setting(
-        False, "Makes a learner on a GPU [repeat with a seed](devices.md#seeds). It is slower."
+        False, "Makes a learner on a GPU [reproducible from a seed](devices.md#seeds). It is slower."
     )
 
 
@@ -197,7 +197,9 @@ class Settings(RLlibSection):
         "`conv_filters` is given and the observations hold no uint8 image.",
     )
     seed: Annotated[kinds.Count, Field(lt=2**31)] | None = setting(
-        None, "The random seed. With one, a `lockstep` run repeats."
+        None,
+        "The random seed. It makes a `lockstep` run reproducible, unless "
+        "[slow resets overlap with steps](stepping.md#threads).",
     )
 
     num_env_runners: kinds.Count = setting(
@@ -214,8 +216,7 @@ class Settings(RLlibSection):
     )
     sampling: Literal["lockstep", "async"] = setting(
         "lockstep",
-        "In `lockstep`, all envs step together and a seed repeats. With [`async`](stepping.md), each env "
-        "goes at its own pace.",
+        "In `lockstep`, all envs step together. With [`async`](stepping.md), each env goes at its own pace.",
     )
     env_stepping: Literal["serial", "threads", "processes"] | None = setting(
         None,
@@ -228,8 +229,8 @@ class Settings(RLlibSection):
     )
     start_one_at_a_time: bool = setting(
         False,
-        "Builds and first resets one env at a time on each machine, as simulators that share an ini file "
-        "need.",
+        "On each machine, waits for an env's first reset before it builds the next env. Simulators that "
+        "share an ini file need this.",
     )
     step_timeout_s: kinds.PositiveAmount | None = setting(
         600, "The time limit for one step or reset, in seconds. Off in local mode."
@@ -246,8 +247,8 @@ class Settings(RLlibSection):
     )
     runner_memory_limit_mb: kinds.PositiveAmount | None = setting(
         None,
-        "Restarts a runner once it and its simulators use this much memory. Default: once it has filled "
-        "its node.",
+        "Restarts a runner once it and its simulators use this much memory. Default: once it has grown "
+        "by a quarter and its node is nearly full.",
     )
     limit_gpu_memory: bool = setting(False, "Caps torch's GPU memory in each process at its share.")
     perception_sharing: Literal["runner", "gpu"] = setting(
