@@ -27,7 +27,8 @@ def shortfall(algorithm, game, seed, steps):
     variant = {"clock": bool(seed % 2), "cut": seed // 2 % 2 == 0}
     config = getattr(marl.algorithms, f"{algorithm.upper()}Config")().update_from_dict(
         {"env": game, "env_config": variant, "seed": seed, "num_envs_per_env_runner": 8}
-        | {"evaluation_duration": EPISODES, "recurrent": game is small_games.LongRecall}
+        | {"evaluation_duration": EPISODES}
+        | ({"recurrent": True, "gamma": 0.95} if game is small_games.LongRecall else {})
     )
     returns = []
     with running_briefly(config) as trained:
