@@ -1,7 +1,7 @@
 """Each algorithm's own settings, with their defaults."""
 
 import inspect
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,6 +12,8 @@ from marl.schema.section import Values, setting
 
 # The target network follows closely at first, while Q-values are far from their final size.
 TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
+# Q-learning's then slows down further, since its maximum over actions can otherwise feed on its own errors.
+LATE_TAU = [[100_000, 0.003], [300_000, 0.002]]
 COPY_INTERVAL = 200  # env steps between hard target updates
 TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
 # PPO's defaults under `self_play`.
@@ -44,6 +46,8 @@ class _OwnRewards(Settings):
 class ReplaySettings(Settings):
     """The settings of the algorithms that learn from replay."""
 
+    default_tau: ClassVar = TAU
+
     train_batch_size_per_learner: kinds.CountSchedule = setting(
         128, "Env steps from replay in one update, or a schedule."
     )
@@ -68,7 +72,8 @@ class ReplaySettings(Settings):
     tau: kinds.ChanceSchedule | None = setting(
         None,
         "How far each update moves the target network towards the online one, or a schedule. Default: "
-        f"`{TAU}`, or 1 if `target_network_update_freq` is above 0.",
+        f"`{TAU}`, which Q-learning continues with `{LATE_TAU}`; or 1 if `target_network_update_freq` is "
+        "above 0.",
     )
     n_step: kinds.PositiveCount = setting(1, "The number of rewards that a target sums before it bootstraps.")
     center_values: bool = setting(
@@ -103,7 +108,7 @@ class ReplaySettings(Settings):
         """`tau`, or its default."""
         if self.tau is not None:
             return self.tau
-        return 1.0 if self.target_network_update_freq else kinds.points_of(TAU)
+        return 1.0 if self.target_network_update_freq else kinds.points_of(self.default_tau)
 
     def to_json(self) -> Values:
         """The settings as nested dicts. Both keys of target updates are recorded with the values in use."""
@@ -128,6 +133,8 @@ class ReplaySettings(Settings):
 
 class QSettings(ReplaySettings):
     """The settings of VDN, which all Q-learning shares."""
+
+    default_tau: ClassVar = TAU + LATE_TAU
 
     lr: kinds.Schedule = setting(2e-3, "Adam's learning rate, or a schedule.")
     epsilon: kinds.ChanceSchedule = setting(

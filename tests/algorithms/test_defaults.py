@@ -12,7 +12,7 @@ from harness import built, config_for, group_of, learn, random_stream
 
 from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.objectives.ppo import PPOObjective
-from marl.config.algorithm_settings import SETTINGS, TAU, PPOSettings, QSettings
+from marl.config.algorithm_settings import LATE_TAU, SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
 from marl.rllib.config import DEPENDENT
 
@@ -36,8 +36,8 @@ def test_epsilon_does_not_follow_the_rewards():
 @pytest.mark.parametrize(
     ("given", "every", "tau"),
     [
-        ({}, 0, TAU),
-        ({"target_network_update_freq": 0}, 0, TAU),
+        ({}, 0, TAU + LATE_TAU),
+        ({"target_network_update_freq": 0}, 0, TAU + LATE_TAU),
         ({"tau": 0.005}, 0, 0.005),
         ({"tau": 1}, 200, 1),
         ({"target_network_update_freq": 50}, 50, 1),
