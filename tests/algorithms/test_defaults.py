@@ -10,7 +10,7 @@ import traps
 from gymnasium import spaces
 from harness import built, config_for, group_of, learn, random_stream
 
-from marl.algorithms.nn.actors import QActor, StochasticActor
+from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.objectives.ppo import PPOObjective
 from marl.config.algorithm_settings import LATE_TAU, SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
@@ -29,7 +29,8 @@ def test_a_late_reward_is_worth_waiting_for():
 
 
 def test_epsilon_does_not_follow_the_rewards():
-    actor = QActor(group_of(spaces.Discrete(2)), QSettings().architecture(), QSettings())
+    with built(config_for("dqn")) as trained:
+        actor = trained.get_module().actor
     assert actor.reward_scale.count == 0 and actor.epsilon(100_000) == 0.05
 
 

@@ -211,8 +211,8 @@ def mean_error(steps, metric="mpjpe_mm"):
 
 
 def troubled(*faults, algorithm="ppo", env_config=None, rllib=True, **settings):
-    settings = {"num_envs_per_env_runner": 3, "step_timeout_s": 1, **settings}
-    settings |= {"env": "troubles:Troubled", "env_config": {"faults": faults, **(env_config or {})}}
+    settings = {"env": "troubles:Troubled", "num_envs_per_env_runner": 3, "step_timeout_s": 1, **settings}
+    settings |= {"env_config": {"faults": faults, **(env_config or {})}}
     if not rllib:
         return trainer_for(algorithm, **settings)
     config = config_for(algorithm, **settings)
