@@ -233,9 +233,8 @@ class StochasticActor(Actor):
         choices = Categorical(scores, legal)
         if self.log_std is None:
             return choices
-        values = Gaussian(
-            scores[..., 0], self._log_std(), self.continuous
-        )  # an entry's first score is its mean
+        # An entry's first score is its mean.
+        values = Gaussian(scores[..., 0], self._log_std(), self.continuous)
         return Hybrid(choices, values) if self._has_choices else values
 
     def likelihood(self, outputs: Tensor, rows: Batch[Tensor]) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ def _pictures(layout: Layout) -> list[Picture]:
 class ImageEncoder(nn.Module):
     """A CNN for one picture."""
 
-    slots: Tensor  # the agents that see it; a list as an index would be copied to the card at each use
+    slots: Tensor  # the agents that see it; a list as an index would be copied to the GPU at each use
 
     def __init__(self, picture: Picture, slots: list[int], width: int, architecture: Architecture) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ def unroll(gru: nn.GRU, inputs: Tensor, memory: Tensor, fresh: Tensor, present: 
 
     A window is cut into pieces, each of which starts from `memory`: at its first row, and at any that is
     `fresh` `[B, T]`. Each agent's absent steps are removed, and all pieces run as one padded batch.
-    With `fresh` on the host, nothing waits for the card.
+    With `fresh` on the host, nothing waits for the GPU.
     """
     shape, agents = memory.shape, torch.arange(present.shape[-1], device=present.device)
     starts = torch.cat([torch.ones_like(fresh[:, :1]), fresh[:, 1:]], 1).flatten().cpu()

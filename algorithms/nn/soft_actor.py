@@ -35,9 +35,7 @@ class SoftActor(Actor):
                     f"MASAC needs bounds on continuous actions, but those of {agent.name} have none. Give "
                     "its Box a finite `low` and `high`, or use ppo or mappo."
                 )
-        stds = (
-            0 if group.is_discrete else 1
-        )  # after an entry's options comes a score for its standard deviation
+        stds = 0 if group.is_discrete else 1  # a score for the standard deviation follows an entry's options
         super().__init__(group, architecture, more_outputs=stds * group.action_width)
         self._options, self._has_choices, self._has_values = self.shape[1], group.choices > 0, stds > 0
         self.shape = (group.action_width, self._options + stds)

@@ -62,13 +62,11 @@ class BatchedEnvPool(EnvPool):
         return dict(zip(indices.tolist(), map(slice, starts, starts + counts), strict=True))
 
     def _reset_calls(self, envs: np.ndarray, seeds: Sequence[int]) -> dict[int, Call]:
-        calls = {}
-        for index, own in self._split(envs).items():
-            script = partial(self._reset_scripts, envs[own].tolist()) if self.scripts else None
-            calls[index] = Call(
-                "reset", (envs[own] % self._worker_size, seeds[own], self.reset_options), script
-            )
-        return calls
+        places, options = envs % self._worker_size, self.reset_options
+        return {
+            index: self._reset_call(envs[own].tolist(), places[own], seeds[own], options)
+            for index, own in self._split(envs).items()
+        }
 
     def _step_calls(self, envs: np.ndarray, actions: np.ndarray) -> dict[int, Call]:
         parts = self._split(envs).items()
@@ -79,11 +77,6 @@ class BatchedEnvPool(EnvPool):
             return Call("step", (actions,))
         actions = np.array(actions)  # a copy, for the scripts to overwrite
         return Call("step", (actions,), partial(self._run_scripts, index, actions))
-
-    def _reset_scripts(self, envs: list[int]) -> None:
-        for script in self.scripts:
-            for env in envs:
-                script.reset(env)
 
     def _run_scripts(self, index: int, actions: np.ndarray) -> None:
         masks = self._own_mask(self._latest[index])

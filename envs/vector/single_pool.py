@@ -41,7 +41,7 @@ class SingleEnvPool(EnvPool):
     def _reset_calls(self, envs: np.ndarray, seeds: Sequence[int]) -> dict[int, Call]:
         options = self.reset_options, self._state_source == "method", self._has_own_ids
         return {
-            env: Call("reset", (seed, *options), partial(self._reset_scripts, env) if self.scripts else None)
+            env: self._reset_call([env], seed, *options)
             for env, seed in zip(envs.tolist(), seeds, strict=True)
         }
 
@@ -54,10 +54,6 @@ class SingleEnvPool(EnvPool):
                 "step", (chosen,), partial(self._run_scripts, env, chosen) if self.scripts else None
             )
         return calls
-
-    def _reset_scripts(self, env: int) -> None:
-        for script in self.scripts:
-            script.reset(env)
 
     def _run_scripts(self, env: int, chosen: dict[Hashable, object]) -> None:
         before = self._latest[env]

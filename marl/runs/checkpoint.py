@@ -17,6 +17,8 @@ import safetensors.numpy
 import marl.configs
 from marl.config.architecture import Architecture
 from marl.config.migrations import upgrade_manifest
+from marl.config.own_code import named_code
+from marl.config.settings import Settings
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
@@ -283,6 +285,11 @@ def _actor_spaces(team: Team, any_size: bool) -> dict[str, object]:
     return {
         group.name: (resized(group.agents[0].observation), group.agents[0].actions) for group in team.groups
     }
+
+
+def stored_settings(settings: Settings) -> Values:
+    """The settings as a checkpoint's manifest holds them."""
+    return plain(named_code(settings.to_json()))
 
 
 def plain(value: object) -> Any:

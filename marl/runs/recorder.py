@@ -47,9 +47,7 @@ class Recorder:
     ) -> None:
         self.folder, self._source, self._log, self._rules = folder, source, log, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
-        self._scores: dict[
-            int, float
-        ] = {}  # the latest score, by the env steps of the weights that earned it
+        self._scores: dict[int, float] = {}  # the latest score, by the env steps of its weights
         settings, self._is_finished = source.settings, False
         evaluates, stages = bool(settings.evaluation_interval), len(settings.curriculum or ())
         self._ranking = Ranking(rules.best_by, evaluates, settings.self_play is not None, stages)

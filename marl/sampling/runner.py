@@ -84,9 +84,7 @@ class Runner(ABC):
         self.num_env_steps_sampled_lifetime = 0  # of the whole run, for schedules
         self._samplers: dict[bool, tuple[Sampler, ExitStack]] = {}  # by whether they are for evaluation
         self._stream: Stream | None = None  # with async sampling, it drives the training sampler
-        self._lock = (
-            threading.RLock()
-        )  # for the weights and the callbacks, which the stream's thread uses too
+        self._lock = threading.RLock()  # for weights and callbacks, which the stream's thread uses too
         self._salt: Sequence[int] = ()
         self._next_episodes = NextEpisodes()
         self._samples = bool(self.settings.evaluation_config.explore)  # in evaluation

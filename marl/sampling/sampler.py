@@ -205,9 +205,16 @@ class Sampler:
     def rollout_task(self, buffer: RolloutBuffer, exploration: Exploration | None, wait_for: Wait) -> Task:
         """The task of filling this buffer."""
         limit, all_envs = self._settings.max_episode_steps, range(self.envs.num_envs)
-        task = Task(self._training_seeds, exploration, limit, wait_for, all_envs, buffer)
-        task.is_training, task.clock = not self._context.evaluation, RolloutClock(self._task_ids())
-        return task
+        return Task(
+            self._training_seeds,
+            exploration,
+            limit,
+            wait_for,
+            all_envs,
+            buffer,
+            is_training=not self._context.evaluation,
+            clock=RolloutClock(self._task_ids()),
+        )
 
     def take(self, task: Task, steps: int, up_to_version: int = -1) -> Rollout:
         """Takes the first `steps` out of the task's buffer, and all of the weights `up_to_version`."""

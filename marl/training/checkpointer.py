@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from marl.config.own_code import named_code
 from marl.learning.learner import State
 from marl.learning.more_rows import with_more_rows
-from marl.runs.checkpoint import Checkpoint, PolicyKind, RunProgress, Snapshot, plain
+from marl.runs.checkpoint import Checkpoint, PolicyKind, RunProgress, Snapshot, plain, stored_settings
 from marl.sampling.evaluation import ActingChoice
 from marl.sampling.opponents import Weights, learning_groups
 from marl.training.deployment import Deployment
@@ -27,11 +26,8 @@ class Checkpointer:
         self, deployment: Deployment, loop: Loop, vision: VisionWeights, choice: ActingChoice
     ) -> None:
         self._deployment, self._loop, self._vision, self._choice = deployment, loop, vision, choice
-        self._recipe, self.settings, self._learners = (
-            deployment.recipe,
-            deployment.settings,
-            deployment.learners,
-        )
+        self._recipe, self._learners = deployment.recipe, deployment.learners
+        self.settings = deployment.settings
         self._groups = [group.name for group in learning_groups(deployment.team, self.settings)]
         self.progress = {"training_iteration": 0, "time_total_s": 0.0}  # the trainer counts these
 
@@ -69,7 +65,7 @@ class Checkpointer:
                 name: {"actor": each.kind, "network": each.network, "acting": each.acting}
                 for name, each in self._deployment.spec.policies.items()
             },
-            "settings": plain(named_code(self.settings.to_json())),
+            "settings": stored_settings(self.settings),
             "run": progress,
             "vision_models": self._deployment.pins.to_json(),
         }
@@ -103,7 +99,7 @@ class Checkpointer:
     def start_from(self, path: Saved) -> None:
         """Loads a checkpoint's acting weights, and its critic or mixer if algorithm and team match."""
         self.restore_policy(saved := self._open(path))
-        manifest, mixer = saved.manifest, plain(named_code(self.settings.to_json()).get("mixer"))
+        manifest, mixer = saved.manifest, stored_settings(self.settings).get("mixer")
         same_networks = not saved.network_differences(self.settings.architecture())
         same_learning = (
             manifest["algorithm"] == self._recipe.name and manifest["settings"].get("mixer") == mixer

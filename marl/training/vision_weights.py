@@ -3,10 +3,9 @@
 from operator import methodcaller
 from pathlib import Path
 
-from marl.config.own_code import named_code
 from marl.errors import WeightsError
 from marl.perception import loading
-from marl.runs.checkpoint import Checkpoint, plain
+from marl.runs.checkpoint import Checkpoint, stored_settings
 from marl.sampling.opponents import their_checkpoints
 from marl.training.deployment import Deployment
 from marl.training.loop import Loop
@@ -55,7 +54,7 @@ class VisionWeights:
             self._unchecked_opponents.pop()
 
     def _require(self, saved: Checkpoint, purpose: Purpose) -> bool:
-        return self._pins.hold_to(saved, plain(named_code(self._deployment.settings.to_json())), purpose)
+        return self._pins.hold_to(saved, stored_settings(self._deployment.settings), purpose)
 
     def _share(self, weights: dict[str, bytes]) -> None:
         self.pushed |= weights
