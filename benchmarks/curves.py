@@ -19,16 +19,7 @@ import marl
 from marl.config.experiment import Experiment, load_experiment
 from marl.envs.registry import find_callable
 
-SHARED = (
-    "gamma",
-    "lr",
-    "lambda_",
-    "clip_param",
-    "entropy_coeff",
-    "grad_clip",
-    "num_epochs",
-    "minibatch_size",
-)
+SHARED = ("gamma", "lr", "lambda_", "clip_param", "grad_clip", "num_epochs", "minibatch_size")
 
 
 def train_stock(experiment: Experiment) -> list[dict[str, Any]]:
@@ -40,7 +31,7 @@ def train_stock(experiment: Experiment) -> list[dict[str, Any]]:
         .environment(ours.env, env_config=ours.env_config)
         .env_runners(num_env_runners=0, num_envs_per_env_runner=ours.num_envs_per_env_runner)
         .training(train_batch_size_per_learner=ours.train_batch_size_per_learner)
-        .training(**{key: getattr(ours, key) for key in SHARED})
+        .training(entropy_coeff=ours.entropy_bonus(), **{key: getattr(ours, key) for key in SHARED})
         # RLlib does not normalise values, and its default clip would stop the critic from learning these.
         .training(vf_clip_param=float("inf"), use_kl_loss=False)
         .rl_module(model_config={"fcnet_hiddens": ours.network.fcnet_hiddens, "vf_share_layers": False})
