@@ -13,7 +13,8 @@ from gymnasium import spaces
 
 from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.rewards import rivalry
-from marl.envs.specs.spaces import EnvValue, is_grid, is_image_shape, observed_parts, plain_array
+from marl.envs.specs.spaces import EnvValue, bytes_of, is_grid, is_image_shape, observed_parts, plain_array
+from marl.envs.specs.still_images import ADVICE
 from marl.envs.vector.pool import EnvPool, Transition
 
 STEPS, SECONDS = 3000, 15  # whichever comes first
@@ -128,7 +129,8 @@ class _RandomPlay:
             if slot not in self._hashes:
                 yield f"The agent {agent.name} never acted."
             elif len(self._hashes[slot]) == 1:
-                yield f"The observation of {agent.name} never changed."
+                advice = f" It has images. {ADVICE}" if bytes_of(agent.observation) else ""
+                yield f"The observation of {agent.name} never changed.{advice}"
         convolved = any(map(is_grid, team.leaves))
         boxes = dict(leaf for space in self._envs.observation_spaces for leaf in _boxes(space))
         for key, box in boxes.items():

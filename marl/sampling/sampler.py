@@ -13,6 +13,7 @@ from marl.config.migrations import upgrade_runner_random
 from marl.config.settings import Settings
 from marl.envs.specs.encoding import ObsBatch
 from marl.envs.specs.rewards import RivalryWatch, TeamRewards
+from marl.envs.specs.still_images import StillImageWatch
 from marl.envs.vector.absences import Absences
 from marl.envs.vector.pool import EnvPool, Transition, Wait
 from marl.envs.vector.supervisor import Supervisor
@@ -84,6 +85,7 @@ class Sampler:
         teams = [each for each in team.groups if each.name in actor.learning and len(each.agents) > 1]
         watches = not (self._context.evaluation or settings.pays_agents or settings.allow_competition)
         self._rivalries = [RivalryWatch(each, bool(settings.groups)) for each in teams if watches]
+        self._still_images = {each.name: StillImageWatch(each) for each in team.groups}
         self._line_ups = settings.self_play and LineUps(team, count, settings.self_play.past_share)
         self._own_buffer = self.new_buffer()  # `collect`'s
         self._buffer: RolloutBuffer | None = None  # the one that holds the episodes under way
@@ -382,6 +384,7 @@ class Sampler:
             if (actor := self._actor.learning.get(group.name)) is not None:
                 team_reward = None if paid_apart else rows["team_rewards"][:, column]
                 stream = group_stream(rows, group, team_reward, actor.memory_size)
+                self._still_images[group.name].add(stream["pixels"], stream["acted"] & stream["present"])
                 if self._line_ups:  # a fragment's last row never acted, and marks its end
                     stream = map_columns(itemgetter(rows["learns"][:, column] | (rows["seam"] > 0)), stream)
                 streams[group.name] = stream
