@@ -39,6 +39,7 @@ class Step:
         truncated: Bool `[E]`: the episode was cut short, for example by a time limit.
         metrics: Values to log, by name, each `[E]`.
         targets: Auxiliary targets, by name, each `[E, N, size]`, with NaN where unknown.
+        flags: Bool `[E]` each, by name. Logged as the share of episodes in which it was ever true.
     """
 
     observation: Observation
@@ -47,6 +48,7 @@ class Step:
     truncated: np.ndarray
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    flags: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 class BatchedEnv(ABC):

@@ -24,7 +24,7 @@ def parallel_env(create: Callable[..., BatchedEnv], /, **config: object) -> Para
         **config: Keyword arguments for `create`.
 
     Returns:
-        The wrapped env. Its infos hold any action masks, metrics and auxiliary targets.
+        The wrapped env. Its infos hold any action masks, metrics, flags and auxiliary targets.
     """
     with entered(replace(context(), num_envs=1)):
         return _ParallelView(create(**config))
@@ -74,6 +74,8 @@ class _ParallelView(ParallelEnv):
         agents = list(dict.fromkeys([*before, *self.agents]))
         metrics = {name: float(each[0]) for name, each in step.metrics.items()}
         observations, infos = self._by_agent(agents, metrics, step.targets)
+        for info in infos.values():
+            info.update({name: bool(each[0]) for name, each in step.flags.items()})
         paid = np.broadcast_to(step.reward[0], len(self.possible_agents)).tolist()
         over = step.terminated[0] or step.truncated[0]
         left = set() if over else set(agents) - set(self.agents)

@@ -118,7 +118,8 @@ class BatchedEnvPool(EnvPool):
         truncated = _checked("truncated", step.truncated, (count,), bool) & ~terminated
         late = terminated & (self.lengths[envs] + 1 >= self._time_limit)
         terminated, truncated = terminated & ~late, truncated | late
-        metrics = {name: _checked(name, value, (count,), float) for name, value in step.metrics.items()}
+        reported = {**step.metrics, **step.flags}
+        metrics = {name: _checked(name, value, (count,), float) for name, value in reported.items()}
         obs_batch = self._obs_batch(index, step.observation, envs, terminated | truncated)
         if step.observation.present is not None:
             # Some envs show no one once an episode is over, but a truncation needs agents to bootstrap from.
@@ -126,6 +127,7 @@ class BatchedEnvPool(EnvPool):
             obs_batch.present[empty] = acted[empty]
         result = Transition.blank(self.team, envs, obs_batch)
         targets.write(result.targets, self._target_columns, step.targets)
+        result.flags.update(step.flags)
         result.one_reward[:], self._latest[index] = is_one, obs_batch
         return result._replace(reward=reward, terminated=terminated, truncated=truncated, metrics=metrics)
 
@@ -191,9 +193,9 @@ def _joined(parts: list[Transition]) -> Transition:
         name: np.concatenate([part.metrics.get(name, np.full(len(part.envs), np.nan)) for part in parts])
         for name in dict.fromkeys(name for part in parts for name in part.metrics)
     }
-    return Transition(
-        obs_batch=ObsBatch(*map(np.concatenate, columns)), metrics=metrics, flags=set(), **joined
-    )
+    obs_batch = ObsBatch(*map(np.concatenate, columns))
+    flags = {name for part in parts for name in part.flags}
+    return Transition(obs_batch=obs_batch, metrics=metrics, flags=flags, **joined)
 
 
 def _checked(name: str, value: object, shape: tuple[int, ...], dtype: type) -> np.ndarray:
