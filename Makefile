@@ -45,8 +45,9 @@ gpu-wheels: .venv/installed
 	touch $@
 
 # UnrealCV's client and rtmlib, outside checks on the simulator and the decoders, would bring a second OpenCV.
+# The `jaxmarl` extra would bring dozens of packages that its envs never import, such as Google Cloud's clients.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev,docs,doom,envs,export,models,search]'
-	$(INSTALL) --no-deps unrealcv rtmlib
+	$(INSTALL) --no-deps unrealcv rtmlib flax jaxmarl
 	$(COMPILE)
 	touch $@

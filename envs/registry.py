@@ -23,6 +23,8 @@ BUNDLED = {
     "active-pose": "marl.envs.active_pose:ActivePose",
     "cue-matching": "marl.envs.games:CueMatching",
     "doom-team": "marl.envs.doom_team:DoomTeam",
+    "overcooked": "marl.envs.jaxmarl:Overcooked",
+    "smax": "marl.envs.jaxmarl:Smax",
     "sumo-grid": "marl.envs.sumo_grid:SumoGrid",
     "two-step": "marl.envs.games:TwoStep",
     "vmas": "marl.envs.vmas:Vmas",
@@ -31,6 +33,8 @@ OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # third-party packages that presets u
 # By bundled env: the pip extra that it needs, and that extra's modules.
 EXTRAS = {
     "doom-team": ("doom", ["vizdoom", "huggingface_hub"]),
+    "overcooked": ("jaxmarl", ["jaxmarl"]),
+    "smax": ("jaxmarl", ["jaxmarl"]),
     "sumo-grid": ("sumo", ["sumo_rl", "libsumo"]),
 }
 registered: dict[str, Creator] = {}

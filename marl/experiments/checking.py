@@ -50,7 +50,7 @@ def _probe(experiment: Experiment) -> Probe | None:
     """Tries one env in its own process. None if that is not needed, or fails: the check then says why."""
     settings = experiment.settings
     if (
-        settings.env in ("active-pose", "vmas")
+        settings.env in ("active-pose", "overcooked", "smax", "vmas")
         or settings.env_python
         or settings.env_shard_size
         or settings.local
