@@ -24,11 +24,21 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from learning import MARL, memory_of
+from kept_runs import MARL
 
 # The default timeout suits a real Unreal binary; a step here takes some 20 ms.
 SETTINGS = ["perception_sharing=gpu", "step_timeout_s=2", "stop.seconds=null"]
 MARK = "MARL_CHAOS"
+
+
+def memory_of(process: psutil.Process) -> int:
+    """Proportional set size, so that libraries which the processes share count once."""
+    total = 0
+    with suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += member.memory_full_info().pss
+    return total
 
 
 def marked(mark: str) -> list[psutil.Process]:

@@ -1,6 +1,6 @@
-"""Draws the learning curves of runs that learning.py made, beside random play and RLlib's own PPO.
+"""Draws the learning curves of runs that suite.py made, beside random play and RLlib's own PPO.
 
-    python benchmarks/learning.py spread --random
+    python benchmarks/suite.py spread --seeds 0
     python benchmarks/curves.py spread --stock --figure spread.png
 
 RLlib's PPO gets the preset's env, steps, network and settings. Its curve is kept beside the runs.
@@ -14,9 +14,10 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.ticker import EngFormatter
+from suite import OUT, row_of
 
 import marl
-from marl.config.experiment import Experiment, load_experiment
+from marl.config.experiment import Experiment
 from marl.envs.registry import find_callable
 
 SHARED = ("gamma", "lr", "lambda_", "clip_param", "grad_clip", "num_epochs", "minibatch_size")
@@ -67,23 +68,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("presets", nargs="+")
     parser.add_argument("--stock", action="store_true", help="also train RLlib's own PPO")
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="as for learning.py")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--out", type=Path, default=OUT, help="as for suite.py")
     parser.add_argument("--figure", type=Path, required=True)
     options = parser.parse_args()
     count = len(options.presets)
     figure, panels = plt.subplots(1, count, figsize=(4.5 * count, 3), squeeze=False, layout="constrained")
     for preset, axes in zip(options.presets, panels[0], strict=True):
-        experiment, runs = load_experiment(preset), sorted(options.out.glob(f"{preset}-[0-9]*/"))
-        if not runs:
-            parser.error(f"{options.out} has no run of {preset}; make one with learning.py")
+        row = row_of(preset, "default", [], options.seeds, options.out)
+        if not (runs := row.finished):
+            parser.error(f"{options.out} has no run of {preset} with those seeds; make one with suite.py")
+        experiment = runs[0].experiment
         for run in runs:
-            label = f"marl {experiment.algorithm.upper()}" if run == runs[0] else ""
-            draw(axes, run / "metrics.jsonl", label, color="C0")
+            label = f"marl {experiment.algorithm.upper()}" if run is runs[0] else ""
+            draw(axes, run.path / "metrics.jsonl", label, color="C0")
         if options.stock:
             if not (file := options.out / f"{preset}-stock.jsonl").exists():
                 file.write_text("".join(json.dumps(row) + "\n" for row in train_stock(experiment)))
             draw(axes, file, "RLlib's PPO", color="C1")
-        if random := json.loads((runs[0] / "benchmark.json").read_text())["baselines"].get("random"):
+        if random := next(filter(None, (run.random_play for run in runs)), None):
             axes.axhline(random["episode_return"], label="random play", color="gray", linestyle="--")
         axes.set(title=preset, xlabel="env steps", ylabel="return while training")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

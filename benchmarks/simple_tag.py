@@ -11,7 +11,7 @@ from pathlib import Path
 from marl.experiments.matches import play_match
 from marl.runs.checkpoint import Checkpoint
 
-EXPERIMENT = Path(__file__).with_name("untuned") / "simple-tag.yaml"
+EXPERIMENT = Path(__file__).with_name("simple-tag.yaml")
 
 
 def versions(run: Path, overrides: list[str], steps: list[int]) -> dict[int, Path]:

@@ -1,4 +1,5 @@
 algorithm: mappo
-env: kitchen:Kitchen
+env: overcooked
+env_config: {layout: cramped_room}
 num_envs_per_env_runner: 16
 stop: {env_steps: 200000}

@@ -1,0 +1,5 @@
+algorithm: qmix
+env: overcooked
+env_config: {layout: cramped_room}
+num_envs_per_env_runner: 16
+stop: {env_steps: 300000}
