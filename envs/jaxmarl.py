@@ -77,8 +77,9 @@ class _JaxMarlEnv(BatchedEnv):
 
     def step(self, actions: np.ndarray) -> Step:
         self._carry, seen, reward, done, flags = self._step_all(self._carry, actions.astype(np.int32))
+        parts: list[Any] = [np.array(part) for part in seen]
         return Step(
-            Observation(*map(np.array, seen)),
+            Observation(*parts),
             np.array(reward),
             np.array(done),
             np.zeros(self.num_envs, bool),
