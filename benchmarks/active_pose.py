@@ -52,7 +52,7 @@ def methods(steps: int) -> dict[str, list[str]]:
         *decay, "env_config.actions=discrete", "gamma=0.8", "td_lambda=0.5", "training_intensity=4",
         "train_batch_size_per_learner=128", f"epsilon=[[0, 1.0], [{steps // 2}, 0.05]]", "dueling=true",
         "target_network_update_freq=2000", "center_values=false", "weight_averaging=0",
-        "advantage_learning=0", "correct_traces=false",
+        "advantage_learning=0", "correct_traces=false", "truncation_shrinkage=0",
     ]  # fmt: skip
     return {
         "QMIX": ["algorithm=qmix", *q],

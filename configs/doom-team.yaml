@@ -11,6 +11,7 @@ robust_normalization: false
 center_values: false
 weight_averaging: 0
 advantage_learning: 0
+truncation_shrinkage: 0
 gamma: 0.95
 n_step: 3
 lr: 5.0e-4

@@ -22,6 +22,7 @@ target_network_update_freq: 12800  # 200 episodes
 td_lambda: 0
 correct_traces: false
 advantage_learning: 0
+truncation_shrinkage: 0
 center_values: false
 weight_averaging: 0
 layer_norm: false

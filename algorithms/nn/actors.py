@@ -145,10 +145,8 @@ class QActor(Actor):
         if generator is None or self.settings is None:
             actions = masked_argmax(scores, legal)
         else:
-            if temperature := scheduled(self.settings.temperature, generator.env_steps):
-                scores = scores + temperature / (1 - self.settings.advantage_learning) * generator.gumbel(
-                    scores
-                )
+            if temperature := self._temperature(generator.env_steps):
+                scores = scores + temperature * generator.gumbel(scores)
             explores = generator.uniform(scores[..., :1]) < self.epsilon(generator.env_steps)
             # The best of random scores is a uniform choice among the legal actions.
             actions = masked_argmax(generator.uniform(scores).where(explores, scores), legal)
@@ -157,15 +155,20 @@ class QActor(Actor):
     def explore_in_numpy(
         self, seen: dict[str, np.ndarray], memory: np.ndarray, explore: Exploration
     ) -> Answer | None:
-        is_plain = self.settings and not self.settings.temperature and not self.joint
-        if not is_plain or (values := self._scores_in_numpy(seen)) is None:
+        if not self.settings or self.joint or (values := self._scores_in_numpy(seen)) is None:
             return None
-        actions = epsilon_greedy(values, seen["action_mask"], self.epsilon(explore.env_steps), explore.rng)
+        epsilon, temperature = self.epsilon(explore.env_steps), self._temperature(explore.env_steps)
+        actions = epsilon_greedy(values, seen["action_mask"], epsilon, temperature, explore.rng)
         return Answer(actions, memory, {})
 
     def epsilon(self, env_steps: int) -> float:
         """The chance of a random action."""
         return scheduled(self.settings.epsilon, env_steps) if self.settings else 0.0
+
+    def _temperature(self, env_steps: int) -> float:
+        """The softmax's temperature for the network's values, whose gaps advantage learning stretches."""
+        settings = self.settings
+        return scheduled(settings.softmax_temperature, env_steps) / (1 - settings.advantage_learning)
 
     def true_values(self, scores: Tensor, offset_share: float) -> Tensor:
         """Q-values in the env's units of reward, from `scores` and an agent's share of `value_offset`."""

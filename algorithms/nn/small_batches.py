@@ -76,9 +76,11 @@ class SmallBatchStep:
 
 
 def epsilon_greedy(
-    values: np.ndarray, legal: np.ndarray, epsilon: float, rng: np.random.Generator
+    values: np.ndarray, legal: np.ndarray, epsilon: float, temperature: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """As `QActor.choose`, for one choice and no temperature."""
+    """As `QActor.choose`, for one choice."""
+    if temperature:
+        values = values + temperature * rng.gumbel(size=values.shape)
     explores = rng.random((*values.shape[:-1], 1)) < epsilon
     return np.where(legal, np.where(explores, rng.random(values.shape), values), -np.inf).argmax(-1)
 

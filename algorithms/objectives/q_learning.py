@@ -54,7 +54,10 @@ class QObjective(ReplayObjective):
             greedy_q, taken_q = self._target_values(rows, agent_q, taken)  # each [B, T + n, 1 or N]
             action_gap = (greedy_q - taken_q).where(rows["acted"], 0).clamp(min=0)
             borrowed = self._borrowed_values(rows, greedy_q)
-            next_q = (greedy_q + borrowed + actor.value_offset)[:, 1:]
+            state_q = greedy_q + borrowed + actor.value_offset
+            if settings.truncation_shrinkage:
+                state_q = shrunk_at_truncations(state_q, rows["acted"], settings.truncation_shrinkage)
+            next_q = state_q[:, 1:]
             returns = self._returns(rows, actor.reward_scale(rows["reward"]), next_q, action_gap)
             # Advantage learning (Baird 1999) lowers the targets of worse actions, so errors swap fewer.
             advantage_penalty = settings.advantage_learning * action_gap[:, :steps]
@@ -139,3 +142,14 @@ def trace_correction(action_gap: Tensor, terminated: Tensor, gamma: float, lambd
     """
     next_gap = torch.nn.functional.pad(action_gap[:, 1:-1], (0, 0, 0, 1))
     return gamma * lambda_ * next_gap.where(~terminated, 0)
+
+
+def shrunk_at_truncations(values: Tensor, acted: Tensor, shrinkage: float) -> Tensor:
+    """V + shrinkage * (mean(V) - V) in rows that did not act, with the mean of those that did.
+
+    An episode's last observation is bootstrapped from but never fitted, so its value is extrapolated. If
+    states drift during an episode, the error feeds on itself (Sutton and Barto 2018, section 11.2).
+    `values` and `acted` are `[B, T, 1 or N]`, and each agent has its own mean.
+    """
+    mean = values.where(acted, 0).sum((0, 1)) / acted.sum((0, 1)).clamp(min=1)
+    return values.where(acted, values.lerp(mean, shrinkage))

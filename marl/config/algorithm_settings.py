@@ -1,7 +1,7 @@
 """Each algorithm's own settings, with their defaults."""
 
 import inspect
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,8 +12,8 @@ from marl.schema.section import Values, setting
 
 # The target network follows closely at first, while Q-values are far from their final size.
 TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
-# Q-learning's then slows down further, since its maximum over actions can otherwise feed on its own errors.
-LATE_TAU = [[100_000, 0.003], [300_000, 0.002]]
+EPSILON = [[0, 1.0], [10_000, 0.05]]
+TEMPERATURE = 0.001  # far below a typical reward, so it matters only until the values tell actions apart
 COPY_INTERVAL = 200  # env steps between hard target updates
 TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
 ALPHA_LR_SCALE = 3
@@ -47,8 +47,6 @@ class _OwnRewards(Settings):
 class ReplaySettings(Settings):
     """The settings of the algorithms that learn from replay."""
 
-    default_tau: ClassVar = TAU
-
     train_batch_size_per_learner: kinds.CountSchedule = setting(
         128, "Env steps from replay in one update, or a schedule."
     )
@@ -73,8 +71,7 @@ class ReplaySettings(Settings):
     tau: kinds.ChanceSchedule | None = setting(
         None,
         "How far each update moves the target network towards the online one, or a schedule. Default: "
-        f"`{TAU}`, which Q-learning continues with `{LATE_TAU}`; or 1 if `target_network_update_freq` is "
-        "above 0.",
+        f"`{TAU}`, or 1 if `target_network_update_freq` is above 0.",
     )
     n_step: kinds.PositiveCount = setting(1, "The number of rewards that a target sums before it bootstraps.")
     center_values: bool = setting(
@@ -109,7 +106,7 @@ class ReplaySettings(Settings):
         """`tau`, or its default."""
         if self.tau is not None:
             return self.tau
-        return 1.0 if self.target_network_update_freq else kinds.points_of(self.default_tau)
+        return 1.0 if self.target_network_update_freq else kinds.points_of(TAU)
 
     def to_json(self) -> Values:
         """The settings as nested dicts. Both keys of target updates are recorded with the values in use."""
@@ -135,19 +132,15 @@ class ReplaySettings(Settings):
 class QSettings(ReplaySettings):
     """The settings of VDN, which all Q-learning shares."""
 
-    default_tau: ClassVar = TAU + LATE_TAU
-
     lr: kinds.Schedule = setting(2e-3, "The learning rate, or a schedule.")
     opt_type: Literal["adam", "rmsprop"] = setting(
         "adam", "The optimiser: `adam`, or `rmsprop` as in PyMARL, with a decay of 0.99 and no momentum."
     )
-    epsilon: kinds.ChanceSchedule = setting(
-        [[0, 1.0], [10_000, 0.05]], "Each agent's chance of a random action, or a schedule."
-    )
-    temperature: kinds.Schedule = setting(
-        0.0,
+    epsilon: kinds.ChanceSchedule = setting(EPSILON, "Each agent's chance of a random action, or a schedule.")
+    temperature: kinds.Schedule | None = setting(
+        None,
         "Above 0, an exploring agent's non-random actions come from a softmax of its Q-values at this "
-        "temperature. May be a schedule.",
+        f"temperature. May be a schedule. Default: {TEMPERATURE}, or 0 if you change `epsilon`.",
     )
     double_q: bool = setting(
         True, "Double Q-learning: the online network picks the next action, and the target network values it."
@@ -168,6 +161,11 @@ class QSettings(ReplaySettings):
         "Lowers the target of a non-greedy action by this fraction of its gap to the best action's value. "
         "0 is off.",
     )
+    truncation_shrinkage: kinds.Fraction = setting(
+        0.5,
+        "After a truncation, the bootstrapped value is [moved this fraction of the way to the batch's mean "
+        "value](algorithms/dqn.md#time-limits). 0 is off.",
+    )
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -179,6 +177,16 @@ class QSettings(ReplaySettings):
     def trace_decay(self) -> float:
         """`td_lambda`, or its default."""
         return (TD_LAMBDA if self.n_step == 1 else 0.0) if self.td_lambda is None else self.td_lambda
+
+    @property
+    def softmax_temperature(self) -> kinds.ScheduleValue:
+        """`temperature`, or its default. Whoever sets `epsilon` gets plain epsilon-greedy exploration."""
+        if self.temperature is not None:
+            return self.temperature
+        return TEMPERATURE if kinds.points_of(self.epsilon) == kinds.points_of(EPSILON) else 0.0
+
+    def to_json(self) -> Values:
+        return super().to_json() | {"temperature": self.softmax_temperature}
 
     @property
     def chosen_mixer(self) -> Any:

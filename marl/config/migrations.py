@@ -46,6 +46,8 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "allow_competition": True,
         "robust_normalization": False,
         "advantage_floor": 0.0,
+        "truncation_shrinkage": 0.0,
+        "temperature": 0.0,
         "critic_encoder": "default",
         "compile_update": False,
         "opt_type": "adam",

@@ -56,8 +56,18 @@ DEPENDENT = {
     "target_network_update_freq": "target_interval",
     "tau": "target_step",
     "td_lambda": "trace_decay",
+    "temperature": "softmax_temperature",
 }
-DECIDING = ("self_play", "recurrent", "n_step", "tau", "target_network_update_freq", "sampling", "env_python")
+DECIDING = (
+    "self_play",
+    "recurrent",
+    "n_step",
+    "epsilon",
+    "tau",
+    "target_network_update_freq",
+    "sampling",
+    "env_python",
+)
 
 
 def _differs(value: object, default: object) -> bool:

@@ -12,7 +12,7 @@ from harness import built, config_for, group_of, learn, random_stream
 
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.objectives.ppo import PPOObjective
-from marl.config.algorithm_settings import LATE_TAU, SETTINGS, TAU, PPOSettings, QSettings
+from marl.config.algorithm_settings import SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
 from marl.rllib.config import DEPENDENT
 
@@ -35,10 +35,24 @@ def test_epsilon_does_not_follow_the_rewards():
 
 
 @pytest.mark.parametrize(
+    ("given", "temperature"),
+    [
+        ({}, 0.001),
+        ({"epsilon": [[0, 1], [10_000, 0.05]]}, 0.001),
+        ({"epsilon": 0}, 0),
+        ({"epsilon": 0, "temperature": 0.5}, 0.5),
+        ({"temperature": 0}, 0),
+    ],
+)
+def test_the_temperature_is_recorded_and_is_off_beside_an_epsilon_of_ones_own(given, temperature):
+    assert QSettings(**given).to_json()["temperature"] == temperature
+
+
+@pytest.mark.parametrize(
     ("given", "every", "tau"),
     [
-        ({}, 0, TAU + LATE_TAU),
-        ({"target_network_update_freq": 0}, 0, TAU + LATE_TAU),
+        ({}, 0, TAU),
+        ({"target_network_update_freq": 0}, 0, TAU),
         ({"tau": 0.005}, 0, 0.005),
         ({"tau": 1}, 200, 1),
         ({"target_network_update_freq": 50}, 50, 1),

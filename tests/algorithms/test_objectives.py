@@ -12,7 +12,7 @@ from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.critics import TwinCritic
 from marl.algorithms.nn.soft_actor import SoftActor
 from marl.algorithms.objectives.ppo import PPOObjective, off_policy_correction, reward_range, standardized
-from marl.algorithms.objectives.q_learning import QObjective, trace_correction
+from marl.algorithms.objectives.q_learning import QObjective, shrunk_at_truncations, trace_correction
 from marl.algorithms.objectives.sac import SACObjective, temperature_loss
 from marl.config.algorithm_settings import DQNSettings, PPOSettings, SACSettings
 from marl.learning.optimizer import ModuleOptimizer
@@ -80,6 +80,12 @@ def test_the_teammates_mean_on_paper():
 def test_the_trace_correction_on_paper():
     found = trace_correction(column(99.0, 8, 99, 99), column(False, True, False), gamma=0.5, lambda_=0.25)
     assert found.flatten().tolist() == [0.5 * 0.25 * 8, 0, 0]
+
+
+def test_values_after_a_truncation_shrink_to_each_agents_own_mean_on_paper():
+    values = torch.tensor([[[1.0, 10], [3, 30], [10, 60]]])
+    shrunk = shrunk_at_truncations(values, column(True, True, False), 0.25)
+    assert shrunk.tolist() == [[[1, 10], [3, 30], [0.75 * 10 + 0.25 * 2, 0.75 * 60 + 0.25 * 20]]]
 
 
 def test_the_q_loss_of_a_waiting_agent_and_its_metrics_on_paper():

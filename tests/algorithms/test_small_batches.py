@@ -38,6 +38,7 @@ def test_numpy_gives_what_torch_gives_also_after_new_weights(activation, layer_n
     ("kind", "settings", "space"),
     [
         (QActor, QSettings(epsilon=0.5, dueling=True), spaces.Discrete(3)),
+        (QActor, QSettings(epsilon=0.2, temperature=0.5), spaces.Discrete(3)),
         (StochasticActor, PPOSettings(), spaces.MultiDiscrete([3, 2])),
         (StochasticActor, PPOSettings(), spaces.Box(-1, 1, (2,))),
     ],
