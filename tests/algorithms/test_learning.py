@@ -5,7 +5,7 @@ import pytest
 import torch
 from fakes import Glance, Pictured, Scaled, Scripted
 from gymnasium import spaces
-from harness import built, config_for, greedy_return, learn, played_by
+from harness import ROOT, built, config_for, greedy_return, learn, played_by
 
 import marl
 from marl.envs.games import CueMatching, TwoStep
@@ -218,3 +218,15 @@ def test_the_critic_bootstraps_alike(both, value):
     seen, objective = torch.zeros(1, 1, 5), module.get().objective
     rows = {"obs": seen, "pixels": seen[..., :0], "memory": seen[..., :0], "present": seen[..., 0] == 0}
     assert objective.return_normalizer.undo(objective._value(rows)).item() == pytest.approx(value, abs=0.4)
+
+
+@pytest.mark.slow
+def test_values_do_not_diverge_at_the_time_limit_of_a_short_drifting_episode(monkeypatch):
+    # Every reward is negative. Long traces lean on the value after the limit: unshrunk, it ends near +50.
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    settings = {"num_envs_per_env_runner": 32, "td_lambda": 0.9, "correct_traces": False, "seed": 1}
+    with built(config_for("qmix", "races.spread:Spread", **settings)) as trained:
+        while trained.env_steps < 20_000:
+            result = trained.train()
+    assert -100 < result["learners"]["default_policy"]["q_mean"] < -50
+    assert result["env_runners"]["episode_return_mean"] > -23  # random play earns -26.6
