@@ -31,7 +31,10 @@ class QObjective(ReplayObjective):
         self.target_waiting = frozen_copy(self.waiting)
         targets = [self.target_actor, self.target_mixer, self.target_waiting]
         self._targets = PolyakAverage([actor, mixer, self.waiting], targets)
-        self._borrows_values = type(mixer) is Mixer and not settings.pays_agents
+        # Shrinkage already ties an absent agent's value down. Borrowing as well makes death look better.
+        self._borrows_values = type(mixer) is Mixer and not (
+            settings.pays_agents or settings.truncation_shrinkage
+        )
 
     def loss(self, actor: QActor, windows: Batch[Tensor], env_steps: int = 0) -> Loss:
         """The mean of (Q_tot(s, a) - y)^2 / 2 (Rashid et al. 2018, eq. 6), where over one step

@@ -89,7 +89,7 @@ def test_values_after_a_truncation_shrink_to_each_agents_own_mean_on_paper():
 
 
 def test_the_q_loss_of_a_waiting_agent_and_its_metrics_on_paper():
-    settings = DQNSettings(gamma=0.5, td_lambda=0, advantage_learning=0.25)
+    settings = DQNSettings(gamma=0.5, td_lambda=0, advantage_learning=0.25, truncation_shrinkage=0)
     actor = QActor(group := group_of(spaces.Discrete(2), agents=2), settings.architecture())
     objective = QObjective(actor, group, settings)
     answer(actor.network.head, 1.0, 2), answer(objective.target_actor.network.head, 12.0, 20)

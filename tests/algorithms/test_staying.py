@@ -20,6 +20,7 @@ def last_returns(algorithm, game, steps, **settings):
         pytest.param("qmix", games.Turns, 6000, marks=pytest.mark.slow),
         pytest.param("dqn", games.Turns, 6000, marks=pytest.mark.slow),
         ("vdn", games.Survival, 6000),
+        ("dqn", games.Survival, 5000),
         ("mappo", games.Survival, 8000),
         ("mappo", games.Roles, 10_000),
         ("mappo", games.Pointing, 14_000),
