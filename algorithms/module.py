@@ -16,6 +16,7 @@ from marl.algorithms.widening import Widening
 from marl.devices.transfer import all_to_host
 from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
+from marl.learning.fine_tuning import TunedPerception
 from marl.learning.parts import Parts
 from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch
@@ -35,6 +36,8 @@ class GroupModule(nn.Module):
             self.objective = None if inference_only else parts.objective(self.actor, group, settings)
         except AttributeError as error:  # RLlib would take it for an old kind of module, and hide it
             raise ConfigError(f"A network could not be built: {error}") from error
+        tunes = settings.fine_tunes and not inference_only  # runners give their own model its weights
+        self.perception = TunedPerception(group, settings) if tunes else None
         if not isinstance(self.objective, Objective | None):
             raise ConfigError("An algorithm's objective must extend one of those in marl.algorithms.parts.")
 
@@ -53,6 +56,8 @@ class GroupModule(nn.Module):
         """Its weights as arrays. With `inference_only`, just those that runners act with."""
         acting = self.actor if self.objective is None else self.objective.acting(self.actor)
         tensors = acting.state_dict(prefix="actor.") if inference_only else self.state_dict()
+        if inference_only and self.perception:
+            tensors |= self.perception.state_dict(prefix="perception.")
         fetched = all_to_host(list(tensors.values()))
         return {name: tensor.numpy().copy() for name, tensor in zip(tensors, fetched, strict=True)}
 
@@ -62,6 +67,8 @@ class GroupModule(nn.Module):
             load_weights(self.actor, state, "actor.")
             if self.objective is not None:
                 self.objective.load(self.actor, state)
+            if self.perception:
+                self.perception.load(state)
         except ValueError as error:
             raise ConfigError(f"The weights of {self.group.name!r} do not fit. {error}") from None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from marl.algorithms.replay import EpisodeReplay, Replay, check_memory, least_row_bytes
-from marl.algorithms.replay_snapshot import ColumnSnapshot
+from marl.algorithms.replay_snapshot import ColumnSnapshot, PiecesSnapshot
 from marl.config.algorithm_settings import ReplaySettings
 from marl.learning.compiling.tracing import Number, is_tracing
 from marl.learning.learner import GATHERED_BYTES, Components, Layouts, State, TeamLearner, is_wanted, split
@@ -30,8 +30,9 @@ class OffPolicyLearner(TeamLearner):
         sharing = Counter(each.node for each in self.spec.plan.processes if each.demand.learns)
         sizes = [least_row_bytes(each.group, each.actor.memory_size) for each in self.module.values()]
         check_memory(self.settings, sizes, max(sharing.values()))
-        self._replays = {name: self._new_replay() for name in self.module.keys()}  # noqa: SIM118
-        self._snapshots: dict[str, dict[str, dict[str, ColumnSnapshot]]] = {}  # by key, group and column
+        self._replays = {name: self._new_replay(name) for name in self.module.keys()}  # noqa: SIM118
+        # By key, group and column.
+        self._snapshots: dict[str, dict[str, dict[str, ColumnSnapshot | PiecesSnapshot]]] = {}
         # In sampled env steps: when replay began, how far updates have caught up, when targets last moved.
         self._clocks = {name: {"began": 0.0, "trained": 0.0, "targets": 0.0} for name in self._replays}
 
@@ -115,13 +116,13 @@ class OffPolicyLearner(TeamLearner):
         self._snapshots.pop(key, None)
 
     def drop_replay(self) -> bool:
-        self._replays = {name: self._new_replay() for name in self._replays}
+        self._replays = {name: self._new_replay(name) for name in self._replays}
         return True
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
         for name, contents in self._trained_groups(state, "replay").items():
-            self._replays[name] = self._new_replay()
+            self._replays[name] = self._new_replay(name)
             if contents:
                 self._replays[name].add(contents)
             self._clocks[name] = dict(state["clocks"][name])
@@ -135,7 +136,9 @@ class OffPolicyLearner(TeamLearner):
                 del rows["waited"]  # which spares the loss that part
             yield from split(self.tensors(objective.complete(rows, self.rng)), count)[self.rank :: self.peers]
 
-    def _new_replay(self) -> Replay:
+    def _new_replay(self, name: str) -> Replay:
         settings = self.settings
         kind = EpisodeReplay if settings.replay_capacity_unit == "episodes" else Replay
-        return kind(settings.replay_capacity, settings.replay_memory_mb, least=settings.window)
+        return kind(
+            settings.replay_capacity, settings.replay_memory_mb, settings.window, self.module[name].group
+        )

@@ -35,3 +35,18 @@ class ColumnSnapshot:
     def _take(self, time: int) -> np.ndarray:
         start, self._next = self._next, min(time, self._stop)
         return self._ring.take(np.arange(start, self._next) % len(self._ring), 0)
+
+
+class PiecesSnapshot:
+    """Byte strings as one array of bytes. They never change, so it needs no copy of them."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.shape, self.dtype = (sum(map(len, pieces)),), np.dtype(np.uint8)
+        self._pieces = deque(pieces)
+
+    def read(self) -> np.ndarray | None:
+        """The next bytes, or None after the last."""
+        content = bytearray()
+        while self._pieces and len(content) < PIECE_BYTES:
+            content += self._pieces.popleft()
+        return np.frombuffer(content, np.uint8) if content else None

@@ -49,6 +49,8 @@ class Agent:
     actions: Actions
     # Where its masks were at the env's first reset: "observation", "info", "method", or "" with none.
     masks: str = field(default="", compare=False)
+    # While `perception` is fine-tuned, the size of the frames that follow the images in its row of bytes.
+    frame_bytes: int = field(default=0, compare=False)
 
     def to_json(self) -> dict[str, object]:
         """The JSON form, as stored in checkpoints and exported policies."""
@@ -74,7 +76,7 @@ class Group:
     @cached_property
     def image_bytes(self) -> int:
         """The size of the largest image observation among its agents, in bytes."""
-        return max(bytes_of(agent.observation) for agent in self.agents)
+        return max(bytes_of(agent.observation) + agent.frame_bytes for agent in self.agents)
 
     @cached_property
     def action_width(self) -> int:
@@ -119,6 +121,8 @@ class Group:
         shown = [(leaf["image"], "image") for leaf in leaves if "image" in leaf]
         shown += [(leaf["shape"], "grid") for leaf in leaves if is_grid(leaf)]
         pictures = dict.fromkeys(f"{'x'.join(map(str, shape))} {kind}" for shape, kind in shown)
+        frames = [leaf["frame"].get("image") or leaf["frame"]["shape"] for leaf in leaves if "frame" in leaf]
+        pictures |= dict.fromkeys(f"features of a {'x'.join(map(str, shape))} image" for shape in frames)
         seen = [f"{self.obs_size} observed values", *pictures]
         actions = f"{self.choices} actions" if self.choices else "continuous actions"
         if self.choices and not self.is_discrete:

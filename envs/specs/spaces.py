@@ -27,6 +27,8 @@ class Layout(TypedDict, total=False):
     source: "Layout"  # the original layout, if preprocessing changed it
     frames: int  # the number of stacked frames
     axes: list[int]  # the height and width axes; a float array with these is a grid, for a CNN
+    frame: "Layout"  # with `shape`: these are the features of `perception`, which is given such frames
+    range: list[float]  # in a `frame`: the values of black and white
 
 
 NOTHING: Layout = {"entries": []}

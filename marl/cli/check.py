@@ -22,11 +22,14 @@ def check(
 
     with exit_status(unwrapped=local):
         checked = load_experiment(experiment, with_local(overrides, local))
-        team, found = check_env(checked)
-        if picture is None and found.picture is not None:
-            picture = Path("runs", f"{checked.name}-check.png")
-        if picture:
-            save_picture(found, picture)
+        team, found, seen = check_env(checked)
+        path = picture or Path("runs", f"{checked.name}-check.png")
+        draws = found.picture is not None or (picture and not seen)
+        if draws:
+            save_picture(found.picture, path)
+        inputs = path.with_stem(f"{path.stem}-perception") if draws else path
+        if seen:
+            save_picture(seen.picture, inputs)
     print(
         f"Groups: {team}\nPlayed {found.steps.calls:,} steps and {found.episodes.total():,} episodes "
         f"with random actions: {found.steps.milliseconds:.2f} ms a step, "
@@ -34,8 +37,10 @@ def check(
     )
     if found.stepping:
         print(f"Stepping: {found.stepping}")
-    if picture:
-        print(f"Saved the first frame of an episode: {picture}")
+    if seen:
+        print(f"Perception: {seen.describe()}\nSaved a picture of what the model is given: {inputs}")
+    if draws:
+        print(f"Saved the first frame of an episode: {path}")
     for warning in found.warnings:
         print(f"Warning: {warning}")
     print(f"The env passed the checks, and {checked.algorithm} can train on it.")

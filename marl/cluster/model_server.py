@@ -28,6 +28,7 @@ from marl.devices.plan import Plan
 from marl.devices.report import ProcessReport
 from marl.errors import EnvError
 from marl.perception import batches
+from marl.perception.model import core_of
 from marl.perception.store import ModelStore
 from marl.perception.threads import threads_held_to
 from marl.processes import events, watchdog
@@ -82,7 +83,8 @@ class ModelServer:
         """The server's devices and models, and its counts of calls and batches."""
         store = self._store
         models = [
-            {"class": type(each.module).__name__, "device": each.device} for each in store.models.values()
+            {"class": type(core_of(each.module)).__name__, "device": each.device}
+            for each in store.models.values()
         ]
         return self._assignment.report() | {"models": models, "calls": store.calls, "batches": store.batches}
 

@@ -93,4 +93,4 @@ def launch_folders() -> tuple[str, list[str]]:
 def folders_of(config: "AlgorithmConfig") -> Folders:
     """The folders that were recorded when the config was created, and the files that its settings name."""
     folders = Folders(config._working_dir, config._import_folders)
-    return folders.naming(config.ship_files, config.env_config, config.evaluation_config)
+    return folders.naming(config.ship_files, config.env_config, config.evaluation_config, config.perception)

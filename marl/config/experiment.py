@@ -154,6 +154,12 @@ def _check_installed(settings: Settings, run: RunSettings, folders: list[str]) -
         if isinstance(source, str) and ":" in source:
             with _refusing(key):
                 check_module(source, folders, key)
+    if perception := settings.perception:
+        with _refusing("perception"):
+            if perception.kind == "code":
+                check_module(perception.model, folders, "perception")
+            if not settings.address:  # a cluster's nodes may have files and packages that this one lacks
+                perception.check_installed()
     for name, options in run.loggers.items():
         with _refusing("loggers", name):
             if name == "tensorboard" and options != {}:

@@ -13,6 +13,7 @@ from marl.config.old_keys import counterpart, has_old_keys
 from marl.config.settings import Settings
 from marl.config.translation import translate
 from marl.errors import ConfigError, Refused, nearest
+from marl.perception.backbone.settings import as_mapping
 from marl.schema.section import Keys, Values, keys_of
 
 PRESETS = Path(marl.configs.__file__).parent
@@ -123,6 +124,8 @@ def merge(
         if own_kind is not Settings and has_old_keys(keys_of(layer), own_kind):
             layer, refused = translate(layer, algorithm, own_kind, merged)
             problems |= refused
+        if "perception" in layer:  # so that `perception.layer=...` adds to a file that names only the model
+            layer = layer | {"perception": as_mapping(layer["perception"])}
         merged = _overlay(merged, layer) | {key: layer[key] for key in REPLACED_WHOLE if key in layer}
     return merged, problems
 

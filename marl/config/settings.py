@@ -11,6 +11,7 @@ from marl.config.old_keys import RLlibSection
 from marl.config.self_play import SelfPlay
 from marl.devices import request as keys
 from marl.envs.specs.options import MAX_OBSERVED_ROWS, EnvOptions
+from marl.perception.backbone.settings import ImageSize, Perception, as_mapping
 from marl.schema import values as kinds
 from marl.schema.section import Section, Values, setting
 
@@ -43,10 +44,6 @@ def _variables(values: dict[str, str]) -> dict[str, str]:
     return values
 
 
-def _square(value: object) -> object:
-    return [value, value] if isinstance(value, int) else value
-
-
 def _none_is_null(value: object) -> object:
     return None if value == "none" else value  # YAML reads `none` as text
 
@@ -57,11 +54,6 @@ def _auto_means(meaning: int | None) -> BeforeValidator:
 
 Variables = Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_variables)]
 ConvLayer = Annotated[list[kinds.PositiveCount], Field(min_length=3, max_length=3)]
-ImageSize = Annotated[
-    list[Annotated[kinds.Count, Field(ge=4, le=4096)]],
-    Field(min_length=2, max_length=2),
-    BeforeValidator(_square),
-]
 
 
 class Devices(Section):
@@ -192,6 +184,11 @@ class Settings(RLlibSection):
         None,
         "What [a `state` key beside `obs`](envs.md#global-state) in an observation holds: the `global` "
         "state, which is hidden from the policy, or the agent's `own` sensors.",
+    )
+    perception: Annotated[Perception | None, BeforeValidator(as_mapping)] = setting(
+        None,
+        "A [vision model](perception.md) that turns the observed images into features: `hf:OWNER/NAME`, a "
+        "model file, `module:callable`, or a mapping with `model`.",
     )
     resize_images: ImageSize | None = setting(None, "Resizes every image and grid to `[height, width]`.")
     frame_stack: kinds.PositiveCount = setting(1, "How many of its latest observations an agent sees.", le=64)
@@ -416,6 +413,26 @@ class Settings(RLlibSection):
             raise ValueError("with env_python, `env` must be text: module:callable, or an id")
         return self
 
+    @model_validator(mode="after")
+    def _perception_fits(self) -> Self:
+        if self.perception and self.perception.kind == "code" and not self.pin_factories:
+            raise ValueError("the model of `perception` belongs to the policy, so pin_factories must be true")
+        players = self.fixed_groups.values()
+        conflicts = {
+            "perception_sharing=gpu": self.perception_sharing == "gpu",
+            "self_play": self.self_play is not None,
+            "a saved policy in fixed_groups": any("policy" in each for each in players if each != "random"),
+            "compile_update=true": self.compile_update is True,
+        }
+        if self.fine_tunes and (conflict := next(filter(conflicts.get, conflicts), None)):
+            raise ValueError(f"perception.fine_tune cannot be combined with {conflict}; remove one of them")
+        return self
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether the learner trains the model of `perception`."""
+        return bool(self.perception and self.perception.fine_tune)
+
     @property
     def stepping(self) -> str:
         """`env_stepping`, or its default."""
@@ -516,6 +533,11 @@ class Settings(RLlibSection):
             reset_options=self.reset_options(-1 if evaluation else 0),
             stages=[stage.options for stage in checked or ()],
         )
+
+    def possible_paths(self) -> list[object]:
+        """The nested settings in which a string may name a file that runners need."""
+        model = [self.perception.model, self.perception.weights] if self.perception else []
+        return [self.env_config, self.evaluation_config.env_config, model]
 
     def architecture(self) -> Architecture:
         """The settings that saved weights depend on."""

@@ -49,6 +49,9 @@ def _advice(part: str, waiting: bool, settings: Settings, placement: Placement) 
         on_gpu = any(model["device"] != "cpu" for process in processes for model in process["models"])
         if has_gpu and not on_gpu:
             return "The model runs on the CPU: try num_gpus_per_env_runner=auto."
+        if settings.perception:
+            more = f"{more_envs} or perception.half=true" if on_gpu else f"{more_runners}, or a GPU"
+            return f"Try a smaller perception.size or an earlier perception.layer. Or try {more}."
         if one_by_one:
             return f"Each env calls the model alone: try {threads}, and join_calls=True if it mixes no rows."
         if on_gpu:

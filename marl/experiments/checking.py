@@ -7,6 +7,7 @@ from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from marl.config.experiment import Experiment
 from marl.envs import video
@@ -17,9 +18,15 @@ from marl.experiments.launching import running, running_briefly
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_LEARNERS
 
+if TYPE_CHECKING:
+    from marl.training.perception import PerceptionReport
 
-def check_env(experiment: Experiment) -> tuple[str, Findings]:
-    """Describes the team, and checks the env by random play. The algorithm may refuse a space too."""
+
+def check_env(experiment: Experiment) -> tuple[str, Findings, "PerceptionReport | None"]:
+    """Describes the team, and checks the env and any `perception` by random play.
+
+    The algorithm may refuse a space too.
+    """
     plan_experiment(experiment)
     settings, pins = experiment.settings, experiment.settings.devices.runners
     one_runner = {
@@ -43,7 +50,8 @@ def check_env(experiment: Experiment) -> tuple[str, Findings]:
             findings.stepping = "`env_stepping: processes`, since it runs on another interpreter."
         elif probe:
             findings.stepping = probe.advice()
-        return trainer.team.describe(), findings
+        (seen,) = trainer.runners.each(methodcaller("perception_report"))
+        return trainer.team.describe(), findings, seen
 
 
 def _probe(experiment: Experiment) -> Probe | None:
@@ -56,7 +64,9 @@ def _probe(experiment: Experiment) -> Probe | None:
         or settings.local
     ):
         return None
-    alone = {"env_stepping": "processes", "num_envs_per_env_runner": 1, "max_restarts": 0}
+    alone: dict[str, object] = {"env_stepping": "processes", "num_envs_per_env_runner": 1, "max_restarts": 0}
+    if settings.perception:  # the probe plays the env alone
+        alone |= {"perception": None, "resize_images": None}
     experiment = replace(experiment, settings=settings.model_copy(update=alone))
     with (
         suppress(Exception),
@@ -79,9 +89,9 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def save_picture(findings: Findings, path: Path) -> None:
-    """Writes what the env drew, as a PNG."""
-    content, path = video.packed(findings.picture), path.expanduser()
+def save_picture(picture: object, path: Path) -> None:
+    """Writes what the env drew, or what its vision model was given, as a PNG."""
+    content, path = video.packed(picture), path.expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -31,7 +31,7 @@ def folders_of(experiment: Experiment) -> Folders:
     """The experiment's folders, with the files that it or its `pretrain` stage names."""
     folders = Folders(os.getcwd(), experiment.run.import_folders)
     for each in (stage.settings for stage in (experiment, experiment.pretraining) if stage):
-        folders = folders.naming(each.ship_files, each.env_config, each.evaluation_config.env_config)
+        folders = folders.naming(each.ship_files, *each.possible_paths())
     return folders
 
 

@@ -16,6 +16,7 @@ from marl.envs.specs.preprocessing import Preprocessor, raw_team
 from marl.envs.specs.spaces import MASK_KEY, MASK_KEYS, find_mask, resized
 from marl.errors import ConfigError
 from marl.runs.checkpoint import Checkpoint, acting_of
+from marl.runs.perception import saved_model
 from marl.sampling.acting import TeamActor
 
 
@@ -28,8 +29,9 @@ class Policy:
         encoder: Callable[..., object] | None,
         seed: int = 0,
         actor: type | None = None,
+        perception: object = None,
     ) -> None:
-        self._actor_class = actor
+        self._actor_class, self._see = actor, saved_model(saved, perception)
         self._saved, self._build_encoder, self._seed = saved.actors(), encoder, seed
         self.acting = acting_of(saved.manifest)
         network = saved.manifest["network"]
@@ -40,7 +42,7 @@ class Policy:
     def reset(self) -> None:
         """Starts an episode: a recurrent policy, or one that stacks frames, forgets the last."""
         self._memory, self._slots = self._actor.blank_memory(1), Slots(self._team)
-        self._preprocessor, self._begun = Preprocessor(self._team, 1), False
+        self._preprocessor, self._begun = Preprocessor(self._team, 1, self._see), False
         self._has_acted = False
 
     def act(
@@ -118,11 +120,15 @@ def load_policy(
     *,
     encoder: Callable[..., object] | None = None,
     actor: type | None = None,
+    perception: object = None,
     seed: int = 0,
 ) -> Policy:
     """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
     One that was trained with `model_config.encoder` needs that class or function again, as `encoder`. One
     of a custom policy class needs that class, as `actor`. `seed` is for one that acts by sampling.
+
+    It takes raw frames, and loads the run's `perception` model itself. Give `perception` if that model has
+    moved, or if it is a program and was trained elsewhere.
     """
-    return Policy(Checkpoint(path), encoder, seed, actor)
+    return Policy(Checkpoint(path), encoder, seed, actor, perception)

@@ -1,7 +1,7 @@
 """The base learner: its device, its optimisers, and gradient steps shared with other learners."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -95,6 +95,8 @@ class TeamLearner:
         """Moves a group's networks to the device, and creates their optimisers."""
         module = self.module[module_id].to(self.device)
         groups = module.objective.parameter_groups(module.actor)
+        if module.perception and isinstance(groups, Sequence):  # the optimiser refuses anything else
+            groups = [*groups, module.perception.parameter_group()]
         self._optimizers[module_id] = ModuleOptimizer(
             module, groups, self.settings, self.adam_epsilon, self.peers
         )
@@ -163,6 +165,8 @@ class TeamLearner:
 
     def optimizer_step(self, name: str, batch: Batch[Tensor]) -> None:
         """Takes one step on the mean gradient of all learners, or skips it if that is not finite."""
+        if perception := self.module[name].perception:
+            batch = perception(batch)
         loss = self.compute_loss_for_module(module_id=name, config=self.config, batch=batch, fwd_out={})
         sums: dict[str, Any] = {key: self.statistics.pop(key) for key in SUMS if key in self.statistics}
         self._optimizers[name].step(loss, sums)
@@ -235,9 +239,9 @@ class TeamLearner:
             self.rng.bit_generator.state = state["random"]
 
     def _may_compile(self, name: str) -> bool:
-        """Whether a group's update may be compiled. Learners that share gradients never do so."""
+        """Whether a group's update may be compiled. It never is with several learners, or fine-tuning."""
         settings = self.settings
-        if settings.compile_update is False or self.peers > 1:
+        if settings.compile_update is False or self.peers > 1 or settings.fine_tunes:
             return False
         if settings.compile_update is True:
             return True

@@ -12,6 +12,7 @@ from marl.envs.specs.groups import Group, Team
 from marl.envs.specs.rows import added_columns, rows_of, with_rows
 from marl.files import Json
 from marl.learning.parts import Parts
+from marl.learning.shared_frames import with_whole_columns
 from marl.runs.checkpoint import Checkpoint, SavedActor
 
 
@@ -59,6 +60,7 @@ class _Widened(Checkpoint):
             by_group[name] = widening.weights(by_group[name])
         for streams in (learner.get("replay", {}), state.get("unlearned", {}).get("streams", {})):
             if stream := streams.get(name):
+                streams[name] = stream = with_whole_columns(stream)
                 stream["obs"] = self._spread(stream["obs"], group)
                 kept = ~added_columns(group.state, self._rows)
                 before, stream["state"] = (

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from marl.errors import WeightsError
 from marl.perception import batches
+from marl.perception.backbone.settings import HUB
 from marl.perception.batches import Nested
 from marl.processes.events import cause_of
 
-HUB = "hf:"
+ONNX_PLACEHOLDER = "marl::Perception"  # the node that stands for an ONNX model while a policy is exported
 ONNX_FLOATS = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
 ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # in protobuf, before a data file's name
 
@@ -86,7 +87,7 @@ class Exported(nn.Module):
         with path.open("rb") as file:
             program = move_to_device_pass(torch.export.load(file), device)
         first = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
-        self._rows, self.program = first.meta["val"].shape[0], program.module()
+        self.input_shape, self.program = list(first.meta["val"].shape), program.module()
 
     def train(self, mode: bool = True) -> Self:
         """Does nothing: an exported program's mode is fixed, and its own `train` raises."""
@@ -94,7 +95,7 @@ class Exported(nn.Module):
 
     def forward(self, *inputs: object, **named_inputs: object) -> object:
         call = inputs, named_inputs
-        return _in_batches_of(self._rows, lambda piece: self.program(*piece[0], **piece[1]), call)
+        return _in_batches_of(self.input_shape[0], lambda piece: self.program(*piece[0], **piece[1]), call)
 
 
 class Onnx(nn.Module):
@@ -116,17 +117,26 @@ class Onnx(nn.Module):
             )
         self._inputs = {each.name: ONNX_FLOATS.get(each.type) for each in session.get_inputs()}
         self._outputs = [each.name for each in session.get_outputs()]
-        self._rows = session.get_inputs()[0].shape[0]
+        self.path, self.input_shape = path, session.get_inputs()[0].shape
+        self._made: dict[object, list[tuple[torch.dtype, list[int]]]] = {}  # outputs, by the inputs' shapes
 
     def forward(self, *inputs: Tensor, **named_inputs: Tensor) -> object:
         by_name = dict(zip(self._inputs, inputs, strict=False)) | named_inputs
-        return _in_batches_of(self._rows, self._run, by_name)
+        return _in_batches_of(self.input_shape[0], self._run, by_name)
 
     def _run(self, inputs: dict[str, Tensor]) -> object:
-        arrays = {
-            name: each.to("cpu", self._inputs.get(name)).contiguous().numpy() for name, each in inputs.items()
-        }
-        outputs = list(map(torch.from_numpy, self._session.run(None, arrays)))
+        inputs = {name: each.to("cpu", self._inputs.get(name)) for name, each in inputs.items()}
+        kind = tuple(tuple(map(int, each.shape[1:])) for each in inputs.values())
+        if torch.compiler.is_exporting():  # which follows a real call
+            given, rows = list(inputs.values()), next(iter(inputs.values())).shape[0]
+            dtypes, shapes = zip(*((dtype, [rows, *shape]) for dtype, shape in self._made[kind]), strict=True)
+            outputs = torch.onnx.ops.symbolic_multi_out(
+                ONNX_PLACEHOLDER, given, dtypes=dtypes, shapes=shapes, version=1
+            )
+        else:
+            arrays = {name: each.contiguous().numpy() for name, each in inputs.items()}
+            outputs = list(map(torch.from_numpy, self._session.run(None, arrays)))
+            self._made[kind] = [(each.dtype, list(each.shape[1:])) for each in outputs]
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
 
@@ -140,8 +150,7 @@ def _onnx_files(path: Path) -> list[Path]:
 
 def _in_batches_of(rows: object, run: Callable[[Nested], object], inputs: object) -> object:
     """Runs a model that was saved with a fixed batch size, padding the last batch with repeated rows."""
-    size = batches.batch_size(inputs)
-    if not isinstance(rows, int) or size is None or size == rows:
+    if not isinstance(rows, int) or (size := batches.batch_size(inputs)) is None or size == rows:
         return run(inputs)
 
     def piece(start: int) -> object:
@@ -168,7 +177,10 @@ def _from_hub(source: str) -> nn.Module:
         message = f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
         raise WeightsError(message) from None
     except (OSError, ValueError) as error:
-        raise WeightsError(f"The Hugging Face model {repo!r} cannot be loaded. {error}") from error
+        raise WeightsError(
+            f"The Hugging Face model {repo!r} cannot be loaded ({_first_sentence(error)}). Check its name, "
+            "run `hf auth login` if it is private, or download it elsewhere and name its folder."
+        ) from error
 
 
 def hub_origin(source: str, *names: str) -> Origin:
@@ -199,7 +211,12 @@ def hub_processor(source: str) -> Any:
             repo, revision=revision, trust_remote_code=False
         )
     except (ImportError, OSError, ValueError) as error:
-        raise WeightsError(f"The image processor of {repo!r} cannot be loaded. {error}") from error
+        message = f"The image processor of {repo!r} cannot be loaded: {_first_sentence(error)}."
+        raise WeightsError(message) from error
+
+
+def _first_sentence(error: Exception) -> str:
+    return re.split(r"\.\s|\n", str(error).strip())[0].removesuffix(".")
 
 
 def _optional(package: str, user: str) -> ModuleType:

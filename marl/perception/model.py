@@ -2,7 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from torch import nn
 
 from marl.devices.context import Context, current
 from marl.devices.cuda import as_current
+from marl.devices.transfer import to_device
 from marl.errors import BadSample, PlacementError, WeightsError
 from marl.perception import batches, callers
 from marl.perception.batcher import DynamicBatcher
@@ -82,6 +83,11 @@ class Model(ABC):
         """Raises WeightsError unless a weights file's bytes fit the model. With `take`, loads them."""
 
 
+def core_of(module: nn.Module) -> nn.Module:
+    """The module that weights files are for: this one, or the model inside marl's own FeatureExtractor."""
+    return module.get_submodule("core") if hasattr(module, "marl_role") else module
+
+
 def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: str, seeded: bool) -> nn.Module:
     """Builds the module and loads its weights. `seeded` makes random initial weights equal everywhere."""
     with as_current(device), own_generators([0], torch.device(device)) if seeded else nullcontext():
@@ -89,7 +95,7 @@ def build(factory: Factory, weights: Path | None, trust_pickle: bool, device: st
     if not isinstance(module, nn.Module):
         raise WeightsError(f"The factory returned a {type(module).__name__}, not a torch module.")
     if weights is not None:
-        load_weights(module, weights, trust_pickle)
+        load_weights(core_of(module), weights, trust_pickle)
     return module
 
 
@@ -112,8 +118,9 @@ class LocalModel(Model):
             )
         module = build(factory, weights, trust_pickle, device, seeded)
         self._fixed = fixed_digest(module, has_weights=weights is not None)
-        source, _, revision = next(iter(origins(module)), ("", [], ""))
-        name = type(module).__name__ + (f"({weights.resolve().name})" if weights else "")
+        source, _, revision = next(iter(origins(core_of(module))), ("", [], ""))
+        label = getattr(module, "marl_role", weights and weights.resolve().name)
+        name = type(core_of(module)).__name__ + (f"({label})" if label else "")
         self.identity = Identity(name, str(weights or source), revision, digest(module, self._fixed))
         module = module if device == "cpu" else with_constants_on(device, module)
         self.device, self.module = device, module.to(device).eval()
@@ -163,15 +170,22 @@ class LocalModel(Model):
             file.write(weights)
             file.flush()
             try:
-                state = fitting_state(self.module, Path(file.name))
+                state = fitting_state(core_of(self.module), Path(file.name))
             except WeightsError as error:
                 raise WeightsError(str(error).replace(file.name, "The file")) from None
             if not all(tensor.isfinite().all() for tensor in state.values() if tensor.is_floating_point()):
                 raise WeightsError("The file holds a NaN or an infinity.")
             if take:
                 with self._weights_lock.writing():
-                    self.module.load_state_dict(state)
+                    core_of(self.module).load_state_dict(state)
                 self.identity = self.identity._replace(sha256=digest(self.module, self._fixed))
+
+    def set_parameters(self, values: Mapping[str, np.ndarray]) -> None:
+        """Overwrites some parameters with fine-tuned values. Its identity stays that of the first weights."""
+        with self._weights_lock.writing(), torch.no_grad():
+            for name, value in values.items():
+                parameter = core_of(self.module).get_parameter(name)
+                parameter.copy_(to_device(torch.tensor(value), parameter.device))
 
     def _in_pieces(self, call: Call, size: int, most: int) -> object:
         pieces = [self.engine(batches.rows(call, start, start + most)) for start in range(0, size, most)]

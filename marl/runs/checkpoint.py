@@ -31,7 +31,7 @@ from marl.schema.section import Values
 from marl.version import __version__
 
 logger = logging.getLogger("marl")
-FORMAT = 6
+FORMAT = 7
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 LEARNER_ONLY = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")  # of a network

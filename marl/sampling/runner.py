@@ -13,17 +13,20 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from marl.devices.assignment import DeviceAssignment
+from marl.devices.context import Context
 from marl.devices.report import ProcessReport
 from marl.envs import video
 from marl.envs.checker import Findings, examine
 from marl.envs.probe import Probe, probe
 from marl.envs.registry import own_shard_size
 from marl.envs.specs.groups import Team
+from marl.envs.specs.options import EnvOptions
 from marl.envs.vector.launch import open_envs
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.perception import callers, loading
 from marl.perception.callers import Ask
+from marl.perception.model import core_of
 from marl.processes import events
 from marl.processes.env_vars import variables_set
 from marl.sampling import opponents
@@ -304,6 +307,14 @@ class Runner(ABC):
         """For self-play: a new actor of a learning group, with weights of its own."""
         raise NotImplementedError
 
+    def _load_perception(self, here: Context) -> None:
+        """Loads the model of `perception`, unless it has that already."""
+        raise NotImplementedError
+
+    def _perceive(self, envs: EnvPool, options: EnvOptions) -> None:
+        """Has a new pool put its frames through that model, and resize and stack them as `options` say."""
+        raise NotImplementedError
+
     def _listens(self, event: str) -> bool:
         """Whether any callback wants this event of an episode."""
         return False
@@ -438,8 +449,13 @@ class Runner(ABC):
             asynchronous=is_streamed,
         )
         retries = min(settings.max_restarts, LAUNCH_RETRIES) if supervised else 0
-        reading = settings.env_options(evaluation)
-        envs = stack.enter_context(open_envs(options, contexts, reading, together, retries, shard_size))
+        reading = at_first = settings.env_options(evaluation)
+        if settings.perception:  # before the simulators start, which may take minutes
+            self._load_perception(contexts[0])
+            at_first = replace(reading, frame_stack=1, image_size=None, conv_grids=False)
+        envs = stack.enter_context(open_envs(options, contexts, at_first, together, retries, shard_size))
+        if settings.perception:
+            self._perceive(envs, reading)
         is_one_batch = envs.restarts_alone and envs.num_envs > 1 and together and not shard_size
         if is_streamed and is_one_batch and self.worker_index <= 1:
             logger.warning(
@@ -471,5 +487,7 @@ def runner_report(spec: RunnerSpec, assignment: DeviceAssignment, pools: Sequenc
         "envs": sum(pool.num_envs for pool in pools),
         "batched": any(pool.is_batched for pool in pools),
         "simulators": [{"pid": simulator.pid, "port": simulator.port} for simulator in simulators],
-        "models": [{"class": type(model.module).__name__, "device": model.device} for model in models],
+        "models": [
+            {"class": type(core_of(model.module)).__name__, "device": model.device} for model in models
+        ],
     }

@@ -10,6 +10,7 @@ import numpy as np
 from marl.learning.learner import State
 from marl.learning.more_rows import with_more_rows
 from marl.runs.checkpoint import Checkpoint, PolicyKind, RunProgress, Snapshot, plain, stored_settings
+from marl.runs.perception import remember
 from marl.sampling.evaluation import ActingChoice
 from marl.sampling.opponents import Weights, learning_groups
 from marl.training.deployment import Deployment
@@ -69,6 +70,8 @@ class Checkpointer:
             "run": progress,
             "vision_models": self._deployment.pins.to_json(),
         }
+        if perception := self.settings.perception:
+            remember(perception, self._deployment.pins.to_json(), self._deployment.folders.all)
         policy = self._learners.acting_weights() | self.fixed_weights()
         with self._learners.snapshot() as learner:
             parts = {"policy": policy, "training": self._state_with(learner)}

@@ -63,9 +63,7 @@ class Deployment:
         self.recipe, self.settings, self.event_log = recipe, settings, EventLog(folder)
         self.pins = VisionPins(settings.accept_vision, self.event_log)
         self._folder, self._reported = folder, -1
-        self._folders = folders.naming(
-            settings.ship_files, settings.env_config, settings.evaluation_config.env_config
-        )
+        self.folders = folders.naming(settings.ship_files, *settings.possible_paths())
         self._servers: ModelServers | None = None
         with ExitStack() as self._undo:  # which ends what has started, if a later step fails
             self._start(in_evaluation)
@@ -102,7 +100,7 @@ class Deployment:
         self._undo.close()
 
     def _start(self, in_evaluation: bool) -> None:
-        settings, folders = self.settings, self._folders
+        settings, folders = self.settings, self.folders
         # Packed before Ray starts or restarts, since Tune's registry of envs lives in it.
         is_sent = settings.needs_cluster and not settings.env_python
         creator = creators.pack(settings.env, folders.all) if is_sent else None
@@ -127,7 +125,7 @@ class Deployment:
             return make_plan(settings.request(), take_stock(visible_at_launch(), settings.simulated_gpus))
         from marl.cluster import startup
 
-        plan = self._undo.enter_context(startup.planned(settings, self._folders))
+        plan = self._undo.enter_context(startup.planned(settings, self.folders))
         if sent := startup.sent():  # it was shown on the screen already
             message = f"Sent to the cluster: {sent['summary']}"
             self.event_log.write(Event("files_sent", message, {"files": sent["files"]}))
@@ -135,7 +133,7 @@ class Deployment:
 
     def _start_runners(self, spec: RunnerSpec, count: int, earlier: int) -> RunnerPool:
         """`count` runners of one role. `earlier` remote runners come before them in the plan."""
-        create = partial(self.recipe.runner, parts=self.recipe.parts, folders=self._folders)
+        create = partial(self.recipe.runner, parts=self.recipe.parts, folders=self.folders)
         if self.settings.local or not count:
             own = partial(create, spec=replace(spec, creator=None, assignment=self._assignment))
             return self._adopt(
@@ -147,9 +145,9 @@ class Deployment:
         from marl.cluster.runner_process import launch_runner
 
         if self._servers is None:
-            self._servers = ModelServers(self.settings, spec.plan, self._folders, spec.log_dir)
+            self._servers = ModelServers(self.settings, spec.plan, self.folders, spec.log_dir)
             self._undo.callback(self._servers.stop)
-        launch = partial(launch_runner, create, spec, self._folders, earlier)
+        launch = partial(launch_runner, create, spec, self.folders, earlier)
         pool = RemoteRunnerPool(count, launch, spec, self._servers, self.event_log)
         self._adopt(pool, spec.role)
         pool.wait_until("building", "up")  # so that Ray places the roles in the plan's order
@@ -170,7 +168,7 @@ class Deployment:
             return LearnerPool(create(spec=spec, assignment=self._assignment))
         from marl.cluster.remote_learners import RemoteLearnerPool
 
-        return RemoteLearnerPool(create, spec, self._folders, self._assignment, self.event_log)
+        return RemoteLearnerPool(create, spec, self.folders, self._assignment, self.event_log)
 
 
 def placement_report(plan: Plan, reports: Sequence[ProcessReport]) -> Placement:

@@ -9,10 +9,16 @@ import numpy as np
 from marl.cluster import creators
 from marl.cluster.shipping import Folders
 from marl.devices.assignment import DeviceAssignment
+from marl.devices.context import Context
 from marl.envs.registry import find_python
+from marl.envs.specs.frames import seen_entries
 from marl.envs.specs.groups import Team
+from marl.envs.specs.options import EnvOptions
+from marl.envs.specs.preprocessing import Perceiving, processed_team
+from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.process_worker import ForeignEnv, ProcessOptions
 from marl.envs.vector.worker import WorkerOptions
+from marl.errors import ConfigError
 from marl.learning.learner import seed_process
 from marl.learning.parts import Modules, Parts
 from marl.sampling import opponents
@@ -20,6 +26,7 @@ from marl.sampling.acting import Policy, TeamActor
 from marl.sampling.opponents import Weights
 from marl.sampling.runner import Runner
 from marl.sampling.spec import RunnerSpec
+from marl.training.perception import PerceptionReport, RunnerPerception
 
 logger = logging.getLogger("marl")
 EVALUATION_SEEDS = 1_000_000  # added to an evaluation runner's seed, as in RLlib
@@ -41,6 +48,7 @@ class PolicyRunner(Runner):
         seed_process(spec.settings.seed, index + EVALUATION_SEEDS * spec.in_evaluation)
         Runner.__init__(self, spec, index, assignment, node_is_full)
         self.module, self._parts, self._folders = Modules(), parts, folders
+        self.perception: RunnerPerception | None = None
         self._env_arguments = creators.EnvArguments.of(self.settings)
 
     def take_progress(self) -> tuple[int, int, str, bool]:
@@ -52,6 +60,10 @@ class PolicyRunner(Runner):
             self._monitor.recycle_reason if steps else "",
             steps > 0 and self.awaits_restart,
         )
+
+    def perception_report(self) -> PerceptionReport | None:
+        """What the model of `perception` has been given and has cost, for `marl check`."""
+        return self.perception.report() if self.perception else None
 
     def _build_modules(self, team: Team) -> Modules:
         return self._parts.build_modules(team, self.settings, inference_only=True)
@@ -69,6 +81,22 @@ class PolicyRunner(Runner):
             packed = creators.pack(settings.env, folders.all)
         build = partial(creators.build_env, name, packed, arguments)
         return ProcessOptions(build, foreign=foreign)
+
+    def _load_perception(self, here: Context) -> None:
+        with self._monitor.state_guard.for_trainer():
+            self.perception = self.perception or RunnerPerception(self.settings, here, self._monitor)
+
+    def _perceive(self, envs: EnvPool, options: EnvOptions) -> None:
+        settings, model = self.settings, self.perception
+        assert model and settings.perception
+        entries = seen_entries(envs.raw_team, envs.observation_spaces, settings.perception)
+        perceiving = Perceiving(entries, model.feature_shape, settings.fine_tunes)
+        envs.preprocess(processed_team(envs.raw_team, options, perceiving), model)
+        if settings.fine_tunes and len(learning := opponents.learning_groups(envs.team, settings)) > 1:
+            raise ConfigError(
+                f"perception.fine_tune trains one model, so only one group may learn, not "
+                f"{' and '.join(each.name for each in learning)}. Join them in `groups`, or remove fine_tune."
+            )
 
     def _build_actor(self, team: Team, seed: int) -> TeamActor:
         settings = self.settings
@@ -88,6 +116,8 @@ class PolicyRunner(Runner):
 
     def _load_weights(self, weights: Weights) -> None:
         self.module.set_state(weights)
+        if self.perception:
+            self.perception.take_weights(weights)
 
     def _actor_with(self, group: str, weights: Mapping[str, np.ndarray]) -> Policy:
         return self.module[group].actor_with(weights)

@@ -6,6 +6,7 @@ from pathlib import Path
 from marl.errors import WeightsError
 from marl.perception import loading
 from marl.runs.checkpoint import Checkpoint, stored_settings
+from marl.runs.perception import check_reading, is_perception
 from marl.sampling.opponents import their_checkpoints
 from marl.training.deployment import Deployment
 from marl.training.loop import Loop
@@ -29,6 +30,8 @@ class VisionWeights:
             raise WeightsError(f"Cannot read {path}: {error.strerror}.") from None
         run = self._deployment.spec.log_dir
         name = self._deployment.runners.each(lambda _: loading.model_for(run, weights, model))[0]
+        if is_perception(name) and self._deployment.settings.fine_tunes:
+            raise WeightsError(f"{name} is being fine-tuned, so it takes no pushed weights. Start a new run.")
         before = self._pins.digests(name)
         self._share({name: weights})
         message, after = f"{name} has new weights, from {Path(path).name}.", self._pins.digests(name)
@@ -54,7 +57,9 @@ class VisionWeights:
             self._unchecked_opponents.pop()
 
     def _require(self, saved: Checkpoint, purpose: Purpose) -> bool:
-        return self._pins.hold_to(saved, stored_settings(self._deployment.settings), purpose)
+        settings = self._deployment.settings
+        check_reading(saved, settings.perception, purpose == "training", purpose == "opponent")
+        return self._pins.hold_to(saved, stored_settings(settings), purpose)
 
     def _share(self, weights: dict[str, bytes]) -> None:
         self.pushed |= weights

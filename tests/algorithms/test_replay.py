@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from harness import group_of, random_stream
+from harness import group_of, random_stream, trainer_for
 from hypothesis import given
 from hypothesis import strategies as st
 
 from marl.algorithms.replay import Replay
 from marl.errors import ConfigError
+from marl.learning.shared_frames import with_whole_columns
 
 FRAMES = {"pixels": np.zeros((1, 84, 84, 3), np.uint8), "acted": np.ones(1, bool)}
 
@@ -73,3 +74,35 @@ def test_a_snapshot_holds_the_rows_of_its_moment_and_copies_only_those_overwritt
         while (piece := column.read()) is not None:
             pieces[name].append(piece)
     np.testing.assert_equal({name: np.concatenate(each) for name, each in pieces.items()}, expected)
+
+
+def test_stacked_frames_are_stored_once_and_come_back_whole():
+    settings = {"frame_stack": 4, "num_envs_per_env_runner": 2, "env_config": {"leaves": True}}
+    with trainer_for("qmix", "cameras:Spots", **settings) as trainer:
+        (group,), runner = trainer.team.groups, trainer.runners.runners[0]
+        streams = [runner.sample(num_timesteps=14)[0].streams[group.name] for _ in range(12)]
+    shared, whole, restored, frame = (
+        Replay(150, 9, group=group),
+        Replay(150, 9),
+        Replay(150, 9, group=group),
+        768,
+    )
+    for stream in streams:
+        shared.add(stream)
+        whole.add(stream)
+    stored = {name: np.concatenate([*pieces_of(each)]) for name, each in shared.snapshot().items()}
+    np.testing.assert_equal(stored, shared.contents())
+    assert "pixels" not in stored and stored["pixels.pieces"].nbytes <= 150 * 2 * frame
+    restored.add(stored)
+    np.testing.assert_equal(*(each.sample(40, 4, np.random.default_rng(0)) for each in (shared, whole)))
+    np.testing.assert_equal(with_whole_columns(restored.contents()), whole.contents())
+    small, plain = Replay(10**6, 0.2, group=group), Replay(10**6, 0.2)
+    for stream in streams:
+        small.add(stream)
+        plain.add(stream)
+    assert len(small) > 2.5 * len(plain)
+
+
+def pieces_of(column):
+    while (piece := column.read()) is not None:
+        yield piece

@@ -1,0 +1,1 @@
+"""The `perception` setting: a published vision model that turns an env's frames into features."""
