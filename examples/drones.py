@@ -3,8 +3,8 @@
     pip install PyFlyt 'marl-sim[models]'
     marl train examples/drones.yaml
 
-The box stands at a random bearing. A drone turns left, holds or turns right, and earns 1 for each step that it
-ends facing the box. drones.yaml names the vision model.
+The box stands at a random bearing. A drone turns left, holds or turns right, and earns 1 for each step that
+it ends facing the box. drones.yaml names the vision model.
 """
 
 from typing import ClassVar
@@ -35,6 +35,8 @@ class Drones(ParallelEnv):
         sim.register_all_new_bodies()
         for drone in sim.drones:
             drone.use_camera = False  # or it would draw at every tick
+        sim.set_mode(VELOCITY_CONTROL)
+        sim.step()  # the first one compiles PyFlyt's physics, which takes seconds
 
     def observation_space(self, agent):
         camera = spaces.Box(0, 255, (self.size, self.size, 3), np.uint8)
@@ -46,7 +48,9 @@ class Drones(ParallelEnv):
 
     def reset(self, seed=None, options=None):
         self.agents, self.steps = list(self.possible_agents), 0
-        bearing = np.random.default_rng(seed).uniform(-WIDEST_BEARING, WIDEST_BEARING)
+        random = self.sim.np_random  # the motors' noise comes from it too
+        random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+        bearing = random.uniform(-WIDEST_BEARING, WIDEST_BEARING)
         self.goal = np.array([DISTANCE * np.cos(bearing), DISTANCE * np.sin(bearing), 1])
         self.sim.resetBasePositionAndOrientation(self.box, self.goal, [0, 0, 0, 1])
         for drone in self.sim.drones:

@@ -1,12 +1,15 @@
 import json
 import re
+import runpy
 import sys
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from harness import ROOT, command, lines, marl_says, processes_marked, run, survivors
 
+from marl.config.experiment import load_experiment
 from marl.runs.checkpoint import Checkpoint
 
 
@@ -51,3 +54,25 @@ def test_vizdoom_and_a_pretrained_resnet_on_two_runners():
         weights["actor.network.encoder.normalizer.variance"] > 1e-8
     ).mean() > 0.9  # the game moves its features
     assert not survivors(processes_marked(mark))
+
+
+@pytest.mark.slow
+def test_the_drones_expert_beats_holding_still_and_a_seed_repeats():
+    pytest.importorskip("PyFlyt")
+    example = runpy.run_path(ROOT / "examples/drones.py")
+
+    def episode(env, player):
+        (observations, infos), rewards = env.reset(seed=3), []
+        while env.agents:
+            observations, reward, _, _, infos = env.step(player(observations, infos))
+            rewards += reward.values()
+        return sum(rewards) / 2, observations["drone_0"]["camera"].tobytes()
+
+    with closing(example["Drones"]()) as env:
+        first, again = episode(env, example["expert"]), episode(env, example["expert"])
+        still = episode(env, lambda observations, _: dict.fromkeys(observations, 1))
+    assert first == again and first[0] > 15 and still[0] < 5
+
+
+def test_the_drones_file_is_accepted():
+    assert load_experiment(str(ROOT / "examples/drones.yaml")).settings.perception.size == [56, 56]

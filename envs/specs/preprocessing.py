@@ -101,7 +101,7 @@ class Preprocessor:
         self._stacks = any(leaf.get("frames", 1) > 1 for leaf in team.leaves)
         self._known = np.zeros(shape, bool)  # whether an agent has been seen in this episode
         if self._stacks:  # each agent's latest stack
-            self._latest = {
+            self._latest: dict[str, np.ndarray] = {
                 "obs": np.zeros((*shape, everyone.obs_size), np.float32),
                 "pixels": np.zeros((*shape, everyone.image_bytes), np.uint8),
             }

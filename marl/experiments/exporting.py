@@ -17,7 +17,7 @@ from marl.algorithms.restoring import restore_actor
 from marl.envs.specs.preprocessing import raw_team
 from marl.errors import ConfigError, MarlError
 from marl.experiments.onnx_splicing import opset_for, spliced
-from marl.experiments.raw_inputs import WithRawInputs
+from marl.experiments.raw_inputs import WithRawInputs, differs_from_raw
 from marl.files import Json, replacing
 from marl.perception.formats import Onnx
 from marl.perception.model import core_of
@@ -48,7 +48,7 @@ def export_policy(
             "This policy's `perception` is an ONNX file, which a .pt2 cannot hold. Export to .onnx."
         )
     module: ExportedTeam | WithRawInputs = ExportedTeam(saved.team, actors)
-    if isinstance(module, ExportedTeam) and raw.agents != saved.team.agents:
+    if isinstance(module, ExportedTeam) and differs_from_raw(saved.team):
         module = WithRawInputs(saved.team, module, model.module if model else None)
     # Tracing fixes the batch size of TorchScript, and of a model that was saved with one.
     is_fixed = (

@@ -18,6 +18,12 @@ from marl.perception.backbone.inputs import resampled
 Rows = dict[str, Tensor]  # one agent's `obs` and `pixels`, each [B, size]
 
 
+def differs_from_raw(team: Team) -> bool:
+    """Whether the policy's inputs are resized, perceived or stacked forms of the env's observations."""
+    leaves = [part.leaf for agent in team.agents for part in parts_of(agent)]
+    return any(resizing(leaf) or "frame" in leaf or leaf.get("frames", 1) > 1 for leaf in leaves)
+
+
 class WithRawInputs(nn.Module):
     """Resizes raw observations, puts them through the `extractor` of `perception`, and stacks them.
 

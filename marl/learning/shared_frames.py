@@ -43,6 +43,12 @@ class SharedFrames:
     def packed(self, rows: Mapping[str, np.ndarray]) -> Columns:
         """The rows, with references `[R, pieces]` in place of whole columns or of their stored form."""
         found = _from_stored(rows)
+        for name in DTYPES.keys() & found.keys():
+            sizes = [span.stop - span.start for span in self._cuts[name].pieces] if name in self._cuts else []
+            if (
+                found[name].dtype == object and list(map(len, found[name][0])) != sizes
+            ):  # it was cut otherwise
+                found[name] = _joined(found, name, found["present"].shape[1])
         if self._recent_bytes > RECENT_BYTES:
             self._older, self._recent, self._recent_bytes = self._recent, {}, 0
         for name, cuts in self._cuts.items():

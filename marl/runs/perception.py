@@ -88,10 +88,12 @@ def remember(settings: Perception, vision_models: Json, folders: Sequence[str]) 
 
     A checkpoint may come from anyone, so the code that it names is run only if it is noted here.
     """
+    if not (pin := _pin_in(vision_models)):  # every runner was lost during a push
+        return
     whole = settings.with_absolute_paths()
     text = json.dumps({"model": whole.model, "weights": whole.weights, "folders": list(folders)})
     with suppress(OSError):  # then the user must name it again
-        note = _note_of(settings, _pin_in(vision_models))
+        note = _note_of(settings, pin)
         if not (note.is_file() and note.read_text() == text):
             note.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             note.parent.mkdir(exist_ok=True)
@@ -107,7 +109,8 @@ def saved_model(saved: Checkpoint, given: object = None) -> LocalModel | None:
         if given:
             raise ConfigError(f"{saved.folder} was trained without `perception`, so do not name a model.")
         return None
-    pin = _pin_in(saved.manifest["vision_models"])
+    if not (pin := _pin_in(saved.manifest["vision_models"])):
+        raise ConfigError(f"{saved.folder} does not record its vision model. Use another checkpoint.")
     try:
         model = own_copy(_located(settings, pin, given), saved.manifest["settings"]["resize_images"])
     except WeightsError as error:
@@ -149,8 +152,8 @@ def _located(settings: Perception, pin: Json, given: object) -> Perception:
     return found
 
 
-def _pin_in(vision_models: Json) -> Json:
-    return next(pin for pin in vision_models["pins"] if is_perception(pin["name"]))
+def _pin_in(vision_models: Json) -> Json | None:
+    return next((pin for pin in vision_models["pins"] if is_perception(pin["name"])), None)
 
 
 def _note_of(settings: Perception, pin: Json) -> Path:

@@ -96,6 +96,8 @@ def test_stacked_frames_are_stored_once_and_come_back_whole():
     restored.add(stored)
     np.testing.assert_equal(*(each.sample(40, 4, np.random.default_rng(0)) for each in (shared, whole)))
     np.testing.assert_equal(with_whole_columns(restored.contents()), whole.contents())
+    (uncut := Replay(150, 9)).add(stored)
+    np.testing.assert_equal(uncut.contents(), whole.contents())
     small, plain = Replay(10**6, 0.2, group=group), Replay(10**6, 0.2)
     for stream in streams:
         small.add(stream)

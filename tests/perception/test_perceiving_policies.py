@@ -20,6 +20,7 @@ from harness import (
     marl_here,
     marl_says,
     played_by,
+    run,
     trainer_for,
 )
 
@@ -133,6 +134,7 @@ def test_another_users_checkpoint_runs_no_code_until_it_is_named(monkeypatch, tm
         assert policy.act(cameras.Spots().reset(0)[0]).keys() == {"agent_0", "agent_1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [("mappo", {}), ("qmix", {"training_intensity": 16, "train_batch_size_per_learner": 64, "lr": 5e-3})],
@@ -206,6 +208,26 @@ def test_rllibs_algorithm_fine_tunes_on_a_remote_runner():
     settings = PPO | {"perception": tuned, "normalize_observations": False, "num_env_runners": 1}
     with built(config_for("ppo", "cameras:Spots", **settings)) as algorithm:
         learn(algorithm, 4, 1536)
+
+
+ON_A_GPU = """
+import pretend_gpu
+pretend_gpu.install()
+from harness import trainer_for
+
+tuned = {"model": "cameras:small", "fine_tune": True, "size": 24, "pooling": 2}
+shares = {"num_gpus_per_env_runner": 0.5, "num_gpus_per_learner": 0.5}
+with trainer_for("ppo", "cameras:Spots", perception=tuned, num_epochs=1, **shares, **%r) as trainer:
+    trainer.train()
+    trainer.restore_from_path(trainer.save_to_path("saved"))
+    print(trainer.train()["learners"]["default_policy"]["grad_norm"] > 0)
+    print(trainer.placement()["processes"][0]["models"][0]["device"])
+"""
+
+
+@pytest.mark.slow
+def test_fine_tuning_mixes_no_devices_on_a_pretend_gpu():
+    assert run(sys.executable, "-c", ON_A_GPU % PPO).stdout.split() == ["True", "cuda:0"]
 
 
 def model_file(name, rows=None):
@@ -301,6 +323,7 @@ def test_the_exported_file_alone_plays_an_episode_as_load_policy_does(kind):
         trainer.train()
         trainer.save_to_path("saved")
     marl_says("export", "saved", "--out", f"policy.{suffix}")
+    assert str(Path(marl.__file__).parent).encode() not in Path(f"policy.{suffix}").read_bytes()
     if "onnx" in kind:
         assert "which a .pt2 cannot hold" in marl_says("export", "saved", "--out", "policy.pt2", status=2)
     policy, env, taken = marl.load_policy("saved"), Steered(**env_config), []

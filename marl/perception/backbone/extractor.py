@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from marl.devices.context import context
 from marl.errors import ConfigError, nearest
 from marl.perception.backbone.inputs import as_pictures, input_format, normalized
-from marl.perception.backbone.outputs import chosen_output, pooled
+from marl.perception.backbone.outputs import MAP_OUTPUTS, chosen_output, pooled
 from marl.perception.backbone.settings import Perception
 from marl.perception.formats import Exported, Onnx, hub_origin, open_model
 from marl.schema.section import Values
@@ -51,12 +51,12 @@ class FeatureExtractor(nn.Module):
         if repo:
             hub_origin(repo, "preprocessor_config.json").mark(self)
         self._is_from_hub = hasattr(core, "base_model_prefix")
-        self._patch = settings.patch_size or self._declared_patch()
         self.stops_early = bool(
             settings.layer and (layer := find_submodule(core, settings.layer)) is not None
         )
         if self.stops_early:
             core.get_submodule(layer or "").register_forward_hook(_stop)
+        self._patch = settings.patch_size or self._declared_patch()
         accepted = inspect.signature(self._tower().forward).parameters if self._is_from_hub else {}
         self._keywords = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
 
@@ -99,9 +99,11 @@ class FeatureExtractor(nn.Module):
                 return tower
         if getattr(self.core.config, "model_type", "") == "vision-encoder-decoder":
             return self.core.get_submodule("encoder")
-        return self.core if self.settings.layer else base
+        return base if hasattr(base, "config") and not self.settings.layer else self.core  # timm's has none
 
     def _declared_patch(self) -> int | None:
+        if self.settings.layer not in (None, *MAP_OUTPUTS) and not self.stops_early:
+            return None  # an output such as a detector's boxes is no grid, whatever its length
         owners = [*self.core.modules(), *([self._tower().config] if self._is_from_hub else [])]
         for size in (getattr(each, "patch_size", None) for each in owners):
             if isinstance(size := size[0] if isinstance(size, list | tuple) else size, int):

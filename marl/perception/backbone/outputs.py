@@ -72,7 +72,8 @@ def _token_grid(tokens: int, picture: Sequence[int], patch: int) -> list[int] | 
     grid = [int(side) // patch for side in picture]
     while math.prod(grid) > max(tokens, 1):
         grid = [-(-side // 2) for side in grid]
-    return grid if all(grid) and tokens - math.prod(grid) <= MOST_EXTRA_TOKENS else None
+    most_extra = MOST_EXTRA_TOKENS if patch > 1 else 0
+    return grid if all(grid) and tokens - math.prod(grid) <= most_extra else None
 
 
 def _averaging(side: int, cells: int) -> np.ndarray:
