@@ -55,6 +55,8 @@ class Drones(ParallelEnv):
         self.sim.resetBasePositionAndOrientation(self.box, self.goal, [0, 0, 0, 1])
         for drone in self.sim.drones:
             drone.reset()
+            for controller in drone.z_PIDs:  # PyFlyt's own reset leaves out the height's
+                controller.reset()
             drone.update_state()
             drone.set_mode(VELOCITY_CONTROL)
         return self.look(), self.infos()

@@ -25,6 +25,7 @@ from harness import (
 )
 
 import marl
+from marl.envs.batched import BatchedEnv, Observation, Step
 from marl.errors import ConfigError, WeightsError
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.perception import saved_model, tuned_parameters
@@ -337,3 +338,76 @@ def test_the_exported_file_alone_plays_an_episode_as_load_policy_does(kind):
         observations = env.step(actions)[0]
     ours, theirs = np.transpose(taken)
     assert len(ours) == 7 and np.abs(ours - theirs).max() < 0.02 * ours.std()
+
+
+@pytest.mark.slow
+def test_a_frozen_stage_pretrains_for_masac_that_fine_tunes_a_hub_models_block():
+    cameras.save_vit()
+    tuned = {"model": "vit", "size": 16, "layer": 0, "fine_tune": 0, "lr": 1e-3}
+    stage = {"perception": {"fine_tune": False, "lr": None}, "stop": {"env_steps": 64}}
+    settings = {
+        "algorithm": "masac",
+        "env": "cameras:Spots",
+        "perception": tuned,
+        "pretrain": stage,
+        "seed": 0,
+    }
+    brief = {
+        "num_steps_sampled_before_learning_starts": 32,
+        "training_intensity": 4,
+        "stop": {"env_steps": 256},
+    }
+    Path("spots.yaml").write_text(json.dumps(settings | BRIEF | brief))
+    marl_here("train", "spots.yaml", "--out", "run")
+    before, after = (
+        saved_model(Checkpoint(each)).module.core.state_dict() for each in ("run/pretrain", "run")
+    )
+    moved = [name for name in before if not torch.equal(before[name], after[name])]
+    assert len(moved) > 8 and all(".0." in name for name in moved)
+
+
+@pytest.mark.slow
+def test_a_saved_opponent_shares_the_model_and_must_read_it_alike():
+    groups = {"a": "agent_0", "b": "agent_1"}
+    with spots(groups=groups) as trainer:
+        learn(trainer, 4, 1536)
+        trainer.save_to_path("saved")
+    against = {"groups": groups, "fixed_groups": {"b": {"policy": "saved"}}}
+    with spots(**against) as trainer:
+        assert trainer.train()["env_runners"]["module_episode_returns_mean"]["b"] > 3
+    other = {"model": "cameras:small", "mean": 0.5, "std": 0.5}
+    with spots("ppo", other, **against) as trainer, pytest.raises(ConfigError, match="Saved: mean=None"):
+        trainer.train()
+
+
+class Rooms(BatchedEnv):
+    """Shows each env a plain picture, which grows brighter."""
+
+    possible_agents = ("agent_0",)
+    observation_space = cameras.spaces.Box(0, 255, (3, 8, 8), np.uint8)
+    action_space = cameras.spaces.Discrete(2)
+
+    def __init__(self):
+        self.num_envs = marl.context().num_envs
+        self.levels = np.zeros(self.num_envs, np.uint8)
+
+    def reset(self, envs, seeds):
+        self.levels[envs] = 10 * envs
+        return self.look(envs)
+
+    def step(self, actions):
+        self.levels += 1
+        never = np.zeros(len(self.levels), bool)
+        return Step(self.look(slice(None)), never.astype(np.float32), never, never)
+
+    def look(self, envs):
+        return Observation(self.levels[envs, None, None, None, None] + np.zeros((1, 3, 8, 8), np.uint8))
+
+
+def test_a_batched_envs_features_are_stacked_env_by_env():
+    seeing = {"model": "cameras:unchanged", "pooling": "mean"}
+    with trainer_for("ppo", Rooms, perception=seeing, frame_stack=2, num_envs_per_env_runner=2) as trainer:
+        envs = trainer.runners.runners[0].env
+        envs.reset(np.arange(2), [0, 0])
+        seen = envs.step(np.zeros((2, 1, 1), int)).obs_batch.obs
+    np.testing.assert_allclose(255 * seen[:, 0, ::3], [[0, 1], [10, 11]], atol=1e-4)
