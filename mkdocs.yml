@@ -20,6 +20,7 @@ nav:
   - Tutorial: tutorial.md
   - How-to:
       - Bring your own env: envs.md
+      - See through a vision model: perception.md
       - Simulators and vision models: simulators.md
       - Teams and networks: teams.md
       - Train, evaluate and resume: runs.md

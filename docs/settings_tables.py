@@ -20,11 +20,21 @@ from marl.envs.active_pose.model_options import BoxNoise, Detector, PoseModel
 from marl.envs.active_pose.options import Build, Options
 from marl.envs.doom_team.env import Options as DoomOptions
 from marl.envs.sumo_grid import Options as SumoOptions
+from marl.perception.backbone.settings import Perception
 from marl.schema.section import Section
 
 PAGES = [
     Path(__file__).with_name(f"{name}.md")
-    for name in ("settings", "sweeps", "active-pose", "active-pose-own", "doom-team", "stepping", "extending")
+    for name in (
+        "settings",
+        "sweeps",
+        "active-pose",
+        "active-pose-own",
+        "doom-team",
+        "stepping",
+        "extending",
+        "perception",
+    )
 ]
 # Each table's class, and the class whose keys an earlier table has.
 TABLES = {
@@ -39,6 +49,7 @@ TABLES = {
     "ppo": (PPOSettings, Settings),
     "active_pose": (Options, Section),
     "self_play": (SelfPlay, Section),
+    "perception": (Perception, Section),
     "build": (Build, Section),
     "doom_team": (DoomOptions, Section),
     "sumo_grid": (SumoOptions, Section),

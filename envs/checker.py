@@ -131,7 +131,7 @@ class _RandomPlay:
             elif len(self._hashes[slot]) == 1:
                 advice = f" It has images. {ADVICE}" if bytes_of(agent.observation) else ""
                 yield f"The observation of {agent.name} never changed.{advice}"
-        convolved = any(map(is_grid, team.leaves))
+        convolved = any(is_grid(leaf) or "shape" in leaf.get("frame", ()) for leaf in team.leaves)
         boxes = dict(leaf for space in self._envs.observation_spaces for leaf in _boxes(space))
         for key, box in boxes.items():
             if not convolved and box.dtype != np.uint8 and len(box.shape) > 2 and is_image_shape(box.shape):

@@ -16,7 +16,7 @@ from marl.envs.hosting.commands import Description
 from marl.envs.specs.encoding import ObsBatch
 from marl.envs.specs.groups import Team
 from marl.envs.specs.options import EnvOptions
-from marl.envs.specs.preprocessing import Preprocessor, processed_team
+from marl.envs.specs.preprocessing import Preprocessor, See, processed_marks, processed_team
 from marl.envs.specs.spaces import bounds_of
 from marl.envs.specs.targets import spans
 from marl.envs.vector.scripts import Script
@@ -118,21 +118,25 @@ class EnvPool(ABC):
         self._take_description(first.call("the first reset", first.execute, "describe", here.seed), options)
 
     def _take_description(self, description: Description, options: EnvOptions) -> None:
-        self.raw_team = team = description.team  # before resizing and stacking
-        self.team = processed_team(team, options)  # as the policy sees it
+        self.raw_team = team = description.team  # as the env gives it
         self.observation_spaces = description.observation_spaces  # the env's own, by slot
         self.baselines, self.stand_in = description.baselines, description.stand_in
         self.restarts_alone = description.restarts_alone  # whether a BatchedEnv can restart one of its envs
-        self._preprocessor = Preprocessor(self.team, self.num_envs) if self.team != team else None
         self._target_columns = spans(team.targets)
         # Two rows, for the lower and the upper bounds, that are 1 in the columns that have no such bound.
-        unbounded = ObsBatch.empty(team, 2)
+        self._raw_unbounded = unbounded = ObsBatch.empty(team, 2)
         unbounded.present[:] = True
         unbounded.state[:] = np.isinf(bounds_of(description.state_space, team.state))
         for slot, (agent, space) in enumerate(zip(team.agents, self.observation_spaces, strict=True)):
             bounds = bounds_of(space, agent.observation)
             unbounded.obs[:, slot, : bounds.shape[1]] = np.isinf(bounds)
-        self._unbounded = Preprocessor(self.team, 2).begin(unbounded, np.arange(2))
+        self.preprocess(processed_team(team, options))
+
+    def preprocess(self, team: Team, see: See | None = None) -> None:
+        """From the next resets on, gives observations in this team's layouts. `see` is `perception`."""
+        self.team = team  # as the policy sees it
+        self._preprocessor = Preprocessor(team, self.num_envs, see) if team != self.raw_team else None
+        self._unbounded = processed_marks(team, self._raw_unbounded)
 
     def send_resets(self, envs: np.ndarray, seeds: Sequence[int]) -> None:
         """Begins new episodes in these envs, given in ascending order."""
@@ -161,11 +165,11 @@ class EnvPool(ABC):
         if starts:
             self.idle.difference_update(starts.envs.tolist())
             if self._preprocessor:
-                starts = starts._replace(obs_batch=self._preprocessor.begin(starts.obs_batch, starts.envs))
+                starts = self._processed(starts, self._preprocessor.begin)
         if step:
             self.lengths[step.envs] += 1
             if self._preprocessor:
-                step = step._replace(obs_batch=self._preprocessor.advance(step.obs_batch, step.envs))
+                step = self._processed(step, self._preprocessor.advance)
         if not self._faults:
             return starts, step
         faults, self._faults = self._faults, []
@@ -301,6 +305,16 @@ class EnvPool(ABC):
     @abstractmethod
     def _read(self, indices: list[int], is_reset: bool) -> Transition | None:
         """Takes these workers' calls out of `_calls`, and returns their results. Errors go to `_faults`."""
+
+    def _processed(
+        self, step: Transition, process: Callable[[ObsBatch, np.ndarray], ObsBatch]
+    ) -> Transition | None:
+        """The preprocessed transition. If a vision model fails, that is a fault of all the envs in it."""
+        try:
+            return step._replace(obs_batch=process(step.obs_batch, step.envs))
+        except Exception as error:
+            self._faults += [Fault([env], error) for env in step.envs.tolist()]
+            return None
 
     def _reset_call(self, envs: list[int], *arguments: object) -> Call:
         """One worker's reset of these envs, which first resets any scripts that play in them."""
