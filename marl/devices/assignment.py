@@ -18,6 +18,7 @@ NO_CUDA = re.compile(
     r"|invalid device ordinal|CUDA is not available|no CUDA-capable device",
     re.IGNORECASE,
 )
+BUSY = "busy or unavailable"
 _open: list["DeviceAssignment"] = []
 _at_launch: str | None = None
 
@@ -95,6 +96,11 @@ class DeviceAssignment:
 
     def explain(self, error: BaseException) -> None:
         """If `error` came from using an unavailable CUDA device, adds a note with the cause and the fix."""
+        if BUSY in str(error):
+            error.add_note(
+                f"The GPU of {self} ({quote_visible(self.visible)}) may be in exclusive-process mode, with "
+                "another process on it. See nvidia-smi, and choose a free GPU with CUDA_VISIBLE_DEVICES."
+            )
         if not NO_CUDA.search(str(error)):
             return
         if self.simulated and self.gpus:
@@ -119,19 +125,33 @@ class DeviceAssignment:
 
             torch.cuda.set_per_process_memory_fraction(float(min(share, 1)), device)
 
+    def _start_cuda(self) -> list[str]:
+        """Starts CUDA, and returns the UUID of each device that it has counted."""
+        import torch
+
+        torch.cuda.init()
+        # Before 2.12, torch goes by the variable's value at its next count, and not by what CUDA has counted.
+        sees_others = torch._C._cuda_getDeviceCount() > len(self.gpus)
+        with showing(visible_at_launch() if sees_others else self.visible):
+            count = torch.cuda.device_count()
+        return [str(torch.cuda.get_device_properties(ordinal).uuid) for ordinal in range(count)]
+
     def _cuda_device(self, use: str, wanted: str) -> str:
         import torch
 
         position = 0 if wanted == "auto" else int(wanted.removeprefix("cuda:"))
         if torch.cuda.is_available():
-            torch.cuda.init()
-            gpu = self.gpus[position]
+            gpu, uuids = self.gpus[position], self._start_cuda()
             # If CUDA started before the other GPUs were hidden, it still counts them: match by UUID.
-            for ordinal in range(torch.cuda.device_count()):
-                if gpu.uuid.endswith(str(torch.cuda.get_device_properties(ordinal).uuid)):
+            for ordinal, uuid in enumerate(uuids):
+                if gpu.uuid.endswith(uuid):
                     self._positions[f"cuda:{ordinal}"] = position
                     return f"cuda:{ordinal}"
-            if not gpu.uuid:  # a MIG slice
+            # A MIG slice has a UUID of its own, and the driver lists only the GPU that it is part of.
+            is_slice = len(uuids) == len(self.gpus) == 1 and not any(
+                each.uuid.endswith(uuids[0]) for each in installed_gpus()
+            )
+            if is_slice or not gpu.uuid:
                 return f"cuda:{position}"
         problem = (
             f"{self} holds a GPU ({quote_visible(self.visible)}) that torch {torch.__version__} cannot use: "

@@ -1,5 +1,7 @@
 """The CPUs and GPUs of this machine, found without starting CUDA."""
 
+import functools
+import logging
 import os
 import re
 from contextlib import suppress
@@ -8,9 +10,12 @@ from pathlib import Path
 
 import pynvml
 
+from marl.devices.cgroups import cpu_quotas
 from marl.errors import PlacementError
 
+logger = logging.getLogger("marl")
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class GPU:
     index: int  # in PCI order, as nvidia-smi shows it
     uuid: str = ""
     name: str = ""
+    exclusive: bool = False  # only one process at a time can compute on it
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,10 @@ def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
         gpus = _simulated_gpus(visible, simulated_gpus)
         source = f"simulated_gpus={simulated_gpus}; {source}"
     else:
-        gpus = select_gpus(visible, installed_gpus())
+        installed, problems = _ask_driver()
+        gpus = select_gpus(visible, installed)
+        for problem in problems if visible != "" else []:
+            warn_once(problem)
     return Inventory((Node(usable_cpus(), tuple(gpus)),), source)
 
 
@@ -89,7 +98,7 @@ def select_gpus(visible: str | None, installed: list[GPU]) -> list[GPU]:
         elif entry.startswith("GPU-"):
             matches = [gpu for gpu in installed if gpu.uuid.startswith(entry)]
         else:
-            matches = [gpu for gpu in installed if gpu.index == int(entry)]
+            matches = installed[int(entry) :][:1]  # CUDA numbers only the GPUs that it can open
         if len(matches) != 1:
             break
         gpus.append(replace(matches[0], id=entry))
@@ -102,30 +111,53 @@ def named_gpus(ids: list[str]) -> list[GPU]:
 
 
 def installed_gpus() -> list[GPU]:
-    """Every GPU that the NVIDIA driver lists, or none if there is no driver."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:  # no driver
-        return []
-    try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [
-            GPU(str(index), index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
-            for index, handle in enumerate(handles)
-        ]
-    except pynvml.NVMLError as error:
-        raise PlacementError(f"The NVIDIA driver cannot list its GPUs: {error}. See nvidia-smi.") from error
-    finally:
-        pynvml.nvmlShutdown()
+    """Every GPU that the NVIDIA driver lists and can open, or none if there is no driver."""
+    return _ask_driver()[0]
 
 
 def usable_cpus() -> int:
     """The cores that this process may use, within a container's quota."""
-    cpus = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, max(1, int(quota) // int(period)))
-    return cpus
+    return max(1, int(min([len(os.sched_getaffinity(0)), *cpu_quotas()])))
+
+
+def _ask_driver() -> tuple[list[GPU], list[str]]:
+    """The GPUs that work, and a warning for each that does not, or for a driver that does not."""
+    gpus: list[GPU] = []
+    problems: list[str] = []
+    try:
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                try:
+                    gpus.append(_described(index))
+                except pynvml.NVMLError as error:
+                    problems.append(
+                        f"GPU {index} is left out, since its driver says: {error}. See nvidia-smi."
+                    )
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value not in NO_DRIVER:
+            problems.append(f"No GPU can be used, since the NVIDIA driver says: {error}. See nvidia-smi.")
+    # With one left out, only a UUID is sure to mean the same GPU to CUDA.
+    return [replace(gpu, id=gpu.uuid) for gpu in gpus] if problems else gpus, problems
+
+
+def _described(index: int) -> GPU:
+    handle, exclusive = pynvml.nvmlDeviceGetHandleByIndex(index), False
+    # An MPS server is the one process of an exclusive GPU, and lets its clients share it.
+    if not Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists():
+        with suppress(pynvml.NVMLError):  # not every GPU has modes
+            exclusive = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    return GPU(
+        str(index), index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), exclusive
+    )
+
+
+@functools.cache
+def warn_once(problem: str) -> None:
+    """Logs a warning about the hardware the first time, since a launch makes its plan more than once."""
+    logger.warning(problem)
 
 
 def _simulated_gpus(visible: str | None, count: int) -> list[GPU]:

@@ -111,7 +111,27 @@ def make_plan(request: Request, inventory: Inventory) -> Plan:
                     "GPUs: give it some with num_gpus_per_env_runner, and choose which with devices.runners."
                 )
     spots = pack(demands, inventory) or []
-    return Plan(request, inventory, [Process(each, *spot) for each, spot in zip(demands, spots, strict=True)])
+    plan = Plan(request, inventory, [Process(each, *spot) for each, spot in zip(demands, spots, strict=True)])
+    _check_exclusive(plan)
+    return plan
+
+
+def _check_exclusive(plan: Plan) -> None:
+    """Refuses to put two processes that compute on a GPU that admits only one."""
+    for gpu in (each for each in plan.inventory.gpus if each.exclusive):
+        users = []
+        for process in plan.to_json()["processes"]:
+            devices = dict(process["devices"])
+            if plan.request.served and process["role"].endswith("runner"):
+                del devices["perception"]
+            if process["cuda_visible_devices"] == gpu.id and set(devices.values()) - {"cpu"}:
+                users.append(f"{process['role']} {process['index']}".replace("trainer 0", "the trainer"))
+        if len(users) > 1:
+            raise PlacementError(
+                f"GPU {gpu.index} is in exclusive-process mode, so {' and '.join(users)} cannot share it. "
+                "Give each a whole GPU, let one process run the runners' models with perception_sharing=gpu, "
+                "or set devices.perception=cpu if they only render."
+            )
 
 
 def _check_pins(request: Request, inventory: Inventory) -> None:
