@@ -87,6 +87,8 @@ def _uses(code: CodeType, name: str, value: object) -> dict[str, object]:
     """The parts of the variable `name` that `code` reads, by dotted path: some attributes, or all of it."""
     uses: dict[str, object] = {}
     path, reached = "", value
+    # From Python 3.13, LOAD_FAST also hands a captured variable to an inner function, which reads nothing.
+    loads = ["LOAD_DEREF"] if name in code.co_cellvars + code.co_freevars else ["LOAD_FAST", "LOAD_GLOBAL"]
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
         if operation == "EXTENDED_ARG":
@@ -97,7 +99,7 @@ def _uses(code: CodeType, name: str, value: object) -> dict[str, object]:
         if path and not (isinstance(reached, list) and argument == "append"):  # `append` reads nothing
             uses[path] = reached
         loaded = argument if isinstance(argument, tuple) else (argument,)  # Python 3.13 loads two at once
-        is_load = any(each in operation for each in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
+        is_load = any(each in operation for each in loads)
         path, reached = name if is_load and loaded[-1] == name else "", value
         if is_load and name in loaded[:-1]:
             uses[name] = value

@@ -1,14 +1,17 @@
 """Self-contained models: TorchScript, `torch.export` and ONNX files, and Hugging Face repos."""
 
 import importlib
+import io
 import mmap
 import re
+import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +24,7 @@ from marl.processes.events import cause_of
 
 ONNX_PLACEHOLDER = "marl::Perception"  # the node that stands for an ONNX model while a policy is exported
 ONNX_FLOATS = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
+EXPORTED_GPU = re.compile(rb'\{"type": "cuda", "index": \w+\}')  # a device, in the JSON of a .pt2
 ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # in protobuf, before a data file's name
 
 
@@ -42,11 +46,14 @@ def origins(module: nn.Module) -> list[Origin]:
     return [origin for part in module.modules() if (origin := vars(part).get("marl_origin"))]
 
 
-def open_model(source: str, device: str) -> nn.Module:
-    """Loads the model in a file, a folder or a Hub repo. A file's format is detected from its content."""
+def open_model(source: str, device: str, timm_head: bool = True) -> nn.Module:
+    """Loads the model in a file, a folder or a Hub repo. A file's format is detected from its content.
+
+    Without `timm_head`, a timm repo gives its features in place of logits.
+    """
     path = Path(source)
     if source.startswith(HUB) or path.is_dir():
-        return _from_hub(source)
+        return _from_hub(source, timm_head)
     if not path.is_file():
         raise WeightsError(f"There is no model file {source}. A Hugging Face repo is named {HUB}OWNER/NAME.")
     try:
@@ -84,7 +91,7 @@ class Exported(nn.Module):
         from torch.export.passes import move_to_device_pass
 
         super().__init__()
-        with path.open("rb") as file:
+        with _saved_on_cpu(path) as file:
             program = move_to_device_pass(torch.export.load(file), device)
         first = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
         self.input_shape, self.program = list(first.meta["val"].shape), program.module()
@@ -96,6 +103,30 @@ class Exported(nn.Module):
     def forward(self, *inputs: object, **named_inputs: object) -> object:
         call = inputs, named_inputs
         return _in_batches_of(self.input_shape[0], lambda piece: self.program(*piece[0], **piece[1]), call)
+
+
+@contextmanager
+def _saved_on_cpu(path: Path) -> Iterator[IO[bytes]]:
+    """A .pt2 file that names no GPU, since `torch.export.load` has no `map_location`."""
+    with zipfile.ZipFile(path) as archive:
+        texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
+        names_gpu = any(map(EXPORTED_GPU.search, texts.values()))
+        with tempfile.TemporaryFile() if names_gpu else path.open("rb") as file:
+            if names_gpu:
+                with zipfile.ZipFile(file, "w") as copy:
+                    for name in archive.namelist():
+                        copy.writestr(name, _entry_on_cpu(name, archive.read(name)))
+                file.seek(0)
+            yield file
+
+
+def _entry_on_cpu(name: str, content: bytes) -> bytes:
+    if name.endswith(".json"):
+        return EXPORTED_GPU.sub(b'{"type": "cpu", "index": null}', content)
+    if zipfile.is_zipfile(io.BytesIO(content)):  # the sample inputs, from torch.save
+        torch.save(torch.load(io.BytesIO(content), "cpu", weights_only=True), moved := io.BytesIO())
+        return moved.getvalue()
+    return content
 
 
 class Onnx(nn.Module):
@@ -113,7 +144,9 @@ class Onnx(nn.Module):
         self._session = session = runtime.InferenceSession(str(path), options, providers)
         if place.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
             raise WeightsError(
-                f"onnxruntime cannot use {device}. Install onnxruntime-gpu, or set devices.perception=cpu."
+                f"onnxruntime cannot use {device}. Set devices.perception=cpu, or install its GPU build. "
+                "The two share their files, so first run `pip uninstall onnxruntime onnxruntime-gpu`, and "
+                "then `pip install onnxruntime-gpu`."
             )
         self._inputs = {each.name: ONNX_FLOATS.get(each.type) for each in session.get_inputs()}
         self._outputs = [each.name for each in session.get_outputs()]
@@ -161,21 +194,28 @@ def _in_batches_of(rows: object, run: Callable[[Nested], object], inputs: object
     return batches.rows(batches.join(pieces), 0, size)
 
 
-def _from_hub(source: str) -> nn.Module:
+def _from_hub(source: str, timm_head: bool) -> nn.Module:
     """A repo's model, with the head that it was saved with. No code from the repo runs."""
     transformers, (repo, revision) = _optional("transformers", "A Hugging Face model"), _located(source)
     try:
         options = {"revision": revision, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(repo, **options)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+        if config.model_type == "timm_wrapper" and timm_head and config.num_labels:  # it names no class
+            kind = transformers.AutoModelForImageClassification
         # transformers 5 loads in the saved dtype, but here only `half` sets the precision.
         return hub_origin(source, "config.json").mark(
             kind.from_pretrained(repo, config=config, **options).float()
         )
     except ImportError as error:  # a missing library, such as timm
-        missing = next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name)
-        message = f"The Hugging Face model {repo!r} needs {missing}. Run: pip install {missing}"
-        raise WeightsError(message) from None
+        if missing := next(iter(re.findall(r"requires the (\S+) library", str(error))), error.name):
+            problem = f"needs {missing}. Run: pip install {missing}"
+        else:  # transformers wraps the error of a library that is installed but broken
+            problem = (
+                f"cannot be imported. {cause_of(error.__cause__ or error)} Check that the installed versions "
+                "of torch, torchvision and transformers suit each other."
+            )
+        raise WeightsError(f"The Hugging Face model {repo!r} {problem}") from error
     except (OSError, ValueError) as error:
         raise WeightsError(
             f"The Hugging Face model {repo!r} cannot be loaded ({_first_sentence(error)}). Check its name, "

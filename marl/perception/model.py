@@ -1,5 +1,6 @@
 """The model that `load_model` returns: a callable that takes arrays and returns NumPy arrays."""
 
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -27,6 +28,8 @@ from marl.perception.weights import digest, fitting_state, fixed_digest, load_we
 from marl.processes import events
 from marl.processes.locks import ReadWriteLock
 from marl.processes.process_state import own_generators
+
+NO_MEMORY = re.compile("out of memory|Failed to allocate memory")  # as CUDA and ONNX Runtime say it
 
 
 class Identity(NamedTuple):
@@ -148,9 +151,9 @@ class LocalModel(Model):
                     if most and (size := batches.batch_size(call) or 0) > most:
                         return self._in_pieces(call, size, most)
                     return self.engine(call)
-            except RuntimeError as error:
+            except Exception as error:  # ONNX Runtime's errors are no RuntimeError
                 size = min(batches.batch_size(call) or 1, self._most_rows or 2**62)
-                out_of_memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+                out_of_memory = isinstance(error, torch.OutOfMemoryError) or NO_MEMORY.search(str(error))
                 if size < 2 or not out_of_memory:
                     raise
                 if not self.independent_rows:

@@ -1,7 +1,9 @@
 import argparse
 import functools
 import os
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -223,3 +225,62 @@ def test_factories_share_a_model_only_if_all_that_they_use_is_equal(way, monkeyp
         monkeypatch.setitem(globals(), "JOINTS", joints)
         models.append(marl.load_model(Holder(joints).factories()[way]).module)
     assert [model.out_features for model in models] == [14, 17, 14] and models[0] is models[2]
+
+
+def test_onnx_runtimes_lack_of_memory_splits_a_batch_too():
+    from onnxruntime.capi.onnxruntime_pybind11_state import RuntimeException
+
+    class Arena(nn.Module):
+        def forward(self, rows):
+            if len(rows) > 2:
+                raise RuntimeException("Failed to allocate memory for requested buffer of size 64")
+            return rows + 1
+
+    assert marl.load_model(Arena, join_calls=True)(np.arange(5.0)).tolist() == [1, 2, 3, 4, 5]
+    assert events.drain()[-1].kind == "out_of_memory"
+
+
+def test_a_program_that_was_exported_on_a_gpu_opens_without_one():
+    net, rows = nn.Linear(3, 2), torch.rand(4, 3)
+    torch.export.save(torch.export.export(net, (rows,)), "cpu.pt2")
+    save_on_cuda(((rows,), {}), "inputs.pt")
+    with zipfile.ZipFile("cpu.pt2") as archive, zipfile.ZipFile("gpu.pt2", "w") as edited:
+        for name in archive.namelist():
+            content = archive.read(name).replace(b'"cpu", "index": null', b'"cuda", "index": 1')
+            edited.writestr(name, Path("inputs.pt").read_bytes() if "sample_inputs" in name else content)
+    assert b'"cuda", "index": 1' in Path("gpu.pt2").read_bytes()
+    np.testing.assert_allclose(marl.load_model("gpu.pt2")(rows.numpy()), net(rows).detach(), rtol=1e-6)
+
+
+@pytest.fixture
+def transformers(monkeypatch):
+    library = mock.Mock(spec=["AutoConfig", "AutoModel", "AutoModelForImageClassification"])
+    monkeypatch.setattr("marl.perception.formats._optional", lambda *_: library)
+    Path("repo").mkdir()
+    return library
+
+
+def test_a_timm_repo_keeps_its_head_except_as_a_backbone(transformers):
+    from marl.perception.formats import open_model
+
+    config = mock.Mock(architectures=None, model_type="timm_wrapper", num_labels=1000)
+    transformers.AutoConfig.from_pretrained.return_value = config
+    transformers.AutoModel.from_pretrained.return_value = headless = nn.Identity()
+    transformers.AutoModelForImageClassification.from_pretrained.return_value = classifier = nn.Identity()
+    assert open_model("repo", "cpu") is classifier and open_model("repo", "cpu", timm_head=False) is headless
+
+
+def test_a_broken_library_under_transformers_is_named_by_its_own_error(transformers):
+    error = ModuleNotFoundError("Could not import module 'RTDetr'.")
+    error.__cause__ = RuntimeError("operator torchvision::nms does not exist")
+    transformers.AutoConfig.from_pretrained.side_effect = error
+    with pytest.raises(WeightsError, match=r"torchvision::nms does not exist.*suit each other"):
+        marl.load_model("repo")
+
+
+def test_a_generator_expression_over_self_does_not_stop_sharing():
+    def factory(self):
+        return lambda: nn.Sequential(*(nn.Linear(self.options.joints, 1) for _ in range(2)))
+
+    first, same, other = (marl.load_model(factory(Holder(joints))) for joints in (3, 3, 4))
+    assert first is same is not other
