@@ -39,3 +39,4 @@ __getattr__ = lazy_exports(
 
 after_import("ray.tune", "marl.rllib.tune_hooks")
 after_import("ray.rllib.utils.framework", "marl.rllib.without_jax")
+after_import("numba", "marl.numba_cache")

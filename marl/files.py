@@ -1,20 +1,49 @@
-"""File writes that a crash or a full disk cannot leave half done, and the folder for cached files."""
+"""The paths that users give, the folder for cached files, and writes that a crash cannot leave half done."""
 
+import atexit
 import errno
 import json
 import os
+import re
+import shutil
+import tempfile
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
+
+from marl.errors import ConfigError
 
 Json = dict[str, Any]  # a JSON object read from disk, not validated
+URL = re.compile(r"([a-z][a-z0-9+.-]+):/+(.*)")  # `Path` leaves one of its slashes
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A user's path or `file://` URL, with `~` expanded. Refuses other URLs, which would become folders."""
+    if not (url := URL.fullmatch(os.fspath(path))) or os.path.exists(path):
+        return Path(path).expanduser()
+    if url[1] == "file":
+        return Path("/", unquote(url[2]))
+    raise ConfigError(
+        f"{url[1]}://{url[2]} is a URL, and marl reads and writes only folders of this machine. Give a local "
+        "path or a mounted bucket, and copy the files with your storage's own tool."
+    )
+
+
+def checkpoint_path(source: Any) -> Path:
+    """The local folder of a path, or of Tune's Result or Checkpoint. One in cloud storage is downloaded."""
+    source = getattr(source, "checkpoint", source)
+    if hasattr(source, "filesystem") and source.filesystem.type_name != "local":
+        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="marl-"), ignore_errors=True)
+        return Path(source.to_directory(folder))
+    return local_path(getattr(source, "path", source))
 
 
 def cache_folder() -> Path:
     """Where marl keeps files that it can make again. The folder may not exist yet."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "marl"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "marl")
 
 
 def replace_file(path: Path, text: str) -> None:

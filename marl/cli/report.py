@@ -18,6 +18,6 @@ def report(
     from marl.reports.writing import write_report
 
     with exit_status():
-        count, extras = write_report(folders, out.expanduser())
+        count, extras = write_report(folders, out)
     runs = f"{count} runs" if count > 1 else f"{count} run"
     print(f"Wrote {out}, covering {runs}. The PDF figures and CSV tables are in {extras}.")

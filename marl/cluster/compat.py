@@ -4,7 +4,9 @@ The classes are mixins for subclasses of RLlib's, so that this module loads neit
 imported inside functions, since importing it calls `hook_into_tune`.
 """
 
+import math
 import os
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,9 +15,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import ray
-from ray._common.utils import get_system_memory
 from ray._private import ray_constants, worker
-from ray._private.utils import get_used_memory
 from ray.job_config import JobConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -25,7 +25,7 @@ else:
     Mixin = object
 
 TuneDict = dict[str, Any]  # a config or an experiment, as Tune holds it
-_print_worker_lines, _ensure_token = worker.print_to_stdstream, worker.ensure_token_if_auth_enabled
+_print_worker_lines = worker.print_to_stdstream
 
 
 def in_worker() -> bool:
@@ -37,11 +37,6 @@ def gpus_of_workers_node() -> list[str]:
     """In a worker, the CUDA_VISIBLE_DEVICES with which its node was started, if any."""
     known = worker.global_worker.original_visible_accelerator_ids if in_worker() else {}
     return list(known.get("GPU") or [])
-
-
-def memory_share_used() -> float:
-    """The fraction of this node's memory that is in use, as Ray's memory monitor measures it."""
-    return get_used_memory() / get_system_memory()
 
 
 def job_importing_from(folders: list[str]) -> JobConfig:
@@ -57,6 +52,7 @@ def loopback_only() -> Iterator[None]:
     is patched too. The API server is disabled because it starts even without a dashboard, and queries cloud
     metadata addresses.
     """
+    _ensure_token()
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     # Otherwise a worker with no GPU share can see every GPU.
     variables["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "1"
@@ -66,19 +62,21 @@ def loopback_only() -> Iterator[None]:
         mock.patch.dict(os.environ, variables),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch.object(worker, "ensure_token_if_auth_enabled", _ensure_token_quietly),
     ):
         yield
 
 
-def _ensure_token_quietly(*arguments: Any, **options: Any) -> None:
-    """Hides the message that Ray's C++ code prints when it creates a user's first auth token."""
+def _ensure_token() -> None:
+    """Gives this process an auth token, without the message that Ray's C++ code prints as it creates one."""
     with open(os.devnull, "w") as nowhere, ExitStack() as undo:
         for stream in (1, 2):
             undo.callback(os.close, kept := os.dup(stream))
             undo.callback(os.dup2, kept, stream)
             os.dup2(nowhere.fileno(), stream)
-        _ensure_token(*arguments, **options)
+        try:
+            worker.ensure_token_if_auth_enabled()
+        except RuntimeError:  # Ray cannot save one in the home folder. Its processes inherit this one.
+            os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 
 
 def few_connection_tries() -> AbstractContextManager[object]:
@@ -205,7 +203,11 @@ class TrialInternals(Mixin):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # Without a cluster, Tune would look up a route to a public address to find this machine's IP.
-        with mock.patch("ray.util.get_node_ip_address", _node_address):
+        with (
+            mock.patch("ray.util.get_node_ip_address", _node_address),
+            # After a slow start Tune would advise `reuse_actors`, which these classes do not support.
+            mock.patch("ray.tune.trainable.trainable.SETUP_TIME_THRESHOLD", math.inf),
+        ):
             super().__init__(*arguments, **options)
 
     def _trial_folder(self) -> Path | None:
@@ -213,6 +215,9 @@ class TrialInternals(Mixin):
         storage = self._storage
         is_local = storage and storage.storage_filesystem.type_name == "local"
         return Path(storage.trial_fs_path) if is_local and os.path.isdir(storage.trial_fs_path) else None
+
+    def _has_remote_storage(self) -> bool:
+        return bool(self._storage) and self._storage.storage_filesystem.type_name != "local"
 
     def _results_folder(self) -> Path:
         return self._trial_folder() or Path(self.logdir)

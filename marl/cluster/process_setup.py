@@ -4,6 +4,7 @@ Ray is imported inside functions, since a run in one process does without it.
 """
 
 import gc
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from marl.devices.assignment import DeviceAssignment
 from marl.devices.cuda import counted_first, prepare_determinism
 from marl.devices.plan import Plan
 from marl.errors import PlacementError
+from marl.files import Json
 from marl.perception.threads import threads_held_to
 
 if TYPE_CHECKING:
@@ -80,6 +82,22 @@ def in_worker() -> bool:
     from marl.cluster import compat
 
     return compat.in_worker()
+
+
+def submitted_runtime_env() -> Json | None:
+    """The runtime env of the `ray job submit` that started this process, or None if there was none."""
+    job = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    return json.loads(job).get("runtime_env") or {} if job else None
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster to join: the one at `address`, or else the one to which this job was submitted."""
+    return address or (os.environ.get("RAY_ADDRESS") if submitted_runtime_env() is not None else None)
+
+
+def sends_files(address: str | None) -> bool:
+    """Whether marl sends the user's files to a cluster. A job with a working folder has done so itself."""
+    return bool(cluster_address(address)) and "working_dir" not in (submitted_runtime_env() or {})
 
 
 def launch_folders() -> tuple[str, list[str]]:

@@ -3,7 +3,9 @@
 import atexit
 import faulthandler
 import logging
+import math
 import os
+import shutil
 import signal
 import threading
 import time
@@ -16,11 +18,13 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from marl.cluster import compat, ray_logging, shipping
+from marl.cluster.process_setup import cluster_address, sends_files, submitted_runtime_env
 from marl.cluster.shipping import Folders, Manifest
 from marl.config.settings import Settings
 from marl.devices.assignment import showing, visible_at_launch
+from marl.devices.cgroups import memory_share_used
 from marl.devices.cuda import gpu_order, use_pci_order
-from marl.devices.inventory import Inventory, Node, named_gpus, take_stock
+from marl.devices.inventory import Inventory, Node, named_gpus, take_stock, warn_once
 from marl.devices.plan import Plan, make_plan
 from marl.errors import ConfigError, PlacementError
 from marl.processes.child_tracker import ChildTracker
@@ -30,6 +34,8 @@ logger = logging.getLogger("marl")
 MEMORY_MARGIN = 0.07
 DELETE_WAIT_S = 20  # for a worker to start on each node
 BUSY_WAIT_S = 10  # for the actors of an algorithm that was just stopped to free their shares
+LONGEST_TEMP_FOLDER = 39  # bytes: Ray adds 68 for its sockets, whose paths may have 107
+ONLY_LIVE_NODES = "Only nodes that are up count. On a cluster that autoscales, raise its minimum of workers."
 PINS_UNDER_TUNE = (
     "devices.runners pins GPUs, but under Tune Ray must choose them, since trials run side by side. "
     "Remove devices.runners, and limit the GPUs with CUDA_VISIBLE_DEVICES."
@@ -58,22 +64,29 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
     Call this before Tune does: its bare `ray.init()` listens on the network, joins any cluster that it finds,
     and knows nothing of simulated GPUs.
     """
+    address = cluster_address(address)
     if _is_ours() and not _Ours.users and (address or _Ours.inventory != _machine(simulated_gpus)):
         compat.shut_down_keeping_registry()  # it was started earlier, with different GPUs
     if ray.is_initialized():
         _check_sent(folders)
         return
     if address:
-        _join_with_files(address, folders)
+        if sends_files(address):
+            _join_with_files(address, folders)
+        else:
+            _join(address, {})
+            _check_sent(folders)
         return
     level = ray_logging.silence()
     machine = _machine(simulated_gpus)
     if machine.gpus:  # for workers in which a user's module starts CUDA as it is imported
         use_pci_order()
+    shared_bytes = shutil.disk_usage("/dev/shm").free
     # Ray misreads values such as -1, so it gets the list as CUDA understands it.
     with (
         showing(",".join(gpu.id for gpu in machine.gpus)),
         compat.loopback_only(),
+        mock.patch.dict(os.environ, RAY_TMPDIR=_temp_folder()),
         _initialising(),
         _own_processes(),
     ):
@@ -86,6 +99,11 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
             logging_level=level,
         )
     _Ours.node_id, _Ours.inventory = ray.get_runtime_context().get_node_id(), machine
+    if shared_bytes < (needed := ray.cluster_resources()["object_store_memory"]):
+        logger.warning(
+            f"/dev/shm has only {shared_bytes / 1e9:.2f} GB free, so Ray passes samples and weights through "
+            f"the disk, which is slower. In Docker, pass --shm-size={math.ceil(needed / 2**30)}g."
+        )
 
 
 @contextmanager
@@ -119,16 +137,36 @@ def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
     elif not settings.needs_cluster:
         yield make_plan(request, _machine(settings.simulated_gpus))
     else:
-        if not ray.is_initialized() and not settings.address:
+        if not ray.is_initialized() and not cluster_address(settings.address):
             make_plan(request, _machine(settings.simulated_gpus))
         connect(settings.address, settings.simulated_gpus, folders)
-        plan = make_plan(request, take_cluster_stock(settings.simulated_gpus))
+        plan = plan_on_cluster(settings)
         _wait_until_free(plan)
         _Ours.users += 1
         try:
             yield plan
         finally:
             _Ours.users -= 1
+
+
+def plan_on_cluster(settings: Settings) -> Plan:
+    """The plan on the running Ray, for a trainer that is this process and so cannot move to another node."""
+    request, inventory = settings.request(), take_cluster_stock(settings.simulated_gpus)
+    try:
+        plan = make_plan(request, inventory)
+    except PlacementError as error:
+        if not _is_ours():
+            error.add_note(ONLY_LIVE_NODES)
+        raise
+    if (share := plan.processes[0].demand.gpus) > len(inventory.nodes[0].gpus):
+        raise PlacementError(
+            f"The trainer needs a GPU share of {share:g} on the node where it was launched, which has "
+            f"{len(inventory.nodes[0].gpus)} GPUs. Set num_learners and num_env_runners to at least 1, so "
+            "that both run on other nodes, or launch on a node with GPUs."
+        )
+    if request.auto and not inventory.gpus and not _is_ours():
+        warn_once(f"The cluster has no GPU, so the runners use the CPU. {ONLY_LIVE_NODES}")
+    return plan
 
 
 def take_cluster_stock(simulated_gpus: int) -> Inventory:
@@ -157,12 +195,23 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
     return Inventory(tuple(nodes), source)
 
 
-def _join(address: str, runtime_env: dict[str, object]) -> None:
+def _join(address: str, files: dict[str, object]) -> None:
     level = ray_logging.silence()
+    # Ray refuses a job that sets a variable twice.
+    jobs_own = (submitted_runtime_env() or {}).get("env_vars", {})
+    runtime_env = {
+        "env_vars": {key: value for key, value in gpu_order().items() if key not in jobs_own}
+    } | files
     try:
         with showing(visible_at_launch()), _initialising(), compat.few_connection_tries():
             ray.init(address=address, logging_level=level, runtime_env=runtime_env)
-    except (ConnectionError, RuntimeError) as error:
+    except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+        if "token" in str(error).lower():
+            raise PlacementError(
+                f"address: joining {address!r} needs that cluster's auth token, and this machine has none or "
+                "another. Run `ray get-auth-token` on the head node, and copy it to ~/.ray/auth_token "
+                "here, or into RAY_AUTH_TOKEN. If the cluster has RAY_AUTH_MODE=disabled, set that too."
+            ) from None
         cause = str(error).strip().splitlines()[-1]
         raise PlacementError(f"address: found no Ray cluster at {address!r}. {cause}") from None
 
@@ -170,7 +219,7 @@ def _join(address: str, runtime_env: dict[str, object]) -> None:
 def _join_with_files(address: str, folders: Folders) -> None:
     with folders.packed() as copy:
         manifest, hook = shipping.read_manifest(copy), f"{shipping.__name__}.link_own_files"
-        _join(address, {"working_dir": copy, "env_vars": gpu_order(), "worker_process_setup_hook": hook})
+        _join(address, {"working_dir": copy, "worker_process_setup_hook": hook})
     _Joined.job, _Joined.manifest, _Joined.named = _job(), manifest, frozenset(folders.named)
     logger.warning("Sent to the cluster: %s", manifest["summary"])
     atexit.unregister(_delete_copies)
@@ -188,6 +237,8 @@ def _check_sent(folders: Folders) -> None:
         return
     if missing := sorted(set(folders.named) - (_Joined.named if sent() else set())):
         cure = "Name them all from the start" if sent() else "Put them in the runtime_env of your ray.init"
+        if not sent() and submitted_runtime_env():
+            cure = "Remove ship_files, and keep them in the --working-dir of `ray job submit`"
         raise ConfigError(
             f"ship_files: {', '.join(missing)} cannot be sent, since this process has joined its cluster "
             f"already. {cure}."
@@ -204,6 +255,19 @@ def _delete_copies() -> None:
         places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
         calls = [delete.options(scheduling_strategy=place).remote(manifest["id"]) for place in places]
         ray.wait(calls, num_returns=len(calls), timeout=DELETE_WAIT_S)
+
+
+def _temp_folder() -> str:
+    """The folder under which our own Ray keeps its sockets and logs."""
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    if len(os.fsencode(folder)) <= LONGEST_TEMP_FOLDER:
+        return folder
+    if os.environ.get("RAY_TMPDIR") or not os.access("/tmp", os.W_OK):
+        raise ConfigError(
+            f"Ray cannot keep its sockets in {folder}, whose path is too long. Set RAY_TMPDIR to a folder "
+            f"whose path has at most {LONGEST_TEMP_FOLDER} characters."
+        )
+    return "/tmp"
 
 
 def _machine(simulated_gpus: int) -> Inventory:
@@ -240,7 +304,7 @@ def _wait_until_free(plan: Plan) -> None:
 def node_is_full() -> bool:
     """Whether the node's memory use is close to the level at which Ray starts killing workers."""
     threshold = float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112 (Ray's own name)
-    return compat.memory_share_used() > threshold - MEMORY_MARGIN
+    return memory_share_used() > threshold - MEMORY_MARGIN
 
 
 @contextmanager

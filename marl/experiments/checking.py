@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from marl.cluster.process_setup import cluster_address
 from marl.config.experiment import Experiment
 from marl.envs import video
 from marl.envs.checker import Findings
@@ -17,6 +18,7 @@ from marl.errors import ConfigError
 from marl.experiments.launching import running, running_briefly
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_LEARNERS
+from marl.files import local_path
 
 if TYPE_CHECKING:
     from marl.training.perception import PerceptionReport
@@ -29,8 +31,9 @@ def check_env(experiment: Experiment) -> tuple[str, Findings, "PerceptionReport 
     """
     plan_experiment(experiment)
     settings, pins = experiment.settings, experiment.settings.devices.runners
+    on_cluster = bool(cluster_address(settings.address))
     one_runner = {
-        "num_env_runners": min(settings.num_env_runners, 1) if settings.address else 0,  # Ray only if needed
+        "num_env_runners": min(settings.num_env_runners, 1) if on_cluster else 0,  # Ray only if needed
         "devices": settings.devices.model_copy(update={"runners": None if pins is None else pins[:1]}),
         "env_stepping": settings.stepping,
         "sampling": "lockstep",
@@ -91,7 +94,7 @@ def _quiet() -> Iterator[None]:
 
 def save_picture(picture: object, path: Path) -> None:
     """Writes what the env drew, or what its vision model was given, as a PNG."""
-    content, path = video.packed(picture), path.expanduser()
+    content, path = video.packed(picture), local_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -18,7 +18,7 @@ from marl.envs.specs.preprocessing import raw_team
 from marl.errors import ConfigError, MarlError
 from marl.experiments.onnx_splicing import opset_for, spliced
 from marl.experiments.raw_inputs import WithRawInputs, differs_from_raw
-from marl.files import Json, replacing
+from marl.files import Json, local_path, replacing
 from marl.perception.formats import Onnx
 from marl.perception.model import core_of
 from marl.processes.events import cause_of
@@ -33,6 +33,7 @@ def export_policy(
     run: Path, out: Path, encoder: str | None = None, actor: str | None = None, perception: str | None = None
 ) -> Json:
     """Writes a run's policy to `out`, and returns the description that is stored in it."""
+    out = local_path(out)
     if (kind := out.suffix.lower()) not in (".onnx", ".pt2"):
         raise ConfigError(f"--out {out.name} must end in .onnx, or in .pt2 for torch.export.")
     if kind == ".onnx" and not importlib.util.find_spec("onnxscript"):

@@ -3,6 +3,7 @@
 import os
 
 from marl.algorithms.replay import check_memory
+from marl.cluster.process_setup import cluster_address, sends_files
 from marl.cluster.shipping import Folders, Shipment
 from marl.config.algorithm_settings import ReplaySettings
 from marl.config.experiment import Experiment
@@ -14,17 +15,17 @@ from marl.errors import ConfigError
 SMALLEST_ROW_BYTES = 32  # of any env's replay; only a running env tells the true size
 
 
-def plan_experiment(experiment: Experiment) -> Plan:
+def plan_experiment(experiment: Experiment, under_tune: bool = False) -> Plan:
     """Where each process would run. Refuses an experiment or a `pretrain` stage that does not fit."""
-    return _plan(experiment, folders_of(experiment))
+    return _plan(experiment, folders_of(experiment), under_tune)
 
 
 def preview(experiment: Experiment) -> tuple[Plan, Shipment | None]:
     """The plan, and what a launch would send to its cluster, if it has one. Nothing is sent."""
     stages = [stage.settings for stage in (experiment, experiment.pretraining) if stage]
-    joins = any(each.address and each.needs_cluster for each in stages)
+    joins = any(sends_files(each.address) and each.needs_cluster for each in stages)
     shipment = folders_of(experiment).shipment() if joins else None
-    return _plan(experiment, None), shipment
+    return _plan(experiment, None, under_tune=experiment.run.sweep is not None), shipment
 
 
 def folders_of(experiment: Experiment) -> Folders:
@@ -35,27 +36,30 @@ def folders_of(experiment: Experiment) -> Folders:
     return folders
 
 
-def _plan(experiment: Experiment, folders: Folders | None) -> Plan:
+def _plan(experiment: Experiment, folders: Folders | None, under_tune: bool) -> Plan:
     """Makes the plan. With `folders` it joins any cluster and sends them; without, it only looks."""
     if experiment.pretraining:
-        _plan(experiment.pretraining, folders)
+        _plan(experiment.pretraining, folders, under_tune)
     settings = experiment.settings
-    if isinstance(settings, ReplaySettings) and not settings.address:
+    address = cluster_address(settings.address)
+    if isinstance(settings, ReplaySettings) and not address:
         check_memory(settings, [SMALLEST_ROW_BYTES])
-    if settings.address and settings.needs_cluster:
+    if address and settings.needs_cluster:
         from marl.cluster import startup  # Ray is slow to load, and only a cluster needs it
 
         if folders:
-            startup.connect(settings.address, settings.simulated_gpus, folders)
-        with startup.visiting(settings.address):
-            return make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
+            startup.connect(address, settings.simulated_gpus, folders)
+        with startup.visiting(address):
+            if under_tune:  # which may put the trainer on any node
+                return make_plan(settings.request(), startup.take_cluster_stock(settings.simulated_gpus))
+            return startup.plan_on_cluster(settings)
     return make_plan(settings.request(), take_stock(visible_at_launch(), settings.simulated_gpus))
 
 
 def replay_caution(experiment: Experiment) -> str:
     """A warning if the replay's memory limit is too high to protect this machine, or else empty."""
     settings = experiment.settings
-    if isinstance(settings, ReplaySettings) and not settings.address:
+    if isinstance(settings, ReplaySettings) and not cluster_address(settings.address):
         try:
             check_memory(settings, [2**40])
         except ConfigError as error:

@@ -7,14 +7,14 @@ from pathlib import Path
 from PIL import Image
 
 from marl.errors import ConfigError, MarlError
-from marl.files import replacing
+from marl.files import local_path, replacing
 
 FRAMES_PER_S = 10
 
 
 def check_path(path: Path) -> Path:
     """The video's absolute path. Refuses a bad one before anything is played."""
-    path = path.expanduser().absolute()
+    path = local_path(path).absolute()
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video {path.name} must end in .mp4 or .gif.")
     if path.is_dir() or not path.parent.is_dir():

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from marl.devices.inventory import usable_cpus
 from marl.errors import ConfigError
-from marl.files import replacing
+from marl.files import local_path, replacing
 from marl.reports import figures, statistics
 from marl.reports.reading import Run, Variant, find_runs, gather
 
@@ -31,6 +31,7 @@ Rows = Iterable[Sequence[object]]  # of a CSV file, its header first
 
 def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     """Writes the page at `out`. Returns the number of runs, and the folder of PDFs and CSVs."""
+    out = local_path(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out {out.name} must end in .html.")
     runs = find_runs(folders)

@@ -24,6 +24,7 @@ from marl.cluster.process_setup import folders_of
 from marl.config.own_code import importable_name, named_code
 from marl.devices.report import Placement
 from marl.errors import ConfigError
+from marl.files import local_path
 from marl.rllib import old_results
 from marl.rllib.config import TeamConfig
 from marl.rllib.custom_results import logged_by_callbacks
@@ -112,6 +113,11 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
                 values = script_parts(config, self.source) | named_code(settings.to_json())
                 values = checkpoint.plain(values | {"import_folders": config._import_folders})
                 self._trial = TrialFolder(folder, self.trial_id, trainer, values, config._working_dir)
+            elif self._has_remote_storage():
+                logger.warning(
+                    "Tune's storage is not a local folder, so this trial has no run folder, and only the "
+                    "checkpoints that Tune saves. Set checkpoint_frequency in tune.CheckpointConfig."
+                )
             self._call_back("on_algorithm_init", metrics_logger=self.metrics)
             undo.pop_all()
 
@@ -215,7 +221,7 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
 
     def save_to_path(self, path: str | Path | None = None) -> str:
         """Writes a checkpoint, and returns its folder."""
-        return self.trainer.save_to_path(path)
+        return self.trainer.save_to_path(path and local_path(path))
 
     def restore_from_path(self, path: Saved) -> None:
         """Continues training from a checkpoint."""

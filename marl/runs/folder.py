@@ -16,7 +16,7 @@ from marl.config import files
 from marl.config.layers import algorithm_of
 from marl.config.migrations import upgrade_settings
 from marl.errors import ConfigError
-from marl.files import LineFile, flush, replace_file
+from marl.files import LineFile, flush, local_path, replace_file
 from marl.runs.metrics_log import MetricsLog, to_json
 from marl.runs.ranking import Basis, leaders
 from marl.schema.secret_store import hidden
@@ -49,7 +49,7 @@ class RunFolder:
     @classmethod
     def create(cls, experiment: Values, out: Path) -> Self:
         """A new run folder. Refuses one that holds anything."""
-        path = out.expanduser().absolute()
+        path = local_path(out).absolute()
         try:
             folder = cls(path, made=not path.exists())
             path.mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> Self:
         """An existing run folder. Refuses one that another process is writing."""
-        folder = cls(path.expanduser().absolute(), made=False)
+        folder = cls(local_path(path).absolute(), made=False)
         read_marker(folder.path)
         try:
             folder._lock = lock(folder.path)
@@ -143,7 +143,7 @@ class RunFolder:
 
     def discard(self) -> None:
         """Deletes the files of a run that was refused, so that the same command can be given again."""
-        self.metrics.close()
+        self.close()  # NFS keeps a deleted file while it is open, and its folder cannot be removed
         for entry in self.path.iterdir():
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)

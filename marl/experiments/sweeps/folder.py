@@ -14,7 +14,7 @@ from marl.config.layers import algorithm_of, nested
 from marl.config.migrations import first_sweep_format, upgrade_sweep, upgrade_trial
 from marl.config.run_settings import Sweep
 from marl.errors import ConfigError
-from marl.files import Json, replace_file
+from marl.files import Json, local_path, replace_file
 from marl.runs.folder import enter_working_folder, lock, marker, read_marker
 from marl.schema.secret_store import hidden, revealed
 from marl.schema.secrets import PLACEHOLDER
@@ -51,7 +51,7 @@ class SweepFolder:
     """A sweep and its trials. Nothing is written before `claim`. One stored at `path` is resumed."""
 
     def __init__(self, path: Path, experiment: Experiment) -> None:
-        self.path, self.experiment = path.expanduser().absolute(), experiment
+        self.path, self.experiment = local_path(path).absolute(), experiment
         self.sweep, self.trials = experiment.run.sweep or Sweep(), list[Trial]()
         self._first_format = FORMAT  # new trials get this format's defaults, to match the old ones
         if (self.path / FILE).exists():

@@ -188,7 +188,7 @@ def _bundles(folder: SweepFolder, changes: Values) -> tune.PlacementGroupFactory
     own, shared = experiment.settings, folder.experiment.settings
     if (own.address, own.simulated_gpus) != (shared.address, shared.simulated_gpus):
         raise ConfigError("A sweep's trials share one Ray, so `address` and `simulated_gpus` cannot vary.")
-    plan_experiment(experiment)
+    plan_experiment(experiment, under_tune=True)
     bundles, stage = trial_bundles(own, "PACK"), experiment.pretraining
     if stage and trial_bundles(stage.settings, "PACK") != bundles:
         raise ConfigError(
