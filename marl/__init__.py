@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from marl.lazy import after_import, lazy_exports
+from marl.lazy import after_import, lazy_exports, listing
 from marl.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from marl.experiments.policy import load_policy
     from marl.perception.loading import load_model
     from marl.rllib.stock.algorithm import stock_config
+    from marl.scripting import Run, train
     from marl.simulators.process import Simulator
 
 __all__ = [
+    "Run",
     "Simulator",
     "context",
     "load_model",
@@ -22,7 +24,9 @@ __all__ = [
     "register_algorithm",
     "register_env",
     "stock_config",
+    "train",
 ]
+__dir__ = listing(__name__, "algorithms", "envs", "errors", "simulators")
 
 __getattr__ = lazy_exports(
     __name__,
@@ -33,10 +37,12 @@ __getattr__ = lazy_exports(
         "experiments.policy": ["load_policy"],
         "perception.loading": ["load_model"],
         "rllib.stock.algorithm": ["stock_config"],
+        "scripting": ["Run", "train"],
         "simulators.process": ["Simulator"],
     },
 )
 
 after_import("ray.tune", "marl.rllib.tune_hooks")
 after_import("ray.rllib.utils.framework", "marl.rllib.without_jax")
+after_import("ray.rllib.algorithms.algorithm", "marl.rllib.saved_algorithms")
 after_import("numba", "marl.numba_cache")

@@ -26,6 +26,12 @@ def lazy_exports(package: str, modules: dict[str, list[str]]) -> Callable[[str],
     return attribute
 
 
+def listing(package: str, *subpackages: str) -> Callable[[], list[str]]:
+    """A module `__dir__` that lists `__all__`, the subpackages and the dunders, without importing any."""
+    module = sys.modules[package]
+    return lambda: [*module.__all__, *subpackages, *(name for name in vars(module) if name.startswith("__"))]
+
+
 def after_import(module: str, plugin: str) -> None:
     """Calls `plugin.install()` right after `module` is imported, or now if it already has been."""
 

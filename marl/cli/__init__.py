@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from marl import activity
 from marl.cli.check import check, check_gpu
 from marl.cli.eval import evaluate
 from marl.cli.exits import FAILED, end_despite_threads
@@ -34,7 +35,11 @@ def main() -> None:
     arguments, sys.argv[1:], status = sys.argv[1:], [], FAILED  # an env may parse the command line too
     faulthandler.enable(2)
     try:
-        app(arguments, prog_name="marl")
+        # The other commands print a result, which a script may read.
+        with activity.announcing(
+            "stdout" if arguments[:1] in (["train"], ["resume"], ["sweep"]) else "stderr"
+        ):
+            app(arguments, prog_name="marl")
     except SystemExit as error:
         status = error.code if isinstance(error.code, int) else int(bool(error.code))
         raise

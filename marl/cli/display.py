@@ -1,11 +1,13 @@
 """Formats placements and evaluation scores as plain text."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Literal
 
 from marl.devices.report import Placement
-from marl.runs.results import Interval, Match, MetricsRow, Score, Scores, caution_of
+from marl.runs.results import CrossPlay, Interval, Match, MetricsRow, Score, Scores, caution_of
 
 # Reported by running processes, but absent from a plan.
 COUNTED: tuple[Literal["simulators", "models"], ...] = ("simulators", "models")
@@ -80,6 +82,29 @@ def match_text(match: Match) -> str:
         f"\nAs {group}, {said}." for group, seat in match["seats"].items() if (said := caution_of(seat))
     ]
     return f"{text}\n{table(rows)}{warning if alike else ''}{''.join(cautions)}"
+
+
+def cross_play_text(found: CrossPlay) -> str:
+    """A table of each pair of runs' return as one team, and the means with the same and with other runs."""
+    count, cells = len(found["table"]), found["table"]
+    rows: list[list[object]] = [["", *range(1, count + 1)]]
+    rows += [[place, *(_interval(each["interval"]) for each in row)] for place, row in enumerate(cells, 1)]
+    pairs = list(itertools.product(range(count), repeat=2))
+    same, mixed = (
+        fmean(cells[r][c]["episode_return"] for r, c in pairs if (r == c) == own) for own in (True, False)
+    )
+    lines = [
+        f"Mean returns over {found['episodes']} unseen episodes, with 95% intervals. The row's run plays "
+        f"{', '.join(found['row_agents'])}, and the column's {', '.join(found['column_agents'])}:",
+        table(rows),
+        *(
+            f"{n}: {name} ({way})"
+            for n, (name, way) in enumerate(zip(found["checkpoints"], found["acting"], strict=True), 1)
+        ),
+        f"With its own teammates: {number(same)}. With another run's: {number(mixed)}.",
+        *(f"Of runs {r + 1} and {c + 1}, {said}." for r, c in pairs if (said := caution_of(cells[r][c]))),
+    ]
+    return "\n".join(lines)
 
 
 def figures_of(score: Score | MetricsRow) -> dict[str, float]:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 from rich.console import Console
@@ -13,10 +14,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from marl import activity
 from marl.cli.display import figures_of, number, placement_text, scores_text, table
+from marl.config.experiment import Experiment
 from marl.devices.report import Placement
+from marl.experiments import training
+from marl.experiments.resuming import Resumption
 from marl.experiments.sweeps.folder import Trial
 from marl.experiments.training import Display
+from marl.runs.folder import RunFolder
 from marl.runs.results import MetricsRow, Scores
 
 EVERY_S = 5  # seconds between progress lines
@@ -43,10 +49,12 @@ class Screen(Display):
             self._live = Live(console=self._console, auto_refresh=False)
             self._live.start()
         self._live.update(grid, refresh=True)
+        activity.shown()
 
     def say(self, text: str) -> None:
         self.close()
         print(text, flush=True)
+        activity.shown()
 
     def close(self) -> None:
         """Ends the live table, and leaves it on the screen."""
@@ -67,8 +75,10 @@ class Progress(Screen):
     def started(self, placement: Placement, team: str) -> None:
         self._earlier.clear()
         self.say(f"{placement_text(placement)}\nGroups: {team}")
+        activity.begin("Running the first iteration")
 
     def progressed(self, row: MetricsRow) -> None:
+        activity.begin(f"Training on from {row['env_steps']:,} steps")
         due = "evaluation" in row or time.monotonic() - self._shown_at >= EVERY_S
         if due:
             self._shown_at = time.monotonic()
@@ -94,6 +104,7 @@ class Progress(Screen):
             cells, self._held = _cells(self._held), None
             pace = f"{cells.pop('seconds'):>6} s  {cells.pop('steps'):>10} steps  {cells.pop('steps/s'):>6}/s"
             print(pace, *(f"{name} {cell}" for name, cell in cells.items()), sep="  ", flush=True)
+            activity.shown()
 
 
 class SweepProgress(Screen):
@@ -109,6 +120,9 @@ class SweepProgress(Screen):
         if self._statuses is None:
             self.say(f"Writing the sweep to {self.quoted_path}")
             self._statuses = {trial.name: trial.status for trial in trials}
+        running = [f"{each.name} at {each.env_steps:,} steps" for each in trials if each.status == "running"]
+        over = f"{sum(each.is_over for each in trials)} of {len(trials)} trials are over"
+        activity.begin(f"{over}. Running: {', '.join(running[:LIVE_ROWS])}" if running else over)
         if self.is_live:
             busiest = sorted(trials, key=lambda trial: (trial.status != "running", trial.status == "waiting"))
             statuses = Counter(trial.status for trial in trials)
@@ -138,6 +152,22 @@ class SweepProgress(Screen):
             rows.append([point, number(means[point]), len(by_point[point]), early])
         found = table(rows) if means else f"No trial reported {self._metric!r}. See sweep.metric."
         self.say(f"{found}\nFor curves and intervals: marl report {self.quoted_path}")
+
+
+def train_showing_progress(
+    folder: RunFolder,
+    checked: Experiment,
+    resumption: Resumption | None = None,
+    around: AbstractContextManager[object] | None = None,
+) -> None:
+    """Trains into an open run folder, inside the context `around`, and prints the progress."""
+    endless = ", until Ctrl-C (there is no `stop`)" if checked.run.stop.never else ""
+    with closing(Progress(plain=checked.settings.local)) as progress:
+        progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
+        activity.begin("Starting the runners and their envs")
+        with training.noting_failure(folder, resumed=resumption is not None), around or nullcontext():
+            training.train(checked, folder, progress, resumption)
+        progress.say(f"Done. The run is in {folder.path}")
 
 
 def _cells(row: MetricsRow) -> dict[str, str]:

@@ -36,14 +36,7 @@ def train(
 
 def train_into(folder: "RunFolder", checked: "Experiment", resumption: "Resumption | None" = None) -> None:
     """Trains into an open run folder, shows the progress, and closes the folder."""
-    from marl.cli.progress import Progress
-    from marl.experiments import training
+    from marl.cli.progress import train_showing_progress
 
-    local = checked.settings.local
-    endless = ", until Ctrl-C (there is no `stop`)" if checked.run.stop.never else ""
-    with exit_status(unwrapped=local, logged=True), closing(folder), closing(Progress(local)) as progress:
-        progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
-        crashes = folder.path / "logs/crash.log"
-        with training.noting_failure(folder, resumed=resumption is not None), logging_crashes(crashes):
-            training.train(checked, folder, progress, resumption)
-        progress.say(f"Done. The run is in {folder.path}")
+    with exit_status(unwrapped=checked.settings.local, logged=True), closing(folder):
+        train_showing_progress(folder, checked, resumption, logging_crashes(folder.path / "logs/crash.log"))

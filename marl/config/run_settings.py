@@ -134,6 +134,9 @@ class RunSettings(CheckpointSettings):
     final_evaluation_episodes: kinds.Count = setting(
         0, "Held-out episodes on which the final policy and the env's baselines are scored."
     )
+    video_every_env_steps: kinds.PositiveCount | None = setting(
+        None, "Env steps between [videos of the policy](runs.md#watching-a-run)."
+    )
     start_from: str | None = setting(
         None, "A run, a checkpoint or a preset's policy, whose weights start the training."
     )

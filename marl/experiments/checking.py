@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from marl import activity
 from marl.cluster.process_setup import cluster_address
 from marl.config.experiment import Experiment
 from marl.envs import video
@@ -22,6 +23,8 @@ from marl.files import local_path
 
 if TYPE_CHECKING:
     from marl.training.perception import PerceptionReport
+
+THREADS = "`env_stepping: threads`"
 
 
 def check_env(experiment: Experiment) -> tuple[str, Findings, "PerceptionReport | None"]:
@@ -40,19 +43,24 @@ def check_env(experiment: Experiment) -> tuple[str, Findings, "PerceptionReport 
         "max_weights_lag": None,
     }
     settings = settings.model_copy(update=NO_LEARNERS | one_runner)
+    activity.begin("Trying the env in a process of its own")
     probe, warnings = _probe(replace(experiment, settings=settings)), []
     if probe and probe.conflict and settings.stepping != "processes":
         warnings = [
             "As it is set up, two envs in a runner would spoil each other. Set `env_stepping: processes`."
         ]
         settings = settings.model_copy(update={"env_stepping": "processes"})
+    activity.begin("Starting the envs")
     with running_briefly(replace(experiment, settings=settings)) as trainer:
+        activity.begin("Playing the env with random actions")
         (findings,) = trainer.runners.each(methodcaller("examine"))
         findings.warnings[:0] = warnings
         if settings.env_python:
             findings.stepping = "`env_stepping: processes`, since it runs on another interpreter."
         elif probe:
             findings.stepping = probe.advice()
+        if findings.stepping and THREADS not in findings.stepping:  # the probe knows what threads would spoil
+            findings.warnings = [each for each in findings.warnings if THREADS not in each]
         (seen,) = trainer.runners.each(methodcaller("perception_report"))
         return trainer.team.describe(), findings, seen
 

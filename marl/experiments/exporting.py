@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from marl import activity
 from marl.algorithms.nn.exported import ExportedTeam
 from marl.algorithms.restoring import restore_actor
 from marl.envs.specs.preprocessing import raw_team
@@ -24,6 +25,7 @@ from marl.perception.model import core_of
 from marl.processes.events import cause_of
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.perception import saved_model
+from marl.runs.results import unquoted
 from marl.version import __version__
 
 FORMAT, RAW_INPUTS_FORMAT = 1, 2  # the second only where observations are resized, perceived or stacked
@@ -38,6 +40,7 @@ def export_policy(
         raise ConfigError(f"--out {out.name} must end in .onnx, or in .pt2 for torch.export.")
     if kind == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise ConfigError("ONNX needs onnxscript. Run: pip install 'marl-sim[export]'")
+    activity.begin("Exporting the policy")
     saved = Checkpoint(run)
     if encoder or actor or perception:
         sys.path.append(os.getcwd())
@@ -60,7 +63,7 @@ def export_policy(
     about: Json = {
         "format": FORMAT if isinstance(module, ExportedTeam) else RAW_INPUTS_FORMAT,
         "marl": __version__,
-        "agents": [agent.to_json() for agent in raw.agents],
+        "agents": [agent.to_json() | {"name": unquoted(agent.name)} for agent in raw.agents],
         "inputs": _kinds(inputs, is_fixed),
         "outputs": _kinds(outputs, is_fixed),
     }

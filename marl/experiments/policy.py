@@ -1,23 +1,30 @@
 """A trained policy, which needs no Ray, no simulator and no GPU."""
 
+import functools
 import os
+import tempfile
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from marl.algorithms.restoring import restore_actor
-from marl.envs.adapters.results import NOT_AGENTS
+from marl.envs.adapters.results import NOT_AGENTS, ByAgent
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots
 from marl.envs.specs.groups import Team, agent_name, is_nameless
 from marl.envs.specs.preprocessing import Preprocessor, raw_team
 from marl.envs.specs.spaces import MASK_KEY, MASK_KEYS, find_mask, resized
+from marl.envs.vector.scripts import Script
 from marl.errors import ConfigError
-from marl.runs.checkpoint import Checkpoint, acting_of
+from marl.runs.checkpoint import Checkpoint, acting_of, write
 from marl.runs.perception import saved_model
 from marl.sampling.acting import TeamActor
+
+if TYPE_CHECKING:
+    from marl.rllib.algorithm import TeamAlgorithm
 
 
 class Policy:
@@ -115,8 +122,26 @@ class Policy:
         self._begun = True
 
 
+class Teammates(Script):
+    """A saved policy that plays the agents at `slots`, as a script would."""
+
+    def __init__(self, saved: Checkpoint, encoder: Callable[..., object] | None, slots: list[int]) -> None:
+        self._own = set(slots)
+        # One for each env, since a policy remembers its episode. Each has a seed of its own.
+        self._policy_of = functools.cache(
+            lambda env: Policy(saved, encoder, env * len(saved.team.agents) + slots[0])
+        )
+
+    def reset(self, env: int) -> None:
+        self._policy_of(env).reset()
+
+    def act(self, env: int, slots: Slots, observations: ByAgent, infos: ByAgent) -> ByAgent:
+        actions = self._policy_of(env).act(observations, infos)
+        return {agent: action for agent, action in actions.items() if slots[agent] in self._own}
+
+
 def load_policy(
-    path: str | os.PathLike[str],
+    path: "str | os.PathLike[str] | TeamAlgorithm",
     *,
     encoder: Callable[..., object] | None = None,
     actor: type | None = None,
@@ -125,10 +150,23 @@ def load_policy(
 ) -> Policy:
     """The latest policy of a run folder or a Tune trial, or that of one checkpoint or of a preset.
 
+    Given a live algorithm, it copies the present policy, which further training does not change.
+
     One that was trained with `model_config.encoder` needs that class or function again, as `encoder`. One
     of a custom policy class needs that class, as `actor`. `seed` is for one that acts by sampling.
 
     It takes raw frames, and loads the run's `perception` model itself. Give `perception` if that model has
     moved, or if it is a program and was trained elsewhere.
     """
-    return Policy(Checkpoint(path), encoder, seed, actor, perception)
+    if not (trainer := getattr(path, "trainer", None)):
+        return Policy(Checkpoint(path), encoder, seed, actor, perception)
+    trainer.choose_acting()  # as for a checkpoint
+    encoder, actor = (
+        encoder or trainer.settings.network.encoder,
+        actor or trainer.deployment.recipe.parts.actor,
+    )
+    with tempfile.TemporaryDirectory(prefix="marl-") as folder:
+        with trainer.checkpointer.snapshot({}) as snapshot:
+            acting = {name: part for name, part in snapshot.parts.items() if name != "training"}
+            write(Path(folder), snapshot.manifest, **acting)
+        return Policy(Checkpoint(folder), encoder, seed, actor, perception)

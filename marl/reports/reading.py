@@ -32,6 +32,7 @@ INCIDENTAL = (
     "keep_checkpoints",
     "loggers",
     "best_by",
+    "video_every_env_steps",
 )
 LONGEST_LABEL = 70
 # A resume that changes only these is still the same experiment.

@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from marl import activity
 from marl.devices.inventory import usable_cpus
 from marl.errors import ConfigError
 from marl.files import local_path, replacing
@@ -24,6 +25,7 @@ from marl.reports.reading import Run, Variant, find_runs, gather
 
 VIDEO_TYPES = {".mp4": "video/mp4", ".gif": "image/gif"}
 VIDEO_BYTES = 50 * 2**20  # in all
+FILMS_A_RUN = 4  # of those that it made as it trained
 LISTED_EVENTS, FIGURES_A_CORE = 200, 10
 FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 Rows = Iterable[Sequence[object]]  # of a CSV file, its header first
@@ -34,7 +36,9 @@ def write_report(folders: Sequence[Path], out: Path) -> tuple[int, Path]:
     out = local_path(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out {out.name} must end in .html.")
+    activity.begin("Reading the runs")
     runs = find_runs(folders)
+    activity.begin("Drawing the figures")
     (variants, differing), keys = gather(runs), statistics.curve_keys(runs)
     curves = {key: list(filter(None, (statistics.curve(each, key) for each in variants))) for key in keys}
     scores = [score for variant in variants for score in statistics.scores(variant, keys)]
@@ -134,7 +138,10 @@ def _score_tables(scores: Sequence[statistics.Score]) -> dict[str, dict[str, Any
 def _videos(runs: Sequence[Run]) -> Iterator[dict[str, object]]:
     room = VIDEO_BYTES
     for run in runs:
-        for file in sorted([*run.path.glob("*"), *run.path.glob("videos/*")]):
+        filmed = sorted(run.path.glob("videos/step_*.mp4"), reverse=True)
+        others = {*run.path.glob("*"), *run.path.glob("videos/*")} - set(filmed)
+        # The latest first, in case there is no room for all, and then some that are evenly spaced.
+        for file in [*filmed[:: math.ceil(len(filmed) / FILMS_A_RUN) or 1], *sorted(others)]:
             if (kind := VIDEO_TYPES.get(file.suffix.lower())) and file.is_file():
                 size, source = file.stat().st_size, None
                 if size <= room:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -43,6 +43,10 @@ from marl.training.deployment import Recipe
 from marl.training.trainer import Trainer
 
 logger = logging.getLogger("marl")
+NO_POLICY = (
+    "marl's algorithms have no {}, since a team acts as one. Call policy = marl.load_policy(algorithm), and "
+    "then policy.reset() at each episode's start and policy.act(observations, infos) at each step."
+)
 
 
 class TeamAlgorithm(AlgorithmInternals, Algorithm):
@@ -153,7 +157,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         if custom := logged_by_callbacks(logged | {"evaluation": result.get("evaluation")}):
             result["custom"] = custom
         sampled = result["env_runners"]
-        result |= old_results.episode_results(sampled, sampled["num_episodes"])
+        result |= (old := old_results.episode_results(sampled, sampled["num_episodes"]))
+        result["env_runners"] = sampled | old  # where Ray 2.x had them
         result["timesteps_total"] = result["num_env_steps_sampled"] = self.env_steps
         result["episodes_total"] = sampled["num_episodes_lifetime"]
         return merge_dicts(logged, result)
@@ -184,8 +189,8 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
             summary, logged = self.trainer.evaluator.evaluate()
             custom = MetricsLogger(root=True)
             custom.aggregate(logged)
-            results = {"env_runners": custom.compile() | summary}
-            results |= old_results.episode_results(summary, summary["num_episodes"])
+            old = old_results.episode_results(summary, summary["num_episodes"])
+            results = {"env_runners": custom.compile() | summary | old} | old
         self._call_back("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=results)
         return results
 
@@ -194,6 +199,14 @@ class TeamAlgorithm(AlgorithmInternals, Algorithm):
         module = module_spec(self.config, self.team, self.trainer.settings, inference_only=True).build()
         module.set_state(self.trainer.learners.acting_weights())
         return module.get(next(iter(module.keys())) if module_id is None else module_id)
+
+    def get_policy(self, *_: object, **__: object) -> NoReturn:
+        """Raises an error that names `marl.load_policy`."""
+        raise NotImplementedError(NO_POLICY.format("get_policy"))
+
+    def compute_single_action(self, *_: object, **__: object) -> NoReturn:
+        """Raises an error that names `marl.load_policy`."""
+        raise NotImplementedError(NO_POLICY.format("compute_single_action"))
 
     def set_weights(self, weights: Weights) -> None:
         """Gives the learners and the runners these weights, by group."""

@@ -169,8 +169,13 @@ class RunFolder:
         """Replaces one of the folder's JSON files."""
         replace_file(self.path / name, to_json(document, indent=1))
 
-    def add_checkpoint(self, env_steps: int, save: Callable[[Path], object], keep: int) -> None:
-        """Saves a checkpoint. It gets its name only once it is whole, and only then does an older one go."""
+    def add_checkpoint(
+        self, env_steps: int, save: Callable[[Path], object], keep: int, replaces: Path | None = None
+    ) -> None:
+        """Saves a checkpoint. It gets its name only once it is whole, and only then does an older one go.
+
+        The checkpoint `replaces` goes whatever its score.
+        """
         folder = self.path / "checkpoints"
         final, partial = self.checkpoint_at(env_steps), folder / "partial"
         if not final.exists():
@@ -181,6 +186,8 @@ class RunFolder:
                 flush(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+        if replaces and replaces != final and replaces.exists():
+            shutil.rmtree(replaces.rename(partial))
         best, *earlier_bests = (each.checkpoint for each in leaders(self.checkpoints))
         with suppress(OSError):  # not every file system has links
             (self.path / SAVED).touch()

@@ -23,21 +23,13 @@ class MetricsLog:
 
     def append(self, row: MetricsRow) -> None:
         """Logs one iteration."""
-        # Slow to load. Its SummaryWriter has a thread, whose death on a full disk would block the run.
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
-        from tensorboardX.proto.summary_pb2 import Summary
-
         self._lines.append(to_json(row))
-        summary = Summary(value=[Summary.Value(tag=key, simple_value=value) for key, value in numbers(row)])
-        now = time.time()
-        with suppress(OSError):
-            if self._board is None:
-                self._board = EventsWriter(str(self._folder / "events"))
-                start = SessionLog(status=SessionLog.START)  # hides what an earlier launch logged past here
-                self._board.write_event(Event(wall_time=now, step=self._first_step, session_log=start))
-            self._board.write_event(Event(wall_time=now, step=row["env_steps"], summary=summary))
-            self._board.flush()
+        self._to_board(row["env_steps"], [{"tag": key, "simple_value": value} for key, value in numbers(row)])
+
+    def add_film(self, gif: bytes, size: tuple[int, int], env_steps: int) -> None:
+        """Shows a GIF among TensorBoard's images, which is the only way in which it plays a video."""
+        image = {"width": size[0], "height": size[1], "colorspace": 3, "encoded_image_string": gif}
+        self._to_board(env_steps, [{"tag": "video", "image": image}])
 
     def rewind(self, env_steps: int) -> None:
         """Moves the lines past `env_steps` to `logs/`, since they describe training that is lost."""
@@ -59,6 +51,20 @@ class MetricsLog:
         if board is not None:
             with suppress(OSError):
                 board.close()
+
+    def _to_board(self, env_steps: int, values: list[dict[str, object]]) -> None:
+        # Slow to load. Its SummaryWriter has a thread, whose death on a full disk would block the run.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        now = time.time()
+        with suppress(OSError):
+            if self._board is None:
+                self._board = EventsWriter(str(self._folder / "events"))
+                start = SessionLog(status=SessionLog.START)  # hides what an earlier launch logged past here
+                self._board.write_event(Event(wall_time=now, step=self._first_step, session_log=start))
+            self._board.write_event(Event(wall_time=now, step=env_steps, summary={"value": values}))
+            self._board.flush()
 
 
 def to_json(document: object, indent: int | None = None) -> str:

@@ -6,6 +6,8 @@ import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 from marl.config.run_settings import CheckpointSettings
@@ -56,11 +58,12 @@ class Recorder:
         self._ranking.may_be_missing |= math.isfinite(self._best)
         self._writing: Future[None] | None = None
         self._left_out = ""
+        self._stopgap: Path | None = None  # a checkpoint that is only there until the first one is due
 
     def record(self, result: IterationResult) -> None:
         """Logs an iteration, and starts writing a checkpoint if one is due or would be the best."""
         self.seconds = time.monotonic() - self._start
-        if not self._has_begun:
+        if is_first := not self._has_begun:
             self._has_begun = True
             self._report_new_basis()
         self.row = row = _row(result, self.seconds)
@@ -71,6 +74,9 @@ class Recorder:
         if is_best or self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
             self._finish_writing()
             self._saved_at = self.seconds
+            self._begin_writing()
+        elif is_first and not self.folder.checkpoints:  # so that `marl eval` works at once
+            self._stopgap = self.folder.checkpoint_at(self._source.env_steps)
             self._begin_writing()
         elif self._writing and self._writing.done():
             self._finish_writing()
@@ -120,18 +126,19 @@ class Recorder:
 
     def _add(self, steps: int, snapshot: Snapshot) -> None:
         """Writes the checkpoint, without its replay if the disk is too full for that."""
-        folder, keep = self.folder, self._rules.keep_checkpoints
+        folder = self.folder
+        add = partial(folder.add_checkpoint, steps, keep=self._rules.keep_checkpoints, replaces=self._stopgap)
         if folder.checkpoint_at(steps).exists():  # then the call only prunes older ones
-            return folder.add_checkpoint(steps, snapshot.write, keep)
+            return add(snapshot.write)
         light, fits = snapshot.without_replay(), folder.make_room(snapshot.size)
         if fits or not light:
             try:
-                return folder.add_checkpoint(steps, snapshot.write, keep)
+                return add(snapshot.write)
             except OSError as error:  # a quota does not show in the free space
                 if not light or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
         folder.make_room(light.size)
-        folder.add_checkpoint(steps, light.write, keep)
+        add(light.write)
         self._left_out = f"The checkpoint at {steps:,} env steps lacks its replay, for want of disk space."
 
     def _report_left_out(self) -> None:

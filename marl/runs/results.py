@@ -1,5 +1,6 @@
 """The types of what training and evaluation report. docs/runs.md says what each key means."""
 
+import ast
 from collections.abc import Mapping
 from typing import Literal, NotRequired, TypedDict
 
@@ -92,7 +93,7 @@ class RivalScore(Score):
 
 
 class Scores(Score):
-    """`evaluation.json`: the policy's score beside its baselines'. `marl eval` adds the last two keys."""
+    """`evaluation.json`: the policy's score beside its baselines'. `marl eval` adds the last three keys."""
 
     episodes: int
     baselines: dict[str, RivalScore]
@@ -101,6 +102,24 @@ class Scores(Score):
     stand_in: NotRequired[RivalScore]
     checkpoint: NotRequired[str]
     simulated_gpus: NotRequired[int]
+    env_config: NotRequired[dict[str, object]]  # what `--env-configs` has changed
+
+
+class PairScore(Score):
+    """How two runs' policies did as one team."""
+
+    interval: Interval  # of `episode_return`
+
+
+class CrossPlay(TypedDict):
+    """What `marl eval --with` finds. In `table[row][column]`, each run plays its own list of agents."""
+
+    episodes: int  # of each pair
+    checkpoints: list[str]
+    acting: list[Acting]
+    row_agents: list[str]
+    column_agents: list[str]
+    table: list[list[PairScore]]
 
 
 class Seat(TypedDict):
@@ -170,3 +189,8 @@ def caution_of(score: Mapping[str, object]) -> str:
         "cut_episodes": "were cut by evaluation_config.max_episode_steps, and scored what they had earned",
     }
     return "; ".join(f"{score[key]} {effect}" for key, effect in effects.items() if score.get(key))
+
+
+def unquoted(agent_name: str) -> str:
+    """An agent's name as results give it. Inside marl, an id that is text is quoted, to tell "0" from 0."""
+    return ast.literal_eval(agent_name) if agent_name[0] in "'\"" else agent_name

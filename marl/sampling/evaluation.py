@@ -1,14 +1,18 @@
 """Spreading evaluation episodes over runners, and scoring them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Literal
 
 import numpy as np
 
+from marl import activity
+from marl.envs.registry import find_callable
+from marl.envs.vector.scripts import Script
 from marl.runs.results import Acting, EpisodeSummary, Interval, RivalScore, Score, Scores
+from marl.sampling.opponents import learning_groups
 from marl.sampling.rollout import Episode, as_scored, summarise
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import RunnerPool
@@ -64,6 +68,7 @@ class ActingChoice:
 
     def choose(self, runners: RunnerPool, episodes: int, env_steps: int, is_last: bool) -> None:
         """Samples from now on, if that clearly beats greedy play on episodes that are not reported."""
+        activity.begin(f"Playing {episodes} episodes greedily and {episodes} by sampling, to choose a way")
         seeds = unseen_seeds(self._seed or 0, episodes, CHOICE)
         shares = runners.map_seeds(lambda share, runner: runner.play_both_ways(share, is_last), seeds)
         # Scored together, so that a way in which every episode fails cannot win by ending them early.
@@ -83,6 +88,7 @@ def evaluate(
     def play(share: Sequence[int], runner: Runner) -> tuple[list[Episode], int, Mapping[str, object]]:
         return *runner.evaluate(share, steps_each), runner.get_metrics()
 
+    activity.begin("Evaluating the policy")
     steps_each = -(-timesteps // len(runners.ready()))
     results = runners.each(partial(play, ())) if timesteps else runners.map_seeds(play, seeds)
     episodes = [episode for played, _, _ in results for episode in played]
@@ -96,27 +102,57 @@ def compare(
     baselines: Literal["none", "own", "all"],
     acting: Acting = "greedy",
     both_ways: bool = False,
+    scripts: Sequence[str] = (),
 ) -> Scores:
     """Scores of the policy and the env's `own` baselines, or random play too, on the same episodes.
 
+    `scripts` are further baselines, as `module:callable`. They need runners that were built for evaluation.
     This may close the training envs, so call it last.
     """
 
     def played(baseline: str | None, **how: bool) -> list[Episode]:
+        player = baseline or ("the policy, acting the other way" if "other_way" in how else "the policy")
+        activity.begin(f"Playing {len(seeds)} episodes with {player}")
         return _in_order(runners.map_seeds(lambda share, runner: runner.play(share, baseline, **how), seeds))
 
     stands_in = runners.each(lambda runner: runner.env.stand_in)[0]
     on_stand_in = played(None, for_evaluation=False) if stands_in else None
+    if scripts:  # so that one that cannot be imported is refused at once
+        runners.each(lambda runner: len([_scripts_of(each, runner) for each in scripts]))
     policy = played(None)
     own = runners.each(lambda runner: runner.baselines())[0]
     names = {"none": [], "own": own, "all": [*own, RANDOM]}[baselines]
     rivals = {name: _beside(policy, played(name)) for name in names}
-    scores: Scores = {"episodes": len(seeds), "acting": acting, **_score(policy), "baselines": rivals}
+    scores: Scores = {"episodes": len(seeds), "acting": acting, **score_of(policy), "baselines": rivals}
     if both_ways:
         scores["other_way"] = _beside(policy, played(None, other_way=True))
+    for each in scripts:  # last, since they draw random numbers that would change the other scores
+        rivals[each] = _beside(policy, play_scripts(runners, seeds, each, partial(_scripts_of, each)))
     if on_stand_in:
         scores["stand_in"] = _beside(policy, on_stand_in)
     return scores
+
+
+def play_scripts(
+    runners: RunnerPool, seeds: Sequence[int], name: str, make: Callable[[Runner], Sequence[Script]]
+) -> list[Episode]:
+    """One episode a seed, in which the scripts that `make` gives act in place of the policy."""
+
+    def play(share: list[int], runner: Runner) -> list[Episode]:
+        envs, fixed = runner.env, runner.env.scripts
+        envs.scripts = [*fixed, *make(runner)]
+        try:
+            return runner.play(share, RANDOM)
+        finally:
+            envs.scripts = fixed
+
+    activity.begin(f"Playing {len(seeds)} episodes with {name}")
+    return _in_order(runners.map_seeds(play, seeds))
+
+
+def _scripts_of(source: str, runner: Runner) -> list[Script]:
+    script, groups = find_callable(source, "--baseline"), learning_groups(runner.team, runner.settings)
+    return [Script(script, group, runner.env.num_envs) for group in groups]
 
 
 def paired_interval(differences: Sequence[float]) -> Interval:
@@ -134,7 +170,8 @@ def _in_order(shares: Iterable[list[Episode]]) -> list[Episode]:
     return sorted(as_scored([each for share in shares for each in share]), key=attrgetter("seed"))
 
 
-def _score(episodes: list[Episode]) -> Score:
+def score_of(episodes: list[Episode]) -> Score:
+    """The means of some episodes, and each one's own figures."""
     summary = summarise(episodes)
     return {
         "episode_return": summary["episode_return_mean"],
@@ -163,7 +200,7 @@ def _beside(policy: list[Episode], others: list[Episode]) -> RivalScore:
             if name in theirs.get(episode.seed, ()):
                 differences[name].append(value - theirs[episode.seed][name])
     intervals = {name: paired_interval(each) for name, each in differences.items()}
-    return {**_score(others), "policy_minus_this": intervals}
+    return {**score_of(others), "policy_minus_this": intervals}
 
 
 def _figures(episode: Episode) -> dict[str, float]:

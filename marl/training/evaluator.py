@@ -1,6 +1,6 @@
 """Evaluating the policy during and after training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from marl.runs.results import Scores
@@ -48,7 +48,11 @@ class Evaluator:
         )
         return {**summary, **counts}, logged
 
-    def score(self, seeds: list[int], baselines: Literal["none", "own", "all"]) -> Scores:
+    def score(
+        self, seeds: list[int], baselines: Literal["none", "own", "all"], scripts: Sequence[str] = ()
+    ) -> Scores:
         """Scores the policy and the baselines. It may close the training envs, so call it last."""
         choice = self.choice
-        return evaluation.compare(self._pools[0], seeds, baselines, choice.in_evaluation, choice.is_open)
+        return evaluation.compare(
+            self._pools[0], seeds, baselines, choice.in_evaluation, choice.is_open, scripts
+        )

@@ -120,7 +120,7 @@ def test_an_exported_policy_takes_the_policys_own_actions(kind, file):
     marl_says("export", "saved", "--out", file)
     (about, exported), policy, random = opened(file), marl.load_policy("saved"), np.random.default_rng(0)
     assert about["format"] == 1 and [agent["name"] for agent in about["agents"]] == [
-        each.name for each in team.agents
+        str(id) for id in range(len(team.agents))
     ]
     memory, taken = np.zeros((1, len(pairs), 64), np.float32), set()
     for seen, _ in pairs:
