@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,8 +23,11 @@ from marl.runs.checkpoint import Checkpoint, acting_of, write
 from marl.runs.perception import saved_model
 from marl.sampling.acting import TeamActor
 
-if TYPE_CHECKING:
-    from marl.rllib.algorithm import TeamAlgorithm
+
+class LiveAlgorithm(Protocol):
+    """One of marl's algorithms, built and not yet stopped."""
+
+    trainer: Any
 
 
 class Policy:
@@ -141,7 +144,7 @@ class Teammates(Script):
 
 
 def load_policy(
-    path: "str | os.PathLike[str] | TeamAlgorithm",
+    path: str | os.PathLike[str] | LiveAlgorithm,
     *,
     encoder: Callable[..., object] | None = None,
     actor: type | None = None,
