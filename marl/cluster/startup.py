@@ -74,7 +74,7 @@ def connect(address: str | None, simulated_gpus: int, folders: Folders) -> None:
         if sends_files(address):
             _join_with_files(address, folders)
         else:
-            _join(address, {})
+            _join(address, {"env_vars": _variables()})
             _check_sent(folders)
         return
     level = ray_logging.silence()
@@ -195,13 +195,8 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
     return Inventory(tuple(nodes), source)
 
 
-def _join(address: str, files: dict[str, object]) -> None:
+def _join(address: str, runtime_env: dict[str, object]) -> None:
     level = ray_logging.silence()
-    # Ray refuses a job that sets a variable twice.
-    jobs_own = (submitted_runtime_env() or {}).get("env_vars", {})
-    runtime_env = {
-        "env_vars": {key: value for key, value in gpu_order().items() if key not in jobs_own}
-    } | files
     try:
         with showing(visible_at_launch()), _initialising(), compat.few_connection_tries():
             ray.init(address=address, logging_level=level, runtime_env=runtime_env)
@@ -219,11 +214,17 @@ def _join(address: str, files: dict[str, object]) -> None:
 def _join_with_files(address: str, folders: Folders) -> None:
     with folders.packed() as copy:
         manifest, hook = shipping.read_manifest(copy), f"{shipping.__name__}.link_own_files"
-        _join(address, {"working_dir": copy, "worker_process_setup_hook": hook})
+        _join(address, {"working_dir": copy, "env_vars": _variables(), "worker_process_setup_hook": hook})
     _Joined.job, _Joined.manifest, _Joined.named = _job(), manifest, frozenset(folders.named)
     logger.warning("Sent to the cluster: %s", manifest["summary"])
     atexit.unregister(_delete_copies)
     atexit.register(_delete_copies)  # registered after Ray's handler, so that it runs first
+
+
+def _variables() -> dict[str, str]:
+    """The workers' environment variables, less any that a submitted job has: Ray refuses one set twice."""
+    jobs_own = (submitted_runtime_env() or {}).get("env_vars", {})
+    return {name: value for name, value in gpu_order().items() if name not in jobs_own}
 
 
 def _job() -> tuple[str, str]:
