@@ -90,7 +90,7 @@ class Adapter(ABC):
         core = self.core
         drawer = next((each for each in self.wrappers if overrides(each, "render")), core)
         if getattr(core, "render_mode", None) != "rgb_array":
-            metadata = getattr(core, "metadata", {})
+            metadata = getattr(core, "metadata", None) or {}
             modes = metadata.get("render_modes") or metadata.get("render.modes")
             if not insist or (modes and "rgb_array" not in modes) or not hasattr(drawer, "render"):
                 return None

@@ -7,6 +7,7 @@ from marl.envs.adapters.gymnasium_env import GymnasiumAdapter
 from marl.envs.adapters.pettingzoo_env import ParallelAdapter, TurnAdapter
 from marl.envs.adapters.rllib_env import RLlibAdapter
 from marl.envs.adapters.rllib_wrappers import Ungrouped, WrappedZooAdapter
+from marl.envs.adapters.smac_like import PyMARLAdapter, SharedObservationAdapter
 from marl.envs.adapters.wrappers import classes_from, layers, overrides
 from marl.envs.hosting.remote import class_names
 from marl.envs.specs.options import EnvOptions
@@ -48,7 +49,7 @@ def _adapter_for(env: UserEnv) -> Adapter:
     if "ParallelEnv" in zoo:
         return ParallelAdapter(env)
     if "AECEnv" in zoo:
-        together = getattr(env, "metadata", {}).get("is_parallelizable")
+        together = (getattr(env, "metadata", None) or {}).get("is_parallelizable")
         return ParallelAdapter(aec_to_parallel(env)) if together else TurnAdapter(env)
     if "MultiAgentEnv" in lineage or _wraps_rllib(env):
         return RLlibAdapter(env)
@@ -56,13 +57,26 @@ def _adapter_for(env: UserEnv) -> Adapter:
     gym_like = all(hasattr(env, name) for name in ("reset", "step", "action_space"))
     if gym_like and callable(env.action_space) and hasattr(env, "possible_agents"):
         return ParallelAdapter(env)  # PettingZoo's API without its classes, as in pogema
+    if gym_like and hasattr(env, "share_observation_space"):
+        return SharedObservationAdapter(env)
+    if _is_pymarls(env, gym_like):
+        return PyMARLAdapter(env)
     if gym_like and "VectorEnv" not in classes_from("gymnasium", env):
         return GymnasiumAdapter(env)
     kind = class_names(env)[0].rpartition(".")[2]
     raise ConfigError(
         f"The env's creator returned a {kind}. It must be a PettingZoo env, an RLlib "
-        "MultiAgentEnv, a Gymnasium or gym Env with an `action_space`, or a marl.envs.BatchedEnv."
+        "MultiAgentEnv, a Gymnasium or gym Env with an `action_space`, a PyMARL env with `get_env_info` and "
+        "`get_obs`, or a marl.envs.BatchedEnv."
     )
+
+
+def _is_pymarls(env: UserEnv, gym_like: bool) -> bool:
+    """Whether the env has PyMARL's API. One that could be a gym env must also have PyMARL's base class."""
+    if not all(hasattr(env, name) for name in ("reset", "step", "get_env_info", "get_obs")):
+        return False
+    is_gyms = classes_from("gym", env) or classes_from("gymnasium", env)
+    return not gym_like or (not is_gyms and any(name.endswith(".MultiAgentEnv") for name in class_names(env)))
 
 
 def _wraps_rllib(env: UserEnv) -> bool:

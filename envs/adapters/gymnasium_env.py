@@ -43,15 +43,11 @@ class GymnasiumAdapter(Adapter):
         return self._spaces[agent]
 
     def _reset(self, seed: int) -> Outcome:
-        result = self._call_reset(self.reset_options, seed)
+        return self._first_outcome(self._call_reset(self.reset_options, seed))
+
+    def _first_outcome(self, result: EnvValue) -> Outcome:
         if not self._spaces or self.has_lists:  # UnrealZoo knows its agents only after a reset
             self._read_spaces()
-        if isinstance(result, tuple) and len(result) == 3 and hasattr(self.env, "share_observation_space"):
-            raise ConfigError(
-                "The env's reset() gives three results, as for the MAPPO and HAPPO code bases: observations, "
-                "states and masks. Wrap it so that reset() returns (observations, info), step() five "
-                "results, state() the global state, and get_avail_actions() the masks."
-            )
         observation, info = result if _has_info(result, self._observation_space) else (result, {})
         observations = self._by_agent(observation)
         playing = [agent for agent in self._playing if agent in observations]

@@ -125,8 +125,9 @@ class SingleEnvCommands:
         try:
             state = inner.state() if callable(getattr(inner, "state", None)) else None
         except (NotImplementedError, AttributeError) as error:
-            # PettingZoo's stub reads `metadata` to word its refusal, and many envs have none.
-            if getattr(error, "name", "metadata") != "metadata":
+            # PettingZoo's stub reads `metadata` to word its refusal, and many envs have none, or None.
+            stubs = ("metadata", "get") if getattr(inner, "metadata", {}) is None else ("metadata",)
+            if getattr(error, "name", "metadata") not in stubs:
                 raise
             state = None
         if state is None:

@@ -96,3 +96,10 @@ def test_our_envs_pass_pettingzoos_own_tests(make):
     finally:
         env.close()
     parallel_seed_test(make, num_cycles=30)
+
+
+def test_an_env_may_have_none_for_its_metadata():
+    class Bare(Scripted):
+        metadata = None
+
+    assert "never changed" in warnings_for(lambda: Bare([{"a": ([1],)}, {"a": ([1], 1, True)}], possible="a"))

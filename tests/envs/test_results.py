@@ -213,10 +213,3 @@ def test_patterns_fill_groups_and_yield_to_names():
             batch_of(lambda: Scripted([{}], possible=agents), groups=wrong),
         ):
             pass
-
-
-def test_the_api_of_the_mappo_code_base_is_named():
-    env = Pair()
-    env.share_observation_space, env.reset = [TWO] * 2, lambda seed: ((0, 1), (0, 0), [[1, 1]] * 2)
-    with pytest.raises(ConfigError, match=r"reset\(\) gives three results"), batch_of(lambda: env):
-        pass
