@@ -17,7 +17,7 @@ from marl.envs.vector.worker import START_UP, EnvWorker, WorkerOptions
 from marl.errors import INCURABLE, ConfigError
 from marl.processes import events
 from marl.processes.backoff import pause_after
-from marl.simulators.process import simulators_of
+from marl.simulators.process import NeverDialled, simulators_of
 
 logger = logging.getLogger("marl")
 T = TypeVar("T")
@@ -99,7 +99,7 @@ def _build(
             return then()
         except Exception as error:
             failures += 1
-            if isinstance(error, INCURABLE) or failures > retries:
+            if isinstance(error, (*INCURABLE, NeverDialled)) or failures > retries:
                 if failures > 1:
                     error.add_note(f"It was tried {failures} times.")
                 raise

@@ -59,3 +59,20 @@ def is_listening(port: int) -> bool:
         connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port
         for connection in psutil.net_connections("tcp")
     )
+
+
+def listener_on(port: int) -> socket.socket:
+    """A socket that listens on this port, on loopback only."""
+    return socket.create_server(("127.0.0.1", port), backlog=1)
+
+
+def next_caller(listener: socket.socket, wait_s: float) -> socket.socket | None:
+    """The connection that arrives within this time, if one does. The listener is then closed."""
+    listener.settimeout(wait_s)
+    try:
+        connection, _ = listener.accept()
+    except (TimeoutError, BlockingIOError):
+        return None
+    listener.close()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection

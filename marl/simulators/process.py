@@ -5,28 +5,34 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sysconfig
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
 from marl.devices.context import Context, context
 from marl.errors import SimulatorError
 from marl.processes import events, reaper_client, watchdog
 from marl.processes.process_tree import ProcessTree
+from marl.simulators.display import VirtualDisplay
 from marl.simulators.exposure import keep_to_loopback
 from marl.simulators.ini import port_in
-from marl.simulators.ports import Launch, PortLease, is_listening, launches
+from marl.simulators.ports import Launch, PortLease, is_listening, launches, listener_on, next_caller
 from marl.simulators.unix_sockets import delete_stale, likely_files, unix_sockets
 
 _running: list["Simulator"] = []
 
 
+class NeverDialled(SimulatorError):
+    """A program kept running, and did not connect. At the start of a run, it is not tried again."""
+
+
 class Simulator(AbstractContextManager["Simulator"]):
-    """Starts a simulator program, and returns once it listens on its port.
+    """Starts a simulator program, and returns once it listens on its port, or has connected to it.
 
     The program inherits the runner's CUDA_VISIBLE_DEVICES. Use it as a context manager, or call `close`.
 
@@ -39,15 +45,20 @@ class Simulator(AbstractContextManager["Simulator"]):
         start_timeout_s: How long to wait for the port to open, and again for the greeting and first reply.
         env_index: In a BatchedEnv, the index within its runner of the env that this serves. It names the log.
         open_port: Leave the port reachable from other machines. By default it is restricted to loopback.
+        dials_in: The program is the client. marl listens on `{port}`, on loopback, for its one connection.
+        display: The program needs an X display. Unless DISPLAY is set, it gets a virtual one, from Xvfb.
 
     Attributes:
-        port: The port that the program listens on.
+        port: The port that the program listens on, or connects to.
+        connection: With `dials_in`, the socket to the program. `close` closes it.
         pid: The program's process id.
         log_path: The file that receives its output.
 
     Raises:
         SimulatorError: The program cannot be started, exits, or does not open its port in time.
     """
+
+    connection: socket.socket
 
     def __init__(
         self,
@@ -59,15 +70,20 @@ class Simulator(AbstractContextManager["Simulator"]):
         start_timeout_s: float = 300.0,
         env_index: int | None = None,
         open_port: bool = False,
+        dials_in: bool = False,
+        display: bool = False,
     ) -> None:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
         env = env or {}
         if not words or not (ini or any("{port}" in text for text in [*words, *env.values()])):
             raise SimulatorError(
-                f"The simulator command {words} has no {{port}}, so the program cannot know where to listen. "
+                f"The simulator command {words} has no {{port}}, so the program cannot know its port. "
                 'Add it, as in ["City.sh", "-cvport", "{port}"], or pass ini="unrealcv.ini".'
             )
+        if dials_in and open_port:
+            raise SimulatorError("A program that dials in is heard only on loopback. Leave out open_port.")
         self._context = here = context()
+        self._dials_in, self._held = dials_in, ExitStack()
         self._env_index = here.env_index if env_index is None else env_index
         program = _find_program(words[0])
         self._lease, self._tree, self._killed = PortLease(for_ini=bool(ini)), ProcessTree(), False
@@ -79,9 +95,11 @@ class Simulator(AbstractContextManager["Simulator"]):
             variables = {name: _fill(value, self.port, here) for name, value in env.items()}
             with port_in(Path(ini).expanduser(), self.port) if ini else nullcontext():
                 try:
-                    self._launch(variables, cwd)
-                    self._wait_until_listening(start_timeout_s)
-                    if not open_port:
+                    if dials_in:
+                        self._listen()
+                    self._launch(variables, cwd, display)
+                    self._wait_for_port(start_timeout_s)
+                    if not (open_port or dials_in):
                         self._keep_to_loopback()
                 except BaseException:
                     self.close()  # before the ini is restored, since the plugin rewrites it at start-up
@@ -89,6 +107,7 @@ class Simulator(AbstractContextManager["Simulator"]):
             launches[self.port] = Launch(start_timeout_s, lambda: self._killed or self.ended())
         except BaseException as error:
             self.close()
+            self._held.close()
             self._lease.release()
             reaper_client.forget(self._tree)
             if isinstance(error, OSError | UnicodeError):
@@ -103,6 +122,7 @@ class Simulator(AbstractContextManager["Simulator"]):
         self._note_socket_files()
         self._tree.end()
         self._process.poll()
+        self._held.close()
         delete_stale(self.port, self._socket_files)
         reaper_client.forget(self._tree)
         self._lease.release()
@@ -139,8 +159,20 @@ class Simulator(AbstractContextManager["Simulator"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _launch(self, variables: Mapping[str, str], cwd: str | os.PathLike[str] | None) -> None:
+    def _listen(self) -> None:
+        """Opens the port for a program that dials in."""
+        self._listener = self._held.enter_context(listener_on(self.port))
+
+    def _has_dialled(self, wait_s: float) -> bool:
+        """Whether the program connects within this time."""
+        if connection := next_caller(self._listener, wait_s):
+            self.connection = self._held.enter_context(connection)
+        return connection is not None
+
+    def _launch(self, variables: dict[str, str], cwd: str | os.PathLike[str] | None, display: bool) -> None:
         self.log_path = _new_log(self._context, self._env_index, self.port)
+        if display and not variables.get("DISPLAY", os.environ.get("DISPLAY")):
+            variables |= self._held.enter_context(closing(VirtualDisplay(self.log_path))).variables
         reaper_client.watch(self._tree)
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
@@ -157,19 +189,27 @@ class Simulator(AbstractContextManager["Simulator"]):
         self._tree.adopt(self.pid)
         reaper_client.watch(self._tree)
 
-    def _wait_until_listening(self, timeout_s: float) -> None:
-        start = time.monotonic()
-        while not (is_listening(self.port) or unix_sockets(self.port)):
+    def _wait_for_port(self, timeout_s: float) -> None:
+        start, pause_s = time.monotonic(), 0.0
+        late = (
+            f"Nothing connected to port {self.port}" if self._dials_in else f"Port {self.port} did not open"
+        )
+        while not (self._has_dialled(pause_s) if self._dials_in else self._is_listening(pause_s)):
             watchdog.progress()  # for an env that relaunches in `reset`
             if self._killed or (self._process.poll() is not None and self.ended()):
-                raise SimulatorError(f"Port {self.port} never opened. {self.describe()}")
+                never = late if self._dials_in else f"Port {self.port} never opened"
+                raise SimulatorError(f"{never}. {self.describe()}")
             waited = time.monotonic() - start
             if waited > timeout_s:
-                raise SimulatorError(
-                    f"Port {self.port} did not open within {timeout_s:g} s; raise start_timeout_s if the "
-                    f"program is just slow. {self.describe()}"
+                raise (NeverDialled if self._dials_in else SimulatorError)(
+                    f"{late} within {timeout_s:g} s; raise start_timeout_s if the program is just slow. "
+                    f"{self.describe()}"
                 )
-            time.sleep(min(0.03 + waited / 20, 0.5))
+            pause_s = min(0.03 + waited / 20, 0.5)
+
+    def _is_listening(self, wait_s: float) -> bool:
+        time.sleep(wait_s)
+        return is_listening(self.port) or bool(unix_sockets(self.port))
 
     def _keep_to_loopback(self) -> None:
         try:
