@@ -71,8 +71,14 @@ def examine(envs: EnvPool, pays_agents: bool, stepping: str) -> Findings:
     found = play.found
     found.warnings += [*play.space_errors.values(), *play.warnings(), *play.reward_warnings(pays_agents)]
     is_batched = envs.is_batched
-    found.warnings += _speed_warnings(found, is_batched, stepping)
-    if is_batched and envs.restarts_alone:
+    if not envs.workers[0].num_arenas:  # a game's time is its own process's, and its resets are launches
+        found.warnings += _speed_warnings(found, is_batched, stepping)
+    if arenas := envs.workers[0].num_arenas:
+        found.stepping = (
+            f"each game steps its {arenas} arenas at once. With several games on a runner, use "
+            "`env_stepping: threads`."
+        )
+    elif is_batched and envs.restarts_alone:
         found.stepping = (
             "one batch. If its simulators vary in speed, use `sampling: async` with `env_shard_size: 1`."
         )
@@ -92,21 +98,19 @@ class _RandomPlay:
         self._hashes: dict[int, set[int]] = {}  # by slot: hashes of its observations
 
     def run(self) -> None:
-        """Plays for STEPS steps, or for SECONDS."""
-        obs_batch, lengths = self._reset(self._all, self._all.tolist()), np.zeros(len(self._all), int)
+        """Plays for STEPS steps, or for SECONDS. A step of all a game's arenas counts as one."""
+        self._begin()
         self.found.picture = copy.copy(self._envs.render(0, insist=False))
+        steps = STEPS * min(self._envs.workers[0].num_arenas or 1, len(self._all))
         rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
-        while self.found.steps.calls < STEPS and time.monotonic() < deadline:
-            with self.found.steps.measure(len(self._all)):
-                step = self._step(obs_batch, rng)
-            obs_batch, lengths = step.obs_batch, lengths + 1
-            self._rewards.append(step.reward)
-            self._inspect(obs_batch, self._all, step.reward)
-            if len(ended := np.flatnonzero(step.terminated | step.truncated)):
-                ends = zip(lengths[ended].tolist(), step.terminated[ended].tolist(), strict=True)
-                self.found.episodes.update(ends)
-                lengths[ended] = 0
-                obs_batch.put(ended, self._reset(ended, rng.integers(2**30, size=len(ended)).tolist()))
+        while self.found.steps.calls < steps and time.monotonic() < deadline:
+            if len(idle := self._envs.resettable(())):
+                self._reset(idle, rng.integers(2**30, size=len(idle)).tolist())
+                continue
+            with self.found.steps.measure(len(self._envs.ready())):
+                step = self._step(rng)
+            if step:
+                self._note(step)
 
     def warnings(self) -> Iterator[str]:
         """Warnings about episode ends, seeding and observations."""
@@ -124,7 +128,9 @@ class _RandomPlay:
                 "so that values are bootstrapped."
             )
         if self._first_steps() != self._first_steps():
-            yield "The same seed and actions gave different episodes. Seed all randomness in reset()."
+            is_game = self._envs.workers[0].num_arenas
+            where = "from the engine's own seed" if is_game else "in reset()"
+            yield f"The same seed and actions gave different episodes. Seed all randomness {where}."
         for slot, agent in enumerate(team.agents):
             if slot not in self._hashes:
                 yield f"The agent {agent.name} never acted."
@@ -143,7 +149,7 @@ class _RandomPlay:
 
     def reward_warnings(self, pays_agents: bool) -> Iterator[str]:
         """Warnings about groups whose rewards leave nothing to learn from, or the wrong thing."""
-        rewards = np.concatenate(self._rewards)
+        rewards = np.concatenate(self._rewards or [np.zeros((1, len(self._envs.team.agents)))])
         for group in self._envs.team.groups:
             own = rewards[:, group.index]
             if not own.any():
@@ -156,26 +162,51 @@ class _RandomPlay:
 
     def _first_steps(self) -> bytes:
         """The observations and rewards of a few steps from fixed seeds, as bytes."""
-        rng, obs_batch = np.random.default_rng(1), self._reset(self._all, self._all.tolist())
-        seen = [obs_batch.obs, obs_batch.pixels]
+        self._begin()
+        rng, seen = np.random.default_rng(1), [self._obs.obs.tobytes(), self._obs.pixels.tobytes()]
         for _ in range(REPEATED_STEPS):
-            step = self._step(obs_batch, rng)
-            obs_batch = step.obs_batch
-            seen += [obs_batch.obs, obs_batch.pixels, step.reward]
-            if (step.terminated | step.truncated).any():
+            if step := self._step(rng):
+                seen += [each.tobytes() for each in (step.obs_batch.obs, step.obs_batch.pixels, step.reward)]
+            if self._envs.idle:
                 break
-        return b"".join(array.tobytes() for array in seen)
+        return b"".join(seen)
 
-    def _step(self, obs_batch: ObsBatch, rng: np.random.Generator) -> Transition:
-        step = self._envs.step(random_team_actions(self._envs.team, obs_batch, rng))
-        step.replace_bad_ends(obs_batch)
+    def _begin(self) -> None:
+        self._envs.drop_episodes()
+        self._obs = ObsBatch.empty(self._envs.team, len(self._all))
+        self._reset(self._all, self._all.tolist())
+
+    def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
+        with self.found.resets.measure(len(indices)):
+            self._envs.send_resets(indices, seeds)
+            step = self._receive()
+        if step:
+            self._note(step)
+
+    def _step(self, rng: np.random.Generator) -> Transition | None:
+        ready = self._envs.ready()
+        seen = self._obs if len(ready) == len(self._all) else self._obs.rows(ready)
+        self._envs.send(ready, random_team_actions(self._envs.team, seen, rng))
+        return self._receive()
+
+    def _receive(self) -> Transition | None:
+        """Takes in what the envs have answered, and returns any step. A game's arenas may answer later."""
+        starts, step = self._envs.recv("all")
+        if starts:
+            self._inspect(starts.obs_batch, starts.envs, np.zeros(0))
+            self._obs.put(starts.envs, starts.obs_batch)
+        if step:
+            step.replace_bad_ends(self._obs.rows(step.envs))
+            self._obs.put(step.envs, step.obs_batch)
+            self._envs.idle.update(step.envs[step.terminated | step.truncated].tolist())
         return step
 
-    def _reset(self, indices: np.ndarray, seeds: list[int]) -> ObsBatch:
-        with self.found.resets.measure(len(indices)):
-            obs_batch = self._envs.reset(indices, seeds)
-        self._inspect(obs_batch, indices, np.zeros(0))
-        return obs_batch
+    def _note(self, step: Transition) -> None:
+        self._rewards.append(step.reward)
+        self._inspect(step.obs_batch, step.envs, step.reward)
+        ended = step.terminated | step.truncated
+        lengths = self._envs.lengths[step.envs[ended]].tolist()
+        self.found.episodes.update(zip(lengths, step.terminated[ended].tolist(), strict=True))
 
     def _inspect(self, obs_batch: ObsBatch, indices: np.ndarray, reward: np.ndarray) -> None:
         envs = self._envs

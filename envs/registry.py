@@ -23,10 +23,12 @@ BUNDLED = {
     "active-pose": "marl.envs.active_pose:ActivePose",
     "cue-matching": "marl.envs.games:CueMatching",
     "doom-team": "marl.envs.doom_team:DoomTeam",
+    "godot": "marl.envs.engines.godot:Godot",
     "overcooked": "marl.envs.jaxmarl:Overcooked",
     "smax": "marl.envs.jaxmarl:Smax",
     "sumo-grid": "marl.envs.sumo_grid:SumoGrid",
     "two-step": "marl.envs.games:TwoStep",
+    "unity": "marl.envs.engines.unity:Unity",
     "vmas": "marl.envs.vmas:Vmas",
 }
 OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # third-party packages that presets use

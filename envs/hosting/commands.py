@@ -3,6 +3,7 @@
 Arguments and results are plain data, so each command costs one message to an env in its own process.
 """
 
+import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,12 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from marl.devices.context import context
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.old_gym import as_gymnasium
 from marl.envs.adapters.results import Outcome
 from marl.envs.batched import BatchedEnv, Observation, Step
 from marl.envs.calling import reset_with
 from marl.envs.curriculum import Heard, Listener, Options
+from marl.envs.engines.arenas import Arenas
+from marl.envs.engines.game import Game
 from marl.envs.specs import targets
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.groups import Agent, Team, agent_names, form_team
@@ -32,6 +36,7 @@ from marl.envs.specs.spaces import (
 )
 from marl.errors import ConfigError
 
+logger = logging.getLogger("marl")
 COMMANDS = {"describe", "reset", "step", "render", "try_options", "warm_up", "baseline", "restart"}
 WHICH_STATE = (
     "Say what it is: `observed_state: own` for each agent's own reading, which its policy sees, or "
@@ -202,8 +207,55 @@ class BatchedEnvCommands:
         return self._env.baselines()
 
 
-def commands_of(env: object, options: EnvOptions, num_envs: int) -> SingleEnvCommands | BatchedEnvCommands:
+class GameCommands:
+    """The commands of a game engine's process, of whose arenas at most `num_envs` are used."""
+
+    def __init__(self, game: Game, options: EnvOptions, num_envs: int) -> None:
+        if options.max_agents:
+            raise ConfigError("max_agents is for envs whose spaces are lists. A game's agents are fixed.")
+        self._game, self._options = game, options
+        arenas = Arenas(game, num_envs, options.time_limit)
+        self.reset, self.step, self.render = arenas.reset, arenas.step, arenas.render
+
+    def describe(self, seed: int) -> Description:
+        """The agents of one arena, as the game has declared them."""
+        game, options, here = self._game, self._options, context()
+        for warning in game.warnings if here.runner_index <= 1 and not here.evaluation else ():
+            logger.warning(warning)
+        ids, observed = list(game.spaces), list[spaces.Space](seen for seen, _ in game.spaces.values())
+        if not options.observed_state and len(ids) > 1 and any(map(carries_state, observed)):
+            raise ConfigError(f"The agents observe a `state` beside `obs`. {WHICH_STATE}")
+        is_global = options.observed_state == "global" and all(map(carries_state, observed))
+        agents = [
+            Agent(name, layout_of(seen, hides_state=is_global), Actions.of(acted))
+            for name, (seen, acted) in zip(agent_names(ids), game.spaces.values(), strict=True)
+        ]
+        state = game.spaces[ids[0]][0]["state"] if is_global else spaces.Tuple([])
+        needs_sides = options.self_play and len(game.groups) == 1
+        groups = options.groups or (None if needs_sides else game.groups)
+        team = form_team(agents, groups, layout_of(state), opposed=options.self_play)
+        return Description(team, ids, observed, state, "observation" if is_global else "")
+
+    def try_options(self, options: Options, seed: int) -> Heard:
+        """Refuses options that the game cannot be sent. Which of them it reads cannot be seen."""
+        self._game.check_parameters(options)
+        return list(options), False
+
+    def warm_up(self, seed: int) -> None:
+        """Does nothing, since a game is launched when it is built."""
+
+
+def kind_of(env: object) -> tuple[bool, int]:
+    """Whether an env is a BatchedEnv, and the number of its arenas if it is a game, or else 0."""
+    return isinstance(env, BatchedEnv), env.num_arenas if isinstance(env, Game) else 0
+
+
+def commands_of(
+    env: object, options: EnvOptions, num_envs: int
+) -> SingleEnvCommands | BatchedEnvCommands | GameCommands:
     """The commands that suit an env."""
+    if isinstance(env, Game):
+        return GameCommands(env, options, num_envs)
     if isinstance(env, BatchedEnv):
         return BatchedEnvCommands(env, options, num_envs)
     return SingleEnvCommands(env, options)

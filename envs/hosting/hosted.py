@@ -15,9 +15,9 @@ from marl.devices.cuda import as_current
 from marl.envs.adapters.base import Adapter, close_env
 from marl.envs.adapters.detection import adapt
 from marl.envs.adapters.results import OneReward, Outcome
-from marl.envs.batched import BatchedEnv, Observation, Step
+from marl.envs.batched import Observation, Step
 from marl.envs.hosting.channel import Channel
-from marl.envs.hosting.commands import COMMANDS, Description, commands_of
+from marl.envs.hosting.commands import COMMANDS, Description, commands_of, kind_of
 from marl.envs.hosting.process import SimulatorState, by_value, described_whole, from_value
 from marl.envs.hosting.remote import revived
 from marl.envs.hosting.server import Server, seed_globals
@@ -73,9 +73,9 @@ class HostServer(Server):
         self._report_simulators(failed=False)
         return value
 
-    def _build(self, *arguments: Any) -> tuple["HostedEnv", object, bool]:
+    def _build(self, *arguments: Any) -> tuple["HostedEnv", object, tuple[bool, int]]:
         self.hosted = hosted = HostedEnv(*arguments)
-        return hosted, hosted.env, isinstance(hosted.env, BatchedEnv)
+        return hosted, hosted.env, kind_of(hosted.env)
 
     def _report_simulators(self, failed: bool) -> None:
         simulators = all_simulators()

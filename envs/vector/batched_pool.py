@@ -54,13 +54,6 @@ class BatchedEnvPool(EnvPool):
         worker = self.worker_of(env)
         return worker.call("render", worker.execute, "render", env % self._worker_size)
 
-    def _split(self, envs: np.ndarray) -> dict[int, slice]:
-        """By worker: the part of `envs` that it holds."""
-        if len(self.workers) == 1:
-            return {0: slice(None)}
-        indices, starts, counts = np.unique(envs // self._worker_size, return_index=True, return_counts=True)
-        return dict(zip(indices.tolist(), map(slice, starts, starts + counts), strict=True))
-
     def _reset_calls(self, envs: np.ndarray, seeds: Sequence[int]) -> dict[int, Call]:
         places, options = envs % self._worker_size, self.reset_options
         return {

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from marl.devices.context import Context, process_default
 from marl.envs.specs.options import EnvOptions
+from marl.envs.vector.arena_pool import ArenaPool
 from marl.envs.vector.batched_pool import BatchedEnvPool
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.single_pool import SingleEnvPool
@@ -34,6 +35,7 @@ def open_envs(
 ) -> Iterator[EnvPool]:
     """A pool of one env for each context, or of one BatchedEnv for them all or for each `shard_size`.
 
+    Of a game, it launches as many as it takes to have an arena for each context.
     Without `together`, envs that have threads still take turns.
     """
     worker_options = replace(worker_options, env_options=options)
@@ -57,13 +59,19 @@ def open_envs(
             return BatchedEnvPool(workers, sizes, options, together)
         if shard_size:
             raise ConfigError("env_shard_size divides a BatchedEnv, and this env is not one. Leave it out.")
+        if arenas := workers[0].num_arenas:
+            sizes = [min(arenas, count - start) for start in range(0, count, arenas)]
+            return ArenaPool(workers, sizes, options, together)
         return SingleEnvPool(workers, [1] * count, options, together)
 
     with ExitStack() as stack:
         try:
             add_worker(contexts[0])
             pool = _build(workers, 0, None, new_pool, retries)
-            if not pool.is_batched:
+            if arenas := workers[0].num_arenas:  # a context for each game
+                firsts = [(contexts[start], min(arenas, count - start)) for start in range(0, count, arenas)]
+                contexts = [replace(first, num_envs=size, runner_envs=count) for first, size in firsts]
+            if not workers[0].is_batched:
                 workers += map(worker_options.new_worker, contexts[1:])
                 begun = [worker.start(START_UP, worker.build) if together else None for worker in workers[1:]]
                 for index, building in enumerate(begun, 1):

@@ -84,7 +84,7 @@ def _raise(fault: Fault) -> None:
 
 
 class EnvPool(ABC):
-    """A runner's envs, as arrays. Each worker holds one env, or a BatchedEnv of several.
+    """A runner's envs, as arrays. Each worker holds one env, a BatchedEnv of several, or a game.
 
     `send_resets` and `send` begin calls, and `recv` returns those that have ended. An env is `idle` until
     its reset has been received, and again after a fault. The arrays that `recv` returns are the caller's.
@@ -156,8 +156,7 @@ class EnvPool(ABC):
                 self._discard(index, call)
             elif call.future is None or call.future.done():
                 ended[call.command].append(index)
-        starts = self._read(ended["reset"], is_reset=True) if ended["reset"] else None
-        step = self._read(ended["step"], is_reset=False) if ended["step"] else None
+        starts, step = self._receive(ended["reset"], ended["step"])
         if starts:
             self.idle.difference_update(starts.envs.tolist())
             if self._preprocessor:
@@ -301,6 +300,18 @@ class EnvPool(ABC):
     @abstractmethod
     def _read(self, indices: list[int], is_reset: bool) -> Transition | None:
         """Takes these workers' calls out of `_calls`, and returns their results. Errors go to `_faults`."""
+
+    def _split(self, envs: np.ndarray) -> dict[int, slice]:
+        """By worker: the part of `envs` that it holds."""
+        if len(self.workers) == 1:
+            return {0: slice(None)}
+        indices, starts, counts = np.unique(envs // self._worker_size, return_index=True, return_counts=True)
+        return dict(zip(indices.tolist(), map(slice, starts, starts + counts), strict=True))
+
+    def _receive(self, resets: list[int], steps: list[int]) -> tuple[Transition | None, Transition | None]:
+        """The results of the workers whose resets have ended, and of those whose steps have."""
+        starts = self._read(resets, is_reset=True) if resets else None
+        return starts, self._read(steps, is_reset=False) if steps else None
 
     def _reset_call(self, envs: list[int], *arguments: object) -> Call:
         """One worker's reset of these envs, which first resets any scripts that play in them."""

@@ -7,10 +7,12 @@ from typing import Any
 
 from marl.devices.assignment import current_assignment
 from marl.devices.context import Context
+from marl.envs.engines.unity import Unity
 from marl.envs.hosting.foreign import build_foreign
 from marl.envs.hosting.process import EnvProcess, SimulatorState, own_code
 from marl.envs.hosting.remote import Remote
 from marl.envs.vector.worker import Call, EnvWorker, WorkerOptions
+from marl.errors import ConfigError
 
 FAILED_CLOSE_S = 2.0
 QUICK_STEP_S = 0.05  # a step that takes longer hardly gains from being received without a thread
@@ -33,6 +35,14 @@ class ProcessOptions(WorkerOptions):
     foreign: ForeignEnv | None = None
 
     def new_worker(self, context: Context) -> EnvWorker:
+        foreign = self.foreign
+        if foreign and foreign.name == "godot":
+            raise ConfigError(
+                "env: godot needs no package, so it runs on marl's own Python. Remove env_python."
+            )
+        if foreign and foreign.name == "unity":  # only its link to the player runs there
+            options = replace(self, create=lambda here: Unity(foreign.python, **foreign.config(here)))
+            return EnvWorker(context, options)
         return ProcessWorker(context, self)
 
 
@@ -106,7 +116,7 @@ class ProcessWorker(EnvWorker):
         else:
             self.process = EnvProcess()
             built = self.process.call("build", options.create, here, options.env_options)
-            self.hosted, self.env, self.is_batched = built
+            self.hosted, self.env, (self.is_batched, self.num_arenas) = built
 
     def _close_env(self) -> None:
         if self.hosted is None:

@@ -19,8 +19,7 @@ import numpy as np
 from marl.devices.context import Context, current
 from marl.devices.cuda import as_current
 from marl.envs.adapters.base import close_env
-from marl.envs.batched import BatchedEnv
-from marl.envs.hosting.commands import commands_of
+from marl.envs.hosting.commands import commands_of, kind_of
 from marl.envs.hosting.process import SimulatorState
 from marl.envs.specs.options import EnvOptions
 from marl.errors import Stopped
@@ -75,7 +74,7 @@ class EnvWorker:
         self.contexts = [context]  # the simulators that were launched in any of these are its env's
         self.threaded = worker_options.threaded
         self.env: Any = None  # as callbacks get it
-        self.is_batched = False
+        self.is_batched, self.num_arenas = False, 0  # the latter is a game's
         self.name = f"{'evaluation env' if context.evaluation else 'env'} {context.env_index}"
         self.build_s = 0.0
         # By activity: the seconds that the latest calls took on its thread.
@@ -101,7 +100,10 @@ class EnvWorker:
 
     def successor(self) -> "EnvWorker":
         """A new worker for the same env. Its context is a copy, since simulators are told apart by that."""
-        worker = self._worker_options.new_worker(replace(self.context))
+        seed = self.context.seed
+        if self.num_arenas:  # only its launch seeds a game, which would else repeat its episodes
+            seed = int(np.random.default_rng(seed).integers(2**30))
+        worker = self._worker_options.new_worker(replace(self.context, seed=seed))
         worker.contexts += self.contexts[1:]
         worker.build_s = self.build_s
         return worker
@@ -208,7 +210,7 @@ class EnvWorker:
         self._use(self._worker_options.create(self.context))
 
     def _use(self, env: object) -> None:
-        self.env, self.is_batched = env, isinstance(env, BatchedEnv)
+        self.env, (self.is_batched, self.num_arenas) = env, kind_of(env)
         self._commands = commands_of(env, self._worker_options.env_options, self.context.num_envs)
 
     def _execute_call(self, call: Call) -> object:
