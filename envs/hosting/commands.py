@@ -26,6 +26,7 @@ from marl.envs.specs.actions import Actions
 from marl.envs.specs.groups import Agent, Team, agent_names, form_team
 from marl.envs.specs.options import EnvOptions
 from marl.envs.specs.spaces import (
+    MASK_KEY,
     Layout,
     carries_state,
     find_mask,
@@ -227,7 +228,12 @@ class GameCommands:
             raise ConfigError(f"The agents observe a `state` beside `obs`. {WHICH_STATE}")
         is_global = options.observed_state == "global" and all(map(carries_state, observed))
         agents = [
-            Agent(name, layout_of(seen, hides_state=is_global), Actions.of(acted))
+            Agent(
+                name,
+                layout_of(seen, hides_state=is_global),
+                Actions.of(acted),
+                "observation" * (MASK_KEY in seen.spaces),
+            )
             for name, (seen, acted) in zip(agent_names(ids), game.spaces.values(), strict=True)
         ]
         state = game.spaces[ids[0]][0]["state"] if is_global else spaces.Tuple([])

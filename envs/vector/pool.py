@@ -301,6 +301,15 @@ class EnvPool(ABC):
     def _read(self, indices: list[int], is_reset: bool) -> Transition | None:
         """Takes these workers' calls out of `_calls`, and returns their results. Errors go to `_faults`."""
 
+    def _reset_call(self, envs: list[int], *arguments: object) -> Call:
+        """One worker's reset of these envs, which first resets any scripts that play in them."""
+        return Call("reset", arguments, partial(self._reset_scripts, envs) if self.scripts else None)
+
+    def _reset_scripts(self, envs: list[int]) -> None:
+        for script in self.scripts:
+            for env in envs:
+                script.reset(env)
+
     def _split(self, envs: np.ndarray) -> dict[int, slice]:
         """By worker: the part of `envs` that it holds."""
         if len(self.workers) == 1:
@@ -312,15 +321,6 @@ class EnvPool(ABC):
         """The results of the workers whose resets have ended, and of those whose steps have."""
         starts = self._read(resets, is_reset=True) if resets else None
         return starts, self._read(steps, is_reset=False) if steps else None
-
-    def _reset_call(self, envs: list[int], *arguments: object) -> Call:
-        """One worker's reset of these envs, which first resets any scripts that play in them."""
-        return Call("reset", arguments, partial(self._reset_scripts, envs) if self.scripts else None)
-
-    def _reset_scripts(self, envs: list[int]) -> None:
-        for script in self.scripts:
-            for env in envs:
-                script.reset(env)
 
     def _send(self, calls: dict[int, Call]) -> None:
         self._calls |= calls

@@ -16,7 +16,9 @@ from marl.envs.engines.unity import Unity
 from marl.envs.engines.unity_roster import Report, Roster
 from marl.errors import ConfigError
 
-CUE, AREA, AGE = range(3)  # the stand-in's observation
+
+def right(seen):
+    return seen[..., 0] + 1
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +56,7 @@ def test_areas_that_decide_at_different_steps_are_envs_with_masks_images_and_las
     keys = config("--areas=3", "--period=2", "--camera", "--hybrid", parameters={"prize": 0.5})
     with batch_of(lambda: Unity(python, **keys), 3) as envs:
         assert envs.team.members == {"Team": [0, 1]} and envs.team.agents[0].actions.width == 3
-        played = episodes(envs, 2, first=1)
+        played = episodes(envs, 2, answer=right)
         sockets = [each for child in psutil.Process().children(True) for each in child.net_connections()]
     (listener,) = (each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN)
     assert listener.endswith("127.0.0.1") and ["-nographics" in each["argv"] for each in launches()] == [
@@ -75,7 +77,7 @@ def test_areas_that_decide_at_different_steps_are_envs_with_masks_images_and_las
 @pytest.mark.slow
 def test_an_agent_that_dies_shares_its_groups_later_rewards_and_returns_under_a_new_id(python, config):
     with batch_of(lambda: Unity(python, **config("--areas=2", "--dies")), 2) as envs:
-        played = episodes(envs, 3, first=1)
+        played = episodes(envs, 3, answer=right)
     for episode in (*played[0], *played[1]):
         assert [step.obs_batch.present[0].sum() for step in episode] == [2, 2, 1, 1, 1, 1, 1]
         assert returns(episode) == [7.5, 8]  # 2 + 2 + 1 + 1 + 1 + 1, and a fine of its own

@@ -23,10 +23,10 @@ def launches():
     return lines("launches.jsonl")
 
 
-def episodes(envs, count, first=0, limit=None):
+def episodes(envs, count, answer=lambda seen: seen[..., 0], limit=None):
     """The first `count` episodes of each env: `[start, step, step, ...]`, each a Transition of one row.
 
-    Agents answer with their first observed value, plus `first`. Episodes are given up after `limit` steps.
+    `answer` gives each agent's first choice. Episodes are given up after `limit` steps.
     """
     seen, open_ones = ObsBatch.empty(envs.team, envs.num_envs), {}
     whole = [[] for _ in range(envs.num_envs)]
@@ -36,7 +36,7 @@ def episodes(envs, count, first=0, limit=None):
             envs.send_resets(idle, idle.tolist())
         else:
             actions = np.zeros((*seen.present.shape, envs.team.everyone.action_width))
-            actions[..., 0] = seen.obs[..., 0] + first
+            actions[..., 0] = answer(seen.obs)
             envs.send(ready := envs.ready(), actions[ready])
         starts, steps = envs.recv("all")
         for each in filter(None, (starts, steps)):
