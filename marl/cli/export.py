@@ -20,11 +20,24 @@ def export(
         str | None,
         typer.Option(metavar="MODULE:CLASS", help="The custom policy class that the run used, if any."),
     ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(metavar="godot|unity", help="Write one agent's policy as this game engine loads it."),
+    ] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="With --engine: which agent.")] = None,
 ) -> None:
     """Export a trained policy to a file that runs without marl."""
+    from marl.errors import ConfigError
+    from marl.experiments.engine_export import export_for_engine
     from marl.experiments.exporting import export_policy
 
     with exit_status():
+        if engine is not None:
+            name, inputs, outputs = export_for_engine(run, out.expanduser(), engine, agent, encoder, actor)
+            print(f"Wrote {out}, for {name}.\nInputs: {', '.join(inputs)}\nOutputs: {', '.join(outputs)}")
+            return
+        if agent is not None:
+            raise ConfigError("--agent needs --engine. Without one, the file holds the whole team.")
         about = export_policy(run, out.expanduser(), encoder, actor)
     print(f"Wrote {out}, for the agents {', '.join(agent['name'] for agent in about['agents'])}.")
     for side in ("inputs", "outputs"):
