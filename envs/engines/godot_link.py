@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import from_json  # five times as fast as `json` on numbers, and more so on images
+
 from marl.errors import EnvError
 
 VERSION = {"major_version": "0", "minor_version": "7"}
@@ -86,8 +88,8 @@ def _framed(message: Mapping[str, object]) -> bytes:
 
 def _parsed(text: bytes) -> object:
     """The value of some JSON, or None. A NaN is let through, so that it costs only its arena's episode."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, RecursionError):
-        return json.loads(NOT_FINITE.sub(lambda m: b"NaN" if m[2] == b"nan" else m[1] + b"Infinity", text))
+    with suppress(ValueError):
+        return from_json(text)
+    with suppress(ValueError):
+        return from_json(NOT_FINITE.sub(lambda m: b"NaN" if m[2] == b"nan" else m[1] + b"Infinity", text))
     return None
