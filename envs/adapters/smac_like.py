@@ -118,7 +118,7 @@ class SharedObservationAdapter(GymnasiumAdapter):
                 declared = as_gymnasium(self.env.observation_space[slot])
                 seen = declared if isinstance(declared, spaces.Space) else space_like(plain_array(first))
                 self._spaces[agent] = seen, as_gymnasium(self.env.action_space[slot])
-        return self._outcome(self._playing, *result, {})
+        return self._outcome(self._playing, result[0], result[1], result[2], {})
 
     def _step(self, actions: dict[Hashable, object]) -> Outcome:
         if not self._gives_states:

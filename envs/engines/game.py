@@ -1,5 +1,6 @@
 """`Game`: one process of a game engine, whose arenas step together and restart themselves."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -154,7 +155,9 @@ def arena_size(units: Sequence[Sequence[str]], agents_per_arena: int | None) -> 
     By default it is the fewest whose names then repeat to the end.
     """
     repeating = [
-        size for size in range(1, len(units) + 1) if list(units[:size]) * (len(units) // size) == list(units)
+        size
+        for size in range(1, len(units) + 1)
+        if not len(units) % size and list(units[:size]) * (len(units) // size) == list(units)
     ]
     by_agents = {sum(map(len, units[:size])): size for size in repeating}
     if agents_per_arena and agents_per_arena not in by_agents:
@@ -167,11 +170,16 @@ def arena_size(units: Sequence[Sequence[str]], agents_per_arena: int | None) -> 
     return by_agents[agents_per_arena] if agents_per_arena else repeating[0]
 
 
-def refuse_second_editor() -> None:
-    """Raises ConfigError in any env but the one that the editor's single game can serve."""
-    here = context()
-    if here.runner_index > 1 or here.env_index:
+def claim_editor(port: int) -> socket.socket:
+    """A machine-wide lock on the editor's one game, until it is closed. Refuses a second env at once."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0marl-editor-{port}")
+    except OSError:
+        lock.close()
         raise ConfigError(
-            "The editor plays one game, so it serves one runner. Set num_env_runners=0, or export the game "
-            "and set env_config.binary."
-        )
+            f"Another env has the editor's game on port {port}. It serves one runner, and no separate "
+            "evaluation envs. Set num_env_runners=0 and remove evaluation_interval, or export the game and "
+            "set env_config.binary."
+        ) from None
+    return lock

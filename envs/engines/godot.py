@@ -17,7 +17,7 @@ from marl.envs.engines.game import (
     Parameters,
     Tick,
     arena_size,
-    refuse_second_editor,
+    claim_editor,
 )
 from marl.envs.engines.godot_link import GodotLink
 from marl.errors import ConfigError
@@ -29,6 +29,7 @@ from marl.simulators.process import NeverDialled, Simulator
 logger = logging.getLogger("marl")
 EDITOR_PORT = 11008
 ONE_POLICY = "shared_policy"  # the plugin's default name
+MOST_AGENTS = 100_000
 SPARE_BYTES = 2**16  # of a message, for each agent's reward and info
 # Frames of a fixed length, with no waiting between them.
 PACE = ["--fixed-fps", "60", "--disable-vsync", "--audio-driver", "Dummy"]
@@ -42,7 +43,7 @@ class Options(GameOptions):
     )
     speedup: kinds.PositiveCount | None = setting(
         None,
-        "Physics ticks in each [frame](#cameras). With cameras, it must divide `action_repeat`. Default: 1.",
+        "Physics ticks in each frame. With cameras, it must divide `action_repeat`. Default: 1.",
     )
 
     @classmethod
@@ -54,6 +55,9 @@ class Godot(Game):
     """A Godot game. Its agents act at every step, and `done` comes with the next episode's observation."""
 
     revives = False  # the plugin asks even the dead for actions
+    _link: GodotLink
+    _longest: int  # the most bytes that a step's message can need
+    _steps: int | None  # since the last reset; None before the first
 
     def __init__(self, **config: object) -> None:
         self._options = options = Options.check(config, "env_config.")
@@ -107,8 +111,7 @@ class Godot(Game):
     def _connect(self, seed: int) -> dict[str, Any]:
         """Ends any game, and starts one or waits for the editor's. Returns its description."""
         self.close()
-        self._seed = seed
-        self._steps: int | None = None  # since the last reset
+        self._seed, self._steps = seed, None
         link = self._launch(self._options.binary) if self._options.binary else self._await_editor()
         self._link = self._running.enter_context(closing(link))
         return link.greet(self._options.patience_s)
@@ -154,8 +157,8 @@ class Godot(Game):
         return GodotLink(game.connection, status)
 
     def _await_editor(self) -> GodotLink:
-        refuse_second_editor()
         port, timeout_s = self._options.port or EDITOR_PORT, self._options.patience_s
+        self._running.enter_context(claim_editor(port))
         try:
             listener = listener_on(port)
         except OSError as error:
@@ -173,13 +176,15 @@ class Godot(Game):
         about = self._about
         try:
             total = int(about["n_agents"])
+            if not 0 < total <= MOST_AGENTS:
+                raise ValueError(f"n_agents must be from 1 to {MOST_AGENTS:,}")
             policies = about.get("agent_policy_names") or [ONE_POLICY] * total
             # Older plugins give one space for all agents.
             observed, acted = (
                 each if isinstance(each, list) else [each] * total
                 for each in (about["observation_space"], about["action_space"])
             )
-            if not len(policies) == len(observed) == len(acted) == total > 0:
+            if not len(policies) == len(observed) == len(acted) == total:
                 raise ValueError(f"it has {total} agents, and lists another number")
             size = arena_size([[str(each)] for each in policies], self._options.agents_per_arena)
             declared = list(zip(observed, acted, strict=True))

@@ -28,7 +28,7 @@ def observation_space(declared: Declared) -> spaces.Dict:
                 f"`discrete` of 1 to {MOST_VALUES:,} values. Give a list of varying length as a padded box."
             )
         if kind == "discrete":
-            entries.append((key, spaces.Discrete(*shape)))
+            entries.append((key, spaces.Discrete(math.prod(shape))))
         elif "2d" in key and len(shape) == 3:
             channels, height, width = shape  # the plugin declares this order, and sends the other
             entries.append((key, spaces.Box(0, 255, (height, width, channels), np.uint8)))
@@ -62,7 +62,7 @@ def readers(space: spaces.Dict) -> list[tuple[str, Reader]]:
     def reader(entry: spaces.Space) -> Reader:
         if isinstance(entry, spaces.Discrete):
             return np.asarray
-        return partial(_image if entry.dtype == np.uint8 else _floats, entry.shape)
+        return partial(_image if entry.dtype == np.uint8 else _floats, entry.shape or ())
 
     return [(key, reader(entry)) for key, entry in space.items()]
 
@@ -80,7 +80,7 @@ def _floats(shape: tuple[int, ...], values: Any) -> np.ndarray:
     return np.array(values, np.float32).reshape(shape)
 
 
-def _image(shape: tuple[int, int, int], text: str) -> np.ndarray:
+def _image(shape: tuple[int, ...], text: str) -> np.ndarray:
     """Decodes a camera's hexadecimal text. OpenGL adds an alpha byte to each pixel, and Vulkan does not."""
     (height, width, channels), data = shape, binascii.a2b_hex(text)
     depth, rest = divmod(len(data), height * width)

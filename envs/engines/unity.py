@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from numbers import Real
 from typing import Any
 
@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from marl.devices.context import context
 from marl.envs.adapters.results import COMMON, ByAgent
-from marl.envs.engines.game import Game, GameOptions, Parameters, Tick, arena_size, refuse_second_editor
+from marl.envs.engines.game import Game, GameOptions, Parameters, Tick, arena_size, claim_editor
 from marl.envs.engines.unity_roster import Report, Roster, Seat
 from marl.envs.hosting.process import EnvProcess
 from marl.envs.specs.spaces import EnvValue
@@ -66,7 +66,7 @@ class Unity(Game):
 
     def __init__(self, python: str = sys.executable, /, **config: object) -> None:
         self._options = options = Options.check(config, "env_config.")
-        self._roster, self._python = Roster(), python
+        self._roster, self._python, self._claims = Roster(), python, ExitStack()
         self._link: Any = None  # a proxy for the other process's Link
         self._player: _Player | None = None
         self._process, self._is_in_call = EnvProcess(python), False
@@ -129,8 +129,8 @@ class Unity(Game):
             timing = {"start_timeout_s": options.patience_s, "display": self._renders}
             self._player = _Player([*words, *options.args], self._listen, **timing)
         else:
-            refuse_second_editor()
             port = options.port or EDITOR_PORT
+            self._claims.enter_context(claim_editor(port))
             link = self._listen(port)
             logger.warning(
                 f"env_config names no binary. Press Play in the Unity editor; marl waits on port {port}."
@@ -159,6 +159,7 @@ class Unity(Game):
                 link.close()
         if self._player:
             self._player.close()
+        self._claims.close()
 
     def _call(self, method: str, *arguments: object) -> Any:
         try:
@@ -221,7 +222,7 @@ def _spaces(
     acted: list[tuple[str, spaces.Space]] = []
     if branches:
         acted.append(
-            ("discrete", spaces.MultiDiscrete(branches) if branches[1:] else spaces.Discrete(*branches))
+            ("discrete", spaces.MultiDiscrete(branches) if branches[1:] else spaces.Discrete(branches[0]))
         )
     if continuous:
         acted.append(("continuous", spaces.Box(-1, 1, (continuous,))))

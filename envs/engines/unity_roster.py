@@ -1,6 +1,6 @@
 """Gives Unity's agents, whose ids come and go, fixed seats in arenas, and pays them their groups' rewards."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -93,7 +93,19 @@ class Roster:
         return sorted(self._squads, key=lambda squad: (not squad.is_group, squad.order))
 
     def close_seats(self) -> None:
-        """Ends the survey. From now on, a new agent must take a free seat."""
+        """Ends the survey. From now on, a new agent must take a free seat.
+
+        Groups with the same behaviours get as many seats as the largest, since some may have been short of
+        an agent all through the survey.
+        """
+        counts = {
+            each: Counter(seat.behaviour for seat in each.seats) for each in self._squads if each.is_group
+        }
+        most = defaultdict[frozenset[str], Counter[str]](Counter)
+        for own in counts.values():
+            most[frozenset(own)] |= own
+        for squad, own in counts.items():
+            squad.seats += [Seat(name, squad) for name in (most[frozenset(own)] - own).elements()]
         self._is_closed, self._surveyed = True, (dict(self._groups), dict(self._seats))
 
     def clear(self, is_relaunched: bool) -> None:

@@ -118,7 +118,8 @@ class _OneAgent(nn.Module):
     def __init__(self, group: Group, member: int, actor: Policy) -> None:
         super().__init__()
         self._group, self._member, self._agent = group, member, group.agents[member]
-        self._entries: list[list] = self._agent.observation.get("entries", [["obs", self._agent.observation]])
+        layout = self._agent.observation
+        self._entries: list[Any] = layout.get("entries") or [["obs", layout]]
         for key, leaf in self._entries:
             _check_leaf(key, leaf)
         alone = Team(group.agents, {group.name: list(range(len(group.agents)))}, NOTHING)

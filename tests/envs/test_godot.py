@@ -173,6 +173,8 @@ def test_the_editor_is_waited_for_on_loopback_and_is_never_launched():
     play.start()
     with batch_of(lambda: Godot(port=port), 2) as envs:
         assert [returns(own[0]) for own in episodes(envs, 1)] == [[5], [5]]
+        with pytest.raises(ConfigError, match="Another env has the editor's game"):
+            Godot(port=port)
     play.join(10)
     assert not play.is_alive() and len(launches()) == 1
 

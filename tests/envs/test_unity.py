@@ -152,3 +152,9 @@ def test_new_ids_and_new_groups_take_free_seats_and_one_too_many_is_refused():
     }
     with pytest.raises(ConfigError, match=r"Raise env_config\.survey_steps"):
         roster.ticks([said(10, group=1)])
+
+
+def test_a_group_that_was_short_of_an_agent_in_the_survey_has_a_seat_for_it():
+    roster = seated(said(0), said(1), said(2, group=2), said(3, group=3, behaviour="B"))
+    assert [len(squad.seats) for squad in roster.squads()] == [2, 2, 1]
+    assert list(roster.ticks([said(4, group=2)])[1].asking) == [1]
