@@ -20,6 +20,12 @@ def export(
         str | None,
         typer.Option(metavar="MODULE:CLASS", help="The custom policy class that the run used, if any."),
     ] = None,
+    perception: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="The run's vision model, if it has moved or is another user's code."
+        ),
+    ] = None,
     engine: Annotated[
         str | None,
         typer.Option(metavar="godot|unity", help="Write one agent's policy as this game engine loads it."),
@@ -32,13 +38,15 @@ def export(
     from marl.experiments.exporting import export_policy
 
     with exit_status():
+        if engine is not None and perception is not None:
+            raise ConfigError("An engine's file holds no vision model. Leave out --perception, or --engine.")
         if engine is not None:
             name, inputs, outputs = export_for_engine(run, out.expanduser(), engine, agent, encoder, actor)
             print(f"Wrote {out}, for {name}.\nInputs: {', '.join(inputs)}\nOutputs: {', '.join(outputs)}")
             return
         if agent is not None:
             raise ConfigError("--agent needs --engine. Without one, the file holds the whole team.")
-        about = export_policy(run, out.expanduser(), encoder, actor)
+        about = export_policy(run, out.expanduser(), encoder, actor, perception)
     print(f"Wrote {out}, for the agents {', '.join(agent['name'] for agent in about['agents'])}.")
     for side in ("inputs", "outputs"):
         print(f"{side.capitalize()}:", "; ".join(f"{name} {kind}" for name, kind in about[side].items()))
