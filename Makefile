@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GODOT ?= godot
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # On every core, where pip would use one. Some packages hold files for other Pythons, which do not compile.
@@ -6,7 +7,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 # One more worker than CI has cores, since many tests wait for other processes.
 PYTEST := $(BIN)/pytest --numprocesses 3
 
-.PHONY: docs demo test test-slow lint test-quick install gpu-wheels
+.PHONY: docs demo test test-slow lint test-quick install gpu-wheels lookout
 
 demo: .venv/installed
 	$(BIN)/marl train active-pose-demo
@@ -32,6 +33,11 @@ docs: .venv/installed-dev
 	$(BIN)/python -m mkdocs build
 
 install: .venv/installed
+
+# The game of the `godot-lookout` preset. Needs Godot 4, with its export templates.
+lookout:
+	mkdir -p build
+	$(GODOT) --headless --path binaries/lookout --export-release Linux $(CURDIR)/build/lookout.x86_64
 
 gpu-wheels: .venv/installed
 	$(BIN)/python benchmarks/pack_wheels.py wheels

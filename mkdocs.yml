@@ -22,6 +22,7 @@ nav:
       - Bring your own env: envs.md
       - See through a vision model: perception.md
       - Simulators and vision models: simulators.md
+      - Game engines: engines.md
       - Teams and networks: teams.md
       - Train, evaluate and resume: runs.md
       - Sweeps and reports: sweeps.md

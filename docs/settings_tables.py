@@ -19,6 +19,9 @@ from marl.config.settings import Settings
 from marl.envs.active_pose.model_options import BoxNoise, Detector, PoseModel
 from marl.envs.active_pose.options import Build, Options
 from marl.envs.doom_team.env import Options as DoomOptions
+from marl.envs.engines.game import GameOptions
+from marl.envs.engines.godot import Options as GodotOptions
+from marl.envs.engines.unity import Options as UnityOptions
 from marl.envs.sumo_grid import Options as SumoOptions
 from marl.perception.backbone.settings import Perception
 from marl.schema.section import Section
@@ -34,6 +37,7 @@ PAGES = [
         "stepping",
         "extending",
         "perception",
+        "engines",
     )
 ]
 # Each table's class, and the class whose keys an earlier table has.
@@ -53,6 +57,9 @@ TABLES = {
     "build": (Build, Section),
     "doom_team": (DoomOptions, Section),
     "sumo_grid": (SumoOptions, Section),
+    "game": (GameOptions, Section),
+    "godot": (GodotOptions, GameOptions),
+    "unity": (UnityOptions, GameOptions),
     "pose_model": (PoseModel, Section),
     "detector": (Detector, Section),
     "box_noise": (BoxNoise, Section),

@@ -58,7 +58,7 @@ def _probe(experiment: Experiment) -> Probe | None:
     """Tries one env in its own process. None if that is not needed, or fails: the check then says why."""
     settings = experiment.settings
     if (
-        settings.env in ("active-pose", "overcooked", "smax", "vmas")
+        settings.env in ("active-pose", "godot", "overcooked", "smax", "unity", "vmas")
         or settings.env_python
         or settings.env_shard_size
         or settings.local

@@ -134,6 +134,7 @@ def _train(
                 trackers.log(recorder.row)
                 display.progressed(recorder.row)
                 yield recorder.row
+            trainer.loop.note_no_reward()
             try:
                 recorder.finish()
             except OSError as error:

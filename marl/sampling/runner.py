@@ -337,8 +337,8 @@ class Runner(ABC):
         return PastActors(past.id, actors)
 
     def _envs_hold_resources(self) -> bool:
-        """Whether the envs have a GPU share, or processes that they or `marl.Simulator` have launched."""
-        has_simulators = any(each.simulators() for each in self.env.workers)
+        """Whether the envs have a GPU share, a game, or processes that they or `marl.Simulator` launched."""
+        has_simulators = any(each.simulators() or each.num_arenas for each in self.env.workers)
         return bool(self.assignment.share or has_simulators or self._monitor.children.tree.known)
 
     def _pools(self) -> list[EnvPool]:

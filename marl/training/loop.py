@@ -23,6 +23,7 @@ from marl.training.rollout_source import RunnerRollouts
 STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
 VERSION: Final = "weights_version"  # the rounds of learning behind the weights
+QUIET_STEPS = 20_000  # with no reward, after which a run says so
 DROPPED: Final = "num_env_steps_dropped"
 Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
 
@@ -48,6 +49,7 @@ class Loop:
         self.opponents: OpponentPool | None = None  # given for self-play
         self.last_steps: int | None = None  # the env steps at which the run will stop, where that is known
         self._reported_values: dict[str, float] = {}
+        self._unpaid_steps: int | None = 0  # of this launch; None once a reward has come
         self.begin_iteration()
 
     def begin_iteration(self) -> None:
@@ -106,6 +108,16 @@ class Loop:
             with self.split.timing("learner"):
                 self._learn()
 
+    def note_no_reward(self) -> None:
+        """Reports it if this launch has sampled steps, and no learning agent has had a reward in them."""
+        if self._unpaid_steps:
+            self._log.note(
+                "no_reward",
+                f"No reward has arrived in {self._unpaid_steps:,} env steps, so there is nothing to learn "
+                "from. Check that the env returns its rewards from step(), under its agents' ids, and not "
+                "only in its infos. If they are just rare, add shaping or a `curriculum`.",
+            )
+
     def get_state(self) -> dict[str, Any]:
         """The counters and the runners' generators, and any stage, past policies and unlearned rollout."""
         state = {"progress": dict(self.counts), "runner_random": dict(self._rngs), "stage": self.stage}
@@ -158,6 +170,11 @@ class Loop:
         self._earned += rollout.reward
         self.counts[STEPS] += rollout.steps
         self.counts[EPISODES] += len(rollout.episodes)
+        if (before := self._unpaid_steps) is not None:
+            is_paid = any(stream["reward"].any() for stream in rollout.streams.values())
+            self._unpaid_steps = None if is_paid else before + rollout.steps
+            if before < QUIET_STEPS <= before + rollout.steps:
+                self.note_no_reward()
 
     def _learn(self) -> None:
         rollout, self._unlearned = self._unlearned, None
