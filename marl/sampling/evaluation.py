@@ -63,7 +63,7 @@ class ActingChoice:
         return count if count > 1 else 0
 
     def choose(self, runners: RunnerPool, episodes: int, env_steps: int, is_last: bool) -> None:
-        """Samples from now on, if that clearly beats greedy play on episodes that are not reported."""
+        """Samples from now on, if that beats greedy play on episodes that are not reported."""
         seeds = unseen_seeds(self._seed or 0, episodes, CHOICE)
         shares = runners.map_seeds(lambda share, runner: runner.play_both_ways(share, is_last), seeds)
         # Scored together, so that a way in which every episode fails cannot win by ending them early.
@@ -72,7 +72,7 @@ class ActingChoice:
             sorted(each, key=attrgetter("seed")) for each in (played[:episodes], played[episodes:])
         )
         gains = [ours.team_return - theirs.team_return for ours, theirs in zip(sampled, greedy, strict=True)]
-        self.take("sampling" if (paired_interval(gains)["low"] or 0) > 0 else "greedy", env_steps)
+        self.take("sampling" if is_gain(gains) else "greedy", env_steps)
 
 
 def evaluate(
@@ -117,6 +117,15 @@ def compare(
     if on_stand_in:
         scores["stand_in"] = _beside(policy, on_stand_in)
     return scores
+
+
+def is_gain(differences: Sequence[float]) -> bool:
+    """Whether their mean is above one standard error.
+
+    A 95% test would miss a gain of ten times on a dozen episodes, where a few are far better than the rest.
+    """
+    count = len(differences)
+    return count > 1 and bool(np.mean(differences) > np.std(differences, ddof=1) / count**0.5)
 
 
 def paired_interval(differences: Sequence[float]) -> Interval:

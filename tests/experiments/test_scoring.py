@@ -18,9 +18,15 @@ from marl.envs.active_pose import ActivePose
 from marl.errors import ConfigError
 from marl.experiments import training
 from marl.experiments.scoring import score_run
-from marl.sampling.evaluation import paired_interval
+from marl.sampling.evaluation import is_gain, paired_interval
 
 HERE = ["num_env_runners=0", "num_gpus_per_env_runner=0"]
+
+
+def test_a_gain_that_comes_from_a_few_long_episodes_counts():
+    gains = [4000, 2500, 900, 40, 10, 0, -5, -20, -30, -60]
+    assert is_gain(gains) and paired_interval(gains)["low"] < 0
+    assert not any(map(is_gain, ([3, -2, 1, -1], [0, 0, 0], [-5, -6], [9])))
 
 
 def test_a_paired_interval_on_paper():
