@@ -26,11 +26,26 @@ def export(
             metavar="MODEL", help="The run's vision model, if it has moved or is another user's code."
         ),
     ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(metavar="godot|unity", help="Write one agent's policy as this game engine loads it."),
+    ] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="With --engine: which agent.")] = None,
 ) -> None:
     """Export a trained policy to a file that runs without marl."""
+    from marl.errors import ConfigError
+    from marl.experiments.engine_export import export_for_engine
     from marl.experiments.exporting import export_policy
 
     with exit_status():
+        if engine is not None and perception is not None:
+            raise ConfigError("An engine's file holds no vision model. Leave out --perception, or --engine.")
+        if engine is not None:
+            name, inputs, outputs = export_for_engine(run, out.expanduser(), engine, agent, encoder, actor)
+            print(f"Wrote {out}, for {name}.\nInputs: {', '.join(inputs)}\nOutputs: {', '.join(outputs)}")
+            return
+        if agent is not None:
+            raise ConfigError("--agent needs --engine. Without one, the file holds the whole team.")
         about = export_policy(run, out.expanduser(), encoder, actor, perception)
     print(f"Wrote {out}, for the agents {', '.join(agent['name'] for agent in about['agents'])}.")
     for side in ("inputs", "outputs"):

@@ -67,7 +67,7 @@ class ActingChoice:
         return count if count > 1 else 0
 
     def choose(self, runners: RunnerPool, episodes: int, env_steps: int, is_last: bool) -> None:
-        """Samples from now on, if that clearly beats greedy play on episodes that are not reported."""
+        """Samples from now on, if that beats greedy play on episodes that are not reported."""
         activity.begin(f"Playing {episodes} episodes greedily and {episodes} by sampling, to choose a way")
         seeds = unseen_seeds(self._seed or 0, episodes, CHOICE)
         shares = runners.map_seeds(lambda share, runner: runner.play_both_ways(share, is_last), seeds)
@@ -77,7 +77,7 @@ class ActingChoice:
             sorted(each, key=attrgetter("seed")) for each in (played[:episodes], played[episodes:])
         )
         gains = [ours.team_return - theirs.team_return for ours, theirs in zip(sampled, greedy, strict=True)]
-        self.take("sampling" if (paired_interval(gains)["low"] or 0) > 0 else "greedy", env_steps)
+        self.take("sampling" if is_gain(gains) else "greedy", env_steps)
 
 
 def evaluate(
@@ -153,6 +153,15 @@ def play_scripts(
 def _scripts_of(source: str, runner: Runner) -> list[Script]:
     script, groups = find_callable(source, "--baseline"), learning_groups(runner.team, runner.settings)
     return [Script(script, group, runner.env.num_envs) for group in groups]
+
+
+def is_gain(differences: Sequence[float]) -> bool:
+    """Whether their mean is above one standard error.
+
+    A 95% test would miss a gain of ten times on a dozen episodes, where a few are far better than the rest.
+    """
+    count = len(differences)
+    return count > 1 and bool(np.mean(differences) > np.std(differences, ddof=1) / count**0.5)
 
 
 def paired_interval(differences: Sequence[float]) -> Interval:
