@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
-import psutil
 
 from marl.algorithms.replay_snapshot import ColumnSnapshot, PiecesSnapshot
 from marl.config.algorithm_settings import ReplaySettings
 from marl.config.migrations import upgrade_rows
+from marl.devices.cgroups import usable_memory
 from marl.envs.specs.groups import Group
 from marl.envs.specs.spaces import bytes_of, size_of
 from marl.errors import ConfigError
@@ -183,7 +183,7 @@ def check_memory(settings: ReplaySettings, row_bytes: Sequence[int], copies: int
 
 
 def _check_fits(taken: float, count: int = 1) -> None:
-    if taken > (memory := psutil.virtual_memory().total) / 2:  # resuming needs room for a copy
+    if taken > (memory := usable_memory()) / 2:  # resuming needs room for a copy
         raise ConfigError(
             f"Replay would take {taken / 1e9:.1f} GB{f' ({count} groups and learners)' * (count > 1)}, more "
             f"than half of this machine's {memory / 1e9:.0f} GB. This would fit: "

@@ -24,4 +24,10 @@ class GroupRLModule(GroupModule, TorchRLModule):
         GroupModule.__init__(self, **self.model_config, inference_only=self.inference_only)
 
     def _forward(self, batch: Batch[Tensor], **_: object) -> dict[str, Tensor]:
+        if (shape := batch["obs"].shape)[2:] != (self.group.obs_size,):
+            raise ValueError(
+                f"`obs` is {list(shape)}, but this module takes a whole group's flat observations, [batch, "
+                f"{len(self.group.agents)}, {self.group.obs_size}]. To act on what the env gives, call "
+                "marl.load_policy(algorithm).act(observations, infos)."
+            )
         return self.infer(batch)

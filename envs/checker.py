@@ -5,7 +5,7 @@ import resource
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -70,6 +70,10 @@ def examine(envs: EnvPool, pays_agents: bool, stepping: str) -> Findings:
     play.run()
     found = play.found
     found.warnings += [*play.space_errors.values(), *play.warnings(), *play.reward_warnings(pays_agents)]
+    if found.picture is None and not envs.is_batched:  # a BatchedEnv has no render mode to switch
+        with suppress(Exception):  # an env that was not built to draw may fail to
+            envs.reset(np.arange(envs.num_envs), list(range(envs.num_envs)))
+            found.picture = copy.copy(envs.render(0, insist=True))  # last, since it may slow the env down
     is_batched = envs.is_batched
     if not envs.workers[0].num_arenas:  # a game's time is its own process's, and its resets are launches
         found.warnings += _speed_warnings(found, is_batched, stepping)
@@ -238,7 +242,9 @@ def _space_errors(space: spaces.Space, value: EnvValue, path: str = "") -> Itera
         array = array.reshape(space.shape).astype(space.dtype)
         if (outside := (array < space.low) | (array > space.high)).any():
             low, high = space.low[outside][0], space.high[outside][0]
-            yield f"{path} holds {array[outside][0]:g}, outside its space's bounds, {low:g} to {high:g}"
+            # Every digit, since a value may be outside by only a rounding error.
+            held, low, high = (str(each).removesuffix(".0") for each in (array[outside][0], low, high))
+            yield f"{path} holds {held}, outside its space's bounds, {low} to {high}"
     for key, inner in observed_parts(space):
         yield from _space_errors(inner, value[key], f"{path}[{key!r}]")
 

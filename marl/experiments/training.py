@@ -12,6 +12,7 @@ from marl.errors import ConfigError, MarlError
 from marl.experiments import bottleneck
 from marl.experiments.launching import running
 from marl.experiments.resuming import Resumption
+from marl.experiments.videos import Camera
 from marl.processes.events import text_of
 from marl.runs.checkpoint import Checkpoint, keep_acting
 from marl.runs.folder import RunFolder
@@ -120,6 +121,7 @@ def _train(
             display.say(resumption.apply(trainer, folder))
         if on_accepted:
             on_accepted()
+        camera = Camera(trainer, folder, run.video_every_env_steps)
         spent, stage = Counter[str](), None  # the time split of all iterations, with the runners' CPU use
         with Trackers(folder.path, trainer.event_log) as trackers:
             trackers.open(experiment)
@@ -133,6 +135,7 @@ def _train(
                 )
                 trackers.log(recorder.row)
                 display.progressed(recorder.row)
+                camera.film_if_due()
                 yield recorder.row
             trainer.loop.note_no_reward()
             try:
@@ -149,6 +152,7 @@ def _train(
             display.say(bottleneck.explain(spent, settings, placement))
         trainer.choose_acting(is_last=True)
         keep_acting(folder.checkpoint_at(trainer.env_steps), trainer.evaluator.choice.saved)
+        camera.film_if_due(is_last=True)
         if episodes := run.final_evaluation_episodes:
             others = " and with each baseline" if baselines == "own" else ""
             display.say(f"Playing {episodes} unseen episodes with the policy{others}.")

@@ -22,7 +22,7 @@ from marl.config.settings import Settings
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.specs.spaces import resized
 from marl.errors import ConfigError
-from marl.files import Json, flush, replace_file
+from marl.files import Json, checkpoint_path, flush, replace_file
 from marl.runs.results import Acting
 from marl.runs.tensor_file import Streamed, write_tensors
 from marl.schema.secret_store import hidden, revealed
@@ -164,7 +164,7 @@ class Checkpoint:
         later ones that were not.
         """
         self.damaged: dict[Path, str] = {}
-        for self.folder in _locate(Path(getattr(getattr(path, "checkpoint", path), "path", path))):
+        for self.folder in _locate(checkpoint_path(path)):
             try:
                 self._open({"policy", "perception", *needed})
                 break
@@ -314,7 +314,6 @@ def plain(value: object) -> Any:
 
 def _locate(path: Path) -> list[Path]:
     """The checkpoints at or under `path`, the latest first."""
-    path = path.expanduser()
     folder = path if path.exists() else SHIPPED / path
     if (folder / MANIFEST).is_file():
         return [folder]

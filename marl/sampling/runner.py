@@ -75,6 +75,10 @@ class Sample(NamedTuple):
     backlog: Backlog | None = None  # with async sampling
 
 
+class _FilmIsFull(Exception):
+    """Ends an episode that is longer than a video may be."""
+
+
 class Runner(ABC):
     """Samples, evaluates and checks envs. A subclass finds the env and builds the networks."""
 
@@ -227,14 +231,7 @@ class Runner(ABC):
 
     def play_both_ways(self, seeds: Sequence[int], is_last: bool) -> list[list[Episode]]:
         """Plays the seeds greedily, and then by sampling. During training it spares its envs if it can."""
-        with ExitStack() as stack:
-            stack.enter_context(self._calling_envs())
-            if is_last:
-                sampler = self._scoring_sampler()
-            elif True not in self._samplers and self._envs_hold_resources():
-                sampler = self._sampler(evaluation=False)  # the plan has no room for more
-            else:
-                sampler = stack.enter_context(self._evaluation_sampler())
+        with self._sampler_for_play(is_last) as sampler:
             both = [self._play_options(samples)._replace(hides_episodes=True) for samples in (False, True)]
             return [self._counted(sampler.play(seeds, options)) for options in both]
 
@@ -242,20 +239,22 @@ class Runner(ABC):
         """The names of the env's own baselines."""
         return list(self._scoring_sampler().envs.baselines)
 
-    def record_video(self, seed: int) -> list[bytes]:
-        """The frames of one episode of the policy, as PNG files."""
-        sampler, frames = self._scoring_sampler(), list[bytes]()
+    def record_video(self, seed: int, in_training: bool = False) -> list[bytes]:
+        """The frames of one episode of the policy, as PNG files. `in_training` spares its envs if it can."""
+        frames = list[bytes]()
 
         def add_frame(envs: EnvPool, env: int) -> None:
-            if len(frames) <= video.LONGEST:
-                frames.append(video.packed(envs.render(env, insist=True)))
+            if len(frames) == video.LONGEST:
+                raise _FilmIsFull
+            frames.append(video.packed(envs.render(env, insist=True)))
 
-        with self._calling_envs():
-            played = self._counted(
-                sampler.play([seed], self._play_options(self._samples)._replace(watch=add_frame))
-            )
-        if (steps := sum(map(len, played))) > video.LONGEST:
-            logger.warning(f"The video shows the first {video.LONGEST:,} of the episode's {steps:,} steps.")
+        options = self._play_options(self._samples)._replace(watch=add_frame, hides_episodes=in_training)
+        with self._sampler_for_play(is_last=not in_training) as sampler:
+            try:
+                self._counted(sampler.play([seed], options))
+            except _FilmIsFull:
+                if not in_training:
+                    logger.warning(f"The video shows only the episode's first {video.LONGEST:,} steps.")
         return frames
 
     def report(self) -> ProcessReport:
@@ -379,6 +378,18 @@ class Runner(ABC):
         finally:
             if not planned:
                 self._samplers.pop(True)[1].close()
+
+    @contextmanager
+    def _sampler_for_play(self, is_last: bool) -> Iterator[Sampler]:
+        """A sampler for unlearned episodes. Unless `is_last`, it spares the training envs if it can."""
+        with self._calling_envs():
+            if is_last:
+                yield self._scoring_sampler()
+            elif True not in self._samplers and self._envs_hold_resources():
+                yield self._sampler(evaluation=False)  # the plan has no room for more
+            else:
+                with self._evaluation_sampler() as sampler:
+                    yield sampler
 
     def _scoring_sampler(self) -> Sampler:
         """The sampler for final scores. The training envs serve, unless those of evaluation differ."""

@@ -1,17 +1,21 @@
 """Sets the port in `unrealcv.ini`, for builds with no port flag. All instances of a build share that file."""
 
+import errno
 import fcntl
+import hashlib
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from marl.errors import SimulatorError
 from marl.files import replacing
 from marl.processes import watchdog
+from marl.processes.locks import locked
 
 SECTION = "[UnrealCV.Core]"
 DEFAULT_SIZE = {"width": "640", "height": "480"}  # the plugin's defaults
@@ -65,8 +69,8 @@ def _recover(ini: Path, original: Path, patched: bytes) -> None:
 def _locked_file(path: Path) -> Iterator[BinaryIO]:
     """Locks `path` for a block, then deletes it. A file lock also works across nodes that share a folder."""
     while True:
-        with path.open("a+b", buffering=0) as file:
-            if _holds(file, path):
+        with path.open("a+b", buffering=0) as file, ExitStack() as held:
+            if _holds(file, path, held):
                 try:
                     file.seek(0)
                     yield file
@@ -77,9 +81,16 @@ def _locked_file(path: Path) -> Iterator[BinaryIO]:
         time.sleep(0.05)
 
 
-def _holds(file: BinaryIO, path: Path) -> bool:
+def _holds(file: BinaryIO, path: Path, held: ExitStack) -> bool:
     with suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            # A file system without locks: this still keeps one node's launches apart.
+            name = hashlib.sha256(bytes(path)).hexdigest()[:16]
+            held.enter_context(locked(f"{tempfile.gettempdir()}/marl-{os.getuid()}-{name}.lock"))
         return os.path.samestat(os.fstat(file.fileno()), path.stat())  # False if the last holder deleted it
     return False
 
