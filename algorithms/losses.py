@@ -81,6 +81,14 @@ def td_loss(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     return squares / (2 * _count(mask, value))
 
 
+def conservative_loss(scores: Tensor, taken: Tensor, mask: Tensor) -> Tensor:
+    """The mean over `mask` of logsumexp_a Q(s, a) - Q(s, the recorded a) (CQL, Kumar et al. 2020, eq. 4).
+
+    `scores` are `[B, T, N, A]`, and FORBIDDEN for illegal actions. `taken` is `[B, T, N, 1]`.
+    """
+    return -masked_mean(scores.log_softmax(-1).gather(-1, taken).squeeze(-1), mask)
+
+
 def clipped_value_loss(value: Tensor, before: Tensor, target: Tensor, mask: Tensor, clip: float) -> Tensor:
     """The mean of max(huber(V - y), huber(clip(V, before - c, before + c) - y)) (Yu et al. 2022).
 

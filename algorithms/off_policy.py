@@ -10,10 +10,11 @@ from torch import Tensor
 from marl.algorithms.replay import EpisodeReplay, Replay, check_memory, least_row_bytes
 from marl.algorithms.replay_snapshot import ColumnSnapshot, PiecesSnapshot
 from marl.config.algorithm_settings import ReplaySettings
+from marl.errors import ConfigError
 from marl.learning.compiling.tracing import Number, is_tracing
 from marl.learning.learner import GATHERED_BYTES, Components, Layouts, State, TeamLearner, is_wanted, split
 from marl.processes.signals import uninterrupted
-from marl.sampling.batch import Batch
+from marl.sampling.batch import Batch, columns
 from marl.schema.values import scheduled
 from marl.training.loop import EPISODES
 
@@ -56,10 +57,7 @@ class OffPolicyLearner(TeamLearner):
             return
 
         # As many updates as replay `training_intensity` steps for each one sampled.
-        length = settings.window - settings.n_step
-        batch_size = int(scheduled(settings.train_batch_size_per_learner, env_steps))
-        count = max(batch_size // length, 1)  # of windows in a batch
-        steps_per_update = self.peers * count * length / settings.training_intensity
+        length, (count, steps_per_update) = settings.unroll_length, self._batch_plan(env_steps)
         updates = int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
         self.statistics["reuse"] = (
             updates * self.peers * count * length / max(stream["acted"].any(1).sum(), 1)
@@ -71,6 +69,27 @@ class OffPolicyLearner(TeamLearner):
                 clock["targets"] = clock["trained"]
             averaging = module.objective.averaging_rate(clock["trained"] / steps_per_update)
             self.run_update(name, batch, tau * targets_move, averaging)
+
+    def recorded_clock(self, updates: int) -> int:
+        return int(updates * self._batch_plan(0)[1])
+
+    def learn_recorded(self, name: str, done: int, updates: int) -> None:
+        settings, module = self.settings, self.module[name]
+        self.statistics |= module.objective.begin_round(module.actor, self.env_steps)
+        self.statistics.pop("epsilon", None)  # nobody explores
+        if not done:
+            module.objective.reset_copies()  # they need the normalisers too
+        every, tau = settings.target_interval, scheduled(settings.target_step, self.env_steps)
+        batches = self._batches(name, self._batch_plan(self.env_steps)[0], updates, only_recorded=True)
+        for update, batch in enumerate(batches, done + 1):
+            before, now = self.recorded_clock(update - 1), self.recorded_clock(update)
+            targets_move = not every or now // every > before // every
+            self.eager_update(name, batch, tau * targets_move, module.objective.averaging_rate(update))
+            if settings.conservative_coeff and "conservative_loss" not in self.statistics:
+                raise ConfigError(
+                    f"{type(module.objective).__name__}.loss reports no conservative_loss, so it would "
+                    "ignore conservative_coeff. Set conservative_coeff=0, or remove `input`."
+                )
 
     def eager_update(self, name: str, batch: Batch[Tensor], *rates: Number) -> None:
         """The gradient step, and then the value offset, the averaged actor and the target networks."""
@@ -127,11 +146,39 @@ class OffPolicyLearner(TeamLearner):
                 self._replays[name].add(contents)
             self._clocks[name] = dict(state["clocks"][name])
 
-    def _batches(self, name: str, count: int, updates: int) -> Iterator[Batch[Tensor]]:
+    def _batch_plan(self, env_steps: int) -> tuple[int, float]:
+        """The windows in a batch, and the sampled env steps that one update is worth."""
+        settings, length = self.settings, self.settings.unroll_length
+        count = max(int(scheduled(settings.train_batch_size_per_learner, env_steps)) // length, 1)
+        return count, self.peers * count * length / settings.training_intensity
+
+    def _windows(self, name: str, count: int, only_recorded: bool) -> Batch[np.ndarray]:
+        """Windows of the replay. With `input`, some come from that, and are marked as `recorded`."""
+        settings, window = self.settings, self.settings.window
+        if name not in self.recorded:
+            return self._replays[name].sample(count, window, self.rng)
+        chosen = self.rng.random(count) < (1 if only_recorded else settings.input_share)
+        rows = recorded = self.recorded[name].sample(
+            int(chosen.sum()), window, self.rng, settings.unroll_length
+        )
+        if not only_recorded:
+            rows = self._replays[name].sample(count, window, self.rng)
+            if own := sorted(rows.keys() - recorded.keys() - {"skip"}):
+                raise ConfigError(
+                    f"The policy stores a column {own[0]!r}, which `input` lacks. Remove `input`."
+                )
+            for key, column in columns(recorded).items():
+                columns(rows)[key][chosen] = column
+        return rows | {"recorded": chosen[:, None, None].repeat(window, 1)}
+
+    def _batches(
+        self, name: str, count: int, updates: int, only_recorded: bool = False
+    ) -> Iterator[Batch[Tensor]]:
         replay, objective, window = self._replays[name], self.module[name].objective, self.settings.window
-        at_once = max(1, GATHERED_BYTES // (self.peers * count * window * replay.row_bytes))
+        row_bytes = self.recorded[name].row_bytes if only_recorded else replay.row_bytes
+        at_once = max(1, GATHERED_BYTES // (self.peers * count * window * row_bytes))
         for done in range(0, updates, at_once):
-            rows = replay.sample(self.peers * count * min(at_once, updates - done), window, self.rng)
+            rows = self._windows(name, self.peers * count * min(at_once, updates - done), only_recorded)
             if not rows["waited"].any():
                 del rows["waited"]  # which spares the loss that part
             yield from split(self.tensors(objective.complete(rows, self.rng)), count)[self.rank :: self.peers]

@@ -6,17 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl.algorithms.nn.actors import StochasticActor
+from marl.algorithms.objectives.cloning import cloning_loss
 from marl.config.algorithm_settings import PPOSettings
 from marl.devices.transfer import all_to_host, to_device
-from marl.learning.learner import GATHERED_BYTES, TeamLearner, split
+from marl.errors import ConfigError
+from marl.learning.cloning import CloningLearner
+from marl.learning.learner import GATHERED_BYTES, split
 from marl.sampling.batch import Batch, columns, map_columns
+from marl.schema.values import scheduled
 
 # Of the rows in which none of a group acts, as between its turns. Their values matter only at a cut.
 WAITING_SHARE = 0.125
 
 
-class OnPolicyLearner(TeamLearner):
-    """Makes `num_epochs` passes over each rollout, in shuffled minibatches."""
+class OnPolicyLearner(CloningLearner):
+    """Makes `num_epochs` passes over each rollout, in shuffled minibatches. It first clones any `input`."""
 
     settings: PPOSettings
     settings_base = PPOSettings
@@ -24,7 +29,27 @@ class OnPolicyLearner(TeamLearner):
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
         module, stale = self.module[name], self.timesteps.get("weights_lag", 0) > 0
         self.statistics["gamma"] = module.objective.gamma
-        self.fit(name, module.objective.prepare(module.actor, self.tensors(stream), stale))
+        rows = module.objective.prepare(module.actor, self.tensors(stream), stale)
+        if self._is_warming_up and "advantage" in rows:  # an untrained critic's would undo the clone
+            rows["advantage"] = torch.zeros_like(rows["advantage"])
+        self.fit(name, rows)
+
+    def check_takes_input(self) -> None:
+        for module in self.module.values():
+            if not isinstance(module.actor, StochasticActor):
+                raise ConfigError(
+                    f"`input` is cloned by its likelihood, which the policy {type(module.actor).__name__} "
+                    "does not give. Extend StochasticActor, or remove `input`."
+                )
+
+    def cloning_step(self, name: str, batch: Batch[Tensor]) -> None:
+        self._optimizers[name].step(self._cloning_loss(name, batch))
+
+    def compute_loss_for_module(self, *, module_id: str, batch: Batch[Tensor], **more: object) -> Tensor:
+        loss = super().compute_loss_for_module(module_id=module_id, batch=batch, **more)
+        if self.recorded and (coeff := scheduled(self.settings.cloning_coeff, self.env_steps)):
+            loss = loss + coeff * self._cloning_loss(module_id, self.recorded_batch(module_id))
+        return loss
 
     def fit(self, name: str, rows: Batch[Tensor]) -> None:
         """Makes the passes over a group's prepared rows, `[R, ...]`."""
@@ -51,6 +76,20 @@ class OnPolicyLearner(TeamLearner):
                 minibatches = [_padded(each, last) for each in minibatches]
             for batch in self._batches(rows, minibatches[self.rank :: self.peers]):
                 self.run_update(name, batch)
+
+    @property
+    def _is_warming_up(self) -> bool:
+        return bool(self.recorded) and self.env_steps <= self.settings.critic_warmup
+
+    def _cloning_batch_size(self, env_steps: int) -> int:
+        return self.settings.minibatch_size
+
+    def _cloning_loss(self, name: str, batch: Batch[Tensor]) -> Tensor:
+        module = self.module[name]
+        batch = module.perception(batch) if module.perception else batch
+        loss = cloning_loss(module.actor, module.actor.network(batch), batch)
+        self.statistics["cloning_loss"] = loss.detach()
+        return loss
 
     def _batches(self, rows: Batch[Tensor], minibatches: list[np.ndarray]) -> Iterator[Batch[Tensor]]:
         row_bytes = sum(column[:1].nbytes for column in columns(rows).values())

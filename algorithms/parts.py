@@ -6,12 +6,21 @@ from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.networks import SharedNetwork
 from marl.algorithms.nn.soft_actor import SoftActor
 from marl.algorithms.objectives.base import Objective
+from marl.algorithms.objectives.cloning import CloningObjective
 from marl.algorithms.objectives.ppo import MAPPOObjective, PPOObjective
 from marl.algorithms.objectives.q_learning import QObjective
 from marl.algorithms.objectives.sac import SACObjective
 from marl.algorithms.off_policy import OffPolicyLearner
 from marl.algorithms.on_policy import OnPolicyLearner
-from marl.config.algorithm_settings import DQNSettings, PPOSettings, QMIXSettings, QSettings, SACSettings
+from marl.config.algorithm_settings import (
+    BCSettings,
+    DQNSettings,
+    PPOSettings,
+    QMIXSettings,
+    QSettings,
+    SACSettings,
+)
+from marl.learning.cloning import CloningLearner
 from marl.learning.optimizer import ParameterGroup
 from marl.learning.parts import Parts
 from marl.sampling.acting import Decision, NoiseGenerator, Policy
@@ -51,4 +60,5 @@ BUILT_IN = {
     "ppo": Parts(PPOSettings, StochasticActor, PPOObjective, OnPolicyLearner, GroupModule),
     "mappo": Parts(PPOSettings, StochasticActor, MAPPOObjective, OnPolicyLearner, GroupModule),
     "masac": Parts(SACSettings, SoftActor, SACObjective, OffPolicyLearner, GroupModule),
+    "bc": Parts(BCSettings, StochasticActor, CloningObjective, CloningLearner, GroupModule),
 }

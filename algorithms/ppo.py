@@ -1,4 +1,4 @@
-"""PPO and MAPPO: one policy-gradient learner with two critics."""
+"""PPO and MAPPO, one policy-gradient learner with two critics, and BC, which clones the same policy."""
 
 from marl.algorithms.registry import register_algorithm
 
@@ -8,4 +8,5 @@ PPO = register_algorithm(
 MAPPO = register_algorithm(
     "mappo", based_on="mappo", description="PPO whose critic also sees the global state."
 )
-PPOConfig, MAPPOConfig = PPO.config_class, MAPPO.config_class
+BC = register_algorithm("bc", based_on="bc", description="Behaviour cloning of the actions in `input`.")
+PPOConfig, MAPPOConfig, BCConfig = PPO.config_class, MAPPO.config_class, BC.config_class

@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
-from marl.algorithms.losses import lambda_returns, masked_mean, n_step_returns, td_loss, teammates_mean
+from marl.algorithms.losses import (
+    conservative_loss,
+    lambda_returns,
+    masked_mean,
+    n_step_returns,
+    td_loss,
+    teammates_mean,
+)
 from marl.algorithms.nn.actors import Actor, QActor, legal_actions, taken_actions
 from marl.algorithms.nn.critics import WaitingValue
-from marl.algorithms.nn.distributions import masked_argmax
+from marl.algorithms.nn.distributions import FORBIDDEN, masked_argmax
 from marl.algorithms.nn.mixers import Mixer, build_mixer
 from marl.algorithms.nn.weights import PolyakAverage
 from marl.algorithms.objectives.base import Loss
@@ -72,6 +79,13 @@ class QObjective(ReplayObjective):
             }
 
         loss = self.td_loss(total_q, target, fitted)
+        if "recorded" in rows:  # no env step corrects the values of actions that a recording lacks
+            scores = agent_q.where(legal_actions(rows).squeeze(-2), FORBIDDEN)
+            penalty = conservative_loss(scores, taken, rows["recorded"] & rows["acted"] & rows["present"])
+            loss, metrics["conservative_loss"] = (
+                loss + settings.conservative_coeff * penalty,
+                penalty.detach(),
+            )
         return self.with_extras((loss, metrics), outputs, features, windows, env_steps)
 
     def td_loss(self, value: Tensor, target: Tensor, fitted: Tensor) -> Tensor:

@@ -79,7 +79,30 @@ class SACObjective(ReplayObjective):
                 "alpha": alpha[int(self._has_values)],
             }
         loss = critic_loss + actor_loss + alpha_loss
+        if "recorded" in now:
+            excess, distance = self._recorded_terms(actor, encoded, q, draw, now)
+            loss = loss + self.settings.conservative_coeff * excess + self.settings.cloning_coeff * distance
+            metrics |= {"conservative_loss": excess.detach(), "cloning_loss": distance.detach()}
         return self.with_extras((loss, metrics), outputs, features, now, env_steps)
+
+    def _recorded_terms(
+        self, actor: SoftActor, encoded: Tensor, q: Tensor, draw: Draw, rows: Batch[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Two means over the rows from `input`, where no env step corrects a value that is too high.
+
+            critic: max(0, Q(s, a ~ pi) - Q(s, recorded a))^2, after CQL (Kumar et al. 2020)
+            actor:  -log pi(recorded choice) + (value ~ pi - recorded value)^2 (Fujimoto and Gu 2021)
+
+        Without the floor, the values of the policy's actions, and so the targets, would fall without bound.
+        Without the square, small gaps between actions that the recording does show would be erased.
+        """
+        counted, taken = rows["recorded"] & rows["acted"], actor.encode(rows)
+        own_q = self.critic(encoded, draw.action.detach()).T + actor.value_offset  # [B, 2]
+        surprise = -draw.log_probs.where(taken > 0, 0).sum(-1)  # [B, N, K]
+        distance = (draw.action - taken)[..., 0].square().where(actor.continuous, surprise).sum(-1)
+        return masked_mean((own_q - q).relu().square(), counted), masked_mean(
+            distance, counted & rows["present"]
+        )
 
     def _alpha(self) -> Tensor:
         """The temperatures `[2]`: of the choices, and of the continuous values."""

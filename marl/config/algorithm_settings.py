@@ -17,6 +17,7 @@ TEMPERATURE = 0.001  # far below a typical reward, so it matters only until the 
 COPY_INTERVAL = 200  # env steps between hard target updates
 TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
 ALPHA_LR_SCALE = 3
+NO_INPUT = "bc clones recorded play, so it needs `input`: a recording, as from `marl record`, or a run."
 # PPO's defaults under `self_play`.
 SELF_PLAY: Values = {
     "num_epochs": 2,  # samples go stale sooner, since opponents change
@@ -81,6 +82,16 @@ class ReplaySettings(Settings):
         200, "The policy acts with a Polyak average of its weights, over about this many updates. 0 is off."
     )
 
+    offline: bool = setting(
+        False, "Learns [from `input` alone](recordings.md#offline), as a run with no `env` does."
+    )
+    input_share: kinds.Fraction = setting(
+        0.5, "The share of each batch that comes from `input`, once the env steps have begun."
+    )
+    conservative_coeff: kinds.Amount = setting(
+        0.3, "The weight of a loss that holds down the values of actions which `input` does not show."
+    )
+
     @model_validator(mode="after")
     def _window_fits(self) -> Self:
         if self.replay_capacity_unit == "timesteps" and self.replay_capacity < self.window:
@@ -93,6 +104,14 @@ class ReplaySettings(Settings):
         if tau is not None and not all(level for _, level in kinds.points_of(tau)):
             raise ValueError("it must be above 0")
         return tau
+
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.input) and (self.offline or self.env is None)
+
+    @property
+    def replays_rewards(self) -> bool:
+        return True
 
     @property
     def target_interval(self) -> int:
@@ -275,6 +294,13 @@ class PPOSettings(_OwnRewards):
         "`clip_param` in one round.",
     )
 
+    critic_warmup: kinds.Count = setting(
+        4000, "With `input`, the env steps in which the critic catches up, and the policy only clones."
+    )
+    cloning_coeff: kinds.Schedule = setting(
+        [[0, 0.5], [50_000, 0.0]], "The weight of cloning `input` beside PPO's loss, or a schedule."
+    )
+
     @classmethod
     def self_play_defaults(cls) -> Values:
         """`SELF_PLAY`, less the settings that a subclass declares anew, and what `entropy_bonus` chooses."""
@@ -355,6 +381,8 @@ class SACSettings(ReplaySettings):
         "`policy` gives the critic its own copy of the policy's encoder, and `default` the built-in one.",
     )
 
+    cloning_coeff: kinds.Amount = setting(1.0, "The weight of a loss that keeps the policy near `input`.")
+
     @model_validator(mode="after")
     def _single_steps(self) -> Self:
         if self.recurrent or self.unroll_length > 1:
@@ -374,6 +402,22 @@ class SACSettings(ReplaySettings):
         return super().architecture() | {"critic_encoder": "policy" if is_own else None}
 
 
+class BCSettings(Settings):
+    """The settings of behaviour cloning."""
+
+    train_batch_size_per_learner: kinds.CountSchedule = setting(
+        256, "Recorded steps in one update, or a schedule."
+    )
+
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.input)
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.total_envs  # it has no such rounds
+
+
 SETTINGS: dict[str, type[Settings]] = {
     "qmix": QMIXSettings,
     "vdn": QSettings,
@@ -381,4 +425,5 @@ SETTINGS: dict[str, type[Settings]] = {
     "ppo": PPOSettings,
     "mappo": PPOSettings,
     "masac": SACSettings,
+    "bc": BCSettings,
 }

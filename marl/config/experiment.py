@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from marl.config import layers
-from marl.config.algorithm_settings import SETTINGS
+from marl.config.algorithm_settings import NO_INPUT, SETTINGS, BCSettings
 from marl.config.files import Document
 from marl.config.layers import Override, Places, algorithm_of
 from marl.config.own_code import find_algorithm
@@ -68,6 +68,8 @@ def _check(name: str, documents: Sequence[Document], overrides: Sequence[Overrid
         given, problems = layers.merge(stack, changes, kind)
         secrets.note(given := revealed(given))
         settings, run = _sections(dict(given), algorithm, kind, problems)
+        if isinstance(settings, BCSettings) and not settings.input:
+            raise Refused({NO_INPUT: ("algorithm",)})
         _check_installed(settings, run, folders)
         found = {"import_folders": folders}
         experiment = Experiment(
@@ -139,14 +141,19 @@ def _refusing(*keys: str) -> Iterator[None]:
 def _check_installed(settings: Settings, run: RunSettings, folders: list[str]) -> None:
     """Refuses an env, a module or a package that cannot be found, without importing any."""
     with _refusing("env_python" if settings.env_python else "env"):
-        if not (isinstance(settings.env, str) and settings.env):
+        needs_env = not settings.is_offline or settings.env is not None
+        if not needs_env and (run.final_evaluation_episodes or settings.evaluation_interval):
+            raise ConfigError(
+                "Scoring needs an `env`. Name one, or drop final_evaluation_episodes and evaluation_interval."
+            )
+        if needs_env and not (isinstance(settings.env, str) and settings.env):
             raise ConfigError(
                 "The experiment needs an `env`: a registered name, module:callable or a Gymnasium id. Name "
                 "one in your file, or on the command line, as in env=cue-matching."
             )
-        if settings.env_python:  # which alone can tell whether it has the env
+        if needs_env and settings.env_python:  # which alone can tell whether it has the env
             find_python(settings.env_python, [os.getcwd(), *folders])
-        else:
+        elif needs_env:
             check_name(settings.env, folders)
     named = [("callbacks", each) for each in run.callbacks] + [("learner_class", run.learner_class)]
     named += [(key, getattr(settings, key, None)) for key in ("mixer", "extra_loss")]

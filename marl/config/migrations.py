@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from marl.config.algorithm_settings import SETTINGS, QSettings, ReplaySettings
-from marl.config.settings import Settings
+from marl.config.settings import FOR_INPUT, Settings
 from marl.errors import ConfigError
 from marl.files import Json, read_lines
 from marl.schema.section import Values
@@ -109,7 +109,7 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
         known = set(SETTINGS[algorithm].fields())
     else:  # a user's algorithm, whose family shows in its keys
         families = [kind.fields() for kind in SETTINGS.values()]
-        no_sign = FORMER_DEFAULTS[5].keys() | Settings.fields().keys()  # added since, or in every family
+        no_sign = {*FORMER_DEFAULTS[5], *FOR_INPUT, *Settings.fields()}  # added since, or in every family
         fitting = [keys for keys in families if keys.keys() - no_sign <= stored.keys()]
         known = FORMER_DEFAULTS[5].keys() & {key for keys in fitting for key in keys}
     values = stored | {key: value for key, value in former.items() if key in known and key not in stored}

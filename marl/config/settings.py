@@ -18,6 +18,16 @@ from marl.schema.section import Section, Values, setting
 ASYNC_LAG = 4
 UNROLL, RECURRENT_UNROLL = 8, 64
 LONGEST_EVALUATION = 100_000  # in steps of one episode
+INPUT_UPDATES, OFFLINE_UPDATES = 2000, 10_000
+# The keys that mean nothing without `input`. Each algorithm has some of them.
+FOR_INPUT = (
+    "offline",
+    "input_updates",
+    "input_share",
+    "conservative_coeff",
+    "cloning_coeff",
+    "critic_warmup",
+)
 NULL_IS_DEFAULT = {"gamma", "epsilon", "train_batch_size_per_learner"}
 
 
@@ -33,6 +43,11 @@ def _variable_text(value: object) -> object:
 
 def _path_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _sources(value: object) -> object:
+    paths = kinds.listed(None if value == "sampler" else _path_text(value))  # RLlib's word for no input
+    return list(map(_path_text, paths)) if isinstance(paths, list | tuple) else paths
 
 
 def _variables(values: dict[str, str]) -> dict[str, str]:
@@ -53,6 +68,7 @@ def _auto_means(meaning: int | None) -> BeforeValidator:
 
 
 Variables = Annotated[dict[str, Annotated[str, BeforeValidator(_variable_text)]], AfterValidator(_variables)]
+PathText = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 ConvLayer = Annotated[list[kinds.PositiveCount], Field(min_length=3, max_length=3)]
 
 
@@ -135,7 +151,7 @@ class Settings(RLlibSection):
     env_vars: Variables = setting(
         {}, "Environment variables, set before the env is imported. Their values are [secrets](secrets.md)."
     )
-    env_python: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = setting(
+    env_python: PathText | None = setting(
         None,
         "[Another Python interpreter](stepping.md#another-interpreter) to run the env. It needs NumPy, but "
         "not marl.",
@@ -202,6 +218,16 @@ class Settings(RLlibSection):
         "The random seed. It makes a `lockstep` run reproducible, unless "
         "[slow resets overlap with steps](stepping.md#threads).",
     )
+
+    input: Annotated[list[PathText], BeforeValidator(_sources)] = setting(
+        [], "One or more [recordings](recordings.md) or run folders, to learn from before the first env step."
+    )
+    input_updates: kinds.PositiveCount | None = setting(
+        None,
+        f"Gradient steps on `input` alone. Default: {INPUT_UPDATES:,}, or {OFFLINE_UPDATES:,} for a replay "
+        "algorithm that is offline.",
+    )
+    output: PathText | None = setting(None, "A folder in which the run [records its steps](recordings.md).")
 
     num_env_runners: kinds.Count = setting(
         0,
@@ -427,6 +453,41 @@ class Settings(RLlibSection):
         if self.fine_tunes and (conflict := next(filter(conflicts.get, conflicts), None)):
             raise ValueError(f"perception.fine_tune cannot be combined with {conflict}; remove one of them")
         return self
+
+    @model_validator(mode="after")
+    def _input_fits(self) -> Self:
+        fields = type(self).model_fields
+        changed = [key for key in FOR_INPUT if key in fields and getattr(self, key) != fields[key].default]
+        if changed and not self.input:
+            raise ValueError(f"{changed[0]} is about learning from recordings; set `input`, or remove it")
+        conflicts = {
+            "self_play": self.self_play is not None,
+            "output": self.is_offline and self.output,
+            "compile_update=true": self.compile_update is True
+            and (self.is_offline or not self.replays_rewards),
+        }
+        if self.input and (conflict := next(filter(conflicts.get, conflicts), None)):
+            what = (
+                "a run that learns from `input` alone" if self.is_offline else "`input`, in this algorithm,"
+            )
+            raise ValueError(f"{what} cannot be combined with {conflict}; remove one of them")
+        return self
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from `input` alone, and takes no env step."""
+        return False
+
+    @property
+    def replays_rewards(self) -> bool:
+        """Whether it learns from the rewards in `input`, and not only from the actions."""
+        return False
+
+    @property
+    def updates_on_input(self) -> int:
+        """The `input_updates` or their default; 0 without `input`."""
+        usual = OFFLINE_UPDATES if self.is_offline and self.replays_rewards else INPUT_UPDATES
+        return (self.input_updates or usual) if self.input else 0
 
     @property
     def fine_tunes(self) -> bool:

@@ -63,9 +63,11 @@ class Resumption:
 
     def is_over(self, folder: RunFolder) -> bool:
         """Whether the run has reached its `stop`, and has had any final evaluation."""
-        run = self.experiment.run
+        run, settings = self.experiment.run, self.experiment.settings
         unscored = run.final_evaluation_episodes and not (folder.path / "evaluation.json").exists()
-        return run.stop.reached(self.env_steps, self.seconds) and not unscored
+        updates = self.saved.input_updates if self.saved else 0
+        has_learned = settings.is_offline and updates >= settings.updates_on_input
+        return (run.stop.reached(self.env_steps, self.seconds) or has_learned) and not unscored
 
     def apply(self, trainer: "Trainer", folder: RunFolder) -> str:
         """Loads the checkpoint and, only if it fits, rewinds the folder. Returns what happened."""
@@ -79,7 +81,7 @@ class Resumption:
                 folder.log_event("checkpoint_damaged", self.saved.fallback_message())
                 folder.set_aside(self.saved.damaged)
         message = self.record(folder, message)
-        folder.metrics.rewind(trainer.env_steps)
+        folder.metrics.rewind(trainer.env_steps, self.saved.input_updates if self.saved else 0)
         folder.keep_evaluation()
         return message
 

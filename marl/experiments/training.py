@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from operator import methodcaller
 from typing import Literal
 
 from marl.config.experiment import Experiment
@@ -109,11 +110,16 @@ def _train(
     baselines: Literal["none", "own"],
     on_accepted: Callable[[], object] | None = None,
 ) -> Rows:
-    from marl.sampling.evaluation import unseen_seeds  # loads torch, so only once the experiment is accepted
+    # This loads torch, so only once the experiment is accepted.
+    from marl.sampling.evaluation import MOST_CHOICE_EPISODES, unseen_seeds
 
     run, settings = experiment.run, experiment.settings
     with closing(folder.metrics), running(experiment, folder.path) as trainer:
         display.started(trainer.placement(), trainer.team.describe())
+        if settings.is_offline:
+            display.say(f"Learning from `input` alone, for {settings.updates_on_input:,} updates.")
+            if run.final_evaluation_episodes:  # so that an env which does not fit is refused now
+                trainer.runners.each(methodcaller("baselines"))
         if start:
             trainer.start_from(start)
         if resumption:
@@ -125,7 +131,7 @@ def _train(
             trackers.open(experiment)
             recorder = trainer.start_recording(folder, run, resumption.seconds if resumption else 0.0)
             trainer.loop.last_steps = run.stop.env_steps
-            while not run.stop.reached(trainer.env_steps, recorder.seconds):
+            while not (run.stop.reached(trainer.env_steps, recorder.seconds) or trainer.has_learned_offline):
                 result = trainer.hooks.train()
                 sampled, stage = result["env_runners"], result.get("curriculum_stage")
                 spent.update(
@@ -144,10 +150,13 @@ def _train(
             display.say(f"The curriculum has got only to stage {stage}. Evaluation uses its last, {last}.")
         placement = trainer.placement()  # envs may have loaded models since the start
         folder.write_json("placement.json", placement)
-        if spent:
+        if spent and not settings.is_offline:
             display.say(bottleneck.explain(spent, settings, placement))
-        trainer.choose_acting(is_last=True)
-        keep_acting(folder.checkpoint_at(trainer.env_steps), trainer.evaluator.choice.saved)
+        # Offline, no episodes of training say how many a comparison may cost.
+        may_compare = settings.is_offline and trainer.evaluator.choice.is_open
+        compared = min(run.final_evaluation_episodes, MOST_CHOICE_EPISODES) if may_compare else 0
+        trainer.choose_acting(is_last=True, episodes=compared)
+        keep_acting(folder.checkpoint_at(trainer.loop.position), trainer.evaluator.choice.saved)
         if episodes := run.final_evaluation_episodes:
             others = " and with each baseline" if baselines == "own" else ""
             display.say(f"Playing {episodes} unseen episodes with the policy{others}.")

@@ -1,11 +1,12 @@
 """The base learner: its device, its optimisers, and gradient steps shared with other learners."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -20,12 +21,14 @@ from marl.devices.plan import Plan
 from marl.devices.transfer import to_device
 from marl.envs.hosting.server import seed_globals
 from marl.envs.specs.groups import Team
+from marl.errors import ConfigError
 from marl.learning.compiling.compiled_updates import CompiledUpdates
 from marl.learning.compiling.cpu_build import has_compiler
 from marl.learning.compiling.tracing import Number, is_tracing
 from marl.learning.diagnostics import SUMS
 from marl.learning.optimizer import OUTCOME, ModuleOptimizer
 from marl.learning.parts import Modules, Parts
+from marl.learning.recorded_rows import RecordedRows
 from marl.learning.value_range import RewardRange
 from marl.processes.memory import keep_freed_memory
 from marl.processes.process_state import own_generators
@@ -35,6 +38,7 @@ from marl.schema.values import scheduled
 
 LAST_STEPS = "last_env_steps"  # among a round's counters: where the run will stop, or 0 if that is unknown
 GATHERED_BYTES = 2**21  # of batches at a time: little enough to stay in the cache
+NORMALIZED_BYTES = 2**22  # of `input` at a time, since a normaliser makes wider copies
 Layouts = dict[str, dict[str, tuple[tuple[int, ...], np.dtype]]]  # of a replay, by group and column
 Statistics = dict[str, dict[str, float]]  # of the last update, by group
 State = dict[str, Any]
@@ -77,6 +81,7 @@ class TeamLearner:
         torch.manual_seed(self._torch_seed)
         self._optimizers: dict[str, ModuleOptimizer] = {}
         self._reward_ranges: dict[str, RewardRange] = defaultdict(RewardRange)
+        self.recorded: dict[str, RecordedRows] = {}  # each group's steps in `input`
         self.module = self._build_modules()
         for name in self.module.keys():  # noqa: SIM118 (RLlib's MultiRLModule is not a dict)
             self.configure_optimizers_for_module(module_id=name, config=self.config)
@@ -108,26 +113,74 @@ class TeamLearner:
     def learn_from(self, rollout: Rollout, timesteps: dict[str, int]) -> Statistics:
         """Trains every group on a rollout, and returns their statistics."""
         self.timesteps, self.env_steps = timesteps, timesteps["num_env_steps_sampled_lifetime"]
-        lr, results = scheduled(self.settings.lr, self.env_steps), Statistics()
+        results = Statistics()
+        for name, stream in rollout.streams.items():
+            if name in self.compiled:
+                self.compiled[name].begin_round(self.env_steps, rollout.steps, self.last_steps())
+            with self._round_of(name, results):
+                self.learn(name, stream)
+                self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
+        return results
+
+    def check_takes_input(self) -> None:
+        """Refuses `input`, unless this learner and its policies can learn from recorded steps."""
+        if type(self).learn_recorded is TeamLearner.learn_recorded:
+            raise ConfigError(
+                f"The learner {type(self).__name__} cannot learn from `input`. Extend OnPolicyLearner or "
+                "OffPolicyLearner, or remove `input`."
+            )
+
+    def take_recorded(self, streams: Mapping[str, Batch[np.ndarray]], folder: Path, is_new: bool) -> None:
+        """Keeps some of `input`, in a file in `folder`. If it `is_new`, the normalisers learn from it."""
+        for name, stream in streams.items():
+            module = self.module[name]
+            if name not in self.recorded:
+                self.recorded[name] = RecordedRows(folder, module.actor.memory_size)
+            self.recorded[name].add(stream)
+            self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
+            rows = max(NORMALIZED_BYTES // sum(each[:1].nbytes for each in columns(stream).values()), 1)
+            for start in range(0, len(stream["acted"]), rows) if is_new else ():
+                some = map_columns(itemgetter(slice(start, start + rows)), stream)
+                module.objective.update_normalizers(module.actor, self.tensors(some))
+
+    def drop_recorded(self) -> None:
+        """Forgets `input`, and frees its files."""
+        while self.recorded:
+            self.recorded.popitem()[1].close()
+
+    def learn_from_input(self, done: int, updates: int) -> Statistics:
+        """Trains every group on `input` alone, after `done` such updates, and returns their statistics."""
+        self.timesteps, self.env_steps, results = {}, self.recorded_clock(done), Statistics()
+        for name in self.recorded:
+            with self._round_of(name, results):
+                self.learn_recorded(name, done, updates)
+        return results
+
+    def recorded_clock(self, updates: int) -> int:
+        """The env steps that schedules count for so many updates on `input` alone."""
+        raise NotImplementedError
+
+    def learn_recorded(self, name: str, done: int, updates: int) -> None:
+        """Makes `updates` of one group on `input` alone, after `done` earlier ones."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _round_of(self, name: str, results: Statistics) -> Iterator[None]:
+        """A context for one group's updates, which then adds their statistics to `results`."""
+        self._optimizers[name].begin_round(self.env_steps)
+        self.statistics: dict[str, float | Tensor] = {"lr": scheduled(self.settings.lr, self.env_steps)}
         # On several threads, some CPU kernels add in an order that varies, and a seed would not repeat.
         is_threaded = self.device.type == "cpu" and torch.get_num_threads() > 1
         must_repeat = self.settings.devices.deterministic or (is_threaded and self.settings.seed is not None)
-        for name, stream in rollout.streams.items():
-            self._optimizers[name].begin_round(self.env_steps)
-            if name in self.compiled:
-                self.compiled[name].begin_round(self.env_steps, rollout.steps, self.last_steps())
-            self.statistics: dict[str, float | Tensor] = {"lr": lr}
-            repeatable = deterministic() if must_repeat else nullcontext()
-            with repeatable, own_generators([self._torch_seed, self.env_steps, len(results)], self.device):
-                self.learn(name, stream)
-            self._reward_ranges[name].widen(stream["reward"][stream["acted"]])
-            results[name] = self._optimizers[name].end_round(name, self.statistics)
-            value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
-            is_bounded = self.module[name].objective.values_are_returns
-            if is_bounded and self._reward_ranges[name].is_exceeded_by(value, self.settings.gamma):
-                low, high = self._reward_ranges[name].values(self.settings.gamma)
-                results[name] |= {"impossible_value": value, "lowest_value": low, "highest_value": high}
-        return results
+        repeatable = deterministic() if must_repeat else nullcontext()
+        with repeatable, own_generators([self._torch_seed, self.env_steps, len(results)], self.device):
+            yield
+        results[name] = self._optimizers[name].end_round(name, self.statistics)
+        value = results[name].get("q_mean", results[name].get("value_mean", 0.0))
+        is_bounded = self.module[name].objective.values_are_returns
+        if is_bounded and self._reward_ranges[name].is_exceeded_by(value, self.settings.gamma):
+            low, high = self._reward_ranges[name].values(self.settings.gamma)
+            results[name] |= {"impossible_value": value, "lowest_value": low, "highest_value": high}
 
     def last_steps(self) -> int | None:
         """The env steps up to which the updates will go on as they are now, if that is known."""

@@ -69,6 +69,7 @@ class LearnerPool:
         """Ends any learner processes, and any compiler that is still at work."""
         if self.local:
             self.local.forget_compiled()
+            self.local.drop_recorded()
 
     def _bound_to_first(self) -> Ask:
         """A way to call the present first learner from any thread. It raises OSError once that is lost."""

@@ -121,6 +121,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     evaluation = _setter("evaluation")
     reporting = _setter("reporting")
     rollouts = exploration = env_runners  # its names in Ray 1.13
+    _offline_data = _setter("offline_data")
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class or self.algorithms[0])
@@ -138,6 +139,11 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         self._log_dir: str | None = None
         self._searched: Values = {}  # old keys that hold search spaces, until Tune has chosen their values
         self._checked: dict[str, Settings] = {}  # the latest checked settings, by their fingerprint
+
+    def offline_data(self, **keywords: object) -> Self:
+        """RLlib's `offline_data`, whose `input_` and `output` are marl's recordings."""
+        self._offline_data(**{"input" if key == "input_" else key: each for key, each in keywords.items()})
+        return self
 
     def with_settings(self, settings: Settings) -> Self:
         """Takes all its values from checked settings, which `settings()` then returns with no new check."""
@@ -165,7 +171,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
             problems |= error.problems
         if problems:
             raise Refused(problems)
-        if not isinstance(settings.env, str | type):
+        if not (isinstance(settings.env, str | type) or (settings.env is None and settings.is_offline)):
             raise ConfigError(
                 f"env must be a name or a class, not {settings.env!r}. Envs are built on the runners: call "
                 "marl.register_env(name, creator), then config.environment(name)."
@@ -246,6 +252,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
     def _stored(self) -> TuneDict:
         """RLlib's dict of its attributes. Search spaces go at the top, where Tune looks for them."""
         whole = super().to_dict() | self._searched | {"_searched": list(self._searched)}
+        whole["input"] = self._searched.get("input", self.input)  # RLlib writes its own `input_` there
         del whole["_checked"]
         return whole
 

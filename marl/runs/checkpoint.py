@@ -229,6 +229,11 @@ class Checkpoint:
         progress = self.manifest["parts"].get("training", {}).get("progress", {})
         return progress.get("num_env_steps_sampled_lifetime") or self.manifest["run"].get("env_steps", 0)
 
+    @property
+    def input_updates(self) -> int:
+        """The updates that it has had on `input` alone."""
+        return self.manifest["parts"].get("training", {}).get("progress", {}).get("input_updates", 0)
+
     def trained_groups(self) -> list[str]:
         """The groups that learned."""
         return [name for name in self.manifest["parts"]["policy"] if name not in self.manifest["fixed"]]

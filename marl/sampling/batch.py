@@ -35,6 +35,7 @@ class Batch(TypedDict, Generic[Array], total=False):
     waited: Array  # [N]: the steps since an absent agent acted, whose `obs` and `action` are from then; or 0
     seam: Array  # []: k on a fragment's last row, -k on the row that repeats it in the next one, else 0
     skip: Array  # []: added by replay: how many rows to pass over to reach this one's next
+    recorded: Array  # [1]: added by a replay learner with `input`: the window comes from that
     targets: Array  # [N, T]: only where the env declares auxiliary ones; NaN where it gave none
     advantage: Array  # [N]: added by PPO
     target: Array  # [N]: added by PPO: its critic's target

@@ -18,29 +18,34 @@ from marl.devices.report import ProcessReport
 from marl.envs import video
 from marl.envs.checker import Findings, examine
 from marl.envs.probe import Probe, probe
-from marl.envs.registry import own_shard_size
-from marl.envs.specs.groups import Team
+from marl.envs.registry import find_callable, own_shard_size
+from marl.envs.specs.groups import Group, Team
 from marl.envs.specs.options import EnvOptions
 from marl.envs.vector.launch import open_envs
 from marl.envs.vector.pool import EnvPool
+from marl.envs.vector.scripts import Script
 from marl.envs.vector.worker import EnvWorker, WorkerOptions
+from marl.errors import ConfigError
 from marl.perception import callers, loading
 from marl.perception.callers import Ask
 from marl.perception.model import core_of
 from marl.processes import events
 from marl.processes.env_vars import variables_set
+from marl.recordings.format import Header, team_difference
+from marl.recordings.tap import EpisodeTap
 from marl.sampling import opponents
 from marl.sampling.acting import Policy, TeamActor
 from marl.sampling.episode_stats import Listeners
 from marl.sampling.monitor import RunnerMonitor
 from marl.sampling.opponents import PastActors, PastWeights, Weights
 from marl.sampling.rollout import Episode, Rollout
-from marl.sampling.sampler import PlayOptions, RngState, Sampler
+from marl.sampling.sampler import RANDOM, PlayOptions, RngState, Sampler
 from marl.sampling.spec import NextEpisodes, RunnerSpec
 from marl.sampling.stream import Backlog, Request, Stream
 
 logger = logging.getLogger("marl")
 LAUNCH_RETRIES = 2  # few, since an env that has never run is more often wrong than unlucky
+LAST_STEP_S = 5.0  # how long a run that stops waits for async envs
 ONE_A_PROCESS = (
     "Evaluation's envs are built beside those of training. If a process can hold only one, set "
     "evaluation_num_env_runners=1 without local mode, or env_stepping=processes."
@@ -73,12 +78,11 @@ class Sample(NamedTuple):
     metrics: Mapping[str, object]
     rng: RngState
     backlog: Backlog | None = None  # with async sampling
+    recorded: Sequence[bytes] = ()  # with `output`: episodes, as a recording's messages
 
 
 class Runner(ABC):
     """Samples, evaluates and checks envs. A subclass finds the env and builds the networks."""
-
-    env: EnvPool  # those that `sample` steps
 
     def __init__(
         self, spec: RunnerSpec, index: int, assignment: DeviceAssignment, node_is_full: Callable[[], bool]
@@ -93,6 +97,9 @@ class Runner(ABC):
         self._samples = bool(self.settings.evaluation_config.explore)  # in evaluation
         self._built_actors = WeakValueDictionary[tuple[int, str], Policy]()  # of past versions in play
         self._version = self._steps = self._episodes = 0
+        self._env: EnvPool | None = None
+        self._recorded_team: Team | None = None  # in an offline run
+        self._tap: EpisodeTap | None = None  # it outlasts the envs, and so do its last episodes
         self._cleanup = ExitStack()
         self._cleanup.enter_context(variables_set(self.settings.env_vars))
         self._monitor = RunnerMonitor(spec, index, node_is_full)
@@ -101,20 +108,34 @@ class Runner(ABC):
         self._cleanup.callback(loading.end_run, spec.log_dir)
 
     @property
+    def env(self) -> EnvPool:
+        """The envs that `sample` steps. An offline run builds them only if they are asked for."""
+        self._env = self._env or self._sampler(self.spec.in_evaluation).envs
+        return self._env
+
+    @env.setter
+    def env(self, envs: EnvPool | None) -> None:
+        self._env = envs
+
+    @property
     def team(self) -> Team:
         """The envs' agents and groups."""
-        return self.env.team
+        return self._recorded_team or self.env.team
 
     def build_envs(self, server: Ask | None = None, salt: Sequence[int] = ()) -> list[Team]:
         """Builds the envs and returns their teams. In the constructor, Ray would bury the errors."""
         self.stop_envs()
         callers.model_server = server
         self._salt = salt
-        self.env = self._sampler(self.spec.in_evaluation).envs
+        if self.spec.recorded:
+            with self._calling_envs(), self._monitor.watchdog.starting_up():
+                self.env, self._recorded_team = None, self._without_envs(self.spec.recorded)
+        else:
+            self.env = self._sampler(self.spec.in_evaluation).envs
         if self.settings.evaluation_interval and not self.settings.evaluation_num_env_runners:
             self._sampler(evaluation=True)
         self._monitor.check_new_envs(str(self.assignment))
-        return [pool.team for pool in self._pools()]
+        return [self._recorded_team] if self._recorded_team else [pool.team for pool in self._pools()]
 
     @property
     def awaits_restart(self) -> bool:
@@ -159,7 +180,7 @@ class Runner(ABC):
         (rollout,) = self.sample(num_timesteps=length * self._sampler(self.spec.in_evaluation).envs.num_envs)
         rng = self._sampler(evaluation=False).rng_state()
         self._recycle_if_due()
-        return Sample(rollout, self.get_metrics(), rng)
+        return Sample(rollout, self.get_metrics(), rng, recorded=self._tap.take() if self._tap else ())
 
     def deliver(self, request: Request) -> Sample:
         """Steps that the envs have taken at their own pace. They go on afterwards."""
@@ -167,13 +188,13 @@ class Runner(ABC):
         assert stream is not None
         with self._explaining():
             rollout, backlog = stream.deliver(request)
-        rng = sampler.rng_state()
+        rng, recorded = sampler.rng_state(), self._tap.take() if self._tap else ()
         stream.resume()
         if rollout.steps:
             self._steps, self._episodes = self._steps + rollout.steps, self._episodes + len(rollout.episodes)
             self._call_back("on_sample_end", streamed=True, samples=[rollout])
             self._recycle_if_due()
-        return Sample(rollout, self.get_metrics(streamed=True), rng, backlog)
+        return Sample(rollout, self.get_metrics(streamed=True), rng, backlog, recorded)
 
     def drop_samples(self) -> None:
         """Forgets the steps that async envs have taken and not delivered."""
@@ -237,6 +258,31 @@ class Runner(ABC):
                 sampler = stack.enter_context(self._evaluation_sampler())
             both = [self._play_options(samples)._replace(hides_episodes=True) for samples in (False, True)]
             return [self._counted(sampler.play(seeds, options)) for options in both]
+
+    def record(self, seeds: Sequence[int], script: str | None) -> tuple[list[Episode], list[bytes]]:
+        """Plays the training envs for `marl record`. Returns the episodes, and a recording's messages.
+
+        A `script` plays every group that is not fixed. It may be `random`.
+        """
+        sampler = self._sampler(evaluation=False)
+        if not (tap := sampler.tap):
+            if script and script != RANDOM:
+                sampler.envs.scripts = [*sampler.envs.scripts, self._script_for_learners(script)]
+            sampler.record_with(tap := self._own_tap(sampler.envs))
+        options = PlayOptions(RANDOM) if script else self._play_options(self._samples)
+        with self._calling_envs():
+            return self._counted(sampler.play(seeds, options._replace(records=True))), tap.take_all()
+
+    def recording_header(self) -> Header:
+        """The header of a recording of its envs."""
+        is_regrouped = bool(self.settings.groups or self.settings.self_play)
+        return Header.of(self.env.raw_team, self.env.observation_spaces, is_regrouped)
+
+    def last_recorded(self) -> list[bytes]:
+        """With `output`, the episodes that it has not handed in, with those that are under way."""
+        if self._stream:
+            self._stream.pause(LAST_STEP_S)
+        return self._tap.take_all() if self._tap else []
 
     def baselines(self) -> list[str]:
         """The names of the env's own baselines."""
@@ -315,6 +361,10 @@ class Runner(ABC):
         """Has a new pool put its frames through that model, and resize and stack them as `options` say."""
         raise NotImplementedError
 
+    def _without_envs(self, recorded: Header) -> Team:
+        """Builds the policy and any `perception` for a recorded team. Returns that as the policy sees it."""
+        raise NotImplementedError
+
     def _listens(self, event: str) -> bool:
         """Whether any callback wants this event of an episode."""
         return False
@@ -327,6 +377,30 @@ class Runner(ABC):
 
     def _log_episodes(self, episodes: list[Episode]) -> None:  # noqa: B027
         """Adds these episodes' statistics to the metrics."""
+
+    def _own_tap(self, envs: EnvPool) -> EpisodeTap:
+        if not self._tap:
+            self._tap = EpisodeTap(envs.raw_team)
+            self._cleanup.callback(self._tap.close)
+        return self._tap
+
+    def _script_for_learners(self, script: str) -> Script:
+        team, groups = self.team, opponents.learning_groups(self.team, self.settings)
+        slots = [slot for group in groups for slot in group.slots]
+        names = " and ".join(group.name for group in groups)
+        players = Group(names, slots, [team.agents[slot] for slot in slots], team.state)
+        return Script(find_callable(script, "--script"), players, self.env.num_envs)
+
+    def _check_recorded_team(self, envs: EnvPool) -> None:
+        """Refuses envs that the policy of an offline run could not play."""
+        if self.spec.recorded and (recorded := self._recorded_team):
+            if difference := team_difference(self.spec.recorded.team, envs.raw_team, with_state=False):
+                raise ConfigError(f"`input` records another team than the env's. {difference}")
+            if recorded.members != envs.team.members:
+                raise ConfigError(
+                    f"`input` has the groups {recorded.members}, and the env has {envs.team.members}. "
+                    "Set `groups`."
+                )
 
     def _past_actors(self, past: PastWeights) -> PastActors:
         actors = {}
@@ -409,7 +483,10 @@ class Runner(ABC):
 
     def _open_sampler(self, evaluation: bool, stack: ExitStack) -> Sampler:
         is_streamed = self.settings.sampling == "async" and not evaluation
+        if self.settings.env is None:
+            raise ConfigError("This needs an `env`, and the run has none. Name one, as in env=cue-matching.")
         envs = self._open_envs(evaluation, is_streamed, stack)
+        self._check_recorded_team(envs)
         with self._monitor.state_guard.for_trainer():
             actor = self._build_actor(envs.team, envs.workers[0].context.seed)
         envs.on_rebuilt = self._announce
@@ -426,6 +503,8 @@ class Runner(ABC):
         sampler = Sampler(
             envs, actor, self.settings, listeners, self._monitor, self._lock, self._next_episodes
         )
+        if self.settings.output and not evaluation and not self.spec.in_evaluation:
+            sampler.record_with(self._own_tap(envs))
         if is_streamed:
             self._stream = Stream(sampler, lambda: (self._version, self.num_env_steps_sampled_lifetime))
             stack.callback(self._stream.close)

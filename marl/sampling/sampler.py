@@ -18,6 +18,7 @@ from marl.envs.vector.absences import Absences
 from marl.envs.vector.pool import EnvPool, Transition, Wait
 from marl.envs.vector.supervisor import Supervisor
 from marl.processes import events
+from marl.recordings.tap import EpisodeTap
 from marl.sampling.acting import Exploration, TeamActor
 from marl.sampling.batch import Batch, map_columns
 from marl.sampling.episode_stats import EpisodeStats, Listeners
@@ -40,6 +41,7 @@ class PlayOptions(NamedTuple):
     explore_at: int | None = None  # the policy explores as after this many env steps
     watch: Callable[[EnvPool, int], None] | None = None  # gets each env that plays one, before each step
     hides_episodes: bool = False  # from the callbacks
+    records: bool = False  # gives the sampler's `tap` each episode that ends
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Task:
     is_training: bool = False  # if not, episodes get a curriculum's last stage and no past opponents
     baseline: str | None = None  # acts in place of the policy
     before_step: Callable[[np.ndarray], None] | None = None  # takes the envs that are about to step
+    records: bool = False  # the `reported` envs' episodes go to any tap
     version: int = 0  # of the weights that act
     paused: Collection[int] = ()  # envs that get no action for now
     clock: RolloutClock = field(default_factory=lambda: RolloutClock([]))
@@ -87,6 +90,7 @@ class Sampler:
         self._rivalries = [RivalryWatch(each, bool(settings.groups)) for each in teams if watches]
         self._still_images = {each.name: StillImageWatch(each) for each in team.groups}
         self._line_ups = settings.self_play and LineUps(team, count, settings.self_play.past_share)
+        self.tap: EpisodeTap | None = None
         self._own_buffer = self.new_buffer()  # `collect`'s
         self._buffer: RolloutBuffer | None = None  # the one that holds the episodes under way
         # Each of these has a row for every env.
@@ -148,7 +152,7 @@ class Sampler:
 
         limit = self._settings.evaluation_limit
         task = Task(seeds_for, exploration, limit, "all", () if options.hides_episodes else scored)
-        task.baseline, task.before_step = baseline, watch
+        task.baseline, task.before_step, task.records = baseline, watch, options.records
         self.restart()
         while scored or waiting:
             _, ended, lost = self.advance(task)
@@ -200,6 +204,11 @@ class Sampler:
         seconds["transfer"] += time.perf_counter() - received
         return stepped, ended, lost
 
+    def record_with(self, tap: EpisodeTap) -> None:
+        """From now on, gives the episodes of tasks that record to this tap."""
+        self.tap, self.envs.on_raw = tap, tap.see
+        self.envs.scripts = tap.watching(self.envs.scripts)
+
     def new_buffer(self) -> RolloutBuffer:
         """An empty buffer for its envs."""
         return RolloutBuffer(self.envs.num_envs, self._context.seed)
@@ -215,6 +224,7 @@ class Sampler:
             all_envs,
             buffer,
             is_training=not self._context.evaluation,
+            records=not self._context.evaluation,
             clock=RolloutClock(self._task_ids()),
         )
 
@@ -303,6 +313,8 @@ class Sampler:
             (seed, stage), place = self._resets[env], (self._context.runner_index, env)
             past = self._line_ups.begin(env, opponents, self.rng) if self._line_ups else {}
             episodes.append(Episode(f"{seed:08x}", seed, stage=stage, past_groups=past, env=place))
+            if self.tap:
+                self.tap.begin(env, task.records and env in task.reported, keeps_unfinished=task.is_training)
         self._stats.begin(starts.envs, episodes, task.reported)
 
     def _send_actions(self, task: Task, envs: np.ndarray) -> float:
@@ -358,6 +370,8 @@ class Sampler:
                 dict(self._chosen) if is_all else {name: each[envs] for name, each in self._chosen.items()}
             )
             memory = chosen.pop("memory")
+            if self.tap:
+                self.tap.add(step, chosen["action"])
             if task.buffer:
                 results = {"reward": step.reward, "team_rewards": team_rewards, "targets": step.targets}
                 ends = {"terminated": step.terminated, "truncated": step.truncated}

@@ -10,6 +10,7 @@ from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
 from marl.devices.context import Context
 from marl.devices.plan import Plan
+from marl.recordings.format import Header
 from marl.runs.checkpoint import SavedActor
 from marl.sampling.opponents import PastActors
 
@@ -34,6 +35,7 @@ class RunnerSpec:
     creator: bytes | None = None  # the env's, pickled, unless a runner can find it by name
     policies: Mapping[str, SavedActor] = field(default_factory=dict)  # of fixed groups
     assignment: DeviceAssignment | None = None  # the trainer's, for a runner in that process
+    recorded: Header | None = None  # in an offline run it gives the team, and envs are built only to score
 
     def crash_note(self, index: int) -> Path:
         """The file in which a runner's watchdog says why it ended the process."""

@@ -37,6 +37,11 @@ class Checkpointer:
         """The env steps sampled so far."""
         return self._loop.counts[STEPS]
 
+    @property
+    def position(self) -> int:
+        """The number in the name of a checkpoint of this moment."""
+        return self._loop.position
+
     def get_state(self) -> State:
         """All that training needs in order to continue."""
         return self._state_with(self._learners.first(methodcaller("get_state")))

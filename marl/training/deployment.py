@@ -30,6 +30,7 @@ from marl.learning.learner_pool import LearnerPool
 from marl.learning.more_rows import actor_with_more_rows
 from marl.learning.parts import Parts
 from marl.processes.events import Event
+from marl.recordings.sources import header_of, open_sources
 from marl.runs.event_log import EventLog
 from marl.sampling import opponents
 from marl.sampling.runner_pool import LocalRunnerPool, RunnerPool
@@ -61,10 +62,11 @@ class Deployment:
         self, recipe: Recipe, settings: Settings, folder: Path, folders: Folders, in_evaluation: bool
     ) -> None:
         self.recipe, self.settings, self.event_log = recipe, settings, EventLog(folder)
-        self.pins = VisionPins(settings.accept_vision, self.event_log)
+        self.pins = VisionPins(settings.accept_vision, self.event_log, settings.is_offline)
         self._folder, self._reported = folder, -1
         self.folders = folders.naming(settings.ship_files, *settings.possible_paths())
         self._servers: ModelServers | None = None
+        self.sources = [] if in_evaluation else open_sources(settings.input)  # before any simulator starts
         with ExitStack() as self._undo:  # which ends what has started, if a later step fails
             self._start(in_evaluation)
             self.write_report()
@@ -102,7 +104,7 @@ class Deployment:
     def _start(self, in_evaluation: bool) -> None:
         settings, folders = self.settings, self.folders
         # Packed before Ray starts or restarts, since Tune's registry of envs lives in it.
-        is_sent = settings.needs_cluster and not settings.env_python
+        is_sent = settings.needs_cluster and settings.env is not None and not settings.env_python
         creator = creators.pack(settings.env, folders.all) if is_sent else None
         plan = self._plan()
         self._assignment = self._undo.enter_context(set_up_process(settings, folders, plan, "trainer", 0))
@@ -111,6 +113,8 @@ class Deployment:
             for name, each in opponents.read_policies(settings).items()
         }
         spec = RunnerSpec(settings, plan, self._folder / "logs", "runner", in_evaluation, creator, policies)
+        if self.sources and settings.is_offline:
+            spec = replace(spec, recorded=header_of(self.sources[0]).grouped(settings.groups))
         self.spec, self.pools = spec, [self._start_runners(spec, settings.num_env_runners, 0)]
         if count := settings.evaluation_num_env_runners:
             evaluating = replace(spec, role="evaluation runner", in_evaluation=True)

@@ -1,7 +1,7 @@
 """The training loop: each round takes a batch of rollouts, counts it and learns from it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import methodcaller
 from typing import Any, Final
 
@@ -23,6 +23,7 @@ from marl.training.rollout_source import RunnerRollouts
 STEPS: Final = "num_env_steps_sampled_lifetime"
 EPISODES: Final = "num_episodes_lifetime"
 VERSION: Final = "weights_version"  # the rounds of learning behind the weights
+UPDATES: Final = "input_updates"  # on `input` alone; only a run that has one counts them
 DROPPED: Final = "num_env_steps_dropped"
 Learn = Callable[[Rollout, dict[str, int]], Statistics]  # takes a rollout and the run's counters
 
@@ -41,7 +42,10 @@ class Loop:
         self.logged: list[Mapping[str, object]] = []  # by callbacks on the runners, in the latest round
         self._source, self._is_async = RunnerRollouts(settings, runners), settings.sampling == "async"
         self._unlearned: Rollout | None = None  # counted, and not yet learned from
-        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0}
+        self.counts: dict[str, int] = {STEPS: 0, EPISODES: 0, VERSION: 0} | (
+            {UPDATES: 0} if settings.input else {}
+        )
+        self.on_recorded: Callable[[int, Sequence[bytes]], None] = lambda runner, episodes: None
         self._rngs: dict[str, RngState] = {}  # each runner's, after its latest rollout
         self._recent = RecentEpisodes(settings.metrics_num_episodes_for_smoothing)
         self.stage, self._checked_stage, self._is_restored = 0, -1, False  # for any curriculum
@@ -49,6 +53,21 @@ class Loop:
         self.last_steps: int | None = None  # the env steps at which the run will stop, where that is known
         self._reported_values: dict[str, float] = {}
         self.begin_iteration()
+
+    @property
+    def position(self) -> int:
+        """The env steps plus any updates on `input` alone. It always grows, and names checkpoints."""
+        return self.counts[STEPS] + self.counts.get(UPDATES, 0)
+
+    @property
+    def owes_updates(self) -> bool:
+        """Whether updates on `input` are due before the first env step."""
+        return not self.counts[STEPS] and self.counts.get(UPDATES, 0) < self._settings.updates_on_input
+
+    def count_updates(self, updates: int, results: Statistics) -> None:
+        """Counts a round of updates on `input` alone."""
+        self.counts[UPDATES] += updates
+        self._take_results(results)
 
     def begin_iteration(self) -> None:
         """Starts the figures that cover one iteration afresh."""
@@ -121,7 +140,8 @@ class Loop:
         ready = [index for index in self._runners.ready() if str(index) in self._rngs]
         self._runners.call({index: methodcaller("set_rng", self._rngs[str(index)]) for index in ready})
         if progress := state.get("progress"):
-            self.counts = {key: progress.get(key, 0) for key in self.counts}
+            keys = [*self.counts, *progress.keys() & {UPDATES}]  # `position` must not fall if `input` goes
+            self.counts = {key: progress.get(key, 0) for key in keys}
             self._recent.clear()
             self._is_restored = True
             self.stage = min(state.get("stage", 0), self._settings.last_stage)
@@ -141,7 +161,8 @@ class Loop:
         received = self._source.next_batch(self.counts[VERSION], self.split, meanwhile)
         self.logged += [each.sample.metrics for each in received]
         parts = [self._unlearned] if self._unlearned else []
-        for runner, (rollout, _, rng, _), is_stale in received:
+        for runner, (rollout, _, rng, _, recorded), is_stale in received:
+            self.on_recorded(runner, recorded)
             self._rngs[str(runner)] = rng
             self._count(rollout)
             if is_stale:
@@ -166,7 +187,9 @@ class Loop:
         self._largest_lag = max(self._largest_lag, lag)
         progress = {key: self.counts[key] for key in (STEPS, EPISODES)}
         progress |= {"weights_lag": lag, LAST_STEPS: self.last_steps or 0}
-        results = self._update(Rollout(rollout.streams, [], rollout.steps), progress)
+        self._take_results(self._update(Rollout(rollout.streams, [], rollout.steps), progress))
+
+    def _take_results(self, results: Statistics) -> None:
         self.counts[VERSION] += 1
         for name, statistics in results.items():
             skipped = int(statistics.pop("skipped_updates"))

@@ -1,8 +1,9 @@
 """The runner that training uses: it finds the env by its settings, and acts with the algorithm's networks."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from marl.envs.vector.worker import WorkerOptions
 from marl.errors import ConfigError
 from marl.learning.learner import seed_process
 from marl.learning.parts import Modules, Parts
+from marl.learning.recorded_streams import Streams, streams_of
+from marl.recordings.format import Columns, Header
 from marl.sampling import opponents
 from marl.sampling.acting import Policy, TeamActor
 from marl.sampling.opponents import Weights
@@ -65,6 +68,24 @@ class PolicyRunner(Runner):
         """What the model of `perception` has been given and has cost, for `marl check`."""
         return self.perception.report() if self.perception else None
 
+    def perceive(self, episodes: Sequence[Columns], team: Team) -> Streams:
+        """The streams of recorded episodes, whose frames go through this runner's `perception`."""
+        if self._stream:  # its thread uses the model too
+            self._stream.pause()
+        with self._calling_envs():
+            return streams_of(episodes, team, self.settings, self.perception)
+
+    def _without_envs(self, recorded: Header) -> Team:
+        options = self.settings.env_options()
+        if self.settings.perception:
+            self._load_perception(self.spec.env_contexts(self.assignment, self.worker_index, False)[0])
+            team = self._perceiving_team(recorded.team, recorded.observation_spaces(), options)
+        else:
+            team = processed_team(recorded.team, options)
+        with self._monitor.state_guard.for_trainer():
+            self.module = self.module or self._build_modules(team)
+        return team
+
     def _build_modules(self, team: Team) -> Modules:
         return self._parts.build_modules(team, self.settings, inference_only=True)
 
@@ -87,16 +108,21 @@ class PolicyRunner(Runner):
             self.perception = self.perception or RunnerPerception(self.settings, here, self._monitor)
 
     def _perceive(self, envs: EnvPool, options: EnvOptions) -> None:
+        envs.preprocess(
+            self._perceiving_team(envs.raw_team, envs.observation_spaces, options), self.perception
+        )
+
+    def _perceiving_team(self, raw: Team, observed: Sequence[Any], options: EnvOptions) -> Team:
         settings, model = self.settings, self.perception
         assert model and settings.perception
-        entries = seen_entries(envs.raw_team, envs.observation_spaces, settings.perception)
-        perceiving = Perceiving(entries, model.feature_shape, settings.fine_tunes)
-        envs.preprocess(processed_team(envs.raw_team, options, perceiving), model)
-        if settings.fine_tunes and len(learning := opponents.learning_groups(envs.team, settings)) > 1:
+        entries = seen_entries(raw, observed, settings.perception)
+        team = processed_team(raw, options, Perceiving(entries, model.feature_shape, settings.fine_tunes))
+        if settings.fine_tunes and len(learning := opponents.learning_groups(team, settings)) > 1:
             raise ConfigError(
                 f"perception.fine_tune trains one model, so only one group may learn, not "
                 f"{' and '.join(each.name for each in learning)}. Join them in `groups`, or remove fine_tune."
             )
+        return team
 
     def _build_actor(self, team: Team, seed: int) -> TeamActor:
         settings = self.settings

@@ -25,8 +25,9 @@ from marl.sampling.runner import PolicyState
 from marl.training.checkpointer import Checkpointer, Saved
 from marl.training.deployment import Deployment, Recipe
 from marl.training.evaluator import Evaluator
-from marl.training.loop import STEPS, VERSION, Loop
+from marl.training.loop import STEPS, UPDATES, VERSION, Loop
 from marl.training.opponent_pool import OpponentPool
+from marl.training.recordings import Input, Output
 from marl.training.vision_weights import VisionWeights
 
 logger = logging.getLogger("marl")
@@ -87,6 +88,14 @@ class Trainer:
                 VisionWeights(deployment, self.loop),
             )
             self.checkpointer = Checkpointer(deployment, self.loop, self.vision, self.evaluator.choice)
+            self._input, self._output = None, None
+            if deployment.sources:
+                self._input = Input(
+                    deployment, self.loop, folder, settings.replays_rewards and self.uses_state
+                )
+            if settings.output and not in_evaluation:
+                self._output = Output(deployment, settings.output, folder)
+                self.loop.on_recorded = self._output.keep
             self._share_weights()
             undo.pop_all()
 
@@ -94,6 +103,12 @@ class Trainer:
     def env_steps(self) -> int:
         """The env steps sampled so far."""
         return self.loop.counts[STEPS]
+
+    @property
+    def has_learned_offline(self) -> bool:
+        """Whether it is an offline run that has made its `input_updates`."""
+        settings = self.settings
+        return settings.is_offline and self.loop.counts[UPDATES] >= settings.updates_on_input
 
     @property
     def uses_state(self) -> bool:
@@ -114,9 +129,11 @@ class Trainer:
         settings, loop, progress = self.settings, self.loop, self.checkpointer.progress
         loop.begin_iteration()
         start, enough_steps = time.monotonic(), self.env_steps + settings.min_sample_timesteps_per_iteration
+        is_sampling = not (self._input and self._input.is_due)  # or else one round is an iteration
         self.hooks.training_step()
-        while self.env_steps < enough_steps or time.monotonic() - start < (
-            settings.min_time_s_per_iteration or 0
+        while is_sampling and (
+            self.env_steps < enough_steps
+            or time.monotonic() - start < (settings.min_time_s_per_iteration or 0)
         ):
             self.hooks.training_step()
         result: dict[str, Any] = {"env_runners": loop.summary(), "learners": loop.statistics}
@@ -129,6 +146,8 @@ class Trainer:
         progress["time_total_s"] += time.monotonic() - start
         if settings.curriculum:
             result["curriculum_stage"] = loop.stage
+        if UPDATES in loop.counts:
+            result[UPDATES] = loop.counts[UPDATES]
         if loop.opponents:
             result |= loop.opponents.summary()
         if settings.simulated_gpus:
@@ -141,7 +160,12 @@ class Trainer:
         self.vision.check_opponents()
         if self.loop.advance_stage():
             self._share_weights()
-        self.loop.run_round()
+        if self._input:
+            self._input.prepare()
+        if self._input and self._input.is_due:
+            self._input.run_round()
+        else:
+            self.loop.run_round()
         self._share_weights()
         self.deployment.write_report()
 
@@ -215,11 +239,13 @@ class Trainer:
     def stop(self) -> None:
         """Saves a last checkpoint if the recorder still needs one, and ends every process."""
         recorder, self.recorder = self.recorder, None
-        try:
+        output, self._output = self._output, None
+        with ExitStack() as steps:  # each runs, whatever fails before it
+            steps.callback(self.deployment.stop)
+            if output:
+                steps.callback(output.close)
             if recorder:
                 recorder.close()
-        finally:
-            self.deployment.stop()
 
     def _share_weights(self) -> None:
         loop = self.loop

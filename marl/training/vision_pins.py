@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,7 @@ from marl.files import Json
 from marl.perception.loading import Use, Uses, push_marks
 from marl.runs.checkpoint import Checkpoint
 from marl.runs.event_log import EventLog
+from marl.runs.perception import is_perception
 from marl.schema.section import Values
 
 SHOWN_DIGITS = 12
@@ -64,7 +65,9 @@ class VisionPins:
     An env may load a model at any step, so a model is compared with the others when it is first reported.
     """
 
-    def __init__(self, accepted: Sequence[str], log: EventLog) -> None:
+    def __init__(self, accepted: Sequence[str], log: EventLog, is_offline: bool = False) -> None:
+        self._is_offline = is_offline
+        self._inputs: dict[frozenset[Pin], Path] = {}  # the models behind recorded steps, and where those are
         self._accepted, self._log = tuple(each.removeprefix("sha256:") for each in accepted), log
         self.drop_replay: Callable[[], bool] = lambda: False  # returns whether there is one
         self._pins: dict[tuple[str, str], Pin] = {}  # by request and digest
@@ -98,6 +101,18 @@ class VisionPins:
                 pin, in_training=pin.in_training or self._pins.get(key, pin).in_training
             )
         self._held[runner] |= now.keys()
+        for recorded, place in self._inputs.items():
+            self._compare_input(place, recorded, self._pins.values())
+
+    def hold_to_input(self, place: Path, stored: Sequence[Json]) -> None:
+        """Refuses recorded steps that came through other models than the envs' or the other steps'."""
+        try:
+            recorded = frozenset(Pin(**each) for each in stored)
+        except TypeError as error:
+            raise ConfigError(f"input: the vision models of {place} are damaged: {error}.") from None
+        for pins in (self._pins.values(), *self._inputs):
+            self._compare_input(place, recorded, pins)
+        self._inputs.setdefault(recorded, place)
 
     def push(self, weights: Mapping[str, bytes]) -> None:
         """Lets the models of these names have other weights. The runners' next replies pin those."""
@@ -140,7 +155,22 @@ class VisionPins:
         pins = list(dict.fromkeys(self._pins.values()))
         if self._saved and self._saved.whole:
             pins += [old for old in self._saved.pins if all(old.sha256 != pin.sha256 for pin in pins)]
+        if self._is_offline:  # the policy has learned from their output, though it may never have loaded them
+            recorded = {pin.sha256: pin for each in self._inputs for pin in each}
+            pins += [recorded[key] for key in sorted(recorded.keys() - {pin.sha256 for pin in pins})]
         return {"pins": list(map(asdict, pins))}
+
+    def _compare_input(self, place: Path, recorded: Collection[Pin], pins: Iterable[Pin]) -> None:
+        ours = [pin for pin in pins if pin.in_training]
+        for old in (old for old in recorded if all(old.sha256 != pin.sha256 for pin in ours)):
+            new = [pin for pin in ours if all(pin.sha256 != each.sha256 for each in recorded)]
+            rivals = [pin for pin in new if is_perception(pin.name) == is_perception(old.name)]
+            if rivals and not any(pin.sha256.startswith(self._accepted) for pin in (old, *rivals)):
+                raise ConfigError(
+                    f"input: {place} was recorded through another vision model.\n  Recorded: {old}\n"
+                    f"  Now:      {_listed(rivals)}\nUse that model, or record again. If the two give the "
+                    f"same kind of output, give accept_vision={old.digest}"
+                )
 
     def _checkpoints(self) -> list[_Saved]:
         return [self._saved, *self._opponents] if self._saved else self._opponents

@@ -28,6 +28,10 @@ class VisionWeights:
             weights = Path(path).expanduser().read_bytes()
         except OSError as error:
             raise WeightsError(f"Cannot read {path}: {error.strerror}.") from None
+        if self._deployment.sources:
+            raise WeightsError(
+                "A run with `input` takes no pushed weights: its steps came through the old ones."
+            )
         run = self._deployment.spec.log_dir
         name = self._deployment.runners.each(lambda _: loading.model_for(run, weights, model))[0]
         if is_perception(name) and self._deployment.settings.fine_tunes:

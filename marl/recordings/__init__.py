@@ -1,0 +1,1 @@
+"""Recorded episodes: their format, and writing and reading them. See docs/recordings.md."""
