@@ -89,7 +89,7 @@ class ReplaySettings(Settings):
         0.5, "The share of each batch that comes from `input`, once the env steps have begun."
     )
     conservative_coeff: kinds.Amount = setting(
-        0.3, "The weight of a loss that holds down the values of actions which `input` does not show."
+        0.02, "The weight of a loss that holds down the values of actions which `input` does not show."
     )
 
     @model_validator(mode="after")
@@ -381,6 +381,9 @@ class SACSettings(ReplaySettings):
         "`policy` gives the critic its own copy of the policy's encoder, and `default` the built-in one.",
     )
 
+    conservative_coeff: kinds.Amount = setting(
+        0.3, "The weight of a loss that keeps the policy's values from rising above those of `input`."
+    )
     cloning_coeff: kinds.Amount = setting(1.0, "The weight of a loss that keeps the policy near `input`.")
 
     @model_validator(mode="after")

@@ -111,7 +111,7 @@ def _train(
     on_accepted: Callable[[], object] | None = None,
 ) -> Rows:
     # This loads torch, so only once the experiment is accepted.
-    from marl.sampling.evaluation import MOST_CHOICE_EPISODES, unseen_seeds
+    from marl.sampling.evaluation import FEW_CHOICE_EPISODES, unseen_seeds
 
     run, settings = experiment.run, experiment.settings
     with closing(folder.metrics), running(experiment, folder.path) as trainer:
@@ -152,9 +152,9 @@ def _train(
         folder.write_json("placement.json", placement)
         if spent and not settings.is_offline:
             display.say(bottleneck.explain(spent, settings, placement))
-        # Offline, no episodes of training say how many a comparison may cost.
+        # Offline there are no training episodes, by which a comparison is usually sized.
         may_compare = settings.is_offline and trainer.evaluator.choice.is_open
-        compared = min(run.final_evaluation_episodes, MOST_CHOICE_EPISODES) if may_compare else 0
+        compared = min(run.final_evaluation_episodes, FEW_CHOICE_EPISODES) if may_compare else 0
         trainer.choose_acting(is_last=True, episodes=compared)
         keep_acting(folder.checkpoint_at(trainer.loop.position), trainer.evaluator.choice.saved)
         if episodes := run.final_evaluation_episodes:
