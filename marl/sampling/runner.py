@@ -115,6 +115,7 @@ class Runner(ABC):
 
     @env.setter
     def env(self, envs: EnvPool | None) -> None:
+        """None leaves them to be built at first use."""
         self._env = envs
 
     @property
