@@ -21,6 +21,7 @@ nav:
   - How-to:
       - Bring your own env: envs.md
       - See through a vision model: perception.md
+      - Record steps and learn from them: recordings.md
       - Simulators and vision models: simulators.md
       - Game engines: engines.md
       - Teams and networks: teams.md
@@ -47,6 +48,7 @@ nav:
           - PPO: algorithms/ppo.md
           - MAPPO: algorithms/mappo.md
           - MASAC: algorithms/masac.md
+          - Behaviour cloning: algorithms/bc.md
       - Faults: faults.md
       - Secrets: secrets.md
       - Stored formats: formats.md

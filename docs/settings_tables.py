@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from marl.config.algorithm_settings import (
+    BCSettings,
     DQNSettings,
     PPOSettings,
     QMIXSettings,
@@ -51,6 +52,7 @@ TABLES = {
     "qmix": (QMIXSettings, QSettings),
     "dqn": (DQNSettings, QSettings),
     "ppo": (PPOSettings, Settings),
+    "bc": (BCSettings, Settings),
     "active_pose": (Options, Section),
     "self_play": (SelfPlay, Section),
     "perception": (Perception, Section),

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from marl.envs.registry import register_env
     from marl.experiments.policy import load_policy
     from marl.perception.loading import load_model
+    from marl.recordings.writer import RecordingWriter
     from marl.rllib.stock.algorithm import stock_config
     from marl.scripting import Run, train
     from marl.simulators.process import Simulator
 
 __all__ = [
+    "RecordingWriter",
     "Run",
     "Simulator",
     "context",
@@ -36,6 +38,7 @@ __getattr__ = lazy_exports(
         "envs.registry": ["register_env"],
         "experiments.policy": ["load_policy"],
         "perception.loading": ["load_model"],
+        "recordings.writer": ["RecordingWriter"],
         "rllib.stock.algorithm": ["stock_config"],
         "scripting": ["Run", "train"],
         "simulators.process": ["Simulator"],

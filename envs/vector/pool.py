@@ -109,6 +109,7 @@ class EnvPool(ABC):
         # If it returns, the fault's envs become idle, as do any more that it returns.
         self.on_fault: Callable[[Fault], list[int] | None] = _raise
         self.on_rebuilt: Callable[[EnvWorker], None] = lambda worker: None
+        self.on_raw: Callable[[Transition], None] | None = None  # gets each one before it is preprocessed
         self._calls: dict[int, Call] = {}  # by worker
         self._faults: list[Fault] = []
         self._interrupt: Future[None] = Future()
@@ -161,6 +162,9 @@ class EnvPool(ABC):
             elif call.future is None or call.future.done():
                 ended[call.command].append(index)
         starts, step = self._receive(ended["reset"], ended["step"])
+        if self.on_raw:
+            for each in filter(None, (starts, step)):
+                self.on_raw(each)
         if starts:
             self.idle.difference_update(starts.envs.tolist())
             if self._preprocessor:

@@ -10,9 +10,9 @@ from marl.cli.check import check, check_gpu
 from marl.cli.eval import evaluate
 from marl.cli.exits import FAILED, end_despite_threads
 from marl.cli.export import export
-from marl.cli.list import list_presets
-from marl.cli.plan import plan
+from marl.cli.plan import list_presets, plan
 from marl.cli.push import push
+from marl.cli.record import record
 from marl.cli.report import report
 from marl.cli.resume import resume
 from marl.cli.sweep import sweep
@@ -26,7 +26,20 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 RENAMED = {evaluate: "eval", list_presets: "list"}  # `eval` and `list` are Python builtins
-for command in (train, sweep, resume, push, plan, check, check_gpu, evaluate, report, export, list_presets):
+for command in (
+    train,
+    sweep,
+    resume,
+    push,
+    plan,
+    check,
+    check_gpu,
+    evaluate,
+    record,
+    report,
+    export,
+    list_presets,
+):
     app.command(RENAMED.get(command))(command)
 
 

@@ -1,7 +1,7 @@
 import sys
 
 from marl.cli.arguments import AsJson, Local, Overrides, Source, with_local
-from marl.cli.display import placement_text
+from marl.cli.display import placement_text, table
 from marl.cli.exits import exit_status
 
 
@@ -29,3 +29,14 @@ def plan(
             print(f"Files to upload to the cluster: {shipment.summary()}")
             if len(files) > MOST_SHOWN:
                 print("--json lists them all.")
+
+
+def list_presets() -> None:
+    """List the presets, the algorithms and the bundled envs."""
+    from marl.config.algorithm_settings import SETTINGS
+    from marl.config.layers import presets
+    from marl.envs.registry import BUNDLED
+
+    # A preset's first line is a comment that describes it.
+    rows = [[name, path.read_text().splitlines()[0].removeprefix("# ")] for name, path in presets().items()]
+    print(f"Presets:\n{table(rows)}\nAlgorithms: {', '.join(SETTINGS)}\nEnvs: {', '.join(BUNDLED)}")

@@ -161,9 +161,12 @@ def train_showing_progress(
     around: AbstractContextManager[object] | None = None,
 ) -> None:
     """Trains into an open run folder, inside the context `around`, and prints the progress."""
-    endless = ", until Ctrl-C (there is no `stop`)" if checked.run.stop.never else ""
-    with closing(Progress(plain=checked.settings.local)) as progress:
-        progress.say(f"Training {checked.algorithm} on {checked.settings.env}, into {folder.path}{endless}")
+    settings = checked.settings
+    is_endless = checked.run.stop.never and not settings.is_offline
+    endless = ", until Ctrl-C (there is no `stop`)" if is_endless else ""
+    source = ", ".join(settings.input) if settings.is_offline else settings.env
+    with closing(Progress(plain=settings.local)) as progress:
+        progress.say(f"Training {checked.algorithm} on {source}, into {folder.path}{endless}")
         activity.begin("Starting the runners and their envs")
         with training.noting_failure(folder, resumed=resumption is not None), around or nullcontext():
             training.train(checked, folder, progress, resumption)
@@ -174,13 +177,18 @@ def _cells(row: MetricsRow) -> dict[str, str]:
     figures = {"return": row["episode_return"], **dict(list(figures_of(row).items())[:FIGURES])}
     if "rating" in row:
         figures["rating"] = row["rating"]
-    if not row["episodes"]:
+    if not row["env_steps"]:  # it learns from `input`
+        losses = [each["total_loss"] for each in row["learners"].values() if "total_loss" in each]
+        figures = {"loss": sum(losses)}
+    elif not row["episodes"]:
         figures["reward per step"] = row["reward_per_step"]
     if "evaluation" in row:
         figures["evaluation return"] = row["evaluation"]["episode_return"]
     steps, seconds = row["env_steps"], row["seconds"]
     speed = steps / max(seconds, 1e-3)
     pace = {"seconds": f"{seconds:.0f}", "steps": f"{steps:,}", "steps/s": f"{speed:,.0f}"}
+    if not steps:
+        pace["updates"] = f"{row.get('input_updates', 0):,}"
     if "curriculum_stage" in row:
         pace["stage"] = str(row["curriculum_stage"])
     return pace | {name: number(value) for name, value in figures.items() if name not in pace}

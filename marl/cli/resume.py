@@ -25,6 +25,9 @@ def resume(run: Run, overrides: Overrides = None, local: Local = False, verbose:
     with exit_status():
         folder = RunFolder.open(run)
         resumption = Resumption.of(folder, overrides or [], local)
+        if resumption.is_over(folder) and resumption.experiment.settings.is_offline:
+            print("The run has ended. To train further, raise input_updates, or any stop.seconds.")
+            return
         if resumption.is_over(folder):
             print(
                 f"The run has reached its `stop`, at {resumption.env_steps:,} env steps and "

@@ -21,9 +21,9 @@ from marl.errors import Refused
 from marl.schema.secret_store import hidden
 from marl.schema.secrets import secrets_of
 
-# "PPO" and "DQN" stay RLlib's.
+# "PPO", "DQN" and "BC" stay RLlib's.
 NAMES = {name: name for name in ("QMIX", "VDN", "MAPPO", "MASAC")} | {
-    f"marl.{name}": name for name in ("QMIX", "VDN", "DQN", "PPO", "MAPPO", "MASAC")
+    f"marl.{name}": name for name in ("QMIX", "VDN", "DQN", "PPO", "MAPPO", "MASAC", "BC")
 }
 MOST_CHECKED = 100  # of a grid's combinations; Tune has later ones checked as it comes to them
 

@@ -31,12 +31,14 @@ class MetricsLog:
         image = {"width": size[0], "height": size[1], "colorspace": 3, "encoded_image_string": gif}
         self._to_board(env_steps, [{"tag": "video", "image": image}])
 
-    def rewind(self, env_steps: int) -> None:
-        """Moves the lines past `env_steps` to `logs/`, since they describe training that is lost."""
+    def rewind(self, env_steps: int, input_updates: float = math.inf) -> None:
+        """Moves the lines past either count to `logs/`, since they describe training that is lost."""
         kept, lost = list[str](), list[str]()
         for line in self._file.read_text("utf-8", "replace").splitlines() if self._file.exists() else []:
             try:
-                (kept if json.loads(line)["env_steps"] <= env_steps else lost).append(line)
+                row = json.loads(line)
+                is_kept = row["env_steps"] <= env_steps and row.get("input_updates", 0) <= input_updates
+                (kept if is_kept else lost).append(line)
             except (ValueError, KeyError, TypeError):  # torn by the crash
                 lost.append(line)
         abandoned = LineFile(self._folder / "logs/abandoned-metrics.jsonl")

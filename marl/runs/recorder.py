@@ -20,7 +20,15 @@ from marl.runs.ranking import Basis, Ranking, leaders, task_of
 from marl.runs.results import IterationResult, MetricsRow
 
 logger = logging.getLogger("marl")
-PASSED_ON = ("curriculum_stage", "custom", "past_versions", "rating", "ratings", "simulated_gpus")
+PASSED_ON = (
+    "curriculum_stage",
+    "custom",
+    "input_updates",
+    "past_versions",
+    "rating",
+    "ratings",
+    "simulated_gpus",
+)
 
 
 class Source(Protocol):
@@ -31,6 +39,10 @@ class Source(Protocol):
     @property
     def env_steps(self) -> int:
         """The env steps sampled so far."""
+
+    @property
+    def position(self) -> int:
+        """The env steps plus any updates on `input` alone, which names a checkpoint."""
 
     def snapshot(self, progress: RunProgress) -> AbstractContextManager[Snapshot]:
         """A checkpoint of this moment."""
@@ -49,7 +61,7 @@ class Recorder:
     ) -> None:
         self.folder, self._source, self._log, self._rules = folder, source, log, rules
         self._start, self._saved_at, self.seconds = time.monotonic() - seconds, seconds, seconds
-        self._scores: dict[int, float] = {}  # the latest score, by the env steps of its weights
+        self._scores: dict[int, float] = {}  # the latest score, by the position of its weights
         settings, self._is_finished = source.settings, False
         evaluates, stages = bool(settings.evaluation_interval), len(settings.curriculum or ())
         self._ranking = Ranking(rules.best_by, evaluates, settings.self_play is not None, stages)
@@ -69,14 +81,14 @@ class Recorder:
         self.row = row = _row(result, self.seconds)
         self.folder.metrics.append(row)
         score = self._ranking.score(row)
-        self._scores = {row["env_steps"]: score} if math.isfinite(score) else {}
+        self._scores = {row["env_steps"] + row.get("input_updates", 0): score} if math.isfinite(score) else {}
         is_best = self._ranking.saves_each_best and score > self._best
         if is_best or self.seconds - self._saved_at >= self._rules.checkpoint_every_s:
             self._finish_writing()
             self._saved_at = self.seconds
             self._begin_writing()
         elif is_first and not self.folder.checkpoints:  # so that `marl eval` works at once
-            self._stopgap = self.folder.checkpoint_at(self._source.env_steps)
+            self._stopgap = self.folder.checkpoint_at(self._source.position)
             self._begin_writing()
         elif self._writing and self._writing.done():
             self._finish_writing()
@@ -93,7 +105,7 @@ class Recorder:
     def close(self) -> None:
         """Finishes a run that was cut short. A failure only warns, so that it hides no other error."""
         try:
-            if not self._is_finished and (self._source.env_steps or not self.folder.checkpoints):
+            if not self._is_finished and (self._source.position or not self.folder.checkpoints):
                 self.finish()
         except Exception as error:
             logger.warning("No last checkpoint could be saved: %s", error)
@@ -107,9 +119,11 @@ class Recorder:
                 self._log.note("best_ranked_anew", message, kept=kept)
 
     def _begin_writing(self) -> Future[None]:
-        steps, held = self._source.env_steps, ExitStack()
+        steps, held = self._source.position, ExitStack()
         score, score_by = self._scores.get(steps), self._ranking.name
-        progress = RunProgress(env_steps=steps, seconds=self.seconds, score=score, score_by=score_by)
+        progress = RunProgress(
+            env_steps=self._source.env_steps, seconds=self.seconds, score=score, score_by=score_by
+        )
         progress["task"] = self._basis.task or {}
 
         def add_checkpoint() -> None:

@@ -176,6 +176,7 @@ class MetricsRow(Ratings):
     learners: dict[str, dict[str, float]]
     failed_episodes: NotRequired[int]
     dropped_steps: NotRequired[int]
+    input_updates: NotRequired[int]
     evaluation: NotRequired[EvaluationRow]
     curriculum_stage: NotRequired[int]
     custom: NotRequired[dict[str, float]]

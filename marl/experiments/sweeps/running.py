@@ -183,7 +183,7 @@ def _bundles_of_trial(sweep: Path, config: Values) -> tune.PlacementGroupFactory
 
 def _bundles(folder: SweepFolder, changes: Values) -> tune.PlacementGroupFactory:
     experiment = folder.experiment_of(changes)
-    if experiment.run.stop.never:
+    if experiment.run.stop.never and not experiment.settings.is_offline:
         raise ConfigError("A sweep's trials need a `stop`, such as stop.env_steps=100000.")
     own, shared = experiment.settings, folder.experiment.settings
     if (own.address, own.simulated_gpus) != (shared.address, shared.simulated_gpus):
