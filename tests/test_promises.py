@@ -161,6 +161,8 @@ def test_a_stored_export_and_todays_agree():
         "action_mask": np.ones((50, 2, 1, 4), bool),
         "memory": random.random((50, 2, 5), np.float32),
     }
+    for agent in then["agents"]:  # names had quotes, as the changelog says
+        agent["name"] = agent["name"].strip("'")
     assert then == now
     for old, new in zip(*(each.run(None, inputs) for each in sessions), strict=True):
         np.testing.assert_allclose(new, old, atol=1e-5)

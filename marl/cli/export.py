@@ -34,8 +34,8 @@ def export(
 ) -> None:
     """Export a trained policy to a file that runs without marl."""
     from marl.errors import ConfigError
-    from marl.experiments.engine_export import export_for_engine
-    from marl.experiments.exporting import export_policy
+    from marl.experiments.exports.engines import export_for_engine
+    from marl.experiments.exports.team import export_policy
 
     with exit_status():
         if engine is not None and perception is not None:

@@ -63,10 +63,7 @@ def take_stock(visible: str | None, simulated_gpus: int = 0) -> Inventory:
         gpus = _simulated_gpus(visible, simulated_gpus)
         source = f"simulated_gpus={simulated_gpus}; {source}"
     else:
-        installed, problems = _ask_driver()
-        gpus = select_gpus(visible, installed)
-        for problem in problems if visible != "" else []:
-            warn_once(problem)
+        gpus = [] if visible == "" else select_gpus(visible, installed_gpus())
     return Inventory((Node(usable_cpus(), tuple(gpus)),), source)
 
 
@@ -110,18 +107,13 @@ def named_gpus(ids: list[str]) -> list[GPU]:
     return [GPU(id, int(id) if id.isdigit() else position) for position, id in enumerate(ids)]
 
 
-def installed_gpus() -> list[GPU]:
-    """Every GPU that the NVIDIA driver lists and can open, or none if there is no driver."""
-    return _ask_driver()[0]
-
-
 def usable_cpus() -> int:
     """The cores that this process may use, within a container's quota."""
     return max(1, int(min([len(os.sched_getaffinity(0)), *cpu_quotas()])))
 
 
-def _ask_driver() -> tuple[list[GPU], list[str]]:
-    """The GPUs that work, and a warning for each that does not, or for a driver that does not."""
+def installed_gpus() -> list[GPU]:
+    """The GPUs that the NVIDIA driver can open. It warns of any other, and of a driver that fails."""
     gpus: list[GPU] = []
     problems: list[str] = []
     try:
@@ -139,8 +131,10 @@ def _ask_driver() -> tuple[list[GPU], list[str]]:
     except pynvml.NVMLError as error:
         if error.value not in NO_DRIVER:
             problems.append(f"No GPU can be used, since the NVIDIA driver says: {error}. See nvidia-smi.")
+    for problem in problems:
+        warn_once(problem)
     # With one left out, only a UUID is sure to mean the same GPU to CUDA.
-    return [replace(gpu, id=gpu.uuid) for gpu in gpus] if problems else gpus, problems
+    return [replace(gpu, id=gpu.uuid) for gpu in gpus] if problems else gpus
 
 
 def _described(index: int) -> GPU:

@@ -495,8 +495,6 @@ class Runner(ABC):
 
     def _open_sampler(self, evaluation: bool, stack: ExitStack) -> Sampler:
         is_streamed = self.settings.sampling == "async" and not evaluation
-        if self.settings.env is None:
-            raise ConfigError("This needs an `env`, and the run has none. Name one, as in env=cue-matching.")
         envs = self._open_envs(evaluation, is_streamed, stack)
         self._check_recorded_team(envs)
         with self._monitor.state_guard.for_trainer():

@@ -91,6 +91,8 @@ class PolicyRunner(Runner):
 
     def _worker_options(self) -> WorkerOptions:
         settings, arguments, folders = self.settings, self._env_arguments, self._folders
+        if settings.env is None:
+            raise ConfigError("This needs an `env`, and the run has none. Name one, as in env=cue-matching.")
         if settings.stepping != "processes":
             create = creators.unpack(settings.env, self.spec.creator)
             return WorkerOptions(lambda here: create(arguments(here)))

@@ -17,8 +17,8 @@ from marl.algorithms.nn.exported import ExportedTeam
 from marl.algorithms.restoring import restore_actor
 from marl.envs.specs.preprocessing import raw_team
 from marl.errors import ConfigError, MarlError
-from marl.experiments.onnx_splicing import opset_for, spliced
-from marl.experiments.raw_inputs import WithRawInputs, differs_from_raw
+from marl.experiments.exports.onnx_splicing import opset_for, spliced
+from marl.experiments.exports.raw_inputs import WithRawInputs, differs_from_raw
 from marl.files import Json, local_path, replacing
 from marl.perception.formats import Onnx
 from marl.perception.model import core_of

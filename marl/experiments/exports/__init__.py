@@ -1,0 +1,1 @@
+"""Writing a trained policy as a file that runs without marl."""
