@@ -148,8 +148,9 @@ def test_steps_through_another_vision_model_are_refused():
 def test_remote_runners_record_and_remote_learners_learn():
     remote = {"num_env_runners": 1, "num_learners": 1, "num_cpus_per_env_runner": 0.5}
     marl_says("record", "cue-matching", "--script", "experts:cue", "--episodes", 20, "--out", "demos")
-    with trainer_for("vdn", input="demos", input_updates=150, output="steps", **remote) as trainer:
-        trainer.train()
+    with trainer_for("vdn", input="demos", input_updates=500, output="steps", **remote) as trainer:
+        while trainer.loop.owes_updates:
+            trainer.train()
         assert trainer.evaluate()["env_runners"]["episode_return_mean"] > 9 and not trainer.env_steps
         trainer.training_step()
     assert steps_in("steps") == trainer.env_steps > 0
