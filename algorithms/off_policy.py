@@ -40,6 +40,7 @@ class OffPolicyLearner(TeamLearner):
     def learn(self, name: str, stream: Batch[np.ndarray]) -> None:
         settings, env_steps = self.settings, self.env_steps
         module, replay, clock = self.module[name], self._replays[name], self._clocks[name]
+        module.objective.is_offline = False
         self.statistics |= module.objective.begin_round(module.actor, env_steps)
         if not len(replay):  # at the start, and for a learner that was lost
             clock["began"] = clock["trained"] = max(0, env_steps - int(stream["acted"].any(1).sum()))
@@ -75,6 +76,7 @@ class OffPolicyLearner(TeamLearner):
 
     def learn_recorded(self, name: str, done: int, updates: int) -> None:
         settings, module = self.settings, self.module[name]
+        module.objective.is_offline = True
         self.statistics |= module.objective.begin_round(module.actor, self.env_steps)
         self.statistics.pop("epsilon", None)  # nobody explores
         if not done:

@@ -63,6 +63,8 @@ class QObjective(ReplayObjective):
         with torch.no_grad():
             greedy_q, taken_q = self._target_values(rows, agent_q, taken)  # each [B, T + n, 1 or N]
             action_gap = (greedy_q - taken_q).where(rows["acted"], 0).clamp(min=0)
+            if self.is_offline:  # no env step tests the greedy joint action, so the gap would feed on itself
+                action_gap = torch.zeros_like(action_gap)
             borrowed = self._borrowed_values(rows, greedy_q)
             state_q = greedy_q + borrowed + actor.value_offset
             if settings.truncation_shrinkage:
@@ -125,7 +127,7 @@ class QObjective(ReplayObjective):
 
     def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
         assert isinstance(actor, QActor)
-        actor.advantage_learning.fill_(self.settings.advantage_learning)
+        actor.advantage_learning.fill_(0 if self.is_offline else self.settings.advantage_learning)
         return {"epsilon": actor.epsilon(env_steps)}
 
     def update_normalizers(self, actor: Actor, stream: Batch[Tensor]) -> None:

@@ -28,6 +28,7 @@ class ReplayObjective(Objective):
     """
 
     _targets: PolyakAverage
+    is_offline = False  # whether this round learns from `input` alone
 
     def __init__(self, actor: Actor, group: Group, settings: ReplaySettings) -> None:
         super().__init__(actor, group, settings)

@@ -113,6 +113,14 @@ def test_a_script_starts_training_off_and_its_skill_is_kept(algorithm, game, scr
     assert statistics["conservative_loss" if algorithm in ("qmix", "dqn") else "cloning_loss"] != 0
 
 
+@pytest.mark.parametrize("algorithm", ["qmix", "masac"])
+def test_values_stay_in_range_on_a_few_random_episodes(algorithm):
+    marl_says("record", "cue-matching", "--script", "random", "--episodes", 20, "--out", "demos")
+    with trainer_for(algorithm, input="demos", offline=True, input_updates=500) as trainer:
+        assert 0 < learn_input(trainer)["q_mean"] < 10  # which is the best return
+        assert greedy_return(trainer) > 4  # random play earns 2.5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "game"), [("qmix", "Corridor"), ("masac", "Corridor")])
 def test_offline_learning_beats_the_random_play_that_it_is_given(algorithm, game):
