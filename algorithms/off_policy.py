@@ -58,7 +58,8 @@ class OffPolicyLearner(TeamLearner):
             return
 
         # As many updates as replay `training_intensity` steps for each one sampled.
-        length, (count, steps_per_update) = settings.unroll_length, self._batch_plan(env_steps)
+        length = settings.unroll_length
+        count, steps_per_update = self._batch_plan(env_steps)
         updates = int((env_steps - clock["trained"]) / steps_per_update + 1e-9)
         self.statistics["reuse"] = (
             updates * self.peers * count * length / max(stream["acted"].any(1).sum(), 1)

@@ -27,7 +27,7 @@ class ExportedTeam(nn.Module):
         self._team, self._groups = team, [team.group(name) for name in actors]
         self.add_module("actors", nn.ModuleList(actors.values()))
         self.add_module("spaces", nn.ModuleList(map(_ActionSpaces, self._groups)))
-        self._memory_size = max(actor.memory_size for actor in actors.values())
+        self.memory_size = max(actor.memory_size for actor in actors.values())
         self._dtype = torch.int64 if all(group.is_discrete for group in self._groups) else torch.float32
         for network in self.modules():
             if isinstance(network, SharedNetwork) and network.gru is not None:
@@ -36,15 +36,7 @@ class ExportedTeam(nn.Module):
 
     def example(self, rows: int) -> dict[str, Tensor]:
         """The inputs that it takes, in order: those that are not empty for this team."""
-        everyone, shape = self._team.everyone, (rows, len(self._team.agents))
-        inputs = {
-            "obs": torch.zeros(*shape, everyone.obs_size),
-            "pixels": torch.zeros(*shape, everyone.image_bytes, dtype=torch.uint8),
-            "present": torch.ones(shape, dtype=torch.bool),
-            "action_mask": torch.ones(*shape, everyone.action_width, everyone.choices, dtype=torch.bool),
-            "memory": torch.zeros(*shape, self._memory_size),
-        }
-        return {name: tensor for name, tensor in inputs.items() if tensor.numel()}
+        return example_inputs(self._team, rows, self.memory_size)
 
     def forward(
         self,
@@ -74,10 +66,23 @@ class ExportedTeam(nn.Module):
             for member, slot in enumerate(group.slots):
                 actions[slot] = chosen[:, member]
                 if actor.memory_size:
-                    padding = (0, self._memory_size - actor.memory_size)
+                    padding = (0, self.memory_size - actor.memory_size)
                     memories[slot] = nn.functional.pad(memory[:, member], padding)
-        remembered = {"next_memory": torch.stack(memories, 1)} if self._memory_size else {}
+        remembered = {"next_memory": torch.stack(memories, 1)} if self.memory_size else {}
         return {"actions": torch.stack(actions, 1)} | remembered
+
+
+def example_inputs(team: Team, rows: int, memory_size: int) -> dict[str, Tensor]:
+    """A blank batch of an export's inputs, in order, without those that are empty for this team."""
+    everyone, shape = team.everyone, (rows, len(team.agents))
+    inputs = {
+        "obs": torch.zeros(*shape, everyone.obs_size),
+        "pixels": torch.zeros(*shape, everyone.image_bytes, dtype=torch.uint8),
+        "present": torch.ones(shape, dtype=torch.bool),
+        "action_mask": torch.ones(*shape, everyone.action_width, everyone.choices, dtype=torch.bool),
+        "memory": torch.zeros(*shape, memory_size),
+    }
+    return {name: tensor for name, tensor in inputs.items() if tensor.numel()}
 
 
 class _ActionSpaces(nn.Module):

@@ -84,10 +84,8 @@ class QObjective(ReplayObjective):
         if "recorded" in rows:  # no env step corrects the values of actions that a recording lacks
             scores = agent_q.where(legal_actions(rows).squeeze(-2), FORBIDDEN)
             penalty = conservative_loss(scores, taken, rows["recorded"] & rows["acted"] & rows["present"])
-            loss, metrics["conservative_loss"] = (
-                loss + settings.conservative_coeff * penalty,
-                penalty.detach(),
-            )
+            loss = loss + settings.conservative_coeff * penalty
+            metrics["conservative_loss"] = penalty.detach()
         return self.with_extras((loss, metrics), outputs, features, windows, env_steps)
 
     def td_loss(self, value: Tensor, target: Tensor, fitted: Tensor) -> Tensor:

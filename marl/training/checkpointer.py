@@ -60,6 +60,7 @@ class Checkpointer:
     @contextmanager
     def snapshot(self, progress: RunProgress) -> Iterator[Snapshot]:
         """A checkpoint of this moment. Training may continue while it is written."""
+        pins = self._deployment.pins.to_json()
         manifest = {
             "algorithm": self._recipe.name,
             "actor": self._recipe.parts.actor.stored_name(),
@@ -73,10 +74,10 @@ class Checkpointer:
             },
             "settings": stored_settings(self.settings),
             "run": progress,
-            "vision_models": self._deployment.pins.to_json(),
+            "vision_models": pins,
         }
         if perception := self.settings.perception:
-            remember(perception, self._deployment.pins.to_json(), self._deployment.folders.all)
+            remember(perception, pins, self._deployment.folders.all)
         policy = self._learners.acting_weights() | self.fixed_weights()
         with self._learners.snapshot() as learner:
             parts = {"policy": policy, "training": self._state_with(learner)}

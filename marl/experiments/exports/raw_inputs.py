@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from marl.algorithms.nn.exported import ExportedTeam
+from marl.algorithms.nn.exported import ExportedTeam, example_inputs
 from marl.envs.specs.frames import channels_last, frame_shape
 from marl.envs.specs.groups import Team
 from marl.envs.specs.preprocessing import MOST_CHANNELS, parts_of, raw_team, resizing
@@ -45,22 +45,15 @@ class WithRawInputs(nn.Module):
                 _reader(extractor, self._parts[keys[0][0]][keys[0][1]].leaf["frame"], len(keys))
             )
         self._sizes = {"obs": team.everyone.obs_size, "pixels": team.everyone.image_bytes}
-        self._own_memory = actors.example(1).get("memory", torch.zeros(0)).shape[-1]
+        self._own_memory = actors.memory_size
         self._stacks = any(leaf.get("frames", 1) > 1 for leaf in team.leaves)
         self._weights = {repr(leaf): _area_weights(leaf) for leaf in team.leaves if resizing(leaf)}
         self.eval().requires_grad_(False)
 
     def example(self, rows: int) -> dict[str, Tensor]:
         """The inputs that it takes, in order: those that are not empty for this team."""
-        everyone, shape = self._raw.everyone, (rows, len(self._parts))
         memory_size = self._own_memory + self._stacks * (1 + sum(self._sizes.values()))
-        inputs = {
-            "obs": torch.zeros(*shape, everyone.obs_size),
-            "pixels": torch.zeros(*shape, everyone.image_bytes, dtype=torch.uint8),
-            **{name: each for name, each in self.actors.example(rows).items() if name not in self._sizes},
-            "memory": torch.zeros(*shape, memory_size),
-        }
-        return {name: tensor for name, tensor in inputs.items() if tensor.numel()}
+        return example_inputs(self._raw, rows, memory_size)
 
     def forward(
         self,
