@@ -6,8 +6,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 # One more worker than CI has cores, since many tests wait for other processes.
 PYTEST := $(BIN)/pytest --numprocesses 3
+LOWEST := .venv-lowest/bin
+LOWEST_TESTS ?= tests/cli/test_commands.py tests/devices/test_pretend_gpu.py tests/envs/test_vmas.py \
+	tests/experiments/test_exporting.py tests/experiments/test_watching.py tests/reports tests/rllib/test_scripts.py
 
-.PHONY: docs demo test test-slow lint test-quick install gpu-wheels lookout
+.PHONY: docs demo test test-slow test-lowest lint test-quick install gpu-wheels lookout
 
 demo: .venv/installed
 	$(BIN)/marl train active-pose-demo
@@ -27,6 +30,10 @@ test-quick: .venv/installed-dev
 # Few and long, so they are handed out one at a time.
 test-slow: .venv/installed-dev
 	$(PYTEST) --dist load --maxschedchunk 1 -m slow
+
+# Trains on the lowest versions that pyproject.toml allows. pip cannot choose those, so uv does.
+test-lowest: .venv-lowest/installed
+	$(LOWEST)/pytest --disable-warnings -m 'not slow' $(LOWEST_TESTS)
 
 # Writes site/, and fails on a dead link or anchor.
 docs: .venv/installed-dev
@@ -56,4 +63,12 @@ gpu-wheels: .venv/installed
 	$(INSTALL) --editable '.[dev,docs,doom,envs,export,models,search]'
 	$(INSTALL) --no-deps unrealcv rtmlib flax jaxmarl
 	$(COMPILE)
+	touch $@
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST)/python -m pip install --quiet uv
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution lowest-direct \
+		--editable '.[doom,envs,export,models,search]'
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python hypothesis pytest pytest-timeout
 	touch $@

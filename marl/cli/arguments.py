@@ -20,7 +20,7 @@ def _each_once(overrides: list[str] | None) -> list[str] | None:
         keys = [counterpart(each.partition("=")[0].strip()) for each in overrides]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise typer.BadParameter(f"{twice[0]!r} is given twice. Keep one.")
-    return overrides
+    return overrides or []  # typer 0.16 fails on None
 
 
 def _show_ray(verbose: bool) -> None:

@@ -42,7 +42,9 @@ class Curve(NamedTuple):
 
 def estimate(values: np.ndarray) -> Estimate:
     """The interquartile mean over runs, the first axis, with a 95% percentile bootstrap interval."""
-    iqm, count = stats.trim_mean(values, TRIMMED), len(values)
+    count = len(values)
+    # Older SciPy trims a NaN away as if it were the highest score.
+    iqm = np.where(np.isnan(values).any(0), np.nan, stats.trim_mean(values, TRIMMED))
     if count < 2:
         return Estimate(iqm, iqm * np.nan, iqm * np.nan)
     # Sorted draws from sorted values are sorted resamples. `stats.bootstrap` would sort each of a curve's
