@@ -9,6 +9,8 @@ from pathlib import Path
 
 from marl.devices.inventory import VISIBLE, installed_gpus, select_gpus
 
+TRAINING_SEEDS = 2**30  # the seeds of training episodes are below this, and those of evaluation are not
+
 
 @dataclass(frozen=True)
 class Context:

@@ -11,6 +11,7 @@ import numpy as np
 
 from marl.config.migrations import upgrade_runner_random
 from marl.config.settings import Settings
+from marl.devices.context import TRAINING_SEEDS
 from marl.envs.specs.encoding import ObsBatch
 from marl.envs.specs.rewards import RivalryWatch, TeamRewards
 from marl.envs.specs.still_images import StillImageWatch
@@ -268,7 +269,7 @@ class Sampler:
 
     def draw_seeds(self, count: int) -> list[int]:
         """Seeds for training episodes."""
-        return self.rng.integers(2**30, size=count).tolist()
+        return self.rng.integers(TRAINING_SEEDS, size=count).tolist()
 
     def _training_seeds(self, envs: np.ndarray) -> list[int]:
         first, self._first_seeds = self._first_seeds[: len(envs)], []
