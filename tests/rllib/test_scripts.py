@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from harness import built, config_for, lines, marl_says, played_by
@@ -33,6 +34,19 @@ def test_train_does_what_the_command_does_and_returns_the_run(capsys):
         marl.train("cue-matching", out=run)
     with pytest.raises(ConfigError, match="Did you mean 'gamma'"):
         marl.train("cue-matching", gama=0.9)
+
+
+def test_train_takes_a_notebooks_values_and_refuses_those_that_no_file_can_hold():
+    settings = {"algorithm": "ppo", "env": CueMatching, "stop": {"env_steps": np.int64(100)}, **BRIEF}
+    run = marl.train(settings, env_config={"steps": np.int64(4)}, import_folders=[Path("lib")])
+    assert run.metrics[-1]["episode_length"] == 4
+    assert "marl.envs.games:CueMatching" in (run.path / "config.yaml").read_text()
+    for wrong in ({"env": lambda config: CueMatching()}, {"env_config": {"steps": len}}):
+        with pytest.raises(ConfigError, match=r"marl\.register_env"):
+            marl.train(settings | wrong, out="refused")
+    with pytest.raises(ConfigError, match="as its own"):
+        marl.train(settings, ["seed=1"], out="refused")
+    assert not Path("refused").exists()
 
 
 def test_dir_lists_the_api_and_nothing_else():
