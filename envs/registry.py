@@ -130,7 +130,8 @@ def find_callable(source: str | Callable[..., Any], key: str) -> Callable[..., A
     module_name, _, name = source.partition(":")
     module = import_named(module_name, key)
     if not callable(target := _attribute(module, name)):
-        raise ConfigError(f"{key}: {module_name} has no callable {name!r}.{nearest(name, dir(module))}")
+        others = [each for each in dir(module) if each != name]
+        raise ConfigError(f"{key}: {module_name} has no callable {name!r}.{nearest(name, others)}")
     return target
 
 

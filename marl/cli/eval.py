@@ -9,6 +9,7 @@ from marl.cli.arguments import AsJson, Local, Overrides, Trained, Verbose, with_
 from marl.cli.display import cross_play_text, match_text, scores_text
 from marl.cli.exits import exit_status, own_stdout
 from marl.errors import ConfigError
+from marl.files import local_path
 
 
 def evaluate(
@@ -31,7 +32,7 @@ def evaluate(
         typer.Option(metavar="MODULE:CALLABLE", help="A script to score beside the policy. Can be repeated."),
     ] = None,
     env_configs: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="LIST", help="Changes to env_config, each scored apart: a YAML list, or its file."
         ),
@@ -51,7 +52,7 @@ def evaluate(
             raise ConfigError("--video cannot be used with --against. Set opponents in fixed_groups.")
         ways: dict[str, object] = {"--against": against, "--with": teammates, "--env-configs": env_configs}
         ways |= {"--video": video, "--baseline": baseline if against or teammates else None}
-        if len(given := [name for name, value in ways.items() if value is not None]) > 1:
+        if len(given := [name for name, value in ways.items() if value]) > 1:
             raise ConfigError(f"{given[0]} and {given[1]} cannot be combined. Run the command once for each.")
         if against:
             match = play_match(run, against, changes, episodes)
@@ -59,8 +60,9 @@ def evaluate(
         elif teammates:
             pairs = cross_play([run, *teammates], changes, episodes)
             print(to_json(pairs, indent=1) if as_json else cross_play_text(pairs), file=output)
-        elif env_configs is not None:
-            each_scored = score_env_configs(run, _listed(env_configs), changes, episodes, scripts)
+        elif env_configs:
+            configs = [each for source in env_configs for each in _listed(source)]
+            each_scored = score_env_configs(run, configs, changes, episodes, scripts)
             if as_json:
                 print(to_json({"env_configs": list(each_scored)}, indent=1), file=output)
                 return
@@ -75,13 +77,14 @@ def _listed(source: str) -> list[dict[str, object]]:
     """The list of `--env-configs`, from its text or its file."""
     from marl.config import files
 
+    found: object = None
     if source.lstrip().startswith(("[", "{")):
         found = files.read_value(source, "--env-configs")
-    else:
-        found = files.read(Path(source).expanduser()).values.get("env_configs")
+    elif (path := local_path(source)).exists() or not {"=", ":"} & set(source):
+        found = files.read(path, list_key="env_configs").values.get("env_configs")
     if not (isinstance(found, list) and found and all(isinstance(each, dict) for each in found)):
         raise ConfigError(
             "--env-configs takes a list of changes to env_config, as in '[{map: a}, {map: b}]', or a file "
-            "that has one under the key `env_configs`."
+            "that holds one."
         )
     return found

@@ -74,8 +74,11 @@ class _Mistake(Exception):
         self.line = line
 
 
-def read(path: Path) -> Document:
-    """The settings in a file. An error names the line and, if possible, the fix."""
+def read(path: Path, list_key: str | None = None) -> Document:
+    """The settings in a file. An error names the line and, if possible, the fix.
+
+    With `list_key`, the file may be a bare list, which is then that key's value.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -85,6 +88,8 @@ def read(path: Path) -> Document:
         if path.suffix.lower() == ".json":  # read as YAML, for line numbers; but JSON may indent with tabs
             text = text.replace("\t", " ")
         values, lines = _parse_toml(text) if path.suffix.lower() == ".toml" else _parse_yaml(text)
+        if list_key and isinstance(values, list):
+            values, lines = {list_key: values}, {}
         if not isinstance(values, dict):
             raise _Mistake(1, "it must hold `key: value` lines, such as `algorithm: qmix`.")
     except OSError as error:

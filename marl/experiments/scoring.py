@@ -21,7 +21,8 @@ from marl.experiments.launching import running_briefly
 from marl.experiments.planning import plan_experiment
 from marl.files import local_path
 from marl.runs.checkpoint import MANIFEST, Checkpoint, keep_acting
-from marl.runs.folder import enter_working_folder, is_running, read_config, read_marker
+from marl.runs.folder import MARKER, enter_working_folder, is_running, read_config, read_marker
+from marl.runs.metrics_log import to_json
 from marl.runs.results import Scores
 from marl.schema.secret_store import hidden
 from marl.schema.section import Values
@@ -52,6 +53,8 @@ class Trained(NamedTuple):
 @contextmanager
 def opened(run: Path | str) -> Iterator[Trained]:
     """A run's policy, for a block. That of a live run is copied, since the run deletes old checkpoints."""
+    if is_running(path := local_path(run)) and (path / MARKER).exists() and not _has_saved(path):
+        raise ConfigError(f"{run} has no checkpoint yet. It saves one after its first iteration.")
     saved = Checkpoint(run)
     saved.folder = folder = saved.folder.resolve()
     if not is_running(folder.parent.parent):
@@ -64,6 +67,10 @@ def opened(run: Path | str) -> Iterator[Trained]:
         ]:
             shutil.copy(folder / file, copy)
         yield Trained(Checkpoint(copy), folder.parent.parent, str(folder), os.getcwd())
+
+
+def _has_saved(run: Path) -> bool:
+    return any(any((run / stage).glob("checkpoints/step_*")) for stage in (".", "pretrain"))
 
 
 def score_run(
@@ -90,7 +97,12 @@ def score_env_configs(
             with playing(own, trained.saved, episodes, keeps_choice=not overrides, settles_choice=True):
                 pass
         for config, experiment in zip(configs, changed, strict=True):
-            yield _score(trained, experiment, episodes, scripts) | {"env_config": hidden(config)}
+            try:
+                scores = _score(trained, experiment, episodes, scripts)
+            except Exception as error:
+                error.add_note(f"With the entry {to_json(hidden(config))} of --env-configs.")
+                raise
+            yield scores | {"env_config": hidden(config)}
 
 
 def _with_scripts(trained: Trained, overrides: Sequence[Override], scripts: Sequence[str]) -> Experiment:

@@ -9,16 +9,15 @@ from typing import Literal
 import numpy as np
 
 from marl import activity
-from marl.envs.registry import find_callable
 from marl.envs.vector.scripts import Script
 from marl.runs.results import Acting, EpisodeSummary, Interval, RivalScore, Score, Scores
-from marl.sampling.opponents import learning_groups
+from marl.sampling.opponents import ScriptForLearners
 from marl.sampling.rollout import Episode, as_scored, summarise
 from marl.sampling.runner import Runner
 from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RANDOM
 
-# Training's seeds are below 2**30. Each other use has a range of its own above that: its start and its width.
+# Each use but training has a range of seeds above TRAINING_SEEDS: its start and its width.
 REPORTED, SELECTION, CHOICE = (2**30, 2**29), (13 * 2**27, 2**26), (14 * 2**27, 2**26)
 FEW_CHOICE_EPISODES, MOST_CHOICE_EPISODES = 10, 100
 
@@ -115,10 +114,13 @@ def compare(
         activity.begin(f"Playing {len(seeds)} episodes with {player}")
         return _in_order(runners.map_seeds(lambda share, runner: runner.play(share, baseline, **how), seeds))
 
+    def scripted(source: str, runner: Runner) -> list[Script]:
+        return [ScriptForLearners(source, "--baseline", runner.env, runner.settings)]
+
     stands_in = runners.each(lambda runner: runner.env.stand_in)[0]
     on_stand_in = played(None, for_evaluation=False) if stands_in else None
     if scripts:  # so that one that cannot be imported is refused at once
-        runners.each(lambda runner: len([_scripts_of(each, runner) for each in scripts]))
+        runners.each(lambda runner: len([scripted(each, runner) for each in scripts]))
     policy = played(None)
     own = runners.each(lambda runner: runner.baselines())[0]
     names = {"none": [], "own": own, "all": [*own, RANDOM]}[baselines]
@@ -127,7 +129,7 @@ def compare(
     if both_ways:
         scores["other_way"] = _beside(policy, played(None, other_way=True))
     for each in scripts:  # last, since they draw random numbers that would change the other scores
-        rivals[each] = _beside(policy, play_scripts(runners, seeds, each, partial(_scripts_of, each)))
+        rivals[each] = _beside(policy, play_scripts(runners, seeds, each, partial(scripted, each)))
     if on_stand_in:
         scores["stand_in"] = _beside(policy, on_stand_in)
     return scores
@@ -148,11 +150,6 @@ def play_scripts(
 
     activity.begin(f"Playing {len(seeds)} episodes with {name}")
     return _in_order(runners.map_seeds(play, seeds))
-
-
-def _scripts_of(source: str, runner: Runner) -> list[Script]:
-    script, groups = find_callable(source, "--baseline"), learning_groups(runner.team, runner.settings)
-    return [Script(script, group, runner.env.num_envs) for group in groups]
 
 
 def is_gain(differences: Sequence[float]) -> bool:

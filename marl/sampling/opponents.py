@@ -6,12 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from marl.config.settings import Settings
+from marl.envs.adapters.results import ByAgent
 from marl.envs.registry import find_callable
-from marl.envs.specs.encoding import ObsBatch
+from marl.envs.specs.encoding import ObsBatch, Slots
 from marl.envs.specs.groups import Group, Team, module_id
 from marl.envs.vector.pool import EnvPool
 from marl.envs.vector.scripts import Script
-from marl.errors import ConfigError
+from marl.errors import ConfigError, EnvError
+from marl.processes.events import cause_of
+from marl.recordings.actions import ActionUnits
 from marl.runs.checkpoint import Checkpoint, SavedActor
 from marl.sampling.acting import Chosen, Exploration, Policy, Request, act_together
 
@@ -124,8 +127,28 @@ def check_fits(saved: SavedActor, group: Group) -> None:
 
 def scripts_for(envs: EnvPool, settings: Settings) -> list[Script]:
     """The scripts of fixed groups, for these envs."""
+    team, count = envs.team, envs.num_envs
     return [
-        Script(find_callable(player["script"], f"fixed_groups.{name}"), envs.team.group(name), envs.num_envs)
+        Script(find_callable(player["script"], f"fixed_groups.{name}"), [team.group(name)], count)
         for name, player in settings.fixed_groups.items()
         if isinstance(player, dict) and "script" in player
     ]
+
+
+class ScriptForLearners(Script):
+    """One script in the policy's place, for all the groups that learn. Errors name its option, `key`."""
+
+    def __init__(self, source: str, key: str, envs: EnvPool, settings: Settings) -> None:
+        super().__init__(find_callable(source, key), learning_groups(envs.team, settings), envs.num_envs)
+        self._label, self._units, self._is_local = f"{key} {source}", ActionUnits(envs.team), settings.local
+
+    def act(self, env: int, slots: Slots, observations: ByAgent, infos: ByAgent) -> ByAgent:
+        try:
+            actions = super().act(env, slots, observations, infos)
+            for agent, action in actions.items():  # an env that lets a wrong one pass would score it
+                self._units.flatten(slots[agent], action)
+        except Exception as error:
+            if self._is_local:
+                raise
+            raise EnvError(f"{self._label} failed. {cause_of(error)}") from error
+        return actions

@@ -18,12 +18,11 @@ from marl.devices.report import ProcessReport
 from marl.envs import video
 from marl.envs.checker import Findings, examine
 from marl.envs.probe import Probe, probe
-from marl.envs.registry import find_callable, own_shard_size
-from marl.envs.specs.groups import Group, Team
+from marl.envs.registry import own_shard_size
+from marl.envs.specs.groups import Team
 from marl.envs.specs.options import EnvOptions
 from marl.envs.vector.launch import open_envs
 from marl.envs.vector.pool import EnvPool
-from marl.envs.vector.scripts import Script
 from marl.envs.vector.worker import EnvWorker, WorkerOptions
 from marl.errors import ConfigError
 from marl.perception import callers, loading
@@ -265,7 +264,8 @@ class Runner(ABC):
         sampler = self._sampler(evaluation=False)
         if not (tap := sampler.tap):
             if script and script != RANDOM:
-                sampler.envs.scripts = [*sampler.envs.scripts, self._script_for_learners(script)]
+                player = opponents.ScriptForLearners(script, "--script", sampler.envs, self.settings)
+                sampler.envs.scripts = [*sampler.envs.scripts, player]
             sampler.record_with(tap := self._own_tap(sampler.envs))
         options = PlayOptions(RANDOM) if script else self._play_options(self._samples)
         with self._calling_envs():
@@ -383,13 +383,6 @@ class Runner(ABC):
             self._tap = EpisodeTap(envs.raw_team)
             self._cleanup.callback(self._tap.close)
         return self._tap
-
-    def _script_for_learners(self, script: str) -> Script:
-        team, groups = self.team, opponents.learning_groups(self.team, self.settings)
-        slots = [slot for group in groups for slot in group.slots]
-        names = " and ".join(group.name for group in groups)
-        players = Group(names, slots, [team.agents[slot] for slot in slots], team.state)
-        return Script(find_callable(script, "--script"), players, self.env.num_envs)
 
     def _check_recorded_team(self, envs: EnvPool) -> None:
         """Refuses envs that the policy of an offline run could not play."""

@@ -24,7 +24,23 @@ def test_each_env_config_is_scored_apart_beside_a_script_in_the_working_folder()
     alone = scored("run", "env_config.steps=7", "--episodes", 4)
     assert long["by_episode"] == alone["by_episode"] and long["episode_return"] < 7
     assert long["baselines"]["random"] == alone["baselines"]["random"]
-    assert 'With env_config {"steps": 2}' in marl_says("eval", "run", "--env-configs", "[{steps: 2}]")
+    Path("bare.json").write_text('[{"steps": 4}]')
+    said = marl_says("eval", "run", "--env-configs", "[{steps: 2}]", "--env-configs", "bare.json")
+    assert 'With env_config {"steps": 2}' in said and 'With env_config {"steps": 4}' in said
+
+
+def test_one_baseline_script_plays_all_the_groups_that_learned():
+    saved("run", groups={"a": "agent_0", "b": "agent_1", "c": "agent_2"}, team_reward="mean")
+    Path("whole_team.py").write_text("import watched as w\nact = lambda o, i: len(o) == 3 and w.expert(o, i)")
+    found = scored("run", "--baseline", "whole_team:act", "--episodes", 2)
+    assert found["baselines"]["whole_team:act"]["episode_return"] == 10
+
+
+def test_a_baseline_whose_actions_do_not_exist_gets_no_score_and_is_named(caplog):
+    saved("run")
+    found = scored("run", "--baseline", "experts:nonsense", "--episodes", 1)
+    assert found["baselines"]["experts:nonsense"]["failed_episodes"] == 1
+    assert "--baseline experts:nonsense failed. ValueError: The action 17" in caplog.text
 
 
 def test_greedy_or_sampling_is_chosen_once_and_on_the_runs_own_env(monkeypatch):
@@ -81,6 +97,10 @@ def test_a_run_with_itself_scores_as_it_does_alone(env):
         ({"communication": "attention"}, ["--with", "other"], "cannot exchange messages"),
         (None, ["--with", "run", "--baseline", "watched:expert"], "cannot be combined"),
         (None, ["--env-configs", "{steps: 2}"], "takes a list"),
+        (None, ["--env-configs", "steps=2"], "takes a list"),
+        (None, ["--env-configs", "[{steps: 2}, {agents: 5}]"], 'With the entry {"agents": 5}'),
+        (None, ["--baseline", "watched:Drawn.render"], "must take (observations, infos)"),
+        (None, ["--baseline", "watched:Tuned"], "must take no argument"),
         (None, ["--baseline", "nowhere:expert"], "no module 'nowhere'"),
         (None, ["--baseline", "watched:export"], "Did you mean 'expert'"),
     ],

@@ -19,6 +19,7 @@ from marl import activity
 from marl.cli import main
 from marl.envs import video
 from marl.experiments import scoring, videos
+from marl.runs.folder import RunFolder
 
 SHORT = ["cue-matching", "algorithm=ppo", "train_batch_size_per_learner=80", "num_epochs=1"]
 SHORT += ["min_sample_timesteps_per_iteration=0", "final_evaluation_episodes=0", "stop.env_steps=400"]
@@ -104,6 +105,12 @@ def test_an_env_that_cannot_draw_is_refused_at_once_and_one_that_stops_drawing_t
 def test_the_first_iterations_checkpoint_goes_once_there_is_another():
     marl.train(*SHORT, out="run")
     assert [each.name for each in Path("run/checkpoints").iterdir()] == ["step_000000000400"]
+
+
+def test_eval_of_a_run_in_its_first_iteration_says_to_wait(monkeypatch):
+    RunFolder.create({}, Path("run")).close()
+    monkeypatch.setattr(scoring, "is_running", lambda path: path == Path("run"))
+    assert "after its first iteration" in marl_says("eval", "run", status=2)
 
 
 @pytest.mark.slow

@@ -30,6 +30,15 @@ def expert(observations, infos):
     return {agent: int(seen[:-1].argmax()) for agent, seen in observations.items()}
 
 
+class Tuned:
+    """A script that marl cannot build."""
+
+    def __init__(self, gain):
+        self.gain = gain
+
+    act = staticmethod(expert)
+
+
 class Greeting(CueMatching):
     """Pays 1 at each step if two agents choose the same action."""
 
