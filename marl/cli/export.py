@@ -41,12 +41,12 @@ def export(
         if engine is not None and perception is not None:
             raise ConfigError("An engine's file holds no vision model. Leave out --perception, or --engine.")
         if engine is not None:
-            name, inputs, outputs = export_for_engine(run, out.expanduser(), engine, agent, encoder, actor)
+            name, inputs, outputs = export_for_engine(run, out, engine, agent, encoder, actor)
             print(f"Wrote {out}, for {name}.\nInputs: {', '.join(inputs)}\nOutputs: {', '.join(outputs)}")
             return
         if agent is not None:
             raise ConfigError("--agent needs --engine. Without one, the file holds the whole team.")
-        about = export_policy(run, out.expanduser(), encoder, actor, perception)
+        about = export_policy(run, out, encoder, actor, perception)
     print(f"Wrote {out}, for the agents {', '.join(agent['name'] for agent in about['agents'])}.")
     for side in ("inputs", "outputs"):
         print(f"{side.capitalize()}:", "; ".join(f"{name} {kind}" for name, kind in about[side].items()))

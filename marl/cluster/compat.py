@@ -25,6 +25,7 @@ else:
     Mixin = object
 
 TuneDict = dict[str, Any]  # a config or an experiment, as Tune holds it
+NO_OWN_NODE = "No node info found"  # Ray has no error type for a driver on a machine outside the cluster
 _print_worker_lines = worker.print_to_stdstream
 
 

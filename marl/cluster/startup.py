@@ -17,6 +17,7 @@ from unittest import mock
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from marl import activity
 from marl.cluster import compat, ray_logging, shipping
 from marl.cluster.process_setup import cluster_address, sends_files, submitted_runtime_env
 from marl.cluster.shipping import Folders, Manifest
@@ -25,7 +26,9 @@ from marl.devices.assignment import showing, visible_at_launch
 from marl.devices.cgroups import memory_share_used
 from marl.devices.cuda import gpu_order, use_pci_order
 from marl.devices.inventory import Inventory, Node, named_gpus, take_stock, warn_once
+from marl.devices.packing import WHOLE
 from marl.devices.plan import Plan, make_plan
+from marl.devices.request import RUNNER_GPUS
 from marl.errors import ConfigError, PlacementError
 from marl.processes.child_tracker import ChildTracker
 from marl.processes.signals import keeping_handlers
@@ -152,18 +155,20 @@ def planned(settings: Settings, folders: Folders) -> Iterator[Plan]:
 def plan_on_cluster(settings: Settings) -> Plan:
     """The plan on the running Ray, for a trainer that is this process and so cannot move to another node."""
     request, inventory = settings.request(), take_cluster_stock(settings.simulated_gpus)
+    counts = [len(node.gpus) for node in inventory.nodes]
+    least = request.with_shares({RUNNER_GPUS: 1 / WHOLE}) if request.auto else request
+    if counts[0] < next(least.demands()).gpus <= max(counts):
+        raise PlacementError(
+            f"The trainer needs more GPUs than the node where it was launched, which has {counts[0]} GPUs. "
+            "Set num_learners and num_env_runners to at least 1, so that both run on other nodes, or launch "
+            "on a node with GPUs."
+        )
     try:
-        plan = make_plan(request, inventory)
+        plan = make_plan(replace(request, trainer_stays=len(counts) > 1), inventory)
     except PlacementError as error:
         if not _is_ours():
             error.add_note(ONLY_LIVE_NODES)
         raise
-    if (share := plan.processes[0].demand.gpus) > len(inventory.nodes[0].gpus):
-        raise PlacementError(
-            f"The trainer needs a GPU share of {share:g} on the node where it was launched, which has "
-            f"{len(inventory.nodes[0].gpus)} GPUs. Set num_learners and num_env_runners to at least 1, so "
-            "that both run on other nodes, or launch on a node with GPUs."
-        )
     if request.auto and not inventory.gpus and not _is_ours():
         warn_once(f"The cluster has no GPU, so the runners use the CPU. {ONLY_LIVE_NODES}")
     return plan
@@ -197,6 +202,7 @@ def take_cluster_stock(simulated_gpus: int) -> Inventory:
 
 def _join(address: str, runtime_env: dict[str, object]) -> None:
     level = ray_logging.silence()
+    activity.begin(f"Joining the Ray cluster at {address}")
     try:
         with showing(visible_at_launch()), _initialising(), compat.few_connection_tries():
             ray.init(address=address, logging_level=level, runtime_env=runtime_env)
@@ -206,6 +212,11 @@ def _join(address: str, runtime_env: dict[str, object]) -> None:
                 f"address: joining {address!r} needs that cluster's auth token, and this machine has none or "
                 "another. Run `ray get-auth-token` on the head node, and copy it to ~/.ray/auth_token "
                 "here, or into RAY_AUTH_TOKEN. If the cluster has RAY_AUTH_MODE=disabled, set that too."
+            ) from None
+        if compat.NO_OWN_NODE in str(error.__cause__):
+            raise PlacementError(
+                f"address: the cluster at {address!r} answers, but this machine is not one of its nodes. Run "
+                f"marl on one, or join it first: ray start --address {address} --num-cpus 0 --num-gpus 0"
             ) from None
         cause = str(error).strip().splitlines()[-1]
         raise PlacementError(f"address: found no Ray cluster at {address!r}. {cause}") from None

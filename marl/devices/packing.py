@@ -20,6 +20,7 @@ class Demand:
     envs: int = 0
     learns: bool = False
     pin: int | None = None  # index of its first GPU among the visible ones
+    stays: bool = False  # it runs on the first node already, whatever CPUs Ray offers there
 
 
 Spot = tuple[int, tuple[GPU, ...]]  # a node's index, and the GPUs assigned on it
@@ -36,7 +37,9 @@ def pack(demands: Sequence[Demand], inventory: Inventory) -> list[Spot] | None:
     for number, demand in sorted(enumerate(demands), key=lambda item: item[1].pin is None):
         cpus, per_gpu = round(demand.cpus * WHOLE), min(round(demand.gpus * WHOLE), WHOLE)
         count = math.ceil(demand.gpus)
-        for at, (node, free) in enumerate(zip(inventory.nodes, free_gpus, strict=True)):
+        nodes = inventory.nodes[:1] if demand.stays else inventory.nodes
+        cpus = min(cpus, free_cpus[0]) if demand.stays else cpus
+        for at, (node, free) in enumerate(zip(nodes, free_gpus, strict=False)):
             fitting = sorted((i for i in range(len(free)) if free[i] >= per_gpu), key=free.__getitem__)
             if demand.pin is not None:
                 fitting = [i for i in range(demand.pin, demand.pin + count) if i in fitting]

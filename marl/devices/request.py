@@ -34,6 +34,7 @@ class Request:
     local: bool
     simulated: bool
     served: bool = False  # remote runners use one model server per GPU
+    trainer_stays: bool = False  # on the first of several nodes, where it was launched
 
     def with_shares(self, changes: dict[str, float]) -> Self:
         """A copy with these shares changed."""
@@ -65,7 +66,7 @@ class Request:
             own_envs += self.evaluators * self.evaluation_envs
             yield Demand("trainer", 0, 0, held, own_envs, learns, pin)
             return
-        yield Demand("trainer", 0, own_cpus, held, own_envs, learns, pin)
+        yield Demand("trainer", 0, own_cpus, held, own_envs, learns, pin, self.trainer_stays)
         for index in range(self.runners):
             yield Demand("runner", index + 1, cpus, gpus, envs, pin=self.pins[index] if self.pins else None)
         cpus, gpus = shares.get(EVALUATOR_CPUS, cpus), shares.get(EVALUATOR_GPUS, gpus)

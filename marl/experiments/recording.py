@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from marl import activity
 from marl.config.experiment import Experiment, check_experiment, load_experiment
 from marl.config.own_code import add_to_path
 from marl.envs.registry import check_module
@@ -15,6 +16,7 @@ from marl.errors import ConfigError, MarlError
 from marl.experiments.launching import running_briefly
 from marl.experiments.planning import plan_experiment
 from marl.experiments.scoring import NO_TRAINING
+from marl.files import local_path
 from marl.runs.checkpoint import SHIPPED, Checkpoint
 from marl.runs.folder import MARKER, enter_working_folder, read_config, read_marker
 
@@ -34,7 +36,7 @@ def record(
     progressed: Callable[[Sequence["Episode"]], None] = lambda played: None,
 ) -> list["Episode"]:
     """Records episodes of the training envs, and returns those that ended. `script` may be `random`."""
-    out = out.expanduser().absolute()
+    out = local_path(out).absolute()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise ConfigError(f"{out} is in use already. Choose another --out; `input` takes several recordings.")
     experiment, saved = _experiment(source, overrides, script)
@@ -49,12 +51,14 @@ def record(
     seeds = rng.choice(2**30, episodes, replace=False).tolist()
     # Envs that finish early idle until a batch ends, and a kill loses the batch under way.
     at_once = settings.total_envs * (4 if settings.num_envs_per_env_runner > 1 else 1)
+    activity.begin("Starting the envs")
     with running_briefly(experiment) as trainer, TemporaryDirectory() as unlisted:
         if saved:
             trainer.loop.counts[STEPS] = saved.env_steps  # so that any exploration is as it was then
             trainer.restore_policy(saved.folder)
         output = Output(trainer.deployment, out, Path(unlisted))
         for start in range(0, episodes, at_once):
+            activity.begin(f"Recording episodes {start + 1:,} to {min(start + at_once, episodes):,}")
             shares = trainer.runners.map_seeds(
                 lambda share, runner: runner.record(share, script), seeds[start : start + at_once]
             )
@@ -74,7 +78,7 @@ def _experiment(
     source: str, overrides: Sequence[str], script: str | None
 ) -> tuple[Experiment, Checkpoint | None]:
     """The experiment that plays, with nothing that only training needs, and any policy that it plays."""
-    path, saved = Path(source).expanduser(), None
+    path, saved = local_path(source), None
     if path.is_dir() or (not script and not path.exists() and (SHIPPED / path).is_dir()):
         saved = Checkpoint(path)
         saved.folder = saved.folder.resolve()

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from marl.errors import ConfigError
-from marl.files import Json, read_lines
+from marl.files import Json, local_path, read_lines
 from marl.runs.folder import MARKER, read_config, read_marker
 from marl.runs.metrics_log import numbers
 from marl.runs.results import caution_of
@@ -101,7 +101,7 @@ class Variant:
 def find_runs(folders: Sequence[Path]) -> list[Run]:
     """The runs in and under `folders`. Of several, one that cannot be read is left out with a warning."""
     paths: dict[Path, None] = {}
-    for folder in [each.expanduser() for each in folders]:
+    for folder in map(local_path, folders):
         if not (found := list(_run_folders(folder))):
             problem = "holds no run" if folder.exists() else "does not exist"
             raise ConfigError(f"{folder} {problem}. Give run folders, or folders that hold them.")

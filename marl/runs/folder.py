@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 import traceback
@@ -28,6 +29,7 @@ FORMAT = 1
 MARKER, LOCK = "run.json", "run.lock"
 SAVED = "logs/.has-saved"  # shows that the run had checkpoints, even if they were deleted
 SPARE_BYTES = 2**18  # for a manifest, headers, and the next lines of metrics
+JOBS_COPY = re.compile(r".*/working_dir_files/_ray_pkg_\w+")  # of the --working-dir of `ray job submit`
 
 
 class Marker(TypedDict):
@@ -274,6 +276,8 @@ def read_config(path: Path) -> files.Document:
     """A run's resolved experiment, in today's settings."""
     values, places = files.read(path / "config.yaml")
     values = upgrade_settings(values, algorithm_of(values), path)
+    if isinstance(folders := values.get("import_folders"), list):
+        values["import_folders"] = [_in_this_job(str(each)) for each in folders]
     return files.Document(values, places)
 
 
@@ -290,7 +294,15 @@ def is_running(path: Path) -> bool:
 def enter_working_folder(marked: Marker) -> None:
     """Moves to the folder of the launch, if it is still there, so that relative paths keep their meaning."""
     with suppress(OSError, KeyError):
-        os.chdir(marked["working_folder"])
+        os.chdir(_in_this_job(marked["working_folder"]))
+
+
+def _in_this_job(path: str) -> str:
+    """A path in an earlier Ray job's copy of the project, moved to this job's. Ray keeps stale copies."""
+    with suppress(OSError):  # the working folder may be gone
+        if (earlier := JOBS_COPY.match(path)) and (own := JOBS_COPY.match(os.getcwd())):
+            return own[0] + path[earlier.end() :]
+    return path
 
 
 def new_name(name: str) -> Path:

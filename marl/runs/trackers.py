@@ -76,7 +76,8 @@ class MlflowRun:
             known = client.get_run(id).data
             client.update_run(id, status="RUNNING")
             for key, text in texts.items():
-                if known.tags.get(f"resumed.{key}", known.params.get(key)) != text:
+                earlier = known.tags.get(f"resumed.{key}", known.params.get(key))
+                if _whole(str(earlier)) != _whole(text) or earlier is None:
                     client.set_tag(id, f"resumed.{key}", text)
         self.id = id
 
@@ -152,7 +153,9 @@ class Trackers:
             try:
                 run = KINDS[name](self._folder, id, settings, **options)
             except Exception as error:
-                raise ConfigError(f"loggers.{name} could not start. {cause_of(error)}") from error
+                cure = f"To train without it, give loggers.{name}=null."
+                cure += f" If its run was deleted there, delete {note}." if id else ""
+                raise ConfigError(f"loggers.{name} could not start. {cause_of(error)} {cure}") from error
             self._senders.append(_Sender(name, run))
             replace_file(note, run.id)
 
@@ -182,6 +185,11 @@ def _without_env_vars(settings: Values) -> Values:
         for key, value in settings.items()
         if "env_vars" not in str(key).split(".")  # a sweep's keys are dotted
     }
+
+
+def _whole(text: str) -> str:
+    """The text with 600.0 as 600, since a default comes back from config.yaml as a float."""
+    return re.sub(r"(?<=\d)\.0\b", "", text)
 
 
 def _mlflow_name(key: str) -> str:

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest import mock
@@ -64,6 +65,16 @@ print(cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
 """
+OUTSIDER = """
+import functools, sys
+from ray._private import services
+from marl.cli import app
+
+services.find_node_ids = list  # as on a login node, where no Ray runs
+find = services.get_node_to_connect_for_driver
+services.get_node_to_connect_for_driver = functools.partial(find, timeout_seconds=0.1)
+app(["plan", "cue-matching", "num_env_runners=1", f"address={sys.argv[1]}"])
+"""
 
 
 @pytest.mark.slow
@@ -82,6 +93,8 @@ def test_a_submitted_job_joins_its_cluster_and_a_client_without_the_token_is_tol
         assert address.startswith("127.0.0.1:")
         refused = command("plan", *SHORT, "num_env_runners=1", f"address={address}", status=2, **quiet)
         assert "ray get-auth-token" in refused.stderr and "found no Ray cluster" not in refused.stderr
+        outside = run(sys.executable, "-c", OUTSIDER, address, status=2, **known)
+        assert "not one of its nodes" in outside.stderr and "ray start --address" in outside.stderr
         # The variables that Ray's job supervisor gives an entrypoint.
         job = {
             "RAY_ADDRESS": address,
@@ -100,10 +113,29 @@ def test_the_trainer_stays_on_a_head_without_gpus_and_only_live_nodes_count(monk
     with pytest.raises(ConfigError, match=r"where it was launched, which has 0 GPUs\. Set num_learners"):
         plan((head, worker), "num_gpus_per_learner=1")
     assert plan((head, worker), "num_gpus_per_learner=1", "num_learners=1").find("learner", 0).node == 1
+    with pytest.raises(ConfigError, match="where it was launched"):
+        plan((head, worker), "num_env_runners=0", "num_learners=1", "num_gpus_per_env_runner=auto")
+    # KubeRay's heads often offer no CPUs. The trainer runs there all the same, and takes none of a worker's.
+    assert [each.node for each in plan((Node(0), Node(1))).processes] == [0, 1]
     with pytest.raises(ConfigError, match="autoscales"):
         plan((head,), "num_gpus_per_env_runner=1")
     plan((head,), "num_gpus_per_env_runner=auto")
     assert "no GPU, so the runners use the CPU" in caplog.text
+
+
+def test_a_job_that_resumes_runs_its_own_code_and_not_the_copy_of_an_earlier_job(monkeypatch, tmp_path):
+    from marl.experiments.resuming import Resumption
+
+    first, second = (tmp_path / "working_dir_files" / f"_ray_pkg_{name}" for name in ("1a", "2b"))
+    for copy in (first, second):
+        (copy / "lib").mkdir(parents=True)
+    monkeypatch.chdir(first)
+    RunFolder.create(load_experiment(SHORT[0], ["import_folders=[lib]"]).to_json(), tmp_path / "run").close()
+    for here, expected in ((second, second), (tmp_path, first)):
+        monkeypatch.chdir(here)
+        with closing(RunFolder.open(tmp_path / "run")) as folder:
+            folders = Resumption.of(folder, [], local=False).experiment.run.import_folders
+        assert Path.cwd() == expected and folders == [str(expected / "lib"), str(expected)]
 
 
 @pytest.mark.parametrize("fails", ["", "ray start --head", "ray start --address"])
@@ -134,7 +166,10 @@ def test_the_slurm_script_gives_every_node_a_token_and_never_waits_for_ever(fail
         ["train", *SHORT, "--out"],
         ["sweep", *SHORT, "--out"],
         ["export", "active-pose-crowd", "--out"],
+        ["export", "active-pose-crowd", "--engine", "unity", "--out"],
+        ["record", "cue-matching", "--script", "random", "--out"],
         ["report", ".", "--out"],
+        ["report"],
         ["eval", "active-pose-crowd", "--video"],
         ["eval"],
     ],
@@ -214,9 +249,21 @@ def test_an_mlflow_server_that_hangs_does_not_hold_up_training(mlflow, monkeypat
 
 def test_mlflow_gets_no_env_vars_and_its_run_is_live_again_after_a_resume(mlflow):
     marl_says("train", *SHORT, "loggers.mlflow=true", "env_vars.SITE=basement", "--out", "run")
+    known = mlflow.MlflowClient().get_run().data
+    known.tags, known.params = {}, dict(call.args for call in mlflow.entities.Param.call_args_list)
     marl_says("resume", "run", "stop.env_steps=400")
+    assert [call.args[1] for call in mlflow.MlflowClient().set_tag.call_args_list] == ["resumed.stop"]
     mlflow.MlflowClient().update_run.assert_called_once_with("abc", status="RUNNING")
     assert "cue-matching" in repr(mlflow.mock_calls) and "basement" not in repr(mlflow.mock_calls)
+
+
+def test_a_resume_that_mlflow_refuses_says_how_to_go_on(mlflow):
+    marl_says("train", *SHORT, "loggers.mlflow=true", "--out", "run")
+    mlflow.MlflowClient().get_run.side_effect = LookupError("Run with id=abc not found")
+    said = marl_says("resume", "run", "stop.env_steps=400", status=2)
+    assert "loggers.mlflow=null" in said and "run/mlflow.id" in said
+    marl_says("resume", "run", "stop.env_steps=400", "loggers.mlflow=null")
+    assert lines("run/metrics.jsonl")[-1]["env_steps"] == 400
 
 
 def test_mlflow_gets_only_names_that_it_takes(mlflow):

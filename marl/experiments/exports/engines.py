@@ -22,9 +22,10 @@ from marl.envs.specs.actions import Actions
 from marl.envs.specs.groups import Group, Team
 from marl.envs.specs.spaces import MASK_KEY, NOTHING, Layout, image_axes
 from marl.errors import ConfigError, MarlError, nearest
-from marl.files import replacing
+from marl.files import local_path, replacing
 from marl.processes.events import cause_of
 from marl.runs.checkpoint import Checkpoint
+from marl.runs.results import unquoted
 from marl.sampling.acting import Policy
 
 OPSET = 13  # the engines' runtimes lag behind ONNX
@@ -38,6 +39,7 @@ def export_for_engine(
     """Writes an agent's policy to `out`. Returns the agent's name, and those of the inputs and outputs."""
     if (kind := LAYOUTS.get(engine.lower())) is None:
         raise ConfigError(f"--engine must be {' or '.join(LAYOUTS)}, not {engine!r}.")
+    out = local_path(out)
     if out.suffix.lower() != ".onnx":
         raise ConfigError(f"--out {out.name} must end in .onnx, which is what the engines load.")
     if not importlib.util.find_spec("onnx"):
@@ -79,7 +81,7 @@ def export_for_engine(
 
 def _chosen(groups: list[Group], wanted: str | None) -> tuple[str, Group, int]:
     """The named agent's plain name, its group, and its place in that group."""
-    found = {each.name.strip("'"): (group, n) for group in groups for n, each in enumerate(group.agents)}
+    found = {unquoted(each.name): (group, n) for group in groups for n, each in enumerate(group.agents)}
     if wanted is None and len(found) == 1:
         (wanted,) = found
     if wanted is None or wanted not in found:

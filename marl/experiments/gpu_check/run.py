@@ -18,6 +18,7 @@ from marl.devices.inventory import take_stock
 from marl.errors import ConfigError, PlacementError
 from marl.experiments.gpu_check import models, training
 from marl.experiments.gpu_check.findings import Failed, Machine, Skipped
+from marl.files import local_path
 from marl.version import __version__
 
 CHECKS: dict[str, Callable[[Machine], Iterator[str]]] = {
@@ -37,7 +38,7 @@ def check_machine(out: Path, rehearse: bool) -> bool:
     """Runs every check, prints its findings and writes them to `out`. Returns whether none failed."""
     start, verdicts, heading = time.monotonic(), Counter[str](), _heading(rehearse)
     try:
-        file = out.open("w", buffering=1)
+        file = local_path(out).open("w", buffering=1)
     except OSError as error:
         raise ConfigError(f"Cannot write {out}: {error.strerror}.") from None
 
