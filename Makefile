@@ -33,7 +33,7 @@ test-slow: .venv/installed-dev
 
 # Trains on the lowest versions that pyproject.toml allows. pip cannot choose those, so uv does.
 test-lowest: .venv-lowest/installed
-	$(LOWEST)/pytest --disable-warnings -m 'not slow' $(LOWEST_TESTS)
+	$(LOWEST)/pytest --disable-warnings $(LOWEST_TESTS)
 
 # Writes site/, and fails on a dead link or anchor.
 docs: .venv/installed-dev

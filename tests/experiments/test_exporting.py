@@ -104,7 +104,8 @@ def opened(file):
     if file.endswith(".pt2"):
         program = torch.export.load(file, extra_files=(extra := {"marl": ""})).module()
         return json.loads(extra["marl"]), lambda given: {
-            k: v.numpy(force=True) for k, v in program(**{k: torch.tensor(v) for k, v in given.items()}).items()
+            k: v.numpy(force=True)
+            for k, v in program(**{k: torch.tensor(v) for k, v in given.items()}).items()
         }
     session = onnxruntime.InferenceSession(file)
     about = json.loads(session.get_modelmeta().custom_metadata_map["marl"])
