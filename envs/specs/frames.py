@@ -101,9 +101,9 @@ def _checked_range(key: str, leaf: Layout, box: spaces.Space, settings: Percepti
             "grey, depth or RGB frame, or RGBA with its channels last. Give each camera its own key and use "
             f"frame_stack{others}."
         )
-    if "image" in leaf:
-        return [0.0, 255.0]
     bounds = [float(box.low.min()), float(box.high.max())] if isinstance(box, spaces.Box) else [0.0, 1.0]
+    if "image" in leaf:  # a mask of zeros and ones would otherwise be black
+        return [0.0, bounds[1] if 0 < bounds[1] < 255 else 255.0]
     low, high = settings.value_range or bounds
     if not (low < high and np.abs([low, high]).max() < LARGEST_BOUND):
         raise ConfigError(

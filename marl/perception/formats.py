@@ -72,7 +72,8 @@ def open_model(source: str, device: str, timm_head: bool = True) -> nn.Module:
     except Exception as error:
         raise WeightsError(
             f"{source} cannot be loaded as a TorchScript, torch.export or ONNX model. {cause_of(error)}\n"
-            "For a weights file, also give the module: load_model(Net, weights=FILE)."
+            "For a weights file, also give the module: load_model(Net, weights=FILE), or in an experiment, "
+            "`perception: {model: module:Net, weights: FILE}`."
         ) from error
 
 

@@ -75,7 +75,7 @@ def check_reading(
     if keys := sorted(key for key in now if before[key] != now[key]):
         saved_text, now_text = (", ".join(f"{key}={each[key]}" for key in keys) for each in (before, now))
         cure = "\nTo begin fine-tuning, start a new run with `start_from`." * (
-            keys == ["fine_tune"] and is_resuming
+            keys == ["fine_tune"] and is_resuming and not then.fine_tune
         )
         raise ConfigError(
             f"{saved.folder} was saved with another `perception`.\n"

@@ -398,7 +398,8 @@ class Sampler:
             if (actor := self._actor.learning.get(group.name)) is not None:
                 team_reward = None if paid_apart else rows["team_rewards"][:, column]
                 stream = group_stream(rows, group, team_reward, actor.memory_size)
-                self._still_images[group.name].add(stream["pixels"], stream["acted"] & stream["present"])
+                acting = stream["acted"] & stream["present"]
+                self._still_images[group.name].add(stream["pixels"], stream["obs"], acting)
                 if self._line_ups:  # a fragment's last row never acted, and marks its end
                     stream = map_columns(itemgetter(rows["learns"][:, column] | (rows["seam"] > 0)), stream)
                 streams[group.name] = stream

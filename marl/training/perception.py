@@ -11,12 +11,13 @@ from marl.devices.context import Context, entered
 from marl.errors import ConfigError, MarlError, WeightsError
 from marl.perception.loading import load_model
 from marl.perception.model import LocalModel
-from marl.processes.events import cause_of
+from marl.processes import events
 from marl.runs.perception import extractor_factory, tuned_parameters
 from marl.sampling.monitor import RunnerMonitor
 from marl.sampling.opponents import Weights
 
 SHOWN_FRAMES = 4  # of each kind
+MOST_DRIFT = 0.1  # of a frame's features between two batches, as a share of their norm
 
 
 class PerceptionReport(NamedTuple):
@@ -59,7 +60,7 @@ class RunnerPerception:
             monitor.timer.stop()
         self._call = monitor.timed("the model of `perception`", self._model)
         self._latest: dict[tuple[object, ...], tuple[np.ndarray, float, float]] = {}  # by kind of frame
-        self._frames, self._seconds = 0, 0.0
+        self._frames, self._seconds, self._is_checked = 0, 0.0, False
 
     def __call__(self, frames: np.ndarray, low: float, high: float) -> np.ndarray:
         """The features of frames `[B, H, W, channels]`, whose values run from `low` to `high`."""
@@ -82,13 +83,16 @@ class RunnerPerception:
             size = ", ".join(map(str, self._call(frame[None], low, high, show=True).shape[2:]))
             raise ConfigError(
                 f"perception: {self._settings.model} failed on float pictures [batch, 3, {size}]. "
-                f"{cause_of(error)} If it needs another size, set perception.size."
+                f"{events.cause_of(error)} If it needs another size, set perception.size."
             ) from error
         if len(features) != 2 or not features.size:
             raise ConfigError(
                 f"perception: for 2 frames the model gave {list(features.shape)}. It must give a row of "
                 "features for each; choose another perception.layer."
             )
+        if not self._is_checked:
+            self._is_checked = True
+            self._check_rows(frame, low, high)
         return list(features.shape[1:])
 
     def take_weights(self, weights: Weights) -> None:
@@ -111,3 +115,19 @@ class RunnerPerception:
         return PerceptionReport(
             self._settings.model, self._model.device, milliseconds, shapes, picture[:, :-2]
         )
+
+    def _check_rows(self, frame: np.ndarray, low: float, high: float) -> None:
+        """Reports a model that gives one frame other features beside a brighter one.
+
+        It is not refused: a model that quantises each batch as a whole may drift as far, and still serve.
+        """
+        noise = np.random.default_rng(0).random(frame.shape)
+        dim, bright = ((low + share * (high - low) * noise).astype(frame.dtype) for share in (0.25, 1))
+        first, again = (self._call(np.stack([dim, other]), low, high)[0] for other in (dim, bright))
+        if np.linalg.norm(again - first) > MOST_DRIFT * np.linalg.norm(first):
+            events.report(
+                "features_vary",
+                f"{self._settings.model} gives the same frame other features in another batch, so a policy "
+                "will see differently once it is trained. Call .eval() before you trace or export a model, "
+                "and normalise each picture by itself.",
+            )

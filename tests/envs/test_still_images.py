@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from harness import built, config_for
+from harness import built, config_for, trainer_for
 from small_games import Game
 
 
@@ -35,3 +35,12 @@ def test_training_says_once_that_images_never_change(options, found, caplog):
             trained.train()
     said = [each.getMessage() for each in caplog.records if "render_mode=rgb_array" in each.getMessage()]
     assert [found in each for each in said] == ([True] if found else [])
+
+
+@pytest.mark.parametrize("render_mode", [None, "rgb_array"])
+def test_it_says_so_behind_perception_too(render_mode, caplog, monkeypatch):
+    monkeypatch.setattr("marl.envs.specs.still_images.WATCHED_STEPS", 20)
+    settings = {"env_config": {"render_mode": render_mode}, "perception": "cameras:small"}
+    with trainer_for("dqn", Screens, **settings) as trainer:
+        trainer.runners.runners[0].collect(30)
+    assert ("have not changed" in caplog.text) == (render_mode is None)

@@ -6,11 +6,12 @@ import cameras
 import numpy as np
 import pytest
 import torch
-from harness import marl_says, trainer_for
+from harness import events, marl_says, trainer_for
 from PIL import Image
 
 from marl.config.experiment import load_experiment
 from marl.errors import ConfigError
+from marl.perception.backbone.outputs import chosen_output, pooled
 from marl.perception.backbone.settings import Perception
 from marl.runs.perception import own_copy
 
@@ -49,6 +50,49 @@ def test_a_hub_model_gets_its_own_preprocessing_and_keeps_where_things_are():
     assert features(model="vit", size=[16, 24]).shape == (2, 2, 3, 8)
 
 
+def saved(model, side=32):
+    import transformers
+
+    model.save_pretrained("model")
+    transformers.ViTImageProcessorPil(size={"height": side, "width": side}).save_pretrained("model")
+    return {"model": "model", "pooling": "none"}
+
+
+def test_a_masked_autoencoder_sees_every_patch_in_its_place():
+    import transformers
+
+    config = transformers.ViTMAEConfig(image_size=32, patch_size=8, **cameras.TINY)
+    given = features(**saved(model := transformers.ViTMAEModel(config).eval()))
+    shown = own_copy(Perception.check({"model": "model"}), None)(FRAMES, 0.0, 255.0, show=True)
+    model.config.mask_ratio, in_order = 0.0, torch.arange(16.0).expand(2, -1)
+    with torch.no_grad():
+        wanted = model(2 * torch.tensor(shown) - 1, noise=in_order).last_hidden_state[:, 1:]
+    np.testing.assert_allclose(given, wanted.reshape(2, 4, 4, 8), atol=1e-4)
+
+
+def test_a_model_that_pads_its_picture_keeps_its_grid():
+    import transformers
+
+    config = transformers.SwinConfig(embed_dim=4, depths=[1] * 3, num_heads=[1] * 3, window_size=2)
+    assert features(**saved(transformers.SwinModel(config), side=50)).shape == (2, 4, 4, 16)  # 13, 7, 4
+
+
+@pytest.mark.parametrize(("name", "picture"), [("predicted_depth", (32, 64)), ("depth", (32, 60))])
+def test_depth_is_a_map_with_one_channel(name, picture):
+    depth, patch = torch.rand(2, 32, 60), 8 if name == "predicted_depth" else None  # 32 rows, and 32 patches
+    given = pooled(chosen_output({name: depth}, None), picture, patch, None)
+    torch.testing.assert_close(given[..., 0], torch.nn.functional.adaptive_avg_pool2d(depth, 4))
+
+
+@pytest.mark.filterwarnings("ignore")  # of tracing
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_model_that_was_traced_in_training_mode_is_reported(is_training):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2, 2), torch.nn.BatchNorm2d(4)).train(is_training)
+    torch.jit.trace(model, torch.rand(2, 3, 16, 16)).save("traced.pt")
+    first_observation("traced.pt")
+    assert [".eval()" in each["message"] for each in events("features_vary")] == [True] * is_training
+
+
 def test_the_default_grid_is_adaptive_average_pooling_of_the_cropped_picture():
     given = features(model="cameras:unchanged", crop=[2, 20, 1, 23], mean=0.5, std=[1, 2, 4])
     pictures = (torch.tensor(FRAMES[:, 2:, 1:23]) / 255 - 0.5) / torch.tensor([1, 2, 4])
@@ -62,14 +106,24 @@ def test_layers_after_the_chosen_one_do_not_run():
     assert model(FRAMES, 0.0, 255.0).shape == (2, 4, 4, 4) and not calls
 
 
-def test_a_timm_model_needs_no_more_than_its_name(monkeypatch):
-    timm = pytest.importorskip("timm")
-    monkeypatch.setattr(cameras, "small", lambda: timm.create_model("test_resnet"))
-    model = own_copy(Perception.check({"model": "cameras:small", "pooling": "mean"}), None)
-    core, frames = model.module.core, np.full((1, 20, 24, 3), [50, 100, 200], np.uint8)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(core))
-    wanted = core.forward_features(transform(Image.fromarray(frames[0]))[None]).mean((2, 3))
-    np.testing.assert_allclose(model(frames, 0.0, 255.0), wanted, atol=1e-4)
+class TimmLike(torch.nn.Module):
+    """What marl reads of a timm model. timm itself needs a torchvision that CPU-only torch may lack."""
+
+    def __init__(self, output_fmt):
+        super().__init__()
+        self.output_fmt, statistics = output_fmt, {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.25, 0.3)}
+        self.pretrained_cfg = {"input_size": (3, 10, 16), "interpolation": "bicubic", **statistics}
+
+    def forward_features(self, pictures):
+        return pictures.permute(0, 2, 3, 1) if self.output_fmt == "NHWC" else pictures
+
+
+@pytest.mark.parametrize("output_fmt", ["NCHW", "NHWC"])
+def test_a_timm_model_brings_its_preprocessing_and_loses_its_head(output_fmt, monkeypatch):
+    monkeypatch.setattr(cameras, "small", lambda: TimmLike(output_fmt))
+    pictures = np.stack([Image.fromarray(each).resize((16, 10), Image.Resampling.BICUBIC) for each in FRAMES])
+    wanted = (pictures / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.25, 0.3]
+    np.testing.assert_allclose(features(model="cameras:small", pooling="none"), wanted, atol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +132,7 @@ def test_a_timm_model_needs_no_more_than_its_name(monkeypatch):
         ({"shape": (16, 20)}, lambda frame: np.dstack([frame] * 3) / 255),
         ({"shape": (16, 20, 1)}, lambda frame: frame.repeat(3, 2) / 255),
         ({"shape": (16, 20, 4)}, lambda frame: frame[..., :3] / 255),
+        ({"shape": (16, 20), "high": 1}, lambda frame: np.dstack([frame] * 3)),
         ({"shape": (3, 16, 20)}, lambda frame: frame.transpose(1, 2, 0) / 255),
         ({"shape": (16, 20, 1), "dtype": "float32", "high": 8}, lambda frame: frame.repeat(3, 2) / 8),
         (
@@ -85,7 +140,7 @@ def test_a_timm_model_needs_no_more_than_its_name(monkeypatch):
             lambda frame: np.dstack([frame[0]] * 3) / 400,
         ),
     ],
-    ids=["grey", "one channel", "rgba", "channels first", "depth", "integer depth"],
+    ids=["grey", "one channel", "rgba", "mask", "channels first", "depth", "integer depth"],
 )
 def test_each_kind_of_image_reaches_the_model_as_rgb(env_config, as_rgb):
     frame, given = first_observation({"model": "cameras:unchanged", "pooling": "none"}, **env_config)
@@ -117,11 +172,18 @@ def test_depth_without_bounds_takes_a_range():
         ({"crop": [0, 2, 0, 8]}, {}, r"failed on float pictures \[batch, 3, 2, 8\].*perception.size"),
         ({"fine_tune": "2", "layer": 1}, {}, "'2' has no parameter that the features depend on"),
         ({"model": "cameras:Spots"}, {}, "built a Spots, not a torch module"),
+        ({"model": "cameras:resized"}, {}, "no arguments, but is missing a required argument: 'side'"),
     ],
 )
 def test_what_the_model_cannot_take_or_give_is_refused_by_name(settings, env_config, message):
     with pytest.raises(ConfigError, match=message):
         first_observation({"model": "cameras:small"} | settings, **env_config)
+
+
+def test_a_model_in_place_of_what_builds_it_is_refused(monkeypatch):
+    monkeypatch.setattr(cameras, "small", cameras.small())
+    with pytest.raises(ConfigError, match="is a model already"):
+        features(model="cameras:small")
 
 
 def experiment(perception="cameras:small"):

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 SIDE, STEPS = 16, 5
+TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 class Spots(ParallelEnv):
@@ -83,6 +84,12 @@ def unchanged():
     return nn.Identity()
 
 
+def resized(side):
+    from torch import nn
+
+    return nn.Upsample(side)
+
+
 def flaky():
     """Fails in its tenth call, and gives NaNs in its twentieth."""
     model, calls = small(), []
@@ -101,8 +108,7 @@ def save_vit(folder="vit"):
     """A small transformer with a classifier, as `transformers` saves one. It takes 32 x 32 pictures."""
     import transformers
 
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.ViTConfig(image_size=32, patch_size=8, initializer_range=0.3, **sizes)
+    config = transformers.ViTConfig(image_size=32, patch_size=8, initializer_range=0.3, **TINY)
     (model := transformers.ViTForImageClassification(config).eval()).save_pretrained(folder)
     statistics = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.25, 0.3]}
     processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}, resample=3, **statistics)

@@ -27,6 +27,27 @@ def _stop(module: nn.Module, inputs: object, output: object) -> None:
     raise _Reached(output)
 
 
+def _built(build: Callable[[], object], name: str) -> object:
+    """What the user's callable returns. Refuses one that cannot be called as it is."""
+    if isinstance(build, nn.Module):
+        raise ConfigError(f"perception: {name} is a model already. Name a function or class that builds it.")
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise ConfigError(
+            f"perception: {name} is called with no arguments, but is {error}. Name a function that builds "
+            "the model."
+        ) from None
+    return build()
+
+
+def _show_all_patches(model: nn.Module) -> None:
+    """A masked autoencoder drops and shuffles its patches at random, even in inference."""
+    for part in model.modules():
+        if hasattr(part, "random_masking"):
+            vars(part)["random_masking"] = lambda patches, noise=None: (patches, None, None)
+
+
 class FeatureExtractor(nn.Module):
     """Maps frames `[B, H, W, channels]` to features. `core` is the model that `perception` names.
 
@@ -40,7 +61,7 @@ class FeatureExtractor(nn.Module):
     def __init__(self, values: Values, build: Callable[[], object] | None, resized: list[int] | None) -> None:
         super().__init__()
         self.settings = settings = Perception.check(values)
-        core = build() if build else open_model(settings.model, context().device, timm_head=False)
+        core = _built(build, settings.model) if build else open_model(settings.model, context().device, timm_head=False)
         if not isinstance(core, nn.Module):
             raise ConfigError(
                 f"perception: {settings.model} built a {type(core).__name__}, not a torch module."
@@ -59,6 +80,8 @@ class FeatureExtractor(nn.Module):
         self._patch = settings.patch_size or self._declared_patch()
         accepted = inspect.signature(self._tower().forward).parameters if self._is_from_hub else {}
         self._keywords = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+        if getattr(getattr(core, "config", None), "model_type", "") == "vit_mae":
+            _show_all_patches(core)
 
     def forward(self, frames: Tensor, low: float, high: float, show: bool = False) -> Tensor:
         """The features of frames that run from `low` to `high`. With `show`, the pictures `[B, 3, H, W]`."""

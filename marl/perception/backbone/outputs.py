@@ -11,15 +11,16 @@ from marl.errors import ConfigError
 from marl.perception.backbone.inputs import resampled
 from marl.perception.backbone.settings import GRID
 
-MAP_OUTPUTS = ("encoder_last_hidden_state", "last_hidden_state")  # of a Hub model, in order of priority
+DEPTH = "predicted_depth"
+MAP_OUTPUTS = ("encoder_last_hidden_state", "last_hidden_state", DEPTH)  # of a Hub model, by priority
 MOST_EXTRA_TOKENS = 8  # before the patches: a class token, and any registers
 
 
 def chosen_output(output: object, name: str | None) -> Tensor:
-    """The output of this `name`, or else a Hub model's last hidden state, or else the first tensor."""
+    """The output of this `name`, or else a Hub model's feature map, or else the first tensor."""
     if isinstance(output, Mapping):
         if name := name or next(filter(output.__contains__, MAP_OUTPUTS), None):
-            output = output[name]
+            output = output[name].unsqueeze(1) if name == DEPTH else output[name]
         else:
             output = list(output.values())
     if isinstance(output, list | tuple) and output:
@@ -35,7 +36,8 @@ def chosen_output(output: object, name: str | None) -> Tensor:
 def pooled(output: Tensor, picture: Sequence[int], patch: int | None, pooling: object) -> Tensor:
     """The features `[B, rows, columns, C]` or `[B, F]` of a map `[B, C, H, W]`, of tokens, or of the rest.
 
-    An output `[B, T, C]` counts as the tokens of a `picture` of this size only if `patch` is known.
+    An output `[B, T, C]` counts as the tokens of a `picture` of this size only if `patch` is known. Or else,
+    if it has the picture's size, it is a map with one channel, such as depth.
     """
     output, maps, extra = output.float(), None, 0
     if output.ndim == 4:
@@ -43,6 +45,8 @@ def pooled(output: Tensor, picture: Sequence[int], patch: int | None, pooling: o
     elif output.ndim == 3 and patch and (grid := _token_grid(output.shape[1], picture, patch)):
         extra = output.shape[1] - math.prod(grid)
         maps = output[:, extra:].unflatten(1, grid).permute(0, 3, 1, 2)
+    elif list(output.shape[1:]) == list(picture):
+        maps = output.unsqueeze(1)
     if pooling == "cls" and extra:
         return output[:, 0]
     if maps is None and pooling in (None, "none"):
@@ -70,8 +74,11 @@ def pooled(output: Tensor, picture: Sequence[int], patch: int | None, pooling: o
 def _token_grid(tokens: int, picture: Sequence[int], patch: int) -> list[int] | None:
     """The rows and columns of the patches among the tokens. Some models merge patches, halving each side."""
     grid = [int(side) // patch for side in picture]
+    padded = [-(-int(side) // patch) for side in picture]  # as Swin has it, where others drop the rest
     while math.prod(grid) > max(tokens, 1):
-        grid = [-(-side // 2) for side in grid]
+        grid, padded = ([-(-side // 2) for side in each] for each in (grid, padded))
+        if math.prod(padded) == tokens:
+            return padded
     most_extra = MOST_EXTRA_TOKENS if patch > 1 else 0
     return grid if all(grid) and tokens - math.prod(grid) <= most_extra else None
 
