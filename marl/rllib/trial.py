@@ -10,6 +10,7 @@ from marl.files import read_lines, replace_file
 from marl.runs.checkpoint import MANIFEST, UNSAVED, Checkpoint, Damaged
 from marl.runs.folder import RunFolder
 from marl.schema.section import Values
+from marl.training.loop import UPDATES
 from marl.training.trainer import Trainer
 
 LINEAGE = "logs/.lineage"  # which trial wrote the checkpoints, from what start, and with which settings
@@ -46,7 +47,7 @@ class TrialFolder:
         # Where Tune's checkpoint is of the last finished iteration, ours adds only the one that failed.
         saved = self._load_later() if descends and (not self._restored or self._is_behind()) else None
         later = self._later()
-        folder.metrics.rewind(trainer.env_steps)
+        folder.metrics.rewind(trainer.env_steps, trainer.loop.counts.get(UPDATES, 0))
         folder.set_aside(later, "abandoned")
         replace_file(folder.path / LINEAGE, json.dumps(lineage))
         if has_run:
@@ -67,12 +68,12 @@ class TrialFolder:
         return {"trial": own if own in path.name else trial, "origin": None, "settings": None}
 
     def _later(self) -> list[Path]:
-        steps = self._trainer.env_steps
-        return [each for each in self._folder.checkpoints if int(each.name.partition("_")[2]) > steps]
+        position = self._trainer.loop.position
+        return [each for each in self._folder.checkpoints if int(each.name.partition("_")[2]) > position]
 
     def _is_behind(self) -> bool:
         rows = read_lines(self._folder.path / "metrics.jsonl")
-        return any(row["env_steps"] > self._trainer.env_steps for row in rows)
+        return any(row["env_steps"] + row.get(UPDATES, 0) > self._trainer.loop.position for row in rows)
 
     def _load_later(self) -> Path | None:
         """Loads the folder's latest intact checkpoint, if that is ahead of the trainer."""

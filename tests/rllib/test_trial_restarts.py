@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import experts
 import pytest
 from harness import built, command, config_for, lines, until
 from ray import tune
@@ -13,6 +14,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from seeing import write_eyes
 
 from marl.algorithms import PPO
+from marl.envs.games import CueMatching
 
 SMALL = {"train_batch_size_per_learner": 64, "num_epochs": 1, "min_sample_timesteps_per_iteration": 0}
 
@@ -62,6 +64,20 @@ def test_its_own_older_checkpoint_with_other_settings_is_a_schedulers_choice():
         steps(trial, 2)
     with attempt(restored="run/checkpoint_000000", lr=0.01) as trial:
         assert steps(trial) == [128] and abandoned() == [192]
+
+
+def test_updates_on_input_count_as_progress(monkeypatch):
+    monkeypatch.setattr("marl.training.recordings.ROUND_UPDATES", 2)
+    given = {"input": experts.write("demos", CueMatching(), seeds=[0]), "input_updates": 6}
+    with attempt(**given) as trial:
+        steps(trial)
+        trial.save_to_path("run/checkpoint_000000")
+        steps(trial)
+    with attempt(restored="run/checkpoint_000000", **given) as trial:
+        assert steps(trial, 2) == [0, 64] and not abandoned()
+    with attempt(restored="run/checkpoint_000000", lr=0.01, **given) as trial:
+        assert steps(trial) == [0] and 70 in abandoned()
+    assert [row["input_updates"] for row in lines("run/metrics.jsonl")] == [2, 4]
 
 
 def test_it_answers_a_push_after_an_iteration():
