@@ -1,5 +1,6 @@
 """`Game`: one process of a game engine, whose arenas step together and restart themselves."""
 
+import os
 import socket
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -18,6 +19,7 @@ from marl.schema import values as kinds
 from marl.schema.section import Section, setting
 
 BUILD_START_S, EDITOR_START_S = 30.0, 600.0
+NO_BUILDS = (".godot", ".pck", ".exe")  # a project, a build's data, and a build for Windows
 Parameters = Mapping[str, Any]  # a curriculum stage's options
 Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) in (int, float) else word)]
 
@@ -48,6 +50,10 @@ class GameOptions(Section):
 
     @model_validator(mode="after")
     def _build_or_editor(self) -> Self:
+        if self.binary and (os.path.isdir(self.binary) or self.binary.endswith(NO_BUILDS)):
+            raise ValueError(
+                f"{self.binary} is no Linux program; export the game for Linux, and name that file"
+            )
         if self.binary and self.port:
             raise ValueError("`port` is for the editor; each launch of `binary` gets a free port of its own")
         if not self.binary and (

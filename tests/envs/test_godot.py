@@ -142,6 +142,12 @@ def test_what_cannot_be_honoured_is_refused(flags, keys, message):
         pass
 
 
+@pytest.mark.parametrize("binary", [".", "project.godot", "game.exe"])
+def test_a_project_or_a_windows_build_is_refused(binary):
+    with pytest.raises(ConfigError, match="export the game for Linux"):
+        Godot(binary=binary)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
