@@ -52,6 +52,7 @@ def check_env(experiment: Experiment) -> tuple[str, Findings, "PerceptionReport 
         settings = settings.model_copy(update={"env_stepping": "processes"})
     activity.begin("Starting the envs")
     with running_briefly(replace(experiment, settings=settings)) as trainer:
+        trainer.announce_learning()
         activity.begin("Playing the env with random actions")
         (findings,) = trainer.runners.each(methodcaller("examine"))
         findings.warnings[:0] = warnings

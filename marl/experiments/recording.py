@@ -1,6 +1,8 @@
 """`marl record`: plays a saved policy, a script or random actions, and writes a recording."""
 
+import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,13 +16,14 @@ from marl.envs.registry import check_module
 from marl.errors import ConfigError, MarlError
 from marl.experiments.launching import running_briefly
 from marl.experiments.planning import plan_experiment
-from marl.experiments.scoring import NO_TRAINING
+from marl.experiments.scoring import NO_TRAINING, Trained, opened
 from marl.runs.checkpoint import SHIPPED, Checkpoint
 from marl.runs.folder import MARKER, enter_working_folder, read_config, read_marker
 
 if TYPE_CHECKING:
     from marl.sampling.rollout import Episode
 
+logger = logging.getLogger("marl")
 RANDOM = "random"
 NO_RECORDINGS: dict[str, object] = {"input": [], "output": None}
 
@@ -37,9 +40,28 @@ def record(
     out = out.expanduser().absolute()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise ConfigError(f"{out} is in use already. Choose another --out; `input` takes several recordings.")
-    experiment, saved = _experiment(source, overrides, script)
-    plan_experiment(experiment)
+    path = Path(source).expanduser()
+    is_saved = path.is_dir() or (not script and not path.exists() and (SHIPPED / path).is_dir())
+    with opened(path) if is_saved else nullcontext() as trained:
+        experiment = _experiment(source, trained, overrides, script)
+        plan_experiment(experiment)
+        if (seed := experiment.settings.seed) is not None and not any(
+            each.startswith("seed=") for each in overrides
+        ):
+            logger.warning(f"Recording with seed {seed}. For other episodes next time, give seed={seed + 1}.")
+        return _play(
+            experiment, trained.saved if trained and not script else None, script, episodes, out, progressed
+        )
 
+
+def _play(
+    experiment: Experiment,
+    saved: Checkpoint | None,
+    script: str | None,
+    episodes: int,
+    out: Path,
+    progressed: Callable[[Sequence["Episode"]], None],
+) -> list["Episode"]:
     from marl.training.loop import STEPS  # these load torch, so only once the experiment has been accepted
     from marl.training.recordings import Output
 
@@ -52,7 +74,7 @@ def record(
     with running_briefly(experiment) as trainer, TemporaryDirectory() as unlisted:
         if saved:
             trainer.loop.counts[STEPS] = saved.env_steps  # so that any exploration is as it was then
-            trainer.restore_policy(saved.folder)
+            trainer.restore_policy(saved)
         output = Output(trainer.deployment, out, Path(unlisted))
         for start in range(0, episodes, at_once):
             shares = trainer.runners.map_seeds(
@@ -71,21 +93,19 @@ def record(
 
 
 def _experiment(
-    source: str, overrides: Sequence[str], script: str | None
-) -> tuple[Experiment, Checkpoint | None]:
-    """The experiment that plays, with nothing that only training needs, and any policy that it plays."""
-    path, saved = Path(source).expanduser(), None
-    if path.is_dir() or (not script and not path.exists() and (SHIPPED / path).is_dir()):
-        saved = Checkpoint(path)
-        saved.folder = saved.folder.resolve()
+    source: str, trained: Trained | None, overrides: Sequence[str], script: str | None
+) -> Experiment:
+    """The experiment that plays, with nothing that only training needs."""
+    if trained:
+        saved = trained.saved
         values = {"algorithm": saved.manifest["algorithm"], **saved.manifest["settings"]}
-        if ((run := saved.folder.parent.parent) / MARKER).is_file():
+        if ((run := Path(trained.name).parent.parent) / MARKER).is_file():
             values = read_config(run).values
             add_to_path(here := [str(Path.cwd())])  # the script's folder may not be the run's
             values["import_folders"] = [*values.get("import_folders", []), *here]
             enter_working_folder(read_marker(run))
         values = saved.with_own_opponents(values) | {"loggers": {}, "sweep": None}
-        experiment = check_experiment(path.name, values | NO_TRAINING, overrides)
+        experiment = check_experiment(Path(source).name, values | NO_TRAINING, overrides)
     else:
         experiment = load_experiment(source, overrides)
         if not script:
@@ -103,5 +123,4 @@ def _experiment(
     changes = NO_RECORDINGS | {key: each for key, each in NO_TRAINING.items() if key in settings.fields()}
     if script and not any("policy" in each for each in settings.fixed_groups.values()):
         changes |= {"perception": None, "resize_images": None}  # nobody looks through them
-    experiment = replace(experiment, settings=settings.model_copy(update=changes), pretraining=None)
-    return experiment, None if script else saved
+    return replace(experiment, settings=settings.model_copy(update=changes), pretraining=None)

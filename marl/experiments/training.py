@@ -136,9 +136,9 @@ def _train(
             while not (run.stop.reached(trainer.env_steps, recorder.seconds) or trainer.has_learned_offline):
                 result = trainer.hooks.train()
                 sampled, stage = result["env_runners"], result.get("curriculum_stage")
-                spent.update(
-                    result["time_split"], cpu=sampled["cpu_seconds"], cpu_wait=sampled["cpu_wait_seconds"]
-                )
+                if sampled["num_env_steps_sampled"]:  # learning from `input` alone is no bottleneck
+                    cpu = {"cpu": sampled["cpu_seconds"], "cpu_wait": sampled["cpu_wait_seconds"]}
+                    spent.update(result["time_split"], **cpu)
                 trackers.log(recorder.row)
                 display.progressed(recorder.row)
                 camera.film_if_due()
@@ -154,7 +154,7 @@ def _train(
             display.say(f"The curriculum has got only to stage {stage}. Evaluation uses its last, {last}.")
         placement = trainer.placement()  # envs may have loaded models since the start
         folder.write_json("placement.json", placement)
-        if spent and not settings.is_offline:
+        if spent:
             display.say(bottleneck.explain(spent, settings, placement))
         # Offline there are no training episodes, by which a comparison is usually sized.
         may_compare = settings.is_offline and trainer.evaluator.choice.is_open

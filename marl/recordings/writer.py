@@ -1,19 +1,21 @@
 """`marl.RecordingWriter`: a recording of the user's own episodes."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from gymnasium import spaces
 
 from marl.envs.adapters import results
-from marl.envs.adapters.results import ByAgent, OneReward, Outcome, Results
+from marl.envs.adapters.results import NOT_AGENTS, ByAgent, OneReward, Outcome, Results
+from marl.envs.hosting.commands import WHICH_STATE
 from marl.envs.specs.actions import Actions
 from marl.envs.specs.encoding import Encoder, ObsBatch, Slots, writer_of
 from marl.envs.specs.groups import Agent, agent_names, form_team
 from marl.envs.specs.options import MAX_OBSERVED_ROWS
-from marl.envs.specs.spaces import NOTHING, EnvValue, layout_of
+from marl.envs.specs.spaces import NOTHING, EnvValue, carries_state, layout_of
 from marl.envs.vector.pool import Transition
 from marl.errors import ConfigError, EnvError
 from marl.recordings.folder import Appender
@@ -32,6 +34,7 @@ class RecordingWriter:
         action_spaces: The same for actions.
         state_space: The space of the env's global state, if it has one.
         max_observed_rows: As the setting of that name.
+        observed_state: As the setting of that name. With `global`, the state is taken from the observations.
     """
 
     def __init__(
@@ -41,23 +44,44 @@ class RecordingWriter:
         action_spaces: Mapping[Hashable, spaces.Space],
         state_space: spaces.Space | None = None,
         max_observed_rows: int = MAX_OBSERVED_ROWS,
+        observed_state: Literal["global", "own"] | None = None,
     ) -> None:
+        for name, given in (("observation_spaces", observation_spaces), ("action_spaces", action_spaces)):
+            if not isinstance(given, Mapping) or isinstance(given, spaces.Space):
+                raise TypeError(
+                    f"{name} is a dict from agent to space, not a {type(given).__name__}. The one agent of "
+                    "a Gymnasium env is 'agent_0'."
+                )
         self._ids = ids = list(observation_spaces)
         if set(ids) != set(action_spaces):
             raise ConfigError(f"The two mappings of spaces name other agents: {ids} and {[*action_spaces]}.")
+        observed, hides_state = list(observation_spaces.values()), observed_state == "global"
+        if observed_state not in ("global", "own") and len(ids) > 1 and any(map(carries_state, observed)):
+            raise ConfigError(f"The agents observe a `state` beside `obs`. {WHICH_STATE}")
+        self._observes_state = hides_state and all(map(carries_state, observed))
+        if self._observes_state:
+            state_space = observed[0]["state"]  # type: ignore[index]
+        layout = partial(layout_of, rows=max_observed_rows, hides_state=hides_state)
         agents = [
-            Agent(name, layout_of(observation_spaces[id], max_observed_rows), Actions.of(action_spaces[id]))
+            Agent(name, layout(observation_spaces[id]), Actions.of(action_spaces[id]))
             for id, name in zip(ids, agent_names(ids), strict=True)
         ]
-        state = NOTHING if state_space is None else layout_of(state_space, max_observed_rows)
+        state = NOTHING if state_space is None else layout(state_space)
         self._team = team = form_team(agents, None, state)
-        self._appender = Appender(folder, Header.of(team, list(observation_spaces.values())))
+        self._appender = Appender(folder, Header.of(team, observed))
         self._tap, self._encoder, self._slots = EpisodeTap(team), Encoder(team), Slots(team, ids)
         self._write_state = writer_of(state)
         self._acting: ByAgent = {}  # the observations of those who act next
 
     def reset(self, observations: ByAgent, infos: ByAgent | None = None, *, state: EnvValue = None) -> None:
         """Begins an episode, with what the env's `reset` returned. Action masks are found as in an env."""
+        if not isinstance(observations, Mapping):
+            raise TypeError(
+                f"reset() takes a dict from agent to observation, not a {type(observations).__name__}. Give "
+                "the infos apart: reset(observations, infos)."
+            )
+        # A copy, since some envs fill the same dict at each step.
+        observations = {id: seen for id, seen in observations.items() if id not in NOT_AGENTS}
         outcome = Outcome(observations, results.infos_by_agent(infos, self._ids), state=state)
         self._tap.see(self._transition(outcome))
         self._tap.begin(0)
@@ -119,6 +143,8 @@ class RecordingWriter:
         seen.cut[:], seen.present[:] = seen.present, False
         self._encoder.write(seen, 0, self._slots, outcome.observations, outcome.infos, is_over)
         if not outcome.terminated:
+            if self._observes_state:
+                outcome = outcome._replace(state=next(iter(outcome.observations.values()))["state"])
             if (outcome.state is None) != (self._team.state == NOTHING):
                 raise ConfigError("Give `state` in every call if the writer has a state_space, else in none.")
             try:

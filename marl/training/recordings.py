@@ -60,14 +60,21 @@ class Input:
         is_new = self._given_at < 0 and not self._loop.position  # or the normalisers have had them
         while self._given_at != (restarts := log.counts.get("learner_restart", 0)):
             learners.each(methodcaller("drop_recorded"))
-            steps = dict.fromkeys((group.name for group in self._groups), 0)
+            steps, is_paid = dict.fromkeys((group.name for group in self._groups), 0), False
             for streams in self._streams():
                 learners.each(methodcaller("take_recorded", streams, self._folder, is_new))
                 for name, stream in streams.items():
                     steps[name] += int((stream["acted"] & stream["present"]).any(1).sum())
+                    is_paid |= bool(stream["reward"].any())
             if empty := [name for name, count in steps.items() if not count]:
                 raise ConfigError(f"input holds no step in which the group {empty[0]!r} acts. Record more.")
             log.note("input_read", f"`input` holds {max(steps.values()):,} steps.", steps=max(steps.values()))
+            if self._settings.replays_rewards and not is_paid:
+                log.note(
+                    "no_reward",
+                    "`input` holds no reward, and this algorithm learns from rewards. Record them too, or "
+                    "clone the actions with algorithm=bc.",
+                )
             self._given_at = restarts
 
     def run_round(self) -> None:

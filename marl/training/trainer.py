@@ -73,10 +73,7 @@ class Trainer:
             undo.callback(deployment.stop)
             self.team, self.event_log = deployment.team, deployment.event_log
             self.runners, self.learners = deployment.runners, deployment.learners
-            if self.team.state == NOTHING and not in_evaluation and self.uses_state:
-                logger.warning(
-                    "The env has no state(), so %s uses the joined observations.", recipe.name.upper()
-                )
+            self._has_announced = False
             for warning in settings.warnings():
                 logger.warning(warning)
             self.loop = Loop(settings, self.runners, self.learners.update, self.event_log)
@@ -114,6 +111,13 @@ class Trainer:
     def uses_state(self) -> bool:
         """Whether any loss reads the env's global state."""
         return self.learners.first(methodcaller("uses_state"))
+
+    def announce_learning(self) -> None:
+        """Says, once, what a loss uses in place of a missing state. A trainer that only plays need not."""
+        if not self._has_announced and self.team.state == NOTHING and self.uses_state:
+            name = self.deployment.recipe.name.upper()
+            logger.warning("The env has no state(), so %s uses the joined observations.", name)
+        self._has_announced = True
 
     def placement(self) -> Placement:
         """Each process's role, node, GPU share and devices, as it reports them itself."""
@@ -157,6 +161,7 @@ class Trainer:
 
     def training_step(self) -> None:
         """Runs one round of sampling and learning."""
+        self.announce_learning()
         self.vision.check_opponents()
         if self.loop.advance_stage():
             self._share_weights()

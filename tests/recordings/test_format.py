@@ -137,3 +137,24 @@ def test_the_writer_stores_what_a_runner_does(game):
         ((_, messages),) = trainer.runners.each(lambda runner: runner.record(range(4), "experts:cue"))
     experts.write("demos", getattr(small_games, game)(), experts.cue, range(4))
     assert len(messages) == 4 and only_file().read_bytes().endswith(b"".join(messages))
+
+
+def test_the_writer_takes_a_global_state_from_the_observations():
+    seen = spaces.Dict({"obs": spaces.Box(0, 9, (1,)), "state": spaces.Box(0, 9, (2,))})
+    both = dict.fromkeys("ab", seen), dict.fromkeys("ab", spaces.Discrete(2))
+    with pytest.raises(ConfigError, match="observed_state: global"):
+        marl.RecordingWriter("demos", *both)
+    with marl.RecordingWriter("demos", *both, observed_state="global") as writer:
+        writer.reset(observations := {id: {"obs": [1], "state": [2, 3]} for id in "ab"})
+        del observations["b"]  # as by an env that fills one dict, when that agent dies
+        writer.step({"a": 0, "b": 1}, observations, 1, {"a": False, "b": True}, False)
+    (episode,) = episodes()
+    assert episode["obs"].shape == (2, 2, 1) and episode["state"].tolist() == [[2, 3]] * 2
+    assert episode["action"][0].ravel().tolist() == [0, 1]
+
+
+def test_the_writer_names_an_argument_of_the_wrong_kind():
+    with pytest.raises(TypeError, match="dict from agent to space, not a Box"):
+        marl.RecordingWriter("demos", ONE[0]["a"], ONE[1]["a"])
+    with marl.RecordingWriter("demos", *ONE) as writer, pytest.raises(TypeError, match="not a tuple"):
+        writer.reset(({"a": [1]}, {}))

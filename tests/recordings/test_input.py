@@ -22,6 +22,7 @@ from harness import (
     played_by,
     trainer_for,
 )
+from recorded import Prized
 
 import marl
 from marl.algorithms.losses import conservative_loss
@@ -177,6 +178,14 @@ def test_a_run_folder_stands_for_its_recording_or_else_its_replay():
     ]:
         with pytest.raises(ConfigError, match=problem), trainer_for("qmix", input=run, **settings):
             pass
+
+
+@pytest.mark.parametrize(("algorithm", "prize", "count"), [("vdn", 0, 1), ("vdn", 1, 0), ("bc", 0, 0)])
+def test_a_recording_with_no_reward_is_reported_where_rewards_matter(algorithm, prize, count):
+    experts.write("demos", Prized(prize), seeds=[0])
+    with trainer_for(algorithm, None, input="demos", input_updates=1) as trainer:
+        learn_input(trainer)
+    assert len(events("no_reward")) == count
 
 
 def test_an_action_that_its_mask_forbids_counts_as_legal():

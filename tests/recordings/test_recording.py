@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,24 @@ def test_record_plays_a_script_random_actions_or_a_policy():
     marl_says("train", "cue-matching", "algorithm=bc", "input=expert", "input_updates=100", "--out", "run")
     marl_says("record", "run", "num_envs_per_env_runner=3", "--episodes", 5, "--out", "clone")
     assert [each["reward"][:, 0].sum() for each in episodes("clone")] == [10] * 5
+
+
+def test_record_says_how_to_get_other_episodes_and_nothing_of_learning(caplog):
+    words = "record", "cue-matching", "--script", "random", "--episodes", 2, "--out"
+    marl_says(*words, "first"), marl_says(*words, "more", "seed=1")
+    assert caplog.messages == ["Recording with seed 0. For other episodes next time, give seed=1."]
+    assert (episodes("first")[0]["obs"] != episodes("more")[0]["obs"]).any()
+
+
+def test_record_outlasts_a_live_runs_old_checkpoint(monkeypatch):
+    marl_says(
+        "train", "cue-matching", "stop.env_steps=1", "min_sample_timesteps_per_iteration=1", "--out", "run"
+    )
+    monkeypatch.setattr("marl.experiments.scoring.is_running", lambda folder: True)
+    monkeypatch.setattr(
+        "marl.experiments.recording.plan_experiment", lambda _: shutil.rmtree("run/checkpoints")
+    )
+    assert "Recorded 1 episodes" in marl_says("record", "run", "--episodes", 1, "--out", "demos")
 
 
 @pytest.mark.parametrize(

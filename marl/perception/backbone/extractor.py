@@ -61,7 +61,11 @@ class FeatureExtractor(nn.Module):
     def __init__(self, values: Values, build: Callable[[], object] | None, resized: list[int] | None) -> None:
         super().__init__()
         self.settings = settings = Perception.check(values)
-        core = _built(build, settings.model) if build else open_model(settings.model, context().device, timm_head=False)
+        core = (
+            _built(build, settings.model)
+            if build
+            else open_model(settings.model, context().device, timm_head=False)
+        )
         if not isinstance(core, nn.Module):
             raise ConfigError(
                 f"perception: {settings.model} built a {type(core).__name__}, not a torch module."
