@@ -66,7 +66,7 @@ def scripted_return(env, cycles):
 def main(out):
     for preset, seed in RUNS:
         score(out / f"{preset}-{seed}", preset, seed)
-    env = DoomTeam()
+    env = DoomTeam(frames=True)
     try:
         for name, cycles in SCRIPTS.items():
             mean, error = mean_and_error([scripted_return(env, cycles) for _ in range(EPISODES)])

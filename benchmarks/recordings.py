@@ -27,11 +27,11 @@ from gymnasium import spaces
 HERE = Path(__file__).parent
 DRONES = HERE.parent / "examples/drones.yaml"
 SIDE = 84
-FRAMES = ("env=recordings:doom_frames", f"import_folders=[{HERE}]", "num_env_runners=0")
+FRAMES = ("env=recordings:doom_frames", f"import_folders=[{HERE}]", "num_env_runners=0", "perception=none")
 
 
 def doom_frames(config=None):
-    """doom-team, whose players see small frames in place of features."""
+    """doom-team, whose players see smaller frames."""
     from marl.envs.doom_team import DoomTeam
 
     class DoomFrames(DoomTeam):
@@ -39,12 +39,10 @@ def doom_frames(config=None):
             return spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8)
 
         def _observe(self, agents):
-            self._frames = {agent: game.get_state().screen_buffer for agent, game in self._games.items()}
-            return {
-                a: cv2.resize(self._frames[a], (SIDE, SIDE), interpolation=cv2.INTER_AREA) for a in agents
-            }
+            frames = super()._observe(agents).items()
+            return {a: cv2.resize(each, (SIDE, SIDE), interpolation=cv2.INTER_AREA) for a, each in frames}
 
-    return DoomFrames()
+    return DoomFrames(frames=True)
 
 
 def marl(*words):

@@ -1,6 +1,13 @@
 # QMIX for two players in one ViZDoom game, seen through a pretrained ResNet. Needs marl-sim[doom].
 algorithm: qmix
 env: doom-team
+env_config: {frames: true}
+perception:
+  model: hf:microsoft/resnet-18
+  crop: [48, 80, 0, 160]  # the horizon, where monsters appear
+  size: [32, 160]
+  layer: stages.0  # an early stage is cheap, and keeps the positions that later ones discard
+  pooling: [1, 20]
 groups: {team: ["player_*"]}
 num_env_runners: 2
 num_envs_per_env_runner: 1

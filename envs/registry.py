@@ -34,7 +34,7 @@ BUNDLED = {
 OUTSIDE_PACKAGES = ("lbforaging", "mpe2")  # third-party packages that presets use
 # By bundled env: the pip extra that it needs, and that extra's modules.
 EXTRAS = {
-    "doom-team": ("doom", ["vizdoom", "huggingface_hub"]),
+    "doom-team": ("doom", ["vizdoom", "transformers"]),
     "overcooked": ("jaxmarl", ["jaxmarl"]),
     "smax": ("jaxmarl", ["jaxmarl"]),
     "sumo-grid": ("sumo", ["sumo_rl", "libsumo"]),

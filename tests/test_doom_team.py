@@ -6,11 +6,14 @@ from contextlib import closing
 from pathlib import Path
 
 import av
+import numpy as np
 import psutil
 import pytest
 from harness import MARL, environment, lines, marl_here, marl_says, processes_marked, survivors, until
 
-from marl.envs.doom_team import match, vision
+import marl
+from marl.config.experiment import load_experiment
+from marl.envs.doom_team import DoomTeam, features, match
 from marl.errors import ConfigError, WeightsError
 from marl.simulators import private_network
 
@@ -81,6 +84,26 @@ def test_without_namespaces_it_is_refused_unless_allowed(monkeypatch):
         assert len(allowed.games) == 2
 
 
+def test_the_features_and_their_pin_are_those_that_stored_policies_have():
+    model = marl.load_model(features.ResNetStages, features.published_weights())
+    given = model((np.arange(120 * 160 * 3) ** 2 % 251).astype(np.uint8).reshape(1, 120, 160, 3))[0]
+    # From the release's own ResNet.
+    assert model.identity.sha256.startswith("96cf2e7e50761b2a") and model.name.startswith("ResNetStages(")
+    wanted = [3.11665, 2.72231, 3.18127, 2.64235, 3.16857, 2.70153, 3.20459, 2.71682]
+    np.testing.assert_allclose(given.reshape(4, 5, 2, 32).mean((1, 3)).ravel(), wanted, rtol=1e-4)
+    assert "layer1.1.bn2.weight" in model.module.state_dict()  # as in weights that were pushed
+
+
+def test_the_presets_see_frames_unless_they_are_given_the_envs_own_weights():
+    usual, given = (
+        load_experiment("doom-team-mappo", each).settings for each in ([], ["env_config.weights=w"])
+    )
+    assert usual.perception and usual.env_config == {"frames": True}
+    assert not given.perception and given.env_config == {"frames": False, "weights": "w"}
+    with pytest.raises(ConfigError, match="with `frames`, the env has no model"):
+        DoomTeam(frames=True, weights="w")
+
+
 def test_a_missing_extra_gets_one_line(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "vizdoom" else True)
     (line,) = marl_says("train", "doom-team", status=2).splitlines()
@@ -93,4 +116,4 @@ def test_a_missing_model_gets_one_line(monkeypatch, tmp_path):
     with pytest.raises(
         WeightsError, match=r"\ACannot get timm/resnet18.a1_in1k.*env_config.weights=FILE\.\Z"
     ):
-        vision.published_weights()
+        features.published_weights()

@@ -124,10 +124,19 @@ def merge(
         if own_kind is not Settings and has_old_keys(keys_of(layer), own_kind):
             layer, refused = translate(layer, algorithm, own_kind, merged)
             problems |= refused
+        layer = _with_doom_features(layer, merged)
         if "perception" in layer:  # so that `perception.layer=...` adds to a file that names only the model
             layer = layer | {"perception": as_mapping(layer["perception"])}
         merged = _overlay(merged, layer) | {key: layer[key] for key in REPLACED_WHOLE if key in layer}
     return merged, problems
+
+
+def _with_doom_features(layer: Values, below: Values) -> Values:
+    """`env_config.weights` is for doom-team's own features, so it turns off a preset's `perception`."""
+    own = layer.get("env_config")
+    if layer.get("env", below.get("env")) == "doom-team" and isinstance(own, Mapping) and own.get("weights"):
+        return {"perception": None} | layer | {"env_config": {"frames": False, **own}}
+    return layer
 
 
 def _without_bare_keys(values: Values) -> Values:

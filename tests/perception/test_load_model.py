@@ -15,7 +15,7 @@ from torch import nn
 import marl
 from marl.devices.context import Context, entered
 from marl.envs.active_pose.vision.pose_net import CROP, WEIGHTS, PoseNet
-from marl.envs.doom_team.vision import ResNetStages
+from marl.envs.doom_team.features import ResNetStages
 from marl.errors import EnvError, WeightsError
 from marl.perception import loading
 from marl.processes import events
