@@ -87,10 +87,8 @@ def as_pictures(frames: Tensor, low: float, high: float, form: InputFormat, crop
 def normalized(pictures: Tensor, form: InputFormat) -> Tensor:
     """RGB pictures `[B, 3, H, W]` in the model's own units."""
     with torch.autocast(pictures.device.type, enabled=False):
-        colours = pictures.permute(0, 2, 3, 1) @ _beside(pictures, form.mixing) + _beside(
-            pictures, form.offset
-        )
-    return colours.permute(0, 3, 1, 2).contiguous()
+        colours = _beside(pictures, form.mixing.T[None]) @ pictures.flatten(2)
+    return (colours + _beside(pictures, form.offset[:, None])).reshape(pictures.shape)
 
 
 def resampled(maps: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:

@@ -67,7 +67,10 @@ def pooled(output: Tensor, picture: Sequence[int], patch: int | None, pooling: o
                 f"perception.pooling={cells} is finer than the model's feature map, which is {sides}. Choose "
                 "a coarser grid, an earlier perception.layer or a larger perception.size."
             )
-        maps = resampled(maps, *map(_averaging, sides, cells))
+        if sides[0] % cells[0] or sides[1] % cells[1]:
+            maps = resampled(maps, *map(_averaging, sides, cells))
+        else:  # the same, and faster
+            maps = torch.nn.functional.avg_pool2d(maps, (sides[0] // cells[0], sides[1] // cells[1]))
     return maps.permute(0, 2, 3, 1).contiguous()
 
 
