@@ -13,6 +13,7 @@ from marl.schema.section import Values, setting
 # The target network follows closely at first, while Q-values are far from their final size.
 TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
 EPSILON = [[0, 1.0], [10_000, 0.05]]
+EPSILON_AFTER_INPUT = [[0, 0.2], [10_000, 0.05]]  # random play would waste what `input` has taught
 TEMPERATURE = 0.001  # far below a typical reward, so it matters only until the values tell actions apart
 COPY_INTERVAL = 200  # env steps between hard target updates
 TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
@@ -155,7 +156,11 @@ class QSettings(ReplaySettings):
     opt_type: Literal["adam", "rmsprop"] = setting(
         "adam", "The optimiser: `adam`, or `rmsprop` as in PyMARL, with a decay of 0.99 and no momentum."
     )
-    epsilon: kinds.ChanceSchedule = setting(EPSILON, "Each agent's chance of a random action, or a schedule.")
+    epsilon: kinds.ChanceSchedule = setting(
+        EPSILON,
+        "Each agent's chance of a random action, or a schedule. With `input`, the default starts at "
+        f"{EPSILON_AFTER_INPUT[0][1]}.",
+    )
     temperature: kinds.Schedule | None = setting(
         None,
         "Above 0, an exploring agent's non-random actions come from a softmax of its Q-values at this "
@@ -186,6 +191,11 @@ class QSettings(ReplaySettings):
         "value](algorithms/dqn.md#time-limits). 0 is off.",
     )
 
+    @classmethod
+    def with_defaults(cls, given: Values) -> Values:
+        has_input = given.get("input") and given["input"] != "sampler"
+        return ({"epsilon": EPSILON_AFTER_INPUT} if has_input else {}) | super().with_defaults(given)
+
     @model_validator(mode="after")
     def _one_target(self) -> Self:
         if self.n_step > 1 and self.td_lambda:
@@ -202,7 +212,8 @@ class QSettings(ReplaySettings):
         """`temperature`, or its default. Whoever sets `epsilon` gets plain epsilon-greedy exploration."""
         if self.temperature is not None:
             return self.temperature
-        return TEMPERATURE if kinds.points_of(self.epsilon) == kinds.points_of(EPSILON) else 0.0
+        usual = EPSILON_AFTER_INPUT if self.input else EPSILON
+        return TEMPERATURE if kinds.points_of(self.epsilon) == kinds.points_of(usual) else 0.0
 
     def to_json(self) -> Values:
         return super().to_json() | {"temperature": self.softmax_temperature}

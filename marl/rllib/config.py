@@ -50,6 +50,7 @@ RLLIB_BATCH_SIZE = 32  # RLlib's default `train_batch_size`, which marl does not
 DEPENDENT = {
     "entropy_coeff": "entropy_bonus",
     "env_stepping": "stepping",
+    "epsilon": "epsilon",
     "lambda_": "lambda_",
     "num_epochs": "num_epochs",
     "sequence_length": "unroll_length",
@@ -60,6 +61,7 @@ DEPENDENT = {
 }
 DECIDING = (
     "self_play",
+    "input",
     "recurrent",
     "n_step",
     "epsilon",
@@ -129,7 +131,7 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
         for key, field in self.settings_class.fields().items():
             if key not in (*MERGED, "evaluation_config"):
                 setattr(self, key, field.get_default())
-        for key in self.settings_class.self_play_defaults().keys() & DEPENDENT:
+        for key in self.settings_class.fields().keys() & DEPENDENT:
             setattr(self, key, None)
         self.env_runner_cls = ArrayEnvRunner
         self.restart_failed_env_runners = False
@@ -228,7 +230,11 @@ class TeamConfig(ConfigInternals, AlgorithmConfig):
 
     def __setattr__(self, key: str, value: object) -> None:
         """None restores the default of a setting for which a file may give null."""
-        if value is None and key in NULL_IS_DEFAULT and key in self.settings_class.fields():
+        if (
+            value is None
+            and key in NULL_IS_DEFAULT - DEPENDENT.keys()
+            and key in self.settings_class.fields()
+        ):
             value = self.settings_class.fields()[key].get_default()
         super().__setattr__(key, value)
         if value is None and key in DEPENDENT:

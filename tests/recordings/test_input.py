@@ -30,6 +30,7 @@ from marl.algorithms.nn.distributions import FORBIDDEN
 from marl.envs.games import CueMatching, TwoStep
 from marl.errors import ConfigError
 from marl.experiments.scoring import score_run
+from marl.schema.values import scheduled
 
 SMALL = {"train_batch_size_per_learner": 64, "model_config": {"fcnet_hiddens": [32, 32]}}
 
@@ -50,6 +51,15 @@ def test_the_conservative_loss_on_paper():
     scores = torch.tensor([[[[0.0, math.log(3), FORBIDDEN], [50.0, 0.0, 0.0]]]])
     loss = conservative_loss(scores, torch.tensor([[[[0], [1]]]]), torch.tensor([[[True, False]]]))
     assert loss.item() == pytest.approx(math.log(4))
+
+
+def test_exploration_starts_lower_after_input():
+    def start(**given):
+        settings = config_for("qmix", **given).settings()
+        return scheduled(settings.epsilon, 0), settings.softmax_temperature
+
+    assert start() == start(input="sampler") == (1, 0.001) and start(input="demos") == (0.2, 0.001)
+    assert start(input="demos", epsilon=0.5) == (0.5, 0)
 
 
 def test_bc_needs_no_env_and_resumes_and_is_scored_later(demos):
