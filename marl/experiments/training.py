@@ -112,7 +112,7 @@ def _train(
     on_accepted: Callable[[], object] | None = None,
 ) -> Rows:
     # This loads torch, so only once the experiment is accepted.
-    from marl.sampling.evaluation import FEW_CHOICE_EPISODES, unseen_seeds
+    from marl.sampling.evaluation import unseen_seeds
 
     run, settings = experiment.run, experiment.settings
     with closing(folder.metrics), running(experiment, folder.path) as trainer:
@@ -156,11 +156,10 @@ def _train(
         folder.write_json("placement.json", placement)
         if spent:
             display.say(bottleneck.explain(spent, settings, placement))
-        # Offline there are no training episodes, by which a comparison is usually sized.
-        may_compare = settings.is_offline and trainer.evaluator.choice.is_open
-        compared = min(run.final_evaluation_episodes, FEW_CHOICE_EPISODES) if may_compare else 0
+        choice = trainer.evaluator.choice
+        compared = choice.episodes_offline(run.final_evaluation_episodes) if settings.is_offline else 0
         trainer.choose_acting(is_last=True, episodes=compared)
-        keep_acting(folder.checkpoint_at(trainer.loop.position), trainer.evaluator.choice.saved)
+        keep_acting(folder.checkpoint_at(trainer.loop.position), choice.saved)
         camera.film_if_due(is_last=True)
         if episodes := run.final_evaluation_episodes:
             others = " and with each baseline" if baselines == "own" else ""

@@ -66,6 +66,10 @@ class ActingChoice:
         )
         return count if count > 1 else 0
 
+    def episodes_offline(self, scored: int) -> int:
+        """The same at the end of a run with no training episodes, which then plays `scored` for its score."""
+        return min(scored, FEW_CHOICE_EPISODES) if self.is_open else 0
+
     def choose(self, runners: RunnerPool, episodes: int, env_steps: int, is_last: bool) -> None:
         """Samples from now on, if that beats greedy play on episodes that are not reported."""
         activity.begin(f"Playing {episodes} episodes greedily and {episodes} by sampling, to choose a way")
