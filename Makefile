@@ -52,8 +52,9 @@ gpu-wheels: .venv/installed
 
 # UnrealCV's client and rtmlib, outside checks on the simulator and the decoders, would bring a second OpenCV.
 # The `jaxmarl` extra would bring dozens of packages that its envs never import, such as Google Cloud's clients.
+# PyFlyt, for examples/drones.py, would bring NumPy 1, though it runs on 2.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev,docs,doom,envs,export,models,search]'
-	$(INSTALL) --no-deps unrealcv rtmlib flax jaxmarl
+	$(INSTALL) --no-deps unrealcv rtmlib flax jaxmarl PyFlyt pybullet
 	$(COMPILE)
 	touch $@

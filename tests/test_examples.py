@@ -58,7 +58,6 @@ def test_vizdoom_and_a_pretrained_resnet_on_two_runners():
 
 @pytest.mark.slow
 def test_the_drones_expert_beats_holding_still_and_a_seed_repeats():
-    pytest.importorskip("PyFlyt")
     example = runpy.run_path(ROOT / "examples/drones.py")
 
     def episode(env, player):
