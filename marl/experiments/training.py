@@ -112,7 +112,7 @@ def _train(
     on_accepted: Callable[[], object] | None = None,
 ) -> Rows:
     # This loads torch, so only once the experiment is accepted.
-    from marl.sampling.evaluation import FEW_CHOICE_EPISODES, unseen_seeds
+    from marl.sampling.evaluation import unseen_seeds
 
     run, settings = experiment.run, experiment.settings
     with closing(folder.metrics), running(experiment, folder.path) as trainer:
@@ -136,9 +136,9 @@ def _train(
             while not (run.stop.reached(trainer.env_steps, recorder.seconds) or trainer.has_learned_offline):
                 result = trainer.hooks.train()
                 sampled, stage = result["env_runners"], result.get("curriculum_stage")
-                spent.update(
-                    result["time_split"], cpu=sampled["cpu_seconds"], cpu_wait=sampled["cpu_wait_seconds"]
-                )
+                if sampled["num_env_steps_sampled"]:  # learning from `input` alone is no bottleneck
+                    cpu = {"cpu": sampled["cpu_seconds"], "cpu_wait": sampled["cpu_wait_seconds"]}
+                    spent.update(result["time_split"], **cpu)
                 trackers.log(recorder.row)
                 display.progressed(recorder.row)
                 camera.film_if_due()
@@ -154,13 +154,12 @@ def _train(
             display.say(f"The curriculum has got only to stage {stage}. Evaluation uses its last, {last}.")
         placement = trainer.placement()  # envs may have loaded models since the start
         folder.write_json("placement.json", placement)
-        if spent and not settings.is_offline:
+        if spent:
             display.say(bottleneck.explain(spent, settings, placement))
-        # Offline there are no training episodes, by which a comparison is usually sized.
-        may_compare = settings.is_offline and trainer.evaluator.choice.is_open
-        compared = min(run.final_evaluation_episodes, FEW_CHOICE_EPISODES) if may_compare else 0
+        choice = trainer.evaluator.choice
+        compared = choice.episodes_offline(run.final_evaluation_episodes) if settings.is_offline else 0
         trainer.choose_acting(is_last=True, episodes=compared)
-        keep_acting(folder.checkpoint_at(trainer.loop.position), trainer.evaluator.choice.saved)
+        keep_acting(folder.checkpoint_at(trainer.loop.position), choice.saved)
         camera.film_if_due(is_last=True)
         if episodes := run.final_evaluation_episodes:
             others = " and with each baseline" if baselines == "own" else ""

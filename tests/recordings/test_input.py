@@ -22,6 +22,7 @@ from harness import (
     played_by,
     trainer_for,
 )
+from recorded import Prized
 
 import marl
 from marl.algorithms.losses import conservative_loss
@@ -29,6 +30,7 @@ from marl.algorithms.nn.distributions import FORBIDDEN
 from marl.envs.games import CueMatching, TwoStep
 from marl.errors import ConfigError
 from marl.experiments.scoring import score_run
+from marl.schema.values import scheduled
 
 SMALL = {"train_batch_size_per_learner": 64, "model_config": {"fcnet_hiddens": [32, 32]}}
 
@@ -49,6 +51,15 @@ def test_the_conservative_loss_on_paper():
     scores = torch.tensor([[[[0.0, math.log(3), FORBIDDEN], [50.0, 0.0, 0.0]]]])
     loss = conservative_loss(scores, torch.tensor([[[[0], [1]]]]), torch.tensor([[[True, False]]]))
     assert loss.item() == pytest.approx(math.log(4))
+
+
+def test_exploration_starts_lower_after_input():
+    def start(**given):
+        settings = config_for("qmix", **given).settings()
+        return scheduled(settings.epsilon, 0), settings.softmax_temperature
+
+    assert start() == start(input="sampler") == (1, 0.001) and start(input="demos") == (0.2, 0.001)
+    assert start(input="demos", epsilon=0.5) == (0.5, 0)
 
 
 def test_bc_needs_no_env_and_resumes_and_is_scored_later(demos):
@@ -177,6 +188,14 @@ def test_a_run_folder_stands_for_its_recording_or_else_its_replay():
     ]:
         with pytest.raises(ConfigError, match=problem), trainer_for("qmix", input=run, **settings):
             pass
+
+
+@pytest.mark.parametrize(("algorithm", "prize", "count"), [("vdn", 0, 1), ("vdn", 1, 0), ("bc", 0, 0)])
+def test_a_recording_with_no_reward_is_reported_where_rewards_matter(algorithm, prize, count):
+    experts.write("demos", Prized(prize), seeds=[0])
+    with trainer_for(algorithm, None, input="demos", input_updates=1) as trainer:
+        learn_input(trainer)
+    assert len(events("no_reward")) == count
 
 
 def test_an_action_that_its_mask_forbids_counts_as_legal():
