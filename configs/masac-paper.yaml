@@ -18,6 +18,7 @@ replay_capacity: 1000000
 num_steps_sampled_before_learning_starts: 1000
 evaluation_config: {explore: false}
 # marl's additions are off.
+n_step: 1
 center_values: false
 weight_averaging: 0
 layer_norm: false

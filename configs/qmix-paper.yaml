@@ -19,6 +19,7 @@ train_batch_size_per_learner: 2048  # 32 episodes
 num_steps_sampled_before_learning_starts: 2048
 target_network_update_freq: 12800  # 200 episodes
 # marl's additions are off.
+mixer_skip: false
 td_lambda: 0
 correct_traces: false
 advantage_learning: 0

@@ -14,11 +14,13 @@ import typer
 from harness import ROOT, lines, marl_says
 from stored_runs import COMMON, SWEEP, actions_of, resumed
 
+from marl.algorithms.nn.mixers import MonotonicMixer
+from marl.algorithms.nn.weights import load_weights
 from marl.cli import app
 from marl.config import files
 from marl.config.experiment import check_experiment, load_experiment
 from marl.config.layers import presets
-from marl.config.migrations import upgrade_settings
+from marl.config.migrations import upgrade_settings, upgrade_trial
 from marl.envs.registry import BUNDLED
 from marl.experiments.sweeps.folder import SweepFolder
 from marl.runs.checkpoint import Checkpoint
@@ -120,6 +122,22 @@ def test_a_sweep_of_the_last_release_keeps_its_defaults_and_a_new_one_gets_today
     then, now = (each.experiment_of({}).settings for each in (old, SweepFolder(Path("new"), old.experiment)))
     assert (then.advantage_floor, then.robust_normalization, then.layer_norm) == (0, False, True)
     assert (now.advantage_floor, now.robust_normalization) == (0.05, True)
+
+
+@pytest.mark.parametrize(("sweep_format", "advantage_learning"), [(2, 0), (3, 0.8), (4, 0.8)])
+def test_a_stored_sweep_of_qmix_keeps_its_mixer_and_its_advantage_learning(sweep_format, advantage_learning):
+    values = upgrade_trial({}, "qmix", sweep_format)
+    assert values["advantage_learning"] == advantage_learning
+    assert values["advantage_clip"] is None and values["mixer_skip"] is False
+    assert upgrade_trial({}, "qmix", 5) == {}
+
+
+def test_a_stored_mixer_gains_no_skip_connection_in_todays_network():
+    saved = Checkpoint(STORED / "qmix")
+    weights = saved.read("training")["learner_group"]["learner"]["rl_module"]["default_policy"]
+    mixer = MonotonicMixer(saved.team.groups[0], saved.manifest["network"] | {"mixer_skip": True})
+    load_weights(mixer, weights, "objective.mixer.")
+    assert not mixer.has_skip
 
 
 def test_a_stored_sweeps_loggers_become_its_trials_own(monkeypatch):

@@ -117,7 +117,7 @@ class Actor(Policy):
 class QActor(Actor):
     """Acts epsilon-greedily on Q-values, or on a softmax of them.
 
-    The network's values leave out `value_offset`, and advantage learning stretches their gaps to the best
+    The network's values leave out `value_offset`, and advantage learning stretches small gaps to the best
     action by 1 / (1 - `advantage_learning`). `true_values` undoes both.
     """
 
@@ -125,6 +125,7 @@ class QActor(Actor):
     is_stochastic = False
     settings: Any  # QSettings
     advantage_learning: Tensor
+    advantage_clip: Tensor  # 0 if there is none
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
         for agent, continuous in zip(group.agents, group.continuous, strict=True):
@@ -137,6 +138,7 @@ class QActor(Actor):
         super().__init__(group, architecture, int(architecture["dueling"]), joint)
         self._dueling = architecture["dueling"]
         self.register_buffer("advantage_learning", torch.zeros(()))
+        self.register_buffer("advantage_clip", torch.zeros(()))
 
     def choose(
         self, scores: Tensor, legal: Tensor, generator: NoiseGenerator | None
@@ -173,6 +175,7 @@ class QActor(Actor):
     def true_values(self, scores: Tensor, offset_share: float) -> Tensor:
         """Q-values in the env's units of reward, from `scores` and an agent's share of `value_offset`."""
         gaps = (scores.amax(-1, keepdim=True) - scores).where(scores > FORBIDDEN, 0)
+        gaps = gaps.minimum(self.advantage_clip).where(self.advantage_clip > 0, gaps)
         values = scores + self.advantage_learning * gaps + offset_share * self.value_offset
         return values * self.reward_scale.size
 

@@ -17,6 +17,8 @@ from marl.envs.specs.groups import Group
 from marl.errors import ConfigError
 from marl.sampling.batch import Batch
 
+SKIPPED_SCALE = 1 / 8  # of QMIX's mixing network beside the skip connection, so that it starts near VDN
+
 
 class Mixer(nn.Module):
     """The identity, for DQN: every agent's own value is fitted, `[B, T, N]`.
@@ -46,9 +48,14 @@ class SumMixer(Mixer):
 
 
 class MonotonicMixer(Mixer):
-    """QMIX (Rashid et al. 2018): a network whose non-negative weights come from the state, `[B, T, 1]`."""
+    """QMIX (Rashid et al. 2018): a network whose non-negative weights come from the state, `[B, T, 1]`.
+
+    With `mixer_skip`, the sum of the agents' values is added. The mixer then cannot ignore an agent, whose
+    values would drift while no reward arrives, until their noise ended its exploration.
+    """
 
     uses_state = True
+    has_skip: Tensor  # 0 or 1; saved with the weights, so a mixer that was trained without it stays so
 
     def __init__(self, group: Group, architecture: Architecture) -> None:
         super().__init__()
@@ -60,6 +67,7 @@ class MonotonicMixer(Mixer):
         self.first_weights = nn.Linear(2 * width, agents * width)
         self.last_weights, self.last_bias = nn.Linear(2 * width, width), nn.Linear(2 * width, 1)
         self.activation = NormalizedActivation("relu", architecture.get("layer_norm", False))
+        self.register_buffer("has_skip", torch.tensor(float(architecture.get("mixer_skip", False))))
         start_near_zero(self.from_state, outputs=width)
         start_near_zero(self.last_bias)
 
@@ -70,7 +78,8 @@ class MonotonicMixer(Mixer):
         own = values.where(seen, 0).reshape(-1, len(bias), values.shape[-1], 1)  # [..., B * T, N, 1]
         weights = self.first_weights(first).abs().view(*own.shape[1:3], -1)  # [B * T, N, width]
         hidden = nn.functional.elu((own * weights).sum(-2) + first_bias)
-        total = torch.sum(hidden * self.last_weights(last).abs(), -1, keepdim=True) + self.last_bias(bias)
+        mixed = torch.sum(hidden * self.last_weights(last).abs(), -1, keepdim=True)
+        total = mixed.lerp(own.sum(-2) + SKIPPED_SCALE * mixed, self.has_skip) + self.last_bias(bias)
         return total.view(*values.shape[:-1], 1)
 
     def update_normalizers(self, stream: Batch[Tensor]) -> None:

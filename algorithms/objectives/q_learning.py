@@ -61,19 +61,16 @@ class QObjective(ReplayObjective):
         total_q = total_q[:, :steps] + actor.value_offset
 
         with torch.no_grad():
-            greedy_q, taken_q = self._target_values(rows, agent_q, taken)  # each [B, T + n, 1 or N]
-            action_gap = (greedy_q - taken_q).where(rows["acted"], 0).clamp(min=0)
-            if self.is_offline:  # no env step tests the greedy joint action, so the gap would feed on itself
-                action_gap = torch.zeros_like(action_gap)
+            greedy_q, action_gap, clipped = self._target_values(rows, agent_q, taken)  # [B, T + n, ...]
+            # Advantage learning (Baird 1999) lowers the targets of worse actions, so errors swap fewer.
+            advantage_penalty = settings.advantage_learning * clipped
             borrowed = self._borrowed_values(rows, greedy_q)
             state_q = greedy_q + borrowed + actor.value_offset
             if settings.truncation_shrinkage:
                 state_q = shrunk_at_truncations(state_q, rows["acted"], settings.truncation_shrinkage)
-            next_q = state_q[:, 1:]
-            returns = self._returns(rows, actor.reward_scale(rows["reward"]), next_q, action_gap)
-            # Advantage learning (Baird 1999) lowers the targets of worse actions, so errors swap fewer.
-            advantage_penalty = settings.advantage_learning * action_gap[:, :steps]
-            left_out = borrowed[:, :steps] + advantage_penalty  # of the return, by the networks
+            reward, true_gap = actor.reward_scale(rows["reward"]), action_gap - advantage_penalty
+            returns = self._returns(rows, reward, state_q[:, 1:], true_gap)
+            left_out = (borrowed + advantage_penalty)[:, :steps]  # of the return, by the networks
             target = returns[:, :steps] - left_out
             metrics = {
                 "q_mean": masked_mean(total_q + left_out, fitted) * actor.reward_scale.size,
@@ -92,25 +89,36 @@ class QObjective(ReplayObjective):
         """The loss of values against targets, both `[B, T, 1 or N]`, over the steps that are `fitted`."""
         return td_loss(value, target, fitted)
 
-    def _target_values(self, rows: Batch[Tensor], online_q: Tensor, taken: Tensor) -> Tensor:
-        """The target networks' Q_tot of the greedy actions and of those `taken`, `[2, B, T, 1 or N]`.
+    def _target_values(
+        self, rows: Batch[Tensor], online_q: Tensor, taken: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The target networks' greedy Q_tot, its gap to that of the actions `taken`, and the gap clipped.
 
-        With double Q-learning (van Hasselt et al. 2016), `online_q` chooses the greedy actions.
+        Each is `[B, T, 1 or N]`. With double Q-learning (van Hasselt et al. 2016), `online_q` chooses the
+        greedy actions.
         """
         outputs, features = self.target_actor.network.with_features(rows)
         target_q = self.target_actor.values(outputs, rows)  # [B, T, N, A]
         ranked_q = online_q if self.settings.double_q else target_q
         greedy = masked_argmax(ranked_q.unsqueeze(-2), legal_actions(rows))  # [B, T, N, 1]
-        return mixed_values(self.target_mixer, self.target_waiting, target_q, features, rows, greedy, taken)
+        greedy_q, taken_q = mixed_values(
+            self.target_mixer, self.target_waiting, target_q, features, rows, greedy, taken
+        )
+        if self.is_offline:  # no env step tests the greedy joint action, so the gap would feed on itself
+            return greedy_q, torch.zeros_like(greedy_q), torch.zeros_like(greedy_q)
+        gap = clipped = (greedy_q - taken_q).clamp(min=0)
+        if clip := self.settings.advantage_clip:
+            agent_gaps = (target_q.gather(-1, greedy) - target_q.gather(-1, taken)).squeeze(-1)
+            clipped = clipped_gap(gap, agent_gaps, clip)
+        return greedy_q, gap.where(rows["acted"], 0), clipped.where(rows["acted"], 0)
 
-    def _returns(self, rows: Batch[Tensor], reward: Tensor, next_q: Tensor, action_gap: Tensor) -> Tensor:
+    def _returns(self, rows: Batch[Tensor], reward: Tensor, next_q: Tensor, true_gap: Tensor) -> Tensor:
         """r + gamma * `next_q` for each row but the last, extended to `n_step` or TD(lambda) returns."""
         settings, gamma, lambda_ = self.settings, self.gamma, self.settings.trace_decay
         reward, terminated, acted = reward[:, :-1], rows["terminated"][:, :-1], rows["acted"][:, :-1]
         if not lambda_:
             return n_step_returns(reward, terminated, acted, next_q, gamma, settings.n_step)
         if settings.correct_traces:
-            true_gap = (1 - settings.advantage_learning) * action_gap
             reward = reward + trace_correction(true_gap, terminated, gamma, lambda_)
         return lambda_returns(reward, terminated, acted, next_q, gamma, lambda_)
 
@@ -126,6 +134,7 @@ class QObjective(ReplayObjective):
     def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
         assert isinstance(actor, QActor)
         actor.advantage_learning.fill_(0 if self.is_offline else self.settings.advantage_learning)
+        actor.advantage_clip.fill_(self.settings.advantage_clip or 0)
         return {"epsilon": actor.epsilon(env_steps)}
 
     def update_normalizers(self, actor: Actor, stream: Batch[Tensor]) -> None:
@@ -147,6 +156,17 @@ def mixed_values(
     """
     chosen_q = waiting(agent_q.gather(-1, torch.cat(actions, -1)), features, rows)  # [B, T, N, M]
     return mixer(chosen_q.movedim(-1, 0), mixer.with_choices(rows, agent_q, *actions))
+
+
+def clipped_gap(gap: Tensor, agent_gaps: Tensor, clip: float) -> Tensor:
+    """gap * sum_i min(gap_i, clip) / sum_i gap_i, after the clip of Munchausen RL (Vieillard et al. 2020).
+
+    Only small gaps need stretching, and a large one that was stretched would dominate the loss. Each agent's
+    is clipped apart, so that a sum of the agents' values can still fit the targets. `agent_gaps` is
+    `[B, T, N]`, and `gap` is that or the team's `[B, T, 1]`.
+    """
+    whole, kept = (agent_gaps.clamp(0, most).sum_to_size(gap.shape) for most in (None, clip))
+    return gap * (kept / whole).where(whole > 0, 1)
 
 
 def trace_correction(action_gap: Tensor, terminated: Tensor, gamma: float, lambda_: float) -> Tensor:

@@ -12,6 +12,8 @@ from marl.schema.section import Values, setting
 
 # The target network follows closely at first, while Q-values are far from their final size.
 TAU = [[0, 0.1], [4000, 0.05], [12_000, 0.025], [36_000, 0.01]]
+# Many small updates learn soonest. Later, larger ones have less noise, and take less time for each step.
+BATCH_SIZES = [[2**15, 128], [2**15, 256], [2**18, 256], [2**18, 512]]
 EPSILON = [[0, 1.0], [10_000, 0.05]]
 EPSILON_AFTER_INPUT = [[0, 0.2], [10_000, 0.05]]  # random play would waste what `input` has taught
 TEMPERATURE = 0.001  # far below a typical reward, so it matters only until the values tell actions apart
@@ -50,7 +52,7 @@ class ReplaySettings(Settings):
     """The settings of the algorithms that learn from replay."""
 
     train_batch_size_per_learner: kinds.CountSchedule = setting(
-        128, "Env steps from replay in one update, or a schedule."
+        BATCH_SIZES, "Env steps from replay in one update, or a schedule."
     )
     training_intensity: kinds.PositiveAmount = setting(
         16, "The replay ratio: env steps replayed for each one sampled."
@@ -181,9 +183,12 @@ class QSettings(ReplaySettings):
         True, "Corrects TD(lambda) returns for exploratory actions, as in Q*(lambda)."
     )
     advantage_learning: Annotated[kinds.Fraction, Field(lt=1)] = setting(
-        0.8,
+        0.95,
         "Lowers the target of a non-greedy action by this fraction of its gap to the best action's value. "
         "0 is off.",
+    )
+    advantage_clip: kinds.PositiveAmount | None = setting(
+        1.0, "The largest gap that `advantage_learning` counts, in typical rewards. `null` is no limit."
     )
     truncation_shrinkage: kinds.Fraction = setting(
         0.5,
@@ -246,6 +251,9 @@ class QMIXSettings(QSettings):
     mixing_embed_dim: kinds.PositiveCount = setting(
         32, "The width of the `qmix` mixer, and of its encoding of any state images."
     )
+    mixer_skip: bool = setting(
+        True, "Gives the `qmix` mixer a skip connection, which adds the sum of the agents' values."
+    )
 
     @property
     def chosen_mixer(self) -> Any:
@@ -258,7 +266,11 @@ class QMIXSettings(QSettings):
     def architecture(self) -> Architecture:
         # None for QMIX's own, as in the checkpoints that lack the key.
         other = {"qmix": None, "vdn": "vdn", None: "none"}.get(self.mixer, "own")
-        return super().architecture() | {"mixing_embed_dim": self.mixing_embed_dim, "other_mixer": other}
+        return super().architecture() | {
+            "mixing_embed_dim": self.mixing_embed_dim,
+            "mixer_skip": self.mixer_skip,
+            "other_mixer": other,
+        }
 
 
 class PPOSettings(_OwnRewards):
@@ -368,6 +380,7 @@ class SACSettings(ReplaySettings):
     replay_capacity: kinds.PositiveCount = setting(
         250_000, "The size of each group's replay, in `replay_capacity_unit`."
     )
+    n_step: kinds.PositiveCount = setting(3, "The number of rewards that a target sums before it bootstraps.")
     choice_entropy: kinds.Fraction = setting(
         0.4,
         "The target entropy of each discrete action, as a fraction of the maximum over its legal options.",

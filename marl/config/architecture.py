@@ -21,6 +21,7 @@ class Architecture(TypedDict):
     communication: NotRequired[str | None]
     dueling: NotRequired[bool]
     mixing_embed_dim: NotRequired[int]
+    mixer_skip: NotRequired[bool]  # also recorded in saved weights
     other_mixer: NotRequired[str | None]
     critic_encoder: NotRequired[str | None]
     normalize_values: NotRequired[bool]

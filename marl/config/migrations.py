@@ -57,6 +57,7 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "alpha_lr": None,
         "choice_critic": "first",
     },
+    7: {"advantage_learning": 0.8, "advantage_clip": None, "mixer_skip": False, "n_step": 1},
 }
 # A config.yaml records no format, so it is dated by the keys that each format introduced.
 FIRST_KEYS = {6: "robust_normalization", 3: "layer_norm", 2: "conv_grids"}
@@ -99,9 +100,11 @@ def upgrade_settings(stored: Values, algorithm: str, run: Path) -> Values:
 
 
 def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Path | None) -> Values:
-    former = {
-        key: value for last, each in FORMER_DEFAULTS.items() if last >= version for key, value in each.items()
-    }
+    former: Values = {}
+    for last in sorted(FORMER_DEFAULTS, reverse=True):  # of two former values, the earlier one applies
+        former |= FORMER_DEFAULTS[last] if last >= version else {}
+    if version in (6, 7) and algorithm in ("qmix", "vdn", "dqn"):
+        former |= {"train_batch_size_per_learner": 128}
     if version <= 2:
         is_ppo = algorithm in ("ppo", "mappo")
         former |= {"normalize_rewards": False} if is_ppo else {"train_batch_size_per_learner": 128}
@@ -109,9 +112,10 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
         known = set(SETTINGS[algorithm].fields())
     else:  # a user's algorithm, whose family shows in its keys
         families = [kind.fields() for kind in SETTINGS.values()]
-        no_sign = {*FORMER_DEFAULTS[5], *FOR_INPUT, *Settings.fields()}  # added since, or in every family
+        added = {*FORMER_DEFAULTS[5], "advantage_clip", "mixer_skip"}
+        no_sign = {*added, *FOR_INPUT, *Settings.fields()}  # added since, or in every family
         fitting = [keys for keys in families if keys.keys() - no_sign <= stored.keys()]
-        known = FORMER_DEFAULTS[5].keys() & {key for keys in fitting for key in keys}
+        known = added & {key for keys in fitting for key in keys}
     values = stored | {key: value for key, value in former.items() if key in known and key not in stored}
     return _without_rules(values, algorithm, run) if version <= 5 else values
 
@@ -167,7 +171,7 @@ def _held_epsilon(used: float, env_steps: int) -> list[list[float]]:
 
 # ---- Sweeps
 
-SWEEP_TO_CHECKPOINT_FORMAT = {1: 1, 2: 2, 3: 3, 4: 6}
+SWEEP_TO_CHECKPOINT_FORMAT = {1: 1, 2: 2, 3: 3, 4: 6, 5: 8}
 # Options of Tune's logger callbacks, which `sweep.loggers` built, that `loggers` does not have.
 TUNE_LOGGER_OPTIONS = {
     *("api_key", "api_key_file", "excludes", "log_config", "save_checkpoints", "upload_checkpoints"),
@@ -232,7 +236,7 @@ def upgrade_progress(progress: Json) -> Json:
 # Buffers that older checkpoints lack, by the end of their name, with values that change nothing.
 ADDED_BUFFERS = {
     **dict.fromkeys([".layer_norm", ".advantage_learning", ".log_std_boost", ".met_masks"], 0),
-    ".value_offset": 0,
+    **dict.fromkeys([".value_offset", ".advantage_clip", ".has_skip"], 0),
     **dict.fromkeys([".normalizer.robust", ".normalizer.sizes", ".normalizer.deviation"], 0),
     ".normalizer.peak": 0,
     ".normalizer.slope": 1,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from marl.errors import ConfigError
-from marl.files import Json
+from marl.files import Json, local_path
 from marl.recordings.format import HEADER, MODELS_KEY, SUFFIX, Codec, Columns, Header, team_difference
 
 logger = logging.getLogger("marl")
@@ -19,7 +19,7 @@ class Appender:
     """Adds episodes to a recording, in new files. Nothing is written before the first episode."""
 
     def __init__(self, folder: str | Path, header: Header) -> None:
-        self.folder, self._header = Path(folder).expanduser().absolute(), header
+        self.folder, self._header = local_path(folder).absolute(), header
         self.on_new_file: Callable[[Path], None] = lambda file: None
         self._codec = Codec(header.team)
         self._files: dict[int, tuple[Path, list[Json]]] = {}  # by runner, with the models that it names
@@ -71,7 +71,7 @@ class Recording:
     """A recording that is open for reading: all its files, or only `files`."""
 
     def __init__(self, folder: str | Path, files: Sequence[Path] | None = None) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = local_path(folder).absolute()
         self.header = Header.read(self.folder)
         self._codec = Codec(self.header.team)
         found = sorted(self.folder.glob(f"*{SUFFIX}") if files is None else files)

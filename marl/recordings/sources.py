@@ -7,7 +7,7 @@ from pathlib import Path
 
 from marl.envs.specs.preprocessing import raw_team
 from marl.errors import ConfigError
-from marl.files import Json, read_lines
+from marl.files import Json, local_path, read_lines
 from marl.recordings.folder import Recording
 from marl.recordings.format import HEADER, Header
 from marl.runs.checkpoint import MANIFEST, Checkpoint
@@ -19,7 +19,7 @@ Source = Recording | Checkpoint
 
 def open_sources(paths: Sequence[str]) -> list[Source]:
     """The sources at these paths. Refuses a path that holds no steps."""
-    return [source for path in paths for source in _open(Path(path).expanduser().absolute())]
+    return [source for path in paths for source in _open(local_path(path).absolute())]
 
 
 def header_of(source: Source) -> Header:

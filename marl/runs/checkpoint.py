@@ -31,7 +31,7 @@ from marl.schema.section import Values
 from marl.version import __version__
 
 logger = logging.getLogger("marl")
-FORMAT = 7
+FORMAT = 8
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 LEARNER_ONLY = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")  # of a network
@@ -251,7 +251,8 @@ class Checkpoint:
         saved, network = replaced([self.manifest["network"], plain(architecture)], lambda *_: MASK)
         if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
             del network["encoder"]
-        del network["layer_norm"], network["robust_normalization"]  # saved weights record their own
+        for key in ("layer_norm", "robust_normalization", "mixer_skip"):  # saved weights record their own
+            network.pop(key, None)
         if not network["fcnet_activation"] and saved["fcnet_activation"] == _usual_activation(self.manifest):
             del network["fcnet_activation"]
         return [key for key in network if saved.get(key) != network[key]]

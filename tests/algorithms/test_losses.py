@@ -128,8 +128,15 @@ def test_the_q_loss_on_paper(mixer, double_q, reward, expected):
     assert objective.loss(actor, rows)[0].item() == pytest.approx(expected)
 
 
-def test_the_qmix_loss_on_paper():
-    settings = QMIXSettings(gamma=0.5, mixing_embed_dim=1, advantage_learning=0)
+@pytest.mark.parametrize(
+    ("skip", "value", "later"),
+    [
+        (False, 3 * (2 * 2 + 3 + 1) + 4, 3 * (2 * 10 + 20 + 1) + 4),
+        (True, 2 + 3 + 3 * (2 * 2 + 3 + 1) / 8 + 4, 10 + 20 + 3 * (2 * 10 + 20 + 1) / 8 + 4),
+    ],
+)
+def test_the_qmix_loss_on_paper(skip, value, later):
+    settings = QMIXSettings(gamma=0.5, mixing_embed_dim=1, advantage_learning=0, mixer_skip=skip)
     group = group_of(spaces.Discrete(3), agents=2)
     actor, mixer = QActor(group, settings.architecture()), MonotonicMixer(group, settings.architecture())
     layers = (mixer.first_weights, mixer.from_state, mixer.last_weights, mixer.last_bias)
@@ -138,14 +145,18 @@ def test_the_qmix_loss_on_paper():
         layer.bias.data = torch.tensor(outputs)
     objective = QObjective(actor, group, settings, mixer)
     answer(actor.network, 1.0, 2, 3), answer(objective.target_actor.network, 30.0, 10, 20)
-    value, later = 3 * (2 * 2 + 3 + 1) + 4, 3 * (2 * 10 + 20 + 1) + 4
     rows = two_steps(state=torch.zeros(1, 2, 5), state_pixels=torch.zeros(1, 2, 0))
     assert objective.loss(actor, rows)[0].item() == pytest.approx((value - (1 + 0.5 * later)) ** 2 / 2)
 
 
-@pytest.mark.parametrize(("correct_traces", "regret"), [(False, 0), (True, 0.25 * 8)])
-def test_the_advantage_penalty_corrected_traces_and_the_offset_on_paper(correct_traces, regret):
-    settings = QSettings(gamma=0.5, td_lambda=0.5, advantage_learning=0.75, correct_traces=correct_traces)
+@pytest.mark.parametrize(
+    ("corrects", "clip", "penalty", "regret"),
+    [(False, None, 0.75 * 8, 0), (True, None, 0.75 * 8, 2), (True, 9, 0.75 * 8, 2), (True, 4, 0.75 * 4, 5)],
+)
+def test_the_advantage_penalty_corrected_traces_and_the_offset_on_paper(corrects, clip, penalty, regret):
+    settings = QSettings(
+        gamma=0.5, td_lambda=0.5, advantage_learning=0.75, advantage_clip=clip, correct_traces=corrects
+    )
     actor = QActor(group := group_of(spaces.Discrete(2), agents=1), settings.architecture())
     objective = QObjective(actor, group, settings, Mixer())
     answer(actor.network, 1.0, 2), answer(objective.target_actor.network, 12.0, 20)
@@ -163,7 +174,7 @@ def test_the_advantage_penalty_corrected_traces_and_the_offset_on_paper(correct_
     }
     second = 2 + 0.5 * 120
     first = 1 + 0.5 * (0.5 * 120 + 0.5 * (second + regret))
-    expected = ((102 - first) ** 2 + (101 - (second - 0.75 * 8)) ** 2) / 4
+    expected = ((102 - first) ** 2 + (101 - (second - penalty)) ** 2) / 4
     assert objective.loss(actor, rows)[0].item() == pytest.approx(expected)
 
 
@@ -171,6 +182,8 @@ def test_reported_values_have_their_true_gaps_offset_and_unit():
     actor = QActor(group_of(spaces.Discrete(2)), QSettings().architecture())
     actor.value_offset.fill_(10), actor.advantage_learning.fill_(0.75), actor.reward_scale.size.fill_(2)
     assert actor.true_values(torch.tensor([-5.0, 3]), offset_share=0.5).tolist() == [2 * (1 + 5), 2 * (3 + 5)]
+    actor.advantage_clip.fill_(4)
+    assert actor.true_values(torch.tensor([-5.0, 1, 3]), offset_share=0).tolist() == [2 * -2, 2 * 2.5, 2 * 3]
 
 
 def test_a_dueling_head_centres_on_the_legal_actions():

@@ -12,7 +12,12 @@ from marl.algorithms.nn.actors import QActor, StochasticActor
 from marl.algorithms.nn.critics import TwinCritic
 from marl.algorithms.nn.soft_actor import SoftActor
 from marl.algorithms.objectives.ppo import PPOObjective, off_policy_correction, reward_range, standardized
-from marl.algorithms.objectives.q_learning import QObjective, shrunk_at_truncations, trace_correction
+from marl.algorithms.objectives.q_learning import (
+    QObjective,
+    clipped_gap,
+    shrunk_at_truncations,
+    trace_correction,
+)
 from marl.algorithms.objectives.sac import SACObjective, temperature_loss
 from marl.config.algorithm_settings import DQNSettings, PPOSettings, SACSettings
 from marl.learning.optimizer import ModuleOptimizer
@@ -77,6 +82,15 @@ def test_the_teammates_mean_on_paper():
     assert teammates_mean(torch.tensor([2.0, 99, 6]), torch.tensor([True, False, True])).tolist() == [0, 4, 0]
 
 
+def test_each_agents_gap_is_clipped_apart():
+    agent_gaps = torch.tensor([[[0.5, 3], [4, 3], [0, 0], [-9, 2]]])
+    assert clipped_gap(agent_gaps.clamp(min=0), agent_gaps, 1).tolist() == [
+        [[0.5, 1], [1, 1], [0, 0], [0, 1]]
+    ]
+    doubled = clipped_gap(column(7.0, 14, 0, 4), agent_gaps, 1)  # as by a mixer with weights of 2
+    assert doubled.flatten().tolist() == pytest.approx([3, 4, 0, 2])
+
+
 def test_the_trace_correction_on_paper():
     found = trace_correction(column(99.0, 8, 99, 99), column(False, True, False), gamma=0.5, lambda_=0.25)
     assert found.flatten().tolist() == [0.5 * 0.25 * 8, 0, 0]
@@ -89,7 +103,9 @@ def test_values_after_a_truncation_shrink_to_each_agents_own_mean_on_paper():
 
 
 def test_the_q_loss_of_a_waiting_agent_and_its_metrics_on_paper():
-    settings = DQNSettings(gamma=0.5, td_lambda=0, advantage_learning=0.25, truncation_shrinkage=0)
+    settings = DQNSettings(
+        gamma=0.5, td_lambda=0, advantage_learning=0.25, advantage_clip=None, truncation_shrinkage=0
+    )
     actor = QActor(group := group_of(spaces.Discrete(2), agents=2), settings.architecture())
     objective = QObjective(actor, group, settings)
     answer(actor.network.head, 1.0, 2), answer(objective.target_actor.network.head, 12.0, 20)
