@@ -380,7 +380,7 @@ class SACSettings(ReplaySettings):
     replay_capacity: kinds.PositiveCount = setting(
         250_000, "The size of each group's replay, in `replay_capacity_unit`."
     )
-    n_step: kinds.PositiveCount = setting(3, "The number of rewards that a target sums before it bootstraps.")
+    n_step: kinds.PositiveCount = setting(2, "The number of rewards that a target sums before it bootstraps.")
     choice_entropy: kinds.Fraction = setting(
         0.4,
         "The target entropy of each discrete action, as a fraction of the maximum over its legal options.",

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from harness import ROOT, built, config_for, greedy_return, learn, played_by
 
 import marl
+from marl.algorithms.objectives.q_learning import clipped_gap
 from marl.envs.games import CueMatching, TwoStep
 from marl.errors import ConfigError
 
@@ -149,11 +150,14 @@ def test_qmix_learns_the_papers_table_for_the_two_step_game():
         "state_pixels": state[..., :0],
         "present": torch.ones(3, 2, 2, 2, dtype=torch.bool),
     }
-    # The mixer takes the widened values. Its gaps to the best are then narrowed, as the actor's are.
+    # The mixer takes the widened values. Advantage learning's penalty is then added back.
     actor, seen = module.actor, state[:, 0]
     own = actor.network({"obs": seen, "pixels": seen[..., :0], "present": rows["present"][:, 0, 0]})
     chosen = torch.stack(torch.broadcast_tensors(own[:, 0, :, None], own[:, 1, None, :]), -1)
-    table = actor.true_values(module.objective.mixer(chosen, rows).flatten(1), 1).view(3, 2, 2).detach()
+    mixed = module.objective.mixer(chosen, rows).flatten(1, 2)  # [state, joint action, 1]
+    gap, agent_gaps = mixed.amax(1, keepdim=True) - mixed, own.amax(-1)[:, None] - chosen.flatten(1, 2)
+    penalty = actor.advantage_learning * clipped_gap(gap, agent_gaps, actor.advantage_clip.item())
+    table = ((mixed + penalty + actor.value_offset) * actor.reward_scale.size).view(3, 2, 2).detach()
     np.testing.assert_allclose(
         table, [[[6.93] * 2, [7.92] * 2], [[7, 7], [7, 7]], [[0, 1], [1, 8]]], atol=0.3
     )
@@ -174,7 +178,9 @@ class Stateless(Blind):
 @pytest.mark.parametrize("algorithm", ["qmix", "mappo"])
 @pytest.mark.parametrize("env", [Blind, Stateless])
 def test_the_state_reaches_the_mixer_and_the_critic_and_a_fallback_is_announced(algorithm, env, caplog):
-    unmoved = {"epsilon": 1.0, "advantage_learning": 0} if algorithm == "qmix" else {"entropy_coeff": 10}
+    # Only without the skip connection can the mixer ignore both agents, as branch A needs.
+    plain_qmix = {"epsilon": 1.0, "advantage_learning": 0, "mixer_skip": False}
+    unmoved = plain_qmix if algorithm == "qmix" else {"entropy_coeff": 10}
     unmoved["lr"] = [[0, 1e-3], [5000, 1e-3], [8000, 1e-5]]  # so that the values settle
     with eight_envs(algorithm, env, min_sample_timesteps_per_iteration=8000, **unmoved) as trained:
         trained.train()
