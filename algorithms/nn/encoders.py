@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from marl.algorithms.nn.normalizers import InputNormalizer
+from marl.algorithms.nn.normalizers import InputNormalizer, NormalizedActivation
 from marl.config.architecture import Architecture
 from marl.envs.registry import find_callable
 from marl.envs.specs.groups import Group
@@ -126,6 +126,9 @@ class Encoder(nn.Module):
             ImageEncoder(picture, slots, width, architecture) for picture, slots in self._pictures.items()
         ]
         self.add_module("cnns", nn.ModuleList(cnns))
+        if cnns:  # Q-learning's noisy updates kill nearly all of a plain ReLU's units here
+            normalizes = architecture.get("layer_norm", False) and architecture.get("image_layer_norm", False)
+            self.code_activation = NormalizedActivation(None, normalizes)
         self.size = count + width if cnns else count
 
     def forward(self, obs: Tensor, pixels: Tensor, present: Tensor) -> Tensor:
@@ -135,7 +138,7 @@ class Encoder(nn.Module):
             codes = features.new_zeros(*present.shape, self._width)
             for cnn, slots, images in self._each_picture(obs, pixels):
                 codes[..., slots, :] += cnn(images).view(*present.shape[:-1], len(slots), -1)
-            features = torch.cat([features, codes.relu()], -1)
+            features = torch.cat([features, self.code_activation(codes)], -1)
         return features.where(present.unsqueeze(-1), 0)
 
     def update_normalizers(self, obs: Tensor, pixels: Tensor, counted: Tensor) -> None:

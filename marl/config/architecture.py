@@ -16,6 +16,7 @@ class Architecture(TypedDict):
     share_weights: bool
     normalize_observations: bool
     layer_norm: NotRequired[bool]  # applies to new weights; saved weights record their own
+    image_layer_norm: NotRequired[bool]  # the same
     robust_normalization: NotRequired[bool]  # also recorded in saved weights
     feedback: NotRequired[list[str] | None]
     communication: NotRequired[str | None]

@@ -57,7 +57,13 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "alpha_lr": None,
         "choice_critic": "first",
     },
-    7: {"advantage_learning": 0.8, "advantage_clip": None, "mixer_skip": False, "n_step": 1},
+    7: {
+        "advantage_learning": 0.8,
+        "advantage_clip": None,
+        "mixer_skip": False,
+        "image_layer_norm": False,
+        "n_step": 1,
+    },
 }
 # A config.yaml records no format, so it is dated by the keys that each format introduced.
 FIRST_KEYS = {6: "robust_normalization", 3: "layer_norm", 2: "conv_grids"}
@@ -112,7 +118,7 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
         known = set(SETTINGS[algorithm].fields())
     else:  # a user's algorithm, whose family shows in its keys
         families = [kind.fields() for kind in SETTINGS.values()]
-        added = {*FORMER_DEFAULTS[5], "advantage_clip", "mixer_skip"}
+        added = {*FORMER_DEFAULTS[5], "advantage_clip", "mixer_skip", "image_layer_norm"}
         no_sign = {*added, *FOR_INPUT, *Settings.fields()}  # added since, or in every family
         fitting = [keys for keys in families if keys.keys() - no_sign <= stored.keys()]
         known = added & {key for keys in fitting for key in keys}

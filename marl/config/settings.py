@@ -340,6 +340,9 @@ class Settings(RLlibSection):
     layer_norm: bool = setting(
         True, "Applies layer normalisation to each hidden layer. Loaded weights keep their own setting."
     )
+    image_layer_norm: bool = setting(
+        True, "With `layer_norm`, the output of the CNN for images and grids has LayerNorm too."
+    )
     sequence_length: kinds.PositiveCount | None = setting(
         None,
         f"The steps over which a GRU or a Q-learning target is unrolled. Default: {UNROLL}, or "
@@ -603,7 +606,7 @@ class Settings(RLlibSection):
     def architecture(self) -> Architecture:
         """The settings that saved weights depend on."""
         keys = ("recurrent", "share_weights", "normalize_observations", "robust_normalization", "layer_norm")
-        values = {key: getattr(self, key) for key in (*keys, "communication")}
+        values = {key: getattr(self, key) for key in (*keys, "image_layer_norm", "communication")}
         return cast(Architecture, self.network.to_json() | values)
 
     def request(self) -> keys.Request:

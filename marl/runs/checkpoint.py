@@ -251,8 +251,8 @@ class Checkpoint:
         saved, network = replaced([self.manifest["network"], plain(architecture)], lambda *_: MASK)
         if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
             del network["encoder"]
-        for key in ("layer_norm", "robust_normalization", "mixer_skip"):  # saved weights record their own
-            network.pop(key, None)
+        for key in ("layer_norm", "image_layer_norm", "robust_normalization", "mixer_skip"):
+            network.pop(key, None)  # saved weights record their own
         if not network["fcnet_activation"] and saved["fcnet_activation"] == _usual_activation(self.manifest):
             del network["fcnet_activation"]
         return [key for key in network if saved.get(key) != network[key]]
