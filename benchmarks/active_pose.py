@@ -55,7 +55,7 @@ def methods(steps: int) -> dict[str, list[str]]:
         "advantage_learning=0", "correct_traces=false", "truncation_shrinkage=0",
     ]  # fmt: skip
     return {
-        "QMIX": ["algorithm=qmix", *q],
+        "QMIX": ["algorithm=qmix", "mixer_skip=false", *q],
         "DQN": ["algorithm=dqn", *q],
         "PPO": ["algorithm=ppo", *ppo],
         "MAPPO": ppo,

@@ -7,6 +7,7 @@ center_values: false
 weight_averaging: 0
 advantage_learning: 0
 truncation_shrinkage: 0
+mixer_skip: false
 correct_traces: false
 target_network_update_freq: 200
 gamma: 0.8

@@ -19,6 +19,8 @@ center_values: false
 weight_averaging: 0
 advantage_learning: 0
 truncation_shrinkage: 0
+mixer_skip: false
+train_batch_size_per_learner: 128
 gamma: 0.95
 n_step: 3
 lr: 5.0e-4

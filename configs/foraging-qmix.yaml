@@ -11,6 +11,7 @@ center_values: false
 weight_averaging: 0
 advantage_learning: 0
 correct_traces: false
+mixer_skip: false
 td_lambda: 0.4
 gamma: 0.8  # favours the nearer food; at 0.9 a team may learn to take only the one listed second
 lr: [[0, 7.0e-4], [1050000, 7.0e-4], [1200000, 5.0e-5]]

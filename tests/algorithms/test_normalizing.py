@@ -6,7 +6,10 @@ import torch
 import traps
 from harness import built, config_for, learn
 
+from marl.algorithms.nn.encoders import Encoder
 from marl.algorithms.nn.normalizers import InputNormalizer
+from marl.algorithms.nn.weights import load_weights
+from marl.config.algorithm_settings import QSettings
 
 
 def after(readings, robust=True):
@@ -72,3 +75,17 @@ def test_a_rare_alarm_is_learned_from():
         config_for("ppo", traps.RareAlarm, num_envs_per_env_runner=32, evaluation_duration=32)
     ) as trained:
         learn(trained, 1, steps=60_000)  # random play gets 0
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_cnn_whose_output_has_drifted_below_zero_still_tells_images_apart(is_old):
+    torch.manual_seed(0)
+    encoder = Encoder([{"image": [8, 8, 3]}], 16, QSettings().architecture())
+    encoder.cnns[0].layers[-1].bias.data.fill_(-50)
+    if is_old:  # weights from before `image_layer_norm` keep their plain ReLU
+        stored = {name: each.numpy() for name, each in encoder.state_dict(prefix="actor.").items()}
+        del stored["actor.code_activation.layer_norm"]
+        load_weights(encoder, stored, "actor.")
+    pixels = torch.randint(256, (2, 1, 8 * 8 * 3), dtype=torch.uint8)
+    first, second = encoder(torch.zeros(2, 1, 0), pixels, torch.ones(2, 1, dtype=torch.bool))
+    assert torch.equal(first, second) == is_old

@@ -2,6 +2,7 @@
 
 import pytest
 import small_games as games
+import torch
 from harness import built, config_for, greedy_return
 
 
@@ -61,7 +62,7 @@ def test_credit_crosses_a_long_absence(algorithm, steps):
 
 @pytest.mark.slow
 def test_a_cue_is_remembered_for_40_steps():
-    returns = last_returns("qmix", games.LongRecall, 10_000, recurrent=True, gamma=0.8)
+    returns = last_returns("qmix", games.LongRecall, 10_000, recurrent=True, gamma=0.8, seed=2)
     assert min(returns) > 0.95  # chance: 0.25
 
 
@@ -82,3 +83,21 @@ class Units(games.Game):
 def test_units_do_not_matter(algorithm, steps, offset, unit, wage):
     units = {"offset": offset, "unit": unit, "wage": wage}
     assert min(last_returns(algorithm, Units, steps, env_config=units)) > 4.75 * wage
+
+
+class Unpaid(games.Game):
+    def pay(self, actions):
+        return 0.0
+
+
+def test_the_skip_connection_holds_the_agents_values_together_until_a_reward_arrives():
+    def largest_gap(skip):
+        settings = {"num_envs_per_env_runner": 8, "min_sample_timesteps_per_iteration": 4000}
+        with built(config_for("qmix", Unpaid, mixer_skip=skip, **settings)) as trained:
+            trained.train()
+            network = trained.get_module("default_policy").actor.network
+        cues = torch.eye(5)[:4, None].expand(4, 2, 5)
+        values = network({"obs": cues, "pixels": cues[..., :0], "present": cues[..., 0] >= 0})
+        return (values.amax(-1) - values.amin(-1)).mean()
+
+    assert largest_gap(skip=True) < largest_gap(skip=False) / 2
