@@ -10,7 +10,6 @@ train_batch_size_per_learner: 4096
 num_epochs: 2
 # The other settings were tuned with these extras off.
 robust_normalization: false
-image_layer_norm: false
 advantage_floor: 0
 evaluation_config: {explore: false}
 gamma: 0.8  # a missed block is punished at the next move

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from marl.config.architecture import Architecture
-from marl.config.settings import Network, Settings
+from marl.config.settings import IMAGE_LAYER_NORM, Network, Settings
 from marl.schema import values as kinds
 from marl.schema.section import Values, setting
 
@@ -78,6 +78,7 @@ class ReplaySettings(Settings):
         f"`{TAU}`, or 1 if `target_network_update_freq` is above 0.",
     )
     n_step: kinds.PositiveCount = setting(1, "The number of rewards that a target sums before it bootstraps.")
+    image_layer_norm: bool = setting(True, IMAGE_LAYER_NORM)
     center_values: bool = setting(
         True, "Learns a scalar offset for all Q-values, so that the networks fit only the remainder."
     )

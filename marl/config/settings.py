@@ -28,6 +28,7 @@ FOR_INPUT = (
     "cloning_coeff",
     "critic_warmup",
 )
+IMAGE_LAYER_NORM = "With `layer_norm`, the output of the CNN for images and grids has LayerNorm too."
 NULL_IS_DEFAULT = {"gamma", "epsilon", "train_batch_size_per_learner"}
 
 
@@ -340,9 +341,7 @@ class Settings(RLlibSection):
     layer_norm: bool = setting(
         True, "Applies layer normalisation to each hidden layer. Loaded weights keep their own setting."
     )
-    image_layer_norm: bool = setting(
-        True, "With `layer_norm`, the output of the CNN for images and grids has LayerNorm too."
-    )
+    image_layer_norm: bool = setting(False, IMAGE_LAYER_NORM)
     sequence_length: kinds.PositiveCount | None = setting(
         None,
         f"The steps over which a GRU or a Q-learning target is unrolled. Default: {UNROLL}, or "
