@@ -20,6 +20,7 @@ TEMPERATURE = 0.001  # far below a typical reward, so it matters only until the 
 COPY_INTERVAL = 200  # env steps between hard target updates
 TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
 ALPHA_LR_SCALE = 3
+OWN_MIXERS_ADVANTAGE = 0.8  # at more, a mixer that is not monotonic can hold on to a wrong joint action
 NO_INPUT = "bc clones recorded play, so it needs `input`: a recording, as from `marl record`, or a run."
 # PPO's defaults under `self_play`.
 SELF_PLAY: Values = {
@@ -186,7 +187,7 @@ class QSettings(ReplaySettings):
     advantage_learning: Annotated[kinds.Fraction, Field(lt=1)] = setting(
         0.95,
         "Lowers the target of a non-greedy action by this fraction of its gap to the best action's value. "
-        "0 is off.",
+        f"0 is off. With a mixer of your own, the default is {OWN_MIXERS_ADVANTAGE}.",
     )
     advantage_clip: kinds.PositiveAmount | None = setting(
         1.0, "The largest gap that `advantage_learning` counts, in typical rewards. `null` is no limit."
@@ -255,6 +256,11 @@ class QMIXSettings(QSettings):
     mixer_skip: bool = setting(
         True, "Gives the `qmix` mixer a skip connection, which adds the sum of the agents' values."
     )
+
+    @classmethod
+    def with_defaults(cls, given: Values) -> Values:
+        is_own = given.get("mixer") not in ("qmix", "vdn", None)
+        return ({"advantage_learning": OWN_MIXERS_ADVANTAGE} if is_own else {}) | super().with_defaults(given)
 
     @property
     def chosen_mixer(self) -> Any:

@@ -12,7 +12,7 @@ from harness import built, config_for, group_of, learn, random_stream
 
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.objectives.ppo import PPOObjective
-from marl.config.algorithm_settings import SETTINGS, TAU, PPOSettings, QSettings
+from marl.config.algorithm_settings import BATCH_SIZES, SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
 from marl.rllib.config import DEPENDENT
 
@@ -86,7 +86,11 @@ def test_a_schedule_that_cannot_be_followed_is_refused(given):
 
 def test_a_configs_copies_leave_dependent_defaults_open():
     config = config_for("qmix")
-    assert (config.gamma, config.train_batch_size_per_learner, config.sequence_length) == (0.99, 128, 8)
+    assert (config.gamma, config.train_batch_size_per_learner, config.sequence_length) == (
+        0.99,
+        BATCH_SIZES,
+        8,
+    )
     rebuilt = type(config)().update_from_dict(config.to_dict())
     for each in (config.copy(), rebuilt, pickle.loads(pickle.dumps(config))):
         assert each.training(n_step=3, recurrent=True).td_lambda == 0 and each.sequence_length == 64
@@ -102,7 +106,7 @@ def test_a_config_is_checked_again_only_after_a_change_even_in_place():
         config.training(n_step=3).settings()
     config.td_lambda = None
     assert config.td_lambda == config.settings().trace_decay == 0
-    assert config.training(train_batch_size_per_learner=None).train_batch_size_per_learner == 128
+    assert config.training(train_batch_size_per_learner=None).train_batch_size_per_learner == BATCH_SIZES
 
 
 @pytest.mark.parametrize(

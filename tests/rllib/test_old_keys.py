@@ -17,6 +17,7 @@ import marl
 from marl.algorithms import QMIX, PPOConfig, QMIXConfig
 from marl.algorithms.replay import EpisodeReplay
 from marl.config import files
+from marl.config.algorithm_settings import BATCH_SIZES
 from marl.config.experiment import check_experiment, load_experiment
 from marl.config.layers import nested
 from marl.config.old_keys import COUNTERPARTS, UNMATCHED
@@ -114,7 +115,7 @@ def test_old_keys_laid_over_a_whole_config():
     whole["model"]["fcnet_hiddens"] = [8]
     made = QMIXConfig().update_from_dict(whole | {"num_workers": 2, "buffer_size": 5}).settings()
     assert (made.num_env_runners, made.replay_capacity, made.network.fcnet_hiddens) == (2, 5, [8])
-    assert made.normalize_observations and made.train_batch_size_per_learner == 128  # not RLlib's defaults
+    assert made.normalize_observations and made.train_batch_size_per_learner == BATCH_SIZES  # not RLlib's
 
 
 def test_a_config_that_tune_has_stored_and_restored():
