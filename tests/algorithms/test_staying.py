@@ -62,7 +62,9 @@ def test_credit_crosses_a_long_absence(algorithm, steps):
 
 @pytest.mark.slow
 def test_a_cue_is_remembered_for_40_steps():
-    returns = last_returns("qmix", games.LongRecall, 10_000, recurrent=True, gamma=0.8, seed=2)
+    # Whether the GRU tells all four cues apart is partly luck, so the learner is held fixed.
+    learner = {"gamma": 0.8, "mixer_skip": False, "advantage_learning": 0.8, "advantage_clip": None}
+    returns = last_returns("qmix", games.LongRecall, 10_000, recurrent=True, **learner)
     assert min(returns) > 0.95  # chance: 0.25
 
 
