@@ -31,6 +31,10 @@ SELF_PLAY: Values = {
 }
 
 
+def _has_input(given: Values) -> bool:
+    return bool(given.get("input")) and given["input"] != "sampler"
+
+
 class WideNetwork(Network):
     """`model_config`, for a critic that must fit every agent's observation and action."""
 
@@ -200,8 +204,7 @@ class QSettings(ReplaySettings):
 
     @classmethod
     def with_defaults(cls, given: Values) -> Values:
-        has_input = given.get("input") and given["input"] != "sampler"
-        return ({"epsilon": EPSILON_AFTER_INPUT} if has_input else {}) | super().with_defaults(given)
+        return ({"epsilon": EPSILON_AFTER_INPUT} if _has_input(given) else {}) | super().with_defaults(given)
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -387,7 +390,9 @@ class SACSettings(ReplaySettings):
     replay_capacity: kinds.PositiveCount = setting(
         250_000, "The size of each group's replay, in `replay_capacity_unit`."
     )
-    n_step: kinds.PositiveCount = setting(2, "The number of rewards that a target sums before it bootstraps.")
+    n_step: kinds.PositiveCount = setting(
+        2, "The number of rewards that a target sums before it bootstraps. With `input`, the default is 1."
+    )
     choice_entropy: kinds.Fraction = setting(
         0.4,
         "The target entropy of each discrete action, as a fraction of the maximum over its legal options.",
@@ -416,6 +421,11 @@ class SACSettings(ReplaySettings):
         0.3, "The weight of a loss that keeps the policy's values from rising above those of `input`."
     )
     cloning_coeff: kinds.Amount = setting(1.0, "The weight of a loss that keeps the policy near `input`.")
+
+    @classmethod
+    def with_defaults(cls, given: Values) -> Values:
+        # A second reward would value the recorded player's next action, and not the policy's.
+        return ({"n_step": 1} if _has_input(given) else {}) | super().with_defaults(given)
 
     @model_validator(mode="after")
     def _single_steps(self) -> Self:
