@@ -109,7 +109,7 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
     former: Values = {}
     for last in sorted(FORMER_DEFAULTS, reverse=True):  # of two former values, the earlier one applies
         former |= FORMER_DEFAULTS[last] if last >= version else {}
-    if version in (6, 7) and algorithm in ("qmix", "vdn", "dqn"):
+    if version == 6 and algorithm in ("qmix", "vdn", "dqn"):  # format 7 is dated as 6
         former |= {"train_batch_size_per_learner": 128}
     if version <= 2:
         is_ppo = algorithm in ("ppo", "mappo")

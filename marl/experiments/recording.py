@@ -13,6 +13,7 @@ import numpy as np
 from marl import activity
 from marl.config.experiment import Experiment, check_experiment, load_experiment
 from marl.config.own_code import add_to_path
+from marl.devices.context import TRAINING_SEEDS
 from marl.envs.registry import check_module
 from marl.errors import ConfigError, MarlError
 from marl.experiments.launching import running_briefly
@@ -68,9 +69,9 @@ def _play(
     from marl.training.recordings import Output
 
     settings, played = experiment.settings, list["Episode"]()
-    # Below 2**30, as in training, so that no policy is scored on episodes that it has cloned.
+    # Seeds as in training, so that no policy is scored on episodes that it has cloned.
     rng = np.random.default_rng(None if settings.seed is None else [settings.seed, 4])
-    seeds = rng.choice(2**30, episodes, replace=False).tolist()
+    seeds = rng.choice(TRAINING_SEEDS, episodes, replace=False).tolist()
     # Envs that finish early idle until a batch ends, and a kill loses the batch under way.
     at_once = settings.total_envs * (4 if settings.num_envs_per_env_runner > 1 else 1)
     activity.begin("Starting the envs")

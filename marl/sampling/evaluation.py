@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from marl import activity
+from marl.devices.context import TRAINING_SEEDS
 from marl.envs.vector.scripts import Script
 from marl.runs.results import Acting, EpisodeSummary, Interval, RivalScore, Score, Scores
 from marl.sampling.opponents import ScriptForLearners
@@ -18,7 +19,7 @@ from marl.sampling.runner_pool import RunnerPool
 from marl.sampling.sampler import RANDOM
 
 # Each use but training has a range of seeds above TRAINING_SEEDS: its start and its width.
-REPORTED, SELECTION, CHOICE = (2**30, 2**29), (13 * 2**27, 2**26), (14 * 2**27, 2**26)
+REPORTED, SELECTION, CHOICE = (TRAINING_SEEDS, 2**29), (13 * 2**27, 2**26), (14 * 2**27, 2**26)
 FEW_CHOICE_EPISODES, MOST_CHOICE_EPISODES = 10, 100
 
 
