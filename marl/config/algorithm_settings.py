@@ -262,7 +262,7 @@ class QMIXSettings(QSettings):
 
     @classmethod
     def with_defaults(cls, given: Values) -> Values:
-        is_own = given.get("mixer") not in ("qmix", "vdn", None)
+        is_own = not kinds.is_built_in_mixer(given.get("mixer"))
         return ({"advantage_learning": OWN_MIXERS_ADVANTAGE} if is_own else {}) | super().with_defaults(given)
 
     @property

@@ -29,7 +29,7 @@ FOR_INPUT = (
     "critic_warmup",
 )
 IMAGE_LAYER_NORM = "With `layer_norm`, the output of the CNN for images and grids has LayerNorm too."
-NULL_IS_DEFAULT = {"gamma", "epsilon", "train_batch_size_per_learner"}
+NULL_IS_DEFAULT = {"advantage_learning", "epsilon", "gamma", "n_step", "train_batch_size_per_learner"}
 
 
 def _numbered(value: object) -> object:

@@ -48,10 +48,12 @@ OLD_ARGUMENTS = {"worker", "base_env", "policies", "trainer"}  # of Ray 1.x's ca
 RLLIB_BATCH_SIZE = 32  # RLlib's default `train_batch_size`, which marl does not use
 # Settings whose default depends on others, and the member of `Settings` that gives the value in use.
 DEPENDENT = {
+    "advantage_learning": "advantage_learning",
     "entropy_coeff": "entropy_bonus",
     "env_stepping": "stepping",
     "epsilon": "epsilon",
     "lambda_": "lambda_",
+    "n_step": "n_step",
     "num_epochs": "num_epochs",
     "sequence_length": "unroll_length",
     "target_network_update_freq": "target_interval",
@@ -62,6 +64,7 @@ DEPENDENT = {
 DECIDING = (
     "self_play",
     "input",
+    "mixer",
     "recurrent",
     "n_step",
     "epsilon",

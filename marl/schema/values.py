@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
 ScheduleValue = float | list[list[float]]  # a constant, or `[env steps, value]` points
+MIXERS = ("qmix", "vdn")
 
 
 def _not_bool(value: object) -> object:
@@ -105,9 +106,14 @@ def _digest(value: object) -> object:
     return value
 
 
+def is_built_in_mixer(value: object) -> bool:
+    """Whether a `mixer`, as it was typed, is one of marl's own, or none."""
+    return _word(value, *MIXERS) in (None, *MIXERS)
+
+
 def _mixer(value: object) -> object:
-    if (value := _word(value, "qmix", "vdn")) in (None, "qmix", "vdn"):
-        return value
+    if is_built_in_mixer(value):
+        return _word(value, *MIXERS)
     try:
         return _code(value)
     except ValueError:

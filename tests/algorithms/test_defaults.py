@@ -77,6 +77,32 @@ def test_typing_any_default_or_null_changes_nothing(algorithm):
 
 
 @pytest.mark.parametrize(
+    ("algorithm", "given", "key", "value"),
+    [
+        ("qmix", {"mixer": "torch.nn:Identity"}, "advantage_learning", 0.8),
+        ("qmix", {"mixer": "VDN"}, "advantage_learning", 0.95),
+        ("qmix", {"input": "demos"}, "epsilon", [[0, 0.2], [10_000, 0.05]]),
+        ("masac", {"input": "demos"}, "n_step", 1),
+        ("masac", {}, "n_step", 2),
+        ("ppo", {"self_play": True}, "num_epochs", 2),
+    ],
+)
+def test_a_default_follows_other_settings_in_python_as_in_a_file(algorithm, given, key, value):
+    config = config_for(algorithm, **given)
+    from_file = SETTINGS[algorithm].check(given)
+    assert getattr(config.settings(), key) == getattr(from_file, key) == value
+    rebuilt = type(config)().update_from_dict(config.to_dict())
+    assert getattr(rebuilt.settings(), key) == value
+
+
+@pytest.mark.parametrize("algorithm", SETTINGS)
+def test_python_configs_leave_open_every_default_that_follows_other_settings(algorithm):
+    given = {"mixer": "torch.nn:Identity", "input": "demos", "self_play": True}
+    followers = SETTINGS[algorithm].with_defaults(given).keys() - given.keys() - {"model_config"}
+    assert followers <= DEPENDENT.keys()
+
+
+@pytest.mark.parametrize(
     "given", [{"tau": 0}, {"tau": [[0, 1], [9, 0]]}, {"train_batch_size_per_learner": [[0, 1.5]]}]
 )
 def test_a_schedule_that_cannot_be_followed_is_refused(given):
