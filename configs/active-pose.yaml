@@ -10,6 +10,7 @@ num_gpus_per_env_runner: auto
 layer_norm: false
 robust_normalization: false
 advantage_floor: 0
+min_critic_width: 0
 gamma: 0.9
 lambda: 0.8
 lr: [[0, 2.0e-3], [50000, 2.0e-4]]

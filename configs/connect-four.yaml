@@ -11,6 +11,7 @@ num_epochs: 2
 # The other settings were tuned with these extras off.
 robust_normalization: false
 advantage_floor: 0
+min_critic_width: 0
 evaluation_config: {explore: false}
 gamma: 0.8  # a missed block is punished at the next move
 lambda: 0.7

@@ -21,6 +21,7 @@ entropy_coeff: 0.01
 evaluation_config: {explore: false}
 # marl's additions are off.
 advantage_floor: 0
+min_critic_width: 0
 normalize_rewards: false
 robust_normalization: false
 auxiliary_loss_coeff: 0

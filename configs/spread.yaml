@@ -2,7 +2,6 @@
 algorithm: mappo
 env: mpe2.simple_spread_v4:parallel_env
 num_envs_per_env_runner: 32
-layer_norm: false  # the other settings were tuned without it
 gamma: 0.9
 lr: [[0, 2.0e-3], [300000, 2.0e-4]]
 train_batch_size_per_learner: 1600

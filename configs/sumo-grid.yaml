@@ -7,6 +7,7 @@ num_envs_per_env_runner: 4
 # The other settings were tuned with these extras off.
 robust_normalization: false
 advantage_floor: 0
+min_critic_width: 0
 evaluation_config: {explore: false}
 gamma: 0.9
 metrics_num_episodes_for_smoothing: 8

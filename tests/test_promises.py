@@ -11,8 +11,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import typer
-from harness import ROOT, lines, marl_says
-from stored_runs import COMMON, SWEEP, actions_of, resumed
+from harness import ROOT, built, config_for, lines, marl_says
+from stored_runs import COMMON, RUNS, SWEEP, actions_of, resumed
 
 from marl.algorithms.nn.mixers import MonotonicMixer
 from marl.algorithms.nn.weights import load_weights
@@ -121,7 +121,8 @@ def test_a_sweep_of_the_last_release_keeps_its_defaults_and_a_new_one_gets_today
     old = SweepFolder.open(Path("old"))
     then, now = (each.experiment_of({}).settings for each in (old, SweepFolder(Path("new"), old.experiment)))
     assert (then.advantage_floor, then.robust_normalization, then.layer_norm) == (0, False, True)
-    assert (now.advantage_floor, now.robust_normalization) == (0.05, True)
+    assert (now.advantage_floor, now.robust_normalization) == (0.15, True)
+    assert (then.min_critic_width, now.min_critic_width) == (0, 128)
 
 
 @pytest.mark.parametrize(("sweep_format", "advantage_learning"), [(2, 0), (3, 0.8), (4, 0.8)])
@@ -138,6 +139,27 @@ def test_a_stored_mixer_gains_no_skip_connection_in_todays_network():
     mixer = MonotonicMixer(saved.team.groups[0], saved.manifest["network"] | {"mixer_skip": True})
     load_weights(mixer, weights, "objective.mixer.")
     assert not mixer.has_skip
+
+
+def test_a_stored_critic_keeps_its_width_in_todays_config_and_goes_on_learning(monkeypatch):
+    monkeypatch.setattr("marl.algorithms.objectives.ppo.FEW_INPUTS", 16)  # the stored game is tiny
+
+    def critic_head(state):
+        return state["learner_group"]["learner"]["rl_module"]["default_policy"][
+            "objective.critic.head.weight"
+        ]
+
+    settings = {key: value for key, value in (COMMON | RUNS["images"]).items() if key != "stop"}
+    saved = Checkpoint(STORED / "images")
+    with built(config_for(**settings)) as today:
+        assert critic_head(today.get_state()).shape == (1, 128)
+        for _ in range(2):  # also from the checkpoint that today's config then saves
+            today.restore_from_path(saved)
+            stored = critic_head(saved.read("training"))
+            assert stored.shape == (1, 8) and np.array_equal(critic_head(today.get_state()), stored)
+            today.train()
+            assert not np.array_equal(critic_head(today.get_state()), stored)
+            saved = Checkpoint(today.save_to_path())
 
 
 def test_a_stored_sweeps_loggers_become_its_trials_own(monkeypatch):

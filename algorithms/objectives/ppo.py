@@ -1,7 +1,9 @@
 """The update of PPO (Schulman et al. 2017), and so of MAPPO (Yu et al. 2022), which differs in the critic."""
 
+from collections.abc import Mapping
 from operator import itemgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,15 +20,17 @@ from marl.algorithms.losses import (
 )
 from marl.algorithms.nn.actors import StochasticActor
 from marl.algorithms.nn.encoders import StateEncoder
-from marl.algorithms.nn.networks import agent_network
+from marl.algorithms.nn.networks import SeparateNetworks, SharedNetwork, agent_network
 from marl.algorithms.nn.normalizers import Normalizer
 from marl.algorithms.objectives.base import Loss, Objective
 from marl.algorithms.objectives.teacher import Teacher
-from marl.config.algorithm_settings import TEACHER_SHARE, PPOSettings
+from marl.config.algorithm_settings import FEW_INPUTS, TEACHER_SHARE, PPOSettings
 from marl.envs.specs.groups import Group
+from marl.envs.specs.rows import rows_of
 from marl.errors import ConfigError
 from marl.learning.compiling.tracing import scheduled_at
 from marl.learning.diagnostics import ACTIONS, CLIPPED, KL
+from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch, map_columns
 
 MAX_IMPORTANCE_WEIGHT = 2.0
@@ -43,12 +47,10 @@ class PPOObjective(Objective):
 
     def __init__(self, actor: StochasticActor, group: Group, settings: PPOSettings) -> None:
         super().__init__(actor, group, settings)
-        architecture = settings.architecture()
-        architecture["recurrent"] = False  # the critic reads the actor's memory instead
+        self._group, architecture = group, settings.architecture()
         width = architecture["fcnet_hiddens"][0]
         self.state = StateEncoder(group, width, architecture) if self.uses_state else None
-        state_size = self.state.size if self.state else 0
-        self.critic = agent_network(group, 1, architecture, actor.memory_size, state_size)
+        self.critic = self._new_critic(actor, settings.min_critic_width)
         self.return_normalizer = Normalizer(active=settings.normalize_values, limit=float("inf"))
         self.register_buffer("value_mean", torch.zeros(()), persistent=False)
         self.register_buffer("explained_variance", torch.zeros(()), persistent=False)
@@ -139,6 +141,23 @@ class PPOObjective(Objective):
         acting = rows["acted"] & rows["present"]
         loss = clipped_policy_loss(log_ratio, rows["advantage"], acting, self.settings.clip_param)
         return loss, masked_mean(entropies, acting)
+
+    def load(self, actor: Policy, weights: Mapping[str, np.ndarray]) -> None:
+        """Loads the critic at the width at which it was saved, which for an older one is the actor's."""
+        own = self.critic.state_dict(prefix="objective.critic.")
+        if any(name in weights and weights[name].shape != each.shape for name, each in own.items()):
+            self.critic = self._new_critic(actor, 0).to(self.value_mean.device)
+        super().load(actor, weights)
+
+    def _new_critic(self, actor: Policy, min_width: int) -> SharedNetwork | SeparateNetworks:
+        """A network like the actor's, but at least `min_width` wide if it has many inputs."""
+        group, architecture = self._group, self.settings.architecture()
+        architecture["recurrent"] = False  # the critic reads the actor's memory instead
+        state_size = self.state.size if self.state else 0
+        # A Sequence always counts as many, so that the width stays if `max_observed_rows` is raised.
+        if group.obs_size + group.image_bytes + state_size > FEW_INPUTS or rows_of(group):
+            architecture["fcnet_hiddens"] = [max(each, min_width) for each in architecture["fcnet_hiddens"]]
+        return agent_network(group, 1, architecture, actor.memory_size, state_size)
 
     def _value_loss(self, rows: Batch[Tensor]) -> Tensor:
         """The mean of (V(s) - target)^2 / 2, or its clipped form.

@@ -20,6 +20,7 @@ TEMPERATURE = 0.001  # far below a typical reward, so it matters only until the 
 COPY_INTERVAL = 200  # env steps between hard target updates
 TD_LAMBDA, ENTROPY, TEACHER_SHARE = 0.6, 0.01, 0.5
 ALPHA_LR_SCALE = 3
+FEW_INPUTS = 32  # of a critic, which then gains nothing from `min_critic_width`
 OWN_MIXERS_ADVANTAGE = 0.8  # at more, a mixer that is not monotonic can hold on to a wrong joint action
 NO_INPUT = "bc clones recorded play, so it needs `input`: a recording, as from `marl record`, or a run."
 # PPO's defaults under `self_play`.
@@ -310,9 +311,14 @@ class PPOSettings(_OwnRewards):
         f"{SELF_PLAY['entropy_coeff']} for discrete actions under `self_play`.",
     )
     advantage_floor: kinds.Amount = setting(
-        0.05,
+        0.15,
         "Advantages are divided by their standard deviation, but by no less than this fraction of a "
         "typical reward. It keeps noise small in a batch with no reward.",
+    )
+    min_critic_width: kinds.Count = setting(
+        128,
+        "The critic's layers are those of `fcnet_hiddens`, but at least this wide if it reads more than "
+        f"{FEW_INPUTS} numbers or a `Sequence`, counting the observation and any state. 0 is off.",
     )
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     teacher_share: kinds.ChanceSchedule | None = setting(
@@ -364,7 +370,10 @@ class PPOSettings(_OwnRewards):
         ]
 
     def architecture(self) -> Architecture:
-        return super().architecture() | {"normalize_values": self.normalize_values}
+        return super().architecture() | {
+            "normalize_values": self.normalize_values,
+            "min_critic_width": self.min_critic_width,
+        }
 
     @property
     def steps_per_round(self) -> int:

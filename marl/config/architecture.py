@@ -25,4 +25,5 @@ class Architecture(TypedDict):
     mixer_skip: NotRequired[bool]  # also recorded in saved weights
     other_mixer: NotRequired[str | None]
     critic_encoder: NotRequired[str | None]
+    min_critic_width: NotRequired[int]
     normalize_values: NotRequired[bool]

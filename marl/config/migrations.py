@@ -63,6 +63,8 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "mixer_skip": False,
         "image_layer_norm": False,
         "n_step": 1,
+        "advantage_floor": 0.05,
+        "min_critic_width": 0,
     },
 }
 # A config.yaml records no format, so it is dated by the keys that each format introduced.
@@ -118,7 +120,7 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
         known = set(SETTINGS[algorithm].fields())
     else:  # a user's algorithm, whose family shows in its keys
         families = [kind.fields() for kind in SETTINGS.values()]
-        added = {*FORMER_DEFAULTS[5], "advantage_clip", "mixer_skip", "image_layer_norm"}
+        added = {*FORMER_DEFAULTS[5], *FORMER_DEFAULTS[7]} - {"advantage_learning", "n_step"}
         no_sign = {*added, *FOR_INPUT, *Settings.fields()}  # added since, or in every family
         fitting = [keys for keys in families if keys.keys() - no_sign <= stored.keys()]
         known = added & {key for keys in fitting for key in keys}

@@ -281,7 +281,11 @@ class TeamLearner:
     def set_state(self, state: State) -> None:
         """Loads whichever parts of `get_state`'s result `state` has."""
         self.forget_compiled()
+        before = {name: set(self.module[name].parameters()) for name in self._optimizers}
         self.module.set_state(self._trained_groups(state, "rl_module"))
+        for name, parameters in before.items():
+            if set(self.module[name].parameters()) != parameters:  # a network took its saved size
+                self.configure_optimizers_for_module(module_id=name, config=self.config)
         for name in self._trained_groups(state, "optimizer"):
             self._optimizers[name].set_state(
                 upgrade_optimizer(state, name, self.module[name].trained_names())

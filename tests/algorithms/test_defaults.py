@@ -11,7 +11,7 @@ from gymnasium import spaces
 from harness import built, config_for, group_of, learn, random_stream
 
 from marl.algorithms.nn.actors import StochasticActor
-from marl.algorithms.objectives.ppo import PPOObjective
+from marl.algorithms.objectives.ppo import MAPPOObjective, PPOObjective
 from marl.config.algorithm_settings import BATCH_SIZES, SETTINGS, TAU, PPOSettings, QSettings
 from marl.errors import ConfigError
 from marl.rllib.config import DEPENDENT
@@ -162,6 +162,24 @@ def test_ppo_leaves_the_critics_noise_small_in_a_batch_with_no_reward(pay, sprea
     stream = {name: torch.from_numpy(column) for name, column in random_stream(group, 200).items()}
     rows = objective.prepare(actor, stream | {"reward": pay * stream["reward"]})
     assert spread[0] < rows["advantage"][rows["present"] & rows["acted"]].square().mean().sqrt() < spread[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "obs_size", "given", "widths"),
+    [
+        (PPOObjective, 32, {}, [64, 64]),
+        (PPOObjective, 33, {}, [128, 128]),
+        (MAPPOObjective, 28, {}, [128, 128]),  # with a state of 5
+        (MAPPOObjective, 28, {"min_critic_width": 0}, [64, 64]),
+        (MAPPOObjective, 28, {"model_config": {"fcnet_hiddens": [256, 32]}}, [256, 128]),
+    ],
+)
+def test_ppos_critic_is_sized_to_its_inputs(kind, obs_size, given, widths):
+    group, settings = group_of(spaces.Discrete(2), obs_size=obs_size), PPOSettings(**given)
+    actor = StochasticActor(group, settings.architecture())
+    critic = kind(actor, group, settings).critic
+    assert [critic.first.out_features, critic.head.in_features] == widths
+    assert actor.network.head.in_features == settings.network.fcnet_hiddens[-1]
 
 
 def test_a_parameter_with_no_gradient_does_not_move():
