@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium import spaces
 
+from marl.devices.context import TRAINING_SEEDS
 from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.rewards import rivalry
 from marl.envs.specs.spaces import EnvValue, bytes_of, is_grid, is_image_shape, observed_parts, plain_array
@@ -109,7 +110,7 @@ class _RandomPlay:
         rng, deadline = np.random.default_rng(0), time.monotonic() + SECONDS
         while self.found.steps.calls < steps and time.monotonic() < deadline:
             if len(idle := self._envs.resettable(())):
-                self._reset(idle, rng.integers(2**30, size=len(idle)).tolist())
+                self._reset(idle, rng.integers(TRAINING_SEEDS, size=len(idle)).tolist())
                 continue
             with self.found.steps.measure(len(self._envs.ready())):
                 step = self._step(rng)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from marl.devices.context import context, entered
+from marl.devices.context import TRAINING_SEEDS, context, entered
 from marl.envs.batched import BatchedEnv, Observation
 from marl.envs.calling import reset_with
 from marl.envs.specs.spaces import EnvValue
@@ -59,7 +59,7 @@ class _ParallelView(ParallelEnv):
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         else:
-            seed = int(self._rng.integers(2**30))
+            seed = int(self._rng.integers(TRAINING_SEEDS))
         takes_options = "options" in inspect.signature(self._env.reset).parameters
         self._record(reset_with(options if takes_options else None, self._env.reset, np.array([0]), [seed]))
         return self._by_agent(self.agents, {}, {})

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from marl.devices.context import Context, current
+from marl.devices.context import TRAINING_SEEDS, Context, current
 from marl.devices.cuda import as_current
 from marl.envs.adapters.base import close_env
 from marl.envs.hosting.commands import commands_of, kind_of
@@ -102,7 +102,7 @@ class EnvWorker:
         """A new worker for the same env. Its context is a copy, since simulators are told apart by that."""
         seed = self.context.seed
         if self.num_arenas:  # only its launch seeds a game, which would else repeat its episodes
-            seed = int(np.random.default_rng(seed).integers(2**30))
+            seed = int(np.random.default_rng(seed).integers(TRAINING_SEEDS))
         worker = self._worker_options.new_worker(replace(self.context, seed=seed))
         worker.contexts += self.contexts[1:]
         worker.build_s = self.build_s

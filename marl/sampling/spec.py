@@ -8,7 +8,7 @@ import numpy as np
 
 from marl.config.settings import Settings
 from marl.devices.assignment import DeviceAssignment
-from marl.devices.context import Context
+from marl.devices.context import TRAINING_SEEDS, Context
 from marl.devices.plan import Plan
 from marl.recordings.format import Header
 from marl.runs.checkpoint import SavedActor
@@ -48,7 +48,7 @@ class RunnerSpec:
         settings = self.settings
         count = settings.evaluation_envs if evaluation else settings.num_envs_per_env_runner
         entropy = None if settings.seed is None else [settings.seed, index, evaluation, *salt]
-        seed = int(np.random.default_rng(entropy).integers(2**30 - count))
+        seed = int(np.random.default_rng(entropy).integers(TRAINING_SEEDS - count))
         device = assignment.assign("perception", settings.devices.perception)
         render_gpu = assignment.render_gpu(settings.devices.render)
         return [

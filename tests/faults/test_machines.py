@@ -180,6 +180,13 @@ def test_a_url_is_refused_and_makes_no_folder(words):
     assert not os.listdir()
 
 
+def test_a_url_is_refused_as_a_runs_output():
+    assert "s3://bucket/steps is a URL" in marl_says(
+        "train", "cue-matching", "output=s3://bucket/steps", status=2
+    )
+    assert not Path("s3:").exists()
+
+
 def test_a_checkpoint_opens_from_tunes_storage_and_from_a_file_url(tmp_path):
     from ray.tune import Checkpoint
 

@@ -6,6 +6,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.utils.typing import MultiAgentDict
 
 from marl.config.settings import Settings
+from marl.devices.context import TRAINING_SEEDS
 from marl.envs.specs.encoding import ObsBatch, random_team_actions
 from marl.envs.specs.groups import Group
 from marl.envs.specs.rewards import RivalryWatch, TeamRewards
@@ -64,7 +65,7 @@ class StockEnv(MultiAgentEnv):
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[MultiAgentDict, ...]:
         """The first observations, and no infos."""
-        seeds = [int(self._rng.integers(2**30)) if seed is None else seed]
+        seeds = [int(self._rng.integers(TRAINING_SEEDS)) if seed is None else seed]
         self._obs = self.envs.reset(FIRST, seeds)
         self._rewards.begin(FIRST)
         self.agents: list[str] = []
