@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import math
 import os
 import sys
 import threading
@@ -47,6 +48,9 @@ class OvercookedOptions(Section):
     layout: str = setting("cramped_room", "The kitchen.")
     max_steps: kinds.PositiveCount = setting(400, "The length of an episode.")
     random_reset: bool = setting(False, "Starts the cooks anywhere, with random items in hands and pots.")
+    image: bool = setting(
+        False, "Gives the kitchen as an image, for a CNN. Learning is faster from the default, a flat vector."
+    )
 
 
 class _JaxMarlEnv(BatchedEnv):
@@ -149,10 +153,16 @@ class Overcooked(_JaxMarlEnv):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "OvercookedV2")  # an advertisement
             env = overcooked.Overcooked(layout, options.random_reset, options.max_steps)
-        self.observation_space = spaces.Box(0, 255, (env.width, env.height, len(LAYER_SCALES)), np.uint8)
+        shape, self._as_image = (env.width, env.height, len(LAYER_SCALES)), options.image
+        if options.image:
+            self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        else:
+            self.observation_space = spaces.Box(0, max(LARGEST_IN_LAYER.values()), (math.prod(shape),))
         super().__init__(env)
 
     def _view(self, obs: Mapping[str, Tree], state: Tree) -> tuple[Tree, ...]:
+        if not self._as_image:
+            return (self._by_agent(obs).reshape(len(obs), -1).astype(np.float32),)
         # Width first: no kitchen is higher than wide, and a shortest first axis is taken for the channels.
         return (self._by_agent(obs).swapaxes(1, 2).astype(np.uint8) * LAYER_SCALES,)
 
