@@ -88,11 +88,12 @@ def test_smax_trains_and_its_win_rate_is_a_share_of_episodes():
     assert marl.load_policy("run").act({"ally_0": np.zeros(75)}, only_stop) == {"ally_0": STOP}
 
 
-def test_a_soup_pays_20_once_and_the_time_limit_terminates_each_kitchen_by_its_own_clock():
+@pytest.mark.parametrize("image", [False, True])
+def test_a_soup_pays_20_once_and_the_time_limit_terminates_each_kitchen_by_its_own_clock(image):
     onions, plate, serve = "<x>^x" * 3, "<vx^>^" + "." * 20, "xv>vx"
     recipe = ["^v><.x".index(move) for move in onions + plate + serve]
     with entered(Context(num_envs=2)):
-        env = Overcooked(max_steps=len(recipe))
+        env = Overcooked(max_steps=len(recipe), image=image)
     env.reset(np.arange(2), [0, 1])
     steps = []
     for time, action in enumerate(recipe):
@@ -104,9 +105,11 @@ def test_a_soup_pays_20_once_and_the_time_limit_terminates_each_kitchen_by_its_o
     assert not any(step.terminated.any() for step in steps[:-1]) and not steps[-1].truncated.any()
 
     seen = np.stack([step.observation.obs[0, 0] for step in steps])
-    assert seen.shape[1:] == env.observation_space.shape == (5, 4, 26) and image_axes((5, 4, 26)) == (0, 1)
-    assert seen[0, 1, 1, 0] == 255  # the cook itself
-    assert np.unique(seen[:, 2, 0, 20]).tolist() == [13 * left for left in range(20)]  # the pot's timer
+    assert env.observation_space.shape == ((5, 4, 26) if image else (520,))
+    assert all(each in env.observation_space for each in seen)
+    seen, full, tick = (seen, 255, 13) if image else (seen.reshape(-1, 4, 5, 26).swapaxes(1, 2), 1, 1)
+    assert seen[0, 1, 1, 0] == full  # the cook itself
+    assert np.unique(seen[:, 2, 0, 20]).tolist() == [tick * left for left in range(20)]  # the pot's timer
 
 
 def test_no_kitchen_is_higher_than_wide_or_its_layers_would_be_taken_for_its_width(smax):
