@@ -137,13 +137,17 @@ def test_another_users_checkpoint_runs_no_code_until_it_is_named(monkeypatch, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "settings"),
-    [("mappo", {}), ("qmix", {"training_intensity": 16, "train_batch_size_per_learner": 64, "lr": 5e-3})],
+    ("algorithm", "settings", "steps"),
+    [
+        ("mappo", {"min_critic_width": 0}, 1536),
+        ("mappo", {}, 2560),  # the wider critic starts more slowly here
+        ("qmix", {"training_intensity": 16, "train_batch_size_per_learner": 64, "lr": 5e-3}, 1536),
+    ],
 )
-def test_fine_tuning_teaches_a_blind_model_to_see(algorithm, settings):
+def test_fine_tuning_teaches_a_blind_model_to_see(algorithm, settings, steps):
     tuned = {"model": "cameras:blind", "fine_tune": [2], "lr": 0.01}
     with spots(algorithm, tuned, normalize_observations=False, frame_stack=2, **settings) as trainer:
-        learn(trainer, 4, 1536)
+        learn(trainer, 4, steps)
         trainer.save_to_path("saved")
         state = trainer.get_state()["learner_group"]["learner"]
         with pytest.raises(WeightsError, match="is being fine-tuned"):
