@@ -48,9 +48,7 @@ class OvercookedOptions(Section):
     layout: str = setting("cramped_room", "The kitchen.")
     max_steps: kinds.PositiveCount = setting(400, "The length of an episode.")
     random_reset: bool = setting(False, "Starts the cooks anywhere, with random items in hands and pots.")
-    image: bool = setting(
-        False, "Gives the kitchen as an image, for a CNN. Learning is faster from the default, a flat vector."
-    )
+    image: bool = setting(True, "Gives the kitchen as an image, for a CNN. If false, it is a flat vector.")
 
 
 class _JaxMarlEnv(BatchedEnv):
