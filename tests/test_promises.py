@@ -152,7 +152,9 @@ def test_a_stored_critic_keeps_its_width_in_todays_config_and_goes_on_learning(m
     settings = {key: value for key, value in (COMMON | RUNS["images"]).items() if key != "stop"}
     saved = Checkpoint(STORED / "images")
     with built(config_for(**settings)) as today:
-        assert critic_head(today.get_state()).shape == (1, 128)
+        wide = critic_head(today.get_state())
+        assert wide.shape == (1, 128)
+        today.save_to_path("wide")
         for _ in range(2):  # also from the checkpoint that today's config then saves
             today.restore_from_path(saved)
             stored = critic_head(saved.read("training"))
@@ -160,6 +162,8 @@ def test_a_stored_critic_keeps_its_width_in_todays_config_and_goes_on_learning(m
             today.train()
             assert not np.array_equal(critic_head(today.get_state()), stored)
             saved = Checkpoint(today.save_to_path())
+        today.restore_from_path("wide")
+        assert np.array_equal(critic_head(today.get_state()), wide)
 
 
 def test_a_stored_sweeps_loggers_become_its_trials_own(monkeypatch):

@@ -143,10 +143,11 @@ class PPOObjective(Objective):
         return loss, masked_mean(entropies, acting)
 
     def load(self, actor: Policy, weights: Mapping[str, np.ndarray]) -> None:
-        """Loads the critic at the width at which it was saved, which for an older one is the actor's."""
-        own = self.critic.state_dict(prefix="objective.critic.")
-        if any(name in weights and weights[name].shape != each.shape for name, each in own.items()):
-            self.critic = self._new_critic(actor, 0).to(self.value_mean.device)
+        """Loads the critic at the width at which it was saved, which before format 8 was the actor's."""
+        for min_width in (self.settings.min_critic_width, 0):
+            own = self.critic.state_dict(prefix="objective.critic.")
+            if any(name in weights and weights[name].shape != each.shape for name, each in own.items()):
+                self.critic = self._new_critic(actor, min_width).to(self.value_mean.device)
         super().load(actor, weights)
 
     def _new_critic(self, actor: Policy, min_width: int) -> SharedNetwork | SeparateNetworks:
