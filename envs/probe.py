@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl.devices.context import TRAINING_SEEDS
 from marl.envs.adapters.base import Adapter
 from marl.envs.adapters.results import Outcome
 from marl.envs.checker import Timing
@@ -138,7 +137,7 @@ class _Player:
 
     def _seed_globals(self) -> None:
         """Reseeds the global generators, so that merely using them does not count as a conflict."""
-        seed_globals(int(self._rng.integers(TRAINING_SEEDS)))
+        seed_globals(int(self._rng.integers(2**30)))
 
     def _note(self, outcome: Outcome) -> None:
         self._outcome, self.is_over = outcome, outcome.terminated or outcome.truncated
