@@ -153,14 +153,13 @@ class Encoder(nn.Module):
         return obs.gather(-1, self.columns.expand(*obs.shape[:-1], -1))
 
     def _each_picture(self, obs: Tensor, pixels: Tensor) -> list[tuple[ImageEncoder, Tensor, Tensor]]:
-        return [
-            (
-                cnn,
-                cnn.slots,
-                (obs if picture.is_grid else pixels)[..., cnn.slots, picture.span].flatten(0, -2),
-            )
-            for cnn, picture in zip(self.cnns, self._pictures, strict=True)
-        ]
+        found = []
+        for cnn, (picture, slots) in zip(self.cnns, self._pictures.items(), strict=True):
+            columns = (obs if picture.is_grid else pixels)[..., picture.span]
+            if len(slots) < len(self.layouts):  # choosing copies the pictures, which takes long
+                columns = columns.index_select(-2, cnn.slots)
+            found.append((cnn, cnn.slots, columns.flatten(0, -2)))
+        return found
 
 
 class UserEncoder(nn.Module):

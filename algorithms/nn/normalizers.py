@@ -116,6 +116,10 @@ class InputNormalizer(Normalizer):
         return self.active and self.is_robust and not self._is_image
 
     def forward(self, values: Tensor) -> Tensor:
+        if self._is_image:
+            # One dtype, and statistics as long as a row of pixels, let the CPU use its vector instructions.
+            mean, scale = (each.repeat(values.shape[-2], 1) for each in (self.mean, self.scale))
+            return values.to(mean.dtype, copy=True).sub_(mean).mul_(scale).clamp_(-self.limit, self.limit)
         if not self.squeezes:
             return super().forward(values)
         scaled = (values - self.mean).mul_(self.scale)

@@ -228,7 +228,8 @@ def _resized(rows: np.ndarray, leaf: Layout) -> np.ndarray:
             some = slice(start, start + MOST_CHANNELS)
             part = np.ascontiguousarray(image[..., some])
             # Averaging would turn an infinite depth into a NaN.
-            method = cv2.INTER_AREA if np.isfinite(part).all() else cv2.INTER_NEAREST
+            is_finite = part.dtype.kind != "f" or np.isfinite(part).all()
+            method = cv2.INTER_AREA if is_finite else cv2.INTER_NEAREST
             small[..., some] = cv2.resize(part, size[::-1], interpolation=method).reshape(*size, -1)
     result = result.reshape(len(rows), *size, *images.shape[3:])
     return np.moveaxis(result, [1, 2], axes).reshape(len(rows), -1)
