@@ -79,12 +79,15 @@ def test_a_stored_run_resumes_to_the_same_weights_and_moments(run):
         assert np.linalg.norm(now - then) <= 0.005 * np.linalg.norm(then), kind
 
 
-@pytest.mark.parametrize("name", ["rules", "masac", "ppo", "mappo"])
+@pytest.mark.parametrize(
+    "name",
+    ["b75ac04/rules", "b75ac04/masac", "b75ac04/ppo", "b75ac04/mappo", "4976738/qmix", "4976738/images"],
+)
 def test_a_stored_config_repeats_its_run(name):
-    run = ROOT / "tests/stored/b75ac04" / name
+    run = ROOT / "tests/stored" / name
     marl_says("train", run / "config.yaml", "--out", "again")
     then, now = (Checkpoint(each).read("policy")["default_policy"] for each in (run, "again"))
-    now = {former_name(key): array for key, array in now.items()}
+    now |= {former_name(key): array for key, array in now.items()}
     for key in then:
         np.testing.assert_allclose(now[key], then[key], atol=1e-3, err_msg=key)
 
@@ -116,11 +119,12 @@ def test_the_values_that_a_stored_run_chose_by_rule_are_written_down():
     assert sizes == [128, 256, 512] and scheduled(settings.tau, 8000) == pytest.approx(0.1 / 3, rel=0.01)
 
 
-def test_a_sweep_of_the_last_release_keeps_its_defaults_and_a_new_one_gets_todays():
-    shutil.copytree(ROOT / "tests/stored/b75ac04/sweep", "old", symlinks=True)
+@pytest.mark.parametrize(("release", "former"), [("b75ac04", (0, False)), ("4976738", (0.05, True))])
+def test_a_stored_sweep_keeps_its_defaults_and_a_new_one_gets_todays(release, former):
+    shutil.copytree(ROOT / "tests/stored" / release / "sweep", "old", symlinks=True)
     old = SweepFolder.open(Path("old"))
     then, now = (each.experiment_of({}).settings for each in (old, SweepFolder(Path("new"), old.experiment)))
-    assert (then.advantage_floor, then.robust_normalization, then.layer_norm) == (0, False, True)
+    assert (then.advantage_floor, then.robust_normalization, then.layer_norm) == (*former, True)
     assert (now.advantage_floor, now.robust_normalization) == (0.15, True)
     assert (then.min_critic_width, now.min_critic_width) == (0, 128)
 

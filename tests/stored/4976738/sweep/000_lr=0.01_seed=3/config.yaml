@@ -1,0 +1,120 @@
+algorithm: ppo
+env: stored_runs:Cues
+env_config: {picture: float32}
+env_vars: {}
+env_python: null
+groups: null
+team_reward: mean
+allow_competition: false
+fixed_groups: {}
+self_play: null
+curriculum: null
+check_curriculum: true
+max_episode_steps: null
+env_time_limit: null
+max_agents: null
+max_observed_rows: 32
+observed_state: null
+perception: null
+resize_images: null
+frame_stack: 1
+conv_grids: null
+seed: 3
+input: []
+input_updates: null
+output: null
+num_env_runners: 0
+num_envs_per_env_runner: 2
+num_cpus_per_env_runner: 1
+num_gpus_per_env_runner: 0
+sampling: lockstep
+env_stepping: null
+env_shard_size: null
+start_one_at_a_time: false
+step_timeout_s: 600
+start_timeout_s: 900
+max_restarts: 6
+runner_memory_limit_mb: null
+limit_gpu_memory: false
+perception_sharing: runner
+pin_factories: true
+accept_vision: []
+num_learners: 0
+num_cpus_per_learner: 0
+num_gpus_per_learner: 0
+num_cpus_for_main_process: 0
+devices: {perception: auto, policy: cpu, runners: null, render: null, deterministic: false}
+simulated_gpus: 0
+local: false
+address: null
+ship_files: []
+model_config:
+  fcnet_hiddens: [8]
+  fcnet_activation: tanh
+  conv_filters:
+  - [4, 2, 2]
+  attention_dim: 0
+  feedback: null
+  encoder: null
+  encoder_config: {}
+recurrent: false
+share_weights: true
+communication: null
+normalize_observations: true
+robust_normalization: true
+normalize_rewards: true
+layer_norm: true
+sequence_length: null
+gamma: 0.5
+lr: 0.01
+grad_clip: 10
+auxiliary_loss_coeff: 0.1
+extra_loss: null
+compile_update: auto
+rollout_fragment_length: null
+max_weights_lag: null
+min_sample_timesteps_per_iteration: 128
+min_time_s_per_iteration: null
+metrics_num_episodes_for_smoothing: 100
+evaluation_interval: null
+evaluation_duration: 10
+evaluation_duration_unit: episodes
+evaluation_num_env_runners: 0
+evaluation_config:
+  env_config: {}
+  max_episode_steps: null
+  explore: null
+  num_envs_per_env_runner: null
+  num_cpus_per_env_runner: null
+  num_gpus_per_env_runner: null
+individual_rewards: false
+train_batch_size_per_learner: 128
+fill_train_batch: false
+minibatch_size: 64
+num_epochs: 4
+lambda_: 0.9
+clip_param: 0.2
+entropy_coeff: null
+advantage_floor: 0.05
+vf_loss_coeff: 1.0
+teacher_share: null
+normalize_values: true
+clip_value_loss: false
+critic_warmup: 4000
+cloning_coeff:
+- [0, 0.5]
+- [50000, 0.0]
+checkpoint_every_s: 300
+keep_checkpoints: 3
+best_by: null
+stop: {env_steps: 128, seconds: null}
+final_evaluation_episodes: 0
+video_every_env_steps: null
+start_from: null
+pretrain: null
+callbacks: []
+learner_class: null
+script_only: []
+loggers: {}
+sweep: null
+import_folders: [/nonexistent]
