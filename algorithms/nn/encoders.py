@@ -76,7 +76,9 @@ class ImageEncoder(nn.Module):
 
     def update_normalizers(self, pixels: Tensor, counted: Tensor) -> None:
         """Updates the channels' statistics from a few of the pictures."""
-        every = math.ceil(len(pixels) / SAMPLED_IMAGES) | 1  # odd, so that both of two agents are sampled
+        every = math.ceil(len(pixels) / SAMPLED_IMAGES) | 1
+        while math.gcd(every, len(self.slots)) > 1:  # the agents' pictures alternate, and all must be sampled
+            every += 2
         self.normalizer.update(self._channels_last(pixels[::every]), counted[::every, None, None, None])
 
     def _channels_last(self, pixels: Tensor) -> Tensor:

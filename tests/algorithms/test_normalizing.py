@@ -77,6 +77,16 @@ def test_a_rare_alarm_is_learned_from():
         learn(trained, 1, steps=60_000)  # random play gets 0
 
 
+@pytest.mark.parametrize(("agents", "rows"), [(2, 128), (3, 144), (3, 1040), (4, 128), (5, 48), (6, 40)])
+def test_every_agents_camera_counts_in_the_statistics_of_images(agents, rows):
+    for bright in range(agents):
+        encoder = Encoder([{"image": [4, 4, 1]}] * agents, 8, QSettings().architecture())
+        pixels = torch.zeros(rows, agents, 16, dtype=torch.uint8)
+        pixels[:, bright] = 240
+        encoder.update_normalizers(torch.zeros(rows, agents, 0), pixels, torch.ones(rows, agents).bool())
+        assert encoder.cnns[0].normalizer.mean.item() == pytest.approx(240 / agents, rel=0.3)
+
+
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_cnn_whose_output_has_drifted_below_zero_still_tells_images_apart(is_old):
     torch.manual_seed(0)
