@@ -142,7 +142,8 @@ def explained_variance(value: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     left, whole = (
         masked_mean((each - masked_mean(each, mask)).square(), mask) for each in (target - value, target)
     )
-    return (1 - left / whole).where(whole > 0, 0)
+    rounding = (1e-6 * masked_mean(target, mask)).square()
+    return (1 - left / whole).where(whole > rounding, 0)
 
 
 def expected_cost(scores: Tensor, costs: Tensor, mask: Tensor) -> Tensor:

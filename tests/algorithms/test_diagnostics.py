@@ -40,6 +40,11 @@ def test_the_explained_variance_on_paper(value, target, expected):
     assert explained_variance(value, target, torch.tensor([True, True, False])) == expected
 
 
+@pytest.mark.parametrize("rows", [7, 1000, 3200, 6400])
+def test_equal_returns_whose_mean_is_rounded_have_no_explained_variance(rows):
+    assert explained_variance(torch.rand(rows), torch.full([rows], 0.1), torch.ones(rows).bool()) == 0
+
+
 def test_a_round_counts_every_action_once_and_no_skipped_update():
     module = nn.ParameterDict({"a": torch.zeros(()), "b": torch.zeros(())})
     optimizer = ModuleOptimizer(module, [ParameterGroup([module.b])], PPOSettings(grad_clip=1), 1e-8)
