@@ -20,6 +20,7 @@ num_steps_sampled_before_learning_starts: 2048
 target_network_update_freq: 12800  # 200 episodes
 # marl's additions are off.
 mixer_skip: false
+temperature: 0
 td_lambda: 0
 correct_traces: false
 advantage_learning: 0
