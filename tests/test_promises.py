@@ -18,6 +18,7 @@ from marl.algorithms.nn.mixers import MonotonicMixer
 from marl.algorithms.nn.weights import load_weights
 from marl.cli import app
 from marl.config import files
+from marl.config.algorithm_settings import QMIXSettings
 from marl.config.experiment import check_experiment, load_experiment
 from marl.config.layers import presets
 from marl.config.migrations import upgrade_settings, upgrade_trial
@@ -131,10 +132,19 @@ def test_a_stored_sweep_keeps_its_defaults_and_a_new_one_gets_todays(release, fo
 
 @pytest.mark.parametrize(("sweep_format", "advantage_learning"), [(2, 0), (3, 0.8), (4, 0.8)])
 def test_a_stored_sweep_of_qmix_keeps_its_mixer_and_its_advantage_learning(sweep_format, advantage_learning):
-    values = upgrade_trial({}, "qmix", sweep_format)
+    values = upgrade_trial({}, QMIXSettings, sweep_format)
     assert values["advantage_learning"] == advantage_learning
     assert values["advantage_clip"] is None and values["mixer_skip"] is False
-    assert upgrade_trial({}, "qmix", 5) == {}
+    assert upgrade_trial({}, QMIXSettings, 5) == {}
+
+
+def test_a_stored_sweep_of_a_users_algorithm_gets_its_familys_former_defaults_unless_it_has_its_own():
+    class Own(QMIXSettings):
+        advantage_learning: float = 0.5
+
+    expected = upgrade_trial({}, QMIXSettings, 4)
+    assert expected.pop("advantage_learning") == 0.8 and expected["mixer_skip"] is False
+    assert upgrade_trial({}, Own, 4) == expected
 
 
 def test_a_stored_mixer_gains_no_skip_connection_in_todays_network():
@@ -168,6 +178,22 @@ def test_a_stored_critic_keeps_its_width_in_todays_config_and_goes_on_learning(m
             saved = Checkpoint(today.save_to_path())
         today.restore_from_path("wide")
         assert np.array_equal(critic_head(today.get_state()), wide)
+
+
+@pytest.mark.parametrize(("saved_width", "share_weights"), [(0, True), (12, True), (12, False), (200, True)])
+def test_start_from_takes_a_critic_of_any_width(saved_width, share_weights, monkeypatch):
+    monkeypatch.setattr("marl.algorithms.objectives.ppo.FEW_INPUTS", 0)
+    settings = {"model_config": {"fcnet_hiddens": [16, 8]}, "share_weights": share_weights}
+
+    def critic(algorithm):
+        weights = algorithm.get_state()["learner_group"]["learner"]["rl_module"]["default_policy"]
+        return {name: each for name, each in weights.items() if name.startswith("objective.critic.")}
+
+    with built(config_for("mappo", min_critic_width=saved_width, **settings)) as earlier:
+        path, expected = earlier.save_to_path(), critic(earlier)
+    with built(config_for("mappo", seed=1, **settings)) as later:
+        later.start_from(path)
+        np.testing.assert_equal(critic(later), expected)
 
 
 def test_a_stored_sweeps_loggers_become_its_trials_own(monkeypatch):

@@ -1,5 +1,6 @@
 """The update of PPO (Schulman et al. 2017), and so of MAPPO (Yu et al. 2022), which differs in the critic."""
 
+import re
 from collections.abc import Mapping
 from operator import itemgetter
 
@@ -34,6 +35,7 @@ from marl.sampling.acting import Policy
 from marl.sampling.batch import Batch, map_columns
 
 MAX_IMPORTANCE_WEIGHT = 2.0
+HIDDEN_BIAS = re.compile(r"objective\.critic\.(members\.\d+\.)?(first|rest\.\d+)\.bias")
 
 
 class PPOObjective(Objective):
@@ -143,11 +145,11 @@ class PPOObjective(Objective):
         return loss, masked_mean(entropies, acting)
 
     def load(self, actor: Policy, weights: Mapping[str, np.ndarray]) -> None:
-        """Loads the critic at the width at which it was saved, which before format 8 was the actor's."""
-        for min_width in (self.settings.min_critic_width, 0):
-            own = self.critic.state_dict(prefix="objective.critic.")
-            if any(name in weights and weights[name].shape != each.shape for name, each in own.items()):
-                self.critic = self._new_critic(actor, min_width).to(self.value_mean.device)
+        """Loads the critic at the width at which it was saved, whatever `min_critic_width` is now."""
+        own = self.critic.state_dict(prefix="objective.critic.")
+        if any(name in weights and weights[name].shape != each.shape for name, each in own.items()):
+            widths = [len(weights[name]) for name in own.keys() & weights.keys() if HIDDEN_BIAS.match(name)]
+            self.critic = self._new_critic(actor, min(widths, default=0)).to(self.value_mean.device)
         super().load(actor, weights)
 
     def _new_critic(self, actor: Policy, min_width: int) -> SharedNetwork | SeparateNetworks:

@@ -258,7 +258,9 @@ class QMIXSettings(QSettings):
         32, "The width of the `qmix` mixer, and of its encoding of any state images."
     )
     mixer_skip: bool = setting(
-        True, "Gives the `qmix` mixer a skip connection, which adds the sum of the agents' values."
+        True,
+        "Gives the `qmix` mixer a skip connection, which adds the sum of the agents' values. Loaded weights "
+        "keep their own setting.",
     )
 
     @classmethod
@@ -318,7 +320,8 @@ class PPOSettings(_OwnRewards):
     min_critic_width: kinds.Count = setting(
         128,
         "The critic's layers are those of `fcnet_hiddens`, but at least this wide if it reads more than "
-        f"{FEW_INPUTS} numbers or a `Sequence`, counting the observation and any state. 0 is off.",
+        f"{FEW_INPUTS} numbers or a `Sequence`, counting the observation and any state. 0 is off. A loaded "
+        "critic keeps its own width.",
     )
     vf_loss_coeff: kinds.Amount = setting(1.0, "The weight of the critic's loss.")
     teacher_share: kinds.ChanceSchedule | None = setting(

@@ -61,10 +61,8 @@ def _check(name: str, documents: Sequence[Document], overrides: Sequence[Overrid
         places |= layers.with_counterparts(dict.fromkeys(keys_of(change), place))
     algorithm, folders = algorithm_of(*stack, *changes), _import_folders([*stack, *changes])
     with layers.naming_places(places):
-        kind = SETTINGS.get(algorithm, Settings)
-        if ":" in algorithm:
-            with _refusing("algorithm"):
-                kind = find_algorithm(algorithm, folders).config_class.settings_class
+        with _refusing("algorithm"):
+            kind = settings_class_of(algorithm, folders)
         given, problems = layers.merge(stack, changes, kind)
         secrets.note(given := revealed(given))
         settings, run = _sections(dict(given), algorithm, kind, problems)
@@ -78,6 +76,13 @@ def _check(name: str, documents: Sequence[Document], overrides: Sequence[Overrid
         if run.pretrain is None:
             return experiment
         return replace(experiment, pretraining=_first_stage(experiment, run.pretrain))
+
+
+def settings_class_of(algorithm: str, folders: Sequence[str]) -> type[Settings]:
+    """The class of an algorithm's settings. A user's algorithm is imported, from `folders` if need be."""
+    if ":" in algorithm:
+        return find_algorithm(algorithm, folders).config_class.settings_class
+    return SETTINGS.get(algorithm, Settings)
 
 
 def _import_folders(stack: Sequence[Values]) -> list[str]:

@@ -210,9 +210,16 @@ def _without_sweep_loggers(values: Values) -> Values:
     return values | {"sweep": {key: value for key, value in sweep.items() if key != "loggers"}}
 
 
-def upgrade_trial(values: Values, algorithm: str, first_format: int) -> Values:
-    """A sweep's experiment with the defaults of its first release, so that new trials match old ones."""
-    return _with_former_defaults(values, algorithm, SWEEP_TO_CHECKPOINT_FORMAT[first_format], None)
+def upgrade_trial(values: Values, kind: type[Settings], first_format: int) -> Values:
+    """A sweep's experiment with the defaults of its first release, so that new trials match old ones.
+
+    A user's `kind` of settings gets those of the built-in one that it extends, unless it has its own.
+    """
+    family = next((name for base in kind.__mro__ for name, each in SETTINGS.items() if each is base), "")
+    upgraded = _with_former_defaults(values, family, SWEEP_TO_CHECKPOINT_FORMAT[first_format], None)
+    usual, own = SETTINGS.get(family, Settings).fields(), kind.fields()
+    is_own = {key for key in usual.keys() - values.keys() if own[key].default != usual[key].default}
+    return {key: value for key, value in upgraded.items() if key not in is_own}
 
 
 # ---- Checkpoint manifests

@@ -28,7 +28,10 @@ FOR_INPUT = (
     "cloning_coeff",
     "critic_warmup",
 )
-IMAGE_LAYER_NORM = "With `layer_norm`, the output of the CNN for images and grids has LayerNorm too."
+IMAGE_LAYER_NORM = (
+    "With `layer_norm`, the output of the CNN for images and grids has LayerNorm too. Loaded weights keep "
+    "their own setting."
+)
 NULL_IS_DEFAULT = {"advantage_learning", "epsilon", "gamma", "n_step", "train_batch_size_per_learner"}
 
 

@@ -10,7 +10,7 @@ from marl.config.experiment import Experiment, check_experiment
 from marl.config.layers import parse_override
 from marl.errors import ConfigError
 from marl.runs.changes import Changes, changes_between, describe
-from marl.runs.checkpoint import UNSAVED, Checkpoint, plain
+from marl.runs.checkpoint import KEPT_BY_WEIGHTS, UNSAVED, Checkpoint, plain
 from marl.runs.folder import RunFolder, enter_working_folder, read_config, read_marker
 from marl.schema.secret_store import hidden, revealed
 from marl.schema.section import Values, keys_of
@@ -44,6 +44,8 @@ class Resumption:
         enter_working_folder(read_marker(folder.path))
         _check_script_parts(values.pop("script_only", []), overrides)
         experiment = recorded = check_experiment(folder.path.name, values, overrides, places)
+        if saved:
+            _check_kept_by_weights(saved.manifest["settings"], recorded.to_json())
         launched = saved.with_own_opponents(values) if saved else values
         if local:
             overrides = [*overrides, "local=true"]
@@ -106,6 +108,16 @@ class Resumption:
         # Compared as JSON, with the same placeholder for the same secret.
         old, new = (json.loads(json.dumps(hidden(revealed(plain(each), needed=False)))) for each in sides)
         return {key: each for key, each in changes_between(old, new).items() if "old" in each or key in given}
+
+
+def _check_kept_by_weights(trained: Values, now: Values) -> None:
+    """Refuses a change that the saved weights would undo."""
+    for key in KEPT_BY_WEIGHTS:
+        if key in trained and key in now and trained[key] != now[key]:
+            raise ConfigError(
+                f"{key} cannot change on a resume, since the saved weights were trained with "
+                f"{key}={json.dumps(trained[key])}. Keep that value, or train a new run."
+            )
 
 
 def _check_script_parts(parts: list[str], overrides: Sequence[str]) -> None:

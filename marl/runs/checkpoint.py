@@ -35,7 +35,9 @@ FORMAT = 8
 MANIFEST = "checkpoint.json"
 SHIPPED = Path(marl.configs.__file__).parent / "policies"  # by preset
 # The keys of a network on which no actor depends.
-LEARNER_ONLY = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder", "min_critic_width")
+LEARNER_ONLY = ("mixing_embed_dim", "other_mixer", "normalize_values", "critic_encoder")
+# The settings in which loaded weights keep the value that they were trained with.
+KEPT_BY_WEIGHTS = ("layer_norm", "image_layer_norm", "robust_normalization", "mixer_skip", "min_critic_width")
 UNSAVED = "__unsaved__"  # stands in for a value that JSON cannot hold
 
 
@@ -252,10 +254,8 @@ class Checkpoint:
         saved, network = replaced([self.manifest["network"], plain(architecture)], lambda *_: MASK)
         if network["encoder"] and saved["encoder"]:  # code may move; its weights must still fit
             del network["encoder"]
-        for key in ("layer_norm", "image_layer_norm", "robust_normalization", "mixer_skip"):
-            network.pop(key, None)  # saved weights record their own
-        if "min_critic_width" not in saved:  # a critic from before format 8 keeps its width
-            network.pop("min_critic_width", None)
+        for key in KEPT_BY_WEIGHTS:
+            network.pop(key, None)
         if not network["fcnet_activation"] and saved["fcnet_activation"] == _usual_activation(self.manifest):
             del network["fcnet_activation"]
         return [key for key in network if saved.get(key) != network[key]]

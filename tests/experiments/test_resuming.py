@@ -75,6 +75,15 @@ def test_an_edit_of_the_file_itself_counts_too():
     assert best() == 200
 
 
+@pytest.mark.parametrize("change", ["layer_norm=false", "robust_normalization=false", "min_critic_width=0"])
+def test_a_change_that_the_saved_weights_would_undo_is_refused(change):
+    train()
+    before = Path("run/config.yaml").read_text()
+    said = marl_says("resume", "run", "stop.env_steps=200", change, status=2)
+    assert f"{change.split('=')[0]} cannot change on a resume" in said
+    assert Path("run/config.yaml").read_text() == before
+
+
 def test_a_change_in_the_first_stage_is_recorded():
     train("pretrain.stop.env_steps=100")
     for name in ("checkpoints", "logs"):

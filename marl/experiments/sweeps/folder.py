@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from marl.config import files
-from marl.config.experiment import Experiment, check_experiment
+from marl.config.experiment import Experiment, check_experiment, settings_class_of
 from marl.config.layers import algorithm_of, nested
 from marl.config.migrations import first_sweep_format, upgrade_sweep, upgrade_trial
 from marl.config.run_settings import Sweep
@@ -85,10 +85,11 @@ class SweepFolder:
     def experiment_of(self, changes: Values) -> Experiment:
         """The checked experiment of the trial with these changes."""
         values = self.experiment.given | {"sweep": None}
-        values = upgrade_trial(values, algorithm_of(values, changes), self._first_format)
         # The algorithm first, since a change of it drops settings.
         ordered = sorted(changes.items(), key=lambda change: change[0] != "algorithm")
         try:
+            kind = settings_class_of(algorithm_of(values, changes), self.experiment.run.import_folders)
+            values = upgrade_trial(values, kind, self._first_format)
             return check_experiment(self.experiment.name, values, [nested(*change) for change in ordered])
         except ConfigError as error:
             named = [".".join(keys) for keys in getattr(error, "problems", {}).values()]
