@@ -19,7 +19,6 @@ num_steps_sampled_before_learning_starts: 1000
 evaluation_config: {explore: false}
 # marl's additions are off.
 n_step: 1
-actor_lr_scale: 1
 center_values: false
 weight_averaging: 0
 layer_norm: false

@@ -18,7 +18,7 @@ from marl.algorithms.nn.mixers import MonotonicMixer
 from marl.algorithms.nn.weights import load_weights
 from marl.cli import app
 from marl.config import files
-from marl.config.algorithm_settings import QMIXSettings, SACSettings
+from marl.config.algorithm_settings import QMIXSettings
 from marl.config.experiment import check_experiment, load_experiment
 from marl.config.layers import presets
 from marl.config.migrations import upgrade_settings, upgrade_trial
@@ -135,7 +135,7 @@ def test_a_stored_sweep_of_qmix_keeps_its_mixer_and_its_advantage_learning(sweep
     values = upgrade_trial({}, QMIXSettings, sweep_format)
     assert values["advantage_learning"] == advantage_learning
     assert values["advantage_clip"] is None and values["mixer_skip"] is False
-    assert upgrade_trial({}, QMIXSettings, 6) == {}
+    assert upgrade_trial({}, QMIXSettings, 5) == {}
 
 
 def test_a_stored_sweep_of_a_users_algorithm_gets_its_familys_former_defaults_unless_it_has_its_own():
@@ -145,11 +145,6 @@ def test_a_stored_sweep_of_a_users_algorithm_gets_its_familys_former_defaults_un
     expected = upgrade_trial({}, QMIXSettings, 4)
     assert expected.pop("advantage_learning") == 0.8 and expected["mixer_skip"] is False
     assert upgrade_trial({}, Own, 4) == expected
-
-
-def test_a_stored_run_or_sweep_of_masac_keeps_its_actors_learning_rate():
-    assert load_experiment(str(ROOT / "tests/stored/4976738/masac/config.yaml")).settings.actor_lr_scale == 1
-    assert upgrade_trial({}, SACSettings, 5) == {"actor_lr_scale": 1}
 
 
 def test_a_stored_mixer_gains_no_skip_connection_in_todays_network():

@@ -163,12 +163,8 @@ class SACObjective(ReplayObjective):
         return excess
 
     def parameter_groups(self, actor: Actor) -> list[ParameterGroup]:
-        lr, actor_scale = self.settings.alpha_lr, self.settings.actor_lr_scale
-        groups = [ParameterGroup([self.log_alpha], lr, lr_scale=ALPHA_LR_SCALE if lr is None else 1)]
-        # An actor that keeps up with the early critics settles on the first gait that they favour.
-        if self._has_values and actor_scale != 1:
-            groups.append(ParameterGroup(actor.parameters(), lr_scale=actor_scale))
-        return groups
+        lr = self.settings.alpha_lr
+        return [ParameterGroup([self.log_alpha], lr, lr_scale=ALPHA_LR_SCALE if lr is None else 1)]
 
     def complete(self, rows: Batch[np.ndarray], rng: np.random.Generator) -> Batch[np.ndarray]:
         """Adds the loss's noise, from the learner's own generator, so that a seed repeats on any device."""

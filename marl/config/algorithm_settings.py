@@ -419,9 +419,6 @@ class SACSettings(ReplaySettings):
     alpha_lr: kinds.Schedule | None = setting(
         None, f"The temperatures' learning rate, or a schedule. Default: {ALPHA_LR_SCALE} times `lr`."
     )
-    actor_lr_scale: kinds.PositiveAmount = setting(
-        0.2, "A factor on `lr` for the actor of a group that has continuous actions."
-    )
     choice_critic: Literal["first", "min"] = setting(
         "first",
         "What the actor's discrete actions learn from: the `first` critic, or the `min` of both, which "

@@ -66,7 +66,6 @@ FORMER_DEFAULTS: dict[int, Values] = {
         "advantage_floor": 0.05,
         "min_critic_width": 0,
     },
-    8: {"actor_lr_scale": 1.0},
 }
 # A config.yaml records no format, so it is dated by the keys that each format introduced.
 FIRST_KEYS = {6: "robust_normalization", 3: "layer_norm", 2: "conv_grids"}
@@ -112,7 +111,7 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
     former: Values = {}
     for last in sorted(FORMER_DEFAULTS, reverse=True):  # of two former values, the earlier one applies
         former |= FORMER_DEFAULTS[last] if last >= version else {}
-    if version == 6 and algorithm in ("qmix", "vdn", "dqn"):  # later formats are dated as 6
+    if version == 6 and algorithm in ("qmix", "vdn", "dqn"):  # format 7 is dated as 6
         former |= {"train_batch_size_per_learner": 128}
     if version <= 2:
         is_ppo = algorithm in ("ppo", "mappo")
@@ -121,7 +120,7 @@ def _with_former_defaults(stored: Values, algorithm: str, version: int, run: Pat
         known = set(SETTINGS[algorithm].fields())
     else:  # a user's algorithm, whose family shows in its keys
         families = [kind.fields() for kind in SETTINGS.values()]
-        added = {key for last in (5, 7, 8) for key in FORMER_DEFAULTS[last]} - {"advantage_learning", "n_step"}
+        added = {*FORMER_DEFAULTS[5], *FORMER_DEFAULTS[7]} - {"advantage_learning", "n_step"}
         no_sign = {*added, *FOR_INPUT, *Settings.fields()}  # added since, or in every family
         fitting = [keys for keys in families if keys.keys() - no_sign <= stored.keys()]
         known = added & {key for keys in fitting for key in keys}
@@ -180,7 +179,7 @@ def _held_epsilon(used: float, env_steps: int) -> list[list[float]]:
 
 # ---- Sweeps
 
-SWEEP_TO_CHECKPOINT_FORMAT = {1: 1, 2: 2, 3: 3, 4: 6, 5: 8, 6: 9}
+SWEEP_TO_CHECKPOINT_FORMAT = {1: 1, 2: 2, 3: 3, 4: 6, 5: 8}
 # Options of Tune's logger callbacks, which `sweep.loggers` built, that `loggers` does not have.
 TUNE_LOGGER_OPTIONS = {
     *("api_key", "api_key_file", "excludes", "log_config", "save_checkpoints", "upload_checkpoints"),

@@ -259,23 +259,6 @@ def test_the_temperatures_first_value_and_learning_rate(alpha_lr, rate):
     assert objective._alpha().tolist() == pytest.approx([4 * math.exp(-rate), 6 * math.exp(-rate)])
 
 
-@pytest.mark.parametrize(
-    ("space", "settings", "rate"),
-    [
-        (spaces.Box(-1, 1, (1,)), {}, 0.02),
-        (spaces.Box(-1, 1, (1,)), {"actor_lr_scale": 1}, 0.1),
-        (spaces.Discrete(2), {}, 0.1),
-    ],
-)
-def test_an_actor_of_continuous_actions_learns_more_slowly_than_its_critics(space, settings, rate):
-    actor, objective, _ = sac(space, [0.0, 0], [], [], lr=0.1, **settings)
-    both = torch.nn.ModuleList([actor, objective])
-    optimizer = ModuleOptimizer(both, objective.parameter_groups(actor), objective.settings, 1e-8)
-    optimizer.begin_round(0)
-    optimizer.step(actor.network.head.bias.sum() + objective.critic.biases[-1].sum())
-    assert actor.network.head.bias.tolist() == pytest.approx([-rate, -rate])
-
-
 def test_the_temperature_loss_on_paper():
     # Within the bounds; beyond one and pushed further; beyond one and pulled back.
     assert temperature_loss(torch.tensor([-2.0, -9, -9]), torch.tensor([3.0, 99, -1])) == -6 + 9

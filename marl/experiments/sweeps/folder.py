@@ -21,7 +21,7 @@ from marl.schema.secrets import PLACEHOLDER
 from marl.schema.section import Values
 
 FILE, EXPERIMENT = "sweep.json", "experiment.yaml"
-FORMAT = 6
+FORMAT = 5
 Status = Literal["waiting", "running", "done", "stopped early", "failed"]
 
 
