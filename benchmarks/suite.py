@@ -20,7 +20,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
 from kept_runs import KeptRun, stopping
 
 from marl.config.experiment import Experiment, load_experiment
@@ -265,8 +264,7 @@ def main(arguments: list[str] | None = None) -> int:
     if not options.no_train:
         train(rows, options.jobs)
     options.out.mkdir(parents=True, exist_ok=True)
-    with FileLock(options.out / "results.lock"):  # calls for other tasks may end at the same moment
-        print(f"\n{write_results(rows, options.out)}\n\nWrote {options.out / 'results.md'}")
+    print(f"\n{write_results(rows, options.out)}\n\nWrote {options.out / 'results.md'}")
     return 130 if stopping.is_set() else int(any(row.problems for row in rows))
 
 
