@@ -34,6 +34,13 @@ SAMPLING_S = 1.0
 stopping = threading.Event()  # once it is set, runs save a checkpoint and end, and no others start
 
 
+def stop_on_signals() -> None:
+    """Makes Ctrl-C and the like set `stopping`, unless they are ignored, as under `nohup`."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: stopping.set())
+
+
 @dataclass
 class KeptRun:
     """One seed of an experiment. `folder` has the runs of all its seeds, also those of other settings."""

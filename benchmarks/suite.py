@@ -11,7 +11,6 @@ The same command goes on where it stopped. A kept run counts only if its setting
 import argparse
 import json
 import re
-import signal
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kept_runs import KeptRun, stopping
+from kept_runs import KeptRun, stop_on_signals, stopping
 
 from marl.config.experiment import Experiment, load_experiment
 from marl.config.layers import presets
@@ -61,6 +60,7 @@ class Row:
     variant: str
     runs: list[KeptRun] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    with_random: bool = True  # whether random play is scored too
 
     @property
     def finished(self) -> list[KeptRun]:
@@ -126,7 +126,7 @@ def train(rows: list[Row], jobs: int) -> None:
         if stopping.is_set():
             return
         try:
-            run.finish(run is row.runs[0] and row.random_score is None, say)
+            run.finish(row.with_random and run is row.runs[0] and row.random_score is None, say)
             say(f"{scoring_of(run.experiment).score} {score_of(run):.4g}, {cpu_minutes(run)} CPU minutes")
         except (MarlError, OSError) as error:
             row.problems.append(f"Seed {run.seed}: {error}")
@@ -198,12 +198,16 @@ def draw(rows: list[Row], variants: list[Variant], file: Path) -> bool:
     return True
 
 
+def markdown_table(head: list[str], lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *lines])
+
+
 def write_results(rows: list[Row], out: Path) -> str:
     """Writes results.md and each task's curves. Returns the table and its notes."""
     head = ["Task", "Variant", "Env steps", "Score", "Seeds", "By seed", "Mean", "Random play"]
     head += ["CPU minutes", "Commit"]
-    table = [f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *map(cells_of, rows)]]
     notes, pictures = [], []
+    out.mkdir(parents=True, exist_ok=True)
     for task in dict.fromkeys(row.task for row in rows):
         own = [row for row in rows if row.task == task]
         variants = {row.variant: read(row) for row in own if row.finished}
@@ -213,7 +217,7 @@ def write_results(rows: list[Row], out: Path) -> str:
             notes += [f"- {task}, {row.variant}: {note}" for note in [*row.problems, *outdated, *doubts]]
         if draw([row for row in own if row.finished], list(variants.values()), out / f"{task}.png"):
             pictures.append(f"![{task}]({task}.png)")
-    text = "\n".join([*table, "", *notes]).strip()
+    text = "\n".join([markdown_table(head, list(map(cells_of, rows))), "", *notes]).strip()
     replace_file(out / "results.md", "\n\n".join([text, *pictures]) + "\n")
     return text
 
@@ -252,8 +256,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def exit_status(rows: list[Row]) -> int:
+    """1 if any run failed or was refused, and 130 after an interrupt."""
+    return 130 if stopping.is_set() else int(any(row.problems for row in rows))
+
+
 def main(arguments: list[str] | None = None) -> int:
-    """Returns the exit status: 1 if any run failed or was refused, and 130 after an interrupt."""
     options, rows = parse(arguments), []
     for task in options.tasks:
         for name, overrides in options.variants.items():
@@ -263,13 +271,10 @@ def main(arguments: list[str] | None = None) -> int:
     rows = list(filter(None, rows))
     if not options.no_train:
         train(rows, options.jobs)
-    options.out.mkdir(parents=True, exist_ok=True)
     print(f"\n{write_results(rows, options.out)}\n\nWrote {options.out / 'results.md'}")
-    return 130 if stopping.is_set() else int(any(row.problems for row in rows))
+    return exit_status(rows)
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: stopping.set())
+    stop_on_signals()
     sys.exit(main())

@@ -1,0 +1,5 @@
+algorithm: mappo
+env: mpe2.simple_speaker_listener_v4:parallel_env
+num_envs_per_env_runner: 32
+stop: {env_steps: 80000}
+final_evaluation_episodes: 100
