@@ -1,5 +1,5 @@
 algorithm: qmix
-env: lbforaging:Foraging-6x6-2p-2f-coop-v3
+env: lbforaging:Foraging-5x5-2p-1f-coop-v3
 num_envs_per_env_runner: 32
-stop: {env_steps: 70000}
+stop: {env_steps: 40000}
 final_evaluation_episodes: 100
