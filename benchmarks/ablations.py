@@ -2,7 +2,7 @@
 
     python benchmarks/ablations.py                    # every task of benchmarks/ablations/
     python benchmarks/ablations.py '*-mappo'
-    python benchmarks/ablations.py benchmarks/suite/overcooked-qmix.yaml --only temperature=0
+    python benchmarks/ablations.py benchmarks/suite/overcooked-mappo.yaml --only advantage_floor=0
 
 Like suite.py, the same command goes on where it stopped.
 """
@@ -38,24 +38,25 @@ ABLATIONS = {
 }
 
 
-def mean_while_training(row: Row) -> str:
-    """The area under the learning curve, as a mean score, with its standard error over seeds.
+def mean_while_training(curves: list[np.ndarray]) -> str:
+    """The area under learning curves `[2, points]`, as a mean score, with its standard error over seeds.
 
     A short run's final score says less: it misses how soon the run learned, and is noisier.
     """
-    if len(row.finished) < max(len(row.runs), 2):
-        return ""
-    curves = [run.series("score") for run in read(row).runs]
     areas = [np.trapezoid(scores, steps) / np.ptp(steps) for steps, scores in curves]
     return f"{np.mean(areas):.3g} ± {sem(areas):.2g}"
+
+
+def cell_of(row: Row) -> str:
+    """Empty until all the row's runs have finished. A standard error needs two."""
+    is_whole = len(row.finished) == len(row.runs) > 1
+    return mean_while_training([run.series("score") for run in read(row).runs]) if is_whole else ""
 
 
 def table_of(tasks: dict[str, dict[str, Row]]) -> str:
     """One algorithm's table, with a column for each task and a row for each setting."""
     settings = next(iter(tasks.values()))
-    lines = [
-        [f"`{name}`", *(mean_while_training(rows[name]) for rows in tasks.values())] for name in settings
-    ]
+    lines = [[f"`{name}`", *(cell_of(rows[name]) for rows in tasks.values())] for name in settings]
     return markdown_table(["Setting", *(Path(task).stem for task in tasks)], lines)
 
 
@@ -74,6 +75,8 @@ def main(arguments: list[str] | None = None) -> int:
     for pattern in options.tasks:
         for task in [str(path) for path in TASKS if fnmatch(path.stem, pattern)] or [pattern]:
             algorithm = load_experiment(task, []).algorithm
+            if not (options.only or algorithm in ABLATIONS):
+                parser.error(f"{task} trains {algorithm}, which has no list of ablations. Give --only.")
             variants = {"default": []} | {each: [each] for each in options.only or ABLATIONS[algorithm]}
             by_algorithm.setdefault(algorithm, {})[task] = {
                 name: row_of(task, name, overrides, options.seeds, options.out)

@@ -1,13 +1,15 @@
-"""benchmarks/suite.py, on a toy env."""
+"""benchmarks/suite.py and ablations.py, on a toy env."""
 
 import importlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import ROOT, lines
 
 from marl.config import files
+from marl.config.experiment import load_experiment
 
 TOY = """
 import os, signal
@@ -75,3 +77,23 @@ def test_a_task_tunes_nothing_and_its_paper_variant_keeps_its_env(suite):
     settings = run.experiment.settings
     assert (settings.opt_type, settings.env_config) == ("rmsprop", {"relay": True})
     assert suite.row_of("spread-vdn", "paper", [], [1], Path("out"), as_published=True) is None
+
+
+@pytest.fixture
+def ablations(suite):
+    return importlib.import_module("ablations")
+
+
+def test_each_ablation_changes_one_default(ablations):
+    for algorithm, overrides in ablations.ABLATIONS.items():
+        Path("task.yaml").write_text(f"{{algorithm: {algorithm}, env: cue-matching}}")
+        default = load_experiment("task.yaml", []).to_json()
+        for override in overrides:
+            changed = load_experiment("task.yaml", [override]).to_json()
+            assert [key for key in default if default[key] != changed[key]] == [override.split("=")[0]]
+
+
+def test_an_ablations_figure_is_the_area_under_its_curves(ablations):
+    curves = [np.array([[100, 200, 500], scores]) for scores in ([0, 2, 4], [2, 4, 6])]
+    # The areas are (100 * 1 + 300 * 3) / 400 = 2.5, and 4.5. The rows' own means would be 2 and 4.
+    assert ablations.mean_while_training(curves) == "3.5 ± 1"
