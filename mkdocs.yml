@@ -53,6 +53,7 @@ nav:
       - Secrets: secrets.md
       - Stored formats: formats.md
   - Results: results.md
+  - Ablations: ablations.md
   - Performance: performance.md
   - Project:
       - Changelog: CHANGELOG.md
