@@ -1,4 +1,4 @@
-"""Takes out each addition to the published algorithms in turn, and tabulates what that costs.
+"""Takes out the defaults' main additions to the published algorithms in turn, and tabulates the cost.
 
     python benchmarks/ablations.py                    # every task of benchmarks/ablations/
     python benchmarks/ablations.py '*-mappo'
@@ -13,6 +13,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from kept_runs import stop_on_signals
 from scipy.stats import sem
 from suite import Row, exit_status, markdown_table, read, row_of, train, write_results
@@ -87,9 +88,11 @@ def main(arguments: list[str] | None = None) -> int:
         row.with_random = row.variant == "default"  # the others have the same env
     if not options.no_train:
         train(rows, options.jobs)
-    write_results(rows, options.out)
     tables = "\n\n".join(map(table_of, by_algorithm.values()))
-    replace_file(options.out / "ablations.md", f"{tables}\n")
+    options.out.mkdir(parents=True, exist_ok=True)
+    with FileLock(options.out / "results.lock"):  # calls for other tasks may end at the same moment
+        write_results(rows, options.out)
+        replace_file(options.out / "ablations.md", f"{tables}\n")
     print(f"\n{tables}\n\nWrote {options.out / 'ablations.md'}. results.md beside it has the final scores.")
     return exit_status(rows)
 

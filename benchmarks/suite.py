@@ -19,6 +19,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
 from kept_runs import KeptRun, stop_on_signals, stopping
 
 from marl.config.experiment import Experiment, load_experiment
@@ -207,7 +208,6 @@ def write_results(rows: list[Row], out: Path) -> str:
     head = ["Task", "Variant", "Env steps", "Score", "Seeds", "By seed", "Mean", "Random play"]
     head += ["CPU minutes", "Commit"]
     notes, pictures = [], []
-    out.mkdir(parents=True, exist_ok=True)
     for task in dict.fromkeys(row.task for row in rows):
         own = [row for row in rows if row.task == task]
         variants = {row.variant: read(row) for row in own if row.finished}
@@ -271,7 +271,9 @@ def main(arguments: list[str] | None = None) -> int:
     rows = list(filter(None, rows))
     if not options.no_train:
         train(rows, options.jobs)
-    print(f"\n{write_results(rows, options.out)}\n\nWrote {options.out / 'results.md'}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    with FileLock(options.out / "results.lock"):  # calls for other tasks may end at the same moment
+        print(f"\n{write_results(rows, options.out)}\n\nWrote {options.out / 'results.md'}")
     return exit_status(rows)
 
 

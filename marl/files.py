@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from secrets import token_hex
 from typing import Any
 from urllib.parse import unquote
 
@@ -55,11 +54,8 @@ def replace_file(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path to write to, and atomically renames it to `path` if the block succeeds.
-
-    Each call has a path of its own, so several writers may replace one file at the same time.
-    """
-    partial = path.with_name(f"{path.name}.{token_hex(4)}.part")
+    """Yields a temporary path to write to, and atomically renames it to `path` if the block succeeds."""
+    partial = path.with_name(f"{path.name}.part")
     try:
         yield partial
         flush(partial)

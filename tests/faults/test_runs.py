@@ -20,7 +20,7 @@ from marl.config.experiment import load_experiment
 from marl.errors import ConfigError, MarlError
 from marl.experiments import training
 from marl.experiments.resuming import Resumption
-from marl.files import LineFile, replace_file, replacing
+from marl.files import LineFile
 from marl.processes.signals import uninterrupted
 from marl.runs import checkpoint
 from marl.runs.checkpoint import Checkpoint
@@ -215,11 +215,3 @@ def test_training_goes_on_while_a_checkpoint_of_an_earlier_moment_is_written(mon
         again.train()
         replay = again.get_state()["learner_group"]["learner"]["replay"]
     np.testing.assert_equal(first["learner_group"]["learner"]["replay"], replay)
-
-
-def test_two_writers_may_replace_one_file_at_once(tmp_path):
-    (folder := tmp_path / "out").mkdir()
-    with replacing(folder / "table.md") as slow:
-        slow.write_text("slow")
-        replace_file(folder / "table.md", "quick")
-    assert {path.name: path.read_text() for path in folder.iterdir()} == {"table.md": "slow"}
