@@ -1,5 +1,5 @@
 # The demo's scene with QMIX, without the teacher.
-extends: active-pose-demo
+extends: active-pose-demo-teacher
 algorithm: qmix
 env_config: {actions: discrete, teacher: false}
 gamma: 0.8

@@ -1,5 +1,5 @@
 # Three cameras in the crowd of 20, trained with the teacher for longer than the demo.
-extends: active-pose-demo
+extends: active-pose-demo-teacher
 env_config: {cameras: 3, violation_penalty: 0.02}
 model_config: {fcnet_hiddens: [256, 256]}
 minibatch_size: 256

@@ -31,6 +31,13 @@ def test_a_presets_resolved_file_is_the_same_experiment(name):
     assert type(config)().update_from_dict(config.to_dict()).settings() == preset.settings
 
 
+def test_the_demo_ends_by_learning_from_rewards_on_rendered_frames():
+    demo = load_experiment("active-pose-demo", [])
+    stages = [each.settings.env_config for each in (demo.pretraining, demo)]
+    assert [(each["tier"], each["teacher"]) for each in stages] == [("keypoints", True), ("pixels", False)]
+    assert demo.settings.teacher_share == 0
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_type_them(encoding):
     text = "algorithm: QMIX\r\nenv: cue-matching\r\nlr: 5e-4\r\nnum_workers: 2\r\nstop: {env_steps: 2e5}\r\n"
