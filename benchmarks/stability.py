@@ -12,10 +12,10 @@ import sys
 import time
 from pathlib import Path
 
-import yaml
 from races.track import running_briefly
 
 import marl.algorithms
+from marl.config.layers import parse_override
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import small_games
@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--steps", type=int, help="of each run, in place of its algorithm's own")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for every run")
     options, worst = parser.parse_args(), 0
-    settings = {key: yaml.safe_load(value) for key, value in (each.split("=", 1) for each in options.set)}
+    settings = {key: value for each in options.set for key, value in parse_override(each).items()}
     logging.disable(logging.WARNING)
     for algorithm in options.algorithms:
         for game in (getattr(small_games, name) for name in options.games):
