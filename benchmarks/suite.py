@@ -16,6 +16,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +64,17 @@ class Row:
     problems: list[str] = field(default_factory=list)
     with_random: bool = True  # whether random play is scored too
 
+    @cached_property
+    def metrics(self) -> Variant:
+        """Its finished runs, as reports read them. Each has its score while training as a column."""
+        variant = Variant(self.variant, find_runs([run.path for run in self.finished]))
+        kept = {run.path.resolve(): run for run in self.finished}
+        for each in variant.runs:
+            score = scoring_of(kept[each.path].experiment).score
+            if (column := each.columns.get("metrics/won" if score == WON else "episode_return")) is not None:
+                each.columns["score"] = column * scale_of(kept[each.path])
+        return variant
+
     @property
     def finished(self) -> list[KeptRun]:
         """Its runs that have a score."""
@@ -98,8 +110,8 @@ def score_of(run: KeptRun, played: dict[str, Any] | None = None) -> float:
 def row_of(
     source: str, variant: str, overrides: list[str], seeds: list[int], out: Path, as_published: bool = False
 ) -> Row | None:
-    """The runs of a task, a file or a preset. None if there is no published preset for its algorithm."""
-    row, source = Row(Path(source).stem, variant), str(TASKS.get(source, source))
+    """The runs of a file or a preset. None if there is no published preset for its algorithm."""
+    row = Row(Path(source).stem, variant)
     try:
         experiment = load_experiment(source, overrides)
         if experiment.run.stop.never:
@@ -169,24 +181,14 @@ def cells_of(row: Row) -> list[str]:
     ]
 
 
-def read(row: Row) -> Variant:
-    """A row's finished runs, as reports read them. Each has its score while training as a column."""
-    variant = Variant(row.variant, find_runs([run.path for run in row.finished]))
-    kept = {run.path.resolve(): run for run in row.finished}
-    for each in variant.runs:
-        score = scoring_of(kept[each.path].experiment).score
-        if (column := each.columns.get("metrics/won" if score == WON else "episode_return")) is not None:
-            each.columns["score"] = column * scale_of(kept[each.path])
-    return variant
-
-
-def draw(rows: list[Row], variants: list[Variant], file: Path) -> bool:
+def draw(rows: list[Row], file: Path) -> bool:
     """Draws one task's learning curves, beside random play. Returns whether it has any."""
     import matplotlib
 
     from marl.reports import figures
     from marl.reports.statistics import curve
 
+    variants = [row.metrics for row in rows]
     if not (curves := [found for each in variants if (found := curve(each, "score"))]):
         return False
     label = f"{scoring_of(rows[0].finished[0].experiment).score} while training"
@@ -203,6 +205,12 @@ def markdown_table(head: list[str], lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *lines])
 
 
+def results_lock(out: Path) -> FileLock:
+    """Held while results are written, since calls for other tasks may end at the same moment."""
+    out.mkdir(parents=True, exist_ok=True)
+    return FileLock(out / "results.lock")
+
+
 def write_results(rows: list[Row], out: Path) -> str:
     """Writes results.md and each task's curves. Returns the table and its notes."""
     head = ["Task", "Variant", "Env steps", "Score", "Seeds", "By seed", "Mean", "Random play"]
@@ -210,25 +218,50 @@ def write_results(rows: list[Row], out: Path) -> str:
     notes, pictures = [], []
     for task in dict.fromkeys(row.task for row in rows):
         own = [row for row in rows if row.task == task]
-        variants = {row.variant: read(row) for row in own if row.finished}
         for row in own:
-            doubts = variants[row.variant].doubts if row.finished else []
+            doubts = row.metrics.doubts if row.finished else []
             outdated = [run.differences for run in row.runs if run.differences and not run.path.exists()]
             notes += [f"- {task}, {row.variant}: {note}" for note in [*row.problems, *outdated, *doubts]]
-        if draw([row for row in own if row.finished], list(variants.values()), out / f"{task}.png"):
+        if draw([row for row in own if row.finished], out / f"{task}.png"):
             pictures.append(f"![{task}]({task}.png)")
     text = "\n".join([markdown_table(head, list(map(cells_of, rows))), "", *notes]).strip()
     replace_file(out / "results.md", "\n\n".join([text, *pictures]) + "\n")
     return text
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
-    """The command line, with its patterns of tasks expanded and its variants as a dict."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def run_options(description: str, seeds: list[int], out: Path) -> argparse.ArgumentParser:
+    """A parser with the options of any command that trains rows."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("tasks", nargs="*", default=["*"], help="names or patterns. Default: all of\n" + "\n".join(TASKS))
-    add("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    add("--seeds", type=int, nargs="+", default=seeds)
     add("--jobs", type=int, default=int(usable_cpus()), help="runs at a time. Default: one for each core")
+    add("--no-train", action="store_true", help="only write the results of what is finished")
+    add("--out", type=Path, default=out)
+    return parser
+
+
+def checked_options(
+    parser: argparse.ArgumentParser, arguments: list[str] | None, tasks: dict[str, Path]
+) -> argparse.Namespace:
+    """The command line, in which names and patterns of `tasks` have become their files."""
+    listed = "names, patterns or experiment files. Default: all of\n" + "\n".join(tasks)
+    parser.add_argument("tasks", nargs="*", default=["*"], help=listed)
+    options = parser.parse_args(arguments)
+    asked = options.tasks
+    matches = ([str(tasks[name]) for name in tasks if fnmatch(name, text)] or [text] for text in asked)
+    options.tasks = list(dict.fromkeys(task for found in matches for task in found))
+    options.seeds = list(dict.fromkeys(options.seeds))
+    if len({Path(task).stem for task in options.tasks}) < len(options.tasks):
+        parser.error("two of the tasks have the same name, and would share a folder")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    return options
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    """The suite's command line, with its variants as a dict."""
+    parser = run_options(__doc__, [11, 12, 13], OUT)
+    add = parser.add_argument
     add("--paper", action="store_true", help="also run the algorithm's -paper preset, if it has one")
     add(
         "--variant",
@@ -239,19 +272,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="also run this",
     )
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for every run")
-    add("--no-train", action="store_true", help="only write the results of what is finished")
-    add("--out", type=Path, default=OUT)
-    options = parser.parse_args(arguments)
-    matches = ([task for task in TASKS if fnmatch(task, each)] or [each] for each in options.tasks)
-    options.tasks = list(dict.fromkeys(task for found in matches for task in found))
-    options.seeds = list(dict.fromkeys(options.seeds))
+    options = checked_options(parser, arguments, TASKS)
     names = ["default", "paper", *(name for name, *_ in options.variant)]
     if len(set(names)) < len(names) or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
         parser.error("each --variant begins with a name of its own, as in --variant slow lr=1e-4")
-    if len({Path(task).stem for task in options.tasks}) < len(options.tasks):
-        parser.error("two of the tasks have the same name, and would share a folder")
-    if options.jobs < 1:
-        parser.error("--jobs must be at least 1")
     options.variants = {"default": []} | {name: overrides for name, *overrides in options.variant}
     return options
 
@@ -271,8 +295,7 @@ def main(arguments: list[str] | None = None) -> int:
     rows = list(filter(None, rows))
     if not options.no_train:
         train(rows, options.jobs)
-    options.out.mkdir(parents=True, exist_ok=True)
-    with FileLock(options.out / "results.lock"):  # calls for other tasks may end at the same moment
+    with results_lock(options.out):
         print(f"\n{write_results(rows, options.out)}\n\nWrote {options.out / 'results.md'}")
     return exit_status(rows)
 

@@ -73,10 +73,11 @@ def test_a_task_tunes_nothing_and_its_paper_variant_keeps_its_env(suite):
     allowed = {"algorithm", "env", "env_config", "stop", "num_envs_per_env_runner"}
     keys = {key for path in suite.TASKS.values() for key in files.read(path).values}
     assert keys == allowed | {"recurrent", "resize_images", "communication"}
-    (run,) = suite.row_of("relay-qmix", "paper", [], [1], Path("out"), as_published=True).runs
+    qmix, vdn = str(suite.TASKS["relay-qmix"]), str(suite.TASKS["spread-vdn"])
+    (run,) = suite.row_of(qmix, "paper", [], [1], Path("out"), as_published=True).runs
     settings = run.experiment.settings
     assert (settings.opt_type, settings.env_config) == ("rmsprop", {"relay": True})
-    assert suite.row_of("spread-vdn", "paper", [], [1], Path("out"), as_published=True) is None
+    assert suite.row_of(vdn, "paper", [], [1], Path("out"), as_published=True) is None
 
 
 @pytest.fixture
@@ -97,3 +98,15 @@ def test_an_ablations_figure_is_the_area_under_its_curves(ablations):
     curves = [np.array([[100, 200, 500], scores]) for scores in ([0, 2, 4], [2, 4, 6])]
     # The areas are (100 * 1 + 300 * 3) / 400 = 2.5, and 4.5. The rows' own means would be 2 and 4.
     assert ablations.mean_while_training(curves) == "3.5 ± 1"
+
+
+def test_an_ablation_trains_beside_the_default_and_a_seed_counts_once(ablations):
+    Path("cues.yaml").write_text(
+        "{algorithm: ppo, env: cue-matching, env_config: {cues: 1}, num_epochs: 1, stop: {env_steps: 512},"
+        " train_batch_size_per_learner: 128, final_evaluation_episodes: 2}"
+    )
+    words = ["cues.yaml", "--only", "layer_norm=false", "--seeds", "1", "2", "1", "--out", "out"]
+    assert ablations.main(words) == 0
+    assert [row[2] for row in table().values()] == ["1, 2", "1, 2"]
+    cells = Path("out/ablations.md").read_text().splitlines()[2:]
+    assert cells == ["| `default` | 10 ± 0 |", "| `layer_norm=false` | 10 ± 0 |"]
