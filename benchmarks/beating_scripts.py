@@ -2,17 +2,14 @@
 
     python benchmarks/beating_scripts.py [PRESET:SEED,SEED ...] [--out runs/beating-scripts]
 
-Each run is `marl train PRESET seed=SEED`. One that is in the output folder is kept.
+Each run is `marl train PRESET seed=SEED`. The same command goes on where it stopped.
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
+from kept_runs import stop_on_signals, trained
 from scipy.stats import sem
 
 RUNS = [
@@ -27,11 +24,7 @@ SCRIPTS = ["fixed", "formation", "greedy"]
 
 def scored(preset: str, seed: str, out: Path) -> dict[str, dict[str, np.ndarray]]:
     """Each player's metrics, by episode."""
-    if not (file := out / f"{preset}-{seed}" / "evaluation.json").exists():
-        start, command = time.monotonic(), ["train", preset, f"seed={seed}", "--out", str(file.parent)]
-        subprocess.run([sys.executable, "-m", "marl", *command], check=True, stdout=subprocess.DEVNULL)
-        print(f"{preset}, seed {seed}: {(time.monotonic() - start) / 60:.1f} minutes", flush=True)
-    scores = json.loads(file.read_text())
+    scores = trained(preset, [], int(seed), out / preset).scores
     return {
         name: {key: np.array([row[key] for row in each["by_episode"]]) for key in ("mpjpe_mm", "near_person")}
         for name, each in (scores["baselines"] | {"policy": scores}).items()
@@ -68,4 +61,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

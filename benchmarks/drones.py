@@ -1,62 +1,73 @@
-"""Trains examples/drones.yaml through two vision models and on raw pixels, and scores each beside the expert.
+"""Trains examples/drones.yaml in several ways, and scores each beside the scripted expert and random play.
 
-    python benchmarks/drones.py OUT
+    python benchmarks/drones.py [PART ...] [--seeds 1 2 3] [--out runs/drones]
 
-It needs PyFlyt. A run that OUT already holds is not trained again.
+The parts are:
+  dinov2  the file as it is
+  resnet  through a second model
+  pixels  with no pretrained model
+  clone   behaviour cloning of 50 of the expert's episodes, with no env step
+
+It needs PyFlyt. The same command goes on where it stopped.
 """
 
-import json
 import runpy
-import subprocess
-import sys
+from collections.abc import Callable
 from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from kept_runs import recorded, trained
+from parts import run_parts
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-SEEDS, EPISODES = (1, 2, 3), 50
-VIEWS = {
-    "dinov2-small": [],
-    "resnet-50": ["perception.model=hf:microsoft/resnet-50", "perception.layer=stages.1"],
+EXAMPLE = Path(__file__).parents[1] / "examples/drones.yaml"
+EPISODES = 50
+WAYS = {
+    "dinov2": [],
+    "resnet": ["perception.model=hf:microsoft/resnet-50", "perception.layer=stages.1"],
     "pixels": ["perception=none"],
+    "clone": ["algorithm=bc", "num_env_runners=0"],
 }
 
 
-def marl(*words):
-    command = [sys.executable, "-m", "marl", *map(str, words)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def episode_return(env: Any, script: Callable[[dict, dict], dict], seed: int) -> float:
+    (observations, infos), total = env.reset(seed=seed), 0.0
+    while env.agents:
+        observations, rewards, _, _, infos = env.step(script(observations, infos))
+        total += np.mean(list(rewards.values()))
+    return total
 
 
-def expert_return(seeds):
-    example, total = runpy.run_path(EXAMPLES / "drones.py"), 0.0
+@cache
+def baselines(seeds: tuple[int, ...]) -> list[float]:
+    """The mean returns of the expert and of random legal actions, on these episodes."""
+    example, random = runpy.run_path(str(EXAMPLE.with_suffix(".py"))), np.random.default_rng(0)
+
+    def at_random(observations: dict, infos: dict) -> dict:
+        return {
+            agent: random.choice(seen["action_mask"].nonzero()[0]) for agent, seen in observations.items()
+        }
+
     with closing(example["Drones"]()) as env:
-        for seed in seeds:
-            observations, infos = env.reset(seed=seed)
-            while env.agents:
-                observations, rewards, _, _, infos = env.step(example["expert"](observations, infos))
-                total += np.mean(list(rewards.values()))
-    return total / len(seeds)
+        scripts = example["expert"], at_random
+        return [np.mean([episode_return(env, script, seed) for seed in seeds]) for script in scripts]
 
 
-def main(out):
-    experts = {}  # by seed, since each has its own unseen episodes
-    for view, overrides in VIEWS.items():
-        for seed in SEEDS:
-            if not (run := out / f"{view}-{seed}").exists():
-                marl("train", EXAMPLES / "drones.yaml", *overrides, f"seed={seed}", "--out", run)
-            last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-            scores = json.loads(marl("eval", run, "--episodes", EPISODES, "--json"))
-            if seed not in experts:
-                experts[seed] = expert_return([episode["seed"] for episode in scores["by_episode"]])
-            policy, chance = scores["episode_return"], scores["baselines"]["random"]["episode_return"]
-            print(
-                f"{view}, seed {seed}: {policy:.2f}, {policy / experts[seed]:.0%} of the expert's "
-                f"{experts[seed]:.2f}; random {chance:.2f}; {last['env_steps']:,} steps in "
-                f"{last['seconds'] / 60:.1f} min",
-                flush=True,
-            )
+def result(way: str, out: Path, seed: int) -> str:
+    overrides = [*WAYS[way], f"final_evaluation_episodes={EPISODES}"]
+    if way == "clone":
+        words = EXAMPLE, f"seed={seed}", "num_env_runners=0", "--script=drones:expert", "--episodes=50"
+        overrides.append(f"input={recorded(out / f'demos-{seed}', *words)}")
+    run = trained(EXAMPLE, overrides, seed, out / way)
+    policy, last = run.scores["episode_return"], run.metrics[-1]
+    expert, chance = baselines(tuple(episode["seed"] for episode in run.scores["by_episode"]))
+    return (
+        f"{policy:.2f}, {policy / expert:.0%} of the expert's {expert:.2f}; random play {chance:.2f}; "
+        f"{last['env_steps']:,} env steps in {last['seconds'] / 60:.1f} minutes"
+    )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    run_parts(__doc__, {way: partial(result, way) for way in WAYS}, "runs/drones")

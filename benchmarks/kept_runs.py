@@ -6,6 +6,7 @@ Beside a run's folder are its `.log`, its `.cost.json`, and perhaps the `.random
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,6 +60,22 @@ class KeptRun:
     def is_finished(self) -> bool:
         """Whether it has had its final evaluation."""
         return (self.path / "evaluation.json").exists()
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """Its final evaluation."""
+        return json.loads((self.path / "evaluation.json").read_text())
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of its metrics."""
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps_per_second(self) -> float:
+        """Its env steps a second, without the first iteration, which includes warming up."""
+        first, *_, last = self.metrics
+        return (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
 
     @property
     def sittings(self) -> list[dict[str, Any]]:
@@ -150,6 +167,28 @@ class KeptRun:
         with suppress(FileNotFoundError):
             return json.loads(self.path.with_suffix(suffix).read_text())
         return None
+
+
+def trained(source: str | Path, overrides: list[str], seed: int, folder: Path) -> KeptRun:
+    """A finished run, which needs `final_evaluation_episodes`. A failure or a signal ends the program."""
+    run = KeptRun(str(source), overrides, seed, folder)
+    try:
+        run.finish(False, lambda text: print(f"{folder.name}, seed {seed}: {text}", file=sys.stderr))
+    except MarlError as error:
+        sys.exit(str(error))
+    if stopping.is_set():
+        sys.exit(130)
+    return run
+
+
+def recorded(folder: Path, *words: object) -> Path:
+    """The recording of `marl record WORDS`. It gets its name only once it is whole."""
+    if not folder.exists():
+        shutil.rmtree(unfinished := folder.with_suffix(".part"), ignore_errors=True)
+        command = [*MARL, "record", *map(str, words), "--out", str(unfinished)]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        unfinished.rename(folder)
+    return folder
 
 
 def _watch(process: psutil.Popen, record: Callable[[float, bool], None]) -> int:

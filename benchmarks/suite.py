@@ -101,7 +101,7 @@ def scale_of(run: KeptRun) -> int:
 
 def score_of(run: KeptRun, played: dict[str, Any] | None = None) -> float:
     """The score of a run's final evaluation, or of what else was `played` on its env."""
-    played = played or json.loads((run.path / "evaluation.json").read_text())
+    played = played or run.scores
     if scoring_of(run.experiment).score == WON:
         return played["metrics"].get("won", 0.0)  # it is missing if every episode failed
     return played["episode_return"] * scale_of(run)
