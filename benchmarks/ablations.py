@@ -31,6 +31,7 @@ OF_Q_LEARNING = [
 ]
 ABLATIONS = {
     "qmix": [*OF_Q_LEARNING, "mixer_skip=false", *OF_REPLAY, *OF_ALL],
+    "dqn": [*OF_Q_LEARNING, *OF_REPLAY, *OF_ALL],
     "mappo": ["advantage_floor=0", "min_critic_width=0", "normalize_values=false", *OF_ALL],
     "masac": ["n_step=1", "entropy_in_target=true", *OF_REPLAY, *OF_ALL],
 }
