@@ -5,7 +5,7 @@
 The parts are:
   scripts    random play, and scripts that ignore the screen
   qmix       the preset `doom-team`
-  mappo      the preset `doom-team-mappo`, which records its steps. They take about 3 GB
+  mappo      the preset `doom-team-mappo`, which records its steps. They take 0.7 GB
   recording  QMIX from that recording, in a fifth of the env steps
   sampling   the speed of sampling through `perception`, beside that with the env's own features
 
@@ -81,7 +81,6 @@ def mappo(out: Path, seed: int) -> str:
 
 def recording(out: Path, seed: int) -> str:
     given = [f"input={recorded_mappo(out, seed).path}", "stop.env_steps=12000"]
-    given += ["epsilon=[[0, 0.2], [4000, 0.05]]"]  # or the preset's would begin at random
     return result(trained("doom-team", [*SCORED, *given], seed, out / "qmix-from-recording"))
 
 
