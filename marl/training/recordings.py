@@ -3,11 +3,13 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from operator import methodcaller
 from pathlib import Path
 
 import numpy as np
 
+from marl import activity
 from marl.envs.specs.preprocessing import raw_team
 from marl.errors import ConfigError
 from marl.files import Json, LineFile
@@ -66,6 +68,7 @@ class Input:
                 for name, stream in streams.items():
                     steps[name] += int((stream["acted"] & stream["present"]).any(1).sum())
                     is_paid |= bool(stream["reward"].any())
+                activity.begin(f"Reading `input`, of which {max(steps.values()):,} steps are ready")
             if empty := [name for name, count in steps.items() if not count]:
                 raise ConfigError(f"input holds no step in which the group {empty[0]!r} acts. Record more.")
             log.note("input_read", f"`input` holds {max(steps.values()):,} steps.", steps=max(steps.values()))
@@ -76,6 +79,7 @@ class Input:
                     "clone the actions with algorithm=bc.",
                 )
             self._given_at = restarts
+            activity.begin("Learning from `input`")
 
     def run_round(self) -> None:
         """Runs one round of updates on `input` alone."""
@@ -94,9 +98,10 @@ class Input:
                 for group in self._groups:
                     yield from ({group.name: each} for each in replayed_streams(replays[group.name], group))
                 continue
-            for episodes in self._chunks(source):
+            chunks, at_once = self._chunks(source), self._deployment.runners.size
+            while taken := list(islice(chunks, at_once if self._settings.perception else 1)):
                 try:
-                    yield self._converted(episodes)
+                    yield from self._converted(taken)
                 except ConfigError as error:
                     raise ConfigError(f"input: in {source.folder}: {error}") from None
 
@@ -122,15 +127,17 @@ class Input:
         if chunk:
             yield chunk
 
-    def _converted(self, episodes: list[Columns]) -> Streams:
+    def _converted(self, chunks: list[list[Columns]]) -> list[Streams]:
+        """The chunks' streams, in order. With `perception`, each runner's model takes one chunk."""
         if not self._settings.perception:
-            return streams_of(episodes, self._team, self._settings)
-        runners, found = self._deployment.runners, list[Streams]()
-        while not found:  # the model is on the runners, and one may be lost
-            found += runners.call(
-                {runners.ready()[0]: methodcaller("perceive", episodes, self._team)}
-            ).values()
-        return found[0]
+            return [streams_of(episodes, self._team, self._settings) for episodes in chunks]
+        runners, found = self._deployment.runners, dict[int, Streams]()
+        calls = [methodcaller("perceive", episodes, self._team) for episodes in chunks]
+        while waiting := [number for number in range(len(chunks)) if number not in found]:
+            given = dict(zip(runners.ready(), waiting, strict=False))  # a lost runner's is given again
+            results = runners.call({runner: calls[number] for runner, number in given.items()})
+            found |= {given[runner]: streams for runner, streams in results.items()}
+        return [found[number] for number in range(len(chunks))]
 
     def _check_replay(self, saved: Checkpoint) -> None:
         """A replay holds steps as its own run saw them and was paid, so this run must be alike."""

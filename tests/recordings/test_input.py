@@ -167,6 +167,27 @@ def test_raw_frames_go_through_this_runs_perception(dtype, perception):
     assert played_by(marl.load_policy("clone"), env) > 4.5
 
 
+@pytest.mark.slow
+def test_all_runners_perceive_a_recording_and_their_number_changes_nothing(monkeypatch):
+    monkeypatch.setattr("marl.training.recordings.MOST_PERCEIVED", 3)
+    experts.write("demos", cameras.Spots(), experts.spot)
+    settings = SMALL | {"input": "demos", "perception": "cameras:small", "num_cpus_per_env_runner": 0.5}
+    with trainer_for("bc", "cameras:Spots", **settings) as trainer:
+        alone = list(trainer._input._streams())
+    with trainer_for("bc", "cameras:Spots", **settings | {"num_env_runners": 2}) as trainer:
+        call, asked = trainer.runners.call, []
+
+        def losing_a_first_answer(calls):
+            asked.append(list(calls))
+            return {runner: each for runner, each in call(calls).items() if (runner, len(asked)) != (1, 1)}
+
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer.runners, "call", losing_a_first_answer)
+            shared = list(trainer._input._streams())
+    assert asked[:3] == [[1, 2], [1], [1, 2]] and len(alone) > 3
+    np.testing.assert_equal(shared, alone)
+
+
 def test_a_run_folder_stands_for_its_recording_or_else_its_replay():
     short = "cue-matching", "stop.env_steps=128", "min_sample_timesteps_per_iteration=1"
     short += "final_evaluation_episodes=0", "evaluation_interval=null"
