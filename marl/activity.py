@@ -22,6 +22,11 @@ def begin(activity: str) -> None:
     _State.activity, _State.began = activity, time.monotonic()
 
 
+def reword(activity: str) -> None:
+    """Describes the present activity anew, as when it has come further, and keeps its clock running."""
+    _State.activity = activity
+
+
 def shown() -> None:
     """Notes that the command has shown progress of its own, which puts off the next line."""
     _State.due = time.monotonic() + EVERY_S

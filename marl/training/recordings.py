@@ -61,6 +61,7 @@ class Input:
         learners, log = self._deployment.learners, self._deployment.event_log
         is_new = self._given_at < 0 and not self._loop.position  # or the normalisers have had them
         while self._given_at != (restarts := log.counts.get("learner_restart", 0)):
+            activity.begin("Reading `input`")
             learners.each(methodcaller("drop_recorded"))
             steps, is_paid = dict.fromkeys((group.name for group in self._groups), 0), False
             for streams in self._streams():
@@ -68,7 +69,7 @@ class Input:
                 for name, stream in streams.items():
                     steps[name] += int((stream["acted"] & stream["present"]).any(1).sum())
                     is_paid |= bool(stream["reward"].any())
-                activity.begin(f"Reading `input`, of which {max(steps.values()):,} steps are ready")
+                activity.reword(f"Reading `input`, of which {max(steps.values()):,} steps are ready")
             if empty := [name for name, count in steps.items() if not count]:
                 raise ConfigError(f"input holds no step in which the group {empty[0]!r} acts. Record more.")
             log.note("input_read", f"`input` holds {max(steps.values()):,} steps.", steps=max(steps.values()))
@@ -79,7 +80,7 @@ class Input:
                     "clone the actions with algorithm=bc.",
                 )
             self._given_at = restarts
-            activity.begin("Learning from `input`")
+            activity.begin("Learning from `input`" if self.is_due else "Training")
 
     def run_round(self) -> None:
         """Runs one round of updates on `input` alone."""

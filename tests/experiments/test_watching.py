@@ -45,6 +45,16 @@ def test_a_slow_first_iteration_and_a_slow_evaluation_say_what_they_do(impatient
     assert "Playing 2 episodes with random (" in progress and result.startswith("Means over 2")
 
 
+def test_an_activity_that_has_come_further_keeps_its_clock(impatient, capsys):
+    with activity.announcing("stdout"):
+        activity.begin("Reading")
+        time.sleep(0.6)
+        activity.reword("Read half")
+        time.sleep(0.1)
+    said = capsys.readouterr().out
+    assert "Read half (" in said and "Read half (0 s)" not in said
+
+
 def test_no_line_breaks_into_a_debugger_or_follows_the_command(impatient, capsys):
     with activity.announcing("stdout"):
         exec(
