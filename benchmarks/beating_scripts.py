@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from kept_runs import stop_on_signals, trained
+from kept_runs import trained
 from scipy.stats import sem
 
 RUNS = [
@@ -61,5 +61,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stop_on_signals()
     main()

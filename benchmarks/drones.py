@@ -58,8 +58,8 @@ def baselines(seeds: tuple[int, ...]) -> list[float]:
 def result(way: str, out: Path, seed: int) -> str:
     overrides = [*WAYS[way], f"final_evaluation_episodes={EPISODES}"]
     if way == "clone":
-        words = EXAMPLE, f"seed={seed}", "num_env_runners=0", "--script=drones:expert", "--episodes=50"
-        overrides.append(f"input={recorded(out / f'demos-{seed}', *words)}")
+        demos = recorded(EXAMPLE, [f"seed={seed}", "num_env_runners=0"], "drones:expert", 50, out / "demos")
+        overrides.append(f"input={demos}")
     run = trained(EXAMPLE, overrides, seed, out / way)
     policy, last = run.scores["episode_return"], run.metrics[-1]
     expert, chance = baselines(tuple(episode["seed"] for episode in run.scores["by_episode"]))

@@ -3,6 +3,7 @@
 Beside a run's folder are its `.log`, its `.cost.json`, and perhaps the `.random.json` of random play.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -12,8 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -35,11 +36,14 @@ SAMPLING_S = 1.0
 stopping = threading.Event()  # once it is set, runs save a checkpoint and end, and no others start
 
 
-def stop_on_signals() -> None:
-    """Makes Ctrl-C and the like set `stopping`, unless they are ignored, as under `nohup`."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: stopping.set())
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """In this block, Ctrl-C and the like set `stopping`, unless they are ignored, as under `nohup`."""
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, lambda *_: stopping.set()))
+        yield
 
 
 @dataclass
@@ -173,22 +177,26 @@ def trained(source: str | Path, overrides: list[str], seed: int, folder: Path) -
     """A finished run, which needs `final_evaluation_episodes`. A failure or a signal ends the program."""
     run = KeptRun(str(source), overrides, seed, folder)
     try:
-        run.finish(False, lambda text: print(f"{folder.name}, seed {seed}: {text}", file=sys.stderr))
+        with stop_on_signals():
+            run.finish(False, lambda text: print(f"{folder.name}, seed {seed}: {text}", file=sys.stderr))
     except MarlError as error:
-        sys.exit(str(error))
+        if not stopping.is_set():
+            sys.exit(str(error))
     if stopping.is_set():
         sys.exit(130)
     return run
 
 
-def recorded(folder: Path, *words: object) -> Path:
-    """The recording of `marl record WORDS`. It gets its name only once it is whole."""
-    if not folder.exists():
-        shutil.rmtree(unfinished := folder.with_suffix(".part"), ignore_errors=True)
-        command = [*MARL, "record", *map(str, words), "--out", str(unfinished)]
+def recorded(source: str | Path, overrides: list[str], script: str, episodes: int, folder: Path) -> Path:
+    """A recording in `folder`. Its name stands for its settings, and it gets that only once it is whole."""
+    options = [f"--script={script}", f"--episodes={episodes}"]
+    settings = json.dumps([load_experiment(str(source), overrides).to_json(), options], sort_keys=True)
+    if not (path := folder / hashlib.sha256(settings.encode()).hexdigest()[:12]).exists():
+        shutil.rmtree(unfinished := path.with_suffix(".part"), ignore_errors=True)
+        command = [*MARL, "record", str(source), *overrides, *options, "--out", str(unfinished)]
         subprocess.run(command, check=True, stdout=sys.stderr)
-        unfinished.rename(folder)
-    return folder
+        unfinished.rename(path)
+    return path
 
 
 def _watch(process: psutil.Popen, record: Callable[[float, bool], None]) -> int:

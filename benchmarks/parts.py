@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from kept_runs import stop_on_signals, stopping
-
 Part = Callable[[Path, int], str]  # takes the output folder and a seed, and returns what it measured
 
 
@@ -19,7 +17,5 @@ def run_parts(description: str | None, parts: dict[str, Part], out: str) -> None
     given = parser.parse_args()
     if unknown := set(given.parts) - set(parts):
         parser.error(f"there is no part named {', '.join(unknown)}. Choose from {', '.join(parts)}")
-    stop_on_signals()
     for name, seed in itertools.product(given.parts, given.seeds):
-        if not stopping.is_set():
-            print(f"{name}, seed {seed}: {parts[name](given.out.absolute(), seed)}", flush=True)
+        print(f"{name}, seed {seed}: {parts[name](given.out.absolute(), seed)}", flush=True)

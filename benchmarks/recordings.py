@@ -55,8 +55,9 @@ def foraging(out: Path, seed: int) -> str:
 
 
 def size(out: Path, seed: int) -> str:
-    words = "doom-team", *FRAMES, "num_env_runners=0", f"seed={seed}", "--script=random", "--episodes=5"
-    folder = recorded(out / f"frames-{seed}", *words)
+    folder = recorded(
+        "doom-team", [*FRAMES, "num_env_runners=0", f"seed={seed}"], "random", 5, out / "frames"
+    )
     raw = sum(int(each["present"].sum()) for each in Recording(folder).episodes()) * SIDE * SIDE * 3
     stored = sum(file.stat().st_size for file in folder.iterdir())
     return f"{stored / 1e6:.1f} MB for {raw / 1e6:.1f} MB of frames, {stored / raw:.0%}"
@@ -83,12 +84,13 @@ def cost_of_training(*words: str) -> str:
 
 
 def scale(out: Path, seed: int) -> str:
-    words = "cue-matching", f"seed={seed}", "env_config={cues: 500, steps: 100}", "num_envs_per_env_runner=8"
+    overrides = [f"seed={seed}", "env_config={cues: 500, steps: 100}", "num_envs_per_env_runner=8"]
     cloning = "algorithm=bc", "input_updates=10", "final_evaluation_episodes=0", "evaluation_interval=null"
     found = []
     for episodes in (200, 2000):
-        demos = recorded(out / f"cues-{episodes}-{seed}", *words, "--script=random", f"--episodes={episodes}")
-        found.append(f"{episodes * 100:,} steps: {cost_of_training(*words, *cloning, f'input={demos}')}")
+        demos = recorded("cue-matching", overrides, "random", episodes, out / "cues")
+        cost = cost_of_training("cue-matching", *overrides, *cloning, f"input={demos}")
+        found.append(f"{episodes * 100:,} steps: {cost}")
     return "; ".join(found)
 
 

@@ -301,5 +301,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    stop_on_signals()
-    sys.exit(main())
+    with stop_on_signals():
+        sys.exit(main())
