@@ -10,4 +10,6 @@ num_env_runners: 2
 num_envs_per_env_runner: 4
 num_gpus_per_env_runner: auto
 gamma: 0.9
-stop: {env_steps: 40000, seconds: 1680}
+stop: {env_steps: 12000, seconds: 1680}
+final_evaluation_episodes: 16
+seed: 0
