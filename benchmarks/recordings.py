@@ -11,6 +11,7 @@ The parts are:
 The same command goes on where it stopped.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -22,12 +23,15 @@ from typing import Any
 import cv2
 import numpy as np
 from gymnasium import spaces
-from kept_runs import MARL, recorded, trained
+from kept_runs import MARL, KeptRun, recorded, trained
 from parts import run_parts
 
 from marl.envs.doom_team import DoomTeam
 from marl.recordings.folder import Recording
 
+FORAGING = "foraging-mappo"
+OFFLINE_QMIX = ["algorithm=qmix", "offline=true"]
+LEARNERS = {"bc": ["algorithm=bc"], "qmix": OFFLINE_QMIX, "qmix-short-horizon": [*OFFLINE_QMIX, "gamma=0.9"]}
 SIDE = 84
 FRAMES = ["env=recordings:SmallFrames", f"import_folders=[{Path(__file__).parent}]", "perception=none"]
 
@@ -44,14 +48,21 @@ class SmallFrames(DoomTeam):
 
 
 def foraging(out: Path, seed: int) -> str:
-    played = trained("foraging-mappo", [f"output={out}/steps-{seed}"], seed, out / "mappo")
-    given = [f"input={played.path}", "input_updates=10000"]
-    runs = {
-        "MAPPO": played,
-        "cloning": trained("foraging-qmix", ["algorithm=bc", *given], seed, out / "bc"),
-        "offline QMIX": trained("foraging-qmix", ["offline=true", *given], seed, out / "qmix"),
-    }
-    return "; ".join(f"{name} {run.scores['episode_return']:.3f}" for name, run in runs.items())
+    # The MAPPO preset has the default learner, so it also serves the other algorithms.
+    played = trained(FORAGING, [f"output={out}/steps-{seed}"], seed, out / "mappo")
+    found = [f"MAPPO {played.scores['episode_return']:.3f}"]
+    for name, overrides in LEARNERS.items():
+        run = trained(FORAGING, [*overrides, f"input={played.path}", "input_updates=10000"], seed, out / name)
+        greedy, sampling = (final_return(run, explore) for explore in ("false", "true"))
+        found.append(f"{name} {greedy:.3f} greedy and {sampling:.3f} sampling")
+    return "; ".join(found)
+
+
+def final_return(run: KeptRun, explore: str) -> float:
+    words = "eval", str(run.path), f"evaluation_config.explore={explore}", "--episodes=500", "--json"
+    return json.loads(subprocess.run([*MARL, *words], check=True, stdout=subprocess.PIPE).stdout)[
+        "episode_return"
+    ]
 
 
 def size(out: Path, seed: int) -> str:

@@ -104,12 +104,11 @@ class QObjective(ReplayObjective):
         greedy_q, taken_q = mixed_values(
             self.target_mixer, self.target_waiting, target_q, features, rows, greedy, taken
         )
-        if self.is_offline:  # no env step tests the greedy joint action, so the gap would feed on itself
-            return greedy_q, torch.zeros_like(greedy_q), torch.zeros_like(greedy_q)
-        gap = clipped = (greedy_q - taken_q).clamp(min=0)
-        if clip := self.settings.advantage_clip:
-            agent_gaps = (target_q.gather(-1, greedy) - target_q.gather(-1, taken)).squeeze(-1)
-            clipped = clipped_gap(gap, agent_gaps, clip)
+        gap = (greedy_q - taken_q).clamp(min=0)
+        agent_gaps = (target_q.gather(-1, greedy) - target_q.gather(-1, taken)).squeeze(-1)
+        if self.is_offline:  # no env step tests the greedy joint action, so a mixer would inflate its gap
+            gap = gap.minimum(agent_gaps.clamp(min=0).sum_to_size(gap.shape))
+        clipped = clipped_gap(gap, agent_gaps, clip) if (clip := self.settings.advantage_clip) else gap
         return greedy_q, gap.where(rows["acted"], 0), clipped.where(rows["acted"], 0)
 
     def _returns(self, rows: Batch[Tensor], reward: Tensor, next_q: Tensor, true_gap: Tensor) -> Tensor:
@@ -118,7 +117,7 @@ class QObjective(ReplayObjective):
         reward, terminated, acted = reward[:, :-1], rows["terminated"][:, :-1], rows["acted"][:, :-1]
         if not lambda_:
             return n_step_returns(reward, terminated, acted, next_q, gamma, settings.n_step)
-        if settings.correct_traces:
+        if settings.correct_traces and not self.is_offline:  # it would add gaps that no env step tests
             reward = reward + trace_correction(true_gap, terminated, gamma, lambda_)
         return lambda_returns(reward, terminated, acted, next_q, gamma, lambda_)
 
@@ -133,7 +132,7 @@ class QObjective(ReplayObjective):
 
     def begin_round(self, actor: Actor, env_steps: int) -> dict[str, float]:
         assert isinstance(actor, QActor)
-        actor.advantage_learning.fill_(0 if self.is_offline else self.settings.advantage_learning)
+        actor.advantage_learning.fill_(self.settings.advantage_learning)
         actor.advantage_clip.fill_(self.settings.advantage_clip or 0)
         return {"epsilon": actor.epsilon(env_steps)}
 

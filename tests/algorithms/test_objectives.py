@@ -19,7 +19,7 @@ from marl.algorithms.objectives.q_learning import (
     trace_correction,
 )
 from marl.algorithms.objectives.sac import SACObjective, temperature_loss
-from marl.config.algorithm_settings import DQNSettings, PPOSettings, SACSettings
+from marl.config.algorithm_settings import DQNSettings, PPOSettings, QMIXSettings, SACSettings
 from marl.learning.optimizer import ModuleOptimizer
 
 LOG2, LOG3 = math.log(2), math.log(3)
@@ -119,6 +119,20 @@ def test_the_q_loss_of_a_waiting_agent_and_its_metrics_on_paper():
     assert numbers(metrics) == pytest.approx(
         {"td_error": sum(errors) / 2, "q_mean": (101 + 2 + 103 + 20) / 2}
     )
+
+
+@pytest.mark.parametrize(("is_offline", "gap"), [(False, 48), (True, 16)])
+def test_offline_advantage_learning_counts_the_agents_gaps_and_not_the_mixers(is_offline, gap):
+    settings = QMIXSettings(
+        mixer="vdn", gamma=0, advantage_learning=0.25, advantage_clip=None, truncation_shrinkage=0
+    )
+    actor = QActor(group := group_of(spaces.Discrete(2), agents=2), settings.architecture())
+    objective = QObjective(actor, group, settings)
+    objective.is_offline = is_offline
+    objective.target_mixer.register_forward_hook(lambda mixer, inputs, total: 3 * total)
+    answer(actor.network.head, 1.0, 2), answer(objective.target_actor.network.head, 12.0, 20)
+    _, metrics = objective.loss(actor, two_steps(group))
+    assert metrics["td_error"].item() == pytest.approx(4 - 0.25 * gap - 2)
 
 
 def test_the_value_offset_follows_the_td_error_on_paper():

@@ -145,6 +145,21 @@ def test_offline_learning_beats_the_random_play_that_it_is_given(algorithm, game
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["qmix", "vdn"])
+def test_offline_learning_does_not_wait_for_ever_where_the_recording_mostly_waits(algorithm):
+    random = np.random.default_rng(0)
+
+    def dawdle(observations, infos):
+        return {agent: int(random.random() < 0.25) for agent in observations}
+
+    experts.write("demos", small_games.Ladder(), dawdle, seeds=range(100))
+    settings = SMALL | {"offline": True, "input_updates": 1500}
+    with trainer_for(algorithm, "small_games:Ladder", input="demos", **settings) as trainer:
+        assert 0 < learn_input(trainer)["q_mean"] < 1.2
+        assert greedy_return(trainer) == 1  # the recording's commonest action earns 0
+
+
+@pytest.mark.slow
 def test_a_recurrent_clone_remembers():
     words = "--script", "experts:Remembering", "--episodes", 40, "--out", "demos"
     marl_says("record", "cue-matching", "env=fakes:Recall", *words)

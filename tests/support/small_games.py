@@ -113,6 +113,22 @@ class Corridor(Game):
         return sum(place == self.cues for place in places.values()) / len(places)
 
 
+class Ladder(Corridor):
+    """Action 0 waits and action 1 climbs. The game ends and pays 1 once both agents are at the top."""
+
+    steps, best = 40, 1
+
+    def pay(self, actions):
+        self.shown = {agent: min(self.shown[agent] + up, self.cues - 1) for agent, up in actions.items()}
+        return min(self.shown.values()) == self.cues - 1
+
+    def step(self, actions):
+        observations, rewards, terminations, truncations, infos = super().step(actions)
+        if any(rewards.values()):
+            self.agents, terminations = [], dict.fromkeys(terminations, True)
+        return observations, rewards, terminations, truncations, infos
+
+
 class Sowing(Corridor):
     """Action 0 pays 0.3 at once. Action 1 pays nothing, and then 2 at the next step."""
 
