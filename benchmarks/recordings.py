@@ -8,7 +8,7 @@ The parts are:
   speed     the throughput of training on those frames, with and without `output`
   scale     the time and the peak memory of cloning a recording, and ten times as much
 
-The same command goes on where it stopped.
+The same command goes on where it stopped, except that `speed` and `scale` measure anew.
 """
 
 import json
@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,18 @@ import numpy as np
 from gymnasium import spaces
 from kept_runs import MARL, KeptRun, recorded, trained
 from parts import run_parts
+from scipy.stats import sem
 
+from marl.config.experiment import load_experiment
 from marl.envs.doom_team import DoomTeam
+from marl.experiments.launching import running
 from marl.recordings.folder import Recording
+from marl.training.trainer import Trainer
 
 FORAGING = "foraging-mappo"
 OFFLINE_QMIX = ["algorithm=qmix", "offline=true"]
 LEARNERS = {"bc": ["algorithm=bc"], "qmix": OFFLINE_QMIX, "qmix-short-horizon": [*OFFLINE_QMIX, "gamma=0.9"]}
-SIDE = 84
+SIDE, TURNS = 84, 16
 FRAMES = ["env=recordings:SmallFrames", f"import_folders=[{Path(__file__).parent}]", "perception=none"]
 
 
@@ -75,13 +80,30 @@ def size(out: Path, seed: int) -> str:
 
 
 def speed(out: Path, seed: int) -> str:
-    brief = [*FRAMES, "stop.env_steps=4000", "final_evaluation_episodes=1"]
-    sides = {"plain": brief, "recorded": [*brief, f"output={out}/kept-{seed}"]}
-    without, beside = (
-        trained("doom-team-mappo", overrides, seed, out / name).steps_per_second
-        for name, overrides in sides.items()
+    # Two runs take turns, since a machine's speed drifts by more than recording costs.
+    shared = [
+        *FRAMES,
+        f"seed={seed}",
+        "num_cpus_per_env_runner=0.5",
+        "min_sample_timesteps_per_iteration=512",
+    ]
+    with ExitStack() as stack:
+        folder, trainers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for name, overrides in {"plain": [], "recorded": [f"output={folder}/steps"]}.items():
+            (folder / name).mkdir()
+            experiment = load_experiment("doom-team-mappo", shared + overrides)
+            trainers.append(stack.enter_context(running(experiment, folder / name)))
+        _, *turns = ([steps_per_second(each) for each in trainers] for _ in range(TURNS + 1))  # one warms up
+    changes = [beside / without - 1 for without, beside in turns]
+    return (
+        f"{np.mean(turns, 0)[0]:.0f} steps/s, and {np.mean(changes):+.1%} ± {sem(changes):.1%} with `output`"
     )
-    return f"{without:.0f} steps/s without `output` and {beside:.0f} with it, {beside / without - 1:+.1%}"
+
+
+def steps_per_second(trainer: Trainer) -> float:
+    start, steps = time.monotonic(), trainer.env_steps
+    trainer.train()
+    return (trainer.env_steps - steps) / (time.monotonic() - start)
 
 
 def cost_of_training(*words: str) -> str:

@@ -10,5 +10,5 @@ num_envs_per_env_runner: 4
 num_gpus_per_env_runner: auto
 gamma: 0.9
 train_batch_size_per_learner: 512
-stop: {env_steps: 12000}
+stop: {env_steps: 6000}
 seed: 0
