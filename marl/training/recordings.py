@@ -27,6 +27,7 @@ from marl.training.loop import UPDATES, Loop
 logger = logging.getLogger("marl")
 ROUND_UPDATES = 250  # on `input` alone, in one iteration
 MOST_EPISODES, MOST_PERCEIVED = 256, 16  # that are converted side by side; with `perception`, the second
+MOST_PERCEIVERS = 8  # runners that convert at once, since the main process holds a chunk of frames for each
 LAST_EPISODES_S = 20.0  # how long a run that stops waits for its runners' last episodes
 STATES = ("state", "state_pixels")
 
@@ -99,12 +100,13 @@ class Input:
                 for group in self._groups:
                     yield from ({group.name: each} for each in replayed_streams(replays[group.name], group))
                 continue
-            chunks, at_once = self._chunks(source), self._deployment.runners.size
+            chunks, at_once = self._chunks(source), min(self._deployment.runners.size, MOST_PERCEIVERS)
             while taken := list(islice(chunks, at_once if self._settings.perception else 1)):
                 try:
                     yield from self._converted(taken)
                 except ConfigError as error:
                     raise ConfigError(f"input: in {source.folder}: {error}") from None
+                taken.clear()  # before the next frames are unpacked
 
     def _chunks(self, recording: Recording) -> Iterator[list[Columns]]:
         team, recorded = raw_team(self._team), recording.header.team

@@ -199,7 +199,10 @@ def test_all_runners_perceive_a_recording_and_their_number_changes_nothing(monke
         with monkeypatch.context() as patch:
             patch.setattr(trainer.runners, "call", losing_a_first_answer)
             shared = list(trainer._input._streams())
-    assert asked[:3] == [[1, 2], [1], [1, 2]] and len(alone) > 3
+            assert asked[:3] == [[1, 2], [1], [1, 2]] and len(alone) > 3
+            patch.setattr("marl.training.recordings.MOST_PERCEIVERS", 1)
+            assert len(list(trainer._input._streams())) == len(alone)
+            assert asked[-len(alone) :] == [[1]] * len(alone)
     np.testing.assert_equal(shared, alone)
 
 
