@@ -24,7 +24,9 @@ SCRIPTS = ["fixed", "formation", "greedy"]
 
 def scored(preset: str, seed: str, out: Path) -> dict[str, dict[str, np.ndarray]]:
     """Each player's metrics, by episode."""
-    scores = trained(preset, [], int(seed), out / preset).scores
+    run = trained(preset, [], int(seed), out / preset)
+    print(f"{preset}, seed {seed}: {run.minutes:.1f} minutes", flush=True)
+    scores = run.scores
     return {
         name: {key: np.array([row[key] for row in each["by_episode"]]) for key in ("mpjpe_mm", "near_person")}
         for name, each in (scores["baselines"] | {"policy": scores}).items()

@@ -38,7 +38,7 @@ def summary(returns: list[float]) -> str:
 
 def result(run: KeptRun) -> str:
     returns, last = [each["episode_return"] for each in run.scores["by_episode"]], run.metrics[-1]
-    return f"{summary(returns)} after {last['env_steps']:,} env steps and {last['seconds'] / 60:.1f} minutes"
+    return f"{summary(returns)} after {last['env_steps']:,} env steps and {run.minutes:.1f} minutes"
 
 
 def turning_apart(period: int) -> Iterator[tuple[int, int]]:

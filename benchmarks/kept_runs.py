@@ -76,6 +76,12 @@ class KeptRun:
         return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
 
     @property
+    def minutes(self) -> float:
+        """How long it has trained, with any pre-training."""
+        stages = [*self.path.glob("pretrain/metrics.jsonl"), self.path / "metrics.jsonl"]
+        return sum(json.loads(each.read_text().splitlines()[-1])["seconds"] for each in stages) / 60
+
+    @property
     def steps_per_second(self) -> float:
         """Its env steps a second, without the first iteration, which includes warming up."""
         first, *_, last = self.metrics

@@ -3,10 +3,11 @@
     python benchmarks/recordings.py [PART ...] [--seeds 1 2 3] [--out runs/recordings]
 
 The parts are:
-  foraging  offline QMIX beside cloning, both from all the steps of a MAPPO run
-  size      the size of doom-team's frames at 84 x 84, recorded and raw
-  speed     the throughput of training on those frames, with and without `output`
-  scale     the time and the peak memory of cloning a recording, and ten times as much
+  from_mappo  offline QMIX beside cloning, both from all the steps of a MAPPO run on foraging
+  from_qmix   the same from a QMIX run, more of whose steps are poor play
+  size        the size of doom-team's frames at 84 x 84, recorded and raw
+  speed       the throughput of training on those frames, with and without `output`
+  scale       the time and the peak memory of cloning a recording, and ten times as much
 
 The same command goes on where it stopped, except that `speed` and `scale` measure anew.
 """
@@ -52,10 +53,18 @@ class SmallFrames(DoomTeam):
         return {agent: cv2.resize(each, (SIDE, SIDE), interpolation=cv2.INTER_AREA) for agent, each in frames}
 
 
-def foraging(out: Path, seed: int) -> str:
+def from_mappo(out: Path, seed: int) -> str:
+    return offline_beside_cloning([], out / "from-mappo", seed)
+
+
+def from_qmix(out: Path, seed: int) -> str:
+    return offline_beside_cloning(["algorithm=qmix", "stop.env_steps=600000"], out / "from-qmix", seed)
+
+
+def offline_beside_cloning(player: list[str], out: Path, seed: int) -> str:
     # The MAPPO preset has the default learner, so it also serves the other algorithms.
-    played = trained(FORAGING, [f"output={out}/steps-{seed}"], seed, out / "mappo")
-    found = [f"MAPPO {played.scores['episode_return']:.3f}"]
+    played = trained(FORAGING, [*player, f"output={out}/steps-{seed}"], seed, out / "recorded")
+    found = [f"the recorded run {played.scores['episode_return']:.3f}"]
     for name, overrides in LEARNERS.items():
         run = trained(FORAGING, [*overrides, f"input={played.path}", "input_updates=10000"], seed, out / name)
         greedy, sampling = (final_return(run, explore) for explore in ("false", "true"))
@@ -128,4 +137,5 @@ def scale(out: Path, seed: int) -> str:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (foraging, size, speed, scale)}, "runs/recordings")
+    parts = from_mappo, from_qmix, size, speed, scale
+    run_parts(__doc__, {part.__name__: part for part in parts}, "runs/recordings")
