@@ -65,7 +65,7 @@ def result(way: str, out: Path, seed: int) -> str:
     expert, chance = baselines(tuple(episode["seed"] for episode in run.scores["by_episode"]))
     return (
         f"{policy:.2f}, {policy / expert:.0%} of the expert's {expert:.2f}; random play {chance:.2f}; "
-        f"{last['env_steps']:,} env steps in {last['seconds'] / 60:.1f} minutes"
+        f"{last['env_steps']:,} env steps in {run.minutes:.1f} minutes"
     )
 
 

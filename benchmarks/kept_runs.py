@@ -25,7 +25,7 @@ from filelock import FileLock, Timeout
 import marl
 from marl.config.experiment import Experiment, load_experiment
 from marl.errors import ConfigError, MarlError
-from marl.files import replace_file, replacing
+from marl.files import read_lines, replace_file, replacing
 from marl.reports.reading import INCIDENTAL
 from marl.runs.changes import Changes, changes_between, describe
 from marl.runs.folder import is_running, read_config
@@ -73,13 +73,13 @@ class KeptRun:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of its metrics."""
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+        return list(read_lines(self.path / "metrics.jsonl"))
 
     @property
     def minutes(self) -> float:
         """How long it has trained, with any pre-training."""
         stages = [*self.path.glob("pretrain/metrics.jsonl"), self.path / "metrics.jsonl"]
-        return sum(json.loads(each.read_text().splitlines()[-1])["seconds"] for each in stages) / 60
+        return sum(list(read_lines(each))[-1]["seconds"] for each in stages) / 60
 
     @property
     def steps_per_second(self) -> float:

@@ -39,7 +39,7 @@ def qmix(out: Path, seed: int) -> str:
     scores = json.loads(subprocess.run([*MARL, *words], check=True, stdout=subprocess.PIPE).stdout)
     players, last = {"policy": scores} | scores["baselines"], run.metrics[-1]
     returns = "; ".join(f"{name} {summary(each)}" for name, each in players.items())
-    return f"{returns}; {last['env_steps']:,} env steps in {last['seconds'] / 60:.1f} minutes"
+    return f"{returns}; {last['env_steps']:,} env steps in {run.minutes:.1f} minutes"
 
 
 if __name__ == "__main__":
